@@ -1,0 +1,73 @@
+"""Treadle: lazy, differentiable arrays that compile to vectorised, threaded native code."""
+
+from math import e, inf, nan, pi
+
+from treadle import ops as _ops
+from treadle.core.array import Array
+from treadle.core.control import (
+    async_eval,
+    clear_cache,
+    eval,
+    get_active_memory,
+    get_cache_memory,
+    get_peak_memory,
+    reset_peak_memory,
+    set_cache_limit,
+    set_memory_limit,
+    set_num_threads,
+    synchronize,
+)
+from treadle.core.ref import Ref
+from treadle.core.streams import (
+    cpu,
+    default_device,
+    default_stream,
+    gpu,
+    is_available,
+    new_stream,
+    set_default_device,
+    stream,
+)
+from treadle.ir.dtypes import (
+    bfloat16,
+    float16,
+    float32,
+    float64,
+    int8,
+    int16,
+    int32,
+    int64,
+    uint8,
+    uint16,
+    uint32,
+    uint64,
+)
+from treadle.ir.dtypes import bool_ as bool
+from treadle.ir.errors import AxisError, DTypeError, ShapeError, TraceError
+from treadle.ir.graph import Graph
+from treadle.ir.node import Node
+from treadle.ops import *
+from treadle.program.jit import jit
+from treadle.program.program import Program, RefEffect
+from treadle.program.signature import ShapeDtype
+from treadle.runtime.stream import Device, Stream
+from treadle.transforms.autodiff import grad, jvp, value_and_grad, vjp
+from treadle.transforms.naming import named_scope
+from treadle.transforms.vectorize import vmap
+
+from treadle import nn, optim, random, tree  # isort: skip
+
+__version__ = "0.1.0"
+
+newaxis = None
+
+__all__ = [
+    "Array", "AxisError", "DTypeError", "Device", "Graph", "Node", "Program", "Ref", "RefEffect", "ShapeDtype",
+    "ShapeError", "Stream", "TraceError", "async_eval", "bfloat16", "bool", "clear_cache", "cpu",
+    "default_device", "default_stream", "e", "eval", "float16", "float32", "float64", "get_active_memory",
+    "get_cache_memory", "get_peak_memory", "gpu", "grad", "inf", "int8", "int16", "int32", "int64",
+    "is_available", "jit", "jvp", "named_scope", "nan", "new_stream", "newaxis", "nn", "optim", "pi", "random",
+    "reset_peak_memory", "set_cache_limit", "set_default_device", "set_memory_limit", "set_num_threads",
+    "stream", "synchronize", "tree", "uint8", "uint16", "uint32", "uint64", "value_and_grad", "vjp", "vmap",
+]  # fmt: skip
+__all__ += _ops.__all__

@@ -1,0 +1,1 @@
+"""Vectorised, threaded native code, through LLVM."""

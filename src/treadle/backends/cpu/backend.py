@@ -1,0 +1,75 @@
+"""The CPU backend."""
+
+from __future__ import annotations
+
+import os
+
+from treadle.backends.cpu.executable import CpuExecutable
+from treadle.backends.cpu.linker import Library, Linker
+from treadle.backends.cpu.matmul import product_module
+from treadle.backends.cpu.nest_code import NestCode
+from treadle.backends.cpu.nest_emitter import nest_module
+from treadle.backends.cpu.records import MOST_THREADS
+from treadle.backends.cpu.target import host_target
+from treadle.backends.cpu.threads import CpuQueue, Runtime
+from treadle.compiler.schedule import compile_graph
+from treadle.ir.dtypes import DType
+from treadle.ir.graph import Graph
+from treadle.ir.memo import Memo
+from treadle.runtime.backend import Backend, Executable, Options, Queue
+from treadle.runtime.code_cache import CodeCache, default_directory
+from treadle.runtime.machine import usable_cores
+
+
+def _default_threads() -> int:
+    setting = os.environ.get("TREADLE_NUM_THREADS", "").strip()
+    if not setting:
+        return usable_cores()
+    if not setting.isdecimal() or int(setting) < 1:
+        raise ValueError(f'TREADLE_NUM_THREADS must be a positive integer, but it is "{setting}".')
+    return int(setting)
+
+
+class CpuBackend(Backend):
+    def __init__(self) -> None:
+        self.target = host_target()
+        self.linker = Linker(self.target, CodeCache(default_directory()))
+        self.runtime = Runtime(self.linker, min(_default_threads(), MOST_THREADS))
+        # Each library takes a few memory maps, of which a process may have only so many.
+        self._libraries: Memo[NestCode | DType, Library] = Memo(2048)
+
+    @property
+    def spread(self) -> int:
+        """How many threads to cut work for. It allows for the user raising the count later."""
+        return max(self.runtime.threads, usable_cores())
+
+    def compile(self, graph: Graph, options: Options) -> Executable:
+        return CpuExecutable(compile_graph(graph, options.updates, options.donatable), options, self)
+
+    def nest_library(self, code: NestCode) -> Library:
+        found = self._libraries.get(code)
+        return found or self._libraries.store(code, self.linker.link(str(nest_module(code)), ["stage"]))
+
+    def product_library(self, dtype: DType) -> Library:
+        found = self._libraries.get(dtype)
+        return found or self._libraries.store(
+            dtype, self.linker.link(str(product_module(dtype, self.target)), ["stage"])
+        )
+
+    def new_queue(self) -> Queue:
+        return CpuQueue(self.runtime)
+
+    def set_num_threads(self, count: int) -> None:
+        self.runtime.stop_helpers()
+        self.runtime.threads = min(count, MOST_THREADS)
+
+    def pause(self) -> None:
+        self.linker.lock.acquire()
+        for worker in list(self.runtime.workers):
+            worker.stop()
+        self.runtime.stop_helpers()
+
+    def resume(self, *, in_child: bool) -> None:
+        if in_child:
+            self.runtime.reset()
+        self.linker.lock.release()

@@ -1,0 +1,74 @@
+"""From LLVM text to functions that can be called, by way of the disk cache."""
+
+from __future__ import annotations
+
+import itertools
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import llvmlite
+import llvmlite.binding as llvm
+
+from treadle.backends.cpu.target import Target
+from treadle.runtime.code_cache import CodeCache
+
+#: The emitter writes good code, so these passes only put variables in registers and tidy the branches.
+_PASSES = ("sroa", "simplify_cfg")
+#: Level 0 can abort the process on masked AVX-512 loads.
+_MACHINE = {"opt": 2, "reloc": "pic", "codemodel": "small"}
+
+
+class Library:
+    """Linked code, which is unloaded when this object goes."""
+
+    def __init__(self, tracker: Any) -> None:
+        self._tracker = tracker
+
+    def address(self, name: str) -> int:
+        return int(self._tracker[name])
+
+
+class Linker:
+    def __init__(self, target: Target, cache: CodeCache) -> None:
+        llvm.initialize_native_target()
+        llvm.initialize_native_asmprinter()
+        self.target = target
+        self.cache = cache
+        self.lock = threading.RLock()
+        self.compiled = 0  # modules that LLVM compiled, because the cache lacked them
+        self._machine = llvm.Target.from_triple(target.triple).create_target_machine(
+            cpu=target.cpu, features=target.features, **_MACHINE
+        )
+        self._engine = llvm.create_lljit_compiler(suppress_errors=True)
+        self._numbers = itertools.count()
+        self._settings = repr((llvmlite.__version__, llvm.llvm_version_info, target, _PASSES, _MACHINE))
+
+    def link(self, text: str, names: Sequence[str]) -> Library:
+        key = f"{self._settings}\n{text}"
+        with self.lock:
+            code = self.cache.load(key)
+            if code is None:
+                code = self._machine.emit_object(self._optimized(text))
+                self.compiled += 1
+                self.cache.store(key, code)
+            builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
+            for name in names:
+                builder.export_symbol(name)
+            return Library(builder.link(self._engine, f"treadle{next(self._numbers)}"))
+
+    def assembly(self, text: str) -> str:
+        with self.lock:
+            return str(self._machine.emit_assembly(self._optimized(text)))
+
+    def _optimized(self, text: str) -> Any:
+        # A context of its own, because one keeps every constant and type that it has ever seen.
+        module = llvm.parse_assembly(text, llvm.create_context())
+        module.triple = self.target.triple
+        module.data_layout = str(self._machine.target_data)
+        module.verify()
+        passes = llvm.create_new_module_pass_manager()
+        for name in _PASSES:
+            getattr(passes, f"add_{name}_pass")()
+        passes.run(module, llvm.create_pass_builder(self._machine, llvm.create_pipeline_tuning_options(2)))
+        return module

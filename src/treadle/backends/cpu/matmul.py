@@ -1,0 +1,232 @@
+"""Matrix products: one function for each dtype, which serves every size and layout.
+
+For each slab of the inner axis, the right operand is copied a panel at a time into contiguous memory.
+A tile of the result then stays in registers while a few rows of the left operand pass over the panel.
+What follows the product in its kernel, such as a bias and an activation, finds the block still in cache.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from treadle.backends.cpu.emitter import Function, Module, Variable
+from treadle.backends.cpu.target import Target
+from treadle.backends.cpu.values import Pointer, Value
+from treadle.ir.dtypes import DType, int64
+
+#: The bytes in a row of a slab, which fix the order of additions and so the bits of the result.
+SLAB_BYTES = 1024
+#: The most rows of the left operand in one pass over the right.
+_BAND = 384
+_PACKED_ROW_BYTES = SLAB_BYTES + 64  # not a power of two, so that rows spread over the cache's sets
+_PANEL_BYTES = 64 * SLAB_BYTES + 4096
+SCRATCH_BYTES = _PANEL_BYTES + (_BAND + 16) * _PACKED_ROW_BYTES
+
+
+class Sizes(NamedTuple):
+    """The function's sizes. The extent and the three strides of each batch axis follow, innermost first."""
+
+    rows: int
+    columns: int
+    inner: int
+    left_row_stride: int
+    left_inner_stride: int
+    right_inner_stride: int
+    right_column_stride: int
+    group_columns: int  # the columns are cut into groups this wide, which count as one more batch axis
+    batch_axes: int
+
+
+def panel_vectors(target: Target) -> int:
+    """With six rows, a tile this wide leaves just enough registers for its operands."""
+    return 4 if target.vector_registers >= 32 else 2
+
+
+def product_module(dtype: DType, target: Target) -> Module:
+    return _ProductEmitter(dtype, target).module
+
+
+class _ProductEmitter:
+    def __init__(self, dtype: DType, target: Target) -> None:
+        self.module = Module()
+        self.dtype = dtype
+        self.lanes = target.lanes(dtype)
+        self.vectors = panel_vectors(target)
+        self.pack = self.emit_pack()
+        self.panels = [self.emit_panel(vectors) for vectors in range(1, self.vectors + 1)]
+        self.multiply = self.emit_multiply()
+        self.emit_stage()
+
+    def emit_stage(self) -> None:
+        """Split a range of rows into runs that lie within one matrix and one group of columns."""
+        f = self.module.function("stage", 5)
+        operands, sizes = (parameter.pointer(int64) for parameter in f.parameters[:2])
+        begin, end, scratch = f.parameters[2:]
+        size = _fields(sizes)
+        groups = (size["columns"] + size["group_columns"] - 1) // size["group_columns"]
+        with f.loop(begin // size["rows"], (end + size["rows"] - 1) // size["rows"]) as run:
+            first = (begin - run * size["rows"]).at_least(0)
+            last = (end - run * size["rows"]).at_most(size["rows"])
+            column = run % groups * size["group_columns"]
+            starts = (
+                first * size["columns"] + column,
+                first * size["left_row_stride"],
+                column * size["right_column_stride"],
+            )
+            offsets, matrix = [Variable(start) for start in starts], Variable(run // groups)
+            with f.loop(0, size["batch_axes"]) as axis:
+                batch = sizes + (axis * 4 + len(Sizes._fields))
+                position = matrix.get() % batch[0]
+                matrix.set(matrix.get() // batch[0])
+                for operand, offset in enumerate(offsets):
+                    offset.set(offset.get() + position * batch[1 + operand])
+            result, left, right = (operands[i].pointer(self.dtype) + o.get() for i, o in enumerate(offsets))
+            columns = (size["columns"] - column).at_most(size["group_columns"])
+            with f.loop(0, last - first, _BAND) as row:
+                band = (result + row * size["columns"], left + row * size["left_row_stride"])
+                f.call(
+                    self.multiply, *band, right, (last - first - row).at_most(_BAND), columns, sizes, scratch
+                )
+
+    def emit_multiply(self) -> Function:
+        f = self.module.function("multiply", 7, exported=False)
+        result, left, right = (parameter.pointer(self.dtype) for parameter in f.parameters[:3])
+        rows, columns, sizes, scratch = f.parameters[3:]
+        size = _fields(sizes.pointer(int64))
+        panel, packed = scratch.pointer(self.dtype), (scratch + _PANEL_BYTES).pointer(self.dtype)
+        slab, packed_stride = SLAB_BYTES // self.dtype.itemsize, _PACKED_ROW_BYTES // self.dtype.itemsize
+        width = self.vectors * self.lanes
+        left_strides = size["left_row_stride"], size["left_inner_stride"]
+        right_strides = size["right_inner_stride"], size["right_column_stride"]
+        # Contiguous rows are used where they lie, unless they are far apart and needed many times.
+        packs_left = left_strides[1].ne(1) | ((columns > 4 * width) & (abs(left_strides[0]) > slab))
+
+        with f.loop(0, size["inner"], slab) as k:
+            depth = (size["inner"] - k).at_most(slab)
+            source = left + k * left_strides[1]
+            with f.when(packs_left):
+                f.call(self.pack, packed, packed_stride, source, *left_strides, rows, depth)
+            a = packs_left.select(packed.address(), source.address())
+            a_stride = packs_left.select(packed_stride, left_strides[0])
+            with f.loop(0, columns, width) as column:
+                count = (columns - column).at_most(width)
+                vectors = (count + self.lanes - 1) // self.lanes
+                b = right + (k * right_strides[0] + column * right_strides[1])
+                f.call(self.pack, panel, vectors * self.lanes, b, *right_strides, depth, count)
+                for needed, function in enumerate(self.panels, 1):
+                    with f.when(vectors.eq(needed)):
+                        f.call(
+                            function,
+                            result + column,
+                            size["columns"],
+                            a,
+                            a_stride,
+                            panel,
+                            rows,
+                            count,
+                            depth,
+                            k,
+                        )
+        return f
+
+    def emit_panel(self, vectors: int) -> Function:
+        """Multiply rows by a packed panel. Unless this is the first slab, add to the result."""
+        f = self.module.function(f"panel{vectors}", 9, exported=False)
+        result, result_stride, left, left_stride, panel, rows, columns, depth, slab_start = f.parameters
+        lanes, zero = self.lanes, f.constant(0, self.dtype).spread(self.lanes)
+
+        def tile(row: Value, height: int) -> None:
+            outputs = [result.pointer(self.dtype) + (row + i) * result_stride for i in range(height)]
+            inputs = [left.pointer(self.dtype) + (row + i) * left_stride for i in range(height)]
+            totals = [[Variable(zero) for _ in range(vectors)] for _ in range(height)]
+            for output in outputs:
+                for line in range(0, vectors * lanes, 64 // self.dtype.itemsize):
+                    (output + line).prefetch(for_writing=True)
+            with f.loop(0, depth) as k:
+                line_of_panel = panel.pointer(self.dtype) + k * (vectors * lanes)
+                b = [(line_of_panel + j * lanes).load(lanes) for j in range(vectors)]
+                for a_row, row_totals in zip(inputs, totals):
+                    a = a_row[k].spread(lanes)
+                    for b_part, total in zip(b, row_totals):
+                        total.set(a.apply("fmuladd", b_part, total.get()))
+
+            def write(last_mask: Value | None) -> None:
+                places = [
+                    (output + j * lanes, total, last_mask if j == vectors - 1 else None)
+                    for output, row_totals in zip(outputs, totals)
+                    for j, total in enumerate(row_totals)
+                ]
+                with f.when(slab_start.ne(0)):
+                    for place, total, mask in places:
+                        total.set(total.get() + place.load(lanes, mask))
+                for place, total, mask in places:
+                    place.store(total.get(), mask)
+
+            ragged = (columns - (vectors - 1) * lanes).first_lanes(lanes)
+            f.either(columns.eq(vectors * lanes), lambda: write(None), lambda: write(ragged))
+
+        height = 6 if vectors == self.vectors else 8
+        done = rows - rows % height
+        with f.loop(0, done, height) as row:
+            tile(row, height)
+        for smaller in (4, 2, 1):
+            needed = (rows - done) & smaller
+            with f.when(needed.ne(0)):
+                tile(done, smaller)
+            done = done + needed
+        return f
+
+    def emit_pack(self) -> Function:
+        """Copy a strided matrix into contiguous rows, padded with zeros to whole vectors."""
+        f = self.module.function("pack", 7, exported=False)
+        target, source = (f.parameters[position].pointer(self.dtype) for position in (0, 2))
+        stride, (row_stride, column_stride, rows, columns) = f.parameters[1], f.parameters[3:]
+        lanes = self.lanes
+
+        def by_rows(load: Callable[[Pointer, Value | None], Value]) -> None:
+            whole = columns - (columns & (lanes - 1))
+            with f.loop(0, rows) as row:
+                line, packed = source + row * row_stride, target + row * stride
+                with f.loop(0, whole, lanes) as column:
+                    (packed + column).store(load(line + column * column_stride, None))
+                with f.when(whole < columns):
+                    (packed + whole).store(
+                        load(line + whole * column_stride, (columns - whole).first_lanes(lanes))
+                    )
+            f.give()
+
+        def square(row: Value, column: Value, ragged: bool) -> None:
+            lines = []
+            for j in range(lanes):
+                mask = (column + j < columns).select(rows - row, 0).first_lanes(lanes) if ragged else None
+                lines.append((source + (row + (column + j) * column_stride)).load(lanes, mask))
+            for i, line in enumerate(_transposed(lines)):
+                (target + ((row + i) * stride + column)).store(line)
+
+        with f.when(column_stride.eq(1)):
+            by_rows(lambda first, mask: first.load(lanes, mask))
+        with f.when(row_stride.ne(1)):
+            by_rows(
+                lambda first, mask: (first + Value.lane_numbers(f, lanes) * column_stride).load(lanes, mask)
+            )
+        with f.loop(0, columns, lanes) as column, f.loop(0, rows, lanes) as row:
+            whole = (row + lanes <= rows) & (column + lanes <= columns)
+            f.either(whole, lambda: square(row, column, False), lambda: square(row, column, True))
+        return f
+
+
+def _fields(sizes: Pointer) -> dict[str, Value]:
+    return {name: sizes[position] for position, name in enumerate(Sizes._fields)}
+
+
+def _transposed(lines: list[Value]) -> list[Value]:
+    """Transpose a square of vectors, by swapping the off-diagonal blocks of each size in turn."""
+    count, lines = len(lines), list(lines)
+    for distance in (1 << bit for bit in range(count.bit_length() - 1)):
+        upper = [j + count - distance if j & distance else j for j in range(count)]
+        lower = [j + count if j & distance else j + distance for j in range(count)]
+        for i in (i for i in range(count) if not i & distance):
+            first, second = lines[i], lines[i + distance]
+            lines[i], lines[i + distance] = first.shuffle(second, upper), first.shuffle(second, lower)
+    return lines

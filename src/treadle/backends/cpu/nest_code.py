@@ -1,0 +1,106 @@
+"""What the code of a nest depends on. Nests that agree in this share one compiled function."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from treadle.backends.cpu.target import Target
+from treadle.compiler.stages import Index, Instruction, Nest
+from treadle.ir.dtypes import DType, float32
+from treadle.ir.node import Primitive
+from treadle.ir.sizes import Size
+
+
+class Parameter(NamedTuple):
+    """A size that the function reads when it runs."""
+
+    position: int
+
+
+class NestCode(NamedTuple):
+    """A `Nest` without its tensors and offsets. Each size in it is an int or a `Parameter`."""
+
+    extents: tuple[Any, ...]
+    row_axes: int
+    reduced: int
+    accesses: tuple[tuple[DType, Index], ...]
+    body: tuple[Instruction, ...]
+    value: int
+    combine: Primitive | None
+    ragged: tuple[int, Any] | None
+    is_copy: bool
+    vector_axis: int | None
+    lanes: int
+    unroll: int  # vectors in flight at once, to hide latency
+
+
+def describe(nest: Nest, target: Target, specialize: bool) -> tuple[NestCode, list[Size]]:
+    """The nest's code, and the values of its parameters."""
+    parameters: list[Size] = []
+
+    def size(value: Size) -> Any:
+        if isinstance(value, int) and (specialize or value in (0, 1)):
+            return value
+        parameters.append(value)
+        return Parameter(len(parameters) - 1)
+
+    def index(at: Index) -> Index:
+        loaded = tuple([(value, size(scale)) for value, scale in at.loaded])
+        return Index(tuple(map(size, at.strides)), size(at.offset), loaded)
+
+    axes = loop_dependencies(nest.body, [access.at for access in nest.accesses])
+    vector_axis = _vector_axis(nest, axes)
+    extents = tuple(map(size, nest.extents))
+    varying = [tensor.dtype for tensor, at in nest.accesses if vector_axis in index_dependencies(at, axes)]
+    lanes = target.lanes(max([float32, *varying], key=lambda dtype: dtype.itemsize))
+    cost = sum(step.detail[0].cost for step in nest.body if step.kind == "apply")
+    unroll = 1 if cost > 100 else 2 if cost > 12 or not nest.reduced else 4
+    if vector_axis is not None and isinstance(extent := extents[vector_axis], int):
+        lanes = min(lanes, 1 << (max(extent, 2) - 1).bit_length())
+        while unroll > 1 and unroll * lanes > extent:
+            unroll //= 2
+    code = NestCode(
+        extents,
+        nest.row_axes,
+        nest.reduced,
+        tuple([(tensor.dtype, index(at._replace(offset=0))) for tensor, at in nest.accesses]),
+        tuple([s._replace(detail=index(s.detail)) if s.kind == "position" else s for s in nest.body]),
+        nest.value,
+        nest.combine,
+        nest.ragged and (nest.ragged[0], size(nest.ragged[1])),
+        nest.is_copy,
+        vector_axis,
+        lanes,
+        unroll,
+    )
+    return code, parameters
+
+
+def _vector_axis(nest: Nest, axes: list[set[int]]) -> int | None:
+    axis = len(nest.extents) - 1 - (0 if nest.along_reduction else nest.reduced)
+    written = nest.accesses[0].at
+    if axis < 0 or (
+        nest.collides and (written.strides[axis] == 0 or any(axis in axes[x] for x, _ in written.loaded))
+    ):
+        return None  # two lanes might write one element
+    return axis
+
+
+def loop_dependencies(body: tuple[Instruction, ...], accesses: list[Index]) -> list[set[int]]:
+    """For each instruction, the loops whose counters its value depends on."""
+    axes: list[set[int]] = []
+    for step in body:
+        at = (
+            accesses[step.detail]
+            if step.kind == "load"
+            else step.detail
+            if step.kind == "position"
+            else Index(())
+        )
+        axes.append(index_dependencies(at, axes).union(*(axes[operand] for operand in step.operands)))
+    return axes
+
+
+def index_dependencies(at: Index, axes: list[set[int]]) -> set[int]:
+    own = {axis for axis, stride in enumerate(at.strides) if stride != 0}
+    return own.union(*(axes[value] for value, _ in at.loaded))

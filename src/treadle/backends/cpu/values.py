@@ -1,0 +1,310 @@
+"""Typed values and pointers in generated code, whose operators emit LLVM instructions.
+
+A value is a scalar or a vector, and a scalar spreads when it meets a vector. A vector may be wider
+than a register: LLVM splits it, which is how loops here are unrolled. Narrow floats exist only in
+memory, and are float32 in registers.
+"""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from treadle.ir.dtypes import (
+    KIND,
+    DType,
+    Number,
+    accumulator,
+    bfloat16,
+    bool_,
+    float16,
+    float32,
+    float64,
+    int32,
+    int64,
+    is_narrow,
+    uint8,
+    uint16,
+    uint32,
+)
+from treadle.ir.scalar import Scalar
+
+if TYPE_CHECKING:
+    from treadle.backends.cpu.emitter import Function
+
+_FLOAT_TYPES = {float16: "half", float32: "float", float64: "double"}
+
+#: For each operation, the instruction on floats, signed integers, unsigned integers and booleans.
+_BINARY = {
+    "add": ("fadd", "add", "add", "or"),
+    "sub": ("fsub", "sub", "sub", ""),
+    "mul": ("fmul", "mul", "mul", "and"),
+    "div": ("fdiv", "sdiv", "udiv", ""),
+    "rem": ("", "srem", "urem", ""),
+    "shl": ("", "shl", "shl", ""),
+    "shr": ("", "ashr", "lshr", ""),
+    **{name: ("", name, name, name) for name in ("and", "or", "xor")},
+}
+_COMPARISONS = {
+    "eq": ("fcmp oeq", "icmp eq", "icmp eq", "icmp eq"),
+    "ne": ("fcmp une", "icmp ne", "icmp ne", "icmp ne"),
+    **{c: (f"fcmp o{c}", f"icmp s{c}", f"icmp u{c}", f"icmp u{c}") for c in ("lt", "le", "gt", "ge")},
+}
+_INTRINSICS = {"abs": "fabs"} | {
+    name: name for name in ("fma", "fmuladd", "sqrt", "floor", "ceil", "trunc", "rint", "copysign")
+}
+
+
+def llvm_type(dtype: DType, lanes: int = 1) -> str:
+    element = _FLOAT_TYPES.get(dtype) or ("i1" if dtype is bool_ else f"i{8 * dtype.itemsize}")
+    return element if lanes == 1 else f"<{lanes} x {element}>"
+
+
+def _suffix(dtype: DType, lanes: int) -> str:
+    """The type as it is spelled in an intrinsic's name."""
+    element = f"{'f' if dtype in _FLOAT_TYPES else 'i'}{8 * dtype.itemsize}"
+    return element if lanes == 1 else f"v{lanes}{element}"
+
+
+class Value(Scalar):
+    def __init__(self, function: Function, name: str, dtype: DType, lanes: int = 1) -> None:
+        self.function = function
+        self.name = name
+        self.dtype = dtype
+        self.lanes = lanes
+        self.type = llvm_type(dtype, lanes)
+
+    def __str__(self) -> str:
+        return f"{self.type} {self.name}"
+
+    @staticmethod
+    def of(function: Function, value: Number, dtype: DType) -> Value:
+        dtype = accumulator(dtype)
+        if KIND[dtype] == "f":
+            text = "0x" + struct.pack(">d", float(dtype.type(value))).hex()
+        else:
+            half = 1 << (8 * dtype.itemsize - 1)
+            text = (
+                str(bool(value)).lower() if dtype is bool_ else str((int(value) + half) % (2 * half) - half)
+            )
+        return Value(function, text, dtype)
+
+    @staticmethod
+    def lane_numbers(function: Function, lanes: int, dtype: DType = int64) -> Value:
+        numbers = ", ".join(f"{llvm_type(dtype)} {lane}" for lane in range(lanes))
+        return Value(function, f"<{numbers}>" if lanes > 1 else "0", dtype, lanes)
+
+    def literal(self, value: Number, dtype: DType | None = None) -> Value:
+        return Value.of(self.function, value, self.dtype if dtype is None else dtype)
+
+    def coerce(self, other: Value | Number) -> Value:
+        return other if isinstance(other, Value) else self.literal(other)
+
+    def emit(self, instruction: str, dtype: DType | None = None, lanes: int | None = None) -> Value:
+        """The result of an instruction, which is like this value unless said otherwise."""
+        dtype = self.dtype if dtype is None else dtype
+        return Value(self.function, self.function.compute(instruction), dtype, lanes or self.lanes)
+
+    def spread(self, lanes: int) -> Value:
+        if self.lanes == lanes:
+            return self
+        assert self.lanes == 1, f"{self.lanes} lanes met {lanes}"
+        if not self.name.startswith("%"):
+            return Value(self.function, f"splat ({self})", self.dtype, lanes)
+        first = self.emit(f"insertelement {llvm_type(self.dtype, lanes)} poison, {self}, i64 0", lanes=lanes)
+        return first.emit(f"shufflevector {first}, {first.type} poison, <{lanes} x i32> zeroinitializer")
+
+    def apply(self, op: str, *others: Value | Number) -> Value:
+        operands = [self, *map(self.coerce, others)]
+        assert all(x.dtype is self.dtype for x in operands), f"{op} of {[x.type for x in operands]}"
+        lanes = max(x.lanes for x in operands)
+        x, *rest = operands = [x.spread(lanes) for x in operands]
+        kind = "fiub".index(KIND[self.dtype])
+        if op in _BINARY:
+            return x.emit(f"{_BINARY[op][kind]} {x}, {rest[0].name}")
+        if op in _COMPARISONS:
+            return x.emit(f"{_COMPARISONS[op][kind]} {x}, {rest[0].name}", bool_)
+        if op == "neg":
+            return x.emit(f"fneg {x}") if KIND[x.dtype] == "f" else 0 - x
+        if op == "abs" and KIND[x.dtype] != "f":
+            return (x < 0).select(-x, x) if KIND[x.dtype] == "i" else x
+        if op in _INTRINSICS:
+            name = f"llvm.{_INTRINSICS[op]}.{_suffix(x.dtype, lanes)}"
+            return Value(x.function, x.function.external(name, x.type, operands), x.dtype, lanes)
+        from treadle.backends.cpu.vector_math import FUNCTIONS  # which is written in terms of this class
+
+        return FUNCTIONS[op](*operands)
+
+    def select(self, if_true: Value | Number, if_false: Value | Number) -> Value:
+        typed = if_true if isinstance(if_true, Value) else if_false
+        assert isinstance(typed, Value)
+        choices = [typed.coerce(if_true), typed.coerce(if_false)]
+        lanes = max(self.lanes, *(choice.lanes for choice in choices))
+        first, second = (choice.spread(lanes) for choice in choices)
+        return first.emit(f"select {self.spread(lanes)}, {first}, {second}")
+
+    def _convert(self, instruction: str, dtype: DType) -> Value:
+        return self.emit(f"{instruction} {self} to {llvm_type(dtype, self.lanes)}", dtype)
+
+    def bitcast(self, dtype: DType) -> Value:
+        return self._convert("bitcast", dtype)
+
+    def cast(self, dtype: DType) -> Value:
+        if is_narrow(dtype):
+            return self.to_memory(dtype).from_memory(dtype)
+        if dtype is self.dtype:
+            return self
+        source, target, growth = KIND[self.dtype], KIND[dtype], dtype.itemsize - self.dtype.itemsize
+        if target == "b":
+            return self.ne(0)
+        if source == target == "f":
+            return self._convert("fpext" if growth > 0 else "fptrunc", dtype)
+        if target == "f":
+            return self._convert("sitofp" if source == "i" else "uitofp", dtype)
+        if source == "f":
+            types = f"{_suffix(dtype, self.lanes)}.{_suffix(self.dtype, self.lanes)}"
+            name = f"llvm.fpto{'s' if target == 'i' else 'u'}i.sat.{types}"
+            converted = self.function.external(name, llvm_type(dtype, self.lanes), [self])
+            return Value(self.function, converted, dtype, self.lanes)
+        if growth > 0 or source == "b":
+            return self._convert("sext" if source == "i" else "zext", dtype)
+        return self._convert("trunc" if growth else "bitcast", dtype)
+
+    def to_memory(self, dtype: DType) -> Value:
+        """The bits that an array of `dtype` holds for this value."""
+        if dtype is float16:
+            return self._single_rounded_to_odd()._convert("fptrunc", float16).bitcast(uint16)
+        if dtype is bfloat16:  # in integers, since some processors' own instruction flushes subnormals
+            single = self.cast(float32)
+            bits = single.bitcast(uint32)
+            nearest_even = bits + 0x7FFF + ((bits >> 16) & 1)
+            return (single.ne(single).select(bits | 0x400000, nearest_even) >> 16).cast(uint16)
+        return self.cast(uint8) if dtype is bool_ else self
+
+    def from_memory(self, dtype: DType) -> Value:
+        if dtype is float16:
+            return self.bitcast(float16)._convert("fpext", float32)
+        if dtype is bfloat16:
+            return (self.cast(uint32) << 16).bitcast(float32)
+        return self.ne(0) if dtype is bool_ else self
+
+    def _single_rounded_to_odd(self) -> Value:
+        """A float32 that rounds on to the float16 nearest to this value, which the nearest one may not."""
+        single = self.cast(float32)
+        if self.dtype is not float64:
+            return single
+        back, bits = single.cast(float64), single.bitcast(uint32)
+        truncated = (abs(back) > abs(self)).select(bits - 1, bits)
+        return back.eq(self).select(bits, truncated | 1).bitcast(float32)
+
+    def shuffle(self, other: Value, lanes: Sequence[int]) -> Value:
+        """The chosen lanes of this vector followed by another."""
+        if len(lanes) == 1:
+            return self.lane(lanes[0])
+        choice = ", ".join(f"i32 {lane}" for lane in lanes)
+        return self.emit(f"shufflevector {self}, {other}, <{len(lanes)} x i32> <{choice}>", lanes=len(lanes))
+
+    def halves(self) -> tuple[Value, Value]:
+        half = self.lanes // 2
+        return self.shuffle(self, range(half)), self.shuffle(self, range(half, self.lanes))
+
+    def lane(self, position: Value | int) -> Value:
+        if self.lanes == 1:
+            return self
+        return self.emit(f"extractelement {self}, {self.function.word(position)}", lanes=1)
+
+    def any(self) -> Value:
+        if self.lanes == 1:
+            return self
+        bits = self.function.compute(f"bitcast {self} to i{self.lanes}")
+        return self.emit(f"icmp ne i{self.lanes} {bits}, 0", lanes=1)
+
+    def first_lanes(self, lanes: int) -> Value:
+        """A mask of as many lanes as this int64 says, which may be fewer than none or more than all."""
+        return Value.lane_numbers(self.function, lanes, int32) < self.at_most(lanes).at_least(0).cast(int32)
+
+    def pointer(self, dtype: DType) -> Pointer:
+        return Pointer(self.function, self.function.compute(f"inttoptr {self} to ptr"), dtype)
+
+
+class Pointer:
+    """The address of an element, or a vector of such addresses."""
+
+    def __init__(self, function: Function, name: str, dtype: DType, lanes: int = 1) -> None:
+        self.function = function
+        self.name = name
+        self.dtype = dtype
+        self.lanes = lanes
+        self.type = "ptr" if lanes == 1 else f"<{lanes} x ptr>"
+        self._held = uint16 if is_narrow(dtype) else uint8 if dtype is bool_ else dtype
+
+    def __str__(self) -> str:
+        return f"{self.type} {self.name}"
+
+    def __add__(self, elements: Value | int) -> Pointer:
+        offset = self.function.word(elements)
+        name = self.function.compute(f"getelementptr {llvm_type(self._held)}, {self}, {offset}")
+        return Pointer(self.function, name, self.dtype, max(self.lanes, offset.lanes))
+
+    def __getitem__(self, position: Value | int) -> Value:
+        return (self + position).load()
+
+    def __setitem__(self, position: Value | int, value: Value | Number) -> None:
+        (self + position).store(
+            value if isinstance(value, Value) else self.function.constant(value, self.dtype)
+        )
+
+    def address(self) -> Value:
+        return Value(self.function, self.function.compute(f"ptrtoint {self} to i64"), int64)
+
+    def load(self, lanes: int = 1, mask: Value | None = None) -> Value:
+        """Consecutive elements, or one from each address. Where the mask is off, zero, and no access."""
+        function, held, lanes = self.function, self._held, max(lanes, self.lanes)
+        type_, zero = llvm_type(held, lanes), function.constant(0, held).spread(lanes)
+        if mask is None and self.lanes == 1:
+            name = function.compute(f"load {type_}, {self}, align {held.itemsize}")
+        elif lanes == 1:
+            assert mask is not None
+            harmless = function.array(held, 1)
+            harmless.store(zero)
+            name = function.compute(
+                f"load {type_}, ptr {function.compute(f'select {mask}, {self}, {harmless}')}"
+            )
+        else:
+            name = function.external(
+                self._masked("load", "gather", lanes), type_, [*self._with(mask, lanes), zero]
+            )
+        return Value(function, name, held, lanes).from_memory(self.dtype)
+
+    def store(self, value: Value, mask: Value | None = None) -> None:
+        """Where addresses repeat, the last lane wins."""
+        bits = value.to_memory(self.dtype).spread(max(value.lanes, self.lanes))
+        if mask is None and self.lanes == 1:
+            self.function.do(f"store {bits}, {self}, align {self._held.itemsize}")
+        else:
+            arguments = [bits, *self._with(mask, bits.lanes)]
+            self.function.external(self._masked("store", "scatter", bits.lanes), "void", arguments)
+
+    def _masked(self, consecutive: str, scattered: str, lanes: int) -> str:
+        kind, addresses = (consecutive, "p0") if self.lanes == 1 else (scattered, f"v{lanes}p0")
+        return f"llvm.masked.{kind}.{_suffix(self._held, lanes)}.{addresses}"
+
+    def _with(self, mask: Value | None, lanes: int) -> list[Value | Pointer]:
+        return [self, (self.function.constant(True, bool_) if mask is None else mask).spread(lanes)]
+
+    def prefetch(self, *, for_writing: bool = False) -> None:
+        self.function.external(
+            "llvm.prefetch.p0", "void", [self, f"i32 {int(for_writing)}", "i32 3", "i32 1"]
+        )
+
+    def atomic_load(self) -> Value:
+        return Value(self.function, self.function.compute(f"load atomic i64, {self} seq_cst, align 8"), int64)
+
+    def atomic_store(self, value: Value | int) -> None:
+        self.function.do(f"store atomic {self.function.word(value)}, {self} seq_cst, align 8")
+
+    def atomic(self, operation: str, value: Value | int) -> Value:
+        """Apply "add" or "xchg", and give the old value."""
+        operand = self.function.word(value)
+        return operand.emit(f"atomicrmw {operation} {self}, {operand} seq_cst")

@@ -1,0 +1,100 @@
+"""Runs a graph as it was recorded, one NumPy call a node, with none of the compiler's passes."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from treadle.ir.graph import Graph
+from treadle.ir.node import NDArray, Node
+from treadle.ir.sizes import hint, product
+from treadle.rewrites.call import inline_calls
+from treadle.runtime.backend import Backend, Executable, Options, Queue
+from treadle.runtime.buffer import as_numpy
+from treadle.runtime.job import Failure, Job
+
+
+def interpret(graph: Graph, arguments: Sequence[NDArray], faults: dict[Node, int]) -> list[NDArray]:
+    """The graph's outputs. A check that fails notes its culprit in `faults`, and the work goes on."""
+    values: dict[Node, Any] = dict(zip(graph.inputs, arguments, strict=True))
+    uses = Counter([operand for node in graph.body for operand in node.inputs] + list(graph.outputs))
+    for node in graph.body:
+        operands = [values[operand] for operand in node.inputs]
+        with np.errstate(all="ignore"):
+            value = values[node] = np.asarray(node.op.reference(node, *operands))
+        assert (value.shape, value.dtype) == node.type, f"{node!r} gave {value.dtype}{value.shape}"
+        if node.op.can_fail and (culprits := operands[0][operands[0] != value]).size:
+            faults.setdefault(node, int(culprits[0]))
+        for operand in node.inputs:
+            uses[operand] -= 1
+            if not uses[operand]:
+                del values[operand]
+    return [values[node] for node in graph.outputs]
+
+
+class ReferenceQueue(Queue):
+    """Runs each job as it is pushed."""
+
+    def prepare(self, job: Job) -> None:
+        job.record = False
+
+    def push(self, job: Job) -> None:
+        if job.record:
+            return
+        job.record = True
+        graph = job.executable.graph
+        arrays = [
+            as_numpy(block, *node.type) for block, node in zip(job.blocks, graph.inputs + graph.outputs)
+        ]
+        faults: dict[Node, int] = {}
+        try:
+            if not (job.executable.options.atomic and job.failed_inputs()):
+                results = interpret(graph, arrays[: len(graph.inputs)], faults)
+                for output, value in zip(arrays[len(graph.inputs) :], results):
+                    output[...] = value
+        except MemoryError as error:
+            job.abandon(Failure(MemoryError(str(error))))
+        except BaseException:
+            job.settle({}, 0, interrupted=True)
+            raise
+        else:
+            job.settle(faults, 1)
+
+    def start(self) -> None:
+        """Every job has run already."""
+
+    def is_done(self, job: Job) -> bool:
+        return True
+
+    def wait(self, job: Job) -> None:
+        """Every job has run already."""
+
+    def cancel(self, job: Job) -> None:
+        """Every job has run already."""
+
+
+class ReferenceBackend(Backend):
+    def compile(self, graph: Graph, options: Options) -> Executable:
+        executable = Executable()
+        executable.graph = inline_calls(graph)
+        executable.options = options
+        executable.output_bytes = [hint(product(x.shape)) * x.dtype.itemsize for x in graph.outputs]
+        executable.results = [len(graph.inputs) + slot for slot in range(len(graph.outputs))]
+        executable.donors = {}
+        executable.spans = [(0, 0)] * len(graph.outputs)
+        return executable
+
+    def new_queue(self) -> Queue:
+        return ReferenceQueue()
+
+    def set_num_threads(self, count: int) -> None:
+        """It has no threads."""
+
+    def pause(self) -> None:
+        """It has no threads."""
+
+    def resume(self, *, in_child: bool) -> None:
+        """It has no threads."""

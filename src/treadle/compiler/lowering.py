@@ -1,0 +1,119 @@
+"""Turning each stored node into stages."""
+
+from __future__ import annotations
+
+import heapq
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from treadle.compiler.coordinates import NeedsSplit
+from treadle.compiler.nest_builder import Builder, NeedsMemory
+from treadle.compiler.nests import finish_nest, split_reduction
+from treadle.compiler.stages import Access, Index, Product, Stage, Tensor
+from treadle.ir.loops import ZERO, Affine, Counter, NestBuilder, flatten
+from treadle.ir.node import Node
+from treadle.ir.sizes import Shape, Size, exact_quotient, product
+
+
+def tensor_for(node: Node) -> Tensor:
+    return Tensor(node.dtype, product(node.shape))
+
+
+def lower(stored: Iterable[Node], tensors: Mapping[Node, Tensor]) -> list[Stage]:
+    """The stages that write the `stored` nodes, in a valid order. `tensors` names some of their homes."""
+    return _Lowering(stored, tensors).run()
+
+
+class _Loop(NamedTuple):
+    axis: int  # of the domain, which several loops may share
+    extent: Size
+
+
+class _Lowering:
+    """Implements `Lowering`. It works backwards, since a reader may find that it needs more stored."""
+
+    def __init__(self, stored: Iterable[Node], tensors: Mapping[Node, Tensor]) -> None:
+        self.tensors = dict(tensors)
+        self.waiting: list[tuple[int, Node]] = []
+        self.stages: list[Stage] = []
+        for node in stored:
+            self._store(node)
+
+    def _store(self, node: Node) -> None:
+        self.tensors.setdefault(node, tensor_for(node))
+        heapq.heappush(self.waiting, (-node.serial, node))
+
+    def run(self) -> list[Stage]:
+        backwards: list[Stage] = []
+        while self.waiting:
+            _, node = heapq.heappop(self.waiting)
+            if 0 not in node.shape:
+                node.op.lower(self, node)
+            backwards += reversed(self.stages)
+            self.stages = []
+        return backwards[::-1]
+
+    def _build(
+        self, node: Node, domain: Shape, body: Callable[[Builder, list[Affine]], None]
+    ) -> tuple[Builder, list[_Loop]]:
+        """Run `body` until it succeeds, giving it the loops and the stored operands that it asks for."""
+        loops = [_Loop(axis, extent) for axis, extent in enumerate(domain) if extent != 1]
+        while True:
+            at = [ZERO] * len(domain)
+            for position, (axis, extent) in enumerate(loops):
+                at[axis] = at[axis] * extent + Affine({Counter(position, extent): 1})
+            builder = Builder(node, self.tensors.get)
+            try:
+                body(builder, at)
+            except NeedsSplit as request:
+                position = request.counter.position
+                axis, extent = loops[position]
+                outer = exact_quotient(extent, request.inner)
+                assert outer is not None
+                loops[position : position + 1] = [_Loop(axis, outer), _Loop(axis, request.inner)]
+            except NeedsMemory as request:
+                self._store(request.node)
+            else:
+                return builder, loops
+
+    def nest(self, node: Node, domain: Shape, body: Callable[[NestBuilder, list[Affine]], None]) -> None:
+        builder, loops = self._build(node, domain, body)
+        self.stages += split_reduction(
+            finish_nest(builder, self.tensors[node], [loop.extent for loop in loops])
+        )
+
+    def matmul(self, node: Node, left: Node, right: Node) -> None:
+        domain = (*node.shape, left.shape[-1])
+        operands: list[tuple[Tensor, Affine]] = []
+
+        def body(builder: Builder, at: list[Affine]) -> None:
+            *batch, i, j, k = at
+            operands[:] = [(self.tensors[node], flatten([*batch, i, j], node.shape))]
+            for operand, matrix in ((left, (i, k)), (right, (k, j))):
+                step = builder.body[builder.read(operand, [*batch, *matrix])]
+                if step.kind != "load" or step.operands or not _is_strided(step.detail[1], matrix):
+                    raise NeedsMemory(operand)
+                operands.append(step.detail)
+
+        builder, loops = self._build(node, domain, body)
+        # Each matrix axis is one loop again, with the stride of the innermost that it was split into.
+        innermost = {axis: position for position, (axis, _) in enumerate(loops)}
+        kept = [p for p, (axis, _) in enumerate(loops) if axis < len(domain) - 3 or innermost[axis] == p]
+        counters = [Counter(position, loops[position].extent) for position in kept]
+        accesses = tuple(
+            Access(
+                tensor, Index(tuple(address.terms.get(counter, 0) for counter in counters), address.offset)
+            )
+            for tensor, address in operands
+        )
+        extents = (*(counter.extent for counter in counters[:-3]), *domain[-3:])
+        self.stages.append(Product(tuple(builder.fused), extents, accesses))
+
+
+def _is_strided(address: Affine, axes: Sequence[Affine]) -> bool:
+    """Whether the address moves by one fixed stride along each of these axes."""
+    for axis in axes:
+        stride = next(address.terms.get(counter, 0) for counter, scale in axis.terms.items() if scale == 1)
+        if any(address.terms.get(counter, 0) != stride * scale for counter, scale in axis.terms.items()):
+            return False
+    return not any(counter.loaded for counter in address.terms)

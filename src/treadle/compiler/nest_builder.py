@@ -1,0 +1,127 @@
+"""Building the body of one nest, by following coordinates back through the nodes fused into it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from treadle.compiler.coordinates import unflatten_reshape
+from treadle.compiler.stages import Instruction, Tensor
+from treadle.ir.dtypes import DType, bool_, int64
+from treadle.ir.leaves import Literal
+from treadle.ir.loops import ZERO, Affine, Counter, Expression, flatten
+from treadle.ir.node import Node, Primitive
+from treadle.ir.sizes import Shape, Size, at_most
+from treadle.primitives.arithmetic import maximum, minimum
+from treadle.primitives.checks import in_range
+from treadle.primitives.elementwise import add, select
+from treadle.primitives.logic import and_, ge, lt
+
+
+class NeedsMemory(Exception):
+    """The node is read in a way that only works once it is stored."""
+
+    def __init__(self, node: Node) -> None:
+        self.node = node
+
+
+class Write(NamedTuple):
+    address: Affine
+    value: Expression
+    combine: Primitive | None
+    reduces: bool
+
+
+class Builder:
+    """Implements `NestBuilder`. Until the nest is finished, its addresses are `Affine`s."""
+
+    write: Write
+
+    def __init__(self, node: Node, tensor_of: Callable[[Node], Tensor | None]) -> None:
+        self.node = node
+        self.tensor_of = tensor_of
+        self.body: list[Instruction] = []
+        self.fused: dict[Node, None] = {node: None}
+        self._numbers: dict[Instruction, Expression] = {}
+        self._elements: dict[tuple[Any, ...], Expression] = {}
+        #: The integers that are known to be affine, and so need neither clamping nor a gather.
+        self._affine: dict[Expression, Affine] = {}
+        #: Inside padding: the condition under which a load is in range.
+        self._guard: tuple[Expression, ...] = ()
+
+    def _emit(self, instruction: Instruction) -> Expression:
+        number = self._numbers.setdefault(instruction, len(self.body))
+        if number == len(self.body):
+            self.body.append(instruction)
+        return number
+
+    def _load(self, node: Node, tensor: Tensor, address: Affine) -> Expression:
+        value = self._emit(Instruction("load", node.dtype, self._guard, (tensor, address)))
+        if node.op is in_range and at_most(0, node.attrs[0]):
+            self._affine[value] = Affine({Counter(value, node.attrs[1] + 1, loaded=True): 1})
+        return value
+
+    def read(self, node: Node, at: Sequence[Affine]) -> Expression:
+        tensor = self.tensor_of(node)
+        if tensor is not None:
+            return self._load(node, tensor, flatten(at, node.shape))
+        key = (node, self._guard, *at)
+        if key not in self._elements:
+            self.fused[node] = None
+            self._elements[key] = node.op.element(self, node, at)
+        return self._elements[key]
+
+    def read_reshaped(self, node: Node, shape: Shape, at: Sequence[Affine]) -> Expression:
+        tensor = self.tensor_of(node)
+        if tensor is not None:
+            return self._load(node, tensor, flatten(at, shape))
+        coordinates = unflatten_reshape(at, shape, node.shape)
+        if coordinates is None:
+            raise NeedsMemory(node)
+        return self.read(node, coordinates)
+
+    def read_padded(self, node: Node, at: Sequence[Affine], fill: Expression) -> Expression:
+        outer = self._guard
+        for coordinate, size in zip(at, node.shape):
+            if coordinate.within(size):
+                continue
+            for compare, bound in ((ge, ZERO), (lt, ZERO + size)):
+                inside = self.apply(compare, bool_, [self.position(coordinate), self.position(bound)])
+                self._guard = (self.apply(and_, bool_, [*self._guard, inside]) if self._guard else inside,)
+        value, guard, self._guard = self.read(node, at), self._guard, outer
+        return value if guard == outer else self.apply(select, node.dtype, [*guard, value, fill])
+
+    def coordinate(self, node: Node, at: Sequence[Affine], extent: Size) -> Affine:
+        value = self.read(node, at)
+        known = self._affine.get(value)
+        if known is not None and known.within(extent):
+            return known
+        value = self.apply(maximum, int64, [value, self.position(ZERO)])
+        value = self.apply(minimum, int64, [value, self.position(ZERO + (extent - 1))])
+        return Affine({Counter(value, extent, loaded=True): 1})
+
+    def literal(self, literal: Literal) -> Expression:
+        value = self._emit(Instruction("literal", literal.array.dtype, (), literal))
+        if literal.array.dtype is int64:
+            self._affine[value] = ZERO + literal.value
+        return value
+
+    def position(self, value: Affine) -> Expression:
+        number = self._emit(Instruction("position", int64, (), value))
+        self._affine[number] = value
+        return number
+
+    def apply(self, op: Primitive, dtype: DType, operands: Sequence[Expression], *attrs: Any) -> Expression:
+        value = self._emit(Instruction("apply", dtype, tuple(operands), (op, attrs)))
+        if op is add and all(operand in self._affine for operand in operands):
+            self._affine[value] = self._affine[operands[0]] + self._affine[operands[1]]
+        return value
+
+    def require(self, holds: Expression, culprit: Expression) -> None:
+        self._emit(Instruction("require", bool_, (holds, culprit)))
+
+    def store(self, at: Sequence[Affine], value: Expression, combine: Primitive | None = None) -> None:
+        self.write = Write(flatten(at, self.node.shape), value, combine, reduces=False)
+
+    def reduce(self, at: Sequence[Affine], value: Expression, combine: Primitive) -> None:
+        self.write = Write(flatten(at, self.node.shape), value, combine, reduces=True)

@@ -1,0 +1,87 @@
+"""Rewrites that keep every bit of every value, NaN, infinities and signed zeros included."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from treadle.ir.graph import Graph, rewrite
+from treadle.ir.leaves import Literal, constant
+from treadle.ir.node import Node, Primitive, next_serial
+from treadle.primitives.arithmetic import mul
+from treadle.primitives.elementwise import Elementwise
+from treadle.primitives.matmul import matmul, transposed
+from treadle.primitives.views import broadcast, full, reshape, transpose
+from treadle.rewrites.call import inline_calls
+
+#: NumPy and generated code agree exactly on primitives this cheap, so folding them changes nothing.
+_EXACT_COST = 8
+
+
+def simplify(graph: Graph) -> Graph:
+    graph = inline_calls(graph)
+    uses = Counter([operand for node in graph.body for operand in node.inputs] + list(graph.outputs))
+    builder = _Builder()
+
+    def rule(node: Node, inputs: list[Node]) -> Node:
+        if node.op is transpose and uses[node.inputs[0]] == 1 and _transposes_product(node, inputs[0]):
+            start = next_serial()
+            left, right = inputs[0].inputs
+            return builder.absorb(matmul(transposed(right), transposed(left)), start)
+        return builder.record(node.op, inputs, node.attrs)
+
+    return rewrite(graph, rule)
+
+
+def _transposes_product(node: Node, operand: Node) -> bool:
+    """Whether this is `(a @ b).mT`, which `b.mT @ a.mT` gives with no copy."""
+    *batch, second_last, last = node.attrs[0]
+    return operand.op is matmul and [*batch, last, second_last] == list(range(len(node.shape)))
+
+
+class _Builder:
+    """Records each distinct operation once, in its simplest form."""
+
+    def __init__(self) -> None:
+        self.recorded: dict[tuple[Any, ...], Node] = {}
+
+    def record(self, op: Primitive, inputs: Sequence[Node], attrs: tuple[Any, ...]) -> Node:
+        key = (op, attrs, *inputs)
+        if key not in self.recorded:
+            node = op.bind(inputs, *attrs)
+            simpler = _general_rule(node) or op.simplify(inputs, *attrs)
+            self.recorded[key] = node if simpler is None else self.absorb(simpler, node.serial)
+        return self.recorded[key]
+
+    def absorb(self, node: Node, start: int) -> Node:
+        """Record the few nodes that a rule has made since `start`."""
+        if node.serial < start:
+            return node
+        return self.record(node.op, [self.absorb(operand, start) for operand in node.inputs], node.attrs)
+
+
+def _general_rule(node: Node) -> Node | None:
+    op, inputs = node.op, node.inputs
+    if 0 in node.shape:
+        return None if op is broadcast and inputs[0].op is constant else full(node.shape, 0, node.dtype)
+    if not isinstance(op, Elementwise):
+        return None
+    # Work on broadcast operands is done before they are broadcast.
+    compact = [_unbroadcast(operand) for operand in inputs]
+    if compact != list(inputs):
+        return broadcast(op.bind(compact, *node.attrs), node.shape)
+    if all(operand.op is constant for operand in inputs):
+        if op.cost > _EXACT_COST:
+            return None
+        with np.errstate(all="ignore"):
+            return constant.bind((), Literal(op.reference(node, *(x.attrs[0].array for x in inputs))))
+    return mul(inputs[1], inputs[0]) if op is mul and inputs[0].op is constant else None
+
+
+def _unbroadcast(node: Node) -> Node:
+    if node.op is broadcast or (node.op is reshape and node.inputs[0].shape == ()):
+        return node.inputs[0]
+    return node

@@ -1,0 +1,177 @@
+"""Stages: the loops that write one tensor. They are all that a backend must generate code for."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal, NamedTuple
+
+from treadle.ir.dtypes import DType
+from treadle.ir.loops import Affine, Counter, Expression
+from treadle.ir.node import Node, Primitive
+from treadle.ir.sizes import Shape, Size, exact_quotient, hint, product
+
+#: A last axis up to this long stays whole inside a row, where its trip count is a constant.
+_WHOLE_AXIS = 4096
+#: Fewer rows than this do not keep the threads busy.
+ENOUGH_ROWS = 16
+
+
+@dataclass(eq=False)
+class Tensor:
+    """Contiguous memory for `size` elements."""
+
+    dtype: DType
+    size: Size
+
+    @property
+    def nbytes(self) -> Size:
+        return self.size * self.dtype.itemsize
+
+
+class Index(NamedTuple):
+    """An offset, plus a stride for each loop, plus multiples of values that the body computes."""
+
+    strides: Shape
+    offset: Size = 0
+    loaded: tuple[tuple[Expression, Size], ...] = ()
+
+
+class Access(NamedTuple):
+    tensor: Tensor
+    at: Index
+
+
+class Instruction(NamedTuple):
+    """One step of a nest's body.
+
+    | kind     | operands           | detail                    |
+    |----------|--------------------|---------------------------|
+    | load     | a guard, or none   | a position in `accesses`  |
+    | literal  |                    | the `Literal`             |
+    | position |                    | an `Index`, as an int64   |
+    | apply    | the arguments      | (primitive, attributes)   |
+    | require  | condition, culprit |                           |
+    """
+
+    kind: Literal["load", "literal", "position", "apply", "require"]
+    dtype: DType
+    operands: tuple[Expression, ...]
+    detail: Any = None
+
+
+@dataclass(eq=False)
+class Stage:
+    """Loops over `extents` that write `accesses[0]` and read the other accesses.
+
+    The first `row_axes` loops, taken together, number the stage's *rows*. A backend runs any range of
+    rows, so that stages can take turns on a block that fits the cache, and threads can share the work.
+    """
+
+    nodes: tuple[Node, ...]  # the stored node, and then those fused into it
+    extents: Shape
+    accesses: tuple[Access, ...]
+
+    @property
+    def row_axes(self) -> int:
+        raise NotImplementedError
+
+    @property
+    def cycles(self) -> Size:
+        """A rough measure of its time on one core."""
+        raise NotImplementedError
+
+    @property
+    def is_ordered(self) -> bool:
+        """Whether two rows may write the same element, so that they must run in order."""
+        return False
+
+    @property
+    def rows(self) -> Size:
+        return product(self.extents[: self.row_axes])
+
+    @property
+    def target(self) -> Tensor:
+        return self.accesses[0].tensor
+
+    @property
+    def reads(self) -> tuple[Access, ...]:
+        return self.accesses[1:]
+
+    @property
+    def can_fail(self) -> bool:
+        return self.nodes[0].op.can_fail
+
+    def alignment(self, access: Access) -> Size:
+        """The most equal parts that the rows and the tensor split into, each touching only its own."""
+        strides, offset, loaded = access.at
+        parts: Size = 1
+        best: Size = 1
+        for axis in range(0 if loaded else self.row_axes):
+            parts = parts * self.extents[axis]
+            if exact_quotient(access.tensor.size, parts) != strides[axis]:
+                break
+            inner = range(axis + 1, len(strides))
+            if Affine({Counter(i, self.extents[i]): strides[i] for i in inner}, offset).within(strides[axis]):
+                best = parts
+        return best
+
+
+@dataclass(eq=False)
+class Nest(Stage):
+    """Computes `value` at each point. The last `reduced` loops fold it into one element by `combine`.
+
+    With `combine` and nothing reduced, the value is combined with what the target already holds.
+    """
+
+    body: tuple[Instruction, ...]
+    value: Expression
+    combine: Primitive | None = None
+    reduced: int = 0
+    #: Whether memory is more nearly contiguous along the last reduced loop than along the last other one.
+    along_reduction: bool = False
+    #: Whether two points may write the same element.
+    collides: bool = False
+    #: For a reduction cut into uneven chunks: the first reduced loop stops where, with the loop
+    #: `ragged[0]` counting chunks, it reaches `ragged[1]` in all.
+    ragged: tuple[int, Size] | None = None
+
+    @cached_property
+    def row_axes(self) -> int:
+        free = self.extents[: len(self.extents) - self.reduced]
+        if len(free) < 2 or self.along_reduction or hint(free[-1]) > _WHOLE_AXIS:
+            return len(free)
+        is_small = hint(self.cycles) < 50_000
+        return len(free) - (is_small or hint(product(free[:-1])) >= ENOUGH_ROWS)
+
+    @cached_property
+    def cycles(self) -> Size:
+        arithmetic = sum(step.detail[0].cost for step in self.body if step.kind == "apply")
+        traffic = sum(8 if access.at.loaded else 1 for access in self.accesses) * self.target.dtype.itemsize
+        return product(self.extents) * (arithmetic + traffic) // 24
+
+    @property
+    def is_ordered(self) -> bool:
+        return self.collides
+
+    @property
+    def is_copy(self) -> bool:
+        """Whether it only copies elements to the same positions, and so has nothing to do in place."""
+        return (
+            len(self.body) == 1
+            and self.combine is None
+            and [a.at for a in self.reads] == [self.accesses[0].at]
+        )
+
+
+@dataclass(eq=False)
+class Product(Stage):
+    """A matrix product. The loops are `(*batch, m, n, k)`, and the accesses are result, left, right."""
+
+    @property
+    def row_axes(self) -> int:
+        return len(self.extents) - 2
+
+    @cached_property
+    def cycles(self) -> Size:
+        return product(self.extents) * self.target.dtype.itemsize // 96

@@ -1,0 +1,1 @@
+"""`Array` and `Ref`, and the evaluation of what they record."""

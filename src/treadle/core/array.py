@@ -1,0 +1,217 @@
+"""`Array`. Its operators and most of its methods are attached by `treadle.ops.methods`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import numpy as np
+
+from treadle.core.evaluation import backlog, read, relieve
+from treadle.core.streams import cpu
+from treadle.ir.dtypes import DEFAULT, KIND, DType, is_integer
+from treadle.ir.errors import DTypeError, ShapeError, TraceError
+from treadle.ir.node import NDArray, Node
+from treadle.ir.scope import current, here
+from treadle.ir.sizes import product
+from treadle.ir.trace import Trace
+from treadle.runtime.stream import Device
+
+
+class Operand:
+    """What an `Array` and a `Ref` have in common: each stands for a node in any operation."""
+
+    __slots__ = ()
+    __array_priority__ = 100  # NumPy's operators give way to ours
+
+    _node: Node
+    #: A traced Python number. It is held at full precision until it meets an array.
+    _weak: bool
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._node.shape  # type: ignore[return-value]
+
+    @property
+    def dtype(self) -> DType:
+        dtype = self._node.dtype
+        return DEFAULT[KIND[dtype]] if self._weak else dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return product(self.shape)  # type: ignore[return-value]
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    @property
+    def device(self) -> Device:
+        return cpu
+
+    def numpy(self) -> NDArray:
+        """The value as a new NumPy array. `np.asarray(x)` gives a read-only view, with no copy."""
+        return np.array(read(self._node), self.dtype)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray:
+        return np.array(read(self._node), self.dtype if dtype is None else dtype, copy=copy)
+
+    def tolist(self) -> Any:
+        """The value as nested lists of Python numbers."""
+        return read(self._node).tolist()
+
+    def item(self) -> Any:
+        """The only element, as a Python number."""
+        if self.size != 1:
+            raise ShapeError(
+                f"Only an array of one element can become a Python value, but this one has the shape "
+                f"{self.shape}. Reduce it first, with any, all or sum, or use tolist.{here()}"
+            )
+        return read(self._node).item()
+
+    def __bool__(self) -> bool:
+        return bool(self.item())
+
+    def __int__(self) -> int:
+        return int(self.item())
+
+    def __float__(self) -> float:
+        return float(self.item())
+
+    def __index__(self) -> int:
+        if self.shape or not is_integer(self.dtype):
+            raise DTypeError(f"An integer is needed here, but got an array of {self._node.type}.{here()}")
+        return int(self.item())
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise ShapeError(f"An array with no axes has no length, and cannot be iterated over.{here()}")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Array]:
+        return (self[position] for position in range(len(self)))
+
+    def __contains__(self, value: object) -> bool:
+        return bool((self == value).any())
+
+    def __repr__(self) -> str:
+        name = type(self).__name__
+        try:
+            text = np.array2string(np.asarray(self), separator=", ", prefix=f"{name}(")
+        except TraceError:
+            return f"{name}(traced, shape={self.shape}, dtype={self.dtype})"
+        shape = f", shape={self.shape}" if self.size == 0 else ""
+        return f"{name}({text}{shape}, dtype={self.dtype})"
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if spec else repr(self)
+
+    if TYPE_CHECKING:
+        _Method = Callable[..., "Array"]
+        _Unary = Callable[[Any], "Array"]
+        _Binary = Callable[[Any, Any], "Array"]
+        T: Array
+        mT: Array
+        at: Any
+        __getitem__: ClassVar[_Binary]
+        __add__: ClassVar[_Binary]
+        __radd__: ClassVar[_Binary]
+        __sub__: ClassVar[_Binary]
+        __rsub__: ClassVar[_Binary]
+        __mul__: ClassVar[_Binary]
+        __rmul__: ClassVar[_Binary]
+        __truediv__: ClassVar[_Binary]
+        __rtruediv__: ClassVar[_Binary]
+        __floordiv__: ClassVar[_Binary]
+        __rfloordiv__: ClassVar[_Binary]
+        __mod__: ClassVar[_Binary]
+        __rmod__: ClassVar[_Binary]
+        __pow__: ClassVar[_Binary]
+        __rpow__: ClassVar[_Binary]
+        __matmul__: ClassVar[_Binary]
+        __rmatmul__: ClassVar[_Binary]
+        __and__: ClassVar[_Binary]
+        __rand__: ClassVar[_Binary]
+        __or__: ClassVar[_Binary]
+        __ror__: ClassVar[_Binary]
+        __xor__: ClassVar[_Binary]
+        __rxor__: ClassVar[_Binary]
+        __lshift__: ClassVar[_Binary]
+        __rlshift__: ClassVar[_Binary]
+        __rshift__: ClassVar[_Binary]
+        __rrshift__: ClassVar[_Binary]
+        __lt__: ClassVar[_Binary]
+        __le__: ClassVar[_Binary]
+        __gt__: ClassVar[_Binary]
+        __ge__: ClassVar[_Binary]
+        __eq__: ClassVar[_Binary]  # type: ignore[assignment]
+        __ne__: ClassVar[_Binary]  # type: ignore[assignment]
+        __neg__: ClassVar[_Unary]
+        __pos__: ClassVar[_Unary]
+        __abs__: ClassVar[_Unary]
+        __invert__: ClassVar[_Unary]
+        astype: ClassVar[_Method]
+        reshape: ClassVar[_Method]
+        transpose: ClassVar[_Method]
+        swapaxes: ClassVar[_Method]
+        flatten: ClassVar[_Method]
+        squeeze: ClassVar[_Method]
+        clip: ClassVar[_Method]
+        sum: ClassVar[_Method]
+        prod: ClassVar[_Method]
+        mean: ClassVar[_Method]
+        var: ClassVar[_Method]
+        std: ClassVar[_Method]
+        max: ClassVar[_Method]
+        min: ClassVar[_Method]
+        any: ClassVar[_Method]
+        all: ClassVar[_Method]
+        argmax: ClassVar[_Method]
+        argmin: ClassVar[_Method]
+
+
+class Array(Operand):
+    """A lazy n-dimensional array, which behaves as a value. Make one with `asarray`, `zeros` and so on."""
+
+    __slots__ = ("__weakref__", "_node", "_owner", "_weak")
+
+    #: The trace within which `x[i] = v` is allowed.
+    _owner: Trace | None
+
+    def __init__(self, *args: object, **kwargs: object) -> None:
+        raise TypeError("Make an Array with td.asarray(value), or with a function such as td.zeros.")
+
+    def __copy__(self) -> Array:
+        return wrap(self._node, self._weak)
+
+    def __deepcopy__(self, memo: object) -> Array:
+        return self.__copy__()
+
+    if TYPE_CHECKING:
+
+        def __setitem__(self, index: Any, value: Any) -> None: ...
+
+
+new_object = object.__new__
+
+
+def wrap(node: Node, weak: bool = False) -> Array:
+    """A new handle on a node."""
+    array = new_object(Array)
+    array._node = node
+    array._weak = weak
+    array._owner = current.get().trace
+    if node.depth > backlog.depth:
+        relieve(node)
+    return array
+
+
+def wrap_argument(node: Node, weak: bool = False) -> Array:
+    """A handle for a transform to pass to the user's function, which may not assign into it."""
+    array = wrap(node, weak)
+    array._owner = None
+    return array

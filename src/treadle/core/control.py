@@ -1,0 +1,170 @@
+"""The user's hold on evaluation, memory and threads, and what happens at a fork and at exit."""
+
+from __future__ import annotations
+
+import atexit
+import operator
+import os
+import sys
+from typing import Any
+
+from treadle import tree
+from treadle.core import evaluation
+from treadle.core.array import Array, Operand
+from treadle.core.streams import backend_of, backends, cpu
+from treadle.core.submission import deferred
+from treadle.core.watch import watched, watchers_of
+from treadle.ir.errors import TraceError
+from treadle.ir.graph import reachable
+from treadle.ir.node import Node, edges_lock
+from treadle.ir.scope import current, here
+from treadle.runtime import stream as streams
+from treadle.runtime.job import unreported
+from treadle.runtime.memory import Allocator, allocator
+
+
+def _nodes(trees: tuple[Any, ...]) -> list[Node]:
+    if len(trees) == 1 and type(trees[0]) is Array:
+        return [trees[0]._node]
+    return [leaf._node for leaf in tree.leaves(trees) if isinstance(leaf, Operand)]
+
+
+def eval(*trees: Any) -> None:
+    """Compute the arrays and refs in these trees, and wait for them. Other leaves are skipped."""
+    evaluation.compute(_nodes(trees))
+    if unreported:
+        evaluation.raise_unreported()
+
+
+def async_eval(*trees: Any) -> None:
+    """Start computing the arrays and refs in these trees, and return at once."""
+    nodes = _nodes(trees)
+    if watched and current.get().trace:
+        with edges_lock:
+            is_traced = (
+                not watchers_of([*nodes, *reachable(nodes, lambda x: x.data is None)])
+                .keys()
+                .isdisjoint(nodes)
+            )
+        if is_traced:
+            raise TraceError(
+                f"async_eval cannot take a value that is being differentiated. Use eval.{here()}"
+            )
+    evaluation.start(nodes)
+
+
+def synchronize(stream: streams.Stream | None = None) -> None:
+    """Wait for all the work that has been started, or for that of one stream."""
+    evaluation.start([])
+    evaluation.drain(stream)
+    evaluation.raise_unreported()
+
+
+def _settled() -> Allocator:
+    """The allocator, once it has had back all that is no longer needed."""
+    with edges_lock:
+        streams.retire()
+    return allocator.collect()
+
+
+def get_active_memory() -> int:
+    """The bytes held by arrays and by work in progress."""
+    return _settled().active
+
+
+def get_peak_memory() -> int:
+    """The most that active memory has been since `reset_peak_memory`."""
+    return allocator.peak
+
+
+def reset_peak_memory() -> None:
+    """Start the peak again from the memory that is active now."""
+    allocator.peak = _settled().active
+
+
+def get_cache_memory() -> int:
+    """The bytes that have been freed, and are kept for reuse."""
+    return _settled().cached
+
+
+def clear_cache() -> None:
+    """Give the memory that is kept for reuse back to the system."""
+    _settled().trim(0)
+
+
+def _count(name: str, value: int, least: int) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} needs an integer, but got {value!r}.")
+    if value < least:
+        raise ValueError(f"{name} needs at least {least}, but got {value}.")
+    return operator.index(value)
+
+
+def set_memory_limit(nbytes: int) -> int:
+    """Above this, the cache is released and new work waits for running work. Returns the old limit."""
+    old, allocator.limit = allocator.limit, _count("set_memory_limit", nbytes, 0)
+    _settled()
+    return old
+
+
+def set_cache_limit(nbytes: int) -> int:
+    """Keep no more than this for reuse. Returns the old limit."""
+    old, allocator.cache_limit = allocator.cache_limit, _count("set_cache_limit", nbytes, 0)
+    _settled()
+    return old
+
+
+def set_num_threads(count: int) -> None:
+    """Share each large operation among this many threads. Results do not depend on it."""
+    count = _count("set_num_threads", count, 1)
+    with edges_lock:
+        evaluation.drain()
+        backend_of(cpu).set_num_threads(count)
+
+
+def _before_fork() -> None:
+    """A child has only the thread that forked, so no other may be in the middle of anything."""
+    edges_lock.acquire()
+    try:
+        evaluation.drain()
+    finally:
+        for backend in backends.values():
+            backend.pause()
+        allocator.lock.acquire()
+
+
+def _after_fork(*, in_child: bool) -> None:
+    allocator.lock.release()
+    for backend in backends.values():
+        backend.resume(in_child=in_child)
+    if in_child:
+        unreported.clear()  # the parent will hear of them
+    edges_lock.release()
+
+
+def _at_exit() -> None:
+    """Finish the work that has effects, drop the rest, and mention errors that nobody saw."""
+    errors: list[BaseException] = []
+    with edges_lock:
+        for job in streams.queued_jobs():
+            if not job.executable.options.updates:
+                job.stream._queue.cancel(job)
+        try:
+            if deferred:
+                evaluation.compute([])
+        except Exception as error:
+            errors.append(error)
+        evaluation.drain()
+        for backend in backends.values():
+            backend.pause()
+            backend.resume(in_child=False)
+    for problem in errors + [failure.report() for failure in list(unreported)]:
+        print(f"Treadle: work whose result was never read failed with {problem!r}", file=sys.stderr)
+
+
+os.register_at_fork(
+    before=_before_fork,
+    after_in_parent=lambda: _after_fork(in_child=False),
+    after_in_child=lambda: _after_fork(in_child=True),
+)
+atexit.register(_at_exit)

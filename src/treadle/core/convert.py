@@ -1,0 +1,182 @@
+"""From what users pass to nodes: arrays, refs, NumPy arrays, Python numbers and lists of them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from treadle.core.array import Operand
+from treadle.core.evaluation import backlog
+from treadle.ir import dtypes
+from treadle.ir.dtypes import DEFAULT, KIND, KIND_RANK, DType, Number
+from treadle.ir.errors import DTypeError, ShapeError
+from treadle.ir.leaves import Literal, constant, given
+from treadle.ir.memo import Memo
+from treadle.ir.node import NDArray, Node
+from treadle.ir.scope import ROOT, here, user_source
+from treadle.ir.trace import usable
+from treadle.primitives.checks import in_range
+from treadle.primitives.elementwise import cast
+from treadle.primitives.indexing import concatenate
+from treadle.primitives.views import reshape
+from treadle.runtime.buffer import Buffer
+
+#: The dtype that holds a weak value of each kind.
+WIDE = {"b": dtypes.bool_, "i": dtypes.int64, "f": dtypes.float64}
+
+_MOST_AXES = 64
+
+scalars: Memo[tuple[Any, DType], Node] = Memo(1024)
+
+
+def scalar_node(value: Number, dtype: DType) -> Node:
+    """A constant that is also evaluated, so that lazy code takes it as an input, and traces as itself."""
+    key = (value or str(value), dtype)  # 0.0 == -0.0
+    node = scalars.get(key)
+    if node is None:
+        literal = Literal.of(value, dtype)
+        node = Node(constant, (), (literal,), (), dtype, ROOT, user_source(), 0)
+        node.data = Buffer.around(literal.array)
+        scalars.store(key, node)
+    return node
+
+
+def number_kind(value: object) -> str | None:
+    """The kind of a Python number. `np.float64` is one."""
+    if isinstance(value, float):
+        return "f"
+    return "b" if isinstance(value, bool) else "i" if isinstance(value, int) else None
+
+
+def weak_kind(value: object) -> str | None:
+    if isinstance(value, Operand):
+        return KIND[value._node.dtype] if value._weak else None
+    return number_kind(value)
+
+
+def as_node(value: Any, dtype: DType | None = None) -> Node:
+    """The node for anything array-like, converted to `dtype` if that is given."""
+    if isinstance(value, Operand):
+        node = value._node
+        if node.scope.trace is not None:
+            usable(node)
+        if value._weak:
+            return _strengthened(node, DEFAULT[KIND[node.dtype]] if dtype is None else dtype)
+        return node if dtype is None else cast.to(node, dtype)
+    if kind := number_kind(value):
+        return scalar_node(value, DEFAULT[kind] if dtype is None else dtype)
+    if isinstance(value, list | tuple | range):
+        return _from_sequence(value, dtype)
+    if isinstance(value, np.ma.MaskedArray) or not (
+        hasattr(value, "__array__") or isinstance(value, memoryview)
+    ):
+        raise DTypeError(
+            f"An array, a real number or a list of numbers is needed here, but got {type(value).__name__}.{here()}"
+        )
+    return _from_numpy(np.asarray(value), dtype)
+
+
+def as_argument(value: Any) -> tuple[Node, bool]:
+    """The node for a leaf that is passed to a transform, and whether it is weak."""
+    kind = weak_kind(value)
+    return (as_node(value, WIDE[kind]), True) if kind else (as_node(value), False)
+
+
+def _strengthened(node: Node, dtype: DType) -> Node:
+    """A weak value in an array's dtype. As with a Python int, one that does not fit is an error."""
+    if node.dtype is dtypes.int64 and dtype is not dtypes.int64 and dtypes.is_integer(dtype):
+        low, high = map(int, dtypes.bounds(dtype))
+        node = in_range(
+            node, low, min(high, 2**63 - 1), "overflow", f"The Python number {{}} does not fit in {dtype}."
+        )
+    return cast.to(node, dtype)
+
+
+def _from_numpy(array: NDArray, dtype: DType | None) -> Node:
+    try:
+        own = dtypes.canonical(array.dtype)
+    except DTypeError as error:
+        raise DTypeError(f"{error}{here()}") from None
+    # From a float to an integer, NumPy would not saturate as `cast` does.
+    converts = dtype is not None and not (dtypes.is_float(own) and dtypes.is_integer(dtype))
+    node = given(array.shape, dtype if converts and dtype is not None else own)
+    with np.errstate(all="ignore"):
+        node.data = Buffer.copy_of(array, node.dtype)
+    backlog.note_import(array.nbytes)
+    return node if dtype is None else cast.to(node, dtype)
+
+
+def _leaf_types(items: Sequence[Any], depth: int = 0) -> Iterator[type]:
+    if depth > _MOST_AXES:
+        raise ShapeError(f"A list is nested more than {_MOST_AXES} deep, or contains itself.{here()}")
+    kinds = set(map(type, items))
+    yield from (kind for kind in kinds if not issubclass(kind, list | tuple | range))
+    if any(issubclass(kind, list | tuple | range) for kind in kinds):
+        for item in items:
+            if isinstance(item, list | tuple | range):
+                yield from _leaf_types(item, depth + 1)
+
+
+def _from_sequence(items: Sequence[Any], dtype: DType | None) -> Node:
+    kinds = set(_leaf_types(items))
+    if all(issubclass(kind, int | float) for kind in kinds):
+        if dtype is None:
+            is_real = not kinds or any(issubclass(kind, float) for kind in kinds)
+            dtype = DEFAULT["f" if is_real else "b" if kinds == {bool} else "i"]
+        try:
+            array = np.array(items, dtypes.float64 if dtypes.is_float(dtype) else dtype)
+        except OverflowError as error:
+            raise OverflowError(f"{error}. Pass a wider dtype.{here()}") from None
+        except ValueError as error:
+            raise ShapeError(f"This list does not make an array of {dtype}: {error}{here()}") from None
+        return _from_numpy(array, dtype)
+    if all(issubclass(kind, np.generic) for kind in kinds) and len(kinds) == 1:
+        return _from_numpy(np.array(items), dtype)
+    parts = promote("asarray", items) if dtype is None else [as_node(item, dtype) for item in items]
+    return stack_nodes(parts, 0)
+
+
+def stack_nodes(parts: Sequence[Node], axis: int) -> Node:
+    shape = parts[0].shape
+    for part in parts:
+        if part.shape != shape:
+            raise ShapeError(f"stack needs arrays of one shape, but got {shape} and {part.shape}.{here()}")
+    return concatenate([reshape(part, (*shape[:axis], 1, *shape[axis:])) for part in parts], axis)
+
+
+def promote(name: str, values: Sequence[Any], least_kind: str = "b") -> list[Node]:
+    """The values in the dtype where they meet, whose kind is at least `least_kind`."""
+    kinds = list(map(weak_kind, values))
+    nodes = [None if kind else as_node(value) for value, kind in zip(values, kinds)]
+    dtype = common_dtype(name, [node.dtype for node in nodes if node], [*filter(None, kinds), least_kind])
+    return [cast.to(node, dtype) if node else as_node(value, dtype) for node, value in zip(nodes, values)]
+
+
+def common_dtype(name: str, strong: Sequence[DType], weak_kinds: Sequence[str]) -> DType:
+    dtype = dtypes.bool_
+    for other in sorted(set(strong), key=lambda dtype: -KIND_RANK[KIND[dtype]]):
+        promoted = dtypes.promote(dtype, other)
+        if promoted is None:
+            raise DTypeError(
+                f"{name} has no dtype that holds both {dtype} and {other}. Convert with astype.{here()}"
+            )
+        dtype = promoted
+    for kind in weak_kinds:
+        dtype = dtypes.promote_weak(dtype, kind)
+    return dtype
+
+
+def as_written(value: Any, dtype: DType) -> Node:
+    """A value that is to be written into an array of `dtype`, which must not be of a lower kind."""
+    if isinstance(value, list | tuple | range) and KIND[dtype] == "f":
+        return as_node(value, dtype)
+    node = None if weak_kind(value) else as_node(value)
+    kind = KIND[node.dtype] if node else weak_kind(value)
+    if kind and KIND_RANK[kind] > KIND_RANK[KIND[dtype]]:
+        source = node.dtype if node else DEFAULT[kind]
+        raise DTypeError(
+            f"Writing {source} into {dtype} would lose information. Convert with astype first.{here()}"
+        )
+    return cast.to(node, dtype) if node else as_node(value, dtype)

@@ -1,0 +1,117 @@
+"""Compiled code for pending nodes, found again by their structure.
+
+Scalars and arrays are inputs and sizes are left to run time, so a plan serves any values, and its
+kernels any shapes.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from sys import getrefcount
+from typing import Any, NamedTuple
+
+from treadle.core.streams import default_stream
+from treadle.ir.graph import by_serial
+from treadle.ir.leaves import Leaf
+from treadle.ir.memo import Memo
+from treadle.ir.node import Node, result
+from treadle.ir.trace import extract, unreadable
+from treadle.runtime.backend import Executable, Options
+from treadle.runtime.stream import Stream
+
+#: What `map(getrefcount, items)` says of an object that only `items` holds.
+SOLE_REFERENCE = next(map(getrefcount, [object()]))
+
+
+class Plan(NamedTuple):
+    """`inputs` and `outputs` are positions in the walk."""
+
+    executable: Executable
+    inputs: list[int]
+    outputs: list[int]
+    unreachable: list[bool]  # for each input, whether it goes once the outputs have been computed
+
+
+class Structure(NamedTuple):
+    #: Each node's reference count if nothing outside the walk holds it.
+    references: list[int]
+    #: A plan for each pattern of which nodes are held.
+    plans: Memo[tuple[bool, ...], Plan]
+
+
+_structures: Memo[tuple[Any, ...], Structure] = Memo(512)
+
+
+def walk(roots: list[Node], stream: Stream) -> tuple[list[Node], tuple[Any, ...] | None]:
+    """The distinct, pending roots and all that they need, with a key for the structure.
+
+    There is no key if some of the work belongs to another stream.
+    """
+    nodes = roots.copy()
+    positions = {node: position for position, node in enumerate(nodes)}
+    key: list[Any] = [stream._backend, len(nodes)]
+    append = key.append
+    scope, is_local = None, True
+    for node in nodes:
+        if node.data is not None:
+            append(node.shape)
+            append(node.dtype)
+            continue
+        if node.scope is not scope and node.inputs:
+            scope = node.scope
+            is_local = is_local and (scope.stream or default_stream()) is stream
+        op = node.op
+        append(op)
+        if node.attrs:
+            append((node.attrs, node.origin, node.scope.names) if op.can_fail else node.attrs)
+        for operand in node.inputs:
+            if operand in positions:
+                append(positions[operand])
+            else:
+                positions[operand] = len(nodes)
+                nodes.append(operand)
+                append(None)
+    return nodes, tuple(key) if is_local else None
+
+
+def structure_of(nodes: list[Node], key: tuple[Any, ...]) -> Structure | None:
+    """None if the nodes include a call, which runs as a program of its own."""
+    structure = _structures.get(key)
+    if structure is not None:
+        return structure
+    pending = [node for node in nodes if node.data is None]
+    require_values(pending)
+    if any(node.op is result for node in pending):
+        return None
+    uses = Counter(operand for node in pending for operand in node.inputs)
+    return _structures.store(key, Structure([SOLE_REFERENCE + uses[node] for node in nodes], Memo(16)))
+
+
+def require_values(nodes: list[Node]) -> None:
+    for node in nodes:
+        if node.data is None and isinstance(node.op, Leaf):
+            raise unreadable(node)
+
+
+def make_plan(nodes: list[Node], roots: int, held: tuple[bool, ...], stream: Stream) -> Plan:
+    """Compute the roots, and whatever else is `held`, lest it be computed over and over.
+
+    A held view is free to compute again, so what it views is kept instead.
+    """
+    wanted = set(nodes[:roots])
+    reachable = {node for node, is_held in zip(nodes, held) if is_held}
+    for node in sorted(nodes, key=by_serial, reverse=True):
+        if node in reachable and node.data is None and node not in wanted:
+            if node.op.is_view:
+                reachable.update(node.inputs)
+            elif node.inputs:
+                wanted.add(node)
+    inputs = [position for position, node in enumerate(nodes) if node.data is not None]
+    outputs = [position for position, node in enumerate(nodes) if node in wanted]
+    unreachable = [nodes[position] not in reachable for position in inputs]
+    graph, _ = extract(
+        [nodes[p] for p in inputs], [nodes[p] for p in outputs], lambda node: node.data is None
+    )
+    donatable = [position for position, goes in enumerate(unreachable) if goes]
+    options = Options(atomic=False, donatable=donatable, specialize=False)
+    return Plan(stream._backend.compile(graph, options), inputs, outputs, unreachable)

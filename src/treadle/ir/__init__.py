@@ -1,0 +1,1 @@
+"""The graph language and the loop language, which every other package speaks."""

@@ -1,0 +1,107 @@
+"""Element types and their promotion.
+
+A dtype is NumPy's own object, and `canonical` makes equal dtypes identical, so `is` compares them.
+"""
+
+from __future__ import annotations
+
+from functools import cache
+from typing import Any, TypeAlias
+
+import ml_dtypes
+import numpy as np
+
+from treadle.ir.errors import DTypeError
+
+DType: TypeAlias = np.dtype[Any]
+Number: TypeAlias = bool | int | float
+
+bool_: DType = np.dtype(np.bool_)
+int8: DType = np.dtype(np.int8)
+int16: DType = np.dtype(np.int16)
+int32: DType = np.dtype(np.int32)
+int64: DType = np.dtype(np.int64)
+uint8: DType = np.dtype(np.uint8)
+uint16: DType = np.dtype(np.uint16)
+uint32: DType = np.dtype(np.uint32)
+uint64: DType = np.dtype(np.uint64)
+float16: DType = np.dtype(np.float16)
+bfloat16: DType = np.dtype(ml_dtypes.bfloat16)
+float32: DType = np.dtype(np.float32)
+float64: DType = np.dtype(np.float64)
+
+SIGNED = {1: int8, 2: int16, 4: int32, 8: int64}
+UNSIGNED = {1: uint8, 2: uint16, 4: uint32, 8: uint64}
+
+#: "b" for bool, "i" for signed, "u" for unsigned and "f" for floating, bfloat16 included.
+KIND: dict[DType, str] = {
+    bool_: "b",
+    **dict.fromkeys(SIGNED.values(), "i"),
+    **dict.fromkeys(UNSIGNED.values(), "u"),
+    **dict.fromkeys((float16, bfloat16, float32, float64), "f"),
+}
+#: A value may be cast implicitly to a kind of the same or a higher rank.
+KIND_RANK = {"b": 0, "i": 1, "u": 1, "f": 2}
+#: What a Python scalar of each kind becomes when no array decides.
+DEFAULT = {"b": bool_, "i": int32, "u": uint32, "f": float32}
+
+_CANONICAL: dict[Any, DType] = {dtype: dtype for dtype in KIND} | {bool: bool_, int: int32, float: float32}
+
+
+def canonical(dtype: Any) -> DType:
+    """Treadle's dtype for anything that NumPy takes as one. `int` and `float` mean the defaults."""
+    try:
+        return _CANONICAL[dtype]
+    except (KeyError, TypeError):
+        pass
+    try:
+        return _CANONICAL[np.dtype(object if dtype is None else dtype).newbyteorder("=")]
+    except (KeyError, TypeError):
+        supported = ", ".join(map(str, KIND))
+        raise DTypeError(f"{dtype!r} is not a supported dtype. Use one of {supported}.") from None
+
+
+def is_float(dtype: DType) -> bool:
+    return KIND.get(dtype) == "f"
+
+
+def is_integer(dtype: DType) -> bool:
+    return KIND[dtype] in "iu"
+
+
+def is_narrow(dtype: DType) -> bool:
+    """Whether the dtype is a float that is stored in 16 bits and computed in 32."""
+    return dtype is float16 or dtype is bfloat16
+
+
+def accumulator(dtype: DType) -> DType:
+    return float32 if is_narrow(dtype) else dtype
+
+
+@cache
+def promote(first: DType, second: DType) -> DType | None:
+    """The dtype in which two arrays meet, or None where no dtype holds both."""
+    if first is second:
+        return first
+    low, high = sorted((first, second), key=lambda dtype: (KIND_RANK[KIND[dtype]], dtype.itemsize))
+    if KIND_RANK[KIND[low]] < KIND_RANK[KIND[high]]:
+        return high
+    if is_narrow(high):
+        return float32
+    if KIND[low] == KIND[high]:
+        return high
+    signed, unsigned = (low, high) if KIND[low] == "i" else (high, low)
+    return SIGNED.get(max(signed.itemsize, 2 * unsigned.itemsize))
+
+
+def promote_weak(dtype: DType, kind: str) -> DType:
+    """The dtype in which an array meets a Python scalar of `kind`."""
+    return DEFAULT[kind] if KIND_RANK[kind] > KIND_RANK[KIND[dtype]] else dtype
+
+
+def bounds(dtype: DType) -> tuple[Number, Number]:
+    """The least and the greatest value."""
+    if is_integer(dtype):
+        info = np.iinfo(dtype)
+        return info.min, info.max
+    return (False, True) if dtype is bool_ else (-np.inf, np.inf)

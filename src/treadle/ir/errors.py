@@ -1,0 +1,21 @@
+"""The exceptions that Treadle raises, beside Python's own."""
+
+
+class ShapeError(ValueError, TypeError):
+    """Shapes do not fit an operation. NumPy raises ValueError for this, and JAX TypeError."""
+
+
+class AxisError(ShapeError, IndexError):
+    """An axis number is outside an array's rank."""
+
+
+class DTypeError(TypeError, ValueError):
+    """An operation does not accept an operand's dtype."""
+
+
+class TraceError(TypeError, ValueError):
+    """A traced array was read, or was used after its trace had ended."""
+
+
+class GraphError(ValueError):
+    """A graph breaks a rule of the IR."""

@@ -1,0 +1,99 @@
+"""Closed graphs, and the one loop that every pass over them shares."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from operator import attrgetter
+from typing import Any, TypeVar
+
+from treadle.ir.leaves import placeholder
+from treadle.ir.memo import Memo
+from treadle.ir.node import Node, Type, reapply, result
+from treadle.ir.printer import format_graph
+from treadle.ir.scope import Scope, current, entered, transformed
+
+T = TypeVar("T")
+
+by_serial = attrgetter("serial")
+
+
+def reachable(roots: Iterable[Node], inside: Callable[[Node], bool]) -> list[Node]:
+    """The nodes that `roots` reach by way of nodes that are `inside`, in topological order."""
+    stack = list(roots)
+    seen: set[Node] = set()
+    found = []
+    while stack:
+        node = stack.pop()
+        if node not in seen:
+            seen.add(node)
+            if inside(node):
+                found.append(node)
+                stack += node.inputs
+    found.sort(key=by_serial)
+    return found
+
+
+class Graph:
+    """A pure function from `inputs` to `outputs`, whose nodes belong to it alone."""
+
+    def __init__(self, inputs: Sequence[Node], outputs: Sequence[Node]) -> None:
+        self.inputs = tuple(inputs)
+        self.outputs = tuple(outputs)
+        arguments = set(inputs)
+        self.body = reachable(outputs, lambda node: node not in arguments)
+        self._derived: Memo[Hashable, Any] = Memo(64)
+
+    def nodes(self) -> Iterator[Node]:
+        """Every node, in order, with those of nested graphs after the node that holds them."""
+        for node in (*self.inputs, *self.body):
+            yield node
+            for attr in node.attrs:
+                if isinstance(attr, Graph):
+                    yield from attr.nodes()
+
+    def derive(self, key: Hashable, make: Callable[[], T]) -> T:
+        """Something computed from this graph, and kept with it."""
+        found: T | None = self._derived.get(key)
+        if found is None:
+            found = self._derived.store(key, make())
+        return found
+
+    def __str__(self) -> str:
+        return format_graph(self)
+
+
+def build_graph(types: Iterable[Type], body: Callable[[list[Node]], Sequence[Node]]) -> Graph:
+    """The graph of a function of nodes that captures nothing."""
+    with entered(Scope(source=current.get().source)):
+        inputs = [placeholder(*type_) for type_ in types]
+        return Graph(inputs, body(list(inputs)))
+
+
+def rewrite(graph: Graph, rule: Callable[[Node, list[Node]], Any]) -> Graph:
+    """A graph with the same inputs, whose nodes are what `rule` makes of each of `graph`'s."""
+    with entered(Scope()):
+        inputs = [
+            Node(node.op, (), (), node.shape, node.dtype, node.scope, node.origin, 0) for node in graph.inputs
+        ]
+        return Graph(inputs, replay(graph, inputs, rule))
+
+
+def replay(
+    graph: Graph, arguments: Sequence[T], rule: Callable[[Node, list[T]], Any] = reapply, transform: str = ""
+) -> list[T]:
+    """Interpret a graph: `rule` gives each node's value from its operands' (a list, for a compound).
+
+    Nodes that the rule records take the source of the node in hand, and its name (as `transform`
+    shows it) below the current one. With the default rule, this inlines the graph.
+    """
+    values: dict[Node, Any] = dict(zip(graph.inputs, arguments, strict=True))
+    outer = current.get()
+    with entered(outer):
+        for node in graph.body:
+            if node.op is result:
+                values[node] = values[node.inputs[0]][node.attrs[0]]
+                continue
+            names = outer.names + transformed(node.scope.names, transform)
+            current.set(Scope(names, outer.stream, outer.trace, node.origin))
+            values[node] = rule(node, [values[operand] for operand in node.inputs])
+    return [values[node] for node in graph.outputs]

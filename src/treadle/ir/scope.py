@@ -1,0 +1,82 @@
+"""Where a node comes from: its name, its stream, the trace it was recorded in and the user's line."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from types import CodeType, FrameType
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+if TYPE_CHECKING:
+    from treadle.ir.trace import Trace
+
+#: A code object and an instruction offset. Turning that into a line is slow, so it waits for a reader.
+Source: TypeAlias = tuple[CodeType, int]
+
+PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+
+@dataclass(slots=True, eq=False)
+class Scope:
+    """What new nodes inherit. A scope never changes once it is in use."""
+
+    names: tuple[str, ...] = ()
+    stream: Any = None
+    trace: Trace | None = None
+    #: Set by rewrites, so that a derived node points at the line of the node it came from.
+    source: Source | None = None
+
+    def named(self, name: str) -> Scope:
+        return Scope((*self.names, name), self.stream, self.trace, self.source)
+
+
+ROOT = Scope()
+current: ContextVar[Scope] = ContextVar("treadle_scope", default=ROOT)
+
+
+@contextmanager
+def entered(scope: Scope) -> Iterator[None]:
+    token = current.set(scope)
+    try:
+        yield
+    finally:
+        current.reset(token)
+
+
+def user_source(depth: int = 2) -> Source:
+    """The innermost call outside this package, looking from `depth` frames up."""
+    frame: FrameType = sys._getframe(depth)
+    while frame.f_code.co_filename.startswith(PACKAGE) and frame.f_back is not None:
+        frame = frame.f_back
+    return frame.f_code, frame.f_lasti
+
+
+def format_source(source: Source) -> str:
+    code, offset = source
+    line = next((line for start, end, line in code.co_lines() if start <= offset < end), None)
+    return f"{code.co_filename}:{line or code.co_firstlineno}"
+
+
+def format_place(source: Source, names: tuple[str, ...]) -> str:
+    """The tail of an error message, such as `  (model.py:41, in jit(step)/encoder)`."""
+    inside = f", in {'/'.join(names)}" if names else ""
+    return f"  ({os.path.basename(format_source(source))}{inside})"
+
+
+def here() -> str:
+    """The tail for an error in what is being recorded now."""
+    scope = current.get()
+    return format_place(scope.source or user_source(), scope.names)
+
+
+def transformed(names: tuple[str, ...], transform: str) -> tuple[str, ...]:
+    """Names as a transform shows them: `jit(f)/block` under `jvp` is `jit(jvp(f))/block`."""
+    if not names or not transform:
+        return names
+    first = names[0]
+    inner = f"jit({transform}({first[4:-1]}))" if first.startswith("jit(") else f"{transform}({first})"
+    return (inner, *names[1:])

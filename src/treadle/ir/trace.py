@@ -1,0 +1,203 @@
+"""Recording a Python function: what it computes, what it captures and which cells it writes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+from treadle.ir.errors import TraceError
+from treadle.ir.graph import Graph, reachable, replay
+from treadle.ir.leaves import Leaf, constant, parameter, placeholder
+from treadle.ir.node import Node, Type, edges_lock, next_serial, reapply
+from treadle.ir.scope import ROOT, Scope, current, entered, here
+
+T = TypeVar("T")
+
+
+class Trace:
+    """One run of a function under a transform. Its nodes are those with a serial after `start`.
+
+    A *staged* trace (`jit`, `vmap`) runs over placeholders. The others (`grad`) run over real values.
+    Either way, writes to cells go to an overlay that no other thread sees.
+    """
+
+    def __init__(self, transform: str, *, staged: bool) -> None:
+        self.transform = transform
+        self.parent = current.get().trace
+        self.start = next_serial()
+        self.live = True
+        #: The innermost staged trace: this one, or one around it.
+        self.staging: Trace | None = self if staged else self.parent and self.parent.staging
+        self.overlay: dict[Cell, Node] = {}
+        self.written: dict[Cell, None] = {}
+        #: The placeholder for the value that each outside cell had on entry.
+        self.imported: dict[Cell, Node] = {}
+        self.guards: dict[Setting[Any], Any] = {}
+
+    @contextmanager
+    def recording(self, names: tuple[str, ...]) -> Iterator[None]:
+        try:
+            with entered(Scope(names, current.get().stream, self)):
+                yield
+        finally:
+            self.live = False
+            self.overlay, self.written, self.imported = {}, {}, {}
+
+    def owns(self, node: Node) -> bool:
+        """Whether the node is a step of this trace, as opposed to a value that it was given."""
+        return node.serial > self.start and (node.data is None or bool(node.inputs))
+
+    def ancestry(self) -> Iterator[Trace]:
+        trace: Trace | None = self
+        while trace is not None:
+            yield trace
+            trace = trace.parent
+
+
+class Cell:
+    """A box that holds a node: the state behind a `Ref`."""
+
+    __slots__ = ("serial", "type", "value")
+
+    def __init__(self, value: Node) -> None:
+        self.value = value
+        self.type = value.type
+        self.serial = next_serial()
+
+    def read(self) -> Node:
+        trace = current.get().trace
+        while trace is not None:
+            if self in trace.overlay:
+                return trace.overlay[self]
+            if trace.staging is trace and self.serial < trace.start:
+                with entered(Scope(trace=trace)):
+                    node = trace.overlay[self] = trace.imported[self] = parameter(*self.type)
+                return node
+            trace = trace.parent
+        return usable(self.value)
+
+    def write(self, value: Node) -> None:
+        trace = current.get().trace
+        if trace is None:
+            self.value = value
+            return
+        if trace.staging is trace and self not in trace.overlay:
+            self.read()  # a written cell is an input too, whose buffer the new value takes over
+        trace.overlay[self] = value
+        trace.written[self] = None
+
+
+class Setting(Generic[T]):
+    """A Python value that traced code may branch on. A trace holds only while it keeps its value."""
+
+    __slots__ = ("value",)
+
+    def __init__(self, value: T) -> None:
+        self.value = value
+
+    def read(self) -> T:
+        trace = current.get().trace
+        for enclosing in trace.ancestry() if trace else ():
+            enclosing.guards.setdefault(self, self.value)
+        return self.value
+
+
+@dataclass(frozen=True, eq=False)
+class Closure:
+    """A traced function as a pure graph.
+
+    The graph takes the arguments, the values of `cells`, and `captures`, in that order. It returns the
+    function's results, then the new values of the cells whose positions are in `written`.
+    """
+
+    graph: Graph
+    cells: tuple[Cell, ...]
+    captures: tuple[Node, ...]
+    written: tuple[int, ...]
+    guards: tuple[tuple[Setting[Any], Any], ...]
+
+    @property
+    def result_count(self) -> int:
+        return len(self.graph.outputs) - len(self.written)
+
+
+def stage(
+    transform: str,
+    names: tuple[str, ...],
+    types: Sequence[Type],
+    function: Callable[[list[Node]], Sequence[Node]],
+    passed: Sequence[Cell] = (),
+) -> Closure:
+    """Run `function` on placeholders. The `passed` cells come first in the closure, used or not."""
+    trace = Trace(transform, staged=True)
+    with trace.recording(names):
+        inputs = [placeholder(*type_) for type_ in types]
+        for cell in passed:
+            trace.overlay[cell] = trace.imported[cell] = placeholder(*cell.type)
+        outputs = list(function(list(inputs)))
+        cells = tuple(trace.imported)
+        written = tuple(position for position, cell in enumerate(cells) if cell in trace.written)
+        outputs += [trace.overlay[cells[position]] for position in written]
+        inputs += trace.imported.values()
+        for cell in trace.written.keys() - trace.imported.keys():
+            cell.value = trace.overlay[cell]  # made inside: if it escapes, `usable` judges its last value
+    graph, captures = extract(inputs, outputs, trace.owns)
+    return Closure(graph, cells, tuple(captures), written, tuple(trace.guards.items()))
+
+
+def extract(
+    inputs: Sequence[Node], outputs: Sequence[Node], inside: Callable[[Node], bool]
+) -> tuple[Graph, list[Node]]:
+    """Copy the nodes that are `inside` into a graph. What else they use becomes further inputs."""
+    arguments = set(inputs)
+
+    def copied(node: Node) -> bool:
+        return node.op is constant or (not isinstance(node.op, Leaf) and inside(node))
+
+    with edges_lock, entered(ROOT):
+        body = reachable(outputs, copied)
+        known = arguments.union(body)
+        used = [operand for node in body for operand in node.inputs]
+        captures = [node for node in dict.fromkeys((*used, *outputs)) if node not in known]
+        leaves = [_leaf_like(node, node.op if isinstance(node.op, Leaf) else placeholder) for node in inputs]
+        leaves += [_leaf_like(node, parameter) for node in captures]
+        copies = replay(Graph([*inputs, *captures], outputs), leaves, reapply)
+    return Graph(leaves, copies), captures
+
+
+def _leaf_like(node: Node, op: Any) -> Node:
+    names = node.scope.names if op is node.op else ()
+    return Node(op, (), (), node.shape, node.dtype, Scope(names), node.origin, 0)
+
+
+def usable(node: Node) -> Node:
+    """The node, unless it depends on a placeholder whose trace has ended."""
+    trace = node.scope.trace
+    if trace is not None and trace.staging is not None and not trace.staging.live:
+        with edges_lock:
+            ancestors = reachable([node], lambda ancestor: ancestor.data is None)
+        for ancestor in ancestors:
+            owner = ancestor.scope.trace
+            if isinstance(ancestor.op, Leaf) and not (owner and owner.live):
+                raise unreadable(ancestor)
+        node.scope = Scope(node.scope.names, node.scope.stream, current.get().trace)
+    return node
+
+
+def unreadable(leaf: Node) -> TraceError:
+    """The error for needing the value of a placeholder."""
+    trace = leaf.scope.trace
+    transform = trace.transform if trace else "jit"
+    if trace and trace.live:
+        return TraceError(
+            f"This array has no value yet: inside {transform}, it stands for every {leaf.type} that the "
+            "function may be given. To choose between values use td.where; to see one, return it; to "
+            f"branch or loop on an argument of jit in Python, list it in static_argnums.{here()}"
+        )
+    return TraceError(
+        f"This array leaked out of a {transform} trace that has ended{leaf.place()[1:]}, so it has no value. "
+        "Return it from the function, or write it to a td.Ref made outside, instead of storing it in a "
+        f"global, a list or an attribute.{here()}"
+    )

@@ -1,0 +1,77 @@
+"""Checking the shapes, axes and dtypes that users pass."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeAlias
+
+from treadle.ir import dtypes
+from treadle.ir.dtypes import DType
+from treadle.ir.errors import AxisError, DTypeError, ShapeError, TraceError
+from treadle.ir.node import Node
+from treadle.ir.scope import here
+from treadle.runtime.stream import Device, Stream
+
+#: An `Array`, a `Ref`, a NumPy array, a Python number or nested lists of them.
+ArrayLike: TypeAlias = Any
+DTypeLike: TypeAlias = Any
+Axes: TypeAlias = int | Sequence[int] | None
+ShapeLike: TypeAlias = int | Sequence[int]
+Place: TypeAlias = Stream | Device | None
+
+_MOST_ELEMENTS = 2**60
+
+
+def as_int(name: str, value: Any) -> int:
+    try:
+        return operator.index(value)
+    except TraceError:
+        raise
+    except TypeError:
+        raise DTypeError(f"{name} needs an integer, but got {value!r}.{here()}") from None
+
+
+def as_ints(name: str, values: Any) -> tuple[int, ...]:
+    is_many = isinstance(values, Iterable) and getattr(values, "ndim", 1) != 0
+    return tuple([as_int(name, value) for value in (values if is_many else [values])])
+
+
+def as_shape(name: str, shape: ShapeLike) -> tuple[int, ...]:
+    sizes = as_ints(name, shape)
+    if any(size < 0 for size in sizes):
+        raise ShapeError(f"{name} needs sizes that are not negative, but got {sizes}.{here()}")
+    if math.prod(filter(None, sizes)) > _MOST_ELEMENTS:
+        raise MemoryError(f"{name} cannot make an array as large as {sizes}.{here()}")
+    return sizes
+
+
+def as_dtype(dtype: DTypeLike) -> DType:
+    try:
+        return dtypes.canonical(dtype)
+    except DTypeError as error:
+        raise DTypeError(f"{error}{here()}") from None
+
+
+def as_axis(name: str, axis: Any, x: Node, extra: int = 0) -> int:
+    """An axis of `x`, or of `x` with `extra` more, counted from the front."""
+    number, rank = as_int(name, axis), len(x.shape) + extra
+    if not -rank <= number < rank:
+        raise AxisError(f"{name} got axis {number}, which an array of shape {x.shape} does not have.{here()}")
+    return number % rank
+
+
+def as_axes(name: str, axes: Axes, x: Node, extra: int = 0) -> tuple[int, ...]:
+    """As `as_axis` for each. None means all."""
+    if axes is None:
+        return tuple(range(len(x.shape)))
+    numbers = tuple([as_axis(name, axis, x, extra) for axis in as_ints(name, axes)])
+    if len(set(numbers)) != len(numbers):
+        raise AxisError(f"{name} got the same axis twice in {axes}, for the shape {x.shape}.{here()}")
+    return numbers
+
+
+def sizes_of(x: Node) -> tuple[int, ...]:
+    """A shape that has reached the user's functions, where every size is a plain int."""
+    return x.shape  # type: ignore[return-value]

@@ -1,0 +1,257 @@
+"""Functions that act on each element. Operands broadcast, and are promoted to one dtype."""
+
+from __future__ import annotations
+
+import builtins
+import math
+from collections.abc import Callable
+from typing import Protocol
+
+from treadle.core.array import Array, wrap
+from treadle.core.convert import as_node, number_kind, promote
+from treadle.core.streams import stream as on
+from treadle.ir import dtypes
+from treadle.ir.dtypes import bool_
+from treadle.ir.node import Node
+from treadle.ops.arguments import ArrayLike, Place
+from treadle.primitives import arithmetic, logic, transcendental
+from treadle.primitives.arithmetic import abs_, div, mul, neg, sub
+from treadle.primitives.elementwise import add as add_
+from treadle.primitives.elementwise import cast, select
+from treadle.primitives.views import full
+
+__all__ = [
+    "abs",
+    "add",
+    "bitwise_and",
+    "bitwise_invert",
+    "bitwise_left_shift",
+    "bitwise_or",
+    "bitwise_right_shift",
+    "bitwise_xor",
+    "ceil",
+    "clip",
+    "cos",
+    "divide",
+    "divmod",
+    "equal",
+    "erf",
+    "exp",
+    "expm1",
+    "floor",
+    "floor_divide",
+    "greater",
+    "greater_equal",
+    "isclose",
+    "isfinite",
+    "isinf",
+    "isnan",
+    "less",
+    "less_equal",
+    "log",
+    "log10",
+    "log1p",
+    "log2",
+    "logaddexp",
+    "logical_and",
+    "logical_not",
+    "logical_or",
+    "logical_xor",
+    "maximum",
+    "minimum",
+    "multiply",
+    "negative",
+    "not_equal",
+    "positive",
+    "pow",
+    "reciprocal",
+    "remainder",
+    "round",
+    "rsqrt",
+    "sigmoid",
+    "sign",
+    "sin",
+    "sqrt",
+    "square",
+    "subtract",
+    "tanh",
+    "trunc",
+    "where",
+]
+
+
+class Unary(Protocol):
+    def __call__(self, x: ArrayLike, /, *, stream: Place = None) -> Array: ...
+
+
+class Binary(Protocol):
+    def __call__(self, x: ArrayLike, y: ArrayLike, /, *, stream: Place = None) -> Array: ...
+
+
+def _unary(name: str, summary: str, build: Callable[[Node], Node], least_kind: str = "b") -> Unary:
+    def function(x: ArrayLike, /, *, stream: Place = None) -> Array:
+        if stream is not None:
+            with on(stream):
+                return function(x)
+        if (
+            type(x) is Array
+            and not x._weak
+            and x._node.scope.trace is None
+            and x._node.dtype is dtypes.float32
+        ):
+            return wrap(build(x._node))
+        return wrap(build(*promote(name, (x,), least_kind)))
+
+    function.__name__ = function.__qualname__ = name
+    function.__doc__ = summary
+    return function
+
+
+def _binary(name: str, summary: str, build: Callable[[Node, Node], Node], least_kind: str = "b") -> Binary:
+    def function(x: ArrayLike, y: ArrayLike, /, *, stream: Place = None) -> Array:
+        if stream is not None:
+            with on(stream):
+                return function(x, y)
+        return wrap(build(*promote(name, (x, y), least_kind)))
+
+    function.__name__ = function.__qualname__ = name
+    function.__doc__ = summary
+    return function
+
+
+def _in_float32(build: Callable[..., Node]) -> Callable[..., Node]:
+    """Run a composition without rounding to a narrow float between its steps."""
+    return lambda *xs: cast.to(build(*(cast.to(x, dtypes.accumulator(x.dtype)) for x in xs)), xs[0].dtype)
+
+
+def _rounding(build: Callable[[Node], Node]) -> Callable[[Node], Node]:
+    return lambda x: build(x) if dtypes.is_float(x.dtype) else x
+
+
+def _predicate(build: Callable[[Node], Node], of_integers: bool) -> Callable[[Node], Node]:
+    return lambda x: build(x) if dtypes.is_float(x.dtype) else full(x.shape, of_integers, bool_)
+
+
+def _logical(build: Callable[..., Node]) -> Callable[..., Node]:
+    return lambda *xs: build(*(cast.to(x, bool_) for x in xs))
+
+
+def _sigmoid(x: Node) -> Node:
+    # exp only ever sees the side that cannot overflow, so the derivatives are finite too.
+    negative = logic.lt(x, 0)
+    small = transcendental.exp(select(negative, x, neg(x)))
+    return div(select(negative, small, 1), add_(small, 1))
+
+
+def _logaddexp(x: Node, y: Node) -> Node:
+    ordered = logic.gt(x, y)
+    high, low = select(ordered, x, y), select(ordered, y, x)
+    same_infinity = logic.and_(logic.eq(x, y), logic.eq(abs_(x), math.inf))
+    return add_(high, transcendental.log1p(transcendental.exp(select(same_infinity, 0, sub(low, high)))))
+
+
+def _scaled_log(base: int) -> Callable[..., Node]:
+    return _in_float32(lambda x: div(transcendental.log(x), math.log(base)))
+
+
+negative = _unary("negative", "`-x`.", neg)
+positive = _unary("positive", "`+x`.", lambda x: x)
+abs = _unary("abs", "The absolute value.", abs_)
+sign = _unary("sign", "-1, 0 or 1, and NaN for NaN.", arithmetic.sign)
+square = _unary("square", "`x * x`.", lambda x: mul(x, x))
+reciprocal = _unary("reciprocal", "`1 / x`.", lambda x: div(1, x), "f")
+sqrt = _unary("sqrt", "The square root.", transcendental.sqrt, "f")
+rsqrt = _unary("rsqrt", "`1 / sqrt(x)`.", _in_float32(lambda x: div(1, transcendental.sqrt(x))), "f")
+exp = _unary("exp", "The exponential.", transcendental.exp, "f")
+expm1 = _unary("expm1", "`exp(x) - 1`, accurate near 0.", transcendental.expm1, "f")
+log = _unary("log", "The natural logarithm.", transcendental.log, "f")
+log1p = _unary("log1p", "`log(1 + x)`, accurate near 0.", transcendental.log1p, "f")
+log2 = _unary("log2", "The logarithm to base 2.", _scaled_log(2), "f")
+log10 = _unary("log10", "The logarithm to base 10.", _scaled_log(10), "f")
+sin = _unary("sin", "The sine.", transcendental.sin, "f")
+cos = _unary("cos", "The cosine.", transcendental.cos, "f")
+tanh = _unary("tanh", "The hyperbolic tangent.", transcendental.tanh, "f")
+erf = _unary("erf", "The error function.", transcendental.erf, "f")
+sigmoid = _unary("sigmoid", "`1 / (1 + exp(-x))`.", _in_float32(_sigmoid), "f")
+floor = _unary("floor", "Round down.", _rounding(arithmetic.floor))
+ceil = _unary("ceil", "Round up.", _rounding(arithmetic.ceil))
+trunc = _unary("trunc", "Round toward 0.", _rounding(arithmetic.trunc))
+round = _unary(
+    "round", "Round to the nearest integer, and halves to the even one.", _rounding(arithmetic.rint)
+)
+isnan = _unary("isnan", "Whether it is NaN.", _predicate(lambda x: logic.ne(x, x), False))
+isinf = _unary("isinf", "Whether it is infinite.", _predicate(lambda x: logic.eq(abs_(x), math.inf), False))
+isfinite = _unary(
+    "isfinite", "Whether it is finite.", _predicate(lambda x: logic.lt(abs_(x), math.inf), True)
+)
+logical_not = _unary("logical_not", "`not x`.", _logical(logic.not_))
+bitwise_invert = _unary("bitwise_invert", "`~x`.", logic.not_)
+
+add = _binary("add", "`x + y`.", add_)
+subtract = _binary("subtract", "`x - y`.", sub)
+multiply = _binary("multiply", "`x * y`.", mul)
+divide = _binary("divide", "`x / y`.", div, "f")
+floor_divide = _binary("floor_divide", "`x // y`. An integer divided by 0 gives 0.", arithmetic.floor_divide)
+remainder = _binary("remainder", "`x % y`, which has the sign of `y`.", arithmetic.remainder)
+maximum = _binary("maximum", "The larger, or NaN if either is.", arithmetic.maximum)
+minimum = _binary("minimum", "The smaller, or NaN if either is.", arithmetic.minimum)
+logaddexp = _binary("logaddexp", "`log(exp(x) + exp(y))`, without overflow.", _in_float32(_logaddexp), "f")
+equal = _binary("equal", "`x == y`.", logic.eq)
+not_equal = _binary("not_equal", "`x != y`.", logic.ne)
+less = _binary("less", "`x < y`.", logic.lt)
+less_equal = _binary("less_equal", "`x <= y`.", logic.le)
+greater = _binary("greater", "`x > y`.", logic.gt)
+greater_equal = _binary("greater_equal", "`x >= y`.", logic.ge)
+logical_and = _binary("logical_and", "`x and y`.", _logical(logic.and_))
+logical_or = _binary("logical_or", "`x or y`.", _logical(logic.or_))
+logical_xor = _binary("logical_xor", "Whether exactly one is true.", _logical(logic.xor))
+bitwise_and = _binary("bitwise_and", "`x & y`.", logic.and_)
+bitwise_or = _binary("bitwise_or", "`x | y`.", logic.or_)
+bitwise_xor = _binary("bitwise_xor", "`x ^ y`.", logic.xor)
+bitwise_left_shift = _binary("bitwise_left_shift", "`x << y`.", logic.shift_left)
+bitwise_right_shift = _binary("bitwise_right_shift", "`x >> y`.", logic.shift_right)
+
+
+def raised(base: Node, exponent: Node, written: object) -> Node:
+    """A power. A small whole exponent, `written` as a Python number, is done by multiplying."""
+    if not (number_kind(written) and written in (1, 2, 3, 4)) or base.dtype is bool_:
+        return transcendental.power(base, exponent)
+
+    def multiplied(x: Node) -> Node:
+        squared = mul(x, x)
+        return squared if written == 2 else mul(squared, x if written == 3 else squared)
+
+    return base if written == 1 else _in_float32(multiplied)(base)
+
+
+def pow(x: ArrayLike, y: ArrayLike, /, *, stream: Place = None) -> Array:
+    """`x ** y`."""
+    with on(stream):
+        base, exponent = promote("pow", (x, y))
+        return wrap(raised(base, exponent, y))
+
+
+def divmod(x: ArrayLike, y: ArrayLike, /, *, stream: Place = None) -> tuple[Array, Array]:
+    """`(x // y, x % y)`."""
+    return floor_divide(x, y, stream=stream), remainder(x, y, stream=stream)
+
+
+def where(condition: ArrayLike, x: ArrayLike, y: ArrayLike, /, *, stream: Place = None) -> Array:
+    """`x` where the condition holds, and `y` elsewhere."""
+    with on(stream):
+        return wrap(select(as_node(condition, bool_), *promote("where", (x, y))))
+
+
+def clip(x: ArrayLike, /, min: ArrayLike = None, max: ArrayLike = None, *, stream: Place = None) -> Array:
+    """Limit the values to a range, either end of which may be None."""
+    bounded = positive(x, stream=stream) if min is None else maximum(x, min, stream=stream)
+    return bounded if max is None else minimum(bounded, max, stream=stream)
+
+
+def isclose(
+    x: ArrayLike, y: ArrayLike, /, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
+) -> Array:
+    """Whether `abs(x - y) <= atol + rtol * abs(y)`. An infinity is close only to itself."""
+    a, b = (wrap(cast.to(node, dtypes.float64)) for node in promote("isclose", (x, y)))
+    close = ((builtins.abs(a - b) <= atol + rtol * builtins.abs(b)) & isfinite(b)) | (a == b)
+    return close | (isnan(a) & isnan(b)) if equal_nan else close

@@ -1,0 +1,194 @@
+"""NumPy's index expressions, reduced to one selector for each axis."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from treadle.core.array import Operand, wrap
+from treadle.core.convert import as_node, weak_kind
+from treadle.core.evaluation import read
+from treadle.ir import dtypes
+from treadle.ir.dtypes import bool_, int64
+from treadle.ir.errors import ShapeError, TraceError
+from treadle.ir.node import Node
+from treadle.ir.scope import here
+from treadle.ops.arguments import as_int, as_shape, sizes_of
+from treadle.primitives.arithmetic import minimum
+from treadle.primitives.checks import in_range
+from treadle.primitives.elementwise import add, cast, select
+from treadle.primitives.logic import lt
+from treadle.primitives.views import broadcast_shapes, iota
+
+
+@dataclass(frozen=True, eq=False)
+class DynamicSlice:
+    start: Any
+    size: int
+
+
+def ds(start: Any, size: int) -> DynamicSlice:
+    """In an index, `size` elements from `start`, which may be computed. All must be in range."""
+    return DynamicSlice(start, *as_shape("ds", as_int("ds", size)))
+
+
+class Window(NamedTuple):
+    """The positions of a dynamic slice."""
+
+    positions: Node
+
+
+#: An int or a range, checked positions, a dynamic slice, or None for a new axis.
+Selector = int | range | Node | Window | None
+
+
+class ParsedIndex(NamedTuple):
+    selectors: list[Selector]
+    #: The shape in which the index arrays meet, and how many of the other result axes come before it.
+    arrays_shape: tuple[int, ...]
+    arrays_at: int
+
+
+class IndexTypeError(IndexError, TypeError):
+    """NumPy raises IndexError for an index of the wrong type, and Python TypeError."""
+
+
+def parse_index(index: Any, shape: tuple[int, ...]) -> ParsedIndex:
+    items = [_classified(item) for item in (index if isinstance(index, tuple) else (index,))]
+    used = sum(map(_axes_used, items))
+    if used > len(shape):
+        raise IndexError(f"An array of shape {shape} cannot take {used} indices.{here()}")
+    ellipses = sum(item is Ellipsis for item in items)
+    if ellipses > 1:
+        raise IndexError(f"An index can have only one ellipsis.{here()}")
+
+    selectors: list[Selector] = []
+    arrays: list[tuple[int, ...]] = []  # the shapes of the index arrays
+    joined: list[int] = []  # the items that count as index arrays, which ints do when there is any
+    axis = before = 0
+    for number, item in enumerate(items if ellipses else [*items, Ellipsis]):
+        if isinstance(item, int | np.ndarray | Node):
+            if not joined:
+                before = len(selectors)
+            joined.append(number)
+        if item is None:
+            selectors.append(None)
+        elif item is Ellipsis:
+            selectors += map(range, shape[axis : axis + len(shape) - used])
+            axis += len(shape) - used
+        elif isinstance(item, np.ndarray) and item.dtype == bool_:
+            if item.shape != shape[axis : axis + item.ndim]:
+                raise IndexError(
+                    f"A mask of shape {item.shape} does not match {shape} from axis {axis}.{here()}"
+                )
+            selectors += [as_node(positions, int64) for positions in (np.nonzero(item) if item.ndim else ())]
+            arrays.append((int(np.count_nonzero(item)),))
+            axis += item.ndim
+        else:
+            selectors.append(_selector(item, axis, shape[axis]))
+            arrays += [item.shape] if isinstance(item, np.ndarray | Node) else []  # type: ignore[list-item]
+            axis += 1
+
+    met: Any = ()
+    for array in arrays:
+        met = broadcast_shapes(met, array)
+        if met is None:
+            raise IndexError(f"Index arrays must broadcast together, but have the shapes {arrays}.{here()}")
+    is_adjacent = not joined or joined[-1] - joined[0] == len(joined) - 1
+    return ParsedIndex(selectors, met, before if is_adjacent else 0)
+
+
+def _classified(item: Any) -> Any:
+    """An int, a NumPy array, a node of integers, or whatever else may stand in an index."""
+    if item is None or item is Ellipsis or isinstance(item, slice | DynamicSlice) or type(item) is int:
+        return item
+    if isinstance(item, list) and any(isinstance(element, Operand) for element in item):
+        item = wrap(as_node(item))
+    if isinstance(item, Operand):
+        node = as_node(item, int64) if weak_kind(item) == "i" else as_node(item)
+        if node.dtype is bool_:
+            return _mask(node)
+        if dtypes.is_integer(node.dtype):
+            return node
+        found: object = item.dtype
+    else:
+        array = np.asarray(item)
+        if array.dtype.kind in "biu" or (isinstance(item, list | tuple) and array.size == 0):
+            return int(array) if array.ndim == 0 and array.dtype != bool_ else array
+        found = array.dtype if array.ndim else type(item).__name__
+    raise IndexTypeError(
+        f"An index must be integers, booleans, a slice, None or ..., but got {found}.{here()}"
+    )
+
+
+def _mask(node: Node) -> Any:
+    try:
+        return read(node)
+    except TraceError:
+        raise TraceError(
+            "A boolean mask gives a shape that depends on values, which a traced function does not have. "
+            f"Use td.where(mask, x, y) instead.{here()}"
+        ) from None
+
+
+def _axes_used(item: Any) -> int:
+    if isinstance(item, np.ndarray) and item.dtype == bool_:
+        return item.ndim
+    return item is not None and item is not Ellipsis
+
+
+def _selector(item: Any, axis: int, size: int) -> Selector:
+    message = f"Index {{}} is out of range for axis {axis}, of size {size}."
+    if isinstance(item, slice):
+        return _span(item, size)
+    if isinstance(item, DynamicSlice):
+        return _window(item, axis, size)
+    if isinstance(item, Node):
+        return checked_positions(item, size, message)
+    for extreme in (item,) if isinstance(item, int) else (item.min(), item.max()) if item.size else ():
+        if not -size <= int(extreme) < size:
+            raise IndexError(message.format(extreme) + here())
+    return (
+        item % size
+        if isinstance(item, int)
+        else as_node(np.where(item < 0, item.astype(int64) + size, item), int64)
+    )
+
+
+def _span(item: slice, size: int) -> range:
+    try:
+        span = range(size)[item]
+    except TraceError:
+        raise TraceError(
+            f"The bounds of a slice cannot be traced, as they fix its shape. Use x[td.ds(start, size)].{here()}"
+        ) from None
+    return span if len(span) > 1 else range(span.start, span.start + 1) if span else range(0)
+
+
+def _window(item: DynamicSlice, axis: int, size: int) -> Selector:
+    message = f"ds({{}}, {item.size}) is out of range for axis {axis}, of size {size}."
+    start = _classified(item.start)
+    if isinstance(start, int):
+        if not 0 <= start <= size - item.size:
+            raise IndexError(message.format(start) + here())
+        return range(start, start + item.size)
+    if not isinstance(start, Node) or start.shape:
+        raise ShapeError(f"ds needs one integer to start from, but got {item.start!r}.{here()}")
+    if item.size > size:
+        raise IndexError(message.format("...") + here())
+    return Window(add(in_range(as_int64(start), 0, size - item.size, "index", message), iota(item.size)))
+
+
+def as_int64(positions: Node) -> Node:
+    """A uint64 too large to convert stays too large, instead of turning negative."""
+    return cast.to(minimum(positions, 2**63 - 1) if positions.dtype is dtypes.uint64 else positions, int64)
+
+
+def checked_positions(positions: Node, size: int, message: str) -> Node:
+    """Positions that may count from the end, checked when they are computed."""
+    if size == 0 and 0 not in sizes_of(positions):
+        raise IndexError(message.format("...") + here())
+    checked = in_range(as_int64(positions), -size, size - 1, "index", message)
+    return select(lt(checked, 0), add(checked, size), checked)

@@ -1,0 +1,124 @@
+"""Attaches the operators and methods of `Array` and `Ref`."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from treadle.core.array import Array, Operand, wrap
+from treadle.core.convert import as_node
+from treadle.core.ref import Ref
+from treadle.ir.errors import TraceError
+from treadle.ir.scope import current, here
+from treadle.ops import creation, elementwise, reductions, shapes
+from treadle.ops.indexing import At, get_item, set_item
+from treadle.ops.operators import Operator, binary_operator, is_array_like, unary_operator
+from treadle.ops.products import matmul
+from treadle.primitives import arithmetic, logic
+from treadle.primitives.elementwise import add
+from treadle.primitives.transcendental import power
+
+_ARITHMETIC = {
+    "add": add,
+    "sub": arithmetic.sub,
+    "mul": arithmetic.mul,
+    "truediv": arithmetic.div,
+    "floordiv": arithmetic.floor_divide,
+    "mod": arithmetic.remainder,
+    "pow": power,
+    "and": logic.and_,
+    "or": logic.or_,
+    "xor": logic.xor,
+    "lshift": logic.shift_left,
+    "rshift": logic.shift_right,
+}
+_COMPARISONS = (logic.eq, logic.ne, logic.lt, logic.le, logic.gt, logic.ge)
+_REDUCTIONS = ("sum", "prod", "mean", "var", "std", "max", "min", "any", "all", "argmax", "argmin")
+
+
+def _assign_to_array(self: Array, index: Any, value: Any) -> None:
+    trace = current.get().trace
+    if trace is not None and self._owner is not trace:
+        raise TraceError(
+            f"Inside {trace.transform}, an argument or a captured array cannot be assigned into. To change "
+            f"state, keep it in a td.Ref. For a changed copy, use x.at[index].set(value).{here()}"
+        )
+    self._node, self._weak = wrap(set_item(as_node(self), index, value))._node, False
+
+
+def _assign_to_ref(self: Ref, index: Any, value: Any) -> None:
+    self._cell.write(wrap(set_item(self._node, index, value))._node)
+
+
+def _in_place(operator: Operator) -> Operator:
+    def method(self: Ref, other: Any) -> Any:
+        value = operator(self, other)
+        if value is NotImplemented:
+            return NotImplemented
+        self[...] = value
+        return self
+
+    return method
+
+
+def _spread(function: Callable[..., Array]) -> Callable[..., Array]:
+    """A method that takes a shape or axes either as one argument or as several."""
+
+    @functools.wraps(function)
+    def method(self: Operand, *args: Any, order: str = "C", **kwargs: Any) -> Array:
+        if order != "C":
+            raise ValueError(f'Only order="C" is supported, but got {order!r}.{here()}')
+        return function(self, *((args,) if len(args) > 1 else args), **kwargs)
+
+    return method
+
+
+def _reduction(function: Callable[..., Array]) -> Callable[..., Array]:
+    """A method that also takes the None options with which `np.sum(x)` and its kin call it."""
+
+    @functools.wraps(function)
+    def method(self: Operand, *args: Any, **kwargs: Any) -> Array:
+        return function(self, *args, **{name: value for name, value in kwargs.items() if value is not None})
+
+    return method
+
+
+def _attach() -> None:
+    methods: dict[str, Any] = {
+        "__getitem__": lambda self, index: wrap(get_item(as_node(self), index)),
+        "__matmul__": lambda self, other: matmul(self, other) if is_array_like(other) else NotImplemented,
+        "__rmatmul__": lambda self, other: matmul(other, self) if is_array_like(other) else NotImplemented,
+        "__divmod__": lambda self, other: (self // other, self % other),
+        "__rdivmod__": lambda self, other: (other // self, other % self),
+        "__pos__": lambda self: wrap(self._node, self._weak),
+        "__neg__": unary_operator(arithmetic.neg),
+        "__abs__": unary_operator(arithmetic.abs_),
+        "__invert__": unary_operator(logic.not_),
+        "__hash__": None,
+        "T": property(shapes.transpose, doc="With all axes reversed."),
+        "mT": property(shapes.matrix_transpose),
+        "at": property(At),
+        "astype": creation.astype,
+        "clip": elementwise.clip,
+        "reshape": _spread(shapes.reshape),
+        "transpose": _spread(shapes.transpose),
+        "swapaxes": shapes.swapaxes,
+        "squeeze": shapes.squeeze,
+        "flatten": lambda self: shapes.reshape(self, self.size),
+    }
+    methods |= {name: _reduction(getattr(reductions, name)) for name in _REDUCTIONS}
+    methods |= {f"__{op.name}__": binary_operator(op) for op in _COMPARISONS}
+    for name, op in _ARITHMETIC.items():
+        least_kind = "f" if op is arithmetic.div else "b"
+        methods[f"__{name}__"] = binary_operator(op, least_kind)
+        methods[f"__r{name}__"] = binary_operator(op, least_kind, reflected=True)
+    for name, method in methods.items():
+        setattr(Operand, name, method)
+    for name in (*_ARITHMETIC, "matmul"):
+        setattr(Ref, f"__i{name}__", _in_place(methods[f"__{name}__"]))
+    for kind, assign in ((Array, _assign_to_array), (Ref, _assign_to_ref)):
+        kind.__setitem__ = assign  # type: ignore[method-assign, assignment]
+
+
+_attach()

@@ -1,0 +1,201 @@
+"""Reductions. `axis` is an axis, several, or None for all."""
+
+from __future__ import annotations
+
+import builtins
+import math
+
+from treadle.core.array import Array, wrap
+from treadle.core.convert import as_node, promote
+from treadle.ir import dtypes
+from treadle.ir.dtypes import KIND, DType, bool_
+from treadle.ir.errors import ShapeError
+from treadle.ir.node import Node
+from treadle.ir.scope import here
+from treadle.ops import elementwise
+from treadle.ops.arguments import ArrayLike, Axes, DTypeLike, as_axes, as_axis, as_dtype, sizes_of
+from treadle.primitives import views
+from treadle.primitives.arithmetic import mul
+from treadle.primitives.elementwise import cast, select
+from treadle.primitives.logic import eq, ne, or_
+from treadle.primitives.reductions import Reduction, reduce_max, reduce_min, reduce_sum
+
+__all__ = [
+    "all",
+    "allclose",
+    "any",
+    "argmax",
+    "argmin",
+    "array_equal",
+    "logsumexp",
+    "max",
+    "mean",
+    "min",
+    "prod",
+    "std",
+    "sum",
+    "var",
+]
+
+
+def _finish(node: Node, axes: tuple[int, ...], keepdims: bool) -> Array:
+    if not keepdims:
+        node = views.reshape(node, tuple([size for axis, size in enumerate(node.shape) if axis not in axes]))
+    return wrap(node)
+
+
+def _total_dtype(own: DType, chosen: DTypeLike) -> DType:
+    if chosen is not None:
+        return as_dtype(chosen)
+    return own if KIND[own] == "f" or own.itemsize >= 4 else dtypes.DEFAULT["u" if KIND[own] == "u" else "i"]
+
+
+def widened(name: str, x: ArrayLike) -> tuple[Array, DType]:
+    """As floats of at least 32 bits, and the dtype to give the result."""
+    (node,) = promote(name, (x,), "f")
+    return wrap(cast.to(node, dtypes.accumulator(node.dtype))), node.dtype
+
+
+def _count(x: Node, axes: tuple[int, ...]) -> int:
+    return math.prod(sizes_of(x)[axis] for axis in axes)
+
+
+def sum(x: ArrayLike, /, axis: Axes = None, *, dtype: DTypeLike = None, keepdims: bool = False) -> Array:
+    """The sum. Booleans and short integers are summed in 32 bits."""
+    node = as_node(x)
+    axes = as_axes("sum", axis, node)
+    return _finish(reduce_sum(cast.to(node, _total_dtype(node.dtype, dtype)), axes), axes, keepdims)
+
+
+def prod(x: ArrayLike, /, axis: Axes = None, *, dtype: DTypeLike = None, keepdims: bool = False) -> Array:
+    """The product."""
+    node = as_node(x)
+    axes, dtype = as_axes("prod", axis, node), _total_dtype(node.dtype, dtype)
+    node = cast.to(cast.to(node, dtype), dtypes.accumulator(dtype))
+    for a in axes:
+        node = _product_by_halves(node, a)
+    return _finish(cast.to(node, dtype), axes, keepdims)
+
+
+def _product_by_halves(x: Node, axis: int) -> Node:
+    """Made of multiplications alone, its derivatives of every order are right where elements are zero."""
+    total = views.full(views.replaced(x.shape, axis, 1), 1, x.dtype)
+    while size := sizes_of(x)[axis]:
+        half = size // 2
+        if size % 2:
+            total = mul(total, views.slice_.along(x, axis, size - 1, 1))
+        x = mul(views.slice_.along(x, axis, 0, half), views.slice_.along(x, axis, half, half))
+    return total
+
+
+def _require_elements(name: str, x: Node, axes: tuple[int, ...]) -> None:
+    if _count(x, axes) == 0:
+        raise ShapeError(f"{name} has no answer for an empty axis, but got the shape {x.shape}.{here()}")
+
+
+def _extreme(name: str, reduction: Reduction, x: ArrayLike, axis: Axes, keepdims: bool) -> Array:
+    node = as_node(x)
+    axes = as_axes(name, axis, node)
+    _require_elements(name, node, axes)
+    return _finish(reduction(node, axes), axes, keepdims)
+
+
+def max(x: ArrayLike, /, axis: Axes = None, *, keepdims: bool = False) -> Array:
+    """The largest element, or NaN if there is one."""
+    return _extreme("max", reduce_max, x, axis, keepdims)
+
+
+def min(x: ArrayLike, /, axis: Axes = None, *, keepdims: bool = False) -> Array:
+    """The smallest element, or NaN if there is one."""
+    return _extreme("min", reduce_min, x, axis, keepdims)
+
+
+def any(x: ArrayLike, /, axis: Axes = None, *, keepdims: bool = False) -> Array:
+    """Whether some element is true."""
+    node = as_node(x, bool_)
+    axes = as_axes("any", axis, node)
+    return _finish(reduce_max(node, axes), axes, keepdims)
+
+
+def all(x: ArrayLike, /, axis: Axes = None, *, keepdims: bool = False) -> Array:
+    """Whether every element is true."""
+    node = as_node(x, bool_)
+    axes = as_axes("all", axis, node)
+    return _finish(reduce_min(node, axes), axes, keepdims)
+
+
+def _position(name: str, reduction: Reduction, x: ArrayLike, axis: int | None, keepdims: bool) -> Array:
+    node = as_node(x)
+    axes = as_axes(name, None, node) if axis is None else (as_axis(name, axis, node),)
+    _require_elements(name, node, axes)
+    count = _count(node, axes)
+    numbers = views.reshape(
+        views.iota(count), tuple([n if a in axes else 1 for a, n in enumerate(node.shape)])
+    )
+    found = or_(eq(node, reduction(node, axes)), ne(node, node))
+    return _finish(reduce_min(select(found, numbers, 2**63 - 1), axes), axes, keepdims)
+
+
+def argmax(x: ArrayLike, /, axis: int | None = None, *, keepdims: bool = False) -> Array:
+    """The first position of the largest element, or of NaN."""
+    return _position("argmax", reduce_max, x, axis, keepdims)
+
+
+def argmin(x: ArrayLike, /, axis: int | None = None, *, keepdims: bool = False) -> Array:
+    """The first position of the smallest element, or of NaN."""
+    return _position("argmin", reduce_min, x, axis, keepdims)
+
+
+def mean(x: ArrayLike, /, axis: Axes = None, *, dtype: DTypeLike = None, keepdims: bool = False) -> Array:
+    """The average."""
+    wide, result = widened("mean", x if dtype is None else wrap(as_node(x, as_dtype(dtype))))
+    axes = as_axes("mean", axis, wide._node)
+    return (sum(wide, axes, keepdims=keepdims) / _count(wide._node, axes)).astype(result)
+
+
+def var(
+    x: ArrayLike, /, axis: Axes = None, *, correction: float = 0, ddof: float = 0, keepdims: bool = False
+) -> Array:
+    """The variance. `correction`, or `ddof` as NumPy calls it, is taken from the count that divides."""
+    wide, result = widened("var", x)
+    axes = as_axes("var", axis, wide._node)
+    squares = sum(elementwise.square(wide - mean(wide, axes, keepdims=True)), axes, keepdims=keepdims)
+    return (squares / builtins.max(_count(wide._node, axes) - (correction or ddof), 0)).astype(result)
+
+
+def std(
+    x: ArrayLike, /, axis: Axes = None, *, correction: float = 0, ddof: float = 0, keepdims: bool = False
+) -> Array:
+    """The standard deviation."""
+    wide, result = widened("std", x)
+    return elementwise.sqrt(var(wide, axis, correction=correction, ddof=ddof, keepdims=keepdims)).astype(
+        result
+    )
+
+
+def finite_peak(x: Array, axes: tuple[int, ...]) -> Array:
+    """What to subtract before `exp`: the largest element if that is finite, as a constant."""
+    peak = wrap(reduce_max(views.stop_gradient(x._node), axes))
+    return elementwise.where(elementwise.isfinite(peak), peak, 0)
+
+
+def logsumexp(x: ArrayLike, /, axis: Axes = None, *, keepdims: bool = False) -> Array:
+    """`log(sum(exp(x)))`, without overflow."""
+    wide, result = widened("logsumexp", x)
+    axes = as_axes("logsumexp", axis, wide._node)
+    peak = finite_peak(wide, axes)
+    total = elementwise.log(sum(elementwise.exp(wide - peak), axes, keepdims=True)) + peak
+    return _finish(cast.to(total._node, result), axes, keepdims)
+
+
+def allclose(
+    x: ArrayLike, y: ArrayLike, /, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
+) -> Array:
+    """Whether `isclose` holds everywhere."""
+    return all(elementwise.isclose(x, y, rtol, atol, equal_nan))
+
+
+def array_equal(x: ArrayLike, y: ArrayLike, /) -> Array:
+    """Whether the shapes and all the elements are equal."""
+    first, second = promote("array_equal", (x, y))
+    return all(wrap(eq(first, second)) if first.shape == second.shape else False)

@@ -1,0 +1,239 @@
+"""Rearranging, joining and splitting arrays."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from treadle import tree
+from treadle.core.array import Array, wrap
+from treadle.core.convert import as_argument, as_node, as_written, promote, scalar_node, stack_nodes
+from treadle.ir.dtypes import bool_, int64
+from treadle.ir.errors import AxisError, ShapeError
+from treadle.ir.node import Node
+from treadle.ir.scope import here
+from treadle.ops.arguments import (
+    ArrayLike,
+    Axes,
+    ShapeLike,
+    as_axes,
+    as_axis,
+    as_int,
+    as_ints,
+    as_shape,
+    sizes_of,
+)
+from treadle.ops.creation import diagonal_numbers
+from treadle.primitives import indexing, views
+from treadle.primitives.elementwise import Elementwise, select
+from treadle.primitives.logic import ge, le
+
+__all__ = [
+    "broadcast_arrays",
+    "broadcast_to",
+    "concat",
+    "concatenate",
+    "expand_dims",
+    "flip",
+    "matrix_transpose",
+    "moveaxis",
+    "pad",
+    "permute_dims",
+    "reshape",
+    "split",
+    "squeeze",
+    "stack",
+    "stop_gradient",
+    "swapaxes",
+    "transpose",
+    "tril",
+    "triu",
+    "unstack",
+]
+
+
+def reshape(x: ArrayLike, /, shape: ShapeLike) -> Array:
+    """The same elements in another shape, one of whose sizes may be -1."""
+    node, sizes = as_node(x), as_ints("reshape", shape)
+    known, total = math.prod(size for size in sizes if size != -1), math.prod(sizes_of(node))
+    if sizes.count(-1) == 1 and known > 0 and total % known == 0:
+        sizes = tuple([total // known if size == -1 else size for size in sizes])
+    return wrap(views.reshape(node, sizes))
+
+
+def permute_dims(x: ArrayLike, /, axes: Sequence[int] | None = None) -> Array:
+    """Reorder the axes. By default, reverse them."""
+    node = as_node(x)
+    order = as_axes("transpose", axes, node)
+    return wrap(views.transpose(node, order[::-1] if axes is None else order))
+
+
+transpose = permute_dims
+
+
+def swapaxes(x: ArrayLike, /, axis1: int, axis2: int) -> Array:
+    """Exchange two axes."""
+    node = as_node(x)
+    order = list(range(len(node.shape)))
+    first, second = as_axis("swapaxes", axis1, node), as_axis("swapaxes", axis2, node)
+    order[first], order[second] = second, first
+    return wrap(views.transpose(node, order))
+
+
+def matrix_transpose(x: ArrayLike, /) -> Array:
+    """Exchange the last two axes."""
+    return swapaxes(x, -1, -2)
+
+
+def moveaxis(x: ArrayLike, source: Axes, destination: Axes, /) -> Array:
+    """Move some axes, and keep the others in order."""
+    node = as_node(x)
+    sources, destinations = as_axes("moveaxis", source, node), as_axes("moveaxis", destination, node)
+    if len(sources) != len(destinations):
+        raise AxisError(
+            f"moveaxis needs as many destinations as sources, but got {source}, {destination}.{here()}"
+        )
+    order = [axis for axis in range(len(node.shape)) if axis not in sources]
+    for place, axis in sorted(zip(destinations, sources)):
+        order.insert(place, axis)
+    return wrap(views.transpose(node, order))
+
+
+def expand_dims(x: ArrayLike, /, axis: int | Sequence[int] = 0) -> Array:
+    """Insert axes of size 1."""
+    node = as_node(x)
+    shape = list(node.shape)
+    for position in sorted(as_axes("expand_dims", axis, node, len(as_ints("expand_dims", axis)))):
+        shape.insert(position, 1)
+    return wrap(views.reshape(node, tuple(shape)))
+
+
+def squeeze(x: ArrayLike, /, axis: Axes = None) -> Array:
+    """Remove these axes of size 1, or all such."""
+    node = as_node(x)
+    axes = [a for a in as_axes("squeeze", axis, node) if axis is not None or node.shape[a] == 1]
+    if any(node.shape[a] != 1 for a in axes):
+        raise ShapeError(
+            f"squeeze can only remove axes of size 1, but got axis {axis} of {node.shape}.{here()}"
+        )
+    return wrap(views.reshape(node, tuple([size for a, size in enumerate(node.shape) if a not in axes])))
+
+
+def broadcast_to(x: ArrayLike, /, shape: ShapeLike) -> Array:
+    """Repeat along new leading axes, and along those of size 1."""
+    return wrap(views.broadcast(as_node(x), as_shape("broadcast_to", shape)))
+
+
+def broadcast_arrays(*arrays: ArrayLike) -> list[Array]:
+    """The arrays, broadcast to one shape."""
+    nodes = list(map(as_node, arrays))
+    return [wrap(views.broadcast(node, views.common_shape("broadcast_arrays", nodes))) for node in nodes]
+
+
+def flip(x: ArrayLike, /, axis: Axes = None) -> Array:
+    """Reverse the order along these axes, or along all."""
+    node = as_node(x)
+    for a in as_axes("flip", axis, node):
+        node = views.slice_.along(node, a, node.shape[a] - 1, node.shape[a], -1)
+    return wrap(node)
+
+
+def _parts(name: str, arrays: Sequence[ArrayLike]) -> list[Node]:
+    parts = promote(name, list(arrays))
+    if not parts:
+        raise ShapeError(f"{name} needs at least one array.{here()}")
+    return parts
+
+
+def concat(arrays: Sequence[ArrayLike], /, axis: int | None = 0) -> Array:
+    """Join along an axis. With None, flatten first."""
+    parts = _parts("concatenate", arrays)
+    if axis is None:
+        parts, axis = [views.reshape(part, (math.prod(sizes_of(part)),)) for part in parts], 0
+    return wrap(indexing.concatenate(parts, as_axis("concatenate", axis, parts[0])))
+
+
+concatenate = concat
+
+
+def stack(arrays: Sequence[ArrayLike], /, axis: int = 0) -> Array:
+    """Join along a new axis."""
+    parts = _parts("stack", arrays)
+    return wrap(stack_nodes(parts, as_axis("stack", axis, parts[0], 1)))
+
+
+def split(x: ArrayLike, /, indices_or_sections: int | Sequence[int], axis: int = 0) -> list[Array]:
+    """Cut into this many equal parts, or at these positions."""
+    node = as_node(x)
+    axis = as_axis("split", axis, node)
+    size = sizes_of(node)[axis]
+    if np.ndim(indices_or_sections):
+        cuts = [0, *as_ints("split", indices_or_sections), size]
+    else:
+        count = as_int("split", indices_or_sections)
+        if count < 1 or size % count:
+            raise ShapeError(
+                f"split cannot cut axis {axis} of {node.shape} into {count} equal parts.{here()}"
+            )
+        cuts = [size // count * part for part in range(count + 1)]
+    spans = [range(size)[start:stop] for start, stop in pairwise(cuts)]
+    return [wrap(views.slice_.along(node, axis, span.start, len(span))) for span in spans]
+
+
+def unstack(x: ArrayLike, /, axis: int = 0) -> tuple[Array, ...]:
+    """The slices along an axis, without it."""
+    return tuple(moveaxis(x, axis, 0))
+
+
+def pad(x: ArrayLike, /, pad_width: Any, *, constant_values: ArrayLike = 0) -> Array:
+    """Surround with a constant. `pad_width` is `(before, after)` for each axis, one such pair, or an int."""
+    node, widths = as_node(x), np.asarray(pad_width)
+    rank = len(node.shape)
+    if (
+        widths.dtype.kind not in "iu"
+        or (widths < 0).any()
+        or views.broadcast_shapes(widths.shape, (rank, 2)) != (rank, 2)
+    ):
+        raise ShapeError(
+            f"pad needs (before, after) counts for each axis of {node.shape}, but got {pad_width}.{here()}"
+        )
+    pairs = np.broadcast_to(widths, (rank, 2)).tolist()
+    starts = [before for before, _ in pairs]
+    shape = as_shape("pad", [size + sum(pair) for size, pair in zip(sizes_of(node), pairs)])
+    padded = views.pad(node, starts, shape)
+    if type(constant_values) is int and constant_values == 0:
+        return wrap(padded)
+    fill = views.reshape(as_written(constant_values, node.dtype), ())
+    return wrap(select(views.pad(views.full(node.shape, True, bool_), starts, shape), padded, fill))
+
+
+def _triangle(name: str, x: ArrayLike, k: int, keeps: Elementwise) -> Array:
+    node = as_node(x)
+    if len(node.shape) < 2:
+        raise ShapeError(f"{name} needs at least two axes, but got the shape {node.shape}.{here()}")
+    kept = keeps(diagonal_numbers(*sizes_of(node)[-2:]), scalar_node(as_int(name, k), int64))
+    return wrap(select(kept, node, 0))
+
+
+def tril(x: ArrayLike, /, k: int = 0) -> Array:
+    """Zero what is above the `k`th diagonal."""
+    return _triangle("tril", x, k, le)
+
+
+def triu(x: ArrayLike, /, k: int = 0) -> Array:
+    """Zero what is below the `k`th diagonal."""
+    return _triangle("triu", x, k, ge)
+
+
+def stop_gradient(x: Any, /) -> Any:
+    """The same array, or tree of arrays, as a constant to every differentiation."""
+
+    def stopped(leaf: ArrayLike) -> Array:
+        node, weak = as_argument(leaf)
+        return wrap(views.stop_gradient(node), weak)
+
+    return tree.map(stopped, x)

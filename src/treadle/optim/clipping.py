@@ -1,0 +1,20 @@
+"""Limiting the size of gradients."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from treadle import tree
+from treadle.core.array import Array
+from treadle.ops import elementwise as ops
+from treadle.ops.arguments import ArrayLike
+from treadle.ops.creation import asarray, zeros
+from treadle.ops.reductions import widened
+
+
+def clip_grad_norm(grads: Any, max_norm: ArrayLike) -> tuple[Any, Array]:
+    """The gradients, scaled so that their joint norm is at most `max_norm`, and the norm that they had."""
+    squares = (ops.square(widened("clip_grad_norm", leaf)[0]).sum() for leaf in tree.leaves(grads))
+    norm = ops.sqrt(sum(squares, zeros(())))
+    scale = ops.minimum(max_norm / (norm + 1e-6), 1)
+    return tree.map(lambda leaf: (leaf * scale).astype(asarray(leaf).dtype), grads), norm

@@ -1,0 +1,161 @@
+"""What all optimisers share: groups of parameters, learning rates, state and the compiled step."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from treadle.core.array import Array, Operand
+from treadle.core.ref import Ref
+from treadle.ir.dtypes import accumulator, float64, int64
+from treadle.ir.errors import ShapeError
+from treadle.ir.scope import here
+from treadle.ir.trace import Setting
+from treadle.nn.module import StateKeyError, load_refs
+from treadle.ops.creation import asarray, zeros
+from treadle.optim.schedules import Schedule
+from treadle.program.jit import jit
+from treadle.program.signature import Stateful
+
+Parameters = Mapping[str, Ref] | Sequence[Mapping[str, Any]]
+
+
+class _Rate:
+    """A learning rate. A number lives in a ref, so that changing it needs no new trace."""
+
+    def __init__(self, rate: float | Schedule) -> None:
+        self.number = Ref(zeros((), float64))
+        self.schedule: Setting[Schedule | None] = Setting(None)
+        self.set(rate)
+
+    def set(self, rate: Any) -> None:
+        if not callable(rate):
+            if not isinstance(rate, Operand) and not rate >= 0:
+                raise ValueError(f"A learning rate cannot be negative, but got {rate}.{here()}")
+            self.number[...] = rate
+        self.schedule.value = rate if callable(rate) else None
+
+    def at(self, step: Array) -> Array:
+        schedule = self.schedule.read()
+        return asarray(self.number if schedule is None else schedule(step), float64)
+
+
+class _Entry(NamedTuple):
+    parameter: Ref
+    rate: _Rate
+    options: dict[str, Any]
+    state: dict[str, Ref]
+    steps: Ref  # how many times it has been updated, which is fewer than the optimiser's if it was frozen
+
+
+class Optimizer(Stateful):
+    """Updates parameters in place. A subclass names its state in `_slots`, and defines `_update`.
+
+    `params` is `model.parameters()`, or a list of groups. A group is a dict with such a mapping under
+    "params", and any options in which it differs.
+    """
+
+    def __init__(self, params: Parameters, lr: float | Schedule, **defaults: Any) -> None:
+        self._rate = _Rate(lr)
+        self._steps = Ref(zeros((), int64))
+        self._rates = {"lr": self._rate}
+        self._entries: dict[str, _Entry] = {}
+        groups = [{"params": params}] if isinstance(params, Mapping) else list(params)
+        for number, group in enumerate(groups):
+            self._add_group(number, group, defaults)
+        if not self._entries:
+            raise ValueError(f"{type(self).__name__} got no parameters.{here()}")
+        if len({entry.parameter._cell for entry in self._entries.values()}) < len(self._entries):
+            raise ValueError(f"{type(self).__name__} got the same parameter under two names.{here()}")
+        self._compiled_step = jit(self._step)
+
+    def _add_group(self, number: int, group: Any, defaults: dict[str, Any]) -> None:
+        name = type(self).__name__
+        members = group.get("params") if isinstance(group, Mapping) else None
+        if not isinstance(members, Mapping) or not all(isinstance(ref, Ref) for ref in members.values()):
+            raise TypeError(
+                f"{name} needs a dict of refs by name, such as model.parameters(), or a list of groups "
+                f'like {{"params": that dict, "lr": 0.1}}.{here()}'
+            )
+        if unknown := group.keys() - {"params", "lr", *defaults}:
+            raise TypeError(f"{name} has no option {sorted(unknown)}.{here()}")
+        if repeated := members.keys() & self._entries.keys():
+            raise ValueError(f"{name} got {sorted(repeated)} in more than one group.{here()}")
+        options = {option: group.get(option, default) for option, default in defaults.items()}
+        self._check(options)
+        rate = self._rates.setdefault(f"lr.{number}", _Rate(group["lr"])) if "lr" in group else self._rate
+        for key, ref in members.items():
+            state = {slot: Ref(zeros(ref.shape, accumulator(ref.dtype))) for slot in self._slots(options)}
+            self._entries[key] = _Entry(ref, rate, options, state, Ref(zeros((), int64)))
+
+    def _check(self, options: dict[str, Any]) -> None:
+        for option, value in options.items():
+            if option != "betas" and not value >= 0:
+                raise ValueError(
+                    f"{type(self).__name__} needs {option} to be at least 0, but got {value}.{here()}"
+                )
+
+    def _slots(self, options: dict[str, Any]) -> tuple[str, ...]:
+        return ()
+
+    def _update(
+        self,
+        value: Array,
+        grad: Array,
+        rate: Array,
+        step: Array,
+        state: dict[str, Ref],
+        options: dict[str, Any],
+    ) -> Array:
+        """A parameter's next value. `rate` and `step`, which counts from 1, are float64 scalars."""
+        raise NotImplementedError
+
+    @property
+    def lr(self) -> float | Schedule:
+        """The learning rate of the groups that have none of their own: a number, or a function of the step."""
+        return self._rate.schedule.value or float(self._rate.number)
+
+    @lr.setter
+    def lr(self, rate: float | Schedule) -> None:
+        self._rate.set(rate)
+
+    def step(self, grads: Mapping[str, Any]) -> None:
+        """Update the parameters that have a gradient here. If a gradient failed, nothing changes."""
+        if not isinstance(grads, Mapping):
+            raise TypeError(
+                f"step needs a dict of gradients by name, but got {type(grads).__name__}.{here()}"
+            )
+        own = {name: grads[name] for name in self._entries if grads.get(name) is not None}
+        if grads and not own:
+            raise StateKeyError(
+                f"None of the gradients {list(grads)} is for a parameter of this optimiser.{here()}"
+            )
+        self._compiled_step(own)
+
+    def _step(self, grads: dict[str, Array]) -> None:
+        for name, grad in grads.items():
+            parameter, rate, options, state, steps = self._entries[name]
+            if grad.shape != parameter.shape:
+                raise ShapeError(
+                    f"{name} has the shape {parameter.shape}, but its gradient {grad.shape}.{here()}"
+                )
+            steps += 1
+            value, grad = (x.astype(accumulator(parameter.dtype)) for x in (parameter, grad))
+            parameter[...] = self._update(
+                value, grad, rate.at(self._steps[...]), steps.astype(float64), state, options
+            )
+        self._steps += 1
+
+    def _refs(self) -> dict[str, Ref]:
+        refs = {"step": self._steps} | {name: rate.number for name, rate in self._rates.items()}
+        for name, entry in self._entries.items():
+            refs |= {f"{name}.{slot}": ref for slot, ref in (entry.state | {"step": entry.steps}).items()}
+        return refs
+
+    def state_dict(self) -> dict[str, Array]:
+        """The present step counts, learning rates and running averages, by name."""
+        return {name: ref[...] for name, ref in self._refs().items()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Restore what `state_dict` gave, in place."""
+        load_refs(type(self).__name__, self._refs(), state, strict=True)

@@ -1,0 +1,114 @@
+"""The update rules."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from treadle.core.array import Array
+from treadle.core.ref import Ref
+from treadle.ir.scope import here
+from treadle.ops import elementwise as ops
+from treadle.optim.optimizer import Optimizer, Parameters
+from treadle.optim.schedules import Schedule
+
+
+class SGD(Optimizer):
+    """Stochastic gradient descent, with optional momentum."""
+
+    def __init__(
+        self,
+        params: Parameters,
+        lr: float | Schedule = 1e-3,
+        momentum: float = 0.0,
+        dampening: float = 0.0,
+        weight_decay: float = 0.0,
+        nesterov: bool = False,
+    ) -> None:
+        super().__init__(
+            params, lr, momentum=momentum, dampening=dampening, weight_decay=weight_decay, nesterov=nesterov
+        )
+
+    def _slots(self, options: dict[str, Any]) -> tuple[str, ...]:
+        return ("momentum_buffer",) if options["momentum"] else ()
+
+    def _update(
+        self,
+        value: Array,
+        grad: Array,
+        rate: Array,
+        step: Array,
+        state: dict[str, Ref],
+        options: dict[str, Any],
+    ) -> Array:
+        if options["weight_decay"]:
+            grad = grad + options["weight_decay"] * value
+        if momentum := options["momentum"]:
+            velocity = state["momentum_buffer"]
+            share = 1 - options["dampening"] * (step > 1).astype(
+                grad.dtype
+            )  # the first gradient is taken whole
+            velocity[...] = momentum * velocity + share * grad
+            grad = grad + momentum * velocity if options["nesterov"] else velocity[...]
+        return value - rate.astype(value.dtype) * grad
+
+
+class Adam(Optimizer):
+    """Adam (Kingma and Ba, 2015). Its `weight_decay` is added to the gradient."""
+
+    def __init__(
+        self,
+        params: Parameters,
+        lr: float | Schedule = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+    ) -> None:
+        super().__init__(params, lr, betas=betas, eps=eps, weight_decay=weight_decay)
+
+    def _check(self, options: dict[str, Any]) -> None:
+        super()._check(options)
+        if len(options["betas"]) != 2 or not all(0 <= beta < 1 for beta in options["betas"]):
+            raise ValueError(
+                f"{type(self).__name__} needs two betas in [0, 1), but got {options['betas']}.{here()}"
+            )
+
+    def _slots(self, options: dict[str, Any]) -> tuple[str, ...]:
+        return "exp_avg", "exp_avg_sq"
+
+    def _decayed(self, value: Array, grad: Array, rate: Array, decay: float) -> tuple[Array, Array]:
+        return value, grad + decay * value
+
+    def _update(
+        self,
+        value: Array,
+        grad: Array,
+        rate: Array,
+        step: Array,
+        state: dict[str, Ref],
+        options: dict[str, Any],
+    ) -> Array:
+        if options["weight_decay"]:
+            value, grad = self._decayed(value, grad, rate, options["weight_decay"])
+        (first, second), mean, square = options["betas"], state["exp_avg"], state["exp_avg_sq"]
+        mean[...] = first * mean + (1 - first) * grad
+        square[...] = second * square + (1 - second) * (grad * grad)
+        step_size = (rate / (1 - first**step)).astype(value.dtype)
+        correction = ops.rsqrt(1 - second**step).astype(value.dtype)
+        return value - step_size * mean / (ops.sqrt(square) * correction + options["eps"])
+
+
+class AdamW(Adam):
+    """Adam with the weight decay applied to the weights directly (Loshchilov and Hutter, 2019)."""
+
+    def __init__(
+        self,
+        params: Parameters,
+        lr: float | Schedule = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.01,
+    ) -> None:
+        super().__init__(params, lr, betas, eps, weight_decay)
+
+    def _decayed(self, value: Array, grad: Array, rate: Array, decay: float) -> tuple[Array, Array]:
+        return value * (1 - rate * decay).astype(value.dtype), grad

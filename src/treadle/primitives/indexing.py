@@ -1,0 +1,234 @@
+"""Reading and writing at computed positions, and joining arrays.
+
+`gather` and `scatter` index the leading axes of an array with int64 arrays that broadcast together.
+They clamp, so they never leave their buffers. Reporting a bad index is the job of `in_range`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from treadle.ir.dtypes import DType, bool_, int64
+from treadle.ir.errors import DTypeError, ShapeError
+from treadle.ir.loops import Affine, Expression, Lowering, NestBuilder
+from treadle.ir.node import NDArray, Node, Primitive
+from treadle.ir.sizes import Shape, Size, product
+from treadle.primitives.elementwise import add, select
+from treadle.primitives.logic import eq
+from treadle.primitives.views import (
+    align_batch,
+    broadcast_coordinates,
+    common_shape,
+    full,
+    iota,
+    replaced,
+    reshape,
+    slice_,
+    with_batch,
+    zeros_like,
+)
+
+
+class Gather(Primitive):
+    name = "gather"
+    is_fusible = True
+    cost = 10
+
+    def __call__(self, x: Node, indices: Sequence[Node]) -> Node:
+        return self.bind((x, *indices))
+
+    def infer(self, inputs: Sequence[Node]) -> tuple[Shape, DType]:
+        x, *indices = inputs
+        return _selected_shape(self.name, x, indices), x.dtype
+
+    def reference(self, node: Node, x: NDArray, *indices: NDArray) -> Any:
+        return x[_clamped(x, indices)]
+
+    def jvp(self, out: Node, inputs: Sequence[Node], tangents: Sequence[Node | None]) -> Node | None:
+        return tangents[0] and self(tangents[0], inputs[1:])
+
+    def vjp(self, out: Node, inputs: Sequence[Node], cotangent: Node, position: int) -> Node:
+        return scatter_add(zeros_like(inputs[0]), cotangent, inputs[1:])
+
+    def batch(self, node: Node, inputs: Sequence[Node], mapped: Sequence[bool], size: Size) -> Node:
+        lane, *indices = _batched_indices(inputs[1:], mapped[1:], size)
+        return self(inputs[0], [lane, *indices] if mapped[0] else indices)
+
+    def needs_stored(self, position: int) -> bool:
+        return position == 0
+
+    def element(self, nest: NestBuilder, node: Node, at: Sequence[Affine]) -> Expression:
+        x, *indices = node.inputs
+        return nest.read(x, _located(nest, x, indices, at))
+
+
+class Scatter(Primitive):
+    """An array with `updates` written at the indices. Of duplicate indices, the last wins."""
+
+    name = "scatter"
+    attr_names = ("unique",)
+    combine: Primitive | None = None
+
+    def __call__(self, x: Node, updates: Node, indices: Sequence[Node], unique: bool = False) -> Node:
+        """`unique` promises that there are no duplicates, which makes the derivative cheaper."""
+        return self.bind((x, updates, *indices), unique)
+
+    def infer(self, inputs: Sequence[Node], unique: bool) -> tuple[Shape, DType]:
+        x, updates, *indices = inputs
+        shape = _selected_shape(self.name, x, indices)
+        if updates.type != (shape, x.dtype):
+            raise ShapeError(f"{self.name} needs updates of {x.dtype} and {shape}, but got {updates.type}.")
+        return x.shape, x.dtype
+
+    def reference(self, node: Node, x: NDArray, updates: NDArray, *indices: NDArray) -> NDArray:
+        result = x.copy()
+        result[tuple(i.ravel() for i in np.broadcast_arrays(*_clamped(x, indices)))] = updates.reshape(
+            -1 if updates.size else 0, *x.shape[len(indices) :]
+        )
+        return result
+
+    def jvp(self, out: Node, inputs: Sequence[Node], tangents: Sequence[Node | None]) -> Node:
+        return self(
+            tangents[0] or zeros_like(out), tangents[1] or zeros_like(inputs[1]), inputs[2:], *out.attrs
+        )
+
+    def vjp(self, out: Node, inputs: Sequence[Node], cotangent: Node, position: int) -> Node:
+        x, updates, *indices = inputs
+        if position == 0:
+            return self(cotangent, zeros_like(updates), indices, *out.attrs)
+        shape = common_shape(self.name, indices)
+        if out.attrs[0] or product(shape) == 1:
+            return gather(cotangent, indices)
+        # Only the update that won its place has any effect. Scatter their numbers to see which did.
+        numbers = reshape(iota(product(shape)), shape)
+        winners = gather(self(full(x.shape[: len(indices)], 0, int64), numbers, indices), indices)
+        won = reshape(eq(winners, numbers), shape + (1,) * (len(x.shape) - len(indices)))
+        return select(won, gather(cotangent, indices), 0)
+
+    def batch(self, node: Node, inputs: Sequence[Node], mapped: Sequence[bool], size: Size) -> Node:
+        x, updates = (with_batch(operand, m, size) for operand, m in zip(inputs[:2], mapped))
+        return self(x, updates, _batched_indices(inputs[2:], mapped[2:], size), *node.attrs)
+
+    def simplify(self, inputs: Sequence[Node], unique: bool) -> Node | None:
+        return inputs[0] if 0 in inputs[1].shape else None
+
+    def lower(self, lowering: Lowering, node: Node) -> None:
+        x, updates, *indices = node.inputs
+
+        def update(nest: NestBuilder, at: list[Affine]) -> None:
+            nest.store(_located(nest, x, indices, at), nest.read(updates, at), self.combine)
+
+        lowering.nest(node, x.shape, lambda nest, at: nest.store(at, nest.read(x, at)))
+        lowering.nest(node, updates.shape, update)
+
+
+class ScatterAdd(Scatter):
+    """An array with `updates` added at the indices, in order."""
+
+    name = "scatter_add"
+    combine = add
+
+    def reference(self, node: Node, x: NDArray, updates: NDArray, *indices: NDArray) -> NDArray:
+        result = x.copy()
+        (np.logical_or if x.dtype == bool_ else np.add).at(result, _clamped(x, indices), updates)
+        return result
+
+    def vjp(self, out: Node, inputs: Sequence[Node], cotangent: Node, position: int) -> Node:
+        return gather(cotangent, inputs[2:]) if position else cotangent
+
+
+class Concatenate(Primitive):
+    name = "concatenate"
+    attr_names = ("axis", "starts")
+
+    def __call__(self, parts: Sequence[Node], axis: int) -> Node:
+        return parts[0] if len(parts) == 1 else self.bind(parts, axis, _starts(parts, axis)[:-1])
+
+    def infer(self, inputs: Sequence[Node], axis: int, starts: Shape) -> tuple[Shape, DType]:
+        first = inputs[0]
+        for part in inputs:
+            if replaced(part.shape, axis, 0) != replaced(first.shape, axis, 0) or part.dtype != first.dtype:
+                raise ShapeError(
+                    f"concatenate needs arrays that differ only along axis {axis}, "
+                    f"but got {first.shape} and {part.shape}."
+                )
+        *expected, total = _starts(inputs, axis)
+        if list(starts) != expected:
+            raise ShapeError(f"concatenate places its operands at {expected}, not at {starts}.")
+        return replaced(first.shape, axis, total), first.dtype
+
+    def reference(self, node: Node, *parts: NDArray) -> Any:
+        return np.concatenate(parts, node.attrs[0])
+
+    def jvp(self, out: Node, inputs: Sequence[Node], tangents: Sequence[Node | None]) -> Node:
+        return self([tangent or zeros_like(x) for x, tangent in zip(inputs, tangents)], out.attrs[0])
+
+    def vjp(self, out: Node, inputs: Sequence[Node], cotangent: Node, position: int) -> Node:
+        axis, starts = out.attrs
+        return slice_.along(cotangent, axis, starts[position], inputs[position].shape[axis])
+
+    def batch(self, node: Node, inputs: Sequence[Node], mapped: Sequence[bool], size: Size) -> Node:
+        return self([with_batch(x, m, size) for x, m in zip(inputs, mapped)], node.attrs[0] + 1)
+
+    def simplify(self, inputs: Sequence[Node], axis: int, starts: Shape) -> Node | None:
+        parts = [part for part in inputs if part.shape[axis] != 0]
+        return self(parts, axis) if 0 < len(parts) < len(inputs) else None
+
+    def lower(self, lowering: Lowering, node: Node) -> None:
+        axis, starts = node.attrs
+        for part, start in zip(node.inputs, starts):
+
+            def copy(nest: NestBuilder, at: list[Affine], part: Node = part, start: Size = start) -> None:
+                nest.store(replaced(tuple(at), axis, at[axis] + start), nest.read(part, at))
+
+            lowering.nest(node, part.shape, copy)
+
+
+gather = Gather()
+scatter = Scatter()
+scatter_add = ScatterAdd()
+concatenate = Concatenate()
+
+
+def _starts(parts: Sequence[Node], axis: int) -> Shape:
+    starts: list[Size] = [0]
+    for part in parts:
+        starts.append(starts[-1] + (part.shape[axis] if axis < len(part.shape) else 0))
+    return tuple(starts)
+
+
+def _selected_shape(name: str, x: Node, indices: Sequence[Node]) -> Shape:
+    if not 0 < len(indices) <= len(x.shape):
+        raise ShapeError(f"{name} cannot apply {len(indices)} indices to {x.shape}.")
+    if any(index.dtype is not int64 for index in indices):
+        raise DTypeError(f"{name} needs int64 indices.")
+    shape = common_shape("indexing", indices)
+    if 0 in x.shape[: len(indices)] and 0 not in shape:
+        raise ShapeError(f"{name} cannot index an empty axis of {x.shape}.")
+    return shape + x.shape[len(indices) :]
+
+
+def _clamped(x: NDArray, indices: Sequence[NDArray]) -> tuple[NDArray, ...]:
+    return tuple(np.asarray(np.clip(index, 0, size - 1)) for index, size in zip(indices, x.shape))
+
+
+def _located(nest: NestBuilder, x: Node, indices: Sequence[Node], at: Sequence[Affine]) -> list[Affine]:
+    """The coordinates in `x` of the selected element `at`."""
+    rank = len(at) - (len(x.shape) - len(indices))
+    leading = [
+        nest.coordinate(index, broadcast_coordinates(index, at[:rank]), size)
+        for index, size in zip(indices, x.shape)
+    ]
+    return [*leading, *at[rank:]]
+
+
+def _batched_indices(indices: Sequence[Node], mapped: Sequence[bool], size: Size) -> list[Node]:
+    """The indices with any batch axis first, after an index of the lane itself."""
+    rank = max(len(index.shape) - m for index, m in zip(indices, mapped))
+    return [
+        iota(size, rank),
+        *(align_batch(index, rank) if m else index for index, m in zip(indices, mapped)),
+    ]

@@ -1,0 +1,91 @@
+"""Matrix multiplication."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import reduce
+from typing import Any
+
+import numpy as np
+
+from treadle.ir.dtypes import DType, float32, float64
+from treadle.ir.errors import DTypeError, ShapeError
+from treadle.ir.loops import Lowering
+from treadle.ir.node import NDArray, Node, Primitive
+from treadle.ir.sizes import Shape, Size, product
+from treadle.primitives.arithmetic import mul
+from treadle.primitives.elementwise import add
+from treadle.primitives.reductions import reduce_sum
+from treadle.primitives.views import move_axis, reshape, with_batch
+
+
+class Matmul(Primitive):
+    """`(*batch, m, k) @ (*batch, k, n)`, in float32 or float64."""
+
+    name = "matmul"
+
+    def __call__(self, left: Node, right: Node) -> Node:
+        return self.bind((left, right))
+
+    def infer(self, inputs: Sequence[Node]) -> tuple[Shape, DType]:
+        left, right = inputs
+        a, b = left.shape, right.shape
+        if len(a) < 2 or len(a) != len(b) or a[:-2] != b[:-2] or a[-1] != b[-2]:
+            raise ShapeError(f"matmul needs (*batch, m, k) @ (*batch, k, n), but got {a} @ {b}.")
+        if left.dtype is not right.dtype or left.dtype not in (float32, float64):
+            raise DTypeError(f"matmul needs float32 or float64, but got {left.dtype} @ {right.dtype}.")
+        return (*a[:-1], b[-1]), left.dtype
+
+    def reference(self, node: Node, left: NDArray, right: NDArray) -> Any:
+        return np.matmul(left, right, dtype=float64).astype(node.dtype)
+
+    def jvp(self, out: Node, inputs: Sequence[Node], tangents: Sequence[Node | None]) -> Node:
+        (left, right), (d_left, d_right) = inputs, tangents
+        terms = [d_left and self(d_left, right), d_right and self(left, d_right)]
+        return reduce(add, [term for term in terms if term])
+
+    def vjp(self, out: Node, inputs: Sequence[Node], cotangent: Node, position: int) -> Node:
+        left, right = inputs
+        return self(transposed(left), cotangent) if position else self(cotangent, transposed(right))
+
+    def batch(self, node: Node, inputs: Sequence[Node], mapped: Sequence[bool], size: Size) -> Node:
+        left, right = inputs
+        if len(right.shape) == 2:
+            return times_matrix(left, right)
+        if len(left.shape) == 2:
+            return transposed(times_matrix(transposed(right), transposed(left)))
+        return self(with_batch(left, mapped[0], size), with_batch(right, mapped[1], size))
+
+    def simplify(self, inputs: Sequence[Node]) -> Node | None:
+        # With a vector for an operand, no element is used twice, and tiles have nothing to offer.
+        left, right = inputs
+        sizes = (*left.shape[-2:], right.shape[-1])
+        return by_summation(left, right) if 1 in sizes or 0 in sizes else None
+
+    def needs_stored(self, position: int) -> bool:
+        return True
+
+    def lower(self, lowering: Lowering, node: Node) -> None:
+        lowering.matmul(node, *node.inputs)
+
+
+matmul = Matmul()
+
+
+def transposed(x: Node) -> Node:
+    """Swap the last two axes."""
+    return move_axis(x, len(x.shape) - 1, len(x.shape) - 2)
+
+
+def times_matrix(stack: Node, matrix: Node) -> Node:
+    """`(*batch, m, k) @ (k, n)` as one tall product, which also makes the matrix's gradient one."""
+    rows = reshape(stack, (product(stack.shape[:-1]), stack.shape[-1]))
+    return reshape(matmul(rows, matrix), (*stack.shape[:-1], matrix.shape[-1]))
+
+
+def by_summation(left: Node, right: Node) -> Node:
+    """The product of operands of any dtype, as a sum of elementwise products."""
+    *batch, rows, inner = left.shape
+    columns = right.shape[-1]
+    terms = mul(reshape(left, (*batch, rows, inner, 1)), reshape(right, (*batch, 1, inner, columns)))
+    return reshape(reduce_sum(terms, [len(batch) + 1]), (*batch, rows, columns))

@@ -1,0 +1,1 @@
+"""`jit`, and the programs that it traces."""

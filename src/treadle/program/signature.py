@@ -1,0 +1,134 @@
+"""The arguments of a call, split into nodes and everything that a trace may depend on."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import Any
+
+from treadle import tree
+from treadle.core.array import Array
+from treadle.core.convert import as_argument
+from treadle.core.ref import Ref
+from treadle.ir.dtypes import DType
+from treadle.ir.errors import DTypeError
+from treadle.ir.leaves import placeholder
+from treadle.ir.node import Node
+from treadle.ir.scope import here
+from treadle.ir.trace import Cell
+from treadle.ops.arguments import as_dtype, as_shape
+from treadle.transforms.leaves import is_numeric
+
+
+class ShapeDtype:
+    """An array's shape and dtype, to trace with where there is no array."""
+
+    __slots__ = ("dtype", "shape")
+
+    def __init__(self, shape: Any, dtype: Any) -> None:
+        self.shape: tuple[int, ...] = as_shape("ShapeDtype", shape)
+        self.dtype: DType = as_dtype(dtype)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, ShapeDtype) and (self.shape, self.dtype) == (other.shape, other.dtype)
+
+    def __hash__(self) -> int:
+        return hash((self.shape, self.dtype))
+
+    def __repr__(self) -> str:
+        return f"ShapeDtype({self.shape}, {self.dtype})"
+
+
+class Stateful:
+    """An object that keeps its state in refs, such as a module. `jit` takes it as itself."""
+
+    __slots__ = ()
+
+
+class Static:
+    """A value that the function sees as it is, and is traced again for."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def key(self) -> Hashable:
+        try:
+            return _strict_key(self.value)
+        except TypeError:
+            raise TypeError(
+                f"A static argument must be hashable, but got {type(self.value).__name__}. Pass a list as a "
+                f"tuple, and do not list an array in static_argnums.{here()}"
+            ) from None
+
+
+def _strict_key(value: Any) -> Hashable:
+    """Python holds 1, 1.0 and True to be equal, and 0.0 and -0.0, but they trace differently."""
+    hash(value)
+    if isinstance(value, tuple):
+        return type(value), tuple(map(_strict_key, value))
+    if isinstance(value, Ref):
+        return value._cell
+    return type(value), repr(value) if isinstance(value, float) else value
+
+
+class Arguments:
+    """`key` is equal for two calls exactly when one trace serves both."""
+
+    __slots__ = ("cells", "key", "leaves", "nodes", "structure")
+
+    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any], describes: bool = False) -> None:
+        self.structure: tree.Structure | None = None  # for plain positional leaves
+        self.leaves: Any = args
+        self.nodes: list[Node] = []
+        #: The distinct refs that were passed.
+        self.cells: list[Cell] = []
+        key: list[Hashable] = []
+        if kwargs or any(map(tree.rules_for, map(type, args))):
+            self.leaves, self.structure = tree.flatten((args, kwargs))
+            key += self.structure, self.structure.key_orders()
+        for leaf in self.leaves:
+            if type(leaf) is Array and leaf._node.scope.trace is None:
+                node, weak = leaf._node, leaf._weak
+            elif isinstance(leaf, Ref):
+                key.append(self._ref_key(leaf._cell))
+                continue
+            elif isinstance(leaf, Static | Stateful):
+                key.append((leaf.key() if isinstance(leaf, Static) else leaf,))
+                continue
+            else:
+                node, weak = _traced(leaf, describes)
+            self.nodes.append(node)
+            key.append((node.shape, node.dtype, weak))
+        self.key = tuple(key)
+
+    def _ref_key(self, cell: Cell) -> Hashable:
+        if cell not in self.cells:
+            self.cells.append(cell)
+        return self.cells.index(cell), cell.type
+
+    def rebuilt(self, leaves: list[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """The positional and keyword arguments, with these leaves."""
+        return (tuple(leaves), {}) if self.structure is None else tree.unflatten(self.structure, leaves)
+
+    def without_static(self) -> Arguments:
+        args, kwargs = self.rebuilt(list(self.leaves))
+        kept = {name: value for name, value in kwargs.items() if not isinstance(value, Static)}
+        return Arguments(tuple(arg for arg in args if not isinstance(arg, Static)), kept, describes=True)
+
+    def __str__(self) -> str:
+        def shown(leaf: Any) -> str:
+            if isinstance(leaf, ShapeDtype | Ref | Array) or hasattr(leaf, "__array__"):
+                return f"{'Ref of ' if isinstance(leaf, Ref) else ''}{leaf.dtype} {leaf.shape}"
+            return repr(leaf.value) if isinstance(leaf, Static) else type(leaf).__name__
+
+        return ", ".join(map(shown, self.leaves)) + (f" in {self.structure}" if self.structure else "")
+
+
+def _traced(leaf: Any, describes: bool) -> tuple[Node, bool]:
+    if describes and isinstance(leaf, ShapeDtype):
+        return placeholder(leaf.shape, leaf.dtype), False
+    if not is_numeric(leaf):
+        raise DTypeError(
+            f"jit traces arrays, numbers, refs and trees of them, but got {type(leaf).__name__}. "
+            f"List that argument in static_argnums or static_argnames.{here()}"
+        )
+    return as_argument(leaf)

@@ -1,0 +1,182 @@
+"""Forward and reverse differentiation of recorded nodes.
+
+Both modes add nodes beside those of the function and refer to them, so a value that has been
+evaluated is used as it is. Only a nested graph is recorded again, since its derivative needs values
+from inside it, and with it whatever uses its results.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from treadle.ir.graph import reachable
+from treadle.ir.node import Bundle, Node, edges_lock, reapply, result
+from treadle.ir.scope import Scope, current, entered, transformed
+from treadle.primitives.elementwise import add
+from treadle.primitives.views import is_differentiable
+from treadle.rewrites.nested import Nested, Pullback
+
+
+@dataclass(slots=True)
+class _Step:
+    node: Node
+    inputs: list[Node]  # a copy, since evaluation may cut the node's own
+    names: tuple[str, ...]  # below the scope in which the function was called
+
+
+class Tape:
+    """The steps from `sources` to `outputs` that depend on the sources. All are newer than `start`."""
+
+    def __init__(self, sources: Sequence[Node], outputs: Sequence[Node], start: int) -> None:
+        self.sources = list(sources)
+        self.outputs = list(outputs)
+        self.steps: list[_Step] = []
+        #: The nodes that have a derivative with respect to the sources.
+        self.active = set(sources)
+        #: What stands for a node once the nested graphs before it have been recorded again.
+        self.replaced: dict[Node, Any] = {}
+        prefix = len(current.get().names)
+        dependent = set(sources)
+        with edges_lock:
+            for node in reachable(outputs, lambda node: node.serial > start and node not in dependent):
+                if dependent.isdisjoint(node.inputs):
+                    continue
+                dependent.add(node)
+                self.steps.append(_Step(node, list(node.inputs), node.scope.names[prefix:]))
+                passes = isinstance(node, Bundle) or is_differentiable(node)
+                if passes and not self.active.isdisjoint(node.inputs):
+                    self.active.add(node)
+
+    def value(self, node: Node) -> Node:
+        found: Node = self.replaced.get(node, node)
+        return found
+
+    def forward(self, nested: Callable[[Node, list[Node], list[Node]], list[Node]]) -> Iterator[_Step]:
+        """Go through the steps, each in its own scope, and yield the active ones that are not nested.
+
+        `nested(node, original inputs, new inputs)` records an active nested graph again.
+        """
+        for step in _in_scope(self.steps, "jvp"):
+            node = step.node
+            inputs = [self.value(operand) for operand in step.inputs]
+            if isinstance(node.op, Nested) and node in self.active:
+                self.replaced[node] = nested(node, step.inputs, inputs)
+                continue
+            if node.data is None and inputs != step.inputs:
+                is_result = node.op is result
+                self.replaced[node] = (
+                    self.replaced[step.inputs[0]][node.attrs[0]] if is_result else reapply(node, inputs)
+                )
+            elif node.op is not result:
+                scope = node.scope
+                node.scope = Scope(current.get().names, scope.stream, scope.trace)
+            if node in self.active:
+                yield step
+
+
+def _in_scope(steps: Iterable[_Step], *transforms: str) -> Iterator[_Step]:
+    """Yield each step with the current scope set to its own, as the transforms show it.
+
+    The caller restores the scope: a generator would do that too late after an exception.
+    """
+    outer = current.get()
+    for step in steps:
+        names = step.names
+        for transform in transforms:
+            names = transformed(names, transform)
+        stream = step.node.scope.stream or outer.stream
+        current.set(Scope(outer.names + names, stream, outer.trace, step.node.origin))
+        yield step
+
+
+def push_forward(tape: Tape, tangents: Sequence[Node]) -> tuple[list[Node], list[Node | None]]:
+    """The tape's outputs and their tangents, given those of its sources."""
+    known: dict[Node, Any] = dict(zip(tape.sources, tangents, strict=True))
+
+    def nested(node: Node, originals: list[Node], inputs: list[Node]) -> list[Node]:
+        assert isinstance(node.op, Nested)
+        results, known[node] = node.op.push_forward(node, inputs, [known.get(x) for x in originals])
+        return results
+
+    with entered(current.get()):
+        for step in tape.forward(nested):
+            node, operands = step.node, [known.get(operand) for operand in step.inputs]
+            if node.op is result:
+                known[node] = known[step.inputs[0]][node.attrs[0]]
+            elif any(operands):
+                known[node] = node.op.jvp(tape.value(node), list(map(tape.value, step.inputs)), operands)
+    return list(map(tape.value, tape.outputs)), [known.get(node) for node in tape.outputs]
+
+
+def linearize(tape: Tape, count: int) -> tuple[list[Node], Pullback]:
+    """The tape's outputs, and the pullback from the first `count` of them to its sources."""
+    # A nested graph must know which of its results get a cotangent: a zero one could turn into NaN.
+    needed = tape.active.intersection(tape.outputs[:count])
+    wanted: dict[Node, set[int]] = {}
+    steps = []
+    for step in reversed(tape.steps):
+        if step.node in needed:
+            steps.append(step)
+            needed.update(tape.active.intersection(step.inputs))
+            if step.node.op is result:
+                wanted.setdefault(step.inputs[0], set()).add(step.node.attrs[0])
+    tape.active = needed
+    pullbacks: dict[Node, Pullback] = {}
+
+    def nested(node: Node, originals: list[Node], inputs: list[Node]) -> list[Node]:
+        assert isinstance(node.op, Nested) and isinstance(node, Bundle)
+        active = tuple([operand in needed for operand in originals])
+        mask = tuple([position in wanted[node] for position in range(len(node.types))])
+        results, pullbacks[node] = node.op.linearize(node, inputs, active, mask)
+        return results
+
+    with entered(current.get()):
+        for _ in tape.forward(nested):
+            pass
+
+    def pullback(cotangents: Sequence[Node | None]) -> list[Node | None]:
+        known: dict[Node, Any] = {}
+
+        def accumulate(node: Node, cotangent: Node | None) -> None:
+            if cotangent is not None and node in needed:
+                known[node] = add(known[node], cotangent) if node in known else cotangent
+
+        for output, cotangent in zip(tape.outputs[:count], cotangents, strict=True):
+            accumulate(output, cotangent)
+        with entered(current.get()):
+            for step in _in_scope(steps, "jvp", "transpose"):
+                node, incoming = step.node, known.pop(step.node, None)
+                if incoming is None:
+                    continue
+                if node.op is result:
+                    (bundle,) = step.inputs
+                    assert isinstance(bundle, Bundle)
+                    known.setdefault(bundle, [None] * len(bundle.types))[node.attrs[0]] = incoming
+                elif node in pullbacks:
+                    for operand, cotangent in zip(step.inputs, pullbacks[node](incoming), strict=True):
+                        accumulate(operand, cotangent)
+                else:
+                    out, inputs = tape.value(node), list(map(tape.value, step.inputs))
+                    for position, operand in enumerate(step.inputs):
+                        if operand in needed:
+                            cotangent = node.op.vjp(out, inputs, incoming, position)
+                            _name_coefficients(cotangent, incoming, out)
+                            accumulate(operand, cotangent)
+        return [known.get(source) for source in tape.sources]
+
+    return list(map(tape.value, tape.outputs)), pullback
+
+
+def _name_coefficients(cotangent: Node | None, incoming: Node, out: Node) -> None:
+    """Give `out`'s name to what a rule computed from values alone: it belongs to the forward pass."""
+    scope = current.get()
+    if cotangent is None or scope.names == out.scope.names:
+        return
+    linear = {incoming}
+    for node in reachable([cotangent], lambda node: node.scope is scope):
+        if linear.isdisjoint(node.inputs):
+            node.scope = Scope(out.scope.names, scope.stream, scope.trace)
+        else:
+            linear.add(node)

@@ -1,0 +1,1 @@
+"""Memory, streams and the code cache, and the interface that a backend fills."""

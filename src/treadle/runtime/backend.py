@@ -1,0 +1,89 @@
+"""What a backend provides: executables, and queues that run them."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from treadle.ir.graph import Graph
+from treadle.rewrites.call import Updates
+
+if TYPE_CHECKING:
+    from treadle.runtime.job import Job
+
+
+@dataclass(frozen=True)
+class Options:
+    """How a graph is to be run."""
+
+    #: A call succeeds or fails as a whole. Otherwise a failure spoils only what depends on it.
+    atomic: bool = True
+    updates: Updates = ()
+    donatable: Collection[int] = ()
+    #: Whether to build sizes into the code, which is a little faster but serves one shape only.
+    specialize: bool = True
+    #: The values of the graph's named sizes.
+    sizes: Mapping[str, int] = field(default_factory=dict)
+
+
+class Executable:
+    """A compiled graph. A call gives it the blocks of its inputs, its outputs and its workspace."""
+
+    graph: Graph  # with the inputs and outputs of the graph that was compiled
+    options: Options
+    output_bytes: list[int]
+    results: list[int]  # for each output of the graph, its place among the inputs and then the outputs
+    donors: dict[int, int]  # for some outputs, an input whose block they may be given
+    spans: list[tuple[int, int]]  # the first and last step to touch each output
+    workspace_bytes: int = 0
+    #: Whether it ends so soon that an interrupt may as well wait for it.
+    is_short: bool = True
+
+
+class Queue(ABC):
+    """Runs jobs in order. A job also waits for its `sources`, wherever they run."""
+
+    @abstractmethod
+    def prepare(self, job: Job) -> None:
+        """Do all that can fail, ahead of `push`."""
+
+    @abstractmethod
+    def push(self, job: Job) -> None:
+        """Add a job, unless it has been added. It need not start before `start` or `wait`."""
+
+    @abstractmethod
+    def start(self) -> None:
+        """Run the queued jobs in the background."""
+
+    @abstractmethod
+    def is_done(self, job: Job) -> bool: ...
+
+    @abstractmethod
+    def wait(self, job: Job) -> None:
+        """Return when the job is done. An interrupt gets through within a fraction of a second."""
+
+    @abstractmethod
+    def cancel(self, job: Job) -> None:
+        """Ask a job to stop early, unless it has begun to overwrite refs."""
+
+
+class Backend(ABC):
+    @abstractmethod
+    def compile(self, graph: Graph, options: Options) -> Executable: ...
+
+    @abstractmethod
+    def new_queue(self) -> Queue: ...
+
+    @abstractmethod
+    def set_num_threads(self, count: int) -> None:
+        """Called with every queue empty."""
+
+    @abstractmethod
+    def pause(self) -> None:
+        """End every thread, for a fork or for exit. Called with every queue empty."""
+
+    @abstractmethod
+    def resume(self, *, in_child: bool) -> None:
+        """Follows `pause` after a fork. Threads start again when they are needed."""

@@ -1,0 +1,63 @@
+"""The data of an evaluated array."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from treadle.ir.dtypes import DType
+from treadle.ir.node import NDArray
+from treadle.ir.sizes import Shape
+from treadle.runtime.memory import Block, allocator
+
+if TYPE_CHECKING:
+    from treadle.runtime.job import Job
+
+
+class Buffer:
+    """A contiguous value. Until it has been awaited, it is output number `slot` of `job`.
+
+    Whoever may yet read the value holds the Buffer, and running work holds only its Block. So a Buffer
+    with a single reference is one whose memory can be handed on.
+    """
+
+    __slots__ = ("block", "job", "slot")
+
+    def __init__(self, block: Block, job: Job | None = None, slot: int = 0) -> None:
+        self.block = block
+        self.job = job
+        self.slot = slot
+
+    @classmethod
+    def copy_of(cls, array: NDArray, dtype: DType) -> Buffer:
+        buffer = cls(allocator.allocate(array.size * dtype.itemsize))
+        np.copyto(as_numpy(buffer.block, array.shape, dtype), array, casting="unsafe")
+        return buffer
+
+    @classmethod
+    def around(cls, array: NDArray) -> Buffer:
+        """A buffer that reads a contiguous array which nothing will ever change."""
+        return cls(Block(array, array.ctypes.data, array.nbytes, False))
+
+    def view(self, shape: Shape, dtype: DType) -> NDArray:
+        """A read-only view, which keeps the value from being overwritten. The caller has awaited it."""
+        return _expose(self, self.block.address, shape, dtype, writable=False)
+
+
+def as_numpy(block: Block, shape: Shape, dtype: DType) -> NDArray:
+    return _expose(block, block.address, shape, dtype, writable=True)
+
+
+class _Exposed:
+    __slots__ = ("__array_interface__", "owner")
+
+    def __init__(self, owner: object, interface: dict[str, Any]) -> None:
+        self.owner = owner
+        self.__array_interface__ = interface
+
+
+def _expose(owner: object, address: int, shape: Shape, dtype: DType, *, writable: bool) -> NDArray:
+    interface = {"data": (address, not writable), "shape": shape, "typestr": dtype.str, "version": 3}
+    array = np.asarray(_Exposed(owner, interface))
+    return array if array.dtype is dtype else array.view(dtype)

@@ -1,0 +1,97 @@
+"""Compiled code on disk, shared between processes.
+
+An entry is named by the hash of its key, and holds a checksum followed by the payload. It appears by
+an atomic rename, so there are no locks. The cache only ever saves time: any trouble counts as a miss.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import re
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+DEFAULT_LIMIT = 256 << 20
+
+_DIGEST_BYTES = 32
+#: Eviction touches these names only, since the directory may be one that the user keeps other things in.
+_OURS = re.compile(r"[0-9a-f]{64}\.code(\.\w+\.partial)?")
+
+
+def default_directory() -> Path | None:
+    if chosen := os.environ.get("TREADLE_CACHE_DIR"):
+        return Path(os.path.abspath(os.path.expanduser(chosen)))
+    import platformdirs
+
+    try:
+        directory = platformdirs.user_cache_path("treadle")
+    except (OSError, RuntimeError, KeyError):
+        return None
+    return directory if directory.is_absolute() else None
+
+
+class CodeCache:
+    def __init__(self, directory: Path | None, limit: int = DEFAULT_LIMIT) -> None:
+        self.directory = directory
+        self.limit = limit
+        self._allowance = 0  # bytes that may be written before the directory is measured again
+
+    def load(self, key: str) -> bytes | None:
+        if self.directory is None:
+            return None
+        path = self.directory / _name(key)
+        try:
+            entry = path.read_bytes()
+        except OSError:
+            return None
+        payload = entry[_DIGEST_BYTES:]
+        if entry[:_DIGEST_BYTES] != _checksum(path.name, payload):
+            return None
+        with suppress(OSError):
+            os.utime(path)
+        return payload
+
+    def store(self, key: str, payload: bytes) -> None:
+        if self.directory is None:
+            return
+        name = _name(key)
+        with suppress(OSError):
+            self.directory.mkdir(mode=0o700, parents=True, exist_ok=True)
+            descriptor, partial = tempfile.mkstemp(".partial", f"{name}.", self.directory)
+            try:
+                with open(descriptor, "wb") as file:
+                    file.write(_checksum(name, payload) + payload)
+                os.replace(partial, self.directory / name)
+            finally:
+                Path(partial).unlink(missing_ok=True)
+            self._allowance -= _DIGEST_BYTES + len(payload)
+            if self._allowance < 0:
+                self._evict(self.directory)
+
+    def _evict(self, directory: Path) -> None:
+        """Remove the least recently used entries, leaving room for an eighth of the limit."""
+        entries = []
+        for entry in os.scandir(directory):
+            if _OURS.fullmatch(entry.name):
+                with suppress(OSError):
+                    status = entry.stat()
+                    entries.append((status.st_mtime, status.st_size, entry.path))
+        self._allowance = self.limit // 8
+        excess = sum(size for _, size, _ in entries) + self._allowance - self.limit
+        for _, size, path in sorted(entries):
+            if excess <= 0:
+                break
+            with suppress(OSError):
+                os.unlink(path)
+            excess -= size
+
+
+def _name(key: str) -> str:
+    return hashlib.sha256(key.encode()).hexdigest() + ".code"
+
+
+def _checksum(name: str, payload: bytes) -> bytes:
+    """It covers the name too, so that one entry copied over another is refused."""
+    return hashlib.sha256(name.encode() + payload).digest()

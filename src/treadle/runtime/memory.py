@@ -1,0 +1,129 @@
+"""A pooled allocator of 64-byte aligned blocks, with exact counters.
+
+A block returns to the pool when its last reference goes. No Python code runs at that moment, because
+an interrupt that landed in a finaliser would be swallowed. A weak reference only notes the fact, and
+the allocator catches up before it does or says anything.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import weakref
+from typing import Any
+
+import numpy as np
+
+from treadle.compiler.buffers import ALIGNMENT
+from treadle.ir.node import NDArray
+from treadle.runtime.machine import usable_memory
+
+#: Memory and its aligned address.
+_Chunk = tuple[NDArray, int]
+
+
+class Block:
+    """Memory that stays valid while this object lives. Only a `pooled` block is ever overwritten."""
+
+    __slots__ = ("__weakref__", "address", "nbytes", "owner", "pooled")
+
+    def __init__(self, owner: Any, address: int, nbytes: int, pooled: bool) -> None:
+        self.owner = owner
+        self.address = address
+        self.nbytes = nbytes
+        self.pooled = pooled
+
+
+class _Lease(weakref.ref[Block]):
+    __slots__ = ("capacity", "chunk", "nbytes")
+
+    capacity: int
+    chunk: _Chunk | None  # None if it could not be cached, so that it is freed with its block
+    nbytes: int
+
+
+def _capacity(nbytes: int) -> int:
+    """Round up to a size class. There are eight to each doubling, so at most an eighth is wasted."""
+    step = ALIGNMENT if nbytes < 1024 else 1 << (nbytes.bit_length() - 4)
+    return -(-nbytes // step) * step or ALIGNMENT
+
+
+class Allocator:
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self.active = 0  # bytes asked for by the blocks in use
+        self.peak = 0
+        self.cached = 0
+        self.physical = usable_memory()
+        self.limit = self.physical * 4 // 5
+        self.cache_limit = self.physical // 16
+        self._pool: dict[int, list[_Chunk]] = {}
+        self._leases: set[_Lease] = set()
+        self._ended: list[_Lease] = []
+        self._note_end: Any = self._ended.append
+
+    def allocate(self, nbytes: int) -> Block:
+        capacity = _capacity(nbytes)
+        with self.lock:
+            if self._ended:
+                self.collect()
+            spare = self._pool.get(capacity)
+            if spare:
+                self.cached -= capacity
+                chunk = spare.pop()
+            else:
+                chunk = self._fresh(nbytes, capacity)
+            block = Block(chunk[0], chunk[1], nbytes, True)
+            lease = _Lease(block, self._note_end)
+            lease.capacity = capacity
+            lease.chunk = chunk if capacity <= self.cache_limit else None
+            lease.nbytes = nbytes
+            self.active += nbytes
+            self._leases.add(lease)
+            if self.active > self.peak:
+                self.peak = self.active
+        return block
+
+    def require(self, nbytes: int, beside: int = 0) -> None:
+        """Refuse more than there is. The system would grant it, and kill the process on its use."""
+        if nbytes + beside > self.physical:
+            raise self._exhausted(nbytes)
+
+    def _exhausted(self, nbytes: int) -> MemoryError:
+        return MemoryError(
+            f"Cannot allocate {nbytes:,} bytes: arrays already take {self.active:,} of {self.physical:,}."
+        )
+
+    def _fresh(self, nbytes: int, capacity: int) -> _Chunk:
+        self.require(nbytes, beside=self.active)
+        for allowed in (self.limit - self.active - capacity, 0):
+            self.trim(allowed)
+            with contextlib.suppress(MemoryError):
+                memory = np.empty(capacity + ALIGNMENT, np.uint8)
+                return memory, -(-memory.ctypes.data // ALIGNMENT) * ALIGNMENT
+        raise self._exhausted(nbytes)
+
+    def collect(self) -> Allocator:
+        """Take back the blocks that have gone, after which the counters are exact."""
+        with self.lock:
+            ended = self._ended
+            while ended:
+                lease = ended.pop()
+                self.active -= lease.nbytes
+                self._leases.discard(lease)
+                if lease.chunk is not None:
+                    self.cached += lease.capacity
+                    self._pool.setdefault(lease.capacity, []).append(lease.chunk)
+            if self.cached > self.cache_limit or self.active + self.cached > self.limit:
+                self.trim(min(self.cache_limit, self.limit - self.active))
+        return self
+
+    def trim(self, most: int) -> None:
+        """Free cached memory, from the oldest size class on, until no more than `most` is left."""
+        with self.lock:
+            while self._pool and self.cached > most:
+                capacity = next(iter(self._pool))
+                self.cached -= capacity * len(self._pool.pop(capacity))
+
+
+allocator = Allocator()

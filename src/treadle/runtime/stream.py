@@ -1,0 +1,155 @@
+"""Devices, and the ordered queues of work on them."""
+
+from __future__ import annotations
+
+import itertools
+import weakref
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from treadle.runtime.backend import Backend, Executable
+from treadle.runtime.buffer import Buffer
+from treadle.runtime.job import Job
+from treadle.runtime.memory import Block, allocator
+
+#: Submission waits when a stream has this many jobs, so that Python cannot run ahead without bound.
+_MOST_QUEUED = 8
+
+
+@dataclass(frozen=True)
+class Device:
+    """Where arrays live and work runs."""
+
+    kind: str
+
+    def __repr__(self) -> str:
+        return f"td.{self.kind}"
+
+
+#: The streams that hold jobs.
+busy: dict[Stream, None] = {}
+
+
+class Stream:
+    """An ordered queue of work on a device, with a worker of its own. Make one with `new_stream`."""
+
+    _numbers = itertools.count()
+
+    def __init__(self, device: Device, backend: Backend) -> None:
+        self.device = device
+        self._backend = backend
+        self._number = next(self._numbers)
+        self._queue = backend.new_queue()
+        self._jobs: deque[Job] = deque()
+        self._workspace: weakref.ref[Block] | None = None
+
+    def __repr__(self) -> str:
+        return f"Stream({self.device}, {self._number})"
+
+
+def prepare(
+    stream: Stream, executable: Executable, inputs: Sequence[Buffer], spare: Sequence[bool] | None
+) -> tuple[Job, list[Buffer]]:
+    """A job and its results. Nothing else can read the `spare` inputs. The caller holds the edges lock."""
+    if busy:
+        _make_room(stream, executable)
+    job = Job(executable, stream)
+    blocks = job.blocks
+    for position, buffer in enumerate(inputs):
+        blocks.append(buffer.block)
+        source = buffer.job
+        if source is not None:
+            if source.is_retired and not source.failures:
+                buffer.job = None
+            else:
+                job.sources.append((position, source, buffer.slot))
+
+    buffers = list(inputs)
+    elsewhere = _used_elsewhere(stream) if busy and spare else ()
+    for slot, nbytes in enumerate(executable.output_bytes):
+        donor = executable.donors.get(slot)
+        if (
+            spare
+            and donor is not None
+            and spare[donor]
+            and blocks[donor].pooled
+            and blocks[donor] not in elsewhere
+        ):
+            block = blocks[donor]
+        else:
+            block = allocator.allocate(nbytes)
+        blocks.append(block)
+        buffers.append(Buffer(block, job, slot))
+
+    if executable.workspace_bytes:
+        # A stream runs one job at a time, so those in its queue can share a workspace.
+        workspace = stream._workspace and stream._workspace()
+        if workspace is None or workspace.nbytes < executable.workspace_bytes:
+            workspace = allocator.allocate(executable.workspace_bytes)
+            stream._workspace = weakref.ref(workspace)
+        blocks.append(workspace)
+    stream._queue.prepare(job)
+    return job, [buffers[place] for place in executable.results]
+
+
+def push(job: Job) -> None:
+    """Queue a prepared job. Doing so twice is harmless, so an interrupted caller can simply repeat it."""
+    stream = job.stream
+    if not stream._jobs or stream._jobs[-1] is not job:
+        stream._jobs.append(job)
+    busy[stream] = None
+    stream._queue.push(job)
+    for _, source, _ in job.sources:
+        if source.stream is not stream:
+            source.stream._queue.start()
+
+
+def start(job: Job) -> None:
+    job.stream._queue.start()
+
+
+def wait(job: Job) -> None:
+    """Wait for a job. An interrupt also stops whatever long work is in the queues."""
+    try:
+        job.stream._queue.wait(job)
+    except KeyboardInterrupt:
+        for queued in queued_jobs():
+            if not queued.executable.is_short:
+                queued.stream._queue.cancel(queued)
+        raise
+
+
+def queued_jobs() -> list[Job]:
+    return [job for stream in list(busy) for job in list(stream._jobs)]
+
+
+def retire() -> None:
+    """Let go of the memory of the jobs that are done. The caller holds the edges lock."""
+    for stream in list(busy):
+        jobs, is_done = stream._jobs, stream._queue.is_done
+        while jobs and is_done(jobs[0]):
+            job = jobs.popleft()
+            job.is_retired = True
+            job.blocks = []
+            job.sources = []
+        if not jobs:
+            del busy[stream]
+
+
+def _make_room(stream: Stream, executable: Executable) -> None:
+    retire()
+    needed = sum(executable.output_bytes) + executable.workspace_bytes
+    while busy:
+        if len(stream._jobs) >= _MOST_QUEUED:
+            wait(stream._jobs[0])
+        elif allocator.collect().active + needed > allocator.limit:
+            wait(next(iter(busy))._jobs[0])
+        else:
+            break
+        retire()
+
+
+def _used_elsewhere(stream: Stream) -> set[Block]:
+    """The blocks that other streams may yet read. Those of this stream's jobs are safe by its order."""
+    return {block for other in busy if other is not stream for job in other._jobs for block in job.blocks}

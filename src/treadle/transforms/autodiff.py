@@ -1,0 +1,230 @@
+"""Derivatives of Python functions. The function runs on real values, which it may read and branch on."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from treadle import tree
+from treadle.core.array import Array, Operand, wrap, wrap_argument
+from treadle.core.convert import as_argument, as_node, weak_kind
+from treadle.core.ref import Ref
+from treadle.core.watch import watching
+from treadle.ir.dtypes import float32, is_float
+from treadle.ir.errors import DTypeError, ShapeError
+from treadle.ir.leaves import constant
+from treadle.ir.node import Node, Type
+from treadle.ir.scope import current, here
+from treadle.ir.trace import Cell, Trace
+from treadle.ops.arguments import as_ints
+from treadle.primitives.elementwise import cast
+from treadle.primitives.views import full, identity
+from treadle.rewrites.differentiation import Tape, linearize, push_forward
+from treadle.transforms.leaves import flatten_results, is_numeric, require_callable
+
+__all__ = ["grad", "jvp", "value_and_grad", "vjp"]
+
+
+class _Recording:
+    """One run of a function on fresh nodes for its arguments."""
+
+    def __init__(
+        self, transform: str, function: Callable[..., Any], primals: Sequence[Any], has_aux: bool
+    ) -> None:
+        require_callable(transform, function)
+        self.transform = transform
+        leaves, self.argument_structure = tree.flatten(tuple(primals))
+        values = [self._differentiable(leaf) for leaf in leaves]
+        #: As the user sees them: a Python number counts as float32, though it is held in full.
+        self.argument_types = [Type(node.shape, float32 if weak else node.dtype) for node, weak in values]
+
+        trace = Trace(transform, staged=False)
+        sources = [identity(node) for node, _ in values]
+        bound: dict[Cell, Node] = {}
+        for position, leaf in enumerate(leaves):
+            if isinstance(leaf, Ref):  # it stays itself, and reads as the fresh node under any name
+                sources[position] = bound.setdefault(leaf._cell, sources[position])
+            else:
+                leaves[position] = wrap_argument(sources[position], values[position][1])
+        with watching(sources):
+            with trace.recording(current.get().names):
+                trace.overlay.update(bound)
+                results = function(*tree.unflatten(self.argument_structure, leaves))
+                results, aux = _split_aux(transform, results) if has_aux else (results, None)
+                self.results, self.result_structure = flatten_results(transform, results)
+                self._aux, self._aux_structure = tree.flatten(aux)
+                extras = [as_node(leaf) for leaf in self._aux if isinstance(leaf, Operand)]
+                self._written = list(trace.written)
+                extras += [trace.overlay[cell] for cell in self._written]
+            self.tape = Tape(sources, [*self.results, *extras], trace.start)
+
+    def _differentiable(self, leaf: Any) -> tuple[Node, bool]:
+        node, weak = as_argument(leaf) if is_numeric(leaf) else (None, False)
+        if node is None or not is_float(node.dtype):
+            found = getattr(leaf, "dtype", type(leaf).__name__)
+            raise DTypeError(
+                f"{self.transform} differentiates with respect to floats, but got {found}. Convert it with "
+                f"astype, or leave it out of what is differentiated. For a module, use nn.value_and_grad.{here()}"
+            )
+        return node, weak
+
+    def finish(self, outputs: list[Node]) -> tuple[Any, Any]:
+        """Write the refs, and give the results and the auxiliary data. `outputs` stand for the tape's."""
+        extras = iter(outputs[len(self.results) :])
+        aux = [wrap(next(extras)) if isinstance(leaf, Operand) else leaf for leaf in self._aux]
+        for cell, value in zip(self._written, extras, strict=True):
+            cell.write(value)
+        results = tree.unflatten(self.result_structure, map(wrap, outputs[: len(self.results)]))
+        return results, tree.unflatten(self._aux_structure, aux)
+
+
+def _split_aux(transform: str, results: Any) -> tuple[Any, Any]:
+    if not isinstance(results, tuple | list) or len(results) != 2:
+        raise TypeError(
+            f"With has_aux=True, the function under {transform} must return (result, aux).{here()}"
+        )
+    return results[0], results[1]
+
+
+def _matching(what: str, values: Any, structure: tree.Structure, types: Sequence[Type]) -> list[Any]:
+    """The leaves of a tree of tangents or cotangents, which must be like what they belong to."""
+    leaves, found = tree.flatten(values)
+    if found != structure:
+        raise ShapeError(f"The {what} must have the structure {structure}, but have {found}.{here()}")
+    for position, expected in enumerate(types):
+        if not is_float(expected.dtype):
+            continue
+        leaf = leaves[position] = (
+            leaves[position] if weak_kind(leaves[position]) else wrap(as_node(leaves[position]))
+        )
+        given = Type((), expected.dtype) if weak_kind(leaf) else leaf._node.type
+        if given != expected:
+            error = ShapeError if given.shape != expected.shape else DTypeError
+            raise error(
+                f"Each of the {what} must be like its value, which is {expected.dtype} of shape {expected.shape}, "
+                f"but got {given.dtype} of shape {given.shape}.{here()}"
+            )
+    return leaves
+
+
+def _or_zeros(nodes: Sequence[Node | None], types: Sequence[Type]) -> list[Array]:
+    return [
+        wrap(cast.to(node, dtype) if node else full(shape, 0, dtype))
+        for node, (shape, dtype) in zip(nodes, types)
+    ]
+
+
+def jvp(
+    function: Callable[..., Any], primals: Sequence[Any], tangents: Sequence[Any], has_aux: bool = False
+) -> tuple[Any, ...]:
+    """Forward mode: `(function(*primals), its derivative along the tangents)`, and then any aux."""
+    if not isinstance(primals, tuple | list) or not isinstance(tangents, tuple | list):
+        raise TypeError(
+            f"jvp needs a tuple of primals and one of tangents, as in jvp(f, (x,), (v,)).{here()}"
+        )
+    run = _Recording("jvp", function, primals, has_aux)
+    leaves = _matching("tangents", tuple(tangents), run.argument_structure, run.argument_types)
+    outputs, derivatives = push_forward(
+        run.tape, [as_node(x, s.dtype) for x, s in zip(leaves, run.tape.sources)]
+    )
+    results, aux = run.finish(outputs)
+    along = tree.unflatten(run.result_structure, _or_zeros(derivatives, [node.type for node in run.results]))
+    return (results, along, aux) if has_aux else (results, along)
+
+
+def vjp(function: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
+    """Reverse mode: `(function(*primals), pullback)`, and then any aux.
+
+    The pullback takes a cotangent like the result, and gives a tuple with one for each primal.
+    """
+    run = _Recording("vjp", function, primals, has_aux)
+    outputs, transposed = linearize(run.tape, len(run.results))
+    results, aux = run.finish(outputs)
+    types = [node.type for node in run.results]
+
+    def pullback(cotangent: Any) -> Any:
+        leaves = _matching("cotangents", cotangent, run.result_structure, types)
+        nodes = [as_node(leaf, dtype) if is_float(dtype) else None for leaf, (_, dtype) in zip(leaves, types)]
+        return tree.unflatten(run.argument_structure, _or_zeros(transposed(nodes), run.argument_types))
+
+    return (results, pullback, aux) if has_aux else (results, pullback)
+
+
+def partially(
+    transform: str,
+    function: Callable[..., Any],
+    argnums: int | Sequence[int],
+    args: Sequence[Any],
+    kwargs: Any,
+) -> tuple[Callable[..., Any], list[Any]]:
+    """The function of the chosen arguments alone, and those arguments."""
+    numbers = as_ints("argnums", argnums)
+    if any(not -len(args) <= n < len(args) for n in numbers) or len({n % len(args) for n in numbers}) < len(
+        numbers
+    ):
+        raise TypeError(
+            f"{transform} has argnums={argnums}, but got {len(args)} positional arguments.{here()}"
+        )
+
+    def of_chosen(*chosen: Any) -> Any:
+        merged = list(args)
+        for number, value in zip(numbers, chosen):
+            merged[number] = value
+        return function(*merged, **kwargs)
+
+    return of_chosen, [args[number] for number in numbers]
+
+
+def value_and_grad(
+    function: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False
+) -> Callable[..., tuple[Any, Any]]:
+    """A function that gives `(value, gradient)`, or `((value, aux), gradient)`.
+
+    The value must be a floating-point scalar. With several `argnums`, the gradient is a tuple.
+    """
+    require_callable("grad", function)
+
+    @functools.wraps(function, updated=())
+    def differentiated(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        run = _Recording("grad", *partially("grad", function, argnums, args, kwargs), has_aux)
+        seed = constant(1, _scalar_result(run).dtype)
+        outputs, transposed = linearize(run.tape, 1)
+        value, aux = run.finish(outputs)
+        gradients = tree.unflatten(run.argument_structure, _or_zeros(transposed([seed]), run.argument_types))
+        return (value, aux) if has_aux else value, gradients if isinstance(argnums, Sequence) else gradients[
+            0
+        ]
+
+    return differentiated
+
+
+def _scalar_result(run: _Recording) -> Node:
+    if run.result_structure.kind is not None:
+        raise ShapeError(
+            f"grad needs a function that returns one scalar, but it returned {run.result_structure}. "
+            f"To return more beside it, pass has_aux=True.{here()}"
+        )
+    (node,) = run.results
+    if node.shape:
+        raise ShapeError(
+            f"grad needs a function that returns a scalar, but it returned the shape {node.shape}. "
+            f"Reduce it with sum or mean, or use vjp.{here()}"
+        )
+    if not is_float(node.dtype):
+        raise DTypeError(f"grad needs a function that returns a float, but it returned {node.dtype}.{here()}")
+    return node
+
+
+def grad(
+    function: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False
+) -> Callable[..., Any]:
+    """A function that gives the gradient, or `(gradient, aux)`. See `value_and_grad`."""
+    both = value_and_grad(function, argnums, has_aux)
+
+    @functools.wraps(function, updated=())
+    def gradient(*args: Any, **kwargs: Any) -> Any:
+        value, gradients = both(*args, **kwargs)
+        return (gradients, value[1]) if has_aux else gradients
+
+    return gradient

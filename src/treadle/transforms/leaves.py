@@ -1,0 +1,59 @@
+"""The leaves that go into and come out of a transformed function."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from treadle import tree
+from treadle.core.array import Operand
+from treadle.core.convert import as_node
+from treadle.ir.errors import DTypeError
+from treadle.ir.node import Node
+from treadle.ir.scope import here
+
+
+def is_numeric(leaf: object) -> bool:
+    return isinstance(leaf, Operand | int | float) or hasattr(leaf, "__array__")
+
+
+def name_of(function: Callable[..., Any]) -> str:
+    inner = getattr(function, "func", function)  # a partial
+    return str(getattr(inner, "__name__", type(inner).__name__))
+
+
+def require_callable(transform: str, function: object) -> None:
+    if not callable(function):
+        raise TypeError(
+            f"{transform} needs a function, but got {type(function).__name__}. Pass f, not f(x).{here()}"
+        )
+
+
+def flatten_results(transform: str, results: Any) -> tuple[list[Node], tree.Structure]:
+    leaves, structure = tree.flatten(results)
+    for leaf in leaves:
+        if not is_numeric(leaf):
+            raise DTypeError(
+                f"A function under {transform} must return arrays, numbers or trees of them, "
+                f"but it returned {type(leaf).__name__}.{here()}"
+            )
+    return list(map(as_node, leaves)), structure
+
+
+def spread_prefix(what: str, prefix: Any, structure: tree.Structure) -> list[Any]:
+    """One of the prefix's leaves, where None is a leaf, for each leaf of the structure below it."""
+    values, outline = tree.flatten(prefix, is_leaf=lambda value: value is None)
+    remaining = iter(values)
+
+    def count(branch: tree.Structure) -> int:
+        return 1 if branch.kind is None else sum(map(count, branch.children))
+
+    def spread(part: tree.Structure, whole: tree.Structure) -> list[Any]:
+        if part.kind is None:
+            return [next(remaining)] * count(whole)
+        same_kind = part.kind is whole.kind or {part.kind, whole.kind} == {list, tuple}
+        if not same_kind or part.metadata != whole.metadata or len(part.children) != len(whole.children):
+            raise ValueError(f"{what} must mirror the structure {structure}, but it is {prefix!r}.{here()}")
+        return [value for pair in zip(part.children, whole.children) for value in spread(*pair)]
+
+    return spread(outline, structure)

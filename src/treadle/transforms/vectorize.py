@@ -1,0 +1,137 @@
+"""`vmap`."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from treadle import tree
+from treadle.core.array import wrap, wrap_argument
+from treadle.core.convert import as_node, scalar_node
+from treadle.core.ref import Ref, ref_to
+from treadle.ir.dtypes import uint64
+from treadle.ir.errors import ShapeError, TraceError
+from treadle.ir.leaves import placeholder
+from treadle.ir.node import Node, Type
+from treadle.ir.scope import here
+from treadle.ir.sizes import Size
+from treadle.ir.trace import Cell, stage
+from treadle.ops.arguments import as_axis
+from treadle.primitives.elementwise import cast
+from treadle.primitives.threefry import threefry
+from treadle.primitives.views import iota, move_axis, with_batch
+from treadle.rewrites.batching import Lanes, batch
+from treadle.transforms.leaves import flatten_results, require_callable, spread_prefix
+
+__all__ = ["vmap"]
+
+#: A number that differs from lane to lane under `vmap`, however deeply nested or jitted its reader is.
+lane_salt = Cell(scalar_node(0, uint64))
+
+
+def vmap(function: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callable[..., Any]:
+    """A function that applies this one to each slice of its arguments, all at once.
+
+    `in_axes` is the axis to map over, None for an argument that all lanes share, or a tree of those that
+    mirrors the arguments. Keyword arguments are mapped over axis 0. `out_axes` places the lanes likewise.
+    """
+    require_callable("vmap", function)
+
+    @functools.wraps(function, updated=())
+    def batched(*args: Any, **kwargs: Any) -> Any:
+        leaves, structure = tree.flatten((args, kwargs))
+        axes = spread_prefix("in_axes", in_axes, structure.children[0])
+        axes += [0] * (len(leaves) - len(axes))
+        return _Batched(leaves, axes).run(lambda given: _apply(function, structure, given), out_axes)
+
+    return batched
+
+
+def _apply(function: Callable[..., Any], structure: tree.Structure, leaves: list[Any]) -> Any:
+    args, kwargs = tree.unflatten(structure, leaves)
+    return function(*args, **kwargs)
+
+
+class _Batched:
+    def __init__(self, leaves: list[Any], axes: list[Any]) -> None:
+        self.leaves = leaves
+        self.axes: dict[int, int] = {}
+        self.values: dict[int, Node] = {}  # with the lanes first
+        for position, axis in enumerate(axes):
+            if axis is not None:
+                node = as_node(leaves[position])
+                self.axes[position] = as_axis("vmap", axis, node)
+                self.values[position] = move_axis(node, self.axes[position], 0)
+        sizes = [node.shape[0] for node in self.values.values()]
+        if not sizes:
+            raise ValueError(f"vmap needs at least one array to map over, but in_axes names none.{here()}")
+        if len(set(sizes)) > 1:
+            found = ", ".join(f"axis {self.axes[p]} of {as_node(leaves[p]).shape}" for p in self.values)
+            raise ShapeError(f"vmap needs the mapped axes to have one size, but got {found}.{here()}")
+        self.size: Size = sizes[0]
+
+    def run(self, function: Callable[[list[Any]], Any], out_axes: Any) -> Any:
+        arrays = [p for p in self.values if not isinstance(self.leaves[p], Ref)]
+        # A mapped ref is stood in for by one that holds a single lane.
+        stand_ins = {Cell(placeholder(*self.lane_type(p))): p for p in self.values if p not in arrays}
+        structures = []
+
+        def traced(inputs: list[Node]) -> list[Node]:
+            given = dict(zip(arrays, map(wrap_argument, inputs))) | {
+                p: ref_to(c) for c, p in stand_ins.items()
+            }
+            nodes, structure = flatten_results(
+                "vmap", function([given.get(*leaf) for leaf in enumerate(self.leaves)])
+            )
+            structures.append(structure)
+            return nodes
+
+        closure = stage("vmap", (), list(map(self.lane_type, arrays)), traced, list(stand_ins))
+        targets = [
+            self.leaves[stand_ins[cell]]._cell if cell in stand_ins else cell for cell in closure.cells
+        ]
+        if any(targets.count(targets[position]) > 1 for position in closure.written):
+            raise TraceError(
+                f"vmap cannot write a ref that it maps over and also knows by another name.{here()}"
+            )
+
+        operands: list[Lanes] = [(self.values[position], True) for position in arrays]
+        operands += [
+            (self.values[stand_ins[c]], True) if c in stand_ins else self.read(c) for c in closure.cells
+        ]
+        outputs = batch(closure.graph, operands + [(node, False) for node in closure.captures], self.size)
+
+        places = spread_prefix("out_axes", out_axes, structures[0])
+        results = [self.placed(output, axis, _SHARED_RESULT) for output, axis in zip(outputs, places)]
+        written = [
+            self.placed(output, self.axes.get(stand_ins.get(closure.cells[position], -1)), _SHARED_REF)
+            for position, output in zip(closure.written, outputs[len(places) :])
+        ]
+        for position, value in zip(closure.written, written):
+            targets[position].write(value)
+        return tree.unflatten(structures[0], map(wrap, results))
+
+    def lane_type(self, position: int) -> Type:
+        return Type(self.values[position].shape[1:], self.values[position].dtype)
+
+    def read(self, cell: Cell) -> Lanes:
+        if cell is lane_salt:
+            return threefry(cell.read(), cast.to(iota(self.size), uint64)), True
+        return cell.read(), False
+
+    def placed(self, output: Lanes, axis: int | None, complaint: str) -> Node:
+        node, is_mapped = output
+        if axis is None:
+            if is_mapped:
+                raise TraceError(complaint + here())
+            return node
+        node = with_batch(node, is_mapped, self.size)
+        return move_axis(node, 0, as_axis("vmap", axis, node))
+
+
+_SHARED_RESULT = "vmap has out_axes=None for a result that differs from lane to lane."
+_SHARED_REF = (
+    "vmap cannot write a batched value to an unbatched ref, as each lane would write its own. Pass a ref "
+    "with a slot for each lane and map over it, or return the value and reduce it."
+)
