@@ -62,7 +62,7 @@ def _join_dict(keys: _Keys, children: list[Any]) -> dict[Any, Any]:
     return tree
 
 
-def _dataclassrules_for(kind: type) -> tuple[_Split, _Join]:
+def _dataclass_rules(kind: type) -> tuple[_Split, _Join]:
     names = [field.name for field in dataclasses.fields(kind)]
 
     def join(_: Any, children: list[Any]) -> Any:

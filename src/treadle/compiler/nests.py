@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import pairwise
+from typing import Any
 
 from treadle.compiler.nest_builder import Builder
 from treadle.compiler.stages import Access, Index, Instruction, Nest, Tensor
@@ -36,7 +37,7 @@ def finish_nest(builder: Builder, target: Tensor, extents: Sequence[Size]) -> Ne
     accesses = [Access(target, index(write.address))]
     body = []
     for step in (builder.body[old] for old in live):
-        detail = index(step.detail) if step.kind == "position" else step.detail
+        detail: Any = index(step.detail) if step.kind == "position" else step.detail
         if step.kind == "load":
             accesses.append(Access(detail[0], index(detail[1])))
             detail = len(accesses) - 1

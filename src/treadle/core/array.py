@@ -17,6 +17,10 @@ from treadle.ir.sizes import product
 from treadle.ir.trace import Trace
 from treadle.runtime.stream import Device
 
+_Method = Callable[..., "Array"]
+_Unary = Callable[[Any], "Array"]
+_Binary = Callable[[Any, Any], "Array"]
+
 
 class Operand:
     """What an `Array` and a `Ref` have in common: each stands for a node in any operation."""
@@ -111,9 +115,6 @@ class Operand:
         return format(self.item(), spec) if spec else repr(self)
 
     if TYPE_CHECKING:
-        _Method = Callable[..., "Array"]
-        _Unary = Callable[[Any], "Array"]
-        _Binary = Callable[[Any, Any], "Array"]
         T: Array
         mT: Array
         at: Any

@@ -112,8 +112,8 @@ def _run_segment(roots: list[Node], stream: Stream, jobs: list[Job]) -> bool:
         return True
     nodes, key = plans.walk(roots, stream)
     counts = list(map(getrefcount, nodes))
-    structure = key and plans.structure_of(nodes, key)
-    if not structure:
+    structure = plans.structure_of(nodes, key) if key else None
+    if structure is None:
         return False
     held = tuple(map(gt, counts, structure.references))
     watchers = watchers_of(nodes) if watched else {}
@@ -134,7 +134,8 @@ def _run_segment(roots: list[Node], stream: Stream, jobs: list[Job]) -> bool:
 def _run_call(call: Bundle, jobs: list[Job]) -> None:
     unreachable = list(map(SOLE_REFERENCE.__eq__, map(getrefcount, call.inputs)))
     stream = call.scope.stream or default_stream()
-    executable = executable_for(*call.attrs, stream._backend)
+    body, updates = call.attrs
+    executable = executable_for(body, updates, stream._backend)
     outputs = [reference() for reference in call.results]
     watchers = watchers_of([call, *filter(None, outputs)]) if watched else {}
 

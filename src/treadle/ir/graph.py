@@ -79,7 +79,7 @@ def rewrite(graph: Graph, rule: Callable[[Node, list[Node]], Any]) -> Graph:
 
 
 def replay(
-    graph: Graph, arguments: Sequence[T], rule: Callable[[Node, list[T]], Any] = reapply, transform: str = ""
+    graph: Graph, arguments: Sequence[T], rule: Callable[[Node, list[Any]], Any] = reapply, transform: str = ""
 ) -> list[T]:
     """Interpret a graph: `rule` gives each node's value from its operands' (a list, for a compound).
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from treadle.ir.errors import GraphError
 from treadle.ir.graph import Graph
 from treadle.ir.leaves import Leaf
-from treadle.ir.node import Bundle, Compound, Node, result
+from treadle.ir.node import Bundle, Compound, Node, Type, result
 
 
 def verify(graph: Graph) -> None:
@@ -37,7 +37,7 @@ def _verify_type(node: Node) -> None:
         if isinstance(node, Bundle) and isinstance(node.op, Compound):
             claimed, inferred = list(node.types), list(node.op.infer_results(node.inputs, *node.attrs))
         else:
-            claimed, inferred = [node.type], [node.type._make(node.op.infer(node.inputs, *node.attrs))]
+            claimed, inferred = [node.type], [Type(*node.op.infer(node.inputs, *node.attrs))]
     except (TypeError, ValueError, IndexError) as error:
         raise GraphError(f"{node!r} is malformed: {error}") from error
     if claimed != inferred:

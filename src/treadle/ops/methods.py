@@ -118,7 +118,7 @@ def _attach() -> None:
     for name in (*_ARITHMETIC, "matmul"):
         setattr(Ref, f"__i{name}__", _in_place(methods[f"__{name}__"]))
     for kind, assign in ((Array, _assign_to_array), (Ref, _assign_to_ref)):
-        kind.__setitem__ = assign  # type: ignore[method-assign, assignment]
+        kind.__setitem__ = assign  # type: ignore[method-assign]
 
 
 _attach()

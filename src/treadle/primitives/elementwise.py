@@ -143,7 +143,7 @@ def _same(t: Node, *_: Node) -> Node:
 
 
 add = Elementwise("add", np.add, lambda x, y: x + y, _same, _same)
-select = Select(
+select: Select = Select(
     "select",
     np.where,
     lambda condition, x, y: condition.select(x, y),

@@ -50,7 +50,7 @@ class Static:
     def __init__(self, value: Any) -> None:
         self.value = value
 
-    def key(self) -> Hashable:
+    def key(self) -> Any:
         try:
             return _strict_key(self.value)
         except TypeError:
@@ -60,7 +60,7 @@ class Static:
             ) from None
 
 
-def _strict_key(value: Any) -> Hashable:
+def _strict_key(value: Any) -> Any:
     """Python holds 1, 1.0 and True to be equal, and 0.0 and -0.0, but they trace differently."""
     hash(value)
     if isinstance(value, tuple):

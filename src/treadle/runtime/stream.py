@@ -84,7 +84,7 @@ def prepare(
 
     if executable.workspace_bytes:
         # A stream runs one job at a time, so those in its queue can share a workspace.
-        workspace = stream._workspace and stream._workspace()
+        workspace = stream._workspace() if stream._workspace else None
         if workspace is None or workspace.nbytes < executable.workspace_bytes:
             workspace = allocator.allocate(executable.workspace_bytes)
             stream._workspace = weakref.ref(workspace)

@@ -31,7 +31,8 @@ def choose_blocking(kernel: Kernel, value: Callable[[Size], int], threads: int, 
     threads = min(threads, _ceiling(cycles, SMALL_CYCLES // 2)) if is_parallel else 1
     products = [stage for stage in kernel.stages if isinstance(stage, Product)]
     if products and len(kernel.stages) == 1:
-        return _lone_product(rows, *map(value, products[0].extents[-3:]), threads, panel)
+        m, n, k = map(value, products[0].extents[-3:])
+        return _lone_product(rows, m, n, k, threads, panel)
     if products:
         block = max(_ceiling(PRODUCT_ROWS * rows, value(stage.rows)) for stage in products)
     else:

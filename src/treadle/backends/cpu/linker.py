@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import threading
 from collections.abc import Sequence
 from typing import Any
@@ -36,12 +35,12 @@ class Linker:
         self.target = target
         self.cache = cache
         self.lock = threading.RLock()
-        self.compiled = 0  # modules that LLVM compiled, because the cache lacked them
+        self.linked = 0
+        self.compiled = 0  # of those linked, the ones that the cache lacked
         self._machine = llvm.Target.from_triple(target.triple).create_target_machine(
             cpu=target.cpu, features=target.features, **_MACHINE
         )
         self._engine = llvm.create_lljit_compiler(suppress_errors=True)
-        self._numbers = itertools.count()
         self._settings = repr((llvmlite.__version__, llvm.llvm_version_info, target, _PASSES, _MACHINE))
 
     def link(self, text: str, names: Sequence[str]) -> Library:
@@ -55,7 +54,8 @@ class Linker:
             builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
             for name in names:
                 builder.export_symbol(name)
-            return Library(builder.link(self._engine, f"treadle{next(self._numbers)}"))
+            self.linked += 1
+            return Library(builder.link(self._engine, f"treadle{self.linked}"))
 
     def assembly(self, text: str) -> str:
         with self.lock:

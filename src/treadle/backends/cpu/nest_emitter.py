@@ -218,9 +218,13 @@ class NestEmitter:
         function, fault = self.function, self.fault
         assert fault is not None
         fails = ~holds if point.mask is None else ~holds & point.mask
-        with function.when(fails.any(), rarely=True), function.loop(0, fails.lanes) as lane:
-            with function.when(fails.lane(lane)), function.when(fault.atomic("xchg", 1).eq(0)):
-                fault[1] = culprit.lane(lane)
+        with (
+            function.when(fails.any(), rarely=True),
+            function.loop(0, fails.lanes) as lane,
+            function.when(fails.lane(lane)),
+            function.when(fault.atomic("xchg", 1).eq(0)),  # the first culprit is the one to report
+        ):
+            fault[1] = culprit.lane(lane)
         return holds
 
 

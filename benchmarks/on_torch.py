@@ -1,0 +1,75 @@
+"""The workloads on PyTorch, eagerly or through `torch.compile`, with its fused kernels where it has them."""
+
+import os
+
+import torch
+import torch.nn.functional as F
+from workloads import ADAMW, CHAIN_ROUNDS, HEADS, LAYERS
+
+
+def _compiled(function):
+    return torch.compile(function) if os.environ["BENCHMARK_FRAMEWORK"] == "torch.compile" else function
+
+
+def _evaluated(function, *inputs):
+    tensors, function = [torch.from_numpy(x).clone() for x in inputs], _compiled(function)
+    return lambda: function(*tensors)
+
+
+def matmul(a, b):
+    return _evaluated(lambda a, b: a @ b, a, b)
+
+
+def elementwise(x, b):
+    return _evaluated(lambda x, b: torch.tanh(x * 0.5 + b) * torch.exp(-x * x) + x, x, b)
+
+
+def lazy_row_sum(x, y):
+    return _evaluated(lambda x, y: (torch.exp(-abs(x)) * y + x * x - 0.5 * y).sum(-1), x, y)
+
+
+def lazy_chain(x, y):
+    def chain(x, y):
+        for _ in range(CHAIN_ROUNDS):
+            x = (x * 0.5 + y) * 0.25 - y
+        return x
+
+    return _evaluated(chain, x, y)
+
+
+def cached_call(x, y):
+    return _evaluated(lambda x, y: x * y + 1, x, y)
+
+
+def _gpt_loss(weights, windows):
+    def linear(x, name):
+        return F.linear(x, weights[f"{name}.weight"], weights[f"{name}.bias"])
+
+    def norm(x, name):
+        return F.layer_norm(x, x.shape[-1:], weights[f"{name}.weight"], weights[f"{name}.bias"])
+
+    x = F.embedding(windows[:, :-1], weights["tokens.weight"]) + weights["positions.weight"]
+    for block in (f"blocks.{layer}" for layer in range(LAYERS)):
+        qkv = linear(norm(x, f"{block}.attention_norm"), f"{block}.qkv")
+        q, k, v = qkv.view(*x.shape[:2], 3, HEADS, -1).permute(2, 0, 3, 1, 4)
+        mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True)
+        x = x + linear(mixed.transpose(1, 2).reshape(x.shape), f"{block}.mix")
+        hidden = F.gelu(linear(norm(x, f"{block}.mlp_norm"), f"{block}.up"), approximate="tanh")
+        x = x + linear(hidden, f"{block}.down")
+    logits = F.linear(norm(x, "norm"), weights["head.weight"])
+    return F.cross_entropy(logits.flatten(0, 1), windows[:, 1:].flatten())
+
+
+def gpt_step(weights, windows):
+    weights = {name: torch.tensor(value, requires_grad=True) for name, value in weights.items()}
+    windows, loss_of = torch.from_numpy(windows).long(), _compiled(_gpt_loss)
+    optimizer = torch.optim.AdamW(weights.values(), **ADAMW, fused=True)
+
+    def run():
+        optimizer.zero_grad()
+        loss = loss_of(weights, windows)
+        loss.backward()
+        optimizer.step()
+        return loss.detach()
+
+    return run

@@ -1,0 +1,62 @@
+"""The workloads on Treadle."""
+
+import sys
+from pathlib import Path
+
+from workloads import ADAMW, CHAIN_ROUNDS, HEADS, LAYERS
+
+import treadle as td
+
+sys.path.append(str(Path(__file__).parents[1] / "examples"))
+from gpt import GPT, Config
+
+
+def _evaluated(function, *inputs):
+    arrays = [td.asarray(x) for x in inputs]
+
+    def run():
+        result = function(*arrays)
+        td.eval(result)
+        return result
+
+    return run
+
+
+def matmul(a, b):
+    return _evaluated(td.jit(td.matmul), a, b)
+
+
+def elementwise(x, b):
+    return _evaluated(td.jit(lambda x, b: td.tanh(x * 0.5 + b) * td.exp(-x * x) + x), x, b)
+
+
+def lazy_row_sum(x, y):
+    return _evaluated(lambda x, y: (td.exp(-abs(x)) * y + x * x - 0.5 * y).sum(-1), x, y)
+
+
+def lazy_chain(x, y):
+    def chain(x, y):
+        for _ in range(CHAIN_ROUNDS):
+            x = (x * 0.5 + y) * 0.25 - y
+        return x
+
+    return _evaluated(chain, x, y)
+
+
+def cached_call(x, y):
+    return _evaluated(td.jit(lambda x, y: x * y + 1), x, y)
+
+
+def gpt_step(weights, windows):
+    vocabulary, width = weights["tokens.weight"].shape
+    model = GPT(Config(vocabulary, windows.shape[1] - 1, width, HEADS, LAYERS))
+    model.load_state_dict(weights)
+    optimizer = td.optim.AdamW(model.parameters(), **ADAMW)
+
+    @td.jit
+    def step(windows):
+        loss, grads = td.nn.value_and_grad(model, model.loss)(windows)
+        optimizer.step(grads)
+        return loss
+
+    return _evaluated(step, windows)

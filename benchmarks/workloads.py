@@ -1,0 +1,74 @@
+"""What is measured, and the inputs that every framework gets.
+
+Each `on_*.py` has a function for each kind of workload that it runs. That takes these inputs, and returns
+a function that does the work once, waits for it, and returns the answer.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+HEADS, LAYERS = 4, 4
+ADAMW = {"lr": 1e-3, "betas": (0.9, 0.99), "eps": 1e-8, "weight_decay": 0.1}
+CHAIN_ROUNDS = 50  # of four ops each
+
+COMPILED = ("treadle", "jax", "torch", "torch.compile")
+EAGER = ("treadle", "jax", "torch")
+
+
+class Workload(NamedTuple):
+    kind: str
+    inputs: Callable[[], tuple[Any, ...]]
+    frameworks: tuple[str, ...] = COMPILED
+    flops: float = 0
+    ops: int = 1  # the time is reported for each of this many
+
+
+def normal(*shapes: tuple[int, ...]) -> Callable[[], tuple[np.ndarray, ...]]:
+    return lambda: tuple(
+        np.random.default_rng(n).standard_normal(s, np.float32) for n, s in enumerate(shapes)
+    )
+
+
+def gpt_inputs(
+    batch: int, context: int, width: int, vocabulary: int = 103
+) -> tuple[dict[str, np.ndarray], np.ndarray]:
+    """Weights for examples/gpt.py, and a batch of token windows."""
+    rng = np.random.default_rng(0)
+    shapes = {
+        "tokens": (vocabulary, width),
+        "positions": (context, width),
+        "norm": (width,),
+        "head": (vocabulary, width),
+    }
+    for layer in range(LAYERS):
+        for name, (rows, columns) in {"qkv": (3, 1), "mix": (1, 1), "up": (4, 1), "down": (1, 4)}.items():
+            shapes[f"blocks.{layer}.{name}"] = (rows * width, columns * width)
+        shapes |= {f"blocks.{layer}.{name}_norm": (width,) for name in ("attention", "mlp")}
+    weights = {}
+    for name, shape in shapes.items():
+        weights[f"{name}.weight"] = (len(shape) == 1) + 0.05 * rng.standard_normal(shape, np.float32)
+        if name not in ("tokens", "positions", "head"):
+            weights[f"{name}.bias"] = np.zeros(shape[0], np.float32)
+    return weights, rng.integers(vocabulary, size=(batch, context + 1), dtype=np.int32)
+
+
+def gpt_step(batch: int, context: int, width: int) -> Workload:
+    per_token = LAYERS * (12 * width + 2 * context) * width + 103 * width
+    return Workload(
+        "gpt_step", lambda: gpt_inputs(batch, context, width), flops=6 * per_token * batch * context
+    )
+
+
+WORKLOADS = {
+    "matmul 1024": Workload("matmul", normal((1024, 1024), (1024, 1024)), flops=2 * 1024**3),
+    "matmul 1000": Workload("matmul", normal((1000, 1000), (1000, 1000)), flops=2 * 1000**3),
+    "GPT step 32x64x128": gpt_step(32, 64, 128),
+    "GPT step 7x193x256": gpt_step(7, 193, 256),
+    "elementwise 2048x2048": Workload("elementwise", normal((2048, 2048), (2048,))),
+    "elementwise 1000x193": Workload("elementwise", normal((1000, 193), (193,))),
+    "lazy row sum 2M": Workload("lazy_row_sum", normal((2048, 1024), (2048, 1024)), EAGER),
+    "lazy small op": Workload("lazy_chain", normal((16,), (16,)), EAGER, ops=4 * CHAIN_ROUNDS),
+    "cached call": Workload("cached_call", normal((16,), (16,)), ("treadle", "jax", "torch.compile")),
+}

@@ -1,0 +1,55 @@
+import os
+import subprocess
+import sys
+import textwrap
+from functools import cache
+
+import numpy as np
+
+import treadle as td
+from treadle.backends import load_backend
+
+
+@cache
+def _reference_stream():
+    return td.Stream(td.cpu, load_backend("reference"))
+
+
+def reference():
+    """A context in which work runs on the NumPy backend."""
+    return td.stream(_reference_stream())
+
+
+def compiled_modules():
+    """How many modules LLVM has compiled or fetched for this process."""
+    return load_backend("cpu").linker.linked
+
+
+def close(actual, expected, tolerance=1e-5):
+    """The same shape, and values within a tolerance that is relative to the largest expected."""
+    actual, expected = np.asarray(actual).astype(np.float64), np.asarray(expected).astype(np.float64)
+    assert actual.shape == expected.shape
+    scale = np.abs(expected[np.isfinite(expected)]).max(initial=1e-30)
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance * scale)
+
+
+def same(actual, expected):
+    """The same shape, dtype and values."""
+    np.testing.assert_array_equal(np.asarray(actual), expected, strict=True)
+
+
+def normal(*shape, dtype=np.float32, seed=0):
+    return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(dtype)
+
+
+def python_command(code):
+    return [sys.executable, "-c", "import numpy as np, treadle as td\n" + textwrap.dedent(code)]
+
+
+def run_python(code, **environment):
+    """The output of a script in a fresh process, which must succeed and write no errors."""
+    done = subprocess.run(
+        python_command(code), env=os.environ | environment, capture_output=True, text=True, timeout=300
+    )
+    assert (done.returncode, done.stderr) == (0, "")
+    return done.stdout.strip()

@@ -1,0 +1,423 @@
+"""Seeded random programs, run on the CPU backend and on the reference.
+
+`python tests/random_programs.py FIRST LAST` tries a range of seeds. To cover a new feature, add a
+generator marked `@step`, or a transform to `TRANSFORMS`.
+
+Rounding differs between the backends, so each value knows whether it is `exact` (the same bits on both).
+Only exact values reach an operation that jumps, such as a comparison.
+"""
+
+import math
+import random
+import sys
+from dataclasses import dataclass
+
+import numpy as np
+from helpers import reference
+
+import treadle as td
+
+SIZES = [1, 1, 2, 2, 3, 4, 5, 7, 8, 16, 17, 31, 32, 48, 64, 65, 130, 256, 515]
+INTEGERS = [td.int8, td.uint8, td.int16, td.uint16, td.int32, td.uint32, td.int64, td.uint64]
+STEPS = []
+
+
+class Unsuitable(Exception):
+    """The step has nothing to work on."""
+
+
+@dataclass
+class Value:
+    position: int
+    array: td.Array  # as the reference computes it
+    exact: bool
+
+    @property
+    def shape(self):
+        return self.array.shape
+
+    @property
+    def ndim(self):
+        return self.array.ndim
+
+    @property
+    def is_float(self):
+        return self.array.dtype in (td.float32, td.float64)
+
+
+def step(weight):
+    def register(generator):
+        STEPS.extend([generator] * weight)
+        return generator
+
+    return register
+
+
+class Program:
+    def __init__(self, seed):
+        self.rng, self.numbers = random.Random(seed), np.random.default_rng(seed)
+        self.dtype = self.rng.choice([td.float32, td.float32, td.float64])
+        self.most = self.rng.choice([60, 3000, 300_000])
+        self.values, self.steps, self.inputs = [], [], []
+        with reference():
+            self.new_input(self.shape())
+            for _ in range(self.rng.randint(2, 14)):
+                try:
+                    self.rng.choice(STEPS)(self, self.rng)
+                except Unsuitable:
+                    continue
+        self.outputs = sorted({len(self.values) - 1, *self.rng.choices(range(len(self.values)), k=2)})
+
+    def shape(self):
+        while True:
+            shape = [self.rng.choice(SIZES) for _ in range(self.rng.choice([0, 1, 1, 2, 2, 2, 3, 3, 4]))]
+            if shape and self.rng.random() < 0.03:
+                shape[self.rng.randrange(len(shape))] = 0
+            if self.most // 300 <= math.prod(shape) <= self.most or 0 in shape:
+                return tuple(shape)
+
+    def new_input(self, shape):
+        if math.prod(shape) > 2 * self.most:
+            raise Unsuitable
+        self.inputs.append((self.numbers.integers(-32, 33, shape) / 16).astype(self.dtype))
+        self.steps.append((None, [len(self.inputs) - 1], f"input {shape}"))
+        self.values.append(Value(len(self.values), td.asarray(self.inputs[-1]), True))
+        return self.values[-1]
+
+    def pick(self, suits=lambda value: True):
+        fitting = [value for value in self.values if suits(value)]
+        if not fitting:
+            raise Unsuitable
+        return fitting[-1] if self.rng.random() < 0.6 else self.rng.choice(fitting)
+
+    def partner(self, value):
+        """A float that broadcasts to the value's shape."""
+        if self.rng.random() < 0.6:
+            return self.pick(
+                lambda other: other.is_float and other.shape == value.shape[value.ndim - other.ndim :]
+            )
+        shape = [size if self.rng.random() < 0.7 else 1 for size in value.shape]
+        return self.new_input(tuple(shape[self.rng.randint(0, len(shape)) :]))
+
+    def add(self, note, function, *operands, exact=True):
+        array = function(*(operand.array for operand in operands))
+        if array.size > 2 * self.most:
+            raise Unsuitable
+        self.steps.append((function, [operand.position for operand in operands], note))
+        value = Value(len(self.values), array, exact and all(operand.exact for operand in operands))
+        self.values.append(value)
+        if value.is_float and (peak := np.abs(np.asarray(array)).max(initial=0)) > 4:
+            scale = 2.0 ** -math.ceil(math.log2(peak))  # so that errors stay small beside the values
+            value = self.add("rescale", lambda x: x * scale, value)
+            self.values[-2] = value
+        return value
+
+    def __call__(self, *inputs):
+        values = []
+        for function, operands, _ in self.steps:
+            values.append(function(*(values[p] for p in operands)) if function else inputs[operands[0]])
+        return [values[position] for position in self.outputs]
+
+    def __str__(self):
+        lines = [f"{n}: {note} {operands}" for n, (_, operands, note) in enumerate(self.steps)]
+        return "\n".join([*lines, f"outputs {self.outputs} in {self.dtype}"])
+
+
+def is_float(value):
+    return value.is_float
+
+
+def is_exact_float(value):
+    return value.is_float and value.exact
+
+
+def has_axes(value):
+    return value.ndim > 0
+
+
+SMOOTH = {
+    "exp": td.exp,
+    "expm1": td.expm1,
+    "tanh": td.tanh,
+    "sin": td.sin,
+    "cos": td.cos,
+    "erf": td.erf,
+    "log": lambda x: td.log(x * x + 1),
+    "log1p": lambda x: td.log1p(x * x),
+    "rsqrt": lambda x: td.rsqrt(x * x + 1),
+    "pow": lambda x: (x * x + 1) ** 0.7,
+    "gelu": td.nn.gelu,
+    "sigmoid": td.sigmoid,
+}
+JUMPING = {"abs": abs, "floor": td.floor, "round": td.round, "sign": td.sign, "relu": td.nn.relu}
+ARITHMETIC = {
+    "add": lambda x, y: x + y,
+    "sub": lambda x, y: y - x,
+    "mul": lambda x, y: x * y,
+    "div": lambda x, y: x / (y * y + 1),
+    "affine": lambda x, y: 0.5 * x - y + 1,
+}
+CHOOSING = {
+    "maximum": td.maximum,
+    "minimum": td.minimum,
+    "where": lambda x, y: td.where(x > y, x, -y),
+    "remainder": lambda x, y: x % (y * y + 0.5),
+}
+ON_INTEGERS = [
+    td.add, td.subtract, td.multiply, td.floor_divide, td.remainder, td.maximum, td.pow, td.less,
+    td.bitwise_and, td.bitwise_xor, td.bitwise_left_shift, td.bitwise_right_shift,
+]  # fmt: skip
+
+
+@step(3)
+def smooth(p, rng):
+    p.add(*rng.choice(list(SMOOTH.items())), p.pick(is_float), exact=False)
+
+
+@step(1)
+def jumping(p, rng):
+    p.add(*rng.choice(list(JUMPING.items())), p.pick(is_exact_float))
+
+
+@step(6)
+def arithmetic(p, rng):
+    x = p.pick(is_float)
+    p.add(*rng.choice(list(ARITHMETIC.items())), x, p.partner(x))
+
+
+@step(2)
+def choosing(p, rng):
+    x = p.pick(is_exact_float)
+    if (y := p.partner(x)).exact:
+        p.add(*rng.choice(list(CHOOSING.items())), x, y)
+
+
+@step(2)
+def integers(p, rng):
+    x, dtype, op = p.pick(is_exact_float), rng.choice(INTEGERS), rng.choice(ON_INTEGERS)
+    if (y := p.partner(x)).exact:
+        whole = p.add(
+            f"{op.__name__} {dtype}", lambda x, y: op((x * 99).astype(dtype), (y * 5).astype(dtype)), x, y
+        )
+        p.add("to float", lambda n: (n.astype(td.int64) % 7).astype(p.dtype), whole)
+
+
+@step(1)
+def narrow(p, rng):
+    dtype = rng.choice([td.float16, td.bfloat16])
+    # With no gradient, which would be rounded to a narrow float, and so jump.
+    p.add(
+        str(dtype),
+        lambda x: (td.stop_gradient(x).astype(dtype) * 1.3 + 0.1).astype(p.dtype),
+        p.pick(is_exact_float),
+    )
+
+
+@step(3)
+def reshape(p, rng):
+    x = p.pick(lambda value: value.array.size > 0)
+    rest, shape = x.array.size, []
+    for _ in range(rng.randint(0, 3)):
+        shape.append(rng.choice([n for n in range(1, min(rest, 300) + 1) if rest % n == 0]))
+        rest //= shape[-1]
+    shape.insert(rng.randint(0, len(shape)), rest)
+    p.add(f"reshape {shape}", lambda x: x.reshape(shape), x)
+
+
+@step(3)
+def transpose(p, rng):
+    x = p.pick(has_axes)
+    axes = rng.sample(range(x.ndim), x.ndim)
+    p.add(f"transpose {axes}", lambda x: x.transpose(axes), x)
+
+
+@step(1)
+def broadcast(p, rng):
+    x = p.pick()
+    shape = (rng.choice([1, 2, 5]), *(rng.choice([1, 3, 20]) if size == 1 else size for size in x.shape))
+    p.add(f"broadcast {shape}", lambda x: td.broadcast_to(x, shape), x)
+
+
+def random_index(p, rng, shape):
+    """A function that makes the index, since arrays in it must be made on the backend in hand."""
+    count, items = rng.choice([1, 3, 20]), []
+    for size in shape[: rng.randint(1, len(shape))]:
+        kind = rng.choice(["all", "all", "slice", "slice", "int", "numpy", "array", "ds"]) if size else "all"
+        if kind == "slice":
+            ends = [rng.choice([None, rng.randint(-size, size)]) for _ in range(2)]
+            items.append((kind, slice(*ends, rng.choice([1, 1, 2, 3, -1, -2]))))
+        elif kind in ("numpy", "array"):
+            items.append((kind, p.numbers.integers(-size, size, count)))
+        elif kind == "ds":
+            length = rng.randint(1, size)
+            items.append((kind, (rng.randint(0, size - length), length)))
+        else:
+            items.append((kind, rng.randrange(-size, size) if kind == "int" else slice(None)))
+        items += [("new", None)] * (rng.random() < 0.1)
+    made = {"array": td.asarray, "ds": lambda item: td.ds(td.asarray(item[0]), item[1])}
+    return items, lambda: tuple(made.get(kind, lambda item: item)(item) for kind, item in items)
+
+
+@step(4)
+def read(p, rng):
+    x = p.pick(has_axes)
+    items, index = random_index(p, rng, x.shape)
+    p.add(f"read {items}", lambda x: x[index()], x)
+
+
+@step(3)
+def write(p, rng):
+    x = p.pick(lambda value: value.is_float and value.ndim > 0)
+    items, index = random_index(p, rng, x.shape)
+    update = p.partner(Value(-1, x.array[index()], True))
+
+    def through_ref(x, update):
+        ref = td.Ref(x)
+        ref[index()] = update
+        ref[index()] *= 0.5
+        return ref[...]
+
+    way = rng.choice([lambda x, u: x.at[index()].set(u), lambda x, u: x.at[index()].add(u), through_ref])
+    p.add(f"write {way.__name__} {items}", way, x, update)
+
+
+@step(2)
+def pad(p, rng):
+    x = p.pick(lambda value: value.is_float and value.ndim > 0)
+    widths, fill = (
+        [(rng.choice([0, 0, 1, 3]), rng.choice([0, 0, 1, 17])) for _ in x.shape],
+        rng.choice([0, 1.5]),
+    )
+    p.add(f"pad {widths} {fill}", lambda x: td.pad(x, widths, constant_values=fill), x)
+
+
+@step(2)
+def concatenate(p, rng):
+    x = p.pick(lambda value: value.is_float and value.ndim > 0)
+    axis, y = rng.randrange(x.ndim), p.pick(lambda value: value.is_float and value.shape == x.shape)
+    p.add(f"concatenate {axis}", lambda x, y: td.concatenate([x, td.flip(y, axis), y * 2], axis), x, y)
+
+
+@step(4)
+def reduction(p, rng):
+    x = p.pick(lambda value: value.is_float and value.ndim > 0)
+    axes, keep = tuple(rng.sample(range(x.ndim), rng.randint(1, x.ndim))), rng.random() < 0.5
+    count = math.prod(x.shape[axis] for axis in axes)
+    if x.exact and count and rng.random() < 0.4:
+        op = rng.choice([td.max, td.min, lambda x, axes, keepdims: x.argmax(axes[0], keepdims=keepdims)])
+        p.add(f"{op.__name__} {axes} {keep}", lambda x: op(x, axes, keepdims=keep), x)
+    else:
+        p.add(f"sum {axes} {keep}", lambda x: x.sum(axes, keepdims=keep) / (count or 1), x, exact=False)
+
+
+@step(2)
+def normalize(p, rng):
+    x = p.pick(lambda value: value.is_float and value.ndim > 0 and value.array.size > 0)
+    axis = rng.choice([-1, -1, 0])
+    op = rng.choice([lambda x: td.nn.softmax(x, axis), lambda x: td.nn.layer_norm(x, eps=0.5)])
+    p.add(f"normalize {axis}", op, x, exact=False)
+
+
+@step(4)
+def matmul(p, rng):
+    x = p.pick(lambda value: value.is_float and value.ndim > 0)
+    inner, columns = x.shape[-1], rng.choice(SIZES)
+    scale = 1 / max(inner, 1) ** 0.5
+    if x.ndim > 1 and rng.random() < 0.3:
+        y = p.pick(lambda value: value.is_float and value.shape == x.shape)
+        p.add("gram", lambda x, y: x.mT @ y / max(x.shape[-2], 1), x, y, exact=False)
+    elif rng.random() < 0.5:
+        p.add(
+            "matmul", lambda x, w: x @ w * scale, x, p.new_input((*x.shape[:-2], inner, columns)), exact=False
+        )
+    else:
+        p.add("matmul.T", lambda x, w: x @ w.T * scale, x, p.new_input((columns, inner)), exact=False)
+
+
+@step(1)
+def draw(p, rng):
+    seed = rng.randrange(1000)
+    p.add("uniform", lambda x: x + td.random.uniform(x.shape, key=td.random.key(seed), dtype=x.dtype), p.pick(is_float))
+
+
+def gradient(function):
+    def scalar(inputs):
+        outputs = [y for y in function(*inputs) if y.dtype in (td.float32, td.float64)]
+        return sum((td.sin(y).sum() / max(y.size, 1) ** 0.5 for y in outputs), td.zeros(()))
+
+    return lambda *inputs: list(td.grad(scalar)(inputs))
+
+
+def tangent(function):
+    return lambda *inputs: td.tree.leaves(td.jvp(function, inputs, [td.cos(x) for x in inputs]))
+
+
+def batched(function):
+    def run(*inputs):
+        axes = [[0, None, -1][n % 3] for n in range(len(inputs))]
+        stacks = [x if axis is None else td.stack([x, -x, x * 0.5], axis) for x, axis in zip(inputs, axes)]
+        return td.vmap(function, axes)(*stacks)
+
+    return run
+
+
+def in_place(function):
+    """Keeps the arguments in refs, and writes back the results that fit."""
+
+    def run(*inputs):
+        refs = [td.Ref(x * 1) for x in inputs]
+
+        @td.jit
+        def update():
+            outputs = function(*(ref[...] for ref in refs))
+            for y in outputs:
+                for ref in [ref for ref in refs if (ref.shape, ref.dtype) == (y.shape, y.dtype)][:1]:
+                    ref[...] = y
+            return outputs[1:]
+
+        return [*update(), *(ref[...] for ref in refs)]
+
+    return run
+
+
+TRANSFORMS = [td.jit, td.jit, gradient, gradient, tangent, batched, in_place]
+
+
+def check(seed):
+    """Raises AssertionError if the backends disagree."""
+    program = Program(seed)
+    function, names = program, []
+    for transform in program.rng.choices(TRANSFORMS, k=program.rng.choice([0, 1, 1, 2, 2, 3])):
+        function = transform(function)
+        names.append(transform.__name__)
+
+    def run():
+        outputs = function(*map(td.asarray, program.inputs))  # nothing else holds these, so they are donated
+        td.eval(outputs)
+        return [y.numpy() for y in outputs]
+
+    with reference():
+        expected = run()
+    tolerance = 1e-4 if program.dtype is td.float32 else 1e-11
+    for actual, wanted in zip(run(), expected, strict=True):
+        message = f"seed {seed}, under {names}:\n{program}"
+        assert (actual.shape, actual.dtype) == (wanted.shape, wanted.dtype), message
+        if wanted.dtype.kind == "f":
+            scale = max(np.abs(wanted).max(initial=0), 1)
+            np.testing.assert_allclose(actual, wanted, rtol=0, atol=tolerance * scale, err_msg=message)
+        else:
+            np.testing.assert_array_equal(actual, wanted, err_msg=message)
+
+
+if __name__ == "__main__":
+    import traceback
+
+    failed = []
+    for number in range(int(sys.argv[1]), int(sys.argv[2])):
+        try:
+            check(number)
+        except Exception:
+            failed.append(number)
+            print(f"Seed {number} failed.\n{traceback.format_exc(-4)}", flush=True)
+    print(f"Failed seeds: {failed}")
+    sys.exit(bool(failed))
