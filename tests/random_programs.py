@@ -337,7 +337,11 @@ def matmul(p, rng):
 @step(1)
 def draw(p, rng):
     seed = rng.randrange(1000)
-    p.add("uniform", lambda x: x + td.random.uniform(x.shape, key=td.random.key(seed), dtype=x.dtype), p.pick(is_float))
+    p.add(
+        "uniform",
+        lambda x: x + td.random.uniform(x.shape, key=td.random.key(seed), dtype=x.dtype),
+        p.pick(is_float),
+    )
 
 
 def gradient(function):

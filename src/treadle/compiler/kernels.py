@@ -12,11 +12,11 @@ from treadle.ir.sizes import Size, common_factor, hint
 
 #: Work too small to share among threads.
 SMALL_CYCLES = 40_000
-#: The most that the smallest block of a kernel may touch, which should stay in a core's own cache.
-_BLOCK_BYTES = 1 << 20
+#: The most of one tensor in the smallest block of a kernel, which should stay in a core's own cache.
+_BLOCK_BYTES = 768 << 10
 #: A matrix product wants blocks of this many rows, over which to spread the cost of its right operand.
 PRODUCT_ROWS = 128
-_MOST_STAGES = 32
+_MOST_STAGES = 64
 
 
 @dataclass(eq=False)
@@ -62,8 +62,8 @@ class Kernel:
         block = max(
             (-(-min(PRODUCT_ROWS, hint(s.extents[-3])) * rows // hint(s.rows)) for s in products), default=1
         )
-        footprint = sum(hint(tensor.nbytes) for tensor in {*self.written, stage.target}) * block // rows
-        return footprint <= _BLOCK_BYTES or (len(stages) == 2 and self.stages == products)
+        widest = max(hint(tensor.nbytes) for tensor in (*self.written, stage.target))
+        return widest * block // rows <= _BLOCK_BYTES or (len(stages) == 2 and self.stages == products)
 
 
 def wants_columns(stage: Stage) -> bool:

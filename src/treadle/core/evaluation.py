@@ -70,11 +70,11 @@ def compute(nodes: Sequence[Node]) -> None:
     """Finish the nodes and any deferred calls. Raises the error of the first node that failed."""
     jobs: list[Job] = []
     _submit(nodes, jobs)
-    if len(streams.busy) > 1:
-        for job in jobs:
+    if jobs:
+        for job in jobs if len(streams.busy) > 1 else ():
             streams.start(job)
-    for job in jobs:
-        streams.wait(job)
+        for job in jobs:
+            streams.wait(job)
     failure = None
     for node in nodes:
         buffer: Buffer = node.data

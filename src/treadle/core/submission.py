@@ -7,16 +7,16 @@ reference: the counts are taken first, before any loop names a node.
 
 from __future__ import annotations
 
+import operator
 import weakref
 from collections import Counter, deque
-from collections.abc import Sequence
-from operator import attrgetter, gt
+from collections.abc import Mapping, Sequence
 from sys import getrefcount
 
 from treadle.core import plans
 from treadle.core.plans import SOLE_REFERENCE
 from treadle.core.streams import default_stream
-from treadle.core.watch import watched, watchers_of
+from treadle.core.watch import Watchers, watched, watchers_of
 from treadle.ir.graph import Graph, by_serial, reachable
 from treadle.ir.leaves import placeholder
 from treadle.ir.node import Bundle, Node, result
@@ -35,7 +35,7 @@ deferred: deque[Bundle] = deque()
 #: Where to count the compilations of a graph, for those whose owners care.
 compile_counters: weakref.WeakKeyDictionary[Graph, Counter[str]] = weakref.WeakKeyDictionary()
 
-_data = attrgetter("data")
+_data = operator.attrgetter("data")
 
 
 def stream_of(node: Node) -> Stream:
@@ -46,12 +46,16 @@ def submit_deferred(jobs: list[Job]) -> None:
     while deferred:
         call = deferred[0]
         try:
-            if call.data is None:
+            if _is_pending(call):
                 _submit_call(call, jobs)
         except Exception:
             _revoke(deferred.popleft())
             raise
         deferred.popleft()
+
+
+def _is_pending(call: Bundle) -> bool:
+    return not any((node := reference()) and node.data for reference in call.results)
 
 
 def _revoke(call: Bundle) -> None:
@@ -86,8 +90,10 @@ def _submit_prerequisites(roots: list[Node], jobs: list[Job]) -> None:
     remaining = sorted(_boundaries(roots), key=by_serial, reverse=True)
     while remaining:
         node = remaining.pop()
-        if node.data is None:
-            _submit_call(node, jobs) if isinstance(node, Bundle) else submit([node], jobs)
+        if not isinstance(node, Bundle):
+            submit([node], jobs)
+        elif _is_pending(node):
+            _submit_call(node, jobs)
 
 
 def _boundaries(roots: list[Node]) -> set[Node]:
@@ -115,8 +121,8 @@ def _run_segment(roots: list[Node], stream: Stream, jobs: list[Job]) -> bool:
     structure = plans.structure_of(nodes, key) if key else None
     if structure is None:
         return False
-    held = tuple(map(gt, counts, structure.references))
-    watchers = watchers_of(nodes) if watched else {}
+    held = tuple(map(operator.gt, counts, structure.references))
+    watchers = watchers_of(nodes) if watched else None
     if watchers:  # the backward pass will want these, and they are too dear to compute again
         held = tuple([is_held or (x in watchers and not x.op.is_fusible) for x, is_held in zip(nodes, held)])
     plan = structure.plans.get(held) or structure.plans.store(
@@ -125,64 +131,73 @@ def _run_segment(roots: list[Node], stream: Stream, jobs: list[Job]) -> bool:
 
     buffers = [nodes[position].data for position in plan.inputs]
     spare = _spare(buffers, plan.unreachable) if plan.executable.donors and not watchers else None
-    job, results = streams.prepare(stream, plan.executable, buffers, spare)
-    _launch(job, [nodes[position] for position in plan.outputs], results, watchers)
-    jobs.append(job)
+    outputs: list[Node | None] = [nodes[position] for position in plan.outputs]
+    _run(stream, plan.executable, buffers, spare, outputs, watchers, jobs)
     return True
 
 
 def _run_call(call: Bundle, jobs: list[Job]) -> None:
-    unreachable = list(map(SOLE_REFERENCE.__eq__, map(getrefcount, call.inputs)))
+    counts = list(map(getrefcount, call.inputs))
     stream = call.scope.stream or default_stream()
     body, updates = call.attrs
-    executable = executable_for(body, updates, stream._backend)
-    outputs = [reference() for reference in call.results]
-    watchers = watchers_of([call, *filter(None, outputs)]) if watched else {}
+    executable = body.derived.get((stream._backend, updates)) or _compile(body, updates, stream._backend)
+    outputs = list(map(operator.call, call.results))
+    watchers = watchers_of([call, *filter(None, outputs)]) if watched else None
 
     buffers = list(map(_data, call.inputs))
-    spare = _spare(buffers, unreachable) if executable.donors and not watchers else None
-    job, results = streams.prepare(stream, executable, buffers, spare)
-    outputs.append(call)
-    _launch(job, outputs, [*results, True], watchers)
-    jobs.append(job)
+    spare = None
+    if SOLE_REFERENCE in counts and not watchers:
+        spare = _spare(buffers, [count == SOLE_REFERENCE for count in counts])
+    _run(stream, executable, buffers, spare, outputs, watchers, jobs)
 
 
-def executable_for(body: Graph, updates: Updates, backend: Backend) -> Executable:
-    def compile_body() -> Executable:
-        donatable = [position for position, node in enumerate(body.inputs) if node.op is placeholder]
-        executable = backend.compile(body, Options(updates=updates, donatable=donatable))
-        compile_counters.get(body, Counter())["compiles"] += 1
-        return executable
-
-    return body.derive((backend, updates), compile_body)
+def _compile(body: Graph, updates: Updates, backend: Backend) -> Executable:
+    donatable = [position for position, node in enumerate(body.inputs) if node.op is placeholder]
+    executable = backend.compile(body, Options(updates=updates, donatable=donatable))
+    compile_counters.get(body, Counter())["compiles"] += 1
+    return body.derived.store((backend, updates), executable)
 
 
-def _spare(buffers: list[Buffer], unreachable: list[bool]) -> list[bool]:
+def _spare(buffers: list[Buffer], unreachable: list[bool]) -> list[bool] | None:
     """Which buffers are held by nothing but this list and a node that is about to go."""
     counts = list(map(getrefcount, buffers))
-    return [goes and count == SOLE_REFERENCE + 1 for goes, count in zip(unreachable, counts)]
+    spare = [goes and count == SOLE_REFERENCE + 1 for goes, count in zip(unreachable, counts)]
+    return spare if True in spare else None
 
 
-def _launch(
-    job: Job, nodes: Sequence[Node | None], results: Sequence[object], watchers: dict[Node, frozenset[object]]
+def _run(
+    stream: Stream,
+    executable: Executable,
+    buffers: list[Buffer],
+    spare: list[bool] | None,
+    outputs: list[Node | None],
+    watchers: Mapping[Node, Watchers] | None,
+    jobs: list[Job],
 ) -> None:
-    """Push the job and attach its results. Half of that would lose values, so an interrupt must wait."""
-    try:
-        _attach(job, nodes, results, watchers)
-    except KeyboardInterrupt:
-        _attach(job, nodes, results, watchers)
-        raise
+    job = results = None
+    if executable.is_instant and spare is None and not streams.busy:
+        results = streams.run_instantly(executable, buffers)
+    if results is None:
+        job, results = streams.prepare(stream, executable, buffers, spare)
+        jobs.append(job)
+    _attach(outputs, results, watchers, job)
 
 
 def _attach(
-    job: Job, nodes: Sequence[Node | None], results: Sequence[object], watchers: dict[Node, frozenset[object]]
+    nodes: list[Node | None], results: list[Buffer], watchers: Mapping[Node, Watchers] | None, job: Job | None
 ) -> None:
-    for node, buffer in zip(nodes, results):
-        if node is not None:
-            node.data = buffer
-            node.depth = 0
-            if node in watchers:
-                watched[node] = watchers[node]
-            else:
-                node.inputs = ()
-    streams.push(job)
+    """Give the nodes their buffers and push the job. Half of that would lose values, so an interrupt waits."""
+    try:
+        for node, buffer in zip(nodes, results):
+            if node is not None:
+                node.data = buffer
+                node.depth = 0
+                if watchers and node in watchers:
+                    watched[node] = watchers[node]
+                else:
+                    node.inputs = ()
+        if job is not None:
+            streams.push(job)
+    except KeyboardInterrupt:
+        _attach(nodes, results, watchers, job)
+        raise

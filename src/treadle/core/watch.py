@@ -9,10 +9,10 @@ from treadle.ir.graph import by_serial
 from treadle.ir.node import Bundle, Node, edges_lock
 from treadle.primitives.views import is_differentiable
 
-_Watchers = frozenset[object]
+Watchers = frozenset[object]
 
 #: The arguments of each differentiation, and the evaluated nodes that depend on them.
-watched: dict[Node, _Watchers] = {}
+watched: dict[Node, Watchers] = {}
 
 
 @contextmanager
@@ -33,9 +33,9 @@ def watching(sources: Iterable[Node]) -> Iterator[None]:
                     node.inputs = ()
 
 
-def watchers_of(nodes: Iterable[Node]) -> dict[Node, _Watchers]:
+def watchers_of(nodes: Iterable[Node]) -> dict[Node, Watchers]:
     """Who needs the edges of each of these nodes, for those that anyone does."""
-    found: dict[Node, _Watchers] = {}
+    found: dict[Node, Watchers] = {}
     for node in sorted(nodes, key=by_serial):
         watchers = watched.get(node, frozenset())
         if node.data is None and (isinstance(node, Bundle) or is_differentiable(node)):

@@ -41,7 +41,7 @@ class Graph:
         self.outputs = tuple(outputs)
         arguments = set(inputs)
         self.body = reachable(outputs, lambda node: node not in arguments)
-        self._derived: Memo[Hashable, Any] = Memo(64)
+        self.derived: Memo[Hashable, Any] = Memo(64)
 
     def nodes(self) -> Iterator[Node]:
         """Every node, in order, with those of nested graphs after the node that holds them."""
@@ -53,9 +53,9 @@ class Graph:
 
     def derive(self, key: Hashable, make: Callable[[], T]) -> T:
         """Something computed from this graph, and kept with it."""
-        found: T | None = self._derived.get(key)
+        found: T | None = self.derived.get(key)
         if found is None:
-            found = self._derived.store(key, make())
+            found = self.derived.store(key, make())
         return found
 
     def __str__(self) -> str:
@@ -79,7 +79,10 @@ def rewrite(graph: Graph, rule: Callable[[Node, list[Node]], Any]) -> Graph:
 
 
 def replay(
-    graph: Graph, arguments: Sequence[T], rule: Callable[[Node, list[Any]], Any] = reapply, transform: str = ""
+    graph: Graph,
+    arguments: Sequence[T],
+    rule: Callable[[Node, list[Any]], Any] = reapply,
+    transform: str = "",
 ) -> list[T]:
     """Interpret a graph: `rule` gives each node's value from its operands' (a list, for a compound).
 

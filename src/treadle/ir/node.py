@@ -197,23 +197,29 @@ class Compound(Primitive):
 
     def apply(self, inputs: Sequence[Node], *attrs: Any) -> list[Node]:
         """Record an application, and give its results."""
-        return self.record(inputs, attrs, self.infer_results(inputs, *attrs))
+        scope = current.get()
+        origin = scope.source or user_source()
+        return self.record((*inputs,), attrs, self.infer_results(inputs, *attrs), origin)
 
-    def record(self, inputs: Sequence[Node], attrs: tuple[Any, ...], types: Sequence[Type]) -> list[Node]:
-        """As `apply`, for a caller that knows the operands to fit."""
-        return results_of(self.bundle(inputs, attrs, types))
-
-    def bundle(self, inputs: Sequence[Node], attrs: tuple[Any, ...], types: Sequence[Type]) -> Bundle:
+    def record(
+        self, inputs: tuple[Node, ...], attrs: tuple[Any, ...], types: Sequence[Type], origin: Source
+    ) -> list[Node]:
+        """As `apply`, for a caller that knows the operands to fit, and has a fresh tuple of them."""
         depth = 0
         for operand in inputs:
             if operand.depth > depth:
                 depth = operand.depth
+        depth += _COMPOUND_DEPTH
         scope = current.get()
-        origin = scope.source or user_source()
-        bundle = Bundle(self, (*inputs,), attrs, (), _NO_DTYPE, scope, origin, depth + _COMPOUND_DEPTH)
+        bundle = Bundle(self, inputs, attrs, (), _NO_DTYPE, scope, origin, depth)
         bundle.types = types
-        bundle.results = []
-        return bundle
+        bundle.results = []  # held weakly, so that an unused result frees its buffer
+        nodes: list[Node] = []
+        for shape, dtype in types:
+            node = Node(result, (bundle,), (len(nodes),), shape, dtype, scope, origin, depth)
+            bundle.results.append(weakref.ref(node))
+            nodes.append(node)
+        return nodes
 
     def infer_results(self, inputs: Sequence[Node], /, *attrs: Any, **_: Any) -> Sequence[Type]:
         raise NotImplementedError(self.name)
@@ -233,17 +239,6 @@ class Result(Primitive):
 result = Result()
 _NO_DTYPE = np.dtype(np.void)
 _COMPOUND_DEPTH = 64  # a whole program counts as this many ops of pending work
-
-
-def results_of(bundle: Bundle) -> list[Node]:
-    """Make a bundle's result nodes. It holds them weakly, so that an unused one frees its buffer."""
-    scope, origin, depth = bundle.scope, bundle.origin, bundle.depth
-    nodes = [
-        Node(result, (bundle,), (position,), shape, dtype, scope, origin, depth)
-        for position, (shape, dtype) in enumerate(bundle.types)
-    ]
-    bundle.results = list(map(weakref.ref, nodes))
-    return nodes
 
 
 def reapply(node: Node, inputs: Sequence[Node]) -> Any:

@@ -14,6 +14,7 @@ from treadle.ir import dtypes
 from treadle.ir.dtypes import bool_
 from treadle.ir.node import Node
 from treadle.ops.arguments import ArrayLike, Place
+from treadle.ops.shortcuts import binary_shortcut, unary_shortcut
 from treadle.primitives import arithmetic, logic, transcendental
 from treadle.primitives.arithmetic import abs_, div, mul, neg, sub
 from treadle.primitives.elementwise import add as add_
@@ -93,18 +94,11 @@ def _unary(name: str, summary: str, build: Callable[[Node], Node], least_kind: s
         if stream is not None:
             with on(stream):
                 return function(x)
-        if (
-            type(x) is Array
-            and not x._weak
-            and x._node.scope.trace is None
-            and x._node.dtype is dtypes.float32
-        ):
-            return wrap(build(x._node))
         return wrap(build(*promote(name, (x,), least_kind)))
 
     function.__name__ = function.__qualname__ = name
     function.__doc__ = summary
-    return function
+    return unary_shortcut(build, function)
 
 
 def _binary(name: str, summary: str, build: Callable[[Node, Node], Node], least_kind: str = "b") -> Binary:
@@ -116,7 +110,7 @@ def _binary(name: str, summary: str, build: Callable[[Node, Node], Node], least_
 
     function.__name__ = function.__qualname__ = name
     function.__doc__ = summary
-    return function
+    return binary_shortcut(build, function)
 
 
 def _in_float32(build: Callable[..., Node]) -> Callable[..., Node]:

@@ -9,9 +9,10 @@ from collections.abc import Callable, Hashable, Sequence
 from types import MethodType
 from typing import Any, NamedTuple, overload
 
+from treadle.core.array import Array
 from treadle.core.submission import compile_counters
 from treadle.ir.memo import Memo
-from treadle.ir.scope import current
+from treadle.ir.scope import current, user_source
 from treadle.ops.arguments import as_ints
 from treadle.program.program import Program
 from treadle.program.signature import Arguments, Static
@@ -41,10 +42,20 @@ class Jitted:
         self._counts: Counter[str] = Counter()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self._static_numbers or self._static_names:
-            args, kwargs = self._marked(args, kwargs)
-        arguments = Arguments(args, kwargs)
-        return self._program(arguments)._record(arguments)
+        # Plain arrays whose signature has been seen need none of the general work.
+        nodes, key = [], []
+        for x in args:
+            if type(x) is not Array or (node := x._node).scope.trace is not None:
+                break
+            nodes.append(node)
+            key.append((node.shape, node.dtype, x._weak))
+        else:
+            for program in () if kwargs else self._programs.get(tuple(key), ()):
+                if not program._closure.guards or program._holds():
+                    self._hits += 1
+                    return program._record(nodes, (), user_source())
+        arguments = Arguments(*self._marked(args, kwargs))
+        return self._program(arguments)._record(arguments.nodes, arguments.cells, user_source())
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else MethodType(self, instance)
@@ -60,6 +71,8 @@ class Jitted:
     def _marked(
         self, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        if not (self._static_numbers or self._static_names):
+            return args, kwargs
         numbers = {number + len(args) if number < 0 else number for number in self._static_numbers}
         return (
             tuple([Static(value) if number in numbers else value for number, value in enumerate(args)]),
@@ -69,7 +82,7 @@ class Jitted:
     def _program(self, arguments: Arguments, pinned: bool = False) -> Program:
         key = (arguments.key, *arguments.cells) if pinned else arguments.key
         for program in self._programs.get(key, ()):
-            if not program._closure.guards or program._holds():
+            if program._holds():
                 self._hits += 1
                 break
         else:

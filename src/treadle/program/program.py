@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 from treadle import tree
 from treadle.compiler.explain import explain
@@ -19,8 +19,8 @@ from treadle.core.submission import deferred
 from treadle.ir.errors import ShapeError
 from treadle.ir.graph import Graph
 from treadle.ir.leaves import placeholder
-from treadle.ir.node import Bundle, Node, edges_lock, results_of
-from treadle.ir.scope import current, here
+from treadle.ir.node import Bundle, Node, edges_lock
+from treadle.ir.scope import Source, current, here, user_source
 from treadle.ir.trace import Cell, stage
 from treadle.program.signature import Arguments, Stateful, Static
 from treadle.rewrites.call import call, inline_calls
@@ -88,7 +88,7 @@ class Program:
             raise ValueError(
                 f"{self._name} was traced with its refs shared in another way. Trace it again.{here()}"
             )
-        return self._record(arguments)
+        return self._record(arguments.nodes, arguments.cells, user_source())
 
     def _aliases(self, arguments: Arguments) -> bool:
         """Whether a passed ref is also captured."""
@@ -98,37 +98,34 @@ class Program:
         """Whether the settings that the trace read are as they were."""
         return all(setting.read() == value for setting, value in self._closure.guards)
 
-    def _record(self, arguments: Arguments) -> Any:
+    def _record(self, nodes: list[Node], passed: Sequence[Cell], origin: Source) -> Any:
         closure = self._closure
         if deferred and current.get().trace is None:
             evaluation.start(())
         if closure.cells:
-            results = self._record_with_refs(arguments)
+            results = self._record_with_refs(nodes, (*passed[: self._passed], *self._captured), origin)
         else:
-            results = call.record([*arguments.nodes, *closure.captures], self._attrs, self._types)
+            results = call.record((*nodes, *closure.captures), self._attrs, self._types, origin)
         if self._structure.kind is None:
             return wrap(results[0])
         return tree.unflatten(self._structure, [wrap(node) for node in results[: self._result_count]])
 
-    def _record_with_refs(self, arguments: Arguments) -> list[Node]:
-        cells = (*arguments.cells[: self._passed], *self._captured)
+    def _record_with_refs(self, nodes: list[Node], cells: tuple[Cell, ...], origin: Source) -> list[Node]:
         with edges_lock:  # calls that write the same ref take turns
-            bundle = call.bundle(
-                [*arguments.nodes, *map(Cell.read, cells), *self._closure.captures], self._attrs, self._types
-            )
-            results = results_of(bundle)
+            inputs = (*nodes, *map(Cell.read, cells), *self._closure.captures)
+            results = call.record(inputs, self._attrs, self._types, origin)
             try:
-                self._commit(bundle, cells, results)
+                self._commit(cells, results)
             except KeyboardInterrupt:  # all of the refs change, or none
-                self._commit(bundle, cells, results)
+                self._commit(cells, results)
                 raise
         return results
 
-    def _commit(self, bundle: Bundle, cells: tuple[Cell, ...], results: list[Node]) -> None:
+    def _commit(self, cells: tuple[Cell, ...], results: list[Node]) -> None:
         for position, value in zip(self._closure.written, results[self._result_count :]):
             cells[position].write(value)
         if self._closure.written and current.get().trace is None:
-            deferred.append(bundle)
+            deferred.append(cast(Bundle, results[0].inputs[0]))
 
     @cached_property
     def graph(self) -> Graph:

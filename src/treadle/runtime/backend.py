@@ -40,6 +40,12 @@ class Executable:
     workspace_bytes: int = 0
     #: Whether it ends so soon that an interrupt may as well wait for it.
     is_short: bool = True
+    #: Whether it cannot fail, and takes less time than queueing it would.
+    is_instant: bool = False
+
+    def run_instantly(self, addresses: list[int]) -> None:
+        """Run on this thread, on the blocks at these addresses. The caller holds the edges lock."""
+        raise NotImplementedError
 
 
 class Queue(ABC):

@@ -35,17 +35,16 @@ class Block:
 
 
 class _Lease(weakref.ref[Block]):
-    __slots__ = ("capacity", "chunk", "nbytes")
+    __slots__ = ("terms",)
 
-    capacity: int
-    chunk: _Chunk | None  # None if it could not be cached, so that it is freed with its block
-    nbytes: int
+    #: The bytes asked for, the size class, and the memory unless it is to be freed with its block.
+    terms: tuple[int, int, _Chunk | None]
 
 
 def _capacity(nbytes: int) -> int:
     """Round up to a size class. There are eight to each doubling, so at most an eighth is wasted."""
     step = ALIGNMENT if nbytes < 1024 else 1 << (nbytes.bit_length() - 4)
-    return -(-nbytes // step) * step or ALIGNMENT
+    return -(-nbytes // step) * step
 
 
 class Allocator:
@@ -63,10 +62,10 @@ class Allocator:
         self._note_end: Any = self._ended.append
 
     def allocate(self, nbytes: int) -> Block:
-        capacity = _capacity(nbytes)
         with self.lock:
             if self._ended:
-                self.collect()
+                self._take_back()
+            capacity = _capacity(nbytes) if nbytes > ALIGNMENT else ALIGNMENT
             spare = self._pool.get(capacity)
             if spare:
                 self.cached -= capacity
@@ -75,9 +74,7 @@ class Allocator:
                 chunk = self._fresh(nbytes, capacity)
             block = Block(chunk[0], chunk[1], nbytes, True)
             lease = _Lease(block, self._note_end)
-            lease.capacity = capacity
-            lease.chunk = chunk if capacity <= self.cache_limit else None
-            lease.nbytes = nbytes
+            lease.terms = (nbytes, capacity, chunk if capacity <= self.cache_limit else None)
             self.active += nbytes
             self._leases.add(lease)
             if self.active > self.peak:
@@ -106,17 +103,21 @@ class Allocator:
     def collect(self) -> Allocator:
         """Take back the blocks that have gone, after which the counters are exact."""
         with self.lock:
-            ended = self._ended
-            while ended:
-                lease = ended.pop()
-                self.active -= lease.nbytes
-                self._leases.discard(lease)
-                if lease.chunk is not None:
-                    self.cached += lease.capacity
-                    self._pool.setdefault(lease.capacity, []).append(lease.chunk)
-            if self.cached > self.cache_limit or self.active + self.cached > self.limit:
-                self.trim(min(self.cache_limit, self.limit - self.active))
+            self._take_back()
         return self
+
+    def _take_back(self) -> None:
+        ended = self._ended
+        while ended:
+            lease = ended.pop()
+            nbytes, capacity, chunk = lease.terms
+            self.active -= nbytes
+            self._leases.discard(lease)
+            if chunk is not None:
+                self.cached += capacity
+                self._pool.setdefault(capacity, []).append(chunk)
+        if self.cached > self.cache_limit or self.active + self.cached > self.limit:
+            self.trim(min(self.cache_limit, self.limit - self.active))
 
     def trim(self, most: int) -> None:
         """Free cached memory, from the oldest size class on, until no more than `most` is left."""

@@ -48,6 +48,25 @@ class Stream:
         return f"Stream({self.device}, {self._number})"
 
 
+def run_instantly(executable: Executable, inputs: list[Buffer]) -> list[Buffer] | None:
+    """The results of a tiny program whose inputs are ready, with no job. The caller holds the edges lock."""
+    addresses = []
+    for buffer in inputs:
+        if buffer.job is not None:
+            return None
+        addresses.append(buffer.block.address)
+    buffers = inputs.copy()
+    for nbytes in executable.output_bytes:
+        block = allocator.allocate(nbytes)
+        addresses.append(block.address)
+        buffers.append(Buffer(block))
+    if executable.workspace_bytes:
+        workspace = allocator.allocate(executable.workspace_bytes)
+        addresses.append(workspace.address)
+    executable.run_instantly(addresses)
+    return list(map(buffers.__getitem__, executable.results))
+
+
 def prepare(
     stream: Stream, executable: Executable, inputs: Sequence[Buffer], spare: Sequence[bool] | None
 ) -> tuple[Job, list[Buffer]]:
@@ -66,19 +85,9 @@ def prepare(
                 job.sources.append((position, source, buffer.slot))
 
     buffers = list(inputs)
-    elsewhere = _used_elsewhere(stream) if busy and spare else ()
+    donated = _donated(job, spare) if spare else None
     for slot, nbytes in enumerate(executable.output_bytes):
-        donor = executable.donors.get(slot)
-        if (
-            spare
-            and donor is not None
-            and spare[donor]
-            and blocks[donor].pooled
-            and blocks[donor] not in elsewhere
-        ):
-            block = blocks[donor]
-        else:
-            block = allocator.allocate(nbytes)
+        block = (donated and donated.get(slot)) or allocator.allocate(nbytes)
         blocks.append(block)
         buffers.append(Buffer(block, job, slot))
 
@@ -90,7 +99,7 @@ def prepare(
             stream._workspace = weakref.ref(workspace)
         blocks.append(workspace)
     stream._queue.prepare(job)
-    return job, [buffers[place] for place in executable.results]
+    return job, list(map(buffers.__getitem__, executable.results))
 
 
 def push(job: Job) -> None:
@@ -150,6 +159,10 @@ def _make_room(stream: Stream, executable: Executable) -> None:
         retire()
 
 
-def _used_elsewhere(stream: Stream) -> set[Block]:
-    """The blocks that other streams may yet read. Those of this stream's jobs are safe by its order."""
-    return {block for other in busy if other is not stream for job in other._jobs for block in job.blocks}
+def _donated(job: Job, spare: Sequence[bool]) -> dict[int, Block]:
+    """The inputs' blocks that outputs can take. Earlier jobs of this stream are done with them in time."""
+    elsewhere = {
+        b for other in busy if other is not job.stream for queued in other._jobs for b in queued.blocks
+    }
+    offered = {slot: job.blocks[donor] for slot, donor in job.executable.donors.items() if spare[donor]}
+    return {slot: block for slot, block in offered.items() if block.pooled and block not in elsewhere}

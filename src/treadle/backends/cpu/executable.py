@@ -11,7 +11,7 @@ from treadle.backends.cpu.blocking import Blocking, choose_blocking
 from treadle.backends.cpu.linker import Library
 from treadle.backends.cpu.nest_code import describe
 from treadle.compiler.buffers import pack
-from treadle.compiler.kernels import Kernel
+from treadle.compiler.kernels import SMALL_CYCLES, Kernel
 from treadle.compiler.schedule import Schedule
 from treadle.compiler.stages import Access, Nest, Stage, Tensor
 from treadle.ir.node import Node
@@ -37,7 +37,8 @@ class CpuExecutable(Executable):
         self.donors = schedule.donors
         self.spans = schedule.spans
         self.output_bytes = [self._value(tensor.nbytes) for tensor in schedule.outputs]
-        self.is_short = sum(self._value(kernel.cycles) for kernel in schedule.kernels) < _SHORT_CYCLES
+        cycles = sum(self._value(kernel.cycles) for kernel in schedule.kernels)
+        self.is_short = cycles < _SHORT_CYCLES
         self._backend = backend
         self._libraries: set[Library] = set()
         self._tables: list[array[int]] = []
@@ -53,16 +54,19 @@ class CpuExecutable(Executable):
 
         refs = [self.results[new] - len(schedule.inputs) for new, _ in options.updates]
         commit = min((self.spans[slot][0] for slot in refs if slot in self.donors), default=len(launches))
-        #: A job's record is the header, the addresses of its blocks, the trailer and its dependencies.
-        self.header = array("q", [0] * records.Job.SLOTS)
-        self.trailer = [0, 0] * len(self._checks)
-        self.header[records.Job.IS_SHORT] = self.is_short
-        self.header[records.Job.DEPENDENCIES_AT] = self._faults_at + len(self.trailer)
-        self.header[records.Job.PROGRAM] = self._table([len(launches), commit, *launches])
+        #: A job's record, lacking the addresses of its blocks and its dependencies.
+        record = self.blank_record = array("q", [0] * (self._faults_at + 2 * len(self._checks)))
+        record[records.Job.IS_SHORT] = self.is_short
+        record[records.Job.DEPENDENCIES_AT] = len(record)
+        record[records.Job.PROGRAM] = self._table([len(launches), commit, *launches])
+        self.is_instant = cycles <= SMALL_CYCLES and not self._checks
+
+    def run_instantly(self, addresses: list[int]) -> None:
+        self._backend.runtime.run_instantly(self.blank_record, addresses)
 
     def faults(self, record: Sequence[int]) -> dict[Node, int]:
         """The checks that failed in a job, and their culprits."""
-        cells = range(self._faults_at, self._faults_at + len(self.trailer), 2)
+        cells = range(self._faults_at, len(self.blank_record), 2)
         return {check: record[cell + 1] for check, cell in zip(self._checks, cells) if record[cell]}
 
     def _value(self, size: Size) -> int:

@@ -16,9 +16,11 @@ from treadle.backends.cpu.values import Pointer, Value
 from treadle.ir.dtypes import DType, int64
 
 #: The bytes in a row of a slab, which fix the order of additions and so the bits of the result.
-SLAB_BYTES = 1024
+SLAB_BYTES = 2048
 #: The most rows of the left operand in one pass over the right.
-_BAND = 384
+_BAND = 264
+#: Rows that are far apart defeat the hardware's prefetcher.
+_ROWS_AHEAD = 16
 _PACKED_ROW_BYTES = SLAB_BYTES + 64  # not a power of two, so that rows spread over the cache's sets
 _PANEL_BYTES = 64 * SLAB_BYTES + 4096
 SCRATCH_BYTES = _PANEL_BYTES + (_BAND + 16) * _PACKED_ROW_BYTES
@@ -141,7 +143,7 @@ class _ProductEmitter:
             inputs = [left.pointer(self.dtype) + (row + i) * left_stride for i in range(height)]
             totals = [[Variable(zero) for _ in range(vectors)] for _ in range(height)]
             for output in outputs:
-                for line in range(0, vectors * lanes, 64 // self.dtype.itemsize):
+                for line in (*range(0, vectors * lanes, 64 // self.dtype.itemsize), vectors * lanes - 1):
                     (output + line).prefetch(for_writing=True)
             with f.loop(0, depth) as k:
                 line_of_panel = panel.pointer(self.dtype) + k * (vectors * lanes)
@@ -189,6 +191,7 @@ class _ProductEmitter:
             with f.loop(0, rows) as row:
                 line, packed = source + row * row_stride, target + row * stride
                 with f.loop(0, whole, lanes) as column:
+                    (line + (column * column_stride + row_stride * _ROWS_AHEAD)).prefetch()
                     (packed + column).store(load(line + column * column_stride, None))
                 with f.when(whole < columns):
                     (packed + whole).store(

@@ -20,9 +20,7 @@ from treadle.runtime.job import Job
 from treadle.runtime.stream import queued_jobs
 
 # Plain ints, since these are on the path of every call.
-_STATE, _DEPENDENCY_COUNT, _IS_SHORT = (
-    int(field) for field in (records.Job.STATE, records.Job.DEPENDENCY_COUNT, records.Job.IS_SHORT)
-)
+_STATE, _SLOTS = int(records.Job.STATE), int(records.Job.SLOTS)
 
 
 class _Pages:
@@ -47,7 +45,10 @@ class Runtime:
         self._library = linker.link(str(runtime_module(linker.target)), list(ENTRY_POINTS))
         self.native = {name: self._function(ctypes.CFUNCTYPE, name) for name in ENTRY_POINTS}
         #: These never wait for long, and giving up the GIL for them could cost far more.
-        self.push, self.signal = (self._function(ctypes.PYFUNCTYPE, name) for name in ("push", "signal"))
+        self.push, self.signal, self._run = (
+            self._function(ctypes.PYFUNCTYPE, n) for n in ("push", "signal", "run")
+        )
+        self._scratch = _Pages(SCRATCH_BYTES)
         self.shared = _Pages(8 * Shared.WORDS)
         self.threads = threads
         self.lock = threading.RLock()
@@ -65,6 +66,11 @@ class Runtime:
         for field in (Shared.MUTEX, Shared.PROGRESS, Shared.POOL_WAKE):
             self.native["initialize"](self.shared.at(field), field == Shared.MUTEX)
         self.lock = threading.RLock()
+
+    def run_instantly(self, blank_record: array[int], addresses: list[int]) -> None:
+        record = blank_record[:]
+        record[_SLOTS : _SLOTS + len(addresses)] = array("q", addresses)
+        self._run(self.shared.address, record.buffer_info()[0], self._scratch.address)
 
     def start_helpers(self) -> None:
         """Called with the edges lock held. Until there are helpers, launches run alone."""
@@ -165,14 +171,17 @@ class CpuQueue(Queue):
 
     def prepare(self, job: Job) -> None:
         executable: CpuExecutable = job.executable  # type: ignore[assignment]
-        record = job.record = array("q", executable.header)
-        record.fromlist([block.address for block in job.blocks] + executable.trailer)
+        record = job.record = executable.blank_record[:]
+        slot = _SLOTS
+        for block in job.blocks:
+            record[slot] = block.address
+            slot += 1
         if job.sources:
             sources = {source for _, source, _ in job.sources if source.record[_STATE] != State.CLEAN}
             record.extend(map(_address, sources))
-            record[_DEPENDENCY_COUNT] = len(sources)
+            record[records.Job.DEPENDENCY_COUNT] = len(sources)
             if any(source.stream is not job.stream for source in sources):
-                record[_IS_SHORT] = False  # it may have to wait for long work
+                record[records.Job.IS_SHORT] = False  # it may have to wait for long work
         if executable.is_parallel and len(self._runtime.helpers) + 1 < self._runtime.threads:
             self._runtime.start_helpers()
 
