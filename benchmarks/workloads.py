@@ -26,14 +26,10 @@ class Workload(NamedTuple):
 
 
 def normal(*shapes: tuple[int, ...]) -> Callable[[], tuple[np.ndarray, ...]]:
-    return lambda: tuple(
-        np.random.default_rng(n).standard_normal(s, np.float32) for n, s in enumerate(shapes)
-    )
+    return lambda: tuple(np.random.default_rng(n).standard_normal(s, np.float32) for n, s in enumerate(shapes))
 
 
-def gpt_inputs(
-    batch: int, context: int, width: int, vocabulary: int = 103
-) -> tuple[dict[str, np.ndarray], np.ndarray]:
+def gpt_inputs(batch: int, context: int, width: int, vocabulary: int = 103) -> tuple[dict[str, np.ndarray], np.ndarray]:
     """Weights for examples/gpt.py, and a batch of token windows."""
     rng = np.random.default_rng(0)
     shapes = {
@@ -56,9 +52,7 @@ def gpt_inputs(
 
 def gpt_step(batch: int, context: int, width: int) -> Workload:
     per_token = LAYERS * (12 * width + 2 * context) * width + 103 * width
-    return Workload(
-        "gpt_step", lambda: gpt_inputs(batch, context, width), flops=6 * per_token * batch * context
-    )
+    return Workload("gpt_step", lambda: gpt_inputs(batch, context, width), flops=6 * per_token * batch * context)
 
 
 WORKLOADS = {

@@ -44,9 +44,7 @@ def read_text(path: Path, encoding: str | None = None) -> tuple[str, str]:
     except LookupError:
         raise TextError(f"{encoding} is not the name of a text encoding.") from None
     except UnicodeError as error:
-        raise TextError(
-            f"{path} is not valid {encoding} ({error}). Name its encoding with --encoding."
-        ) from None
+        raise TextError(f"{path} is not valid {encoding} ({error}). Name its encoding with --encoding.") from None
     text = re.sub("\r+\n|[\r\x85\u2028]", "\n", text.replace("\ufeff", "").rstrip("\x1a\x00"))
     if not text.strip():
         raise TextError(f"{path} is empty.")
@@ -78,8 +76,4 @@ def _decodes(data: bytes, encoding: str) -> bool:
 def _is_western(data: bytes) -> bool:
     """Whether accents stand singly among ASCII letters, where a detector can only toss a coin."""
     runs = re.findall(rb"[\x80-\xff]+", data)
-    return (
-        0 not in data
-        and _decodes(data, "cp1252")
-        and sum(map(len, runs)) < min(1.5 * len(runs), len(data) / 8)
-    )
+    return 0 not in data and _decodes(data, "cp1252") and sum(map(len, runs)) < min(1.5 * len(runs), len(data) / 8)

@@ -95,9 +95,7 @@ def load_text(arguments: argparse.Namespace) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--text", type=Path, metavar="FILE", help="the text to learn (default: Python's manual)"
-    )
+    parser.add_argument("--text", type=Path, metavar="FILE", help="the text to learn (default: Python's manual)")
     parser.add_argument("--encoding", help="the file's encoding (default: detect it)")
     parser.add_argument("--steps", type=int, default=1200, help="training steps (default: %(default)s)")
     parser.add_argument("--seed", type=int, default=0)
@@ -110,9 +108,7 @@ def main() -> None:
     except TextError as error:
         sys.exit(f"error: {error}")
 
-    alphabet, tokens = np.unique(
-        np.frombuffer(text.encode("utf-32-le", "replace"), "<u4"), return_inverse=True
-    )
+    alphabet, tokens = np.unique(np.frombuffer(text.encode("utf-32-le", "replace"), "<u4"), return_inverse=True)
     training, held_out = split_text(tokens.astype(np.int32))
     td.random.seed(arguments.seed)
     model = GPT(Config(len(alphabet), CONTEXT))

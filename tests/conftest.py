@@ -9,9 +9,7 @@ import treadle as td
 def private_code_cache(tmp_path_factory):
     """Tests neither read nor fill the user's cache. Their own is shared by the workers and subprocesses."""
     base = tmp_path_factory.getbasetemp()
-    os.environ["TREADLE_CACHE_DIR"] = str(
-        (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "code"
-    )
+    os.environ["TREADLE_CACHE_DIR"] = str((base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "code")
 
 
 @pytest.fixture(autouse=True)

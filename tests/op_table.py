@@ -19,9 +19,7 @@ class Op(NamedTuple):
 
 def both(expression, *shapes, **options):
     """An expression of `xp` and the operands, which reads the same for Treadle and NumPy."""
-    return Op(
-        lambda *xs: expression(td, *xs), lambda *xs: expression(np, *xs), shapes or ((3, 19),), **options
-    )
+    return Op(lambda *xs: expression(td, *xs), lambda *xs: expression(np, *xs), shapes or ((3, 19),), **options)
 
 
 def named(name, *shapes, **options):
@@ -55,18 +53,12 @@ LABELS = np.array([4, 0, 18])
 ROWS = np.array([2, 0, 2, -1])
 
 OPS = {
-    **{
-        n: named(n)
-        for n in "negative positive abs sign square exp expm1 sin cos tanh floor ceil trunc round".split()
-    },
+    **{n: named(n) for n in "negative positive abs sign square exp expm1 sin cos tanh floor ceil trunc round".split()},
     **{n: named(n, positive=True) for n in "reciprocal sqrt log log1p log2 log10".split()},
     **{n: named(n, *PAIR) for n in "add subtract multiply maximum minimum logaddexp".split()},
     **{n: named(n, *PAIR, positive=True) for n in "divide floor_divide remainder pow".split()},
     **{n: named(n, smooth=False) for n in "isnan isinf isfinite logical_not argmax argmin any all".split()},
-    **{
-        n: named(n, *PAIR, smooth=False)
-        for n in "equal not_equal less less_equal greater greater_equal".split()
-    },
+    **{n: named(n, *PAIR, smooth=False) for n in "equal not_equal less less_equal greater greater_equal".split()},
     **{n: named(n, *PAIR, smooth=False) for n in "logical_and logical_or logical_xor isclose".split()},
     **{n: named(n) for n in "sum mean var std max min tril triu flip transpose matrix_transpose".split()},
     **{
@@ -96,12 +88,8 @@ OPS = {
     "take": both(lambda xp, x: xp.take(x, ROWS, axis=1), CUBE),
     "take_along_axis": both(lambda xp, x: xp.take_along_axis(x, LABELS[:, None], 1)),
     "set": Op(lambda x, y: x.at[ROWS].set(y), lambda x, y: updated(x, ROWS, y), ((3, 19), (4, 19))),
-    "set a slice": Op(
-        lambda x, y: x.at[:, 1::2].set(y), lambda x, y: updated(x, np.s_[:, 1::2], y), ((3, 19), (9,))
-    ),
-    "add at": Op(
-        lambda x, y: x.at[ROWS].add(y), lambda x, y: updated(x, ROWS, y, add=True), ((3, 19), (4, 1))
-    ),
+    "set a slice": Op(lambda x, y: x.at[:, 1::2].set(y), lambda x, y: updated(x, np.s_[:, 1::2], y), ((3, 19), (9,))),
+    "add at": Op(lambda x, y: x.at[ROWS].add(y), lambda x, y: updated(x, ROWS, y, add=True), ((3, 19), (4, 1))),
     "matmul": named("matmul", (3, 19), (19, 5)),
     "matmul, batched": named("matmul", (2, 1, 3, 4), (3, 4, 5)),
     "matmul, matrix and vector": named("matmul", CUBE, (5,)),
@@ -115,9 +103,7 @@ OPS = {
     "softmax": Op(td.nn.softmax, lambda x: scipy.special.softmax(x, -1)),
     "log_softmax": Op(lambda x: td.nn.log_softmax(x, 0), lambda x: scipy.special.log_softmax(x, 0)),
     "layer_norm": Op(td.nn.layer_norm, layer_norm, ((3, 19), (19,), (19,))),
-    "rms_norm": Op(
-        td.nn.rms_norm, lambda x, w: x * w / np.sqrt((x * x).mean(-1, keepdims=True)), ((3, 19), (19,))
-    ),
+    "rms_norm": Op(td.nn.rms_norm, lambda x, w: x * w / np.sqrt((x * x).mean(-1, keepdims=True)), ((3, 19), (19,))),
     "attention": Op(
         lambda *xs: td.nn.attention(*xs, causal=True), attention, ((2, 4, 3, 5), (2, 2, 6, 5), (2, 2, 6, 7))
     ),

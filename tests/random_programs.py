@@ -93,9 +93,7 @@ class Program:
     def partner(self, value):
         """A float that broadcasts to the value's shape."""
         if self.rng.random() < 0.6:
-            return self.pick(
-                lambda other: other.is_float and other.shape == value.shape[value.ndim - other.ndim :]
-            )
+            return self.pick(lambda other: other.is_float and other.shape == value.shape[value.ndim - other.ndim :])
         shape = [size if self.rng.random() < 0.7 else 1 for size in value.shape]
         return self.new_input(tuple(shape[self.rng.randint(0, len(shape)) :]))
 
@@ -196,9 +194,7 @@ def choosing(p, rng):
 def integers(p, rng):
     x, dtype, op = p.pick(is_exact_float), rng.choice(INTEGERS), rng.choice(ON_INTEGERS)
     if (y := p.partner(x)).exact:
-        whole = p.add(
-            f"{op.__name__} {dtype}", lambda x, y: op((x * 99).astype(dtype), (y * 5).astype(dtype)), x, y
-        )
+        whole = p.add(f"{op.__name__} {dtype}", lambda x, y: op((x * 99).astype(dtype), (y * 5).astype(dtype)), x, y)
         p.add("to float", lambda n: (n.astype(td.int64) % 7).astype(p.dtype), whole)
 
 
@@ -327,9 +323,7 @@ def matmul(p, rng):
         y = p.pick(lambda value: value.is_float and value.shape == x.shape)
         p.add("gram", lambda x, y: x.mT @ y / max(x.shape[-2], 1), x, y, exact=False)
     elif rng.random() < 0.5:
-        p.add(
-            "matmul", lambda x, w: x @ w * scale, x, p.new_input((*x.shape[:-2], inner, columns)), exact=False
-        )
+        p.add("matmul", lambda x, w: x @ w * scale, x, p.new_input((*x.shape[:-2], inner, columns)), exact=False)
     else:
         p.add("matmul.T", lambda x, w: x @ w.T * scale, x, p.new_input((columns, inner)), exact=False)
 

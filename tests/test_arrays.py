@@ -2,6 +2,7 @@ import collections
 import copy
 import dataclasses
 import itertools
+import pickle
 
 import ml_dtypes
 import numpy as np
@@ -105,6 +106,7 @@ def test_python_protocols():
     assert (len(x), f"{x[0, 0]:.2f}", int(x[0, 1]), "abc"[td.asarray(1)], 2 in x) == (1, "1.50", 2, "b", True)
     assert [row.shape for row in x] == [(2,)]
     assert np.sum(x).item() == 3.5
+    assert repr(pickle.loads(pickle.dumps([x, td.Ref(x)]))) == repr([x, td.Ref(x)])
 
 
 def test_trees():

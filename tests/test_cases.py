@@ -140,3 +140,24 @@ def test_numpy_sources():
     results = td.asarray(a), td.add(a, 0), a + td.zeros(5), td.jit(lambda x: x)(a), td.Ref(a)
     a[3] = 9
     assert [y.tolist() for y in results] == [[0] * 5] * 5
+
+
+def test_narrow_scatter_accumulates_in_float32(mode):
+    table = td.zeros((2, 1), td.bfloat16)
+    assert mode(td.grad(lambda t: t[td.zeros(2048, td.int32)].sum()))(table).tolist() == [[2048], [0]]
+
+
+def test_logarithms_of_exact_powers_are_whole():
+    for dtype in (np.float32, np.float64):
+        same(td.log2(2 ** np.arange(-140, 127, dtype=dtype)), np.arange(-140, 127, dtype=dtype))
+        same(td.log10((10 ** np.arange(11)).astype(dtype)), np.arange(11, dtype=dtype))
+
+
+def test_second_derivative_of_a_power_at_exponent_zero():
+    assert td.grad(lambda y: td.grad(lambda x: x**y)(2.0))(0.0).item() == 0.5
+
+
+def test_python_numbers_lose_nothing_on_the_way_to_an_array(mode):
+    assert (td.zeros(1, td.float64) + [0.1]).tolist() == [0.1]  # noqa: RUF005
+    assert mode(lambda x, n: (x > n, x == 300))(td.ones((), td.uint8), -1) == (True, False)
+    assert mode(lambda x, n: x * n**-1 * 2**n)(td.ones(()), 4).item() == 4

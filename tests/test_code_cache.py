@@ -49,9 +49,7 @@ def test_a_home_that_cannot_be_written(tmp_path):
 
 def test_processes_fill_it_at_once(tmp_path):
     environment = os.environ | {"TREADLE_CACHE_DIR": str(tmp_path)}
-    processes = [
-        subprocess.Popen(python_command(SCRIPT), env=environment, stdout=subprocess.PIPE) for _ in range(4)
-    ]
+    processes = [subprocess.Popen(python_command(SCRIPT), env=environment, stdout=subprocess.PIPE) for _ in range(4)]
     assert [process.communicate()[0].split()[0] for process in processes] == [b"285"] * 4
     assert {path.suffix for path in tmp_path.iterdir()} == {".code"}
     assert run_python(SCRIPT, TREADLE_CACHE_DIR=str(tmp_path)) == "285 False"
@@ -64,7 +62,7 @@ def test_the_key_covers_the_source_and_the_processor(tmp_path):
         return linker.compiled
 
     host = host_target()
-    other = dataclasses.replace(host, features=host.features.replace("+", "-", 1))
+    other = dataclasses.replace(host, features=f"{host.features},{host.features}")
     assert [compiles(*key) for key in [(host, 1), (host, 1), (host, 2), (other, 1)]] == [1, 0, 1, 1]
 
 

@@ -73,9 +73,7 @@ def test_arena_never_overlaps_what_is_alive_together():
     items = [(n, int(rng.integers(1, 5000)), *sorted(rng.integers(0, 40, 2).tolist())) for n in range(200)]
     offsets, total = pack(items)
     for step in range(40):
-        spans = sorted(
-            (offsets[n], offsets[n] + size) for n, size, first, last in items if first <= step <= last
-        )
+        spans = sorted((offsets[n], offsets[n] + size) for n, size, first, last in items if first <= step <= last)
         assert all(end <= start for (_, end), (start, _) in zip(spans, [*spans[1:], (total, 0)]))
 
 

@@ -12,26 +12,19 @@ import treadle as td
 from treadle.runtime import stream as streams
 
 WESTERN = "Le café était déjà fermé, naïve “quote” – so we walked on.\nIt rained all the way home.\n" * 20
-RUSSIAN = (
-    "Мороз и солнце; день чудесный!\nЕще ты дремлешь, друг прелестный, пора, красавица, проснись.\n" * 20
-)
+RUSSIAN = "Мороз и солнце; день чудесный!\nЕще ты дремлешь, друг прелестный, пора, красавица, проснись.\n" * 20
 JAPANESE = "吾輩は猫である。名前はまだ無い。\nどこで生れたかとんと見当がつかぬ。\n" * 20
 
 
 def demo(*arguments):
-    return subprocess.run(
-        [sys.executable, train_gpt.__file__, *arguments], capture_output=True, encoding="utf-8"
-    )
+    return subprocess.run([sys.executable, train_gpt.__file__, *arguments], capture_output=True, encoding="utf-8")
 
 
 @pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
 @pytest.mark.parametrize(
     ("text", "encoding"),
     [
-        *(
-            (WESTERN, e)
-            for e in ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
-        ),
+        *((WESTERN, e) for e in ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")),
         (RUSSIAN, "cp1251"),
         (JAPANESE, "shift_jis"),
     ],

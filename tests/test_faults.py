@@ -3,6 +3,7 @@
 import signal
 import subprocess
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -82,41 +83,95 @@ def test_a_call_that_cannot_get_its_memory_leaves_its_refs():
     assert counter.item() == 1
 
 
+def test_a_lazy_write_of_a_value_that_fails_leaves_the_ref():
+    ref, rate = td.Ref(td.ones(3)), td.ones(3)[td.asarray([0, 1, 9])]
+    ref -= 0.1 * rate
+    ref[td.asarray(3)] = 5
+    ref[td.asarray(0)] = 7
+    for culprit in (9, 3):
+        with pytest.raises(IndexError, match=f"Index {culprit}"):
+            td.synchronize()
+    assert ref.tolist() == [7, 1, 1]
+
+
+def test_a_ref_that_was_rolled_back_does_not_pass_for_updated():
+    ref = td.Ref(td.ones(3))
+    td.jit(lambda i: ref.__setitem__(i, 0))(3)
+    with pytest.raises(IndexError):
+        ref.tolist()
+    assert ref.tolist() == [1, 1, 1]
+
+
+def test_an_error_goes_to_the_thread_that_asked_for_the_work():
+    td.async_eval(failing())
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(lambda: td.eval(td.ones(100_000) + 1)).result()
+    with pytest.raises(IndexError):
+        td.synchronize()
+
+
 INTERRUPTED = """
-import time
-count = td.Ref(0)
-def long(x):
-    for _ in range(400):
+def long(x, rounds):
+    for _ in range(rounds):
         x = td.tanh(x @ x)
     return x
+count, layer = td.Ref(0), td.nn.Linear(2, 2)
 def counted(x):
     count[...] += 1
-    return long(x)
-y = {call}(td.ones((3000, 3000)))
+    return long(x * count, 400)
+x = td.ones((2000, 2000))
+y = {result}
 td.async_eval(y)
 try:
     print("waiting", flush=True)
     td.eval(y)
 except KeyboardInterrupt:
-    print((td.ones(500_000) + 1).sum().item(), count.item())
+    print((td.ones(500_000) + 1).sum().item(), count.item(), layer.bias.numpy().shape, td.random.bits(2).size)
 try:
-    y.tolist()
+    print({afterwards})
 except RuntimeError as error:
     print(error)
 """
 
 
-@pytest.mark.parametrize("call", ["td.jit(counted)", "(lambda x: td.jit(long)(x) + 1)"])
-def test_an_interrupt_stops_long_work_and_the_library_carries_on(call):
-    command = python_command(INTERRUPTED.format(call=call))
+@pytest.mark.parametrize(
+    ("result", "afterwards", "expected"),
+    [
+        ("td.jit(counted)(x)", "y.tolist()", "The work that was computing this array was interrupted."),
+        ("long(x, 200) + layer.bias[0] + td.random.uniform()", "y._node.data", "None"),
+        ("td.jit(long, static_argnums=1)(x, 30) + 1", "y.mean().item()", "2.0"),
+    ],
+)
+def test_an_interrupt_stops_long_work_and_the_library_carries_on(result, afterwards, expected):
+    command = python_command(INTERRUPTED.format(result=result, afterwards=afterwards))
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         assert process.stdout.readline() == "waiting\n"
-        time.sleep(0.3)
+        time.sleep(0.1)
         process.send_signal(signal.SIGINT)
-        assert (
-            process.stdout.read() == "1000000.0 0\nThe work that was computing this array was interrupted.\n"
-        )
+        assert process.stdout.read() == f"1000000.0 0 (2,) 2\n{expected}\n"
     assert process.returncode == 0
+
+
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
+def test_signals_at_any_moment_keep_refs_in_step(backend):
+    script = """
+    import signal
+    first, second = td.Ref(td.zeros(100)), td.Ref(td.zeros(30_000))
+    step = td.jit(lambda: (first.__iadd__(1), second.__iadd__(1)) and None)
+    step(), step(), td.eval(first)
+    def alarm(*_):
+        raise TimeoutError
+    signal.signal(signal.SIGALRM, alarm)
+    for attempt in range(1000):
+        try:
+            signal.setitimer(signal.ITIMER_REAL, 1e-5 * (1 + attempt % 37))
+            while True:
+                step(), td.eval(first)
+        except TimeoutError:
+            assert first[0].item() == second[-1].item()
+    print(first[0].item() > 2)
+    """
+    assert run_python(script, TREADLE_BACKEND=backend) == "True"
 
 
 def test_a_forked_child_computes():
@@ -126,6 +181,9 @@ def test_a_forked_child_computes():
     with td.stream(td.new_stream(td.cpu)):
         y = x @ x
     td.async_eval(y)
+    td.synchronize()
+    td.default_stream()._queue.start()  # as a cross-stream wait does, when the queue has just emptied
+    y = y + td.ones((1500, 1500)).T[:600] @ td.zeros((1500, 600))
     def child(scale):
         z = y @ x * scale
         td.async_eval(z)
@@ -151,10 +209,7 @@ def test_exit_with_work_pending_is_clean():
 
 def test_an_error_that_nobody_saw_is_mentioned_at_exit():
     script = "r = td.Ref(td.ones(2)); td.jit(lambda i: r.__setitem__(i, 0))(9)"
-    assert (
-        "Index 9 is out of range"
-        in subprocess.run(python_command(script), capture_output=True, text=True).stderr
-    )
+    assert "Index 9 is out of range" in subprocess.run(python_command(script), capture_output=True, text=True).stderr
 
 
 def test_idle_workers_sleep():

@@ -127,10 +127,22 @@ def test_a_training_loop_reuses_its_parameters():
     assert rise() < 1000
 
 
-def test_a_loop_that_never_evaluates_stays_bounded():
+def test_a_dropped_model_and_optimizer_are_freed_at_once():
+    active, model = td.get_active_memory(), td.nn.Linear(300, 300)
+    optimizer = td.optim.AdamW(model.parameters())
+    optimizer.step(model.state_dict())
+    td.eval(model.parameters())
+    del model, optimizer
+    assert td.get_active_memory() - active < 100
+
+
+@pytest.mark.parametrize("evaluates_other_things", [False, True])
+def test_a_loop_that_never_evaluates_its_total_stays_bounded(evaluates_other_things):
     batch, total, rise = np.ones(4 * MEGABYTE, np.float32), td.zeros(()), peak_from_now()
     for _ in range(150):
-        total = total + td.asarray(batch)[::4096].sum()
+        x = td.asarray(batch)
+        td.eval(x[0] if evaluates_other_things else None)
+        total = total + x[::4096].sum()
     assert total.item() == 150 * 1024
     assert rise() < 50 * batch.nbytes
 

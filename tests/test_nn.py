@@ -165,3 +165,31 @@ def test_gpt_gradient_matches_finite_differences():
             model.load_state_dict(start | {name: start[name] + sign * 1e-6 * direction})
             losses.append(loss(windows).item())
         assert (gradient * direction).sum().item() == pytest.approx((losses[0] - losses[1]) / 2e-6, abs=1e-7)
+
+
+def test_a_compiled_function_follows_replaced_members():
+    model, run = nn.Sequential(nn.Linear(1, 1)), td.jit(lambda model, x: model(x))
+    run(model, td.ones(1))
+    model[0].weight, model[0].bias = nn.Parameter([[5.0]]), None
+    assert run(model, td.ones(1)).tolist() == [5]
+    with pytest.raises(TypeError, match="neither trained nor saved"):
+        model[0].weight = np.ones((1, 1))
+
+
+def test_switching_mode_inside_a_compiled_function_traces_once():
+    dropout = nn.Dropout(0.5)
+    evaluate = td.jit(lambda x: (dropout.eval()(x), dropout.train())[0])
+    assert [evaluate(1.0).item() for _ in range(3)] == [1, 1, 1]
+    assert evaluate.cache_info().traces == 1
+
+
+def test_a_copied_optimizer_trains_the_copied_model():
+    model = nn.Linear(2, 2)
+    optimizer = optim.Adam(model.parameters(), 0.5)
+    optimizer.step(model.state_dict())
+    twin, its_optimizer = copy.deepcopy((model, optimizer))
+    before = model.weight.numpy()
+    its_optimizer.step(model.state_dict())
+    same(model.weight, before)
+    optimizer.step(model.state_dict())
+    same(twin.weight, model.weight.numpy())

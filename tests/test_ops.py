@@ -67,9 +67,7 @@ def test_batching_each_operand_and_all(op):
     for mapped in {*((n,) for n in range(count)), tuple(range(count))}:
         xs = [np.moveaxis(stacks[n], 0, -1) if n in mapped else td.asarray(shared[n]) for n in range(count)]
         actual = td.vmap(op.function, [-1 if n in mapped else None for n in range(count)])(*xs)
-        lanes = [
-            op.oracle(*(stacks[n][i] if n in mapped else shared[n] for n in range(count))) for i in range(3)
-        ]
+        lanes = [op.oracle(*(stacks[n][i] if n in mapped else shared[n] for n in range(count))) for i in range(3)]
         close(actual, np.stack(lanes), 1e-13)
 
 
@@ -97,9 +95,7 @@ def test_integer_arithmetic_never_traps(dtype):
     same(td.pow(x, np.maximum(y, 0)), np.power(x, np.maximum(y, 0)))
 
 
-@pytest.mark.parametrize(
-    "name", ["add", "divide", "floor_divide", "remainder", "maximum", "minimum", "logaddexp"]
-)
+@pytest.mark.parametrize("name", ["add", "divide", "floor_divide", "remainder", "maximum", "minimum", "logaddexp"])
 def test_special_floats(name, mode):
     x, y = np.meshgrid(*[np.array([np.nan, -np.inf, -6, -0.1, 0, 0.1, 1, 6, np.inf], np.float32)] * 2)
     with np.errstate(all="ignore"):

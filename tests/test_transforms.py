@@ -81,9 +81,7 @@ def test_argnums_aux_and_trees():
     def function(p, scale, q):
         return (p["w"] * q[0]).sum() * scale, {"note": "kept", "w": p["w"] + 1}
 
-    (value, aux), (dp, dq) = td.value_and_grad(function, (0, 2), has_aux=True)(
-        {"w": td.ones(2)}, 3, [2.0, 5.0]
-    )
+    (value, aux), (dp, dq) = td.value_and_grad(function, (0, 2), has_aux=True)({"w": td.ones(2)}, 3, [2.0, 5.0])
     assert (value.item(), aux["note"], aux["w"].tolist()) == (12, "kept", [2, 2])
     assert (dp["w"].tolist(), [d.item() for d in dq]) == ([6, 6], [6, 0])
 
@@ -167,3 +165,19 @@ def test_program_is_callable_and_transformable():
     assert td.vmap(td.grad(program))(td.asarray([[1.0, 2]])).tolist() == [[3, 12]]
     with pytest.raises(td.ShapeError, match=r"traced for \(float32 \(2,\)\), but got \(float32 \(3,\)\)"):
         program(td.ones(3))
+
+
+def test_state_made_on_first_use_is_not_frozen_into_the_trace():
+    state = {}
+
+    @td.jit
+    def count():
+        state.setdefault("n", td.Ref(10))[...] += 1
+
+    for _ in range(3):
+        count()
+    assert state["n"].item() == 13
+
+
+def test_assignment_through_a_traced_mask():
+    assert td.jit(lambda x: x.at[x < 0].set(0))(td.asarray([1, -2])).tolist() == [1, 0]

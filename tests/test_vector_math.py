@@ -8,7 +8,7 @@ import scipy.special
 import treadle as td
 
 FUNCTIONS = {
-    name: getattr(np, name) for name in ("exp", "expm1", "log", "log1p", "tanh", "sin", "cos", "sqrt")
+    name: getattr(np, name) for name in ("exp", "expm1", "log", "log2", "log10", "log1p", "tanh", "sin", "cos", "sqrt")
 }
 FUNCTIONS["erf"] = scipy.special.erf
 SPECIAL = [
@@ -50,15 +50,11 @@ def double_error(name, count):
     rng = np.random.default_rng(0)
     x = np.concatenate([rng.uniform(-limit, limit, count) for limit in (1e-5, 1, 7, 700)])
     if name not in ("exp", "expm1", "erf", "tanh"):
-        x = np.concatenate(
-            [x, 10 ** rng.uniform(-320, 308, count), np.pi / 2 * rng.integers(1, 10**8, count)]
-        )
-    x = np.abs(x) if name in ("log", "sqrt") else x[x > -1] if name == "log1p" else x
+        x = np.concatenate([x, 10 ** rng.uniform(-320, 308, count), np.pi / 2 * rng.integers(1, 10**8, count)])
+    x = np.abs(x) if name in ("log", "log2", "log10", "sqrt") else x[x > -1] if name == "log1p" else x
     with mpmath.workprec(120):
         exact = [getattr(mpmath, name)(mpmath.mpf(value)) for value in x]
-        errors = [
-            abs(e - a) / np.spacing(abs(float(e))) for e, a in zip(exact, getattr(td, name)(x).tolist())
-        ]
+        errors = [abs(e - a) / np.spacing(abs(float(e))) for e, a in zip(exact, getattr(td, name)(x).tolist())]
     return float(max(errors))
 
 

@@ -24,6 +24,7 @@ from treadle.ops import elementwise as ops
 from treadle.ops.arguments import ArrayLike, DTypeLike, ShapeLike, as_dtype, as_shape
 from treadle.ops.creation import arange, asarray
 from treadle.ops.shapes import broadcast_to, moveaxis, stack
+from treadle.primitives.checks import in_range
 from treadle.primitives.threefry import threefry
 from treadle.primitives.views import iota
 from treadle.runtime.buffer import Buffer
@@ -91,6 +92,8 @@ def _unpacked(words: Array) -> Array:
 
 def _draw(name: str, shape: ShapeLike, key: ArrayLike | None) -> Array:
     """64 random bits for each element."""
+    if isinstance(shape, Array) and (shape.shape, shape.dtype) == ((2,), uint32):
+        raise TypeError(f"{name} takes the shape first, and the key by name: {name}(shape, key=key).{here()}")
     sizes = as_shape(name, shape)
     return _encrypt(_packed(key), wrap(iota(math.prod(sizes))).astype(uint64).reshape(sizes))
 
@@ -124,9 +127,7 @@ def set_state(state: ArrayLike) -> None:
     """Restore what `get_state` gave."""
     array = asarray(state)
     if (array.shape, array.dtype) != (_state.shape, _state.dtype):
-        raise ShapeError(
-            f"set_state needs what get_state gives, but got {array.dtype} of {array.shape}.{here()}"
-        )
+        raise ShapeError(f"set_state needs what get_state gives, but got {array.dtype} of {array.shape}.{here()}")
     _state[...] = array
 
 
@@ -163,8 +164,8 @@ def uniform(
     dtype = _dtype("uniform", dtype, "f", "a floating-point")
     fraction = _fraction(_draw("uniform", shape, key), dtype)
     low, high = (broadcast_to(asarray(bound, dtype), fraction.shape) for bound in (low, high))
-    value = (low + fraction * (high.astype(fraction.dtype) - low)).astype(dtype)
-    return ops.where(value == high, low, value)  # rounding can reach the end that is left out
+    value = ops.maximum(low * (1 - fraction) + high * fraction, ops.minimum(low, high)).astype(dtype)
+    return ops.where((value >= high) & (low <= high), low, value)  # rounding can reach the end that is left out
 
 
 def normal(shape: ShapeLike = (), *, key: ArrayLike | None = None, dtype: DTypeLike = float32) -> Array:
@@ -196,9 +197,14 @@ def randint(
         raise DTypeError(f"randint needs integer bounds.{here()}")
     if number_kind(low) and number_kind(high) and low >= high:
         raise ValueError(f"randint needs low < high, but got {low} and {high}.{here()}")
-    first, last = asarray(low, dtype).astype(uint64), asarray(high - 1, dtype).astype(uint64)
-    words, span = _draw("randint", shape, key), last - first + 1
-    return broadcast_to(first + ops.where(span == 0, words, words % span), words.shape).astype(dtype)
+    first, last = asarray(low, dtype), asarray(high - 1, dtype)
+    words, span = _draw("randint", shape, key), last.astype(uint64) - first.astype(uint64) + 1
+    if not (number_kind(low) and number_kind(high)):
+        is_unusable = (first != low) | (last != high - 1) | ops.greater_equal(low, high)
+        message = f"randint needs low < high, with the range between them within {dtype}."
+        span = span + wrap(in_range(as_node(is_unusable, int64), 0, 0, "value", message)).astype(uint64)
+    values = first.astype(uint64) + ops.where(span == 0, words, words % span)
+    return broadcast_to(values, words.shape).astype(dtype)
 
 
 def categorical(logits: ArrayLike, axis: int = -1, *, key: ArrayLike | None = None) -> Array:

@@ -22,8 +22,8 @@ class Structure(NamedTuple):
     children: tuple[Structure, ...]
 
     def key_orders(self) -> tuple[Any, ...]:
-        """The order of each dict's keys, which equality ignores."""
-        own = (self.metadata.order,) if isinstance(self.metadata, _Keys) else ()
+        """The order and spelling of each dict's keys, which equality ignores."""
+        own = (repr(self.metadata.order),) if isinstance(self.metadata, _Keys) else ()
         return own + tuple([child.key_orders() for child in self.children if child.children])
 
     def __repr__(self) -> str:
@@ -109,6 +109,10 @@ def register(kind: type, flatten: _Split, unflatten: _Join) -> None:
     _RULES[kind] = (flatten, unflatten)
 
 
+def register_leaf(kind: type) -> None:
+    _RULES[kind] = None
+
+
 def flatten(tree: Any, *, is_leaf: Callable[[Any], bool] | None = None) -> tuple[list[Any], Structure]:
     """The leaves, and the structure that `unflatten` needs."""
     found: list[Any] = []
@@ -149,17 +153,13 @@ def leaves(tree: Any, *, is_leaf: Callable[[Any], bool] | None = None) -> list[A
     return flatten(tree, is_leaf=is_leaf)[0]
 
 
-def map(
-    function: Callable[..., Any], tree: Any, *others: Any, is_leaf: Callable[[Any], bool] | None = None
-) -> Any:
+def map(function: Callable[..., Any], tree: Any, *others: Any, is_leaf: Callable[[Any], bool] | None = None) -> Any:
     """Apply `function` to each leaf, together with the matching leaves of `others`."""
     first, structure = flatten(tree, is_leaf=is_leaf)
     columns = [first]
     for other in others:
         column, other_structure = flatten(other, is_leaf=is_leaf)
         if other_structure != structure:
-            raise ValueError(
-                f"tree.map needs trees of one structure, but got {structure} and {other_structure}."
-            )
+            raise ValueError(f"tree.map needs trees of one structure, but got {structure} and {other_structure}.")
         columns.append(column)
     return unflatten(structure, [function(*row) for row in zip(*columns)])

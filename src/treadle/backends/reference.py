@@ -44,24 +44,24 @@ class ReferenceQueue(Queue):
     def push(self, job: Job) -> None:
         if job.record:
             return
-        job.record = True
-        graph = job.executable.graph
-        arrays = [
-            as_numpy(block, *node.type) for block, node in zip(job.blocks, graph.inputs + graph.outputs)
-        ]
-        faults: dict[Node, int] = {}
         try:
-            if not (job.executable.options.atomic and job.failed_inputs()):
-                results = interpret(graph, arrays[: len(graph.inputs)], faults)
-                for output, value in zip(arrays[len(graph.inputs) :], results):
-                    output[...] = value
+            self._run(job)
         except MemoryError as error:
-            job.abandon(Failure(MemoryError(str(error))))
+            job.abandon(Failure(MemoryError(str(error)), job.thread))
         except BaseException:
             job.settle({}, 0, interrupted=True)
+            job.record = True
             raise
-        else:
-            job.settle(faults, 1)
+        job.record = True
+
+    def _run(self, job: Job) -> None:
+        graph, faults = job.executable.graph, dict[Node, int]()
+        arrays = [as_numpy(block, *node.type) for block, node in zip(job.blocks, graph.inputs + graph.outputs)]
+        if not (job.executable.options.atomic and job.failed_inputs()):
+            results = interpret(graph, arrays[: len(graph.inputs)], faults)
+            for output, value in zip(arrays[len(graph.inputs) :], results):
+                output[...] = value
+        job.settle(faults, 1)
 
     def start(self) -> None:
         """Every job has run already."""

@@ -157,9 +157,7 @@ def pack(lifetimes: Iterable[tuple[K, int, int, int]]) -> tuple[dict[K, int], in
                 start = gaps.pop(position)[0]
             gaps.insert(position, (start, end))
             continue
-        fitting = [
-            (end - start, position) for position, (start, end) in enumerate(gaps) if end - start >= size
-        ]
+        fitting = [(end - start, position) for position, (start, end) in enumerate(gaps) if end - start >= size]
         if fitting:
             position = min(fitting)[1]
             start, end = gaps.pop(position)

@@ -56,11 +56,7 @@ def _divide(value: Affine, size: Size) -> tuple[Affine, Affine] | None:
         else:
             whole[counter] = quotient
     offset = value.offset
-    carried = (
-        offset // size
-        if isinstance(offset, int) and isinstance(size, int)
-        else exact_quotient(offset, size) or 0
-    )
+    carried = offset // size if isinstance(offset, int) and isinstance(size, int) else exact_quotient(offset, size) or 0
     remainder = Affine(rest, offset - carried * size)
     if remainder.within(size):
         return Affine(whole, carried), remainder

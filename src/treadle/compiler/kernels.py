@@ -42,9 +42,7 @@ class Kernel:
         rows = common_factor(self.rows, stage.rows)
         for access in stage.accesses:
             if access.tensor in self.written:
-                rows = common_factor(
-                    rows, common_factor(self.written[access.tensor], stage.alignment(access))
-                )
+                rows = common_factor(rows, common_factor(self.written[access.tensor], stage.alignment(access)))
         return rows
 
     def welcomes(self, stage: Stage) -> bool:
@@ -59,9 +57,7 @@ class Kernel:
         if rows < ENOUGH_ROWS or any(s.is_ordered or wants_columns(s) for s in stages):
             return False
         products = [s for s in stages if isinstance(s, Product)]
-        block = max(
-            (-(-min(PRODUCT_ROWS, hint(s.extents[-3])) * rows // hint(s.rows)) for s in products), default=1
-        )
+        block = max((-(-min(PRODUCT_ROWS, hint(s.extents[-3])) * rows // hint(s.rows)) for s in products), default=1)
         widest = max(hint(tensor.nbytes) for tensor in (*self.written, stage.target))
         return widest * block // rows <= _BLOCK_BYTES or (len(stages) == 2 and self.stages == products)
 
@@ -71,9 +67,7 @@ def wants_columns(stage: Stage) -> bool:
     return isinstance(stage, Product) and hint(stage.rows) < min(2 * PRODUCT_ROWS, hint(stage.extents[-2]))
 
 
-def order_stages(
-    stages: Sequence[Stage], overwriting: Collection[Tensor], refs: Collection[Tensor]
-) -> list[Stage]:
+def order_stages(stages: Sequence[Stage], overwriting: Collection[Tensor], refs: Collection[Tensor]) -> list[Stage]:
     """A topological order that keeps to the program's, with three exceptions.
 
     Small work comes early, out of the way of fusion. A stage that would like to overwrite a tensor

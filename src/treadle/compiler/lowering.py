@@ -78,9 +78,7 @@ class _Lowering:
 
     def nest(self, node: Node, domain: Shape, body: Callable[[NestBuilder, list[Affine]], None]) -> None:
         builder, loops = self._build(node, domain, body)
-        self.stages += split_reduction(
-            finish_nest(builder, self.tensors[node], [loop.extent for loop in loops])
-        )
+        self.stages += split_reduction(finish_nest(builder, self.tensors[node], [loop.extent for loop in loops]))
 
     def matmul(self, node: Node, left: Node, right: Node) -> None:
         domain = (*node.shape, left.shape[-1])
@@ -101,9 +99,7 @@ class _Lowering:
         kept = [p for p, (axis, _) in enumerate(loops) if axis < len(domain) - 3 or innermost[axis] == p]
         counters = [Counter(position, loops[position].extent) for position in kept]
         accesses = tuple(
-            Access(
-                tensor, Index(tuple(address.terms.get(counter, 0) for counter in counters), address.offset)
-            )
+            Access(tensor, Index(tuple(address.terms.get(counter, 0) for counter in counters), address.offset))
             for tensor, address in operands
         )
         extents = (*(counter.extent for counter in counters[:-3]), *domain[-3:])

@@ -44,9 +44,7 @@ def finish_nest(builder: Builder, target: Tensor, extents: Sequence[Size]) -> Ne
         body.append(Instruction(step.kind, step.dtype, tuple(numbers[x] for x in step.operands), detail))
 
     shape = tuple(product(counter.extent for counter in loop) for loop in loops)
-    nest = Nest(
-        tuple(builder.fused), shape, tuple(accesses), tuple(body), numbers[write.value], write.combine
-    )
+    nest = Nest(tuple(builder.fused), shape, tuple(accesses), tuple(body), numbers[write.value], write.combine)
     nest.reduced = len(inner)
     nest.along_reduction = _runs_along_reduction(nest)
     nest.collides = not inner and not _is_one_to_one(accesses[0].at, shape)
@@ -146,6 +144,4 @@ def split_reduction(nest: Nest) -> list[Nest]:
 
 def _with_indices(nest: Nest, change: Callable[[Index], Index]) -> Nest:
     body = tuple(s._replace(detail=change(s.detail)) if s.kind == "position" else s for s in nest.body)
-    return replace(
-        nest, accesses=tuple(Access(tensor, change(at)) for tensor, at in nest.accesses), body=body
-    )
+    return replace(nest, accesses=tuple(Access(tensor, change(at)) for tensor, at in nest.accesses), body=body)

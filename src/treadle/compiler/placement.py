@@ -104,11 +104,7 @@ def _estimate_cones(graph: Graph, stored: set[Node]) -> dict[Node, _Cone]:
                 cone = _Cone(0, frozenset([operand]))
             cost += cone.cost
             if not smaller and len(loads) < 2:
-                loads |= (
-                    cone.loads
-                    if isinstance(node.op, Elementwise)
-                    else {(node, x) for x in range(len(cone.loads))}
-                )
+                loads |= cone.loads if isinstance(node.op, Elementwise) else {(node, x) for x in range(len(cone.loads))}
         cones[node] = _Cone(cost, frozenset(loads))
     return cones
 

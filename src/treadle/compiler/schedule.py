@@ -10,7 +10,7 @@ from treadle.compiler.kernels import Kernel, group_stages, order_stages
 from treadle.compiler.lowering import lower, tensor_for
 from treadle.compiler.placement import choose_stored
 from treadle.compiler.simplify import simplify
-from treadle.compiler.stages import Tensor
+from treadle.compiler.stages import Nest, Tensor
 from treadle.ir.graph import Graph
 from treadle.ir.node import Node
 from treadle.ir.scope import Scope, entered
@@ -31,6 +31,7 @@ class Schedule:
     donors: dict[int, int]  # for some outputs, an input whose buffer they may be given
     lifetimes: dict[Tensor, tuple[int, int]]  # the first and last kernel of each temporary that has no home
     local: set[Tensor]  # the temporaries of which a kernel needs only one block at a time
+    replaced_refs: set[int]  # the outputs that are refs written whole, for which a donor only saves memory
     spans: list[tuple[int, int]]  # the first and last kernel to touch each output
 
 
@@ -63,6 +64,18 @@ def compile_graph(graph: Graph, updates: Updates = (), donatable: Collection[int
     lifetimes = {tensor: timeline.span(tensor) for tensor in timeline.touches}
     for tensor, home in homes.items():
         lifetimes[home] = (min(lifetimes[home][0], lifetimes.pop(tensor)[0]), lifetimes[home][1])
+    copied = {
+        homes.get(s.target, s.target)
+        for s in stages
+        if isinstance(s, Nest) and s.is_copy and s.reads[0].tensor in refs_in_place.values()
+    }
+    replaced = refs.keys() - copied
+    last_check = max((k for k, kernel in enumerate(kernels) if any(s.can_fail for s in kernel.stages)), default=-1)
+    donors = {
+        new: old
+        for new, old in donors.items()
+        if new not in replaced or lifetimes.get(new, (last_check + 1,))[0] > last_check
+    }
     shared = set(homes.values())
     temporaries = {tensor: span for tensor, span in lifetimes.items() if tensor not in places}
     return Schedule(
@@ -75,6 +88,7 @@ def compile_graph(graph: Graph, updates: Updates = (), donatable: Collection[int
         {places[new] - len(inputs): places[old] for new, old in donors.items()},
         temporaries,
         {tensor for tensor, (first, last) in temporaries.items() if first == last and tensor not in shared},
+        {places[new] - len(inputs) for new in replaced},
         [lifetimes.get(tensor, (len(kernels), -1)) for tensor in outputs],
     )
 

@@ -157,11 +157,7 @@ class Nest(Stage):
     @property
     def is_copy(self) -> bool:
         """Whether it only copies elements to the same positions, and so has nothing to do in place."""
-        return (
-            len(self.body) == 1
-            and self.combine is None
-            and [a.at for a in self.reads] == [self.accesses[0].at]
-        )
+        return len(self.body) == 1 and self.combine is None and [a.at for a in self.reads] == [self.accesses[0].at]
 
 
 @dataclass(eq=False)

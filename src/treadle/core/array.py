@@ -26,7 +26,6 @@ class Operand:
     """What an `Array` and a `Ref` have in common: each stands for a node in any operation."""
 
     __slots__ = ()
-    __array_priority__ = 100  # NumPy's operators give way to ours
 
     _node: Node
     #: A traced Python number. It is held at full precision until it meets an array.

@@ -11,13 +11,12 @@ from typing import Any
 from treadle import tree
 from treadle.core import evaluation
 from treadle.core.array import Array, Operand
-from treadle.core.streams import backend_of, backends, cpu
+from treadle.core.streams import as_stream, backend_of, backends, cpu
 from treadle.core.submission import deferred
-from treadle.core.watch import watched, watchers_of
+from treadle.core.watch import is_differentiated
 from treadle.ir.errors import TraceError
-from treadle.ir.graph import reachable
 from treadle.ir.node import Node, edges_lock
-from treadle.ir.scope import current, here
+from treadle.ir.scope import here
 from treadle.runtime import stream as streams
 from treadle.runtime.job import unreported
 from treadle.runtime.memory import Allocator, allocator
@@ -39,24 +38,16 @@ def eval(*trees: Any) -> None:
 def async_eval(*trees: Any) -> None:
     """Start computing the arrays and refs in these trees, and return at once."""
     nodes = _nodes(trees)
-    if watched and current.get().trace:
-        with edges_lock:
-            is_traced = (
-                not watchers_of([*nodes, *reachable(nodes, lambda x: x.data is None)])
-                .keys()
-                .isdisjoint(nodes)
-            )
-        if is_traced:
-            raise TraceError(
-                f"async_eval cannot take a value that is being differentiated. Use eval.{here()}"
-            )
+    if is_differentiated(nodes):
+        raise TraceError(f"async_eval cannot take a value that is being differentiated. Use eval.{here()}")
     evaluation.start(nodes)
 
 
-def synchronize(stream: streams.Stream | None = None) -> None:
+def synchronize(stream: streams.Stream | streams.Device | None = None) -> None:
     """Wait for all the work that has been started, or for that of one stream."""
+    chosen = None if stream is None else as_stream(stream)
     evaluation.start([])
-    evaluation.drain(stream)
+    evaluation.drain(chosen)
     evaluation.raise_unreported()
 
 
@@ -144,22 +135,18 @@ def _after_fork(*, in_child: bool) -> None:
 
 def _at_exit() -> None:
     """Finish the work that has effects, drop the rest, and mention errors that nobody saw."""
-    errors: list[BaseException] = []
     with edges_lock:
         for job in streams.queued_jobs():
             if not job.executable.options.updates:
                 job.stream._queue.cancel(job)
-        try:
-            if deferred:
-                evaluation.compute([])
-        except Exception as error:
-            errors.append(error)
+        if deferred:
+            evaluation.compute([])
         evaluation.drain()
         for backend in backends.values():
             backend.pause()
             backend.resume(in_child=False)
-    for problem in errors + [failure.report() for failure in list(unreported)]:
-        print(f"Treadle: work whose result was never read failed with {problem!r}", file=sys.stderr)
+    for failure in list(unreported):
+        print(f"Treadle: work whose result was never read failed with {failure.report()!r}", file=sys.stderr)
 
 
 os.register_at_fork(

@@ -69,9 +69,7 @@ def as_node(value: Any, dtype: DType | None = None) -> Node:
         return scalar_node(value, DEFAULT[kind] if dtype is None else dtype)
     if isinstance(value, list | tuple | range):
         return _from_sequence(value, dtype)
-    if isinstance(value, np.ma.MaskedArray) or not (
-        hasattr(value, "__array__") or isinstance(value, memoryview)
-    ):
+    if isinstance(value, np.ma.MaskedArray) or not (hasattr(value, "__array__") or isinstance(value, memoryview)):
         raise DTypeError(
             f"An array, a real number or a list of numbers is needed here, but got {type(value).__name__}.{here()}"
         )
@@ -88,9 +86,7 @@ def _strengthened(node: Node, dtype: DType) -> Node:
     """A weak value in an array's dtype. As with a Python int, one that does not fit is an error."""
     if node.dtype is dtypes.int64 and dtype is not dtypes.int64 and dtypes.is_integer(dtype):
         low, high = map(int, dtypes.bounds(dtype))
-        node = in_range(
-            node, low, min(high, 2**63 - 1), "overflow", f"The Python number {{}} does not fit in {dtype}."
-        )
+        node = in_range(node, low, min(high, 2**63 - 1), "overflow", f"The Python number {{}} does not fit in {dtype}.")
     return cast.to(node, dtype)
 
 
@@ -104,7 +100,7 @@ def _from_numpy(array: NDArray, dtype: DType | None) -> Node:
     node = given(array.shape, dtype if converts and dtype is not None else own)
     with np.errstate(all="ignore"):
         node.data = Buffer.copy_of(array, node.dtype)
-    backlog.note_import(array.nbytes)
+    backlog.note_memory()
     return node if dtype is None else cast.to(node, dtype)
 
 
@@ -119,12 +115,18 @@ def _leaf_types(items: Sequence[Any], depth: int = 0) -> Iterator[type]:
                 yield from _leaf_types(item, depth + 1)
 
 
-def _from_sequence(items: Sequence[Any], dtype: DType | None) -> Node:
+def _plain_dtype(items: Sequence[Any]) -> DType | None:
+    """The default dtype for nested lists, if they hold nothing but Python numbers."""
     kinds = set(_leaf_types(items))
-    if all(issubclass(kind, int | float) for kind in kinds):
-        if dtype is None:
-            is_real = not kinds or any(issubclass(kind, float) for kind in kinds)
-            dtype = DEFAULT["f" if is_real else "b" if kinds == {bool} else "i"]
+    if not all(issubclass(kind, int | float) for kind in kinds):
+        return None
+    is_real = not kinds or any(issubclass(kind, float) for kind in kinds)
+    return DEFAULT["f" if is_real else "b" if kinds == {bool} else "i"]
+
+
+def _from_sequence(items: Sequence[Any], dtype: DType | None) -> Node:
+    if (default := _plain_dtype(items)) is not None:
+        dtype = default if dtype is None else dtype
         try:
             array = np.array(items, dtypes.float64 if dtypes.is_float(dtype) else dtype)
         except OverflowError as error:
@@ -132,7 +134,8 @@ def _from_sequence(items: Sequence[Any], dtype: DType | None) -> Node:
         except ValueError as error:
             raise ShapeError(f"This list does not make an array of {dtype}: {error}{here()}") from None
         return _from_numpy(array, dtype)
-    if all(issubclass(kind, np.generic) for kind in kinds) and len(kinds) == 1:
+    first, *others = set(_leaf_types(items))
+    if issubclass(first, np.generic) and not others:
         return _from_numpy(np.array(items), dtype)
     parts = promote("asarray", items) if dtype is None else [as_node(item, dtype) for item in items]
     return stack_nodes(parts, 0)
@@ -146,11 +149,27 @@ def stack_nodes(parts: Sequence[Node], axis: int) -> Node:
     return concatenate([reshape(part, (*shape[:axis], 1, *shape[axis:])) for part in parts], axis)
 
 
-def promote(name: str, values: Sequence[Any], least_kind: str = "b") -> list[Node]:
-    """The values in the dtype where they meet, whose kind is at least `least_kind`."""
-    kinds = list(map(weak_kind, values))
-    nodes = [None if kind else as_node(value) for value, kind in zip(values, kinds)]
-    dtype = common_dtype(name, [node.dtype for node in nodes if node], [*filter(None, kinds), least_kind])
+def promote(name: str, values: Sequence[Any], least_kind: str = "b", *, compares: bool = False) -> list[Node]:
+    """The values in the dtype where they meet, whose kind is at least `least_kind`.
+
+    Python numbers, and lists of them, go straight to that dtype, and so lose nothing on the way.
+    """
+    weak, strong, nodes = [least_kind], [], []
+    for value in values:
+        node = None
+        if kind := weak_kind(value):
+            weak.append(kind)
+        elif isinstance(value, list | tuple | range) and (plain := _plain_dtype(value)) is not None:
+            strong.append(plain)
+        else:
+            node = as_node(value)
+            strong.append(node.dtype)
+        nodes.append(node)
+    dtype = common_dtype(name, strong, weak)
+    if compares and "i" in weak and dtypes.is_integer(dtype) and dtype.itemsize < 8:
+        low, high = dtypes.bounds(dtype)
+        if not all(node or (number_kind(value) and low <= value <= high) for node, value in zip(nodes, values)):
+            dtype = dtypes.int64  # any integer can be compared with any array
     return [cast.to(node, dtype) if node else as_node(value, dtype) for node, value in zip(nodes, values)]
 
 
@@ -159,9 +178,7 @@ def common_dtype(name: str, strong: Sequence[DType], weak_kinds: Sequence[str]) 
     for other in sorted(set(strong), key=lambda dtype: -KIND_RANK[KIND[dtype]]):
         promoted = dtypes.promote(dtype, other)
         if promoted is None:
-            raise DTypeError(
-                f"{name} has no dtype that holds both {dtype} and {other}. Convert with astype.{here()}"
-            )
+            raise DTypeError(f"{name} has no dtype that holds both {dtype} and {other}. Convert with astype.{here()}")
         dtype = promoted
     for kind in weak_kinds:
         dtype = dtypes.promote_weak(dtype, kind)
@@ -176,7 +193,5 @@ def as_written(value: Any, dtype: DType) -> Node:
     kind = KIND[node.dtype] if node else weak_kind(value)
     if kind and KIND_RANK[kind] > KIND_RANK[KIND[dtype]]:
         source = node.dtype if node else DEFAULT[kind]
-        raise DTypeError(
-            f"Writing {source} into {dtype} would lose information. Convert with astype first.{here()}"
-        )
+        raise DTypeError(f"Writing {source} into {dtype} would lose information. Convert with astype first.{here()}")
     return cast.to(node, dtype) if node else as_node(value, dtype)

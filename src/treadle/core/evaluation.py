@@ -2,35 +2,40 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Sequence
 from contextlib import suppress
+from operator import attrgetter
 
 from treadle.core.submission import deferred, submit, submit_deferred
-from treadle.ir.node import NDArray, Node, edges_lock
+from treadle.ir.node import NDArray, Node, edges_lock, result
 from treadle.ir.scope import current
+from treadle.ir.sizes import hint, product
 from treadle.runtime import stream as streams
 from treadle.runtime.buffer import Buffer
-from treadle.runtime.job import Job, unreported
+from treadle.runtime.job import INTERRUPTED, Job, unreported
+from treadle.runtime.memory import allocator
 
 
 class Backlog:
-    """When pending work is started unasked, so that a loop which never evaluates stays bounded."""
+    """When pending work is started unasked, so that a loop which never evaluates stays bounded.
 
-    #: The length of a chain of operations, which is cut shorter while it may be holding much data.
+    That is when a chain of operations grows long, or much sooner if memory has grown meanwhile, since
+    the chain may be what is holding it.
+    """
+
     USUAL_DEPTH = 512
     LADEN_DEPTH = 8
     LADEN_BYTES = 256 << 20
 
     def __init__(self) -> None:
-        self.clear()
-
-    def clear(self) -> None:
         self.depth = self.USUAL_DEPTH
-        self.imported = 0
+        self.floor = 0  # the least active memory since the last relief
 
-    def note_import(self, nbytes: int) -> None:
-        self.imported += nbytes
-        if self.imported > self.LADEN_BYTES:
+    def note_memory(self) -> None:
+        if allocator.active < self.floor:
+            self.floor = allocator.active
+        elif allocator.active > self.floor + self.LADEN_BYTES:
             self.depth = self.LADEN_DEPTH
 
 
@@ -38,13 +43,23 @@ backlog = Backlog()
 
 
 def relieve(node: Node) -> None:
-    """Start on a node that is deeper than the backlog allows, where that is possible and sensible."""
+    """Start on the operands of a node that is deeper than the backlog allows.
+
+    The node itself stays pending: its operand is often about to lose its last name, and can then be donated.
+    """
     trace = current.get().trace
-    if (trace and trace.staging) or (node.op.is_view and node.depth <= 2 * Backlog.USUAL_DEPTH):
+    if trace and trace.staging:
         return
+    operands = (node.inputs[0] if node.op is result else node).inputs
+    deepest = max(operands, key=attrgetter("depth"), default=node)
+    if node.depth <= Backlog.USUAL_DEPTH:
+        if hint(product(deepest.shape)) * deepest.dtype.itemsize > (allocator.active - backlog.floor) // 4:
+            return
+    elif deepest.op.is_view and node.depth <= 2 * Backlog.USUAL_DEPTH:
+        return  # storing a view saves nothing
     with suppress(MemoryError):  # it may only ever be read through a reduction or a slice
-        start([node])
-    node.depth = 0
+        start([deepest])
+    node.depth, backlog.depth, backlog.floor = 1, Backlog.USUAL_DEPTH, allocator.active
 
 
 def _submit(nodes: Sequence[Node], jobs: list[Job]) -> None:
@@ -52,8 +67,7 @@ def _submit(nodes: Sequence[Node], jobs: list[Job]) -> None:
         if deferred:
             submit_deferred(jobs)
         submit(nodes, jobs)
-    if backlog.imported:
-        backlog.clear()
+    backlog.note_memory()
 
 
 def start(nodes: Sequence[Node]) -> None:
@@ -77,20 +91,27 @@ def compute(nodes: Sequence[Node]) -> None:
             streams.wait(job)
     failure = None
     for node in nodes:
-        buffer: Buffer = node.data
+        buffer: Buffer | None = node.data
+        if buffer is None:  # another thread was interrupted while computing it
+            return compute(nodes)
         source = buffer.job
         if source is not None:
             if source not in jobs and not source.is_retired:
                 streams.wait(source)
             if source.failures and buffer.slot in source.failures:
                 failure = failure or source.failures[buffer.slot]
+            elif source.rolled_back_by in unreported:  # an old value must not pass for the new one
+                failure = failure or source.rolled_back_by
             else:
                 buffer.job = None
     if streams.busy:
         with edges_lock:
             streams.retire()
+    if failure is INTERRUPTED and any(node.data is None for node in nodes):
+        return compute(nodes)
     if failure:
         raise failure.report()
+    return None
 
 
 def drain(stream: streams.Stream | None = None) -> None:
@@ -103,9 +124,10 @@ def drain(stream: streams.Stream | None = None) -> None:
 
 
 def raise_unreported() -> None:
-    """Raise the oldest error that no read of a result has raised."""
-    for failure in list(unreported):
-        raise failure.report()
+    """Raise the oldest error of this thread's work that no read of a result has raised."""
+    for failure, thread in list(unreported.items()):
+        if thread is threading.current_thread() or not thread.is_alive():
+            raise failure.report()
 
 
 def read(node: Node) -> NDArray:

@@ -109,9 +109,7 @@ def make_plan(nodes: list[Node], roots: int, held: tuple[bool, ...], stream: Str
     inputs = [position for position, node in enumerate(nodes) if node.data is not None]
     outputs = [position for position, node in enumerate(nodes) if node in wanted]
     unreachable = [nodes[position] not in reachable for position in inputs]
-    graph, _ = extract(
-        [nodes[p] for p in inputs], [nodes[p] for p in outputs], lambda node: node.data is None
-    )
+    graph, _ = extract([nodes[p] for p in inputs], [nodes[p] for p in outputs], lambda node: node.data is None)
     donatable = [position for position, goes in enumerate(unreachable) if goes]
     options = Options(atomic=False, donatable=donatable, specialize=False)
     return Plan(stream._backend.compile(graph, options), inputs, outputs, unreachable)

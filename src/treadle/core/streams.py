@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from treadle.backends import load_backend
 from treadle.ir.node import edges_lock
-from treadle.ir.scope import Scope, current, entered
+from treadle.ir.scope import Scope, current, entered, here
 from treadle.runtime.backend import Backend
 from treadle.runtime.stream import Device, Stream
 
@@ -65,14 +65,15 @@ def default_stream(device: Device = cpu) -> Stream:
     return _default_streams[device.kind]
 
 
+def as_stream(place: Stream | Device) -> Stream:
+    if not isinstance(place, Stream | Device):
+        raise TypeError(f"A Stream or a device such as td.cpu is needed here, but got {place!r}.{here()}")
+    return default_stream(place) if isinstance(place, Device) else place
+
+
 def stream(stream_or_device: Stream | Device | None) -> AbstractContextManager[None]:
     """A context in which operations are recorded for this stream, or for a device's default one."""
-    if stream_or_device is None:
-        return nullcontext()
-    if not isinstance(stream_or_device, Stream | Device):
-        raise TypeError(f"stream needs a Stream or a device such as td.cpu, but got {stream_or_device!r}.")
-    chosen = default_stream(stream_or_device) if isinstance(stream_or_device, Device) else stream_or_device
-    return _on(chosen)
+    return nullcontext() if stream_or_device is None else _on(as_stream(stream_or_device))
 
 
 @contextmanager

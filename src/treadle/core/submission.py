@@ -8,15 +8,18 @@ reference: the counts are taken first, before any loop names a node.
 from __future__ import annotations
 
 import operator
+import threading
 import weakref
 from collections import Counter, deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from sys import getrefcount
 
 from treadle.core import plans
 from treadle.core.plans import SOLE_REFERENCE
 from treadle.core.streams import default_stream
 from treadle.core.watch import Watchers, watched, watchers_of
+from treadle.ir.dtypes import float32
 from treadle.ir.graph import Graph, by_serial, reachable
 from treadle.ir.leaves import placeholder
 from treadle.ir.node import Bundle, Node, result
@@ -25,7 +28,7 @@ from treadle.rewrites.call import Updates
 from treadle.runtime import stream as streams
 from treadle.runtime.backend import Backend, Executable, Options
 from treadle.runtime.buffer import Buffer
-from treadle.runtime.job import Job
+from treadle.runtime.job import Failure, Job
 from treadle.runtime.stream import Stream
 
 #: Calls with effects, in program order. Each waits for the next call or evaluation, by when the
@@ -35,6 +38,7 @@ deferred: deque[Bundle] = deque()
 #: Where to count the compilations of a graph, for those whose owners care.
 compile_counters: weakref.WeakKeyDictionary[Graph, Counter[str]] = weakref.WeakKeyDictionary()
 
+_DEAD: weakref.ref[Node] = weakref.ref(placeholder((), float32))
 _data = operator.attrgetter("data")
 
 
@@ -48,9 +52,9 @@ def submit_deferred(jobs: list[Job]) -> None:
         try:
             if _is_pending(call):
                 _submit_call(call, jobs)
-        except Exception:
-            _revoke(deferred.popleft())
-            raise
+        except MemoryError as error:
+            _revoke(call, call.results)
+            Failure(error, threading.current_thread())
         deferred.popleft()
 
 
@@ -58,12 +62,27 @@ def _is_pending(call: Bundle) -> bool:
     return not any((node := reference()) and node.data for reference in call.results)
 
 
-def _revoke(call: Bundle) -> None:
-    """Leave the refs as they were, when the call that was to write them cannot even start."""
+def _revoke(call: Bundle, results: Sequence[weakref.ref[Node]]) -> None:
+    """Give the refs that a call was to write their old values. Any other result is left to fail."""
     for new, old in call.attrs[1]:
-        if node := call.results[new]():
-            node.op, node.inputs, node.attrs = identity, (call.inputs[old],), ()
-            call.results[new] = weakref.ref(identity(node))  # already dead
+        if node := results[new]():
+            node.op, node.inputs, node.attrs, node.data = identity, (call.inputs[old],), (), None
+            call.results[new] = _DEAD
+
+
+def _undoing(nodes: list[Node | None]) -> Callable[[], None]:
+    """A function that makes the nodes pending again, as they are now. It keeps what they need alive."""
+    edges = [(weakref.ref(node), list(node.inputs)) for node in nodes if node]
+    call = next((node.inputs[0] for node in nodes if node and node.op is result), None)
+    if isinstance(call, Bundle) and call.attrs[1]:
+        return partial(_revoke, call, list(call.results))
+
+    def undo() -> None:
+        for reference, inputs in edges:
+            if node := reference():
+                node.inputs, node.data = tuple(inputs), None
+
+    return undo
 
 
 def submit(roots: Sequence[Node], jobs: list[Job]) -> None:
@@ -125,9 +144,7 @@ def _run_segment(roots: list[Node], stream: Stream, jobs: list[Job]) -> bool:
     watchers = watchers_of(nodes) if watched else None
     if watchers:  # the backward pass will want these, and they are too dear to compute again
         held = tuple([is_held or (x in watchers and not x.op.is_fusible) for x, is_held in zip(nodes, held)])
-    plan = structure.plans.get(held) or structure.plans.store(
-        held, plans.make_plan(nodes, len(roots), held, stream)
-    )
+    plan = structure.plans.get(held) or structure.plans.store(held, plans.make_plan(nodes, len(roots), held, stream))
 
     buffers = [nodes[position].data for position in plan.inputs]
     spare = _spare(buffers, plan.unreachable) if plan.executable.donors and not watchers else None
@@ -179,6 +196,8 @@ def _run(
         results = streams.run_instantly(executable, buffers)
     if results is None:
         job, results = streams.prepare(stream, executable, buffers, spare)
+        if streams.may_be_interrupted(job):
+            job.undo = _undoing(outputs)
         jobs.append(job)
     _attach(outputs, results, watchers, job)
 
@@ -198,6 +217,6 @@ def _attach(
                     node.inputs = ()
         if job is not None:
             streams.push(job)
-    except KeyboardInterrupt:
+    except BaseException:  # whatever a signal handler raised
         _attach(nodes, results, watchers, job)
         raise

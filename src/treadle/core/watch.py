@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
-from treadle.ir.graph import by_serial
+from treadle.ir.graph import by_serial, reachable
 from treadle.ir.node import Bundle, Node, edges_lock
+from treadle.ir.scope import current
 from treadle.primitives.views import is_differentiable
 
 Watchers = frozenset[object]
@@ -43,3 +44,11 @@ def watchers_of(nodes: Iterable[Node]) -> dict[Node, Watchers]:
         if watchers:
             found[node] = watchers
     return found
+
+
+def is_differentiated(nodes: list[Node]) -> bool:
+    """Whether any of the nodes has a derivative in a differentiation around the caller."""
+    if not watched or current.get().trace is None:
+        return False
+    with edges_lock:
+        return not watchers_of([*nodes, *reachable(nodes, lambda node: node.data is None)]).keys().isdisjoint(nodes)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from functools import cached_property
 from operator import attrgetter
 from typing import Any, TypeVar
 
@@ -51,6 +52,10 @@ class Graph:
                 if isinstance(attr, Graph):
                     yield from attr.nodes()
 
+    @cached_property
+    def can_fail(self) -> bool:
+        return any(map(can_fail, self.body))
+
     def derive(self, key: Hashable, make: Callable[[], T]) -> T:
         """Something computed from this graph, and kept with it."""
         found: T | None = self.derived.get(key)
@@ -60,6 +65,11 @@ class Graph:
 
     def __str__(self) -> str:
         return format_graph(self)
+
+
+def can_fail(node: Node) -> bool:
+    """Whether the node, or one in a graph that it holds, can fail when it runs."""
+    return node.op.can_fail or any(isinstance(attr, Graph) and attr.can_fail for attr in node.attrs)
 
 
 def build_graph(types: Iterable[Type], body: Callable[[list[Node]], Sequence[Node]]) -> Graph:
@@ -72,9 +82,7 @@ def build_graph(types: Iterable[Type], body: Callable[[list[Node]], Sequence[Nod
 def rewrite(graph: Graph, rule: Callable[[Node, list[Node]], Any]) -> Graph:
     """A graph with the same inputs, whose nodes are what `rule` makes of each of `graph`'s."""
     with entered(Scope()):
-        inputs = [
-            Node(node.op, (), (), node.shape, node.dtype, node.scope, node.origin, 0) for node in graph.inputs
-        ]
+        inputs = [Node(node.op, (), (), node.shape, node.dtype, node.scope, node.origin, 0) for node in graph.inputs]
         return Graph(inputs, replay(graph, inputs, rule))
 
 

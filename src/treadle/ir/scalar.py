@@ -21,7 +21,7 @@ class Scalar(ABC):
         """Apply an operation with this value as its first operand.
 
         On any dtype: add sub mul neg abs, and the comparisons eq ne lt le gt ge. On floats: div fma
-        sqrt floor ceil trunc rint copysign fmod pow exp expm1 log log1p tanh erf sin cos. On integers: and
+        sqrt floor ceil trunc rint copysign fmod pow exp expm1 log log2 log10 log1p tanh erf sin cos. On integers: and
         or xor, shl and shr (by less than the width), and div and rem (which truncate, and must not be
         given a divisor of 0, or of -1 with the least dividend).
         """

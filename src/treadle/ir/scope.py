@@ -40,11 +40,12 @@ current: ContextVar[Scope] = ContextVar("treadle_scope", default=ROOT)
 
 @contextmanager
 def entered(scope: Scope) -> Iterator[None]:
-    token = current.set(scope)
+    outer = current.get()
     try:
+        current.set(scope)
         yield
     finally:
-        current.reset(token)
+        current.set(outer)
 
 
 def user_source(depth: int = 2) -> Source:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -34,6 +35,8 @@ class Trace:
         self.written: dict[Cell, None] = {}
         #: The placeholder for the value that each outside cell had on entry.
         self.imported: dict[Cell, Node] = {}
+        #: The cells that were made inside, and are still held.
+        self.made: weakref.WeakSet[Cell] = weakref.WeakSet()
         self.guards: dict[Setting[Any], Any] = {}
 
     @contextmanager
@@ -59,12 +62,15 @@ class Trace:
 class Cell:
     """A box that holds a node: the state behind a `Ref`."""
 
-    __slots__ = ("serial", "type", "value")
+    __slots__ = ("__weakref__", "serial", "type", "value")
 
     def __init__(self, value: Node) -> None:
         self.value = value
         self.type = value.type
         self.serial = next_serial()
+        trace = current.get().trace
+        if trace is not None and trace.staging is not None:
+            trace.staging.made.add(self)
 
     def read(self) -> Node:
         trace = current.get().trace
@@ -103,6 +109,10 @@ class Setting(Generic[T]):
             enclosing.guards.setdefault(self, self.value)
         return self.value
 
+    def write(self, value: T) -> None:
+        self.read()  # a trace that sets it and puts it back still depends on what it was
+        self.value = value
+
 
 @dataclass(frozen=True, eq=False)
 class Closure:
@@ -117,6 +127,8 @@ class Closure:
     captures: tuple[Node, ...]
     written: tuple[int, ...]
     guards: tuple[tuple[Setting[Any], Any], ...]
+    #: The cells that the function made and kept, with their first values. They are unusable as they are.
+    escaped: dict[Cell, Node]
 
     @property
     def result_count(self) -> int:
@@ -141,10 +153,11 @@ def stage(
         written = tuple(position for position, cell in enumerate(cells) if cell in trace.written)
         outputs += [trace.overlay[cells[position]] for position in written]
         inputs += trace.imported.values()
-        for cell in trace.written.keys() - trace.imported.keys():
-            cell.value = trace.overlay[cell]  # made inside: if it escapes, `usable` judges its last value
     graph, captures = extract(inputs, outputs, trace.owns)
-    return Closure(graph, cells, tuple(captures), written, tuple(trace.guards.items()))
+    escaped = {cell: cell.value for cell in trace.made}
+    for cell, first in escaped.items():
+        cell.value = Node(placeholder, (), (), *cell.type, Scope(trace=trace), first.origin, 0)
+    return Closure(graph, cells, tuple(captures), written, tuple(trace.guards.items()), escaped)
 
 
 def extract(

@@ -80,9 +80,7 @@ def _normalized(name: str, x: ArrayLike, weight: ArrayLike, bias: ArrayLike, eps
     for term in (term for term in (weight, bias) if term is not None):
         rank = term.ndim if rank is None else rank
         if term.shape != x.shape[x.ndim - rank :]:
-            raise ShapeError(
-                f"{name} needs weights like the last axes of {x.shape}, but got {term.shape}.{here()}"
-            )
+            raise ShapeError(f"{name} needs weights like the last axes of {x.shape}, but got {term.shape}.{here()}")
     axes = range(-(rank or 1), 0)
     if name == "layer_norm":
         x = x - x.mean(axes, keepdims=True)
@@ -131,12 +129,7 @@ def attention(
     """
     (q, dtype), (k, _), (v, _) = (widened("attention", x) for x in (q, k, v))
     ranks_fit = q.ndim == k.ndim == v.ndim == 4
-    if (
-        not ranks_fit
-        or k.shape[:3] != v.shape[:3]
-        or q.shape[::3] != k.shape[::3]
-        or q.shape[1] % max(k.shape[1], 1)
-    ):
+    if not ranks_fit or k.shape[:3] != v.shape[:3] or q.shape[::3] != k.shape[::3] or q.shape[1] % max(k.shape[1], 1):
         raise ShapeError(
             "attention needs (batch, heads, seq, dim) arrays, where k matches q in dim and v in heads and seq, "
             f"and its heads divide those of q, but got {q.shape}, {k.shape} and {v.shape}.{here()}"
@@ -158,16 +151,10 @@ def attention(
 
 def _masked(scores: Array, mask: Array) -> Array:
     if broadcast_shapes(mask.shape, scores.shape) != scores.shape:
-        raise ShapeError(
-            f"attention needs a mask that broadcasts to {scores.shape}, but got {mask.shape}.{here()}"
-        )
+        raise ShapeError(f"attention needs a mask that broadcasts to {scores.shape}, but got {mask.shape}.{here()}")
     if dtypes.is_integer(mask.dtype):
         raise DTypeError(f"attention needs a boolean or a float mask, but got {mask.dtype}.{here()}")
-    return (
-        ops.where(mask, scores, -math.inf)
-        if mask.dtype is dtypes.bool_
-        else scores + mask.astype(scores.dtype)
-    )
+    return ops.where(mask, scores, -math.inf) if mask.dtype is dtypes.bool_ else scores + mask.astype(scores.dtype)
 
 
 def _reduced(name: str, losses: Array, reduction: str, count: ArrayLike) -> Array:
@@ -190,6 +177,8 @@ def cross_entropy(
     As in PyTorch, the classes are along axis 1 unless `axis` says otherwise: for logits of shape
     `(batch, seq, classes)`, pass `axis=-1`. A class number out of range raises IndexError.
     """
+    if not 0 <= label_smoothing <= 1:
+        raise ValueError(f"label_smoothing must be between 0 and 1, but it is {label_smoothing}.{here()}")
     logits, dtype = widened("cross_entropy", logits)
     target, given = asarray(target), logits.shape
     axis = min(1, logits.ndim - 1) if axis is None else axis
@@ -220,7 +209,5 @@ def mse_loss(prediction: ArrayLike, target: ArrayLike, *, reduction: str = "mean
     """The squared error. The shapes must be equal, since broadcasting here is nearly always a mistake."""
     (prediction, dtype), target = widened("mse_loss", prediction), asarray(target)
     if prediction.shape != target.shape:
-        raise ShapeError(
-            f"mse_loss needs equal shapes, but got {prediction.shape} and {target.shape}.{here()}"
-        )
+        raise ShapeError(f"mse_loss needs equal shapes, but got {prediction.shape} and {target.shape}.{here()}")
     return _reduced("mse_loss", ops.square(prediction - target), reduction, prediction.size).astype(dtype)

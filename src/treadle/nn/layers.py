@@ -11,6 +11,7 @@ from treadle.core.convert import as_node
 from treadle.ir.dtypes import float32, is_integer
 from treadle.ir.errors import DTypeError, ShapeError
 from treadle.ir.scope import here
+from treadle.ir.trace import Setting
 from treadle.nn import functional
 from treadle.nn.module import Module, Parameter
 from treadle.ops.arguments import ArrayLike, DTypeLike, ShapeLike, as_shape
@@ -58,6 +59,10 @@ class Sequential(ModuleList):
     def __init__(self, *modules: Any) -> None:
         super().__init__(modules)
 
+    def __getitem__(self, index: int | slice) -> Any:
+        chosen = super().__getitem__(index)
+        return Sequential(*chosen) if isinstance(index, slice) else chosen
+
     def forward(self, x: Any) -> Any:
         for module in self:
             x = module(x)
@@ -67,9 +72,7 @@ class Sequential(ModuleList):
 class Linear(Module):
     """`x @ weight.T + bias`."""
 
-    def __init__(
-        self, in_features: int, out_features: int, bias: bool = True, *, dtype: DTypeLike = float32
-    ) -> None:
+    def __init__(self, in_features: int, out_features: int, bias: bool = True, *, dtype: DTypeLike = float32) -> None:
         self.out_features, self.in_features = shape = as_shape("Linear", (out_features, in_features))
         bound = max(in_features, 1) ** -0.5
         self.weight = Parameter(random.uniform(shape, -bound, bound, dtype=dtype))
@@ -83,9 +86,7 @@ class Embedding(Module):
     """A table of vectors. An index outside `range(num_embeddings)` raises IndexError."""
 
     def __init__(self, num_embeddings: int, embedding_dim: int, *, dtype: DTypeLike = float32) -> None:
-        self.num_embeddings, self.embedding_dim = shape = as_shape(
-            "Embedding", (num_embeddings, embedding_dim)
-        )
+        self.num_embeddings, self.embedding_dim = shape = as_shape("Embedding", (num_embeddings, embedding_dim))
         self.weight = Parameter(random.normal(shape, dtype=dtype))
 
     def forward(self, indices: ArrayLike) -> Array:
@@ -104,9 +105,7 @@ class _Norm(Module):
     def _scale(self, x: Array) -> Any:
         if x.shape[x.ndim - len(self.normalized_shape) :] != self.normalized_shape:
             name = type(self).__name__
-            raise ShapeError(
-                f"{name} needs a shape that ends in {self.normalized_shape}, but got {x.shape}.{here()}"
-            )
+            raise ShapeError(f"{name} needs a shape that ends in {self.normalized_shape}, but got {x.shape}.{here()}")
         return ones(self.normalized_shape, x.dtype) if self.weight is None else self.weight
 
 
@@ -156,7 +155,15 @@ class Dropout(Module):
     def __init__(self, p: float = 0.5) -> None:
         if not 0 <= p <= 1:
             raise ValueError(f"Dropout needs a probability between 0 and 1, but got {p}.{here()}")
-        self.p = p
+        self._p = Setting(p)
+
+    @property
+    def p(self) -> float:
+        return self._p.read()
+
+    @p.setter
+    def p(self, p: float) -> None:
+        self._p.write(p)
 
     def forward(self, x: ArrayLike) -> Array:
         return functional.dropout(x, self.p, self.training)

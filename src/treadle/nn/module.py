@@ -32,11 +32,14 @@ class Parameter(Ref):
 
     @requires_grad.setter
     def requires_grad(self, flag: bool) -> None:
-        self._requires_grad.value = bool(flag) and is_float(self.dtype)
+        self._requires_grad.write(bool(flag) and is_float(self.dtype))
 
     def requires_grad_(self, flag: bool = True) -> Self:
         self.requires_grad = flag
         return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.numpy(), self._requires_grad.value)
 
     def __copy__(self) -> Self:
         twin = super().__copy__()
@@ -51,34 +54,39 @@ class Module(Stateful):
     """
 
     _training: Setting[bool]
+    _revision: Setting[int]  # counts the changes of members, after which old traces are out of date
     _label: str  # its segment of an op's name
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         module = super().__new__(cls)  # here, so that a subclass need not call __init__
-        module._training = Setting(True)
+        vars(module).update(_training=Setting(True), _revision=Setting(0))
         module._label = cls.__name__
         return module
 
     def __setattr__(self, name: str, value: Any) -> None:
         old = vars(self).get(name)
-        if isinstance(old, Ref) and isinstance(value, Array):
+        if isinstance(old, Ref) and not isinstance(value, Ref) and hasattr(value, "shape"):
             raise TypeError(
-                f"{name} is a {type(old).__name__}, and an Array in its place would be neither trained nor saved. "
+                f"{name} is a {type(old).__name__}, and an array in its place would be neither trained nor saved. "
                 f"To change its value, write `module.{name}[...] = value`.{here()}"
             )
         for path, member in _members(name, value):
             if isinstance(member, Module):
                 member._label = path
+        if value is not old and any(any(_members(name, side)) for side in (old, value)):
+            self._revision.value += 1
         super().__setattr__(name, value)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError(f"{type(self).__name__} must define forward.")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        self._revision.read()
         with entered(current.get().named(self._label)):
             return self.forward(*args, **kwargs)
 
     def _own_members(self) -> Iterator[tuple[str, Module | Ref]]:
+        self._revision.read()
         for name, value in vars(self).items():
             yield from _members(name, value)
 
@@ -127,7 +135,7 @@ class Module(Stateful):
 
     @training.setter
     def training(self, mode: bool) -> None:
-        self._training.value = bool(mode)
+        self._training.write(bool(mode))
 
     def train(self, mode: bool = True) -> Self:
         """Put this module, and all below it, in training mode."""
@@ -165,9 +173,7 @@ def load_refs(owner: str, refs: Mapping[str, Ref], state: Mapping[str, Any], str
     """Write values into refs by name, after checking all of them."""
     missing, unexpected = sorted(refs.keys() - state.keys()), sorted(state.keys() - refs.keys())
     if strict and (missing or unexpected):
-        raise StateKeyError(
-            f"The state does not fit {owner}: it lacks {missing}, and has {unexpected} too many."
-        )
+        raise StateKeyError(f"The state does not fit {owner}: it lacks {missing}, and has {unexpected} too many.")
     values = {name: checked_value(name, ref, state[name]) for name, ref in refs.items() if name in state}
     for name, value in values.items():
         refs[name]._cell.write(value)

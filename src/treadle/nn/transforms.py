@@ -20,9 +20,7 @@ def value_and_grad(
     The gradients are a dict, keyed like `model.parameters()`.
     """
     if not isinstance(model, Module):
-        raise TypeError(
-            f"nn.value_and_grad needs a Module and then a function, but got {type(model).__name__}."
-        )
+        raise TypeError(f"nn.value_and_grad needs a Module and then a function, but got {type(model).__name__}.")
     require_callable("nn.value_and_grad", function)
 
     def differentiated(*args: Any, **kwargs: Any) -> tuple[Any, Any]:

@@ -15,7 +15,7 @@ from treadle.ir.leaves import constant
 from treadle.ir.node import Node
 from treadle.ir.scope import here
 from treadle.ops.arguments import ArrayLike, DTypeLike, Place, ShapeLike, as_dtype, as_int, as_shape
-from treadle.primitives.arithmetic import mul, sub
+from treadle.primitives.arithmetic import floor, mul, sub
 from treadle.primitives.elementwise import add, cast, select
 from treadle.primitives.logic import eq
 from treadle.primitives.views import broadcast, identity, iota
@@ -92,9 +92,7 @@ def empty(shape: ShapeLike, dtype: DTypeLike = None, *, stream: Place = None) ->
     return zeros(shape, dtype, stream=stream)
 
 
-def full_like(
-    x: ArrayLike, /, fill_value: ArrayLike, dtype: DTypeLike = None, *, stream: Place = None
-) -> Array:
+def full_like(x: ArrayLike, /, fill_value: ArrayLike, dtype: DTypeLike = None, *, stream: Place = None) -> Array:
     """An array of the same shape and dtype, filled with one value."""
     like = x if isinstance(x, Operand) else asarray(x)
     return full(like.shape, fill_value, _optional(dtype, like.dtype), stream=stream)
@@ -138,13 +136,9 @@ def arange(
     stream: Place = None,
 ) -> Array:
     """`start`, `start + step` and so on, up to but not including `stop`."""
-    start, stop, step = (
-        _number("arange", x) for x in ((0, start, step) if stop is None else (start, stop, step))
-    )
+    start, stop, step = (_number("arange", x) for x in ((0, start, step) if stop is None else (start, stop, step)))
     if step == 0 or not all(map(math.isfinite, (start, stop, step))):
-        raise ValueError(
-            f"arange needs finite numbers and a step other than 0, but got {start, stop, step}.{here()}"
-        )
+        raise ValueError(f"arange needs finite numbers and a step other than 0, but got {start, stop, step}.{here()}")
     is_whole = not any(isinstance(x, float) for x in (start, stop, step))
     (count,) = as_shape(
         "arange", max(0, int(-((start - stop) // step)) if is_whole else math.ceil((stop - start) / step))
@@ -173,7 +167,8 @@ def linspace(
         ramp = _ramp(num, start, (stop - start) / max(num - endpoint, 1), float64)
         if endpoint and num > 1:
             ramp = select(eq(iota(num), scalar_node(num - 1, int64)), scalar_node(stop, float64), ramp)
-        return wrap(cast.to(ramp, _optional(dtype, float32)))
+        dtype = _optional(dtype, float32)
+        return wrap(cast.to(floor(ramp) if dtypes.is_integer(dtype) else ramp, dtype))
 
 
 def diagonal_numbers(rows: int, columns: int) -> Node:

@@ -13,6 +13,7 @@ from treadle.core.streams import stream as on
 from treadle.ir import dtypes
 from treadle.ir.dtypes import bool_
 from treadle.ir.node import Node
+from treadle.ir.scope import here
 from treadle.ops.arguments import ArrayLike, Place
 from treadle.ops.shortcuts import binary_shortcut, unary_shortcut
 from treadle.primitives import arithmetic, logic, transcendental
@@ -106,7 +107,7 @@ def _binary(name: str, summary: str, build: Callable[[Node, Node], Node], least_
         if stream is not None:
             with on(stream):
                 return function(x, y)
-        return wrap(build(*promote(name, (x, y), least_kind)))
+        return wrap(build(*promote(name, (x, y), least_kind, compares=getattr(build, "result", None) is bool_)))
 
     function.__name__ = function.__qualname__ = name
     function.__doc__ = summary
@@ -144,10 +145,6 @@ def _logaddexp(x: Node, y: Node) -> Node:
     return add_(high, transcendental.log1p(transcendental.exp(select(same_infinity, 0, sub(low, high)))))
 
 
-def _scaled_log(base: int) -> Callable[..., Node]:
-    return _in_float32(lambda x: div(transcendental.log(x), math.log(base)))
-
-
 negative = _unary("negative", "`-x`.", neg)
 positive = _unary("positive", "`+x`.", lambda x: x)
 abs = _unary("abs", "The absolute value.", abs_)
@@ -160,8 +157,8 @@ exp = _unary("exp", "The exponential.", transcendental.exp, "f")
 expm1 = _unary("expm1", "`exp(x) - 1`, accurate near 0.", transcendental.expm1, "f")
 log = _unary("log", "The natural logarithm.", transcendental.log, "f")
 log1p = _unary("log1p", "`log(1 + x)`, accurate near 0.", transcendental.log1p, "f")
-log2 = _unary("log2", "The logarithm to base 2.", _scaled_log(2), "f")
-log10 = _unary("log10", "The logarithm to base 10.", _scaled_log(10), "f")
+log2 = _unary("log2", "The logarithm to base 2.", transcendental.log2, "f")
+log10 = _unary("log10", "The logarithm to base 10.", transcendental.log10, "f")
 sin = _unary("sin", "The sine.", transcendental.sin, "f")
 cos = _unary("cos", "The cosine.", transcendental.cos, "f")
 tanh = _unary("tanh", "The hyperbolic tangent.", transcendental.tanh, "f")
@@ -170,14 +167,10 @@ sigmoid = _unary("sigmoid", "`1 / (1 + exp(-x))`.", _in_float32(_sigmoid), "f")
 floor = _unary("floor", "Round down.", _rounding(arithmetic.floor))
 ceil = _unary("ceil", "Round up.", _rounding(arithmetic.ceil))
 trunc = _unary("trunc", "Round toward 0.", _rounding(arithmetic.trunc))
-round = _unary(
-    "round", "Round to the nearest integer, and halves to the even one.", _rounding(arithmetic.rint)
-)
+round = _unary("round", "Round to the nearest integer, and halves to the even one.", _rounding(arithmetic.rint))
 isnan = _unary("isnan", "Whether it is NaN.", _predicate(lambda x: logic.ne(x, x), False))
 isinf = _unary("isinf", "Whether it is infinite.", _predicate(lambda x: logic.eq(abs_(x), math.inf), False))
-isfinite = _unary(
-    "isfinite", "Whether it is finite.", _predicate(lambda x: logic.lt(abs_(x), math.inf), True)
-)
+isfinite = _unary("isfinite", "Whether it is finite.", _predicate(lambda x: logic.lt(abs_(x), math.inf), True))
 logical_not = _unary("logical_not", "`not x`.", _logical(logic.not_))
 bitwise_invert = _unary("bitwise_invert", "`~x`.", logic.not_)
 
@@ -208,6 +201,8 @@ bitwise_right_shift = _binary("bitwise_right_shift", "`x >> y`.", logic.shift_ri
 
 def raised(base: Node, exponent: Node, written: object) -> Node:
     """A power. A small whole exponent, `written` as a Python number, is done by multiplying."""
+    if number_kind(written) and dtypes.is_integer(base.dtype) and exponent.attrs[0].value < 0:
+        raise ValueError(f"Integers cannot be raised to the negative power {written}. Convert to floats.{here()}")
     if not (number_kind(written) and written in (1, 2, 3, 4)) or base.dtype is bool_:
         return transcendental.power(base, exponent)
 
@@ -242,9 +237,7 @@ def clip(x: ArrayLike, /, min: ArrayLike = None, max: ArrayLike = None, *, strea
     return bounded if max is None else minimum(bounded, max, stream=stream)
 
 
-def isclose(
-    x: ArrayLike, y: ArrayLike, /, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
-) -> Array:
+def isclose(x: ArrayLike, y: ArrayLike, /, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> Array:
     """Whether `abs(x - y) <= atol + rtol * abs(y)`. An infinity is close only to itself."""
     a, b = (wrap(cast.to(node, dtypes.float64)) for node in promote("isclose", (x, y)))
     close = ((builtins.abs(a - b) <= atol + rtol * builtins.abs(b)) & isfinite(b)) | (a == b)

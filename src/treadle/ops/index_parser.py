@@ -80,9 +80,7 @@ def parse_index(index: Any, shape: tuple[int, ...]) -> ParsedIndex:
             axis += len(shape) - used
         elif isinstance(item, np.ndarray) and item.dtype == bool_:
             if item.shape != shape[axis : axis + item.ndim]:
-                raise IndexError(
-                    f"A mask of shape {item.shape} does not match {shape} from axis {axis}.{here()}"
-                )
+                raise IndexError(f"A mask of shape {item.shape} does not match {shape} from axis {axis}.{here()}")
             selectors += [as_node(positions, int64) for positions in (np.nonzero(item) if item.ndim else ())]
             arrays.append((int(np.count_nonzero(item)),))
             axis += item.ndim
@@ -118,9 +116,7 @@ def _classified(item: Any) -> Any:
         if array.dtype.kind in "biu" or (isinstance(item, list | tuple) and array.size == 0):
             return int(array) if array.ndim == 0 and array.dtype != bool_ else array
         found = array.dtype if array.ndim else type(item).__name__
-    raise IndexTypeError(
-        f"An index must be integers, booleans, a slice, None or ..., but got {found}.{here()}"
-    )
+    raise IndexTypeError(f"An index must be integers, booleans, a slice, None or ..., but got {found}.{here()}")
 
 
 def _mask(node: Node) -> Any:
@@ -150,11 +146,7 @@ def _selector(item: Any, axis: int, size: int) -> Selector:
     for extreme in (item,) if isinstance(item, int) else (item.min(), item.max()) if item.size else ():
         if not -size <= int(extreme) < size:
             raise IndexError(message.format(extreme) + here())
-    return (
-        item % size
-        if isinstance(item, int)
-        else as_node(np.where(item < 0, item.astype(int64) + size, item), int64)
-    )
+    return item % size if isinstance(item, int) else as_node(np.where(item < 0, item.astype(int64) + size, item), int64)
 
 
 def _span(item: slice, size: int) -> range:

@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from treadle.core.array import Array, Operand, wrap
-from treadle.core.convert import as_node, as_written, scalar_node
-from treadle.ir.dtypes import int64
-from treadle.ir.errors import ShapeError
+from treadle.core.convert import as_node, as_written, scalar_node, weak_kind
+from treadle.ir.dtypes import bool_, int64
+from treadle.ir.errors import DTypeError, ShapeError
 from treadle.ir.node import Node
 from treadle.ir.scope import here
 from treadle.ops.arguments import ArrayLike, as_axis, sizes_of
 from treadle.ops.index_parser import ParsedIndex, Window, ds, parse_index
-from treadle.primitives.elementwise import add
+from treadle.primitives.elementwise import add, select
 from treadle.primitives.indexing import gather, scatter, scatter_add
 from treadle.primitives.views import broadcast, broadcast_shapes, iota, reshape, slice_
 
@@ -29,13 +29,7 @@ class _Selection(NamedTuple):
 
 
 def _length(selector: Any) -> int:
-    return (
-        1
-        if selector is None
-        else len(selector)
-        if isinstance(selector, range)
-        else selector.positions.shape[0]
-    )
+    return 1 if selector is None else len(selector) if isinstance(selector, range) else selector.positions.shape[0]
 
 
 def _selection(x: Node, parsed: ParsedIndex) -> _Selection:
@@ -58,9 +52,7 @@ def _selection(x: Node, parsed: ParsedIndex) -> _Selection:
             positions.append(scalar_node(selector, int64))
         elif isinstance(selector, Node):
             trailing = len(leading) - arrays_at - len(arrays_shape)
-            positions.append(
-                reshape(selector, selector.shape + (1,) * trailing) if selector.shape else selector
-            )
+            positions.append(reshape(selector, selector.shape + (1,) * trailing) if selector.shape else selector)
         elif selector is not None:
             place = kept.index(number)
             place += len(arrays_shape) * (place >= arrays_at)
@@ -91,9 +83,13 @@ def get_item(x: Node, index: Any) -> Node:
 
 
 def set_item(x: Node, index: Any, value: ArrayLike, *, accumulate: bool = False) -> Node:
+    updates = as_written(value, x.dtype)
+    is_mask = isinstance(index, Operand) and index.dtype is bool_ and index.shape == x.shape[: index.ndim]
+    if is_mask and not updates.shape:  # which needs no shape that depends on values
+        chosen = reshape(as_node(index), index.shape + (1,) * (len(x.shape) - index.ndim))
+        return select(chosen, add(x, updates) if accumulate else updates, x)
     parsed = parse_index(index, sizes_of(x))
     positions, gathered, shape = _selection(x, parsed)
-    updates = as_written(value, x.dtype)
     given = updates.shape
     while len(updates.shape) > len(shape) and updates.shape[0] == 1:
         updates = reshape(updates, updates.shape[1:])
@@ -131,16 +127,23 @@ class At:
         return wrap(set_item(as_node(self._array), self._index, value, accumulate=True))
 
 
+def _refuse_mask(name: str, indices: Node) -> None:
+    if indices.dtype is bool_:
+        raise DTypeError(f"{name} needs integer indices, but got booleans. To apply a mask, use x[mask].{here()}")
+
+
 def take(x: ArrayLike, indices: ArrayLike, /, axis: int | None = None) -> Array:
     """The elements at these positions along an axis, or in the flattened array."""
     node = as_node(x) if axis is not None else wrap(as_node(x)).flatten()._node
     before = as_axis("take", axis or 0, node)
+    _refuse_mask("take", as_node(indices, int64 if weak_kind(indices) == "i" else None))
     return wrap(get_item(node, (*[slice(None)] * before, indices)))
 
 
 def take_along_axis(x: ArrayLike, indices: ArrayLike, /, axis: int = -1) -> Array:
     """For each position on the other axes, the elements at `indices` along this one."""
     node, chosen = as_node(x), as_node(indices)
+    _refuse_mask("take_along_axis", chosen)
     axis, rank = as_axis("take_along_axis", axis, node), len(node.shape)
     others = [shape[:axis] + shape[axis + 1 :] for shape in (node.shape, chosen.shape)]
     if len(chosen.shape) != rank or broadcast_shapes(*others) is None:
@@ -149,6 +152,4 @@ def take_along_axis(x: ArrayLike, indices: ArrayLike, /, axis: int = -1) -> Arra
         )
     along = parse_index((*[slice(None)] * axis, wrap(chosen)), sizes_of(node)).selectors[axis]
     assert isinstance(along, Node)
-    return wrap(
-        gather(node, [along if a == axis else iota(n, rank - 1 - a) for a, n in enumerate(node.shape)])
-    )
+    return wrap(gather(node, [along if a == axis else iota(n, rank - 1 - a) for a, n in enumerate(node.shape)]))

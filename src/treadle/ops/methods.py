@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
 from treadle.core.array import Array, Operand, wrap
 from treadle.core.convert import as_node
 from treadle.core.ref import Ref
+from treadle.core.writes import write_ref
 from treadle.ir.errors import TraceError
 from treadle.ir.scope import current, here
 from treadle.ops import creation, elementwise, reductions, shapes
+from treadle.ops.arguments import as_axis
 from treadle.ops.indexing import At, get_item, set_item
+from treadle.ops.numpy_protocols import array_function, array_ufunc
 from treadle.ops.operators import Operator, binary_operator, is_array_like, unary_operator
 from treadle.ops.products import matmul
 from treadle.primitives import arithmetic, logic
@@ -48,7 +52,7 @@ def _assign_to_array(self: Array, index: Any, value: Any) -> None:
 
 
 def _assign_to_ref(self: Ref, index: Any, value: Any) -> None:
-    self._cell.write(wrap(set_item(self._node, index, value))._node)
+    write_ref(self._cell, wrap(set_item(self._node, index, value))._node)
 
 
 def _in_place(operator: Operator) -> Operator:
@@ -84,6 +88,13 @@ def _reduction(function: Callable[..., Array]) -> Callable[..., Array]:
     return method
 
 
+def _flatten(self: Operand, start_axis: int = 0, end_axis: int = -1) -> Array:
+    """Merge a run of axes, by default all, into one."""
+    shape = self.shape or (1,)
+    first, last = (as_axis("flatten", axis, as_node(self), not self.shape) for axis in (start_axis, end_axis))
+    return shapes.reshape(self, (*shape[:first], math.prod(shape[first : last + 1]), *shape[last + 1 :]))
+
+
 def _attach() -> None:
     methods: dict[str, Any] = {
         "__getitem__": lambda self, index: wrap(get_item(as_node(self), index)),
@@ -96,6 +107,13 @@ def _attach() -> None:
         "__abs__": unary_operator(arithmetic.abs_),
         "__invert__": unary_operator(logic.not_),
         "__hash__": None,
+        "__array_ufunc__": array_ufunc,
+        "__array_function__": array_function,
+        "__round__": lambda self: elementwise.round(self),
+        "__reduce__": lambda self: (
+            type(self) if isinstance(self, Ref) else creation.asarray,
+            (self.numpy(),),
+        ),
         "T": property(shapes.transpose, doc="With all axes reversed."),
         "mT": property(shapes.matrix_transpose),
         "at": property(At),
@@ -105,7 +123,7 @@ def _attach() -> None:
         "transpose": _spread(shapes.transpose),
         "swapaxes": shapes.swapaxes,
         "squeeze": shapes.squeeze,
-        "flatten": lambda self: shapes.reshape(self, self.size),
+        "flatten": _flatten,
     }
     methods |= {name: _reduction(getattr(reductions, name)) for name in _REDUCTIONS}
     methods |= {f"__{op.name}__": binary_operator(op) for op in _COMPARISONS}

@@ -35,9 +35,7 @@ def matmul(x: ArrayLike, y: ArrayLike, /) -> Array:
     shape = (*batch, *a[-2:-1], *(b[-1:] if len(b) > 1 else ()))
     left, right = reshape(left, a if len(a) > 1 else (1, *a)), reshape(right, b if len(b) > 1 else (*b, 1))
     wide = dtypes.accumulator(left.dtype)
-    return wrap(
-        reshape(cast.to(_product(cast.to(left, wide), cast.to(right, wide), batch), left.dtype), shape)
-    )
+    return wrap(reshape(cast.to(_product(cast.to(left, wide), cast.to(right, wide), batch), left.dtype), shape))
 
 
 def _product(left: Node, right: Node, batch: Shape) -> Node:
@@ -55,9 +53,7 @@ def dot(x: ArrayLike, y: ArrayLike, /) -> Array:
         return wrap(mul(left, right))
     right_axis = max(len(right.shape) - 2, 0)
     if left.shape[-1] != right.shape[right_axis]:
-        raise ShapeError(
-            f"dot needs the inner sizes to match, but got {left.shape} and {right.shape}.{here()}"
-        )
+        raise ShapeError(f"dot needs the inner sizes to match, but got {left.shape} and {right.shape}.{here()}")
     right = move_axis(right, right_axis, 0)
     inner, *others = sizes_of(right)
     product = matmul(wrap(left), wrap(reshape(right, (inner, math.prod(others)))))
@@ -67,6 +63,4 @@ def dot(x: ArrayLike, y: ArrayLike, /) -> Array:
 def outer(x: ArrayLike, y: ArrayLike, /) -> Array:
     """The product of each element of `x` with each of `y`."""
     left, right = promote("outer", (x, y))
-    return wrap(
-        mul(reshape(left, (math.prod(sizes_of(left)), 1)), reshape(right, (math.prod(sizes_of(right)),)))
-    )
+    return wrap(mul(reshape(left, (math.prod(sizes_of(left)), 1)), reshape(right, (math.prod(sizes_of(right)),))))

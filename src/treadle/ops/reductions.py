@@ -129,9 +129,7 @@ def _position(name: str, reduction: Reduction, x: ArrayLike, axis: int | None, k
     axes = as_axes(name, None, node) if axis is None else (as_axis(name, axis, node),)
     _require_elements(name, node, axes)
     count = _count(node, axes)
-    numbers = views.reshape(
-        views.iota(count), tuple([n if a in axes else 1 for a, n in enumerate(node.shape)])
-    )
+    numbers = views.reshape(views.iota(count), tuple([n if a in axes else 1 for a, n in enumerate(node.shape)]))
     found = or_(eq(node, reduction(node, axes)), ne(node, node))
     return _finish(reduce_min(select(found, numbers, 2**63 - 1), axes), axes, keepdims)
 
@@ -153,9 +151,7 @@ def mean(x: ArrayLike, /, axis: Axes = None, *, dtype: DTypeLike = None, keepdim
     return (sum(wide, axes, keepdims=keepdims) / _count(wide._node, axes)).astype(result)
 
 
-def var(
-    x: ArrayLike, /, axis: Axes = None, *, correction: float = 0, ddof: float = 0, keepdims: bool = False
-) -> Array:
+def var(x: ArrayLike, /, axis: Axes = None, *, correction: float = 0, ddof: float = 0, keepdims: bool = False) -> Array:
     """The variance. `correction`, or `ddof` as NumPy calls it, is taken from the count that divides."""
     wide, result = widened("var", x)
     axes = as_axes("var", axis, wide._node)
@@ -163,14 +159,10 @@ def var(
     return (squares / builtins.max(_count(wide._node, axes) - (correction or ddof), 0)).astype(result)
 
 
-def std(
-    x: ArrayLike, /, axis: Axes = None, *, correction: float = 0, ddof: float = 0, keepdims: bool = False
-) -> Array:
+def std(x: ArrayLike, /, axis: Axes = None, *, correction: float = 0, ddof: float = 0, keepdims: bool = False) -> Array:
     """The standard deviation."""
     wide, result = widened("std", x)
-    return elementwise.sqrt(var(wide, axis, correction=correction, ddof=ddof, keepdims=keepdims)).astype(
-        result
-    )
+    return elementwise.sqrt(var(wide, axis, correction=correction, ddof=ddof, keepdims=keepdims)).astype(result)
 
 
 def finite_peak(x: Array, axes: tuple[int, ...]) -> Array:
@@ -188,9 +180,7 @@ def logsumexp(x: ArrayLike, /, axis: Axes = None, *, keepdims: bool = False) -> 
     return _finish(cast.to(total._node, result), axes, keepdims)
 
 
-def allclose(
-    x: ArrayLike, y: ArrayLike, /, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
-) -> Array:
+def allclose(x: ArrayLike, y: ArrayLike, /, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> Array:
     """Whether `isclose` holds everywhere."""
     return all(elementwise.isclose(x, y, rtol, atol, equal_nan))
 

@@ -94,9 +94,7 @@ def moveaxis(x: ArrayLike, source: Axes, destination: Axes, /) -> Array:
     node = as_node(x)
     sources, destinations = as_axes("moveaxis", source, node), as_axes("moveaxis", destination, node)
     if len(sources) != len(destinations):
-        raise AxisError(
-            f"moveaxis needs as many destinations as sources, but got {source}, {destination}.{here()}"
-        )
+        raise AxisError(f"moveaxis needs as many destinations as sources, but got {source}, {destination}.{here()}")
     order = [axis for axis in range(len(node.shape)) if axis not in sources]
     for place, axis in sorted(zip(destinations, sources)):
         order.insert(place, axis)
@@ -117,9 +115,7 @@ def squeeze(x: ArrayLike, /, axis: Axes = None) -> Array:
     node = as_node(x)
     axes = [a for a in as_axes("squeeze", axis, node) if axis is not None or node.shape[a] == 1]
     if any(node.shape[a] != 1 for a in axes):
-        raise ShapeError(
-            f"squeeze can only remove axes of size 1, but got axis {axis} of {node.shape}.{here()}"
-        )
+        raise ShapeError(f"squeeze can only remove axes of size 1, but got axis {axis} of {node.shape}.{here()}")
     return wrap(views.reshape(node, tuple([size for a, size in enumerate(node.shape) if a not in axes])))
 
 
@@ -176,9 +172,7 @@ def split(x: ArrayLike, /, indices_or_sections: int | Sequence[int], axis: int =
     else:
         count = as_int("split", indices_or_sections)
         if count < 1 or size % count:
-            raise ShapeError(
-                f"split cannot cut axis {axis} of {node.shape} into {count} equal parts.{here()}"
-            )
+            raise ShapeError(f"split cannot cut axis {axis} of {node.shape} into {count} equal parts.{here()}")
         cuts = [size // count * part for part in range(count + 1)]
     spans = [range(size)[start:stop] for start, stop in pairwise(cuts)]
     return [wrap(views.slice_.along(node, axis, span.start, len(span))) for span in spans]

@@ -48,9 +48,7 @@ def unary_shortcut(op: object, general: Callable[..., Any]) -> Callable[..., Any
     return functools.wraps(general)(function)
 
 
-def binary_shortcut(
-    op: object, general: Callable[..., Any], *, reflected: bool = False
-) -> Callable[..., Any]:
+def binary_shortcut(op: object, general: Callable[..., Any], *, reflected: bool = False) -> Callable[..., Any]:
     """The second operand may be a Python number, or an array of the same shape or of none."""
     if not isinstance(op, Elementwise) or "f" not in op.kinds:
         return general

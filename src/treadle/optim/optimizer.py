@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import weakref
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from treadle.core.array import Array, Operand
@@ -33,7 +34,7 @@ class _Rate:
             if not isinstance(rate, Operand) and not rate >= 0:
                 raise ValueError(f"A learning rate cannot be negative, but got {rate}.{here()}")
             self.number[...] = rate
-        self.schedule.value = rate if callable(rate) else None
+        self.schedule.write(rate if callable(rate) else None)
 
     def at(self, step: Array) -> Array:
         schedule = self.schedule.read()
@@ -46,6 +47,17 @@ class _Entry(NamedTuple):
     options: dict[str, Any]
     state: dict[str, Ref]
     steps: Ref  # how many times it has been updated, which is fewer than the optimiser's if it was frozen
+
+
+def _compiled(reference: weakref.ref[Optimizer]) -> Callable[..., None]:
+    """The reference is weak so that an optimiser's state is freed as soon as it is dropped."""
+
+    def update(grads: dict[str, Array]) -> None:
+        optimizer = reference()
+        assert optimizer is not None
+        optimizer._step(grads)
+
+    return jit(update)
 
 
 class Optimizer(Stateful):
@@ -67,7 +79,19 @@ class Optimizer(Stateful):
             raise ValueError(f"{type(self).__name__} got no parameters.{here()}")
         if len({entry.parameter._cell for entry in self._entries.values()}) < len(self._entries):
             raise ValueError(f"{type(self).__name__} got the same parameter under two names.{here()}")
-        self._compiled_step = jit(self._step)
+        self._compiled_step = _compiled(weakref.ref(self))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if any(name in entry.options for entry in vars(self).get("_entries", {}).values()):
+            raise AttributeError(f"{name} is fixed when the optimiser is made. Only lr can be changed.{here()}")
+        super().__setattr__(name, value)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_compiled_step"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A copy has refs of its own, and so needs a step of its own."""
+        vars(self).update(state, _compiled_step=_compiled(weakref.ref(self)))
 
     def _add_group(self, number: int, group: Any, defaults: dict[str, Any]) -> None:
         name = type(self).__name__
@@ -91,9 +115,7 @@ class Optimizer(Stateful):
     def _check(self, options: dict[str, Any]) -> None:
         for option, value in options.items():
             if option != "betas" and not value >= 0:
-                raise ValueError(
-                    f"{type(self).__name__} needs {option} to be at least 0, but got {value}.{here()}"
-                )
+                raise ValueError(f"{type(self).__name__} needs {option} to be at least 0, but got {value}.{here()}")
 
     def _slots(self, options: dict[str, Any]) -> tuple[str, ...]:
         return ()
@@ -122,28 +144,20 @@ class Optimizer(Stateful):
     def step(self, grads: Mapping[str, Any]) -> None:
         """Update the parameters that have a gradient here. If a gradient failed, nothing changes."""
         if not isinstance(grads, Mapping):
-            raise TypeError(
-                f"step needs a dict of gradients by name, but got {type(grads).__name__}.{here()}"
-            )
+            raise TypeError(f"step needs a dict of gradients by name, but got {type(grads).__name__}.{here()}")
         own = {name: grads[name] for name in self._entries if grads.get(name) is not None}
         if grads and not own:
-            raise StateKeyError(
-                f"None of the gradients {list(grads)} is for a parameter of this optimiser.{here()}"
-            )
+            raise StateKeyError(f"None of the gradients {list(grads)} is for a parameter of this optimiser.{here()}")
         self._compiled_step(own)
 
     def _step(self, grads: dict[str, Array]) -> None:
         for name, grad in grads.items():
             parameter, rate, options, state, steps = self._entries[name]
             if grad.shape != parameter.shape:
-                raise ShapeError(
-                    f"{name} has the shape {parameter.shape}, but its gradient {grad.shape}.{here()}"
-                )
+                raise ShapeError(f"{name} has the shape {parameter.shape}, but its gradient {grad.shape}.{here()}")
             steps += 1
             value, grad = (x.astype(accumulator(parameter.dtype)) for x in (parameter, grad))
-            parameter[...] = self._update(
-                value, grad, rate.at(self._steps[...]), steps.astype(float64), state, options
-            )
+            parameter[...] = self._update(value, grad, rate.at(self._steps[...]), steps.astype(float64), state, options)
         self._steps += 1
 
     def _refs(self) -> dict[str, Ref]:

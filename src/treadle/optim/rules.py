@@ -44,9 +44,7 @@ class SGD(Optimizer):
             grad = grad + options["weight_decay"] * value
         if momentum := options["momentum"]:
             velocity = state["momentum_buffer"]
-            share = 1 - options["dampening"] * (step > 1).astype(
-                grad.dtype
-            )  # the first gradient is taken whole
+            share = 1 - options["dampening"] * (step > 1).astype(grad.dtype)  # the first gradient is taken whole
             velocity[...] = momentum * velocity + share * grad
             grad = grad + momentum * velocity if options["nesterov"] else velocity[...]
         return value - rate.astype(value.dtype) * grad
@@ -68,9 +66,7 @@ class Adam(Optimizer):
     def _check(self, options: dict[str, Any]) -> None:
         super()._check(options)
         if len(options["betas"]) != 2 or not all(0 <= beta < 1 for beta in options["betas"]):
-            raise ValueError(
-                f"{type(self).__name__} needs two betas in [0, 1), but got {options['betas']}.{here()}"
-            )
+            raise ValueError(f"{type(self).__name__} needs two betas in [0, 1), but got {options['betas']}.{here()}")
 
     def _slots(self, options: dict[str, Any]) -> tuple[str, ...]:
         return "exp_avg", "exp_avg_sq"

@@ -36,9 +36,7 @@ def join_schedules(schedules: Sequence[Schedule], boundaries: Sequence[int]) -> 
     """Switch to the next schedule at each boundary, counting its steps from there."""
     schedules, boundaries = list(schedules), list(boundaries)
     if len(schedules) != len(boundaries) + 1 or boundaries != sorted(boundaries):
-        raise ValueError(
-            f"join_schedules needs {len(schedules) - 1} rising boundaries, but got {boundaries}."
-        )
+        raise ValueError(f"join_schedules needs {len(schedules) - 1} rising boundaries, but got {boundaries}.")
 
     def joined(step: ArrayLike) -> Array:
         rate = asarray(schedules[0](step), float64)

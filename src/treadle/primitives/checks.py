@@ -15,7 +15,7 @@ from treadle.ir.sizes import Shape, Size
 from treadle.primitives.arithmetic import maximum, minimum
 from treadle.primitives.logic import eq
 
-_ERRORS: dict[str, type[Exception]] = {"index": IndexError, "overflow": OverflowError}
+_ERRORS: dict[str, type[Exception]] = {"index": IndexError, "overflow": OverflowError, "value": ValueError}
 
 
 class InRange(Primitive):
@@ -26,12 +26,10 @@ class InRange(Primitive):
     can_fail = True
 
     def __call__(self, x: Node, low: Size, high: Size, error: str, message: str) -> Node:
-        """`error` is "index" or "overflow", and `message` has `{}` where the culprit goes."""
+        """`error` is "index", "overflow" or "value", and `message` has `{}` where the culprit goes."""
         return self.bind((x,), low, high, error, message)
 
-    def infer(
-        self, inputs: Sequence[Node], low: Size, high: Size, error: str, message: str
-    ) -> tuple[Shape, DType]:
+    def infer(self, inputs: Sequence[Node], low: Size, high: Size, error: str, message: str) -> tuple[Shape, DType]:
         (x,) = inputs
         if x.dtype is not int64 or error not in _ERRORS:
             raise DTypeError(f"in_range needs int64 and a known error, but got {x.dtype} and {error!r}.")

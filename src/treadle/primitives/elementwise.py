@@ -74,9 +74,7 @@ class Elementwise(Primitive):
 
     def jvp(self, out: Node, inputs: Sequence[Node], tangents: Sequence[Node | None]) -> Node | None:
         terms = [
-            partial(tangent, out, *inputs)
-            for partial, tangent in zip(self.partials, tangents)
-            if partial and tangent
+            partial(tangent, out, *inputs) for partial, tangent in zip(self.partials, tangents) if partial and tangent
         ]
         return broadcast(reduce(add, terms), out.shape) if terms else None
 
@@ -151,7 +149,5 @@ select: Select = Select(
     lambda t, out, condition, x, y: select(condition, t, 0),
     lambda t, out, condition, x, y: select(condition, 0, t),
 )
-cast: Cast = Cast(
-    "cast", _numpy_cast, lambda x, dtype: x.cast(dtype), lambda t, out, x: cast.to(t, out.dtype)
-)
+cast: Cast = Cast("cast", _numpy_cast, lambda x, dtype: x.cast(dtype), lambda t, out, x: cast.to(t, out.dtype))
 bitcast = Bitcast("bitcast", lambda x, dtype: x.view(dtype), lambda x, dtype: x.bitcast(dtype), None, cost=0)

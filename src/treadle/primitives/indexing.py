@@ -11,12 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from treadle.ir.dtypes import DType, bool_, int64
+from treadle.ir.dtypes import DType, accumulator, bool_, int64
 from treadle.ir.errors import DTypeError, ShapeError
 from treadle.ir.loops import Affine, Expression, Lowering, NestBuilder
 from treadle.ir.node import NDArray, Node, Primitive
 from treadle.ir.sizes import Shape, Size, product
-from treadle.primitives.elementwise import add, select
+from treadle.primitives.elementwise import add, cast, select
 from treadle.primitives.logic import eq
 from treadle.primitives.views import (
     align_batch,
@@ -91,9 +91,7 @@ class Scatter(Primitive):
         return result
 
     def jvp(self, out: Node, inputs: Sequence[Node], tangents: Sequence[Node | None]) -> Node:
-        return self(
-            tangents[0] or zeros_like(out), tangents[1] or zeros_like(inputs[1]), inputs[2:], *out.attrs
-        )
+        return self(tangents[0] or zeros_like(out), tangents[1] or zeros_like(inputs[1]), inputs[2:], *out.attrs)
 
     def vjp(self, out: Node, inputs: Sequence[Node], cotangent: Node, position: int) -> Node:
         x, updates, *indices = inputs
@@ -130,6 +128,10 @@ class ScatterAdd(Scatter):
 
     name = "scatter_add"
     combine = add
+
+    def __call__(self, x: Node, updates: Node, indices: Sequence[Node], unique: bool = False) -> Node:
+        wide = x.dtype if unique else accumulator(x.dtype)
+        return cast.to(self.bind((cast.to(x, wide), cast.to(updates, wide), *indices), unique), x.dtype)
 
     def reference(self, node: Node, x: NDArray, updates: NDArray, *indices: NDArray) -> NDArray:
         result = x.copy()
@@ -219,8 +221,7 @@ def _located(nest: NestBuilder, x: Node, indices: Sequence[Node], at: Sequence[A
     """The coordinates in `x` of the selected element `at`."""
     rank = len(at) - (len(x.shape) - len(indices))
     leading = [
-        nest.coordinate(index, broadcast_coordinates(index, at[:rank]), size)
-        for index, size in zip(indices, x.shape)
+        nest.coordinate(index, broadcast_coordinates(index, at[:rank]), size) for index, size in zip(indices, x.shape)
     ]
     return [*leading, *at[rank:]]
 

@@ -13,7 +13,7 @@ from treadle.ir.node import NDArray, Node
 from treadle.ir.scalar import Scalar
 from treadle.primitives.arithmetic import div, mul, neg, sub
 from treadle.primitives.elementwise import Elementwise, add, select
-from treadle.primitives.logic import eq
+from treadle.primitives.logic import and_, eq
 
 
 def _function(name: str, numpy: Callable[..., Any], partial: Callable[..., Node], cost: int) -> Elementwise:
@@ -45,6 +45,8 @@ sqrt = _function("sqrt", np.sqrt, lambda t, out, x: div(t, mul(out, 2)), cost=8)
 exp = _function("exp", np.exp, lambda t, out, x: mul(t, out), cost=18)
 expm1 = _function("expm1", np.expm1, lambda t, out, x: mul(t, exp(x)), cost=22)
 log = _function("log", np.log, lambda t, out, x: div(t, x), cost=28)
+log2 = _function("log2", np.log2, lambda t, out, x: div(t, mul(x, math.log(2))), cost=28)
+log10 = _function("log10", np.log10, lambda t, out, x: div(t, mul(x, math.log(10))), cost=70)
 log1p = _function("log1p", np.log1p, lambda t, out, x: div(t, add(x, 1)), cost=36)
 tanh = _function("tanh", np.tanh, lambda t, out, x: mul(t, mul(sub(1, out), add(out, 1))), cost=22)
 sin: Elementwise = _function("sin", np.sin, lambda t, out, x: mul(t, cos(x)), cost=26)
@@ -59,7 +61,7 @@ power: Elementwise = Elementwise(
     "pow",
     _numpy_power,
     _power,
-    lambda t, out, x, y: mul(t, mul(y, power(x, select(eq(y, 0), 1, sub(y, 1))))),
+    lambda t, out, x, y: mul(t, mul(y, power(x, select(and_(eq(x, 0), eq(y, 0)), 1, sub(y, 1))))),
     lambda t, out, x, y: mul(t, mul(out, log(select(eq(x, 0), 1, x)))),
     kinds="iuf",
     cost=120,

@@ -178,9 +178,7 @@ class Slice(View):
         starts, steps = replaced((0,) * rank, axis, start), replaced((1,) * rank, axis, step)
         return self(x, starts, steps, replaced(x.shape, axis, size))
 
-    def infer(
-        self, inputs: Sequence[Node], starts: Shape, steps: tuple[int, ...], shape: Shape
-    ) -> tuple[Shape, DType]:
+    def infer(self, inputs: Sequence[Node], starts: Shape, steps: tuple[int, ...], shape: Shape) -> tuple[Shape, DType]:
         (x,) = inputs
         for start, step, size, limit in zip(starts, steps, shape, x.shape, strict=True):
             ends = (start, start + step * (size - 1)) if size != 0 else ()

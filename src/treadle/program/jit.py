@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import inspect
 from collections import Counter
@@ -11,8 +12,11 @@ from typing import Any, NamedTuple, overload
 
 from treadle.core.array import Array
 from treadle.core.submission import compile_counters
+from treadle.ir.errors import TraceError
 from treadle.ir.memo import Memo
+from treadle.ir.node import Node
 from treadle.ir.scope import current, user_source
+from treadle.ir.trace import Cell, usable
 from treadle.ops.arguments import as_ints
 from treadle.program.program import Program
 from treadle.program.signature import Arguments, Static
@@ -60,6 +64,10 @@ class Jitted:
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else MethodType(self, instance)
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> Jitted:
+        """With no traces, since a copied method has other refs to capture."""
+        return Jitted(copy.deepcopy(self._function, memo), list(self._static_numbers), list(self._static_names))
+
     def trace(self, *args: Any, **kwargs: Any) -> Program:
         """The program for these arguments, which may be `ShapeDtype`s. Nothing is computed."""
         return self._program(Arguments(*self._marked(args, kwargs), describes=True))
@@ -68,9 +76,7 @@ class Jitted:
         """How many calls found a trace, how many traces were made, and how many were compiled."""
         return CacheInfo(self._hits, self._counts["traces"], self._counts["compiles"])
 
-    def _marked(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    def _marked(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         if not (self._static_numbers or self._static_names):
             return args, kwargs
         numbers = {number + len(args) if number < 0 else number for number in self._static_numbers}
@@ -88,6 +94,10 @@ class Jitted:
         else:
             program = Program(self._function, arguments, pinned)
             self._counts["traces"] += 1
+            if _adopt(program._closure.escaped):  # state that is made on first use is outside state now
+                program = Program(self._function, arguments, pinned)
+                self._counts["traces"] += 1
+            program._closure.escaped.clear()
             compile_counters[program._closure.graph] = self._counts
             if not _is_ephemeral(program):
                 self._programs.store(key, [program, *self._programs.get(key, ())][:_MOST_VARIANTS])
@@ -99,6 +109,17 @@ class Jitted:
         return f"<jit({name_of(self._function)})>"
 
 
+def _adopt(escaped: dict[Cell, Node]) -> bool:
+    """Give escaped refs their first values again, if there are any and none of those was traced."""
+    try:
+        values = list(map(usable, escaped.values()))
+    except TraceError:
+        return False
+    for cell, value in zip(escaped, values):
+        cell.value = value
+    return bool(values)
+
+
 def _is_ephemeral(program: Program) -> bool:
     """Whether it captured something of a transform around it, which the next call will not share."""
     trace = current.get().trace
@@ -106,9 +127,7 @@ def _is_ephemeral(program: Program) -> bool:
         return False
     *_, outermost = trace.ancestry()
     closure = program._closure
-    return any(map(outermost.owns, closure.captures)) or any(
-        c.serial > outermost.start for c in program._captured
-    )
+    return any(map(outermost.owns, closure.captures)) or any(c.serial > outermost.start for c in program._captured)
 
 
 def _static_parameters(
@@ -128,9 +147,7 @@ def _static_parameters(
     if inspect.Parameter.VAR_KEYWORD not in kinds:
         unknown += set(names) - {parameter.name for parameter in parameters}
     if unknown:
-        raise ValueError(
-            f"jit was told that {unknown[0]!r} is static, but {name_of(function)} has no such parameter."
-        )
+        raise ValueError(f"jit was told that {unknown[0]!r} is static, but {name_of(function)} has no such parameter.")
     pairs = [(number, name) for number, name in enumerate(positional) if number in numbers or name in names]
     return {*numbers, *(number for number, _ in pairs)}, {*names, *(name for _, name in pairs)}
 

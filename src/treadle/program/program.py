@@ -66,9 +66,7 @@ class Program:
         self._passed = len(stand_ins)
         self._captured = closure.cells[self._passed :]
         self._result_count = closure.result_count
-        updates = tuple(
-            (closure.result_count + n, len(types) + cell) for n, cell in enumerate(closure.written)
-        )
+        updates = tuple((closure.result_count + n, len(types) + cell) for n, cell in enumerate(closure.written))
         self._attrs = (closure.graph, updates)
         self._types = [node.type for node in closure.graph.outputs]
 
@@ -81,13 +79,9 @@ class Program:
         if arguments.key != self._key:  # a list of numbers may stand for an array
             arguments = Arguments(tuple(wrap(as_node(x)) if isinstance(x, list) else x for x in args), kwargs)
         if arguments.key != self._key:
-            raise ShapeError(
-                f"{self._name} was traced for ({self._expected}), but got ({arguments}).{here()}"
-            )
+            raise ShapeError(f"{self._name} was traced for ({self._expected}), but got ({arguments}).{here()}")
         if self._pinned not in (None, arguments.cells) or (self._pinned is None and self._aliases(arguments)):
-            raise ValueError(
-                f"{self._name} was traced with its refs shared in another way. Trace it again.{here()}"
-            )
+            raise ValueError(f"{self._name} was traced with its refs shared in another way. Trace it again.{here()}")
         return self._record(arguments.nodes, arguments.cells, user_source())
 
     def _aliases(self, arguments: Arguments) -> bool:
@@ -116,7 +110,7 @@ class Program:
             results = call.record(inputs, self._attrs, self._types, origin)
             try:
                 self._commit(cells, results)
-            except KeyboardInterrupt:  # all of the refs change, or none
+            except BaseException:  # an interrupt: all of the refs change, or none
                 self._commit(cells, results)
                 raise
         return results

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Hashable
 from typing import Any
+
+import numpy as np
 
 from treadle import tree
 from treadle.core.array import Array
@@ -43,6 +46,21 @@ class Stateful:
 
     __slots__ = ()
 
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        tree.register_leaf(cls)  # even if it is a dataclass
+
+
+class _Identity:
+    def __init__(self, value: object) -> None:
+        self.value = value
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Identity) and other.value is self.value
+
+    def __hash__(self) -> int:
+        return id(self.value)
+
 
 class Static:
     """A value that the function sees as it is, and is traced again for."""
@@ -67,7 +85,10 @@ def _strict_key(value: Any) -> Any:
         return type(value), tuple(map(_strict_key, value))
     if isinstance(value, Ref):
         return value._cell
-    return type(value), repr(value) if isinstance(value, float) else value
+    if dataclasses.is_dataclass(value) and type(value).__eq__ is not object.__eq__:
+        fields = (getattr(value, field.name) for field in dataclasses.fields(value) if field.compare)
+        return value, tuple(_strict_key(x) for x in fields if isinstance(x, Hashable))
+    return type(value), repr(value) if isinstance(value, float | np.floating) else value
 
 
 class Arguments:
@@ -92,7 +113,7 @@ class Arguments:
                 key.append(self._ref_key(leaf._cell))
                 continue
             elif isinstance(leaf, Static | Stateful):
-                key.append((leaf.key() if isinstance(leaf, Static) else leaf,))
+                key.append((leaf.key() if isinstance(leaf, Static) else _Identity(leaf),))
                 continue
             else:
                 node, weak = _traced(leaf, describes)

@@ -25,9 +25,7 @@ class Call(Nested):
     def infer_results(self, inputs: Sequence[Node], body: Graph, updates: Updates) -> list[Type]:
         expected, given = [x.type for x in body.inputs], [x.type for x in inputs]
         if expected != given:
-            raise ShapeError(
-                f"call needs {', '.join(map(str, expected))}, but got {', '.join(map(str, given))}."
-            )
+            raise ShapeError(f"call needs {', '.join(map(str, expected))}, but got {', '.join(map(str, given))}.")
         if any(body.outputs[new].type != given[old] for new, old in updates):
             raise ShapeError("call cannot change the shape or dtype of a ref.")
         return [x.type for x in body.outputs]

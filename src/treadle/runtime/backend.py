@@ -72,7 +72,7 @@ class Queue(ABC):
 
     @abstractmethod
     def cancel(self, job: Job) -> None:
-        """Ask a job to stop early, unless it has begun to overwrite refs."""
+        """Ask a job to stop early, unless it is in its last phase."""
 
 
 class Backend(ABC):

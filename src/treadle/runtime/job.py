@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Mapping
+import threading
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from treadle.ir.node import Node
@@ -17,10 +18,11 @@ if TYPE_CHECKING:
 class Failure:
     """An error that may be raised many times, once for each read of something that it spoiled."""
 
-    def __init__(self, error: BaseException, *, reported: bool = False) -> None:
+    def __init__(self, error: BaseException, owed_to: threading.Thread | None) -> None:
+        """If no read raises it, it is `owed_to` the thread that asked for the work."""
         self._kind, self._arguments = type(error), error.args
-        if not reported:
-            unreported[self] = None
+        if owed_to is not None:
+            unreported[self] = owed_to
 
     def report(self) -> BaseException:
         """A new exception, since a kept one would keep the frames of its traceback too."""
@@ -29,23 +31,31 @@ class Failure:
 
 
 #: The failures that nobody has been told of, oldest first.
-unreported: dict[Failure, None] = {}
+unreported: dict[Failure, threading.Thread] = {}
+
+INTERRUPTED = Failure(RuntimeError("The work that was computing this array was interrupted."), None)
 
 
 class Job:
-    __slots__ = ("blocks", "executable", "failures", "is_retired", "record", "sources", "stream")
-
     def __init__(self, executable: Executable, stream: Stream) -> None:
         self.executable = executable
         self.stream = stream
+        self.thread = threading.current_thread()
         #: Those of the inputs, of the outputs and, if there is one, of the workspace.
         self.blocks: list[Block] = []
         #: (input position, job, its output) for each input that may not be ready, or may have failed.
         self.sources: list[tuple[int, Job, int]] = []
-        #: For each spoiled output, why. This is final once the job is done.
-        self.failures: Mapping[int, Failure] | None = None
-        self.is_retired = False
         self.record: Any = None  # the queue's own
+
+    #: For each spoiled output, why. This is final once the job is done.
+    failures: Mapping[int, Failure] | None = None
+    #: Why its refs kept their old values, if they did.
+    rolled_back_by: Failure | None = None
+    #: Makes the results pending again. It is called if an interrupt stops the job with its inputs intact.
+    undo: Callable[[], None] | None = None
+    can_undo = False
+    may_fail = False
+    is_retired = False
 
     def failed_inputs(self) -> dict[int, Failure]:
         """Valid once the sources are done."""
@@ -55,28 +65,32 @@ class Job:
             if job.failures and slot in job.failures
         }
 
-    def settle(self, faults: Mapping[Node, int], steps_done: int, interrupted: bool = False) -> None:
+    def settle(self, faults: Mapping[Node, int], steps_begun: int, interrupted: bool = False) -> None:
         """Decide the outputs of a job that may have met trouble. `faults` has each failed check's culprit."""
         inputs = self.failed_inputs()
-        checks = {node: Failure(node.op.failure(node, culprit)) for node, culprit in faults.items()}
-        for later in list(checks.values())[1:]:
-            unreported.pop(later, None)
-        stop = None
-        if interrupted:
-            stop = Failure(
-                RuntimeError("The work that was computing this array was interrupted."), reported=True
-            )
+        checks = {node: Failure(node.op.failure(node, culprit), None) for node, culprit in faults.items()}
+        stop = INTERRUPTED if interrupted else None
+        cause = next(iter((*inputs.values(), *checks.values())), stop)
         if not self.executable.options.atomic:
-            self.failures = self._spread(inputs, checks, stop, steps_done)
-        elif cause := next(iter((*inputs.values(), *checks.values())), stop):
-            self.failures = self._roll_back(cause, inputs, steps_done)
+            self.failures = self._spread(inputs, checks, stop)
+        elif cause:
+            self.failures = self._roll_back(cause, inputs, steps_begun)
+        causes = {self.rolled_back_by, *(self.failures or {}).values()}
+        unreported.update({failure: self.thread for failure in checks.values() if failure in causes})
+        if interrupted:
+            self.can_undo = all(self.executable.spans[slot][0] >= steps_begun for slot in self._donated())
+
+    def _donated(self) -> list[int]:
+        """The outputs that are written over an input."""
+        outputs = self.blocks[len(self.executable.graph.inputs) :]
+        return [slot for slot, donor in self.executable.donors.items() if outputs[slot] is self.blocks[donor]]
 
     def abandon(self, cause: Failure) -> None:
         """Fail without having written anything."""
         self.failures = self._roll_back(cause, self.failed_inputs(), 0)
 
     def _spread(
-        self, inputs: dict[int, Failure], checks: dict[Node, Failure], stop: Failure | None, steps_done: int
+        self, inputs: dict[int, Failure], checks: dict[Node, Failure], stop: Failure | None
     ) -> dict[int, Failure]:
         executable = self.executable
         graph = executable.graph
@@ -84,17 +98,16 @@ class Job:
         for node in graph.body:
             if cause := next((spoiled[x] for x in node.inputs if x in spoiled), checks.get(node)):
                 spoiled[node] = cause
-        failures = {
-            slot: stop for slot, (_, last) in enumerate(executable.spans) if stop and last >= steps_done
-        }
+        failures = dict.fromkeys(range(len(executable.output_bytes)), stop) if stop else {}
         for node, place in zip(graph.outputs, executable.results):
             if node in spoiled and place >= len(graph.inputs):
                 failures[place - len(graph.inputs)] = spoiled[node]
         return failures
 
-    def _roll_back(self, cause: Failure, inputs: dict[int, Failure], steps_done: int) -> dict[int, Failure]:
+    def _roll_back(self, cause: Failure, inputs: dict[int, Failure], steps_begun: int) -> dict[int, Failure]:
         """Every output fails, except that a ref which has not been overwritten keeps its old value."""
         executable = self.executable
+        self.rolled_back_by = cause
         failures = dict.fromkeys(range(len(executable.output_bytes)), cause)
         for new, old in executable.options.updates:
             place = executable.results[new]
@@ -105,6 +118,6 @@ class Job:
             elif before is not after:
                 ctypes.memmove(after.address, before.address, executable.output_bytes[slot])
                 del failures[slot]
-            elif executable.spans[slot][0] >= steps_done:
+            elif executable.spans[slot][0] >= steps_begun:
                 del failures[slot]
         return failures

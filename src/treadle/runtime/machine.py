@@ -35,9 +35,7 @@ def usable_cores(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/
     """The cores that CPU affinity and a container's quota allow."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     for group in _control_groups(root, membership):
-        quota = _numbers(group / "cpu.max") or _numbers(
-            group / "cpu.cfs_quota_us", group / "cpu.cfs_period_us"
-        )
+        quota = _numbers(group / "cpu.max") or _numbers(group / "cpu.cfs_quota_us", group / "cpu.cfs_period_us")
         if len(quota) == 2:
             cores = min(cores, math.ceil(quota[0] / quota[1]))
     return cores

@@ -10,6 +10,7 @@ from __future__ import annotations
 import contextlib
 import threading
 import weakref
+from collections import deque
 from typing import Any
 
 import numpy as np
@@ -58,7 +59,7 @@ class Allocator:
         self.cache_limit = self.physical // 16
         self._pool: dict[int, list[_Chunk]] = {}
         self._leases: set[_Lease] = set()
-        self._ended: list[_Lease] = []
+        self._ended: deque[_Lease] = deque()
         self._note_end: Any = self._ended.append
 
     def allocate(self, nbytes: int) -> Block:
@@ -88,7 +89,7 @@ class Allocator:
 
     def _exhausted(self, nbytes: int) -> MemoryError:
         return MemoryError(
-            f"Cannot allocate {nbytes:,} bytes: arrays already take {self.active:,} of {self.physical:,}."
+            f"Cannot allocate {nbytes:,} bytes: arrays already take {self.collect().active:,} of {self.physical:,}."
         )
 
     def _fresh(self, nbytes: int, capacity: int) -> _Chunk:
@@ -109,8 +110,9 @@ class Allocator:
     def _take_back(self) -> None:
         ended = self._ended
         while ended:
-            lease = ended.pop()
+            lease = ended[0]  # no calls until the count is right, so that no interrupt can come between
             nbytes, capacity, chunk = lease.terms
+            del ended[0]
             self.active -= nbytes
             self._leases.discard(lease)
             if chunk is not None:

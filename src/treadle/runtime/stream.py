@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import itertools
+import threading
 import weakref
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from treadle.ir.node import edges_lock
 from treadle.runtime.backend import Backend, Executable
 from treadle.runtime.buffer import Buffer
 from treadle.runtime.job import Job
@@ -79,11 +81,12 @@ def prepare(
         blocks.append(buffer.block)
         source = buffer.job
         if source is not None:
-            if source.is_retired and not source.failures:
+            if source.is_retired and not (source.failures or source.rolled_back_by):
                 buffer.job = None
             else:
                 job.sources.append((position, source, buffer.slot))
 
+    job.may_fail = executable.graph.can_fail or any(source.may_fail for _, source, _ in job.sources)
     buffers = list(inputs)
     donated = _donated(job, spare) if spare else None
     for slot, nbytes in enumerate(executable.output_bytes):
@@ -119,14 +122,23 @@ def start(job: Job) -> None:
 
 
 def wait(job: Job) -> None:
-    """Wait for a job. An interrupt also stops whatever long work is in the queues."""
+    """Wait for a job. An interrupt also stops the long work that this thread has asked for."""
     try:
         job.stream._queue.wait(job)
     except KeyboardInterrupt:
-        for queued in queued_jobs():
-            if not queued.executable.is_short:
-                queued.stream._queue.cancel(queued)
+        stopped = [queued for queued in queued_jobs() if queued.undo and queued.thread is threading.current_thread()]
+        for queued in stopped:
+            queued.stream._queue.cancel(queued)
+        for queued in stopped:
+            queued.stream._queue.wait(queued)
+        with edges_lock:
+            retire()
         raise
+
+
+def may_be_interrupted(job: Job) -> bool:
+    """Whether the job is long, or needs one that is."""
+    return not job.executable.is_short or any(source.undo for _, source, _ in job.sources)
 
 
 def queued_jobs() -> list[Job]:
@@ -138,10 +150,11 @@ def retire() -> None:
     for stream in list(busy):
         jobs, is_done = stream._jobs, stream._queue.is_done
         while jobs and is_done(jobs[0]):
-            job = jobs.popleft()
-            job.is_retired = True
-            job.blocks = []
-            job.sources = []
+            job = jobs[0]
+            if job.undo and job.can_undo:
+                job.undo()
+            job.is_retired, job.undo, job.blocks, job.sources = True, None, [], []
+            del jobs[0]
         if not jobs:
             del busy[stream]
 
@@ -161,8 +174,6 @@ def _make_room(stream: Stream, executable: Executable) -> None:
 
 def _donated(job: Job, spare: Sequence[bool]) -> dict[int, Block]:
     """The inputs' blocks that outputs can take. Earlier jobs of this stream are done with them in time."""
-    elsewhere = {
-        b for other in busy if other is not job.stream for queued in other._jobs for b in queued.blocks
-    }
+    elsewhere = {b for other in busy if other is not job.stream for queued in other._jobs for b in queued.blocks}
     offered = {slot: job.blocks[donor] for slot, donor in job.executable.donors.items() if spare[donor]}
     return {slot: block for slot, block in offered.items() if block.pooled and block not in elsewhere}

@@ -29,9 +29,7 @@ __all__ = ["grad", "jvp", "value_and_grad", "vjp"]
 class _Recording:
     """One run of a function on fresh nodes for its arguments."""
 
-    def __init__(
-        self, transform: str, function: Callable[..., Any], primals: Sequence[Any], has_aux: bool
-    ) -> None:
+    def __init__(self, transform: str, function: Callable[..., Any], primals: Sequence[Any], has_aux: bool) -> None:
         require_callable(transform, function)
         self.transform = transform
         leaves, self.argument_structure = tree.flatten(tuple(primals))
@@ -81,9 +79,7 @@ class _Recording:
 
 def _split_aux(transform: str, results: Any) -> tuple[Any, Any]:
     if not isinstance(results, tuple | list) or len(results) != 2:
-        raise TypeError(
-            f"With has_aux=True, the function under {transform} must return (result, aux).{here()}"
-        )
+        raise TypeError(f"With has_aux=True, the function under {transform} must return (result, aux).{here()}")
     return results[0], results[1]
 
 
@@ -95,9 +91,7 @@ def _matching(what: str, values: Any, structure: tree.Structure, types: Sequence
     for position, expected in enumerate(types):
         if not is_float(expected.dtype):
             continue
-        leaf = leaves[position] = (
-            leaves[position] if weak_kind(leaves[position]) else wrap(as_node(leaves[position]))
-        )
+        leaf = leaves[position] = leaves[position] if weak_kind(leaves[position]) else wrap(as_node(leaves[position]))
         given = Type((), expected.dtype) if weak_kind(leaf) else leaf._node.type
         if given != expected:
             error = ShapeError if given.shape != expected.shape else DTypeError
@@ -109,10 +103,7 @@ def _matching(what: str, values: Any, structure: tree.Structure, types: Sequence
 
 
 def _or_zeros(nodes: Sequence[Node | None], types: Sequence[Type]) -> list[Array]:
-    return [
-        wrap(cast.to(node, dtype) if node else full(shape, 0, dtype))
-        for node, (shape, dtype) in zip(nodes, types)
-    ]
+    return [wrap(cast.to(node, dtype) if node else full(shape, 0, dtype)) for node, (shape, dtype) in zip(nodes, types)]
 
 
 def jvp(
@@ -120,14 +111,10 @@ def jvp(
 ) -> tuple[Any, ...]:
     """Forward mode: `(function(*primals), its derivative along the tangents)`, and then any aux."""
     if not isinstance(primals, tuple | list) or not isinstance(tangents, tuple | list):
-        raise TypeError(
-            f"jvp needs a tuple of primals and one of tangents, as in jvp(f, (x,), (v,)).{here()}"
-        )
+        raise TypeError(f"jvp needs a tuple of primals and one of tangents, as in jvp(f, (x,), (v,)).{here()}")
     run = _Recording("jvp", function, primals, has_aux)
     leaves = _matching("tangents", tuple(tangents), run.argument_structure, run.argument_types)
-    outputs, derivatives = push_forward(
-        run.tape, [as_node(x, s.dtype) for x, s in zip(leaves, run.tape.sources)]
-    )
+    outputs, derivatives = push_forward(run.tape, [as_node(x, s.dtype) for x, s in zip(leaves, run.tape.sources)])
     results, aux = run.finish(outputs)
     along = tree.unflatten(run.result_structure, _or_zeros(derivatives, [node.type for node in run.results]))
     return (results, along, aux) if has_aux else (results, along)
@@ -160,12 +147,8 @@ def partially(
 ) -> tuple[Callable[..., Any], list[Any]]:
     """The function of the chosen arguments alone, and those arguments."""
     numbers = as_ints("argnums", argnums)
-    if any(not -len(args) <= n < len(args) for n in numbers) or len({n % len(args) for n in numbers}) < len(
-        numbers
-    ):
-        raise TypeError(
-            f"{transform} has argnums={argnums}, but got {len(args)} positional arguments.{here()}"
-        )
+    if any(not -len(args) <= n < len(args) for n in numbers) or len({n % len(args) for n in numbers}) < len(numbers):
+        raise TypeError(f"{transform} has argnums={argnums}, but got {len(args)} positional arguments.{here()}")
 
     def of_chosen(*chosen: Any) -> Any:
         merged = list(args)
@@ -192,9 +175,7 @@ def value_and_grad(
         outputs, transposed = linearize(run.tape, 1)
         value, aux = run.finish(outputs)
         gradients = tree.unflatten(run.argument_structure, _or_zeros(transposed([seed]), run.argument_types))
-        return (value, aux) if has_aux else value, gradients if isinstance(argnums, Sequence) else gradients[
-            0
-        ]
+        return (value, aux) if has_aux else value, gradients if isinstance(argnums, Sequence) else gradients[0]
 
     return differentiated
 
@@ -216,9 +197,7 @@ def _scalar_result(run: _Recording) -> Node:
     return node
 
 
-def grad(
-    function: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False
-) -> Callable[..., Any]:
+def grad(function: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False) -> Callable[..., Any]:
     """A function that gives the gradient, or `(gradient, aux)`. See `value_and_grad`."""
     both = value_and_grad(function, argnums, has_aux)
 

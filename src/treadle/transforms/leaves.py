@@ -24,9 +24,7 @@ def name_of(function: Callable[..., Any]) -> str:
 
 def require_callable(transform: str, function: object) -> None:
     if not callable(function):
-        raise TypeError(
-            f"{transform} needs a function, but got {type(function).__name__}. Pass f, not f(x).{here()}"
-        )
+        raise TypeError(f"{transform} needs a function, but got {type(function).__name__}. Pass f, not f(x).{here()}")
 
 
 def flatten_results(transform: str, results: Any) -> tuple[list[Node], tree.Structure]:

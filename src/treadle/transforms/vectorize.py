@@ -78,28 +78,18 @@ class _Batched:
         structures = []
 
         def traced(inputs: list[Node]) -> list[Node]:
-            given = dict(zip(arrays, map(wrap_argument, inputs))) | {
-                p: ref_to(c) for c, p in stand_ins.items()
-            }
-            nodes, structure = flatten_results(
-                "vmap", function([given.get(*leaf) for leaf in enumerate(self.leaves)])
-            )
+            given = dict(zip(arrays, map(wrap_argument, inputs))) | {p: ref_to(c) for c, p in stand_ins.items()}
+            nodes, structure = flatten_results("vmap", function([given.get(*leaf) for leaf in enumerate(self.leaves)]))
             structures.append(structure)
             return nodes
 
         closure = stage("vmap", (), list(map(self.lane_type, arrays)), traced, list(stand_ins))
-        targets = [
-            self.leaves[stand_ins[cell]]._cell if cell in stand_ins else cell for cell in closure.cells
-        ]
+        targets = [self.leaves[stand_ins[cell]]._cell if cell in stand_ins else cell for cell in closure.cells]
         if any(targets.count(targets[position]) > 1 for position in closure.written):
-            raise TraceError(
-                f"vmap cannot write a ref that it maps over and also knows by another name.{here()}"
-            )
+            raise TraceError(f"vmap cannot write a ref that it maps over and also knows by another name.{here()}")
 
         operands: list[Lanes] = [(self.values[position], True) for position in arrays]
-        operands += [
-            (self.values[stand_ins[c]], True) if c in stand_ins else self.read(c) for c in closure.cells
-        ]
+        operands += [(self.values[stand_ins[c]], True) if c in stand_ins else self.read(c) for c in closure.cells]
         outputs = batch(closure.graph, operands + [(node, False) for node in closure.captures], self.size)
 
         places = spread_prefix("out_axes", out_axes, structures[0])

@@ -39,9 +39,7 @@ def choose_blocking(kernel: Kernel, value: Callable[[Size], int], threads: int, 
         points = max(value(product(stage.extents)) * stage.target.dtype.itemsize for stage in kernel.stages)
         budget = _FUSED_BLOCK_BYTES if len(kernel.stages) > 1 else _LONE_BLOCK_BYTES
         block = max(1, budget * rows // max(points, 1))
-        block = max(
-            block, *(_ceiling(_least_rows(stage) * rows, value(stage.rows)) for stage in kernel.stages)
-        )
+        block = max(block, *(_ceiling(_least_rows(stage) * rows, value(stage.rows)) for stage in kernel.stages))
     return Blocking(rows, _balanced(rows, block, threads), is_parallel and rows > 1)
 
 

@@ -13,7 +13,7 @@ from treadle.backends.cpu.nest_code import describe
 from treadle.compiler.buffers import pack
 from treadle.compiler.kernels import SMALL_CYCLES, Kernel
 from treadle.compiler.schedule import Schedule
-from treadle.compiler.stages import Access, Nest, Stage, Tensor
+from treadle.compiler.stages import Access, Nest, Product, Stage, Tensor
 from treadle.ir.node import Node
 from treadle.ir.sizes import Size, resolve
 from treadle.runtime.backend import Executable, Options
@@ -34,11 +34,14 @@ class CpuExecutable(Executable):
         self.graph = schedule.graph
         self.options = options
         self.results = schedule.results
-        self.donors = schedule.donors
         self.spans = schedule.spans
         self.output_bytes = [self._value(tensor.nbytes) for tensor in schedule.outputs]
         cycles = sum(self._value(kernel.cycles) for kernel in schedule.kernels)
         self.is_short = cycles < _SHORT_CYCLES
+        self.commit = self._last_phase()
+        # An earlier step could be interrupted, which would leave a ref with neither of its values.
+        exposed = {slot for slot in schedule.replaced_refs if self.spans[slot][0] < self.commit}
+        self.donors = {slot: donor for slot, donor in schedule.donors.items() if slot not in exposed}
         self._backend = backend
         self._libraries: set[Library] = set()
         self._tables: list[array[int]] = []
@@ -47,18 +50,14 @@ class CpuExecutable(Executable):
         blockings = [self._blocking(kernel) for kernel in schedule.kernels]
         self.is_parallel = any(blocking.is_parallel for blocking in blockings)
         self._places = self._place_tensors(blockings)
-        self._faults_at = (
-            records.Job.SLOTS + len(schedule.inputs) + len(schedule.outputs) + bool(self.workspace_bytes)
-        )
+        self._faults_at = records.Job.SLOTS + len(schedule.inputs) + len(schedule.outputs) + bool(self.workspace_bytes)
         launches = [self._launch(kernel, blocking) for kernel, blocking in zip(schedule.kernels, blockings)]
 
-        refs = [self.results[new] - len(schedule.inputs) for new, _ in options.updates]
-        commit = min((self.spans[slot][0] for slot in refs if slot in self.donors), default=len(launches))
         #: A job's record, lacking the addresses of its blocks and its dependencies.
         record = self.blank_record = array("q", [0] * (self._faults_at + 2 * len(self._checks)))
         record[records.Job.IS_SHORT] = self.is_short
         record[records.Job.DEPENDENCIES_AT] = len(record)
-        record[records.Job.PROGRAM] = self._table([len(launches), commit, *launches])
+        record[records.Job.PROGRAM] = self._table([len(launches), self.commit, *launches])
         self.is_instant = cycles <= SMALL_CYCLES and not self._checks
 
     def run_instantly(self, addresses: list[int]) -> None:
@@ -71,6 +70,17 @@ class CpuExecutable(Executable):
 
     def _value(self, size: Size) -> int:
         return resolve(size, self.options.sizes)
+
+    def _last_phase(self) -> int:
+        """The step from which there is little left to do but overwrite inputs, so that an interrupt waits."""
+        kernels, overwriting = self.schedule.kernels, {self.spans[slot][0] for slot in self.schedule.donors}
+        remaining = 0
+        for step, kernel in reversed(list(enumerate(kernels))):
+            if step not in overwriting or any(isinstance(stage, Product) for stage in kernel.stages):
+                remaining += self._value(kernel.cycles)
+            if remaining >= _SHORT_CYCLES:
+                return step + 1
+        return 0
 
     def _table(self, words: Iterable[int]) -> int:
         try:
@@ -109,15 +119,10 @@ class CpuExecutable(Executable):
                 if tensor in self.schedule.local:
                     spans[tensor] = (spans.get(tensor, (position,))[0], position)
         row_bytes = {tensor: self._value(tensor.nbytes) // max(blocking.rows, 1) for tensor in spans}
-        offsets, total = pack(
-            (tensor, row_bytes[tensor] * blocking.block, *span) for tensor, span in spans.items()
-        )
+        offsets, total = pack((tensor, row_bytes[tensor] * blocking.block, *span) for tensor, span in spans.items())
         if matmul.SCRATCH_BYTES + total > SCRATCH_BYTES:
             return {}
-        return {
-            t: (records.SCRATCH_SLOT, matmul.SCRATCH_BYTES + offset, row_bytes[t])
-            for t, offset in offsets.items()
-        }
+        return {t: (records.SCRATCH_SLOT, matmul.SCRATCH_BYTES + offset, row_bytes[t]) for t, offset in offsets.items()}
 
     def _launch(self, kernel: Kernel, blocking: Blocking) -> int:
         stages = [self._stage(stage, self._value(kernel.rows), blocking) for stage in kernel.stages]
@@ -139,9 +144,7 @@ class CpuExecutable(Executable):
             )
         self._libraries.add(library)
         scale = self._value(stage.rows) // max(kernel_rows, 1)
-        return self._table(
-            [library.address("stage"), scale, self._table(sizes), len(operands) // 3, *operands]
-        )
+        return self._table([library.address("stage"), scale, self._table(sizes), len(operands) // 3, *operands])
 
     def _operand(self, access: Access) -> tuple[int, int, int]:
         slot, offset, drift = self._places[access.tensor]
@@ -150,7 +153,5 @@ class CpuExecutable(Executable):
     def _product_sizes(self, stage: Stage, blocking: Blocking) -> list[int]:
         *batch, m, n, k = map(self._value, stage.extents)
         result, left, right = (list(map(self._value, access.at.strides)) for access in stage.accesses)
-        sizes = matmul.Sizes(
-            m, n, k, left[-3], left[-1], right[-1], right[-2], blocking.group_columns or n, len(batch)
-        )
+        sizes = matmul.Sizes(m, n, k, left[-3], left[-1], right[-1], right[-2], blocking.group_columns or n, len(batch))
         return [*sizes, *(word for axis in reversed(list(zip(batch, result, left, right))) for word in axis)]

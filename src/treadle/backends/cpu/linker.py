@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import threading
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import llvmlite
@@ -16,6 +18,14 @@ from treadle.runtime.code_cache import CodeCache
 _PASSES = ("sroa", "simplify_cfg")
 #: Level 0 can abort the process on masked AVX-512 loads.
 _MACHINE = {"opt": 2, "reloc": "pic", "codemodel": "small"}
+
+_numbers = itertools.count()
+
+
+@cache
+def _engine() -> Any:
+    """One for the process, since it must outlive every library."""
+    return llvm.create_lljit_compiler(suppress_errors=True)
 
 
 class Library:
@@ -40,7 +50,6 @@ class Linker:
         self._machine = llvm.Target.from_triple(target.triple).create_target_machine(
             cpu=target.cpu, features=target.features, **_MACHINE
         )
-        self._engine = llvm.create_lljit_compiler(suppress_errors=True)
         self._settings = repr((llvmlite.__version__, llvm.llvm_version_info, target, _PASSES, _MACHINE))
 
     def link(self, text: str, names: Sequence[str]) -> Library:
@@ -55,7 +64,7 @@ class Linker:
             for name in names:
                 builder.export_symbol(name)
             self.linked += 1
-            return Library(builder.link(self._engine, f"treadle{self.linked}"))
+            return Library(builder.link(_engine(), f"treadle{next(_numbers)}"))
 
     def assembly(self, text: str) -> str:
         with self.lock:

@@ -87,9 +87,7 @@ class _ProductEmitter:
             columns = (size["columns"] - column).at_most(size["group_columns"])
             with f.loop(0, last - first, _BAND) as row:
                 band = (result + row * size["columns"], left + row * size["left_row_stride"])
-                f.call(
-                    self.multiply, *band, right, (last - first - row).at_most(_BAND), columns, sizes, scratch
-                )
+                f.call(self.multiply, *band, right, (last - first - row).at_most(_BAND), columns, sizes, scratch)
 
     def emit_multiply(self) -> Function:
         f = self.module.function("multiply", 7, exported=False)
@@ -194,9 +192,7 @@ class _ProductEmitter:
                     (line + (column * column_stride + row_stride * _ROWS_AHEAD)).prefetch()
                     (packed + column).store(load(line + column * column_stride, None))
                 with f.when(whole < columns):
-                    (packed + whole).store(
-                        load(line + whole * column_stride, (columns - whole).first_lanes(lanes))
-                    )
+                    (packed + whole).store(load(line + whole * column_stride, (columns - whole).first_lanes(lanes)))
             f.give()
 
         def square(row: Value, column: Value, ragged: bool) -> None:
@@ -210,9 +206,7 @@ class _ProductEmitter:
         with f.when(column_stride.eq(1)):
             by_rows(lambda first, mask: first.load(lanes, mask))
         with f.when(row_stride.ne(1)):
-            by_rows(
-                lambda first, mask: (first + Value.lane_numbers(f, lanes) * column_stride).load(lanes, mask)
-            )
+            by_rows(lambda first, mask: (first + Value.lane_numbers(f, lanes) * column_stride).load(lanes, mask))
         with f.loop(0, columns, lanes) as column, f.loop(0, rows, lanes) as row:
             whole = (row + lanes <= rows) & (column + lanes <= columns)
             f.either(whole, lambda: square(row, column, False), lambda: square(row, column, True))

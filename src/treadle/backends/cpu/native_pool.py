@@ -68,13 +68,9 @@ class PoolEmitter:
                 operand = stage + (index * 3 + Stage.OPERANDS)
                 slot = operand[0]
                 base = slot.eq(JOB_SLOT).select(job.address(), job[slot + Job.SLOTS])
-                addresses[index] = (
-                    slot.eq(SCRATCH_SLOT).select(scratch, base) + operand[1] - operand[2] * first
-                )
+                addresses[index] = slot.eq(SCRATCH_SLOT).select(scratch, base) + operand[1] - operand[2] * first
             scale = stage[Stage.SCALE]
-            failed = f.call(
-                stage[Stage.FUNCTION], addresses, stage[Stage.SIZES], first * scale, last * scale, scratch
-            )
+            failed = f.call(stage[Stage.FUNCTION], addresses, stage[Stage.SIZES], first * scale, last * scale, scratch)
             with f.when(failed.ne(0), rarely=True):
                 (job + Job.HAS_FAULT).atomic_store(1)
         return f
@@ -131,6 +127,8 @@ class PoolEmitter:
             step = job[Job.STEP]
             may_stop = step < program[Program.COMMIT]
             cancel = may_stop.select((job + Job.IS_CANCELLED).address(), (shared + Shared.NEVER).address())
+            with f.when(cancel.pointer(int64).atomic_load().eq(0)):
+                job[Job.STEPS_BEGUN] = job[Job.STEPS_BEGUN].at_least(step + 1)
             f.call(self.launch, shared, program[step + Program.STEPS], job, cancel, f.parameters[2])
             with f.when(cancel.pointer(int64).atomic_load().ne(0)):
                 f.give(1)

@@ -178,7 +178,7 @@ class _QueueEmitter:
                 f.give(outcome.get())
             may_run.set(0)
             with locked(f, shared), f.when(state.atomic_load().eq(State.PENDING)):
-                look()
+                f.either(queue[Queue.HEAD].eq(0), give_up, look)
             with f.when(may_run.get().ne(0)):
                 troubled = f.call(self.attempt, queue).ne(0)
                 f.call(self.finish, queue, troubled.select(f.constant(State.PENDING), State.CLEAN))

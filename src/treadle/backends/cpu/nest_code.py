@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 
 from treadle.backends.cpu.target import Target
 from treadle.compiler.stages import Index, Instruction, Nest
-from treadle.ir.dtypes import DType, float32
+from treadle.ir.dtypes import SIGNED, DType, float32, is_float
 from treadle.ir.node import Primitive
-from treadle.ir.sizes import Size
+from treadle.ir.sizes import Size, hint
 
 
 class Parameter(NamedTuple):
-    """A size that the function reads when it runs."""
+    """A size, or the bits of a literal, that the function reads when it runs."""
 
     position: int
 
@@ -48,6 +48,13 @@ def describe(nest: Nest, target: Target, specialize: bool) -> tuple[NestCode, li
         loaded = tuple([(value, size(scale)) for value, scale in at.loaded])
         return Index(tuple(map(size, at.strides)), size(at.offset), loaded)
 
+    def instruction(step: Instruction) -> Instruction:
+        # LLVM gains from knowing an integer, such as a divisor, but only if there is much to do.
+        if step.kind == "literal" and (is_float(step.dtype) or hint(nest.cycles) < 1000):
+            parameters.append(int(step.detail.array.view(SIGNED[step.dtype.itemsize])))
+            return step._replace(detail=Parameter(len(parameters) - 1))
+        return step._replace(detail=index(step.detail)) if step.kind == "position" else step
+
     axes = loop_dependencies(nest.body, [access.at for access in nest.accesses])
     vector_axis = _vector_axis(nest, axes)
     extents = tuple(map(size, nest.extents))
@@ -64,7 +71,7 @@ def describe(nest: Nest, target: Target, specialize: bool) -> tuple[NestCode, li
         nest.row_axes,
         nest.reduced,
         tuple([(tensor.dtype, index(at._replace(offset=0))) for tensor, at in nest.accesses]),
-        tuple([s._replace(detail=index(s.detail)) if s.kind == "position" else s for s in nest.body]),
+        tuple(map(instruction, nest.body)),
         nest.value,
         nest.combine,
         nest.ragged and (nest.ragged[0], size(nest.ragged[1])),
@@ -79,9 +86,7 @@ def describe(nest: Nest, target: Target, specialize: bool) -> tuple[NestCode, li
 def _vector_axis(nest: Nest, axes: list[set[int]]) -> int | None:
     axis = len(nest.extents) - 1 - (0 if nest.along_reduction else nest.reduced)
     written = nest.accesses[0].at
-    if axis < 0 or (
-        nest.collides and (written.strides[axis] == 0 or any(axis in axes[x] for x, _ in written.loaded))
-    ):
+    if axis < 0 or (nest.collides and (written.strides[axis] == 0 or any(axis in axes[x] for x, _ in written.loaded))):
         return None  # two lanes might write one element
     return axis
 
@@ -90,13 +95,7 @@ def loop_dependencies(body: tuple[Instruction, ...], accesses: list[Index]) -> l
     """For each instruction, the loops whose counters its value depends on."""
     axes: list[set[int]] = []
     for step in body:
-        at = (
-            accesses[step.detail]
-            if step.kind == "load"
-            else step.detail
-            if step.kind == "position"
-            else Index(())
-        )
+        at = accesses[step.detail] if step.kind == "load" else step.detail if step.kind == "position" else Index(())
         axes.append(index_dependencies(at, axes).union(*(axes[operand] for operand in step.operands)))
     return axes
 

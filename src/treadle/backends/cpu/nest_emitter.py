@@ -85,9 +85,7 @@ class NestEmitter:
                 for counter in counters:
                     point = self.evaluated(replace(point, counters=(*point.counters, counter)))
                 first = run * length
-                self.loop(
-                    point, ((begin - first).at_least(0), (end - first).at_most(length)), self.free_loops
-                )
+                self.loop(point, ((begin - first).at_least(0), (end - first).at_most(length)), self.free_loops)
 
     def loop(self, point: _Point, bounds: tuple[Value, Value] | None, body: Callable[[_Point], None]) -> None:
         """The next loop, over `bounds` or else its whole extent."""
@@ -171,6 +169,8 @@ class NestEmitter:
 
     def instruction(self, step: Instruction, point: _Point) -> Value:
         operands = [point.values[operand] for operand in step.operands]
+        if isinstance(step.detail, Parameter):
+            return self.parameters[step.detail].from_word(step.dtype)
         if step.kind == "literal":
             return self.function.constant(step.detail.value, step.dtype)
         if step.kind == "position":
@@ -185,9 +185,7 @@ class NestEmitter:
 
     def stride(self, at: Index, point: _Point) -> Any:
         """How far the index moves from one lane to the next, apart from its loaded terms."""
-        return (
-            at.strides[self.code.vector_axis] if self.code.vector_axis is not None and point.lanes > 1 else 0
-        )
+        return at.strides[self.code.vector_axis] if self.code.vector_axis is not None and point.lanes > 1 else 0
 
     def offset(self, at: Index, point: _Point, lane_stride: Any) -> Value:
         total = self.size(at.offset)

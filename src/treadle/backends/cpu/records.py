@@ -24,7 +24,8 @@ class Job(IntEnum):
     IS_SHORT = 8  # a waiting thread may run it, instead of the worker
     DEPENDENCIES_AT = 9
     PROGRAM = 10
-    SLOTS = 11
+    STEPS_BEGUN = 11  # one more than the furthest step that has run at all
+    SLOTS = 12
 
 
 class State(IntEnum):
@@ -35,7 +36,7 @@ class State(IntEnum):
 
 class Program(IntEnum):
     STEP_COUNT = 0
-    COMMIT = 1  # the first step that overwrites a ref, after which the program cannot be cancelled
+    COMMIT = 1  # from this step on, the program runs to its end
     STEPS = 2
 
 

@@ -33,9 +33,7 @@ def host_target() -> Target:
     if restriction == "avx2" and features.get("avx2") and features.get("fma"):
         return Target(triple, "x86-64-v3", "", 32, 16)
     if restriction:
-        raise ValueError(
-            f'TREADLE_CPU can only be "avx2", on a processor that has it, but it is "{restriction}".'
-        )
+        raise ValueError(f'TREADLE_CPU can only be "avx2", on a processor that has it, but it is "{restriction}".')
     if features.get("avx512vl"):
         width, registers = 64, 32
     elif features.get("avx"):

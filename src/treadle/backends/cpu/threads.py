@@ -16,7 +16,7 @@ from treadle.backends.cpu.linker import Linker
 from treadle.backends.cpu.native_queue import ENTRY_POINTS, Waited, runtime_module
 from treadle.backends.cpu.records import Shared, State
 from treadle.runtime.backend import Queue
-from treadle.runtime.job import Job
+from treadle.runtime.job import INTERRUPTED, Job
 from treadle.runtime.stream import queued_jobs
 
 # Plain ints, since these are on the path of every call.
@@ -45,9 +45,7 @@ class Runtime:
         self._library = linker.link(str(runtime_module(linker.target)), list(ENTRY_POINTS))
         self.native = {name: self._function(ctypes.CFUNCTYPE, name) for name in ENTRY_POINTS}
         #: These never wait for long, and giving up the GIL for them could cost far more.
-        self.push, self.signal, self._run = (
-            self._function(ctypes.PYFUNCTYPE, n) for n in ("push", "signal", "run")
-        )
+        self.push, self.signal, self._run = (self._function(ctypes.PYFUNCTYPE, n) for n in ("push", "signal", "run"))
         self._scratch = _Pages(SCRATCH_BYTES)
         self.shared = _Pages(8 * Shared.WORDS)
         self.threads = threads
@@ -56,9 +54,7 @@ class Runtime:
         self.workers: weakref.WeakSet[_Worker] = weakref.WeakSet()
         self.reset()
 
-    def _function(
-        self, prototype: Callable[..., Callable[[int], Callable[..., int]]], name: str
-    ) -> Callable[..., int]:
+    def _function(self, prototype: Callable[..., Callable[[int], Callable[..., int]]], name: str) -> Callable[..., int]:
         return prototype(*[ctypes.c_int64] * (1 + ENTRY_POINTS[name]))(self._library.address(name))
 
     def reset(self) -> None:
@@ -76,9 +72,7 @@ class Runtime:
         """Called with the edges lock held. Until there are helpers, launches run alone."""
         for number in range(len(self.helpers) + 1, self.threads):
             scratch = _Pages(SCRATCH_BYTES)
-            helper = threading.Thread(
-                target=self._help, args=(number, scratch), name="treadle-pool", daemon=True
-            )
+            helper = threading.Thread(target=self._help, args=(number, scratch), name="treadle-pool", daemon=True)
             try:
                 helper.start()
             except RuntimeError:  # the system will give no more, and the others take this one's share
@@ -112,9 +106,7 @@ class _Worker:
         runtime.workers.add(self)
 
     def signal(self, flag: int) -> None:
-        self.runtime.signal(
-            self.runtime.shared.address, self.record.at(flag), self.record.at(records.Queue.WAKE)
-        )
+        self.runtime.signal(self.runtime.shared.address, self.record.at(flag), self.record.at(records.Queue.WAKE))
 
     def start(self) -> None:
         if self.thread is None:
@@ -130,7 +122,7 @@ class _Worker:
             self.signal(records.Queue.IS_CLOSED)
             self.thread.join()
             self.thread = None
-            self.record.words[records.Queue.IS_CLOSED] = 0
+        self.record.words[records.Queue.IS_CLOSED] = self.record.words[records.Queue.IS_STARTED] = 0
 
     def _serve(self) -> None:
         native = self.runtime.native
@@ -143,16 +135,16 @@ class _Worker:
         executable, record = job.executable, job.record
         assert isinstance(executable, CpuExecutable)
         atomic = executable.options.atomic
-        stopped = atomic and (record[records.Job.HAS_FAULT] or bool(job.failed_inputs()))
-        interrupted = False
+        causes = job.failed_inputs().values()
+        is_cancelled = record[records.Job.IS_CANCELLED] and record[records.Job.STEP] < executable.commit
+        interrupted = bool(is_cancelled) or INTERRUPTED in causes
+        stopped = interrupted or (atomic and (record[records.Job.HAS_FAULT] or bool(causes)))
         while not stopped:
             record[records.Job.HAS_FAULT] = 0
-            troubled = self.runtime.native["run"](
-                self.runtime.shared.address, _address(job), self.scratch.address
-            )
+            troubled = self.runtime.native["run"](self.runtime.shared.address, _address(job), self.scratch.address)
             interrupted = bool(troubled and not record[records.Job.HAS_FAULT])
             stopped = atomic or interrupted or not troubled
-        job.settle(executable.faults(record), record[records.Job.STEP], interrupted)
+        job.settle(executable.faults(record), record[records.Job.STEPS_BEGUN], interrupted)
         return State.SPOILED if job.failures else State.CLEAN
 
 

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 
 from treadle.ir.dtypes import (
     KIND,
+    UNSIGNED,
     DType,
     Number,
     accumulator,
@@ -85,9 +86,7 @@ class Value(Scalar):
             text = "0x" + struct.pack(">d", float(dtype.type(value))).hex()
         else:
             half = 1 << (8 * dtype.itemsize - 1)
-            text = (
-                str(bool(value)).lower() if dtype is bool_ else str((int(value) + half) % (2 * half) - half)
-            )
+            text = str(bool(value)).lower() if dtype is bool_ else str((int(value) + half) % (2 * half) - half)
         return Value(function, text, dtype)
 
     @staticmethod
@@ -176,7 +175,7 @@ class Value(Scalar):
         if dtype is float16:
             return self._single_rounded_to_odd()._convert("fptrunc", float16).bitcast(uint16)
         if dtype is bfloat16:  # in integers, since some processors' own instruction flushes subnormals
-            single = self.cast(float32)
+            single = self._single_rounded_to_odd()
             bits = single.bitcast(uint32)
             nearest_even = bits + 0x7FFF + ((bits >> 16) & 1)
             return (single.ne(single).select(bits | 0x400000, nearest_even) >> 16).cast(uint16)
@@ -189,8 +188,13 @@ class Value(Scalar):
             return (self.cast(uint32) << 16).bitcast(float32)
         return self.ne(0) if dtype is bool_ else self
 
+    def from_word(self, dtype: DType) -> Value:
+        """The element whose bits are the lowest of this int64."""
+        bits = self.cast(UNSIGNED[dtype.itemsize])
+        return bits.from_memory(dtype) if is_narrow(dtype) or dtype is bool_ else bits.bitcast(dtype)
+
     def _single_rounded_to_odd(self) -> Value:
-        """A float32 that rounds on to the float16 nearest to this value, which the nearest one may not."""
+        """A float32 that rounds on to the narrow float nearest to this value, which the nearest one may not."""
         single = self.cast(float32)
         if self.dtype is not float64:
             return single
@@ -251,9 +255,7 @@ class Pointer:
         return (self + position).load()
 
     def __setitem__(self, position: Value | int, value: Value | Number) -> None:
-        (self + position).store(
-            value if isinstance(value, Value) else self.function.constant(value, self.dtype)
-        )
+        (self + position).store(value if isinstance(value, Value) else self.function.constant(value, self.dtype))
 
     def address(self) -> Value:
         return Value(self.function, self.function.compute(f"ptrtoint {self} to i64"), int64)
@@ -268,13 +270,9 @@ class Pointer:
             assert mask is not None
             harmless = function.array(held, 1)
             harmless.store(zero)
-            name = function.compute(
-                f"load {type_}, ptr {function.compute(f'select {mask}, {self}, {harmless}')}"
-            )
+            name = function.compute(f"load {type_}, ptr {function.compute(f'select {mask}, {self}, {harmless}')}")
         else:
-            name = function.external(
-                self._masked("load", "gather", lanes), type_, [*self._with(mask, lanes), zero]
-            )
+            name = function.external(self._masked("load", "gather", lanes), type_, [*self._with(mask, lanes), zero])
         return Value(function, name, held, lanes).from_memory(self.dtype)
 
     def store(self, value: Value, mask: Value | None = None) -> None:
@@ -294,9 +292,7 @@ class Pointer:
         return [self, (self.function.constant(True, bool_) if mask is None else mask).spread(lanes)]
 
     def prefetch(self, *, for_writing: bool = False) -> None:
-        self.function.external(
-            "llvm.prefetch.p0", "void", [self, f"i32 {int(for_writing)}", "i32 3", "i32 1"]
-        )
+        self.function.external("llvm.prefetch.p0", "void", [self, f"i32 {int(for_writing)}", "i32 3", "i32 1"])
 
     def atomic_load(self) -> Value:
         return Value(self.function, self.function.compute(f"load atomic i64, {self} seq_cst, align 8"), int64)

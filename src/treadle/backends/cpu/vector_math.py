@@ -89,7 +89,8 @@ def tanh(x: Value) -> Value:
     return (growth / (growth + 2)).apply("copysign", x)
 
 
-def log(x: Value) -> Value:
+def _log_parts(x: Value) -> tuple[Value, Value]:
+    """(n, y) with `log(x) = n * log(2) + y`, for a positive, finite x."""
     form = _FORMATS[x.dtype]
     subnormal = x < 2.0 ** (1 - form.exponent_bias)
     bits = subnormal.select(x * 2.0**form.fraction_bits, x).bitcast(form.integer)
@@ -100,11 +101,31 @@ def log(x: Value) -> Value:
     # log(1 + f) = 2 atanh(s) = 2s + s * z * Q(z), and 2s = f - s * f.
     s = f / (f + 2)
     z = s * s
-    total = s.fma(z.fma(_horner(z, form.tables["log"]), -f), f)
-    for piece in reversed(form.tables["ln2"]):
-        total = whole.fma(piece, total)
+    return whole, s.fma(z.fma(_horner(z, form.tables["log"]), -f), f)
+
+
+def _with_special_logs(x: Value, total: Value) -> Value:
     special = x.eq(0).select(-math.inf, (x < 0).select(math.nan, x))
     return ((x > 0) & (x < math.inf)).select(total, special)
+
+
+def log(x: Value) -> Value:
+    whole, total = _log_parts(x)
+    for piece in reversed(_FORMATS[x.dtype].tables["ln2"]):
+        total = whole.fma(piece, total)
+    return _with_special_logs(x, total)
+
+
+def log2(x: Value) -> Value:
+    whole, rest = _log_parts(x)
+    return _with_special_logs(x, rest.fma(1 / math.log(2), whole))
+
+
+def log10(x: Value) -> Value:
+    """With spare precision, so that powers of ten give whole numbers."""
+    if x.dtype is float64:
+        return _by_c_library("log10", x)
+    return (log(x.cast(float64)) * (1 / math.log(10))).cast(float32)
 
 
 def log1p(x: Value) -> Value:
@@ -169,6 +190,8 @@ FUNCTIONS: dict[str, Callable[..., Value]] = {
     "expm1": expm1,
     "tanh": tanh,
     "log": log,
+    "log2": log2,
+    "log10": log10,
     "log1p": log1p,
     "erf": erf,
     "sin": partial(_sinusoid, "sin"),

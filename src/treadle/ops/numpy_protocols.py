@@ -1,0 +1,54 @@
+"""What NumPy's functions do with arrays: read them, but never drop a derivative in silence."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from treadle import tree
+from treadle.core.array import Operand
+from treadle.core.watch import is_differentiated
+from treadle.ir.errors import TraceError
+from treadle.ir.scope import here
+from treadle.ops import elementwise, products
+
+#: What NumPy's operators call when an array of ours is on their right.
+_OPERATORS: dict[str, Callable[..., Any]] = {
+    name: getattr(elementwise, name)
+    for name in (
+        *("add", "subtract", "multiply", "divide", "floor_divide", "remainder", "divmod"),
+        *("equal", "not_equal", "less", "less_equal", "greater", "greater_equal"),
+        *("bitwise_and", "bitwise_or", "bitwise_xor"),
+    )
+} | {
+    "power": elementwise.pow,
+    "left_shift": elementwise.bitwise_left_shift,
+    "right_shift": elementwise.bitwise_right_shift,
+    "matmul": products.matmul,
+}
+
+
+def array_ufunc(self: Operand, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+    if method == "__call__" and not options and ufunc.__name__ in _OPERATORS:
+        return _OPERATORS[ufunc.__name__](*inputs)
+    args, kwargs = tree.map(lambda x: np.asarray(x) if isinstance(x, Operand) else x, (inputs, options))
+    return _unless_constant(ufunc.__name__, getattr(ufunc, method)(*args, **kwargs), (inputs, options))
+
+
+def array_function(self: Operand, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+    implementation = getattr(function, "_implementation", None)
+    if implementation is None:
+        return NotImplemented
+    return _unless_constant(function.__name__, implementation(*args, **kwargs), (args, kwargs))
+
+
+def _unless_constant(name: str, results: Any, arguments: Any) -> Any:
+    gives_floats = any(isinstance(x, np.ndarray | np.generic) and x.dtype.kind == "f" for x in tree.leaves(results))
+    if gives_floats and is_differentiated([x._node for x in tree.leaves(arguments) if isinstance(x, Operand)]):
+        raise TraceError(
+            f"np.{name} would treat a value that is being differentiated as a constant. Use Treadle's own "
+            f"function, or call np.asarray on the value first if that is what you mean.{here()}"
+        )
+    return results
