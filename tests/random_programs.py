@@ -58,6 +58,7 @@ class Program:
         self.rng, self.numbers = random.Random(seed), np.random.default_rng(seed)
         self.dtype = self.rng.choice([td.float32, td.float32, td.float64])
         self.most = self.rng.choice([60, 3000, 300_000])
+        self.unrolled = True
         self.values, self.steps, self.inputs = [], [], []
         with reference():
             self.new_input(self.shape())
@@ -79,7 +80,7 @@ class Program:
     def new_input(self, shape):
         if math.prod(shape) > 2 * self.most:
             raise Unsuitable
-        self.inputs.append((self.numbers.integers(-32, 33, shape) / 16).astype(self.dtype))
+        self.inputs.append(np.asarray(self.numbers.integers(-32, 33, shape) / 16, self.dtype))
         self.steps.append((None, [len(self.inputs) - 1], f"input {shape}"))
         self.values.append(Value(len(self.values), td.asarray(self.inputs[-1]), True))
         return self.values[-1]
@@ -338,6 +339,107 @@ def draw(p, rng):
     )
 
 
+# The reference run spells control flow out in Python, so that it is an oracle for the rewrites too.
+
+
+def recurrence(rng):
+    mix, squash = rng.choice(list(ARITHMETIC.values())), rng.choice([td.tanh, td.sin])
+    return lambda carry, x, weight: squash(mix(carry, x) * 0.5 + weight)
+
+
+@step(3)
+def scan(p, rng):
+    x = p.pick(lambda value: value.is_float and value.ndim > 0 and 0 < value.shape[0] < 9)
+    row, advance, reverse = Value(-1, x.array[0], True), recurrence(rng), rng.random() < 0.5
+
+    def run(xs, weight, start):
+        def body(carry, x):
+            new = advance(carry[1], x, weight)
+            return (new, carry[0]), new * carry[0]
+
+        carry = (xs[0], td.broadcast_to(start, xs.shape[1:]))
+        if not p.unrolled:
+            carry, ys = td.scan(body, carry, xs, reverse=reverse)
+            return ys + carry[1]
+        ys = [None] * len(xs)
+        for i in range(len(xs))[:: -1 if reverse else 1]:
+            carry, ys[i] = body(carry, xs[i])
+        return td.stack(ys) + carry[1]
+
+    p.add(f"scan {reverse}", run, x, p.partner(row), p.partner(row), exact=False)
+
+
+@step(2)
+def loop_over_a_ref(p, rng):
+    x = p.pick(lambda value: value.is_float and value.ndim > 0 and 1 < value.shape[0] < 9)
+    advance, among_xs = recurrence(rng), rng.random() < 0.5
+
+    def run(x, weight):
+        ref = td.Ref(x)
+
+        def update(i, _):
+            ref[i] = advance(ref[i - 1], ref[0], weight)
+
+        if p.unrolled:
+            for i in range(len(x)):
+                update(i, None)
+        elif among_xs:
+            row_update = lambda i, row: (i + 1, row.__setitem__(..., advance(ref[i - 1], ref[0], weight)))  # noqa: E731
+            td.scan(row_update, 0, ref)
+        else:
+            td.fori_loop(0, len(x), update, None)
+        return ref[...]
+
+    p.add(f"loop over a ref {among_xs}", run, x, p.partner(Value(-1, x.array[0], True)), exact=False)
+
+
+@step(3)
+def branch(p, rng):
+    x, chooser = p.pick(is_float), p.pick(lambda value: is_exact_float(value) and value.array.size > 0)
+    first, second = recurrence(rng), recurrence(rng)
+
+    def run(x, y, chooser):
+        index = td.floor(chooser.flatten()[0] * 2).astype(td.int32) % 3
+        branches = [lambda: first(x, y, 0.5), lambda: x, lambda: second(x, x, y)]
+        if p.unrolled:
+            return td.stack([function() for function in branches])[index]
+        return td.cond(index == 1, branches[1], lambda: td.switch(index, [branches[0], branches[2]]))
+
+    p.add("branch", run, x, p.partner(x), chooser, exact=False)
+
+
+@step(2)
+def while_loop(p, rng):
+    x, chooser = p.pick(is_float), p.pick(lambda value: is_exact_float(value) and value.array.size > 0)
+    advance = recurrence(rng)
+
+    def run(x, chooser):
+        x, trips = td.stop_gradient(x), td.floor(chooser.flatten()[0] * 4).astype(td.int32) % 4
+        states = [x]
+        for _ in range(3):
+            states.append(advance(states[-1], x, 0.25))
+        return td.stack(states)[trips] if p.unrolled else td.fori_loop(0, trips, lambda _, y: advance(y, x, 0.25), x)
+
+    p.add("while", run, x, chooser, exact=False)
+
+
+@td.custom_jvp
+def custom_product(x, y):
+    return td.sin(x) * y
+
+
+@custom_product.defjvp
+def _(primals, tangents):
+    (x, y), (dx, dy) = primals, tangents
+    return custom_product(x, y), td.cos(x) * y * dx + custom_product(x, dy)
+
+
+@step(1)
+def custom(p, rng):
+    x = p.pick(is_float)
+    p.add("custom", lambda x, y: td.sin(x) * y if p.unrolled else custom_product(x, y), x, p.partner(x), exact=False)
+
+
 def gradient(function):
     def scalar(inputs):
         outputs = [y for y in function(*inputs) if y.dtype in (td.float32, td.float64)]
@@ -384,18 +486,20 @@ TRANSFORMS = [td.jit, td.jit, gradient, gradient, tangent, batched, in_place]
 def check(seed):
     """Raises AssertionError if the backends disagree."""
     program = Program(seed)
-    function, names = program, []
-    for transform in program.rng.choices(TRANSFORMS, k=program.rng.choice([0, 1, 1, 2, 2, 3])):
-        function = transform(function)
-        names.append(transform.__name__)
+    transforms = program.rng.choices(TRANSFORMS, k=program.rng.choice([0, 1, 1, 2, 2, 3]))
+    names = [transform.__name__ for transform in transforms]
 
     def run():
+        function = program
+        for transform in transforms:
+            function = transform(function)
         outputs = function(*map(td.asarray, program.inputs))  # nothing else holds these, so they are donated
         td.eval(outputs)
         return [y.numpy() for y in outputs]
 
     with reference():
         expected = run()
+    program.unrolled = False
     tolerance = 1e-4 if program.dtype is td.float32 else 1e-11
     for actual, wanted in zip(run(), expected, strict=True):
         message = f"seed {seed}, under {names}:\n{program}"

@@ -43,7 +43,7 @@ from treadle.ir.dtypes import (
     uint64,
 )
 from treadle.ir.dtypes import bool_ as bool
-from treadle.ir.errors import AxisError, DTypeError, ShapeError, TraceError
+from treadle.ir.errors import AxisError, CheckError, DTypeError, ShapeError, TraceError
 from treadle.ir.graph import Graph
 from treadle.ir.node import Node
 from treadle.ops import *
@@ -52,6 +52,10 @@ from treadle.program.program import Program, RefEffect
 from treadle.program.signature import ShapeDtype
 from treadle.runtime.stream import Device, Stream
 from treadle.transforms.autodiff import grad, jvp, value_and_grad, vjp
+from treadle.transforms.control_flow import cond, fori_loop, scan, switch, while_loop
+from treadle.transforms.custom import custom_jvp, custom_vjp
+from treadle.transforms.effects import assert_equal, check, debug_print
+from treadle.transforms.jacobians import hessian, jacfwd, jacrev
 from treadle.transforms.naming import named_scope
 from treadle.transforms.vectorize import vmap
 
@@ -62,12 +66,13 @@ __version__ = "0.1.0"
 newaxis = None
 
 __all__ = [
-    "Array", "AxisError", "DTypeError", "Device", "Graph", "Node", "Program", "Ref", "RefEffect", "ShapeDtype",
-    "ShapeError", "Stream", "TraceError", "async_eval", "bfloat16", "bool", "clear_cache", "cpu",
-    "default_device", "default_stream", "e", "eval", "float16", "float32", "float64", "get_active_memory",
-    "get_cache_memory", "get_peak_memory", "gpu", "grad", "inf", "int8", "int16", "int32", "int64",
-    "is_available", "jit", "jvp", "named_scope", "nan", "new_stream", "newaxis", "nn", "optim", "pi", "random",
-    "reset_peak_memory", "set_cache_limit", "set_default_device", "set_memory_limit", "set_num_threads",
-    "stream", "synchronize", "tree", "uint8", "uint16", "uint32", "uint64", "value_and_grad", "vjp", "vmap",
+    "Array", "AxisError", "CheckError", "DTypeError", "Device", "Graph", "Node", "Program", "Ref", "RefEffect",
+    "ShapeDtype", "ShapeError", "Stream", "TraceError", "assert_equal", "async_eval", "bfloat16", "bool", "check",
+    "clear_cache", "cond", "cpu", "custom_jvp", "custom_vjp", "debug_print", "default_device", "default_stream", "e",
+    "eval", "float16", "float32", "float64", "fori_loop", "get_active_memory", "get_cache_memory", "get_peak_memory",
+    "gpu", "grad", "hessian", "inf", "int16", "int32", "int64", "int8", "is_available", "jacfwd", "jacrev", "jit",
+    "jvp", "named_scope", "nan", "new_stream", "newaxis", "nn", "optim", "pi", "random", "reset_peak_memory", "scan",
+    "set_cache_limit", "set_default_device", "set_memory_limit", "set_num_threads", "stream", "switch", "synchronize",
+    "tree", "uint16", "uint32", "uint64", "uint8", "value_and_grad", "vjp", "vmap", "while_loop",
 ]  # fmt: skip
 __all__ += _ops.__all__

@@ -12,14 +12,16 @@ import os
 import numpy as np
 
 from treadle.core.array import Array, wrap
+from treadle.core.cells import lane_salt
 from treadle.core.convert import as_node, number_kind, weak_kind
-from treadle.core.ref import Ref
+from treadle.core.ref import Ref, ref_to
 from treadle.ir import dtypes
 from treadle.ir.dtypes import DType, float32, float64, int32, int64, uint32, uint64
 from treadle.ir.errors import DTypeError, ShapeError
 from treadle.ir.leaves import given
 from treadle.ir.node import edges_lock
 from treadle.ir.scope import here
+from treadle.ir.trace import Cell
 from treadle.ops import elementwise as ops
 from treadle.ops.arguments import ArrayLike, DTypeLike, ShapeLike, as_dtype, as_shape
 from treadle.ops.creation import arange, asarray
@@ -28,7 +30,6 @@ from treadle.primitives.checks import in_range
 from treadle.primitives.threefry import threefry
 from treadle.primitives.views import iota
 from treadle.runtime.buffer import Buffer
-from treadle.transforms.vectorize import lane_salt
 
 __all__ = [
     "bernoulli",
@@ -50,7 +51,7 @@ def _initial_state() -> Ref:
     """The seed, and how many draws have been made from it. It takes none of the allocator's memory."""
     node = given((2,), uint64)
     node.data = Buffer.around(np.array([int.from_bytes(os.urandom(8)), 0], uint64))
-    return Ref(wrap(node))
+    return ref_to(Cell(node, shared=True))
 
 
 _state = _initial_state()

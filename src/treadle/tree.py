@@ -21,6 +21,15 @@ class Structure(NamedTuple):
     metadata: Hashable
     children: tuple[Structure, ...]
 
+    def paths(self) -> list[str]:
+        """How to reach each leaf, such as `['weights'][0]`."""
+        if self.kind is None:
+            return [""]
+        fields = getattr(self.kind, "_fields", None) or getattr(self.kind, "__dataclass_fields__", None)
+        keys = self.metadata if issubclass(self.kind, dict) and isinstance(self.metadata, tuple) else None
+        steps = [f".{name}" for name in fields] if fields else [f"[{k!r}]" for k in keys or range(len(self.children))]
+        return [step + path for step, child in zip(steps, self.children) for path in child.paths()]
+
     def key_orders(self) -> tuple[Any, ...]:
         """The order and spelling of each dict's keys, which equality ignores."""
         own = (repr(self.metadata.order),) if isinstance(self.metadata, _Keys) else ()

@@ -4,35 +4,55 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
 from treadle.ir.graph import Graph
-from treadle.ir.node import NDArray, Node
+from treadle.ir.node import NDArray, Node, result
 from treadle.ir.sizes import hint, product
-from treadle.rewrites.call import inline_calls
+from treadle.rewrites.inlining import inline_calls
+from treadle.rewrites.nested import Nested
 from treadle.runtime.backend import Backend, Executable, Options, Queue
 from treadle.runtime.buffer import as_numpy
-from treadle.runtime.job import Failure, Job
+from treadle.runtime.job import Job
 
 
-def interpret(graph: Graph, arguments: Sequence[NDArray], faults: dict[Node, int]) -> list[NDArray]:
-    """The graph's outputs. A check that fails notes its culprit in `faults`, and the work goes on."""
-    values: dict[Node, Any] = dict(zip(graph.inputs, arguments, strict=True))
-    uses = Counter([operand for node in graph.body for operand in node.inputs] + list(graph.outputs))
-    for node in graph.body:
-        operands = [values[operand] for operand in node.inputs]
+class _Stopped(Exception):
+    pass
+
+
+class Interpreter:
+    def __init__(self, atomic: bool) -> None:
+        """A check that fails notes its culprit in `faults`. Unless the run is atomic, the work goes on."""
+        self.atomic = atomic
+        self.faults: dict[Node, int] = {}
+
+    def __call__(self, graph: Graph, arguments: Sequence[NDArray]) -> list[NDArray]:
+        values: dict[Node, Any] = dict(zip(graph.inputs, arguments, strict=True))
+        uses = Counter([operand for node in graph.body for operand in node.inputs] + list(graph.outputs))
+        for node in graph.body:
+            values[node] = self.value(node, [values[operand] for operand in node.inputs])
+            for operand in node.inputs:
+                uses[operand] -= 1
+                if not uses[operand]:
+                    del values[operand]
+        return [values[node] for node in graph.outputs]
+
+    def value(self, node: Node, operands: list[Any]) -> Any:
+        if isinstance(node.op, Nested):
+            return node.op.reference(node, self, *operands)
+        if node.op is result:
+            return operands[0][node.attrs[0]]
+        if node.op.can_fail and (culprit := node.op.culprit(node, *operands)) is not None:
+            self.faults[node] = culprit
+            if self.atomic:
+                raise _Stopped
         with np.errstate(all="ignore"):
-            value = values[node] = np.asarray(node.op.reference(node, *operands))
+            value = np.asarray(node.op.reference(node, *operands))
         assert (value.shape, value.dtype) == node.type, f"{node!r} gave {value.dtype}{value.shape}"
-        if node.op.can_fail and (culprits := operands[0][operands[0] != value]).size:
-            faults.setdefault(node, int(culprits[0]))
-        for operand in node.inputs:
-            uses[operand] -= 1
-            if not uses[operand]:
-                del values[operand]
-    return [values[node] for node in graph.outputs]
+        return value
 
 
 class ReferenceQueue(Queue):
@@ -47,7 +67,7 @@ class ReferenceQueue(Queue):
         try:
             self._run(job)
         except MemoryError as error:
-            job.abandon(Failure(MemoryError(str(error)), job.thread))
+            job.abandon(MemoryError(str(error)), 0)
         except BaseException:
             job.settle({}, 0, interrupted=True)
             job.record = True
@@ -55,13 +75,14 @@ class ReferenceQueue(Queue):
         job.record = True
 
     def _run(self, job: Job) -> None:
-        graph, faults = job.executable.graph, dict[Node, int]()
+        graph, interpret = job.executable.graph, Interpreter(job.executable.options.atomic)
         arrays = [as_numpy(block, *node.type) for block, node in zip(job.blocks, graph.inputs + graph.outputs)]
         if not (job.executable.options.atomic and job.failed_inputs()):
-            results = interpret(graph, arrays[: len(graph.inputs)], faults)
-            for output, value in zip(arrays[len(graph.inputs) :], results):
-                output[...] = value
-        job.settle(faults, 1)
+            with suppress(_Stopped):
+                results = interpret(graph, arrays[: len(graph.inputs)])
+                for output, value in zip(arrays[len(graph.inputs) :], results):
+                    output[...] = value
+        job.settle(interpret.faults, 1)
 
     def start(self) -> None:
         """Every job has run already."""
@@ -84,7 +105,7 @@ class ReferenceBackend(Backend):
         executable.output_bytes = [hint(product(x.shape)) * x.dtype.itemsize for x in graph.outputs]
         executable.results = [len(graph.inputs) + slot for slot in range(len(graph.outputs))]
         executable.donors = {}
-        executable.spans = [(0, 0)] * len(graph.outputs)
+        executable.first_writes = [0] * len(graph.outputs)
         return executable
 
     def new_queue(self) -> Queue:

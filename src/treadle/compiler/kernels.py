@@ -35,7 +35,8 @@ class Kernel:
     def add(self, stage: Stage) -> None:
         alignment = stage.alignment(stage.accesses[0])
         self.rows = self.rows_with(stage)
-        self.written[stage.target] = common_factor(self.written.get(stage.target, alignment), alignment)
+        for target in stage.targets:
+            self.written[target] = common_factor(self.written.get(target, alignment), alignment)
         self.stages.append(stage)
 
     def rows_with(self, stage: Stage) -> Size:
@@ -49,7 +50,7 @@ class Kernel:
         """Whether the stage would run faster here. It would always be correct."""
         stages = [*self.stages, stage]
         cycles = hint(self.cycles + stage.cycles)
-        if len(stages) > _MOST_STAGES:
+        if len(stages) > _MOST_STAGES or stage.stands_alone or stages[0].stands_alone:
             return False
         if cycles <= SMALL_CYCLES:
             return True
@@ -78,7 +79,7 @@ def order_stages(stages: Sequence[Stage], overwriting: Collection[Tensor], refs:
     followers: defaultdict[Stage, list[Stage]] = defaultdict(list)
     for stage in stages:
         needs[stage] = {writer[tensor] for tensor, _ in stage.accesses if tensor in writer}
-        writer[stage.target] = stage
+        writer.update(dict.fromkeys(stage.targets, stage))
         for earlier in needs[stage]:
             followers[earlier].append(stage)
     checked: set[Stage] = set()
@@ -87,7 +88,7 @@ def order_stages(stages: Sequence[Stage], overwriting: Collection[Tensor], refs:
             checked |= needs[stage]
 
     def urgency(stage: Stage) -> int:
-        if stage.target in refs:
+        if stage.target in refs and not (stage.can_fail or stage.stands_alone):
             return 3 if stage in checked else 4
         return 2 if stage.target in overwriting else int(hint(stage.cycles) > SMALL_CYCLES // 8)
 
@@ -131,7 +132,7 @@ def group_stages(
         if position == len(kernels):
             kernels.append(Kernel(stage.rows))
         kernels[position].add(stage)
-        last_write[stage.target] = position
+        last_write.update(dict.fromkeys(stage.targets, position))
         for tensor, _ in stage.reads:
             last_read[tensor] = max(position, last_read.get(tensor, -1))
     return kernels

@@ -4,24 +4,35 @@ from __future__ import annotations
 
 import heapq
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import NamedTuple
+from functools import partial
+from typing import TYPE_CHECKING, NamedTuple
 
+from treadle.compiler.control import Branch, Host, Loop
 from treadle.compiler.coordinates import NeedsSplit
 from treadle.compiler.nest_builder import Builder, NeedsMemory
 from treadle.compiler.nests import finish_nest, split_reduction
 from treadle.compiler.stages import Access, Index, Product, Stage, Tensor
+from treadle.ir.graph import Graph
 from treadle.ir.loops import ZERO, Affine, Counter, NestBuilder, flatten
-from treadle.ir.node import Node
+from treadle.ir.node import Bundle, Node, result
 from treadle.ir.sizes import Shape, Size, exact_quotient, product
+from treadle.primitives.indexing import Scatter
+from treadle.primitives.views import empty, reshape
+from treadle.rewrites.nested import Pairs
+
+if TYPE_CHECKING:
+    from treadle.compiler.schedule import Schedule
+
+PlanBody = Callable[[Graph, Pairs], "Schedule"]
 
 
 def tensor_for(node: Node) -> Tensor:
     return Tensor(node.dtype, product(node.shape))
 
 
-def lower(stored: Iterable[Node], tensors: Mapping[Node, Tensor]) -> list[Stage]:
+def lower(stored: Iterable[Node], tensors: Mapping[Node, Tensor], plan_body: PlanBody) -> list[Stage]:
     """The stages that write the `stored` nodes, in a valid order. `tensors` names some of their homes."""
-    return _Lowering(stored, tensors).run()
+    return _Lowering(stored, tensors, plan_body).run()
 
 
 class _Loop(NamedTuple):
@@ -32,7 +43,8 @@ class _Loop(NamedTuple):
 class _Lowering:
     """Implements `Lowering`. It works backwards, since a reader may find that it needs more stored."""
 
-    def __init__(self, stored: Iterable[Node], tensors: Mapping[Node, Tensor]) -> None:
+    def __init__(self, stored: Iterable[Node], tensors: Mapping[Node, Tensor], plan_body: PlanBody) -> None:
+        self.plan_body = plan_body
         self.tensors = dict(tensors)
         self.waiting: list[tuple[int, Node]] = []
         self.stages: list[Stage] = []
@@ -104,6 +116,66 @@ class _Lowering:
         )
         extents = (*(counter.extent for counter in counters[:-3]), *domain[-3:])
         self.stages.append(Product(tuple(builder.fused), extents, accesses))
+
+    def host(self, node: Node) -> None:
+        self.stages.append(Host((node,), (), _whole([self.tensors[node], *map(self._in_memory, node.inputs)]), 1))
+
+    def loop(self, node: Node, body: Graph, constants: int, trips: Size | None) -> None:
+        updates = tuple((position, constants + position) for position in range(len(body.outputs)))
+        results, operands, reads = self._region(node, node.inputs, updates)
+        bodies = [self.plan_body(body, updates)]
+        self.stages.append(Loop((node,), (), _whole(results + reads), len(results), bodies, operands, trips))
+
+    def branch(self, node: Node, branches: Sequence[Graph]) -> None:
+        updates = _passed_through(branches)
+        results, operands, reads = self._region(node, node.inputs[1:], updates)
+        bodies = [self.plan_body(branch, updates) for branch in branches]
+        accesses = _whole([*results, self._in_memory(node.inputs[0]), *reads])
+        self.stages.append(Branch((node,), (), accesses, len(results), bodies, operands))
+
+    def _region(
+        self, bundle: Node, inputs: Sequence[Node], updates: Pairs
+    ) -> tuple[list[Tensor], list[Tensor], list[Tensor]]:
+        """The tensors of the results, of the operands, and of those that are only read.
+
+        An operand that is updated is first copied into its result, which in place costs nothing.
+        """
+        assert isinstance(bundle, Bundle)
+        nodes = [reference() or result.bind([bundle], position) for position, reference in enumerate(bundle.results)]
+        results = [self.tensors.setdefault(node, tensor_for(node)) for node in nodes]
+        updated = {old: results[new] for new, old in updates}
+        for new, old in updates:
+            if inputs[old].op is not empty and 0 not in inputs[old].shape:
+                self.nest(nodes[new], nodes[new].shape, partial(_copy, inputs[old]))
+        operands = [updated.get(position) or self._in_memory(x) for position, x in enumerate(inputs)]
+        return results, operands, [tensor for position, tensor in enumerate(operands) if position not in updated]
+
+    def _in_memory(self, node: Node) -> Tensor:
+        node = node.inputs[0] if node.op is reshape else node
+        if node not in self.tensors:
+            self._store(node)
+        return self.tensors[node]
+
+
+def _copy(source: Node, nest: NestBuilder, at: list[Affine]) -> None:
+    nest.store(at, nest.read(source, at))
+
+
+def _whole(tensors: Iterable[Tensor]) -> tuple[Access, ...]:
+    return tuple(Access(tensor, Index(())) for tensor in tensors)
+
+
+def _passed_through(branches: Sequence[Graph]) -> Pairs:
+    """The results that some branch makes of an operand by changing little or nothing."""
+    pairs: dict[int, int] = {}
+    for branch in branches:
+        positions = {node: position for position, node in enumerate(branch.inputs)}
+        for new, node in enumerate(branch.outputs):
+            while isinstance(node.op, Scatter):
+                node = node.inputs[0]
+            if node in positions and positions[node] not in pairs.values():
+                pairs.setdefault(new, positions[node])
+    return tuple(pairs.items())
 
 
 def _is_strided(address: Affine, axes: Sequence[Affine]) -> bool:

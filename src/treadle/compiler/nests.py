@@ -10,6 +10,7 @@ from typing import Any
 from treadle.compiler.nest_builder import Builder
 from treadle.compiler.stages import Access, Index, Instruction, Nest, Tensor
 from treadle.ir.loops import Affine, Counter, Expression
+from treadle.ir.node import Node
 from treadle.ir.sizes import Shape, Size, at_most, exact_quotient, hint, product, strides_of
 
 #: How many elements one partial result covers, when vector lanes run along the reduction and across it.
@@ -49,6 +50,11 @@ def finish_nest(builder: Builder, target: Tensor, extents: Sequence[Size]) -> Ne
     nest.along_reduction = _runs_along_reduction(nest)
     nest.collides = not inner and not _is_one_to_one(accesses[0].at, shape)
     return nest
+
+
+def copy_nest(node: Node, target: Tensor, source: Tensor) -> Nest:
+    accesses = (Access(target, Index((1,))), Access(source, Index((1,))))
+    return Nest((node,), (target.size,), accesses, (Instruction("load", target.dtype, (), 1),), 0)
 
 
 def _address(step: Instruction) -> Affine | None:

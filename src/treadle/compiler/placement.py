@@ -7,10 +7,11 @@ from collections.abc import Hashable, Iterable
 from typing import NamedTuple
 
 from treadle.ir.graph import Graph
-from treadle.ir.node import Node
+from treadle.ir.node import Bundle, Node
 from treadle.ir.sizes import hint, product
 from treadle.primitives.elementwise import Elementwise
-from treadle.primitives.views import pad
+from treadle.primitives.indexing import Scatter, gather
+from treadle.primitives.views import pad, slice_
 
 #: The most work worth repeating for another reader, and for each element of a broadcast.
 _REPEATABLE_COST = 8
@@ -28,7 +29,7 @@ _Reader = tuple[Node, int]
 
 def choose_stored(graph: Graph, required: Iterable[Node]) -> set[Node]:
     """The nodes of the body to store, which include the `required` ones."""
-    stored = set(required)
+    stored = {*required, *_reads_before_updates(graph)}
     cones = _estimate_cones(graph, stored)
     readers: defaultdict[Node, set[_Reader]] = defaultdict(set)
     stretched: set[Node] = set()  # read through a broadcast, so each element is read many times
@@ -37,7 +38,7 @@ def choose_stored(graph: Graph, required: Iterable[Node]) -> set[Node]:
     paths: dict[Hashable, int] = {}
 
     def should_store(node: Node, nests: set[_Reader]) -> bool:
-        if not node.inputs:
+        if not node.inputs and node.op.is_fusible:
             return False
         largest = max(sizes[nest] for nest, _ in nests)
         if node.op.is_view:
@@ -69,6 +70,20 @@ def choose_stored(graph: Graph, required: Iterable[Node]) -> set[Node]:
             if _elements(operand) > 1 and (grows or (inlined and node in stretched)):
                 stretched.add(operand)
     return stored
+
+
+def _reads_before_updates(graph: Graph) -> list[Node]:
+    """Small reads of arrays that may be updated in place. Left for later, one would force a copy."""
+    updated = {node.inputs[0] for node in graph.body if isinstance(node.op, Scatter)}
+    updated.update(operand for node in graph.body if isinstance(node, Bundle) for operand in node.inputs)
+    return [
+        node
+        for node in graph.body
+        if node.op in (gather, slice_)
+        and (source := node.inputs[0]) in updated
+        and not source.op.is_fusible
+        and 2 * _elements(node) <= _elements(source)
+    ]
 
 
 class _Cone(NamedTuple):

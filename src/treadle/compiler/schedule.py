@@ -8,17 +8,22 @@ from dataclasses import dataclass
 from treadle.compiler.buffers import Timeline, propose_overwrites, share_buffers
 from treadle.compiler.kernels import Kernel, group_stages, order_stages
 from treadle.compiler.lowering import lower, tensor_for
+from treadle.compiler.nests import copy_nest
 from treadle.compiler.placement import choose_stored
 from treadle.compiler.simplify import simplify
 from treadle.compiler.stages import Nest, Tensor
 from treadle.ir.graph import Graph
 from treadle.ir.node import Node
 from treadle.ir.scope import Scope, entered
+from treadle.ir.sizes import hint
 from treadle.primitives.views import broadcast, reshape
-from treadle.rewrites.call import Updates
+from treadle.rewrites.nested import Pairs
+
+#: A ref no larger than this is as good as free to copy.
+_SMALL_REF_BYTES = 64 << 10
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Schedule:
     """Kernels to run in order, and where their tensors live. It names no backend."""
 
@@ -31,19 +36,49 @@ class Schedule:
     donors: dict[int, int]  # for some outputs, an input whose buffer they may be given
     lifetimes: dict[Tensor, tuple[int, int]]  # the first and last kernel of each temporary that has no home
     local: set[Tensor]  # the temporaries of which a kernel needs only one block at a time
-    replaced_refs: set[int]  # the outputs that are refs written whole, for which a donor only saves memory
     spans: list[tuple[int, int]]  # the first and last kernel to touch each output
+    #: The outputs that are refs which a donor saves no copying, or next to none.
+    replaceable: set[int]
+
+    def protect_refs(self, before: int) -> None:
+        """Keep the old values of the refs that are written before this kernel, where that is cheap."""
+        for slot in self.replaceable:
+            if self.spans[slot][0] < before:
+                self.donors.pop(slot, None)
 
 
-def compile_graph(graph: Graph, updates: Updates = (), donatable: Collection[int] = ()) -> Schedule:
+def compile_graph(graph: Graph, updates: Pairs = (), donatable: Collection[int] = (), atomic: bool = True) -> Schedule:
     """Plan a graph, whose `donatable` inputs the caller may have no further use for."""
     graph = simplify(graph)
-    values = _output_values(graph, updates)
+    # Where a failure spoils every output, none of them may simply be an input.
+    schedule = _plan(graph, updates, donatable, forwards=not (atomic and graph.can_fail))
+    checks = [number for number, kernel in enumerate(schedule.kernels) if any(s.can_fail for s in kernel.stages)]
+    schedule.protect_refs(before=checks[-1] + 1 if checks else 0)
+    return schedule
+
+
+def _plan_body(graph: Graph, updates: Pairs) -> Schedule:
+    """Plan the body of a loop or a branch, where each update must end up in the memory of its input."""
+    schedule = _plan(graph, updates, (), forwards=False)
+    end = len(schedule.kernels)
+    for new, old in updates:
+        slot, carried = schedule.results[new] - len(schedule.inputs), schedule.inputs[old]
+        tensor = schedule.outputs[slot]
+        if slot in schedule.donors:
+            schedule.homes[tensor] = carried
+        else:
+            stage = copy_nest(schedule.graph.outputs[new], carried, tensor)
+            schedule.kernels.append(Kernel(stage.rows, [stage]))
+            schedule.lifetimes[tensor] = (min(schedule.spans[slot][0], end), end + len(updates))
+    return schedule
+
+
+def _plan(graph: Graph, updates: Pairs, donatable: Collection[int], forwards: bool) -> Schedule:
+    values = _output_values(graph, {new for new, _ in updates} if forwards else range(len(graph.outputs)))
     tensors = {node: tensor_for(node) for node in (*graph.inputs, *values)}
     computed = list(tensors)[len(graph.inputs) :]
-    inputs = [tensors[node] for node in graph.inputs]
-    outputs = [tensors[node] for node in computed]
-    stages = lower(choose_stored(Graph(graph.inputs, values), computed), tensors)
+    inputs, outputs = [tensors[node] for node in graph.inputs], [tensors[node] for node in computed]
+    stages = lower(choose_stored(Graph(graph.inputs, values), computed), tensors, _plan_body)
 
     returned = {tensors[node] for node in values}
     refs = {tensors[values[new]]: inputs[old] for new, old in updates}
@@ -58,26 +93,15 @@ def compile_graph(graph: Graph, updates: Updates = (), donatable: Collection[int
     kernels = group_stages(order_stages(stages, overwrites, late), overwrites, late)
     timeline = Timeline(kernels)
     homes, donors = share_buffers(timeline, proposed, set(inputs), outputs, refs, spare)
-    donors = {new: old for new, old in donors.items() if old not in returned}
 
     places = {tensor: place for place, tensor in enumerate((*inputs, *outputs))}
     lifetimes = {tensor: timeline.span(tensor) for tensor in timeline.touches}
     for tensor, home in homes.items():
         lifetimes[home] = (min(lifetimes[home][0], lifetimes.pop(tensor)[0]), lifetimes[home][1])
-    copied = {
-        homes.get(s.target, s.target)
-        for s in stages
-        if isinstance(s, Nest) and s.is_copy and s.reads[0].tensor in refs_in_place.values()
-    }
-    replaced = refs.keys() - copied
-    last_check = max((k for k, kernel in enumerate(kernels) if any(s.can_fail for s in kernel.stages)), default=-1)
-    donors = {
-        new: old
-        for new, old in donors.items()
-        if new not in replaced or lifetimes.get(new, (last_check + 1,))[0] > last_check
-    }
-    shared = set(homes.values())
     temporaries = {tensor: span for tensor, span in lifetimes.items() if tensor not in places}
+    local = {tensor for tensor, (first, last) in temporaries.items() if first == last}
+    copies = {homes.get(s.target, s.target): s.reads[0].tensor for s in stages if isinstance(s, Nest) and s.is_copy}
+    patched = {new for new in refs if new in copies and hint(new.nbytes) > _SMALL_REF_BYTES}
     return Schedule(
         graph,
         kernels,
@@ -85,20 +109,19 @@ def compile_graph(graph: Graph, updates: Updates = (), donatable: Collection[int
         outputs,
         [places[tensors[node]] for node in values],
         homes,
-        {places[new] - len(inputs): places[old] for new, old in donors.items()},
+        {places[new] - len(inputs): places[old] for new, old in donors.items() if old not in returned},
         temporaries,
-        {tensor for tensor, (first, last) in temporaries.items() if first == last and tensor not in shared},
-        {places[new] - len(inputs) for new in replaced},
+        local.difference(homes.values()),
         [lifetimes.get(tensor, (len(kernels), -1)) for tensor in outputs],
+        {places[new] - len(inputs) for new in refs if new not in patched},
     )
 
 
-def _output_values(graph: Graph, updates: Updates) -> list[Node]:
-    """The node whose buffer each output is. The new value of a ref gets a buffer to itself."""
+def _output_values(graph: Graph, exclusive: Collection[int]) -> list[Node]:
+    """The node whose buffer each output is. Each `exclusive` one gets a buffer to itself."""
     values = [node.inputs[0] if node.op is reshape else node for node in graph.outputs]
-    updated = {new for new, _ in updates}
-    taken = {*graph.inputs, *(node for position, node in enumerate(values) if position not in updated)}
-    for position in sorted(updated):
+    taken = {*graph.inputs, *(node for position, node in enumerate(values) if position not in exclusive)}
+    for position in sorted(exclusive):
         node = values[position]
         if node in taken:
             with entered(Scope(node.scope.names, source=node.origin)):

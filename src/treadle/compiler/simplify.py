@@ -8,30 +8,54 @@ from typing import Any
 
 import numpy as np
 
-from treadle.ir.graph import Graph, rewrite
+from treadle.ir.graph import Graph, map_bodies, rewrite
 from treadle.ir.leaves import Literal, constant
-from treadle.ir.node import Node, Primitive, next_serial
+from treadle.ir.node import Bundle, Node, Primitive, next_serial, reapply, result
 from treadle.primitives.arithmetic import mul
 from treadle.primitives.elementwise import Elementwise
 from treadle.primitives.matmul import matmul, transposed
 from treadle.primitives.views import broadcast, full, reshape, transpose
-from treadle.rewrites.call import inline_calls
+from treadle.rewrites.inlining import inline_calls
+from treadle.rewrites.nested import Nested
 
 #: NumPy and generated code agree exactly on primitives this cheap, so folding them changes nothing.
 _EXACT_COST = 8
 
 
 def simplify(graph: Graph) -> Graph:
-    graph = inline_calls(graph)
+    return _simplified(inline_calls(graph))
+
+
+def _simplified(graph: Graph) -> Graph:
+    if any(isinstance(node, Bundle) for node in graph.body):
+        graph = _pruned(rewrite(graph, _expand))
     uses = Counter([operand for node in graph.body for operand in node.inputs] + list(graph.outputs))
     builder = _Builder()
 
-    def rule(node: Node, inputs: list[Node]) -> Node:
+    def rule(node: Node, inputs: list[Node]) -> Any:
+        if isinstance(node.op, Nested):
+            return node.op.apply(inputs, *map_bodies(node.attrs, _simplified))
         if node.op is transpose and uses[node.inputs[0]] == 1 and _transposes_product(node, inputs[0]):
             start = next_serial()
             left, right = inputs[0].inputs
             return builder.absorb(matmul(transposed(right), transposed(left)), start)
         return builder.record(node.op, inputs, node.attrs)
+
+    return rewrite(graph, rule)
+
+
+def _expand(node: Node, inputs: list[Node]) -> Any:
+    expanded = node.op.expanded(inputs, node.attrs) if isinstance(node.op, Nested) else None
+    return reapply(node, inputs) if expanded is None else expanded
+
+
+def _pruned(graph: Graph) -> Graph:
+    used = {(node.inputs[0], node.attrs[0]) for node in graph.body if node.op is result}
+
+    def rule(node: Node, inputs: list[Node]) -> Any:
+        if not (isinstance(node, Bundle) and isinstance(node.op, Nested)):
+            return reapply(node, inputs)
+        return node.op.pruned(inputs, node.attrs, [(node, position) in used for position in range(len(node.types))])
 
     return rewrite(graph, rule)
 

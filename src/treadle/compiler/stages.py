@@ -95,6 +95,14 @@ class Stage:
         return self.accesses[0].tensor
 
     @property
+    def targets(self) -> tuple[Tensor, ...]:
+        return (self.target,)
+
+    @property
+    def stands_alone(self) -> bool:
+        return False
+
+    @property
     def reads(self) -> tuple[Access, ...]:
         return self.accesses[1:]
 

@@ -20,11 +20,13 @@ from treadle.core.plans import SOLE_REFERENCE
 from treadle.core.streams import default_stream
 from treadle.core.watch import Watchers, watched, watchers_of
 from treadle.ir.dtypes import float32
-from treadle.ir.graph import Graph, by_serial, reachable
+from treadle.ir.graph import Graph, bodies, build_graph, by_serial, reachable
 from treadle.ir.leaves import placeholder
-from treadle.ir.node import Bundle, Node, result
+from treadle.ir.node import Bundle, Node, reapply, result
+from treadle.ir.scope import Scope, entered
 from treadle.primitives.views import identity
-from treadle.rewrites.call import Updates
+from treadle.rewrites import call as calls
+from treadle.rewrites.nested import Pairs
 from treadle.runtime import stream as streams
 from treadle.runtime.backend import Backend, Executable, Options
 from treadle.runtime.buffer import Buffer
@@ -50,16 +52,12 @@ def submit_deferred(jobs: list[Job]) -> None:
     while deferred:
         call = deferred[0]
         try:
-            if _is_pending(call):
+            if not call.has_run:
                 _submit_call(call, jobs)
         except MemoryError as error:
             _revoke(call, call.results)
             Failure(error, threading.current_thread())
         deferred.popleft()
-
-
-def _is_pending(call: Bundle) -> bool:
-    return not any((node := reference()) and node.data for reference in call.results)
 
 
 def _revoke(call: Bundle, results: Sequence[weakref.ref[Node]]) -> None:
@@ -74,7 +72,7 @@ def _undoing(nodes: list[Node | None]) -> Callable[[], None]:
     """A function that makes the nodes pending again, as they are now. It keeps what they need alive."""
     edges = [(weakref.ref(node), list(node.inputs)) for node in nodes if node]
     call = next((node.inputs[0] for node in nodes if node and node.op is result), None)
-    if isinstance(call, Bundle) and call.attrs[1]:
+    if isinstance(call, Bundle) and call.op is calls.call and call.attrs[1]:
         return partial(_revoke, call, list(call.results))
 
     def undo() -> None:
@@ -111,7 +109,7 @@ def _submit_prerequisites(roots: list[Node], jobs: list[Job]) -> None:
         node = remaining.pop()
         if not isinstance(node, Bundle):
             submit([node], jobs)
-        elif _is_pending(node):
+        elif not node.has_run:
             _submit_call(node, jobs)
 
 
@@ -156,7 +154,7 @@ def _run_segment(roots: list[Node], stream: Stream, jobs: list[Job]) -> bool:
 def _run_call(call: Bundle, jobs: list[Job]) -> None:
     counts = list(map(getrefcount, call.inputs))
     stream = call.scope.stream or default_stream()
-    body, updates = call.attrs
+    body, updates = call.attrs if call.op is calls.call else (_graph_of(call), ())
     executable = body.derived.get((stream._backend, updates)) or _compile(body, updates, stream._backend)
     outputs = list(map(operator.call, call.results))
     watchers = watchers_of([call, *filter(None, outputs)]) if watched else None
@@ -168,7 +166,18 @@ def _run_call(call: Bundle, jobs: list[Job]) -> None:
     _run(stream, executable, buffers, spare, outputs, watchers, jobs)
 
 
-def _compile(body: Graph, updates: Updates, backend: Backend) -> Executable:
+def _graph_of(bundle: Bundle) -> Graph:
+    """A branch or a loop as a program of its own."""
+    types = tuple(x.type for x in bundle.inputs)
+
+    def build() -> Graph:
+        with entered(Scope(source=bundle.origin)):
+            return build_graph(types, partial(reapply, bundle))
+
+    return bodies(bundle.attrs)[0].derive((bundle.op, types, bundle.attrs), build)
+
+
+def _compile(body: Graph, updates: Pairs, backend: Backend) -> Executable:
     donatable = [position for position, node in enumerate(body.inputs) if node.op is placeholder]
     executable = backend.compile(body, Options(updates=updates, donatable=donatable))
     compile_counters.get(body, Counter())["compiles"] += 1

@@ -2,27 +2,35 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 from treadle.ir.graph import by_serial, reachable
 from treadle.ir.node import Bundle, Node, edges_lock
 from treadle.ir.scope import current
-from treadle.primitives.views import is_differentiable
+from treadle.primitives.views import identity, is_differentiable
 
 Watchers = frozenset[object]
 
 #: The arguments of each differentiation, and the evaluated nodes that depend on them.
 watched: dict[Node, Watchers] = {}
+_sources: set[Node] = set()
 
 
 @contextmanager
-def watching(sources: Iterable[Node]) -> Iterator[None]:
+def watching() -> Iterator[Callable[[Node], Node]]:
+    """Gives a function that makes a fresh, watched node for an argument."""
     own = frozenset([object()])
-    try:
+
+    def source(value: Node) -> Node:
+        node = identity(value)
         with edges_lock:
-            watched.update(dict.fromkeys(sources, own))
-        yield
+            watched[node] = own
+            _sources.add(node)
+        return node
+
+    try:
+        yield source
     finally:
         with edges_lock:
             for node, watchers in list(watched.items()):
@@ -30,6 +38,7 @@ def watching(sources: Iterable[Node]) -> Iterator[None]:
                     watched[node] = watchers - own
                     continue
                 del watched[node]
+                _sources.discard(node)
                 if node.data is not None:
                     node.inputs = ()
 
@@ -39,16 +48,21 @@ def watchers_of(nodes: Iterable[Node]) -> dict[Node, Watchers]:
     found: dict[Node, Watchers] = {}
     for node in sorted(nodes, key=by_serial):
         watchers = watched.get(node, frozenset())
-        if node.data is None and (isinstance(node, Bundle) or is_differentiable(node)):
+        if node.data is None and _passes_derivatives(node):
             watchers = watchers.union(*(found.get(x) or watched.get(x, ()) for x in node.inputs))
         if watchers:
             found[node] = watchers
     return found
 
 
-def is_differentiated(nodes: list[Node]) -> bool:
-    """Whether any of the nodes has a derivative in a differentiation around the caller."""
+def is_differentiated(nodes: Sequence[Node], apart_from: Collection[Node] = ()) -> bool:
+    """Whether a differentiation around the caller reaches any of the nodes, other than through `apart_from`."""
     if not watched or current.get().trace is None:
         return False
     with edges_lock:
-        return not watchers_of([*nodes, *reachable(nodes, lambda node: node.data is None)]).keys().isdisjoint(nodes)
+        ancestors = reachable(nodes, lambda node: node not in apart_from and _passes_derivatives(node))
+        return any(node in _sources for node in ancestors)
+
+
+def _passes_derivatives(node: Node) -> bool:
+    return isinstance(node, Bundle) or is_differentiable(node)

@@ -3,43 +3,98 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any, cast
 
 from treadle.core import evaluation
 from treadle.core.submission import deferred
-from treadle.ir.graph import Graph, build_graph, can_fail, reachable
+from treadle.ir.graph import Graph, build_graph, has_effect, reachable
 from treadle.ir.node import Bundle, Node, Primitive, Type, edges_lock, result
-from treadle.ir.scope import current
+from treadle.ir.scope import Scope, Source, current, entered
+from treadle.ir.sizes import hint, product
 from treadle.ir.trace import Cell
 from treadle.rewrites.call import call
+from treadle.rewrites.nested import Pairs
 
-#: For the nodes that have been asked about, whether they may fail.
+#: For the nodes that have been asked about, whether they may fail or print.
 _risks: weakref.WeakKeyDictionary[Node, bool] = weakref.WeakKeyDictionary()
+#: For each large ref, the parts of it that have been read and may not have been computed.
+_reads: weakref.WeakKeyDictionary[Cell, list[weakref.ref[Node]]] = weakref.WeakKeyDictionary()
+_LARGE_BYTES = 64 << 10
+
+
+def note_read(cell: Cell, part: Node) -> None:
+    whole = hint(product(cell.type.shape))
+    is_small = 2 * hint(product(part.shape)) <= whole and whole * part.dtype.itemsize > _LARGE_BYTES
+    if is_small and current.get().trace is None:
+        reads = _reads.setdefault(cell, [])
+        if len(reads) % 256 == 255:
+            reads[:] = [reference for reference in reads if (node := reference()) and node.data is None]
+        reads.append(weakref.ref(part))
+
+
+def start_reads(cell: Cell) -> None:
+    """Get pending reads of a ref out of the way of a write, which would otherwise have to copy it all."""
+    if _reads and (parts := [node for reference in _reads.pop(cell, ()) if (node := reference())]):
+        evaluation.start(parts)
+
+
+def _is_update(value: Node) -> bool:
+    return not (value.op.can_fail or value.op is result)
 
 
 def write_ref(cell: Cell, value: Node) -> None:
-    """Most writes just box the pending value. One that may fail becomes a call, which can roll back."""
-    if current.get().trace is not None or not _may_fail(value):
+    """Most writes just box the pending value. One that may fail or print becomes a call, which can roll back."""
+    if current.get().trace is not None:
         cell.write(value)
         return
+    start_reads(cell)
+    if value.data is None and value.op is result and _old_value(value):
+        commit([cell], [value])  # a call that was recorded inside a transform
+        return
+    if not _may_fail(value):
+        cell.write(value)
+        return
+    with edges_lock:
+        old = cell.read()
+        if value.data is None and value.inputs[0] is old and _is_update(value):
+            inputs = list(value.inputs)  # an update of the old value, which the call does in place
+            body = _update(tuple(x.type for x in inputs), value.op, value.attrs, value.origin)
+        else:
+            inputs, body = [old, value], _update((cell.type, cell.type), None, (), value.origin)
+        record_call(body, inputs, ((0, 0),), [cell])
+
+
+def record_call(body: Graph, inputs: Sequence[Node], updates: Pairs, cells: Sequence[Cell]) -> list[Node]:
+    """Outside any trace, record a call that writes cells. It is sure to run, and rolls them back if it fails."""
     if deferred:
         evaluation.start(())
     with edges_lock:
-        old = cell.read()
-        if value.data is None and value.inputs[0] is old and old.type == value.type and not value.op.can_fail:
-            inputs = list(value.inputs)  # an update of the old value, which the call does in place
-            body = _update(tuple(x.type for x in inputs), value.op, value.attrs)
-        else:
-            inputs, body = [old, value], _update((cell.type, cell.type), None, ())
-        (new,) = call.apply(inputs, body, ((0, 0),))
-        cell.write(new)
-        deferred.append(cast(Bundle, new.inputs[0]))
+        for cell in cells:
+            start_reads(cell)
+        results = call.apply(inputs, body, updates)
+        commit(cells, [results[new] for new, _ in updates])
+    return results
+
+
+def commit(cells: Sequence[Cell], values: Sequence[Node]) -> None:
+    """Write the results of one call: all of them, whatever interrupt may come."""
+    try:
+        for cell, value in zip(cells, values):
+            cell.write(value)
+        if values and current.get().trace is None:
+            deferred.append(cast(Bundle, values[0].inputs[0]))
+    except BaseException:
+        if current.get().trace is None:
+            commit(cells, values)
+        raise
 
 
 @lru_cache(256)
-def _update(types: tuple[Type, ...], op: Primitive | None, attrs: tuple[Any, ...]) -> Graph:
-    return build_graph(types, lambda inputs: [op.bind(inputs, *attrs) if op else inputs[1]])
+def _update(types: tuple[Type, ...], op: Primitive | None, attrs: tuple[Any, ...], origin: Source) -> Graph:
+    with entered(Scope(source=origin)):
+        return build_graph(types, lambda inputs: [op.bind(inputs, *attrs) if op else inputs[1]])
 
 
 def _may_fail(value: Node) -> bool:
@@ -48,7 +103,7 @@ def _may_fail(value: Node) -> bool:
             if node.op is result and (old := _old_value(node)):
                 _risks[node] = _is_risky(old)  # a call rolls its refs back
             else:
-                _risks[node] = can_fail(node) or any(map(_is_risky, node.inputs))
+                _risks[node] = has_effect(node) or any(map(_is_risky, node.inputs))
         return _is_risky(value)
 
 

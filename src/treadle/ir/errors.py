@@ -17,5 +17,9 @@ class TraceError(TypeError, ValueError):
     """A traced array was read, or was used after its trace had ended."""
 
 
+class CheckError(AssertionError, ValueError):
+    """A `check` or an `assert_equal` failed."""
+
+
 class GraphError(ValueError):
     """A graph breaks a rule of the IR."""

@@ -10,7 +10,6 @@ from typing import Any, TypeVar
 from treadle.ir.leaves import placeholder
 from treadle.ir.memo import Memo
 from treadle.ir.node import Node, Type, reapply, result
-from treadle.ir.printer import format_graph
 from treadle.ir.scope import Scope, current, entered, transformed
 
 T = TypeVar("T")
@@ -37,24 +36,27 @@ def reachable(roots: Iterable[Node], inside: Callable[[Node], bool]) -> list[Nod
 class Graph:
     """A pure function from `inputs` to `outputs`, whose nodes belong to it alone."""
 
-    def __init__(self, inputs: Sequence[Node], outputs: Sequence[Node]) -> None:
+    def __init__(self, inputs: Sequence[Node], outputs: Sequence[Node], unused: Sequence[Node] = ()) -> None:
         self.inputs = tuple(inputs)
         self.outputs = tuple(outputs)
         arguments = set(inputs)
-        self.body = reachable(outputs, lambda node: node not in arguments)
+        self.body = reachable((*outputs, *unused), lambda node: node not in arguments)
         self.derived: Memo[Hashable, Any] = Memo(64)
 
     def nodes(self) -> Iterator[Node]:
         """Every node, in order, with those of nested graphs after the node that holds them."""
         for node in (*self.inputs, *self.body):
             yield node
-            for attr in node.attrs:
-                if isinstance(attr, Graph):
-                    yield from attr.nodes()
+            for body in bodies(node.attrs):
+                yield from body.nodes()
 
     @cached_property
     def can_fail(self) -> bool:
         return any(map(can_fail, self.body))
+
+    @cached_property
+    def has_effect(self) -> bool:
+        return any(map(has_effect, self.body))
 
     def derive(self, key: Hashable, make: Callable[[], T]) -> T:
         """Something computed from this graph, and kept with it."""
@@ -64,12 +66,31 @@ class Graph:
         return found
 
     def __str__(self) -> str:
+        from treadle.ir.printer import format_graph  # which is written in terms of graphs
+
         return format_graph(self)
 
 
 def can_fail(node: Node) -> bool:
     """Whether the node, or one in a graph that it holds, can fail when it runs."""
-    return node.op.can_fail or any(isinstance(attr, Graph) and attr.can_fail for attr in node.attrs)
+    return node.op.can_fail or any(body.can_fail for body in bodies(node.attrs))
+
+
+def has_effect(node: Node) -> bool:
+    return node.op.has_effect or any(body.has_effect for body in bodies(node.attrs))
+
+
+def bodies(attrs: tuple[Any, ...]) -> tuple[Graph, ...]:
+    """The graphs that a node holds. Its first attribute is the only one, or a tuple of them."""
+    first = attrs[0] if attrs else None
+    if isinstance(first, Graph):
+        return (first,)
+    return first if isinstance(first, tuple) and first and isinstance(first[0], Graph) else ()
+
+
+def map_bodies(attrs: tuple[Any, ...], change: Callable[[Graph], Graph]) -> tuple[Any, ...]:
+    changed = tuple(map(change, bodies(attrs)))
+    return (changed[0] if isinstance(attrs[0], Graph) else changed, *attrs[1:]) if changed else attrs
 
 
 def build_graph(types: Iterable[Type], body: Callable[[list[Node]], Sequence[Node]]) -> Graph:
@@ -79,9 +100,9 @@ def build_graph(types: Iterable[Type], body: Callable[[list[Node]], Sequence[Nod
         return Graph(inputs, body(list(inputs)))
 
 
-def rewrite(graph: Graph, rule: Callable[[Node, list[Node]], Any]) -> Graph:
+def rewrite(graph: Graph, rule: Callable[[Node, list[Node]], Any], names: tuple[str, ...] = ()) -> Graph:
     """A graph with the same inputs, whose nodes are what `rule` makes of each of `graph`'s."""
-    with entered(Scope()):
+    with entered(Scope(names)):
         inputs = [Node(node.op, (), (), node.shape, node.dtype, node.scope, node.origin, 0) for node in graph.inputs]
         return Graph(inputs, replay(graph, inputs, rule))
 

@@ -14,6 +14,7 @@ from treadle.ir.dtypes import DType
 from treadle.ir.sizes import Shape, Size, at_most
 
 if TYPE_CHECKING:
+    from treadle.ir.graph import Graph
     from treadle.ir.leaves import Literal
     from treadle.ir.node import Node, Primitive
 
@@ -117,3 +118,12 @@ class Lowering(Protocol):
         """Loops over `domain` that write `node`. The compiler may call `body` more than once."""
 
     def matmul(self, node: Node, left: Node, right: Node) -> None: ...
+
+    def host(self, node: Node) -> None:
+        """Compute the node by its `reference`, in Python."""
+
+    def loop(self, node: Node, body: Graph, constants: int, trips: Size | None) -> None:
+        """Run the body while its first carry is true. `trips` is how often that is, if known."""
+
+    def branch(self, node: Node, branches: Sequence[Graph]) -> None:
+        """Run the branch that the node's first operand picks."""

@@ -113,6 +113,10 @@ class Bundle(Node):
     types: Sequence[Type]
     results: list[weakref.ref[Node]]
 
+    @property
+    def has_run(self) -> bool:
+        return any((node := reference()) and node.data for reference in self.results)
+
 
 class Primitive:
     """One real operation. A subclass declares everything there is to know about it.
@@ -126,8 +130,12 @@ class Primitive:
     is_view: ClassVar[bool] = False
     #: Any one element can be computed alone, by `element`, so it need never be stored.
     is_fusible = False
-    #: Can fail when it runs, so it is never speculated.
+    #: Can fail when it runs.
     can_fail: ClassVar[bool] = False
+    #: Can fail, print or run for ever, so it runs only where the program would have.
+    has_effect: ClassVar[bool] = False
+    #: Whether the result of `batch` has the batch axis.
+    keeps_lanes: ClassVar[bool] = True
     #: Vector instructions per element, roughly.
     cost = 0
 
@@ -179,6 +187,14 @@ class Primitive:
     def needs_stored(self, position: int) -> bool:
         """Whether the operand at `position` is read so often that it should be in memory."""
         return False
+
+    def guarded(self, node: Node, inputs: Sequence[Node], active: Node) -> Any:
+        """If `has_effect`, the same application, which has none unless the boolean `active` is true."""
+        raise NotImplementedError(self.name)
+
+    def culprit(self, node: Node, /, *arrays: Any, **_: Any) -> int | None:
+        """If `can_fail`, the value that it fails on, by NumPy. None if it does not."""
+        raise NotImplementedError(self.name)
 
     def failure(self, node: Node, value: int) -> Exception:
         """The error for a failure on `value`, if `can_fail`."""
@@ -235,6 +251,9 @@ class Result(Primitive):
             raise ShapeError(f"{bundle.op_type} has no result {position}.")
         return bundle.types[position]
 
+    def lower(self, lowering: Lowering, node: Node) -> None:
+        """Its bundle writes it."""
+
 
 result = Result()
 _NO_DTYPE = np.dtype(np.void)
@@ -243,6 +262,8 @@ _COMPOUND_DEPTH = 64  # a whole program counts as this many ops of pending work
 
 def reapply(node: Node, inputs: Sequence[Node]) -> Any:
     """The same operation on other operands: a node, or a list of them for a compound."""
-    if isinstance(node.op, Compound):
-        return node.op.apply(inputs, *node.attrs)
-    return node.op.bind(inputs, *node.attrs)
+    return reapply_with(node.op, inputs, node.attrs)
+
+
+def reapply_with(op: Primitive, inputs: Sequence[Node], attrs: tuple[Any, ...]) -> Any:
+    return op.apply(inputs, *attrs) if isinstance(op, Compound) else op.bind(inputs, *attrs)

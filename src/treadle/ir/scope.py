@@ -48,6 +48,12 @@ def entered(scope: Scope) -> Iterator[None]:
         current.set(outer)
 
 
+def is_being_staged() -> bool:
+    """Whether what is recorded now will become part of a graph, instead of being evaluated as it is."""
+    scope = current.get()
+    return scope.trace is not None and scope.trace.staging is not None
+
+
 def user_source(depth: int = 2) -> Source:
     """The innermost call outside this package, looking from `depth` frames up."""
     frame: FrameType = sys._getframe(depth)

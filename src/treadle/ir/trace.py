@@ -37,6 +37,10 @@ class Trace:
         self.imported: dict[Cell, Node] = {}
         #: The cells that were made inside, and are still held.
         self.made: weakref.WeakSet[Cell] = weakref.WeakSet()
+        #: In reverse mode, makes the first value that the trace sees of a shadow.
+        self.on_shadow: Callable[[Cell, Node], Node] | None = None
+        #: Values that were recorded and dropped, such as that of a function under `grad`.
+        self.unused: list[Node] = []
         self.guards: dict[Setting[Any], Any] = {}
 
     @contextmanager
@@ -46,7 +50,7 @@ class Trace:
                 yield
         finally:
             self.live = False
-            self.overlay, self.written, self.imported = {}, {}, {}
+            self.overlay, self.written, self.imported, self.on_shadow = {}, {}, {}, None
 
     def owns(self, node: Node) -> bool:
         """Whether the node is a step of this trace, as opposed to a value that it was given."""
@@ -60,29 +64,60 @@ class Trace:
 
 
 class Cell:
-    """A box that holds a node: the state behind a `Ref`."""
+    """A box that holds a node: the state behind a `Ref`.
 
-    __slots__ = ("__weakref__", "serial", "type", "value")
+    A `shared` cell is the library's own, such as the effect token. Under `vmap` it has one value for all
+    lanes, which a branch advances whether or not any lane takes it.
+    """
 
-    def __init__(self, value: Node) -> None:
+    __slots__ = ("__weakref__", "_shadow", "original", "serial", "shared", "type", "value")
+
+    def __init__(self, value: Node, *, shared: bool = False) -> None:
         self.value = value
         self.type = value.type
+        self.shared = shared
         self.serial = next_serial()
+        self._shadow: Cell | None = None
+        #: If this is a shadow, what of.
+        self.original: weakref.ref[Cell] | None = None
         trace = current.get().trace
         if trace is not None and trace.staging is not None:
             trace.staging.made.add(self)
 
+    @property
+    def root(self) -> Cell:
+        """The cell that this one is a view of, or itself."""
+        return self
+
+    def shadow(self, blank: Callable[[Type], Node]) -> Cell:
+        """A cell of floats with no meaningful value, whose *cotangent* is this cell's value.
+
+        A backward rule that uses a ref passes its shadow through. Reverse mode then carries the ref back
+        through every call, loop and batch just as it carries any other cotangent.
+        """
+        if self._shadow is None:
+            with entered(ROOT):
+                self._shadow = Cell(blank(self.type), shared=self.shared)
+            self._shadow.serial, self._shadow.original = self.serial, weakref.ref(self)
+        return self._shadow
+
     def read(self) -> Node:
-        trace = current.get().trace
-        while trace is not None:
-            if self in trace.overlay:
-                return trace.overlay[self]
-            if trace.staging is trace and self.serial < trace.start:
+        return self._read(current.get().trace)
+
+    def _read(self, trace: Trace | None) -> Node:
+        if trace is None:
+            return usable(self.value)
+        if self not in trace.overlay:
+            if trace.staging is trace:
+                if self.serial > trace.start:
+                    return usable(self.value)
                 with entered(Scope(trace=trace)):
-                    node = trace.overlay[self] = trace.imported[self] = parameter(*self.type)
-                return node
-            trace = trace.parent
-        return usable(self.value)
+                    trace.overlay[self] = trace.imported[self] = parameter(*self.type)
+            elif self.original and trace.on_shadow:
+                trace.overlay[self] = trace.on_shadow(self, self._read(trace.parent))
+            else:
+                return self._read(trace.parent)
+        return trace.overlay[self]
 
     def write(self, value: Node) -> None:
         trace = current.get().trace
@@ -129,10 +164,23 @@ class Closure:
     guards: tuple[tuple[Setting[Any], Any], ...]
     #: The cells that the function made and kept, with their first values. They are unusable as they are.
     escaped: dict[Cell, Node]
+    #: Nodes of the graph that no output needs, but which a reader of it would expect to see.
+    unused: tuple[Node, ...]
+
+    @property
+    def needs(self) -> list[Cell | Node]:
+        """What the graph takes after the arguments."""
+        return [*self.cells, *self.captures]
 
     @property
     def result_count(self) -> int:
         return len(self.graph.outputs) - len(self.written)
+
+    def inline(self, arguments: Sequence[Node], values: dict[Cell | Node, Node]) -> list[Node]:
+        """Record the function on these values of what it needs. Those of the cells that it writes are updated."""
+        outputs = replay(self.graph, [*arguments, *(values[x] for x in self.needs)])
+        values.update(zip((self.cells[position] for position in self.written), outputs[self.result_count :]))
+        return outputs[: self.result_count]
 
 
 def stage(
@@ -153,11 +201,13 @@ def stage(
         written = tuple(position for position, cell in enumerate(cells) if cell in trace.written)
         outputs += [trace.overlay[cells[position]] for position in written]
         inputs += trace.imported.values()
-    graph, captures = extract(inputs, outputs, trace.owns)
+    whole, captures = extract(inputs, [*outputs, *trace.unused], trace.owns)
+    graph, unused = Graph(whole.inputs, whole.outputs[: len(outputs)]), whole.outputs[len(outputs) :]
+    trace.unused.clear()
     escaped = {cell: cell.value for cell in trace.made}
     for cell, first in escaped.items():
         cell.value = Node(placeholder, (), (), *cell.type, Scope(trace=trace), first.origin, 0)
-    return Closure(graph, cells, tuple(captures), written, tuple(trace.guards.items()), escaped)
+    return Closure(graph, cells, tuple(captures), written, tuple(trace.guards.items()), escaped, unused)
 
 
 def extract(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from treadle.ir.errors import GraphError
-from treadle.ir.graph import Graph
+from treadle.ir.graph import Graph, bodies
 from treadle.ir.leaves import Leaf
 from treadle.ir.node import Bundle, Compound, Node, Type, result
 
@@ -24,9 +24,8 @@ def verify(graph: Graph) -> None:
             if isinstance(operand, Bundle) and node.op is not result:
                 raise GraphError(f"{node!r} uses {operand!r} whole, where it needs one of its results.")
         _verify_type(node)
-        for attr in node.attrs:
-            if isinstance(attr, Graph):
-                verify(attr)
+        for body in bodies(node.attrs):
+            verify(body)
         defined.add(node)
     if any(isinstance(node, Bundle) for node in graph.outputs):
         raise GraphError("The outputs of a graph must be arrays.")

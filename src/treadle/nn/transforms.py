@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from treadle.core.writes import write_ref
 from treadle.ir.scope import current
 from treadle.ir.trace import Trace
 from treadle.nn.module import Module, StateKeyError, checked_value
@@ -43,5 +44,5 @@ def functional_call(module: Module, state: Mapping[str, Any], *args: Any, **kwar
         results = module(*args, **kwargs)
         written = {cell: trace.overlay[cell] for cell in trace.written if cell not in own}
     for cell, value in written.items():  # such as the random state
-        cell.write(value)
+        write_ref(cell, value)
     return results

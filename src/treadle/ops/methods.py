@@ -10,7 +10,7 @@ from typing import Any
 from treadle.core.array import Array, Operand, wrap
 from treadle.core.convert import as_node
 from treadle.core.ref import Ref
-from treadle.core.writes import write_ref
+from treadle.core.writes import note_read, write_ref
 from treadle.ir.errors import TraceError
 from treadle.ir.scope import current, here
 from treadle.ops import creation, elementwise, reductions, shapes
@@ -53,6 +53,12 @@ def _assign_to_array(self: Array, index: Any, value: Any) -> None:
 
 def _assign_to_ref(self: Ref, index: Any, value: Any) -> None:
     write_ref(self._cell, wrap(set_item(self._node, index, value))._node)
+
+
+def _read_from_ref(self: Ref, index: Any) -> Array:
+    part = get_item(self._node, index)
+    note_read(self._cell, part)
+    return wrap(part)
 
 
 def _in_place(operator: Operator) -> Operator:
@@ -135,6 +141,7 @@ def _attach() -> None:
         setattr(Operand, name, method)
     for name in (*_ARITHMETIC, "matmul"):
         setattr(Ref, f"__i{name}__", _in_place(methods[f"__{name}__"]))
+    Ref.__getitem__ = _read_from_ref
     for kind, assign in ((Array, _assign_to_array), (Ref, _assign_to_ref)):
         kind.__setitem__ = assign  # type: ignore[method-assign]
 

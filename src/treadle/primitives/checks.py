@@ -1,4 +1,4 @@
-"""The primitive that can fail when it runs."""
+"""Checking computed integers, such as indices."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from treadle.ir.loops import Affine, Expression, NestBuilder
 from treadle.ir.node import NDArray, Node, Primitive
 from treadle.ir.sizes import Shape, Size
 from treadle.primitives.arithmetic import maximum, minimum
+from treadle.primitives.elementwise import select
 from treadle.primitives.logic import eq
 
 _ERRORS: dict[str, type[Exception]] = {"index": IndexError, "overflow": OverflowError, "value": ValueError}
@@ -24,6 +25,7 @@ class InRange(Primitive):
     name = "in_range"
     attr_names = ("low", "high", "error", "message")
     can_fail = True
+    has_effect = True
 
     def __call__(self, x: Node, low: Size, high: Size, error: str, message: str) -> Node:
         """`error` is "index", "overflow" or "value", and `message` has `{}` where the culprit goes."""
@@ -37,6 +39,12 @@ class InRange(Primitive):
 
     def reference(self, node: Node, x: NDArray) -> Any:
         return np.clip(x, *node.attrs[:2])
+
+    def culprit(self, node: Node, x: NDArray) -> int | None:
+        return next(map(int, x[(x < node.attrs[0]) | (x > node.attrs[1])]), None)
+
+    def guarded(self, node: Node, inputs: Sequence[Node], active: Node) -> Node:
+        return self.bind([select(active, inputs[0], node.attrs[0])], *node.attrs)
 
     def batch(self, node: Node, inputs: Sequence[Node], mapped: Sequence[bool], size: Size) -> Node:
         return self.bind(inputs, *node.attrs)

@@ -103,6 +103,11 @@ class Select(Elementwise):
             raise DTypeError(f"select needs a boolean condition, but got {operands[0]}.")
         return super().result_dtype(operands[1:])
 
+    def simplify(self, inputs: Sequence[Node]) -> Node | None:
+        condition, x, y = inputs
+        chosen = x if x is y else (x if condition.attrs[0].value else y) if condition.op is constant else None
+        return chosen and broadcast(chosen, common_shape(self.name, inputs))
+
 
 class Cast(Elementwise):
     attr_names = ("dtype",)

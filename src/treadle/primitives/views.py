@@ -10,7 +10,7 @@ import numpy as np
 from treadle.ir.dtypes import DType, Number, int64, is_float
 from treadle.ir.errors import ShapeError
 from treadle.ir.leaves import Literal, constant
-from treadle.ir.loops import ZERO, Affine, Expression, NestBuilder
+from treadle.ir.loops import ZERO, Affine, Expression, Lowering, NestBuilder
 from treadle.ir.node import NDArray, Node, Primitive
 from treadle.ir.sizes import Shape, Size, at_most, product
 
@@ -270,6 +270,29 @@ class Iota(Primitive):
         return nest.position(at[0])
 
 
+class Empty(Primitive):
+    """An array whose elements will be written before they are read, or never used."""
+
+    name = "empty"
+    attr_names = ("shape", "dtype")
+    is_fusible = True
+
+    def __call__(self, shape: Shape, dtype: DType) -> Node:
+        return self.bind((), shape, dtype)
+
+    def infer(self, inputs: Sequence[Node], shape: Shape, dtype: DType) -> tuple[Shape, DType]:
+        return shape, dtype
+
+    def reference(self, node: Node) -> NDArray:
+        return np.zeros(*node.attrs)
+
+    def element(self, nest: NestBuilder, node: Node, at: Sequence[Affine]) -> Expression:
+        return nest.literal(Literal.of(0, node.dtype))
+
+    def lower(self, lowering: Lowering, node: Node) -> None:
+        """There is nothing to write."""
+
+
 identity = Identity()
 stop_gradient = StopGradient()
 reshape = Reshape()
@@ -278,6 +301,7 @@ broadcast = Broadcast()
 slice_ = Slice()
 pad = Pad()
 iota = Iota()
+empty = Empty()
 
 
 def is_differentiable(node: Node) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Literal, cast
+from typing import Any, Literal
 
 from treadle import tree
 from treadle.compiler.explain import explain
@@ -13,17 +13,20 @@ from treadle.compiler.schedule import compile_graph
 from treadle.compiler.simplify import simplify
 from treadle.core import evaluation
 from treadle.core.array import wrap, wrap_argument
+from treadle.core.cells import effect_token, lane_salt, substituted
 from treadle.core.convert import as_node, weak_kind
 from treadle.core.ref import Ref, ref_to
 from treadle.core.submission import deferred
+from treadle.core.writes import commit, start_reads
 from treadle.ir.errors import ShapeError
 from treadle.ir.graph import Graph
 from treadle.ir.leaves import placeholder
-from treadle.ir.node import Bundle, Node, edges_lock
+from treadle.ir.node import Node, edges_lock
 from treadle.ir.scope import Source, current, here, user_source
 from treadle.ir.trace import Cell, stage
 from treadle.program.signature import Arguments, Stateful, Static
-from treadle.rewrites.call import call, inline_calls
+from treadle.rewrites.call import call
+from treadle.rewrites.inlining import inline_calls
 from treadle.transforms.leaves import flatten_results, name_of
 
 
@@ -65,6 +68,8 @@ class Program:
         self._closure = closure = stage("jit", (self._name,), types, traced, list(stand_ins.values()))
         self._passed = len(stand_ins)
         self._captured = closure.cells[self._passed :]
+        #: The stand-ins, if a backward rule uses one: its shadow must then become that of the caller's ref.
+        self._shadowed = list(stand_ins.values()) if any(c._shadow for c in stand_ins.values()) else []
         self._result_count = closure.result_count
         updates = tuple((closure.result_count + n, len(types) + cell) for n, cell in enumerate(closure.written))
         self._attrs = (closure.graph, updates)
@@ -85,8 +90,9 @@ class Program:
         return self._record(arguments.nodes, arguments.cells, user_source())
 
     def _aliases(self, arguments: Arguments) -> bool:
-        """Whether a passed ref is also captured."""
-        return bool(self._passed) and not set(self._captured).isdisjoint(arguments.cells)
+        """Whether a passed ref is also captured, or is a view of another."""
+        roots = [cell.root for cell in arguments.cells]
+        return bool(self._passed) and (len(set(roots)) < len(roots) or not set(self._captured).isdisjoint(roots))
 
     def _holds(self) -> bool:
         """Whether the settings that the trace read are as they were."""
@@ -97,7 +103,12 @@ class Program:
         if deferred and current.get().trace is None:
             evaluation.start(())
         if closure.cells:
-            results = self._record_with_refs(nodes, (*passed[: self._passed], *self._captured), origin)
+            cells = (*passed[: self._passed], *self._captured)
+            if self._shadowed:
+                cells = tuple(substituted(cells, dict(zip(self._shadowed, passed))))
+            for position in closure.written:
+                start_reads(cells[position])
+            results = self._record_with_refs(nodes, cells, origin)
         else:
             results = call.record((*nodes, *closure.captures), self._attrs, self._types, origin)
         if self._structure.kind is None:
@@ -108,28 +119,20 @@ class Program:
         with edges_lock:  # calls that write the same ref take turns
             inputs = (*nodes, *map(Cell.read, cells), *self._closure.captures)
             results = call.record(inputs, self._attrs, self._types, origin)
-            try:
-                self._commit(cells, results)
-            except BaseException:  # an interrupt: all of the refs change, or none
-                self._commit(cells, results)
-                raise
+            commit([cells[position] for position in self._closure.written], results[self._result_count :])
         return results
-
-    def _commit(self, cells: tuple[Cell, ...], results: list[Node]) -> None:
-        for position, value in zip(self._closure.written, results[self._result_count :]):
-            cells[position].write(value)
-        if self._closure.written and current.get().trace is None:
-            deferred.append(cast(Bundle, results[0].inputs[0]))
 
     @cached_property
     def graph(self) -> Graph:
         """The graph as it was traced. Captured arrays and refs are inputs, and written refs are outputs."""
-        return inline_calls(self._closure.graph)
+        own, count = self._closure.graph, len(self._closure.graph.outputs)
+        whole = inline_calls(Graph(own.inputs, own.outputs + self._closure.unused))
+        return Graph(whole.inputs, whole.outputs[:count], whole.outputs[count:])
 
     @cached_property
     def optimized_graph(self) -> Graph:
         """The graph as the compiler sees it, after simplification."""
-        return simplify(self.graph)
+        return simplify(self._closure.graph)
 
     @property
     def effects(self) -> set[RefEffect]:
@@ -138,8 +141,10 @@ class Program:
         used = {*graph.outputs, *(operand for node in graph.body for operand in node.inputs)}
         end = len(graph.inputs) - len(self._closure.captures)
         refs = range(end - len(self._closure.cells), end)
-        reads = {RefEffect("read", position) for position in refs if graph.inputs[position] in used}
-        return reads | {RefEffect("write", position) for _, position in updates}
+        # The library's own cells are no concern of the user's, apart from the random state.
+        hidden = {p for p, c in zip(refs, self._closure.cells) if c.original or c in (effect_token, lane_salt)}
+        reads = {RefEffect("read", p) for p in refs if graph.inputs[p] in used and p not in hidden}
+        return reads | {RefEffect("write", p) for _, p in updates if p not in hidden}
 
     def explain(self) -> str:
         """The kernels that the program runs, and what is fused into each."""

@@ -8,10 +8,11 @@ from typing import NamedTuple, TypeVar
 
 from treadle.ir.graph import Graph, replay
 from treadle.ir.leaves import placeholder
-from treadle.ir.node import Node, next_serial
-from treadle.ir.scope import Scope, entered
+from treadle.ir.node import Bundle, Node, Type, next_serial
+from treadle.ir.scope import Scope, current, entered
+from treadle.ir.sizes import hint, product
 from treadle.ir.trace import extract
-from treadle.primitives.views import iota
+from treadle.primitives.views import is_differentiable, zeros_like
 from treadle.rewrites.differentiation import Tape, linearize, push_forward
 
 T = TypeVar("T")
@@ -27,15 +28,46 @@ def _like(nodes: Iterable[Node]) -> list[Node]:
     return [placeholder(*node.type) for node in nodes]
 
 
-def with_tangents(graph: Graph, active: Sequence[bool]) -> tuple[Graph, list[bool]]:
-    """A graph that also takes the tangents of the active inputs, and returns those that are not zero."""
-    with entered(Scope()):
-        inputs, tangents = _like(graph.inputs), _like(compress(graph.inputs, active))
-        start = next_serial()
-        tape = Tape(list(compress(inputs, active)), replay(graph, inputs), start)
-        outputs, derivatives = push_forward(tape, tangents)
-    nonzero = [derivative is not None for derivative in derivatives]
-    return Graph([*inputs, *tangents], [*outputs, *filter(None, derivatives)]), nonzero
+def types_of(nodes: Iterable[Node]) -> list[Type]:
+    return [node.type for node in nodes]
+
+
+def union(*masks: Sequence[bool]) -> tuple[bool, ...]:
+    return tuple(map(any, zip(*masks, strict=True)))
+
+
+def or_zeros(derivatives: Sequence[Node | None], values: Sequence[Node], mask: Sequence[bool]) -> list[Node]:
+    """The derivatives that the mask picks, with zeros like the value for each that is None."""
+    return [derivative or zeros_like(x) for derivative, x in compress(zip(derivatives, values), mask)]
+
+
+def with_tangents(
+    graph: Graph, active: tuple[bool, ...], forced: tuple[bool, ...] = ()
+) -> tuple[Graph, tuple[bool, ...]]:
+    """A graph that also takes the tangents of the active inputs, and which outputs it gives those of.
+
+    They are the ones that are not zero, and the `forced` ones.
+    """
+
+    def derive() -> tuple[Graph, tuple[bool, ...]]:
+        with entered(Scope(source=current.get().source)):
+            inputs, tangents = _like(graph.inputs), _like(compress(graph.inputs, active))
+            start = next_serial()
+            tape = Tape(list(compress(inputs, active)), replay(graph, inputs), start)
+            outputs, derivatives = push_forward(tape, tangents)
+            nonzero = union([x is not None for x in derivatives], forced or [False] * len(outputs))
+            return Graph([*inputs, *tangents], [*outputs, *or_zeros(derivatives, outputs, nonzero)]), nonzero
+
+    return graph.derive(("jvp", active, forced), derive)
+
+
+def dependents(graph: Graph, active: tuple[bool, ...]) -> list[bool]:
+    """Which outputs may have derivatives with respect to the active inputs."""
+    reached = set(compress(graph.inputs, active))
+    for node in graph.body:
+        if (isinstance(node, Bundle) or is_differentiable(node)) and not reached.isdisjoint(node.inputs):
+            reached.add(node)
+    return [node in reached for node in graph.outputs]
 
 
 class Backward(NamedTuple):
@@ -62,6 +94,10 @@ class Linearized:
         residuals = [node for node in self._transpose(wanted)[1] if node not in known]
         self.forward = Graph(inputs, [*self._outputs, *residuals])
 
+    @classmethod
+    def of(cls, graph: Graph, active: tuple[bool, ...], wanted: tuple[bool, ...]) -> Linearized:
+        return graph.derive(("vjp", active, wanted), lambda: cls(graph, active, wanted))
+
     def backward(self, given: tuple[bool, ...]) -> Backward:
         """The backward pass from the outputs whose cotangents are `given`, all of them wanted."""
 
@@ -77,10 +113,16 @@ class Linearized:
             start = next_serial()
             cotangents = _like(compress(self._outputs, given))
             derivatives = self._pullback(list(compress(scatter_by(given, cotangents), self._wanted)))
-        # A view is free to make again, and a broadcast is far larger than what it views.
         graph, used = extract(
             cotangents,
             list(filter(None, derivatives)),
-            lambda node: node.serial > start or node.op.is_view or node.op is iota,
+            lambda node: node.serial > start or _is_free(node),
         )
         return graph, used, [node is not None for node in scatter_by(self._active, derivatives)]
+
+
+def _is_free(node: Node) -> bool:
+    """Whether to make a value again instead of saving it: a view is free, and a slice is the smaller to save."""
+    if node.op.is_view:
+        return hint(product(node.inputs[0].shape)) <= hint(product(node.shape))
+    return not node.inputs

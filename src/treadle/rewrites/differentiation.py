@@ -7,16 +7,20 @@ from inside it, and with it whatever uses its results.
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from treadle.ir.graph import reachable
+from treadle.ir.graph import map_bodies, reachable
 from treadle.ir.node import Bundle, Node, edges_lock, reapply, result
 from treadle.ir.scope import Scope, current, entered, transformed
-from treadle.primitives.elementwise import add
 from treadle.primitives.views import is_differentiable
+from treadle.rewrites.cotangents import add_cotangents
+from treadle.rewrites.guarding import muted
 from treadle.rewrites.nested import Nested, Pullback
+
+_Nested = Callable[[Node, Node, list[Node], list[Node]], list[Node]]
 
 
 @dataclass(slots=True)
@@ -37,6 +41,7 @@ class Tape:
         self.active = set(sources)
         #: What stands for a node once the nested graphs before it have been recorded again.
         self.replaced: dict[Node, Any] = {}
+        self.first_is_used = False
         prefix = len(current.get().names)
         dependent = set(sources)
         with edges_lock:
@@ -53,16 +58,16 @@ class Tape:
         found: Node = self.replaced.get(node, node)
         return found
 
-    def forward(self, nested: Callable[[Node, list[Node], list[Node]], list[Node]]) -> Iterator[_Step]:
+    def forward(self, nested: _Nested) -> Iterator[_Step]:
         """Go through the steps, each in its own scope, and yield the active ones that are not nested.
 
-        `nested(node, original inputs, new inputs)` records an active nested graph again.
+        `nested(node, a node like it, original inputs, new inputs)` records an active nested graph again.
         """
         for step in _in_scope(self.steps, "jvp"):
             node = step.node
             inputs = [self.value(operand) for operand in step.inputs]
-            if isinstance(node.op, Nested) and node in self.active:
-                self.replaced[node] = nested(node, step.inputs, inputs)
+            if isinstance(node, Bundle):
+                self._record_again(node, step, inputs, nested)
                 continue
             if node.data is None and inputs != step.inputs:
                 is_result = node.op is result
@@ -74,6 +79,18 @@ class Tape:
                 node.scope = Scope(current.get().names, scope.stream, scope.trace)
             if node in self.active:
                 yield step
+
+    def _record_again(self, node: Bundle, step: _Step, inputs: list[Node], nested: _Nested) -> None:
+        """Only one of the two recordings prints: the first if it is in use, and otherwise the second."""
+        first_is_used = self.first_is_used or node.has_run
+        if node not in self.active and (first_is_used or inputs == step.inputs):
+            return
+        second, quiet = copy.copy(node), map_bodies(node.attrs, muted)
+        second.inputs = tuple(inputs)
+        (second if first_is_used else node).attrs = quiet
+        self.replaced[node] = (
+            nested(node, second, step.inputs, inputs) if node in self.active else reapply(second, inputs)
+        )
 
 
 def _in_scope(steps: Iterable[_Step], *transforms: str) -> Iterator[_Step]:
@@ -91,13 +108,14 @@ def _in_scope(steps: Iterable[_Step], *transforms: str) -> Iterator[_Step]:
         yield step
 
 
-def push_forward(tape: Tape, tangents: Sequence[Node]) -> tuple[list[Node], list[Node | None]]:
-    """The tape's outputs and their tangents, given those of its sources."""
+def push_forward(tape: Tape, tangents: Sequence[Node], again: bool = False) -> tuple[list[Node], list[Node | None]]:
+    """The tape's outputs and their tangents. With `again`, the outputs as first recorded are the ones in use."""
+    tape.first_is_used = again
     known: dict[Node, Any] = dict(zip(tape.sources, tangents, strict=True))
 
-    def nested(node: Node, originals: list[Node], inputs: list[Node]) -> list[Node]:
+    def nested(node: Node, like: Node, originals: list[Node], inputs: list[Node]) -> list[Node]:
         assert isinstance(node.op, Nested)
-        results, known[node] = node.op.push_forward(node, inputs, [known.get(x) for x in originals])
+        results, known[node] = node.op.push_forward(like, inputs, [known.get(x) for x in originals])
         return results
 
     with entered(current.get()):
@@ -125,11 +143,11 @@ def linearize(tape: Tape, count: int) -> tuple[list[Node], Pullback]:
     tape.active = needed
     pullbacks: dict[Node, Pullback] = {}
 
-    def nested(node: Node, originals: list[Node], inputs: list[Node]) -> list[Node]:
+    def nested(node: Node, like: Node, originals: list[Node], inputs: list[Node]) -> list[Node]:
         assert isinstance(node.op, Nested) and isinstance(node, Bundle)
         active = tuple([operand in needed for operand in originals])
         mask = tuple([position in wanted[node] for position in range(len(node.types))])
-        results, pullbacks[node] = node.op.linearize(node, inputs, active, mask)
+        results, pullbacks[node] = node.op.linearize(like, inputs, active, mask)
         return results
 
     with entered(current.get()):
@@ -141,7 +159,7 @@ def linearize(tape: Tape, count: int) -> tuple[list[Node], Pullback]:
 
         def accumulate(node: Node, cotangent: Node | None) -> None:
             if cotangent is not None and node in needed:
-                known[node] = add(known[node], cotangent) if node in known else cotangent
+                known[node] = add_cotangents(known[node], cotangent) if node in known else cotangent
 
         for output, cotangent in zip(tape.outputs[:count], cotangents, strict=True):
             accumulate(output, cotangent)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from treadle.ir.graph import Graph
-from treadle.rewrites.call import Updates
+from treadle.rewrites.nested import Pairs
 
 if TYPE_CHECKING:
     from treadle.runtime.job import Job
@@ -20,7 +20,7 @@ class Options:
 
     #: A call succeeds or fails as a whole. Otherwise a failure spoils only what depends on it.
     atomic: bool = True
-    updates: Updates = ()
+    updates: Pairs = ()
     donatable: Collection[int] = ()
     #: Whether to build sizes into the code, which is a little faster but serves one shape only.
     specialize: bool = True
@@ -36,7 +36,7 @@ class Executable:
     output_bytes: list[int]
     results: list[int]  # for each output of the graph, its place among the inputs and then the outputs
     donors: dict[int, int]  # for some outputs, an input whose block they may be given
-    spans: list[tuple[int, int]]  # the first and last step to touch each output
+    first_writes: list[int]  # the first step to touch each output
     workspace_bytes: int = 0
     #: Whether it ends so soon that an interrupt may as well wait for it.
     is_short: bool = True

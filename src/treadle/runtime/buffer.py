@@ -45,8 +45,8 @@ class Buffer:
         return _expose(self, self.block.address, shape, dtype, writable=False)
 
 
-def as_numpy(block: Block, shape: Shape, dtype: DType) -> NDArray:
-    return _expose(block, block.address, shape, dtype, writable=True)
+def as_numpy(block: Block, shape: Shape, dtype: DType, offset: int = 0) -> NDArray:
+    return _expose(block, block.address + offset, shape, dtype, writable=True)
 
 
 class _Exposed:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import ctypes
 import threading
 from collections.abc import Callable, Mapping
@@ -20,14 +21,14 @@ class Failure:
 
     def __init__(self, error: BaseException, owed_to: threading.Thread | None) -> None:
         """If no read raises it, it is `owed_to` the thread that asked for the work."""
-        self._kind, self._arguments = type(error), error.args
+        self._error = copy.copy(error)  # which leaves its traceback behind
         if owed_to is not None:
             unreported[self] = owed_to
 
     def report(self) -> BaseException:
         """A new exception, since a kept one would keep the frames of its traceback too."""
         unreported.pop(self, None)
-        return self._kind(*self._arguments)
+        return copy.copy(self._error)
 
 
 #: The failures that nobody has been told of, oldest first.
@@ -78,16 +79,17 @@ class Job:
         causes = {self.rolled_back_by, *(self.failures or {}).values()}
         unreported.update({failure: self.thread for failure in checks.values() if failure in causes})
         if interrupted:
-            self.can_undo = all(self.executable.spans[slot][0] >= steps_begun for slot in self._donated())
+            self.can_undo = all(self.executable.first_writes[slot] >= steps_begun for slot in self._donated())
 
     def _donated(self) -> list[int]:
         """The outputs that are written over an input."""
         outputs = self.blocks[len(self.executable.graph.inputs) :]
         return [slot for slot, donor in self.executable.donors.items() if outputs[slot] is self.blocks[donor]]
 
-    def abandon(self, cause: Failure) -> None:
-        """Fail without having written anything."""
-        self.failures = self._roll_back(cause, self.failed_inputs(), 0)
+    def abandon(self, error: Exception, steps_begun: int) -> None:
+        """Fail as a whole, on an error from Python."""
+        cause = Failure(error, self.thread)
+        self.failures = self._roll_back(cause, self.failed_inputs(), steps_begun)
 
     def _spread(
         self, inputs: dict[int, Failure], checks: dict[Node, Failure], stop: Failure | None
@@ -118,6 +120,6 @@ class Job:
             elif before is not after:
                 ctypes.memmove(after.address, before.address, executable.output_bytes[slot])
                 del failures[slot]
-            elif executable.spans[slot][0] >= steps_begun:
+            elif executable.first_writes[slot] >= steps_begun:
                 del failures[slot]
         return failures

@@ -8,9 +8,11 @@ from typing import Any
 
 from treadle import tree
 from treadle.core.array import Array, Operand, wrap, wrap_argument
+from treadle.core.cells import from_shadow, original_of, to_shadow
 from treadle.core.convert import as_argument, as_node, weak_kind
 from treadle.core.ref import Ref
 from treadle.core.watch import watching
+from treadle.core.writes import write_ref
 from treadle.ir.dtypes import float32, is_float
 from treadle.ir.errors import DTypeError, ShapeError
 from treadle.ir.leaves import constant
@@ -19,7 +21,7 @@ from treadle.ir.scope import current, here
 from treadle.ir.trace import Cell, Trace
 from treadle.ops.arguments import as_ints
 from treadle.primitives.elementwise import cast
-from treadle.primitives.views import full, identity
+from treadle.primitives.views import full
 from treadle.rewrites.differentiation import Tape, linearize, push_forward
 from treadle.transforms.leaves import flatten_results, is_numeric, require_callable
 
@@ -38,24 +40,26 @@ class _Recording:
         self.argument_types = [Type(node.shape, float32 if weak else node.dtype) for node, weak in values]
 
         trace = Trace(transform, staged=False)
-        sources = [identity(node) for node, _ in values]
-        bound: dict[Cell, Node] = {}
-        for position, leaf in enumerate(leaves):
-            if isinstance(leaf, Ref):  # it stays itself, and reads as the fresh node under any name
-                sources[position] = bound.setdefault(leaf._cell, sources[position])
-            else:
-                leaves[position] = wrap_argument(sources[position], values[position][1])
-        with watching(sources):
+        #: The shadows that the function used, and the fresh node that each began as.
+        self._shadows: dict[Cell, Node] = {}
+        with watching() as source:
+            sources = [source(node) for node, _ in values]
+            for position, leaf in enumerate(leaves):
+                if isinstance(leaf, Ref):  # it stays itself, and reads as the fresh node under any name
+                    sources[position] = trace.overlay.setdefault(leaf._cell, sources[position])
+                else:
+                    leaves[position] = wrap_argument(sources[position], values[position][1])
+            if transform != "jvp":
+                trace.on_shadow = lambda cell, value: self._shadows.setdefault(cell, source(value))
             with trace.recording(current.get().names):
-                trace.overlay.update(bound)
                 results = function(*tree.unflatten(self.argument_structure, leaves))
                 results, aux = _split_aux(transform, results) if has_aux else (results, None)
                 self.results, self.result_structure = flatten_results(transform, results)
                 self._aux, self._aux_structure = tree.flatten(aux)
-                extras = [as_node(leaf) for leaf in self._aux if isinstance(leaf, Operand)]
                 self._written = list(trace.written)
-                extras += [trace.overlay[cell] for cell in self._written]
-            self.tape = Tape(sources, [*self.results, *extras], trace.start)
+                extras = [trace.overlay[cell] for cell in (*self._shadows, *self._written)]
+                extras += [as_node(leaf) for leaf in self._aux if isinstance(leaf, Operand)]
+            self.tape = Tape([*sources, *self._shadows.values()], [*self.results, *extras], trace.start)
 
     def _differentiable(self, leaf: Any) -> tuple[Node, bool]:
         node, weak = as_argument(leaf) if is_numeric(leaf) else (None, False)
@@ -69,12 +73,27 @@ class _Recording:
 
     def finish(self, outputs: list[Node]) -> tuple[Any, Any]:
         """Write the refs, and give the results and the auxiliary data. `outputs` stand for the tape's."""
-        extras = iter(outputs[len(self.results) :])
+        extras = iter(outputs[len(self.results) + len(self._shadows) :])
+        for cell in self._written:
+            write_ref(cell, next(extras))
         aux = [wrap(next(extras)) if isinstance(leaf, Operand) else leaf for leaf in self._aux]
-        for cell, value in zip(self._written, extras, strict=True):
-            cell.write(value)
         results = tree.unflatten(self.result_structure, map(wrap, outputs[: len(self.results)]))
         return results, tree.unflatten(self._aux_structure, aux)
+
+    def reverse(self) -> tuple[Any, Any, Callable[[Sequence[Node | None]], Any]]:
+        """The results, the auxiliary data, and a function from the results' cotangents to the arguments'."""
+        outputs, transposed = linearize(self.tape, len(self.results) + len(self._shadows))
+        refs = [original_of(shadow) for shadow in self._shadows]
+        structure, types = self.argument_structure, self.argument_types
+
+        def pullback(cotangents: Sequence[Node | None]) -> Any:
+            found = transposed([*cotangents, *(to_shadow(cell.read()) for cell in refs)])
+            for cell, value in zip(refs, found[len(types) :]):
+                if value is not None:
+                    write_ref(cell, from_shadow(value, cell.type.dtype))
+            return tree.unflatten(structure, _or_zeros(found, types))
+
+        return *self.finish(outputs), pullback
 
 
 def _split_aux(transform: str, results: Any) -> tuple[Any, Any]:
@@ -120,20 +139,33 @@ def jvp(
     return (results, along, aux) if has_aux else (results, along)
 
 
+def linearized(
+    function: Callable[..., Any], primals: Sequence[Any], has_aux: bool
+) -> tuple[Any, Any, Callable[[Sequence[Array]], list[Array]]]:
+    """Run the function once. Gives its results, any aux, and a map from the leaves' tangents to the results'."""
+    run = _Recording("jvp", function, primals, has_aux)
+    results, aux = run.finish(run.tape.outputs)
+
+    def along(tangents: Sequence[Array]) -> list[Array]:
+        nodes = [as_node(tangent, source.dtype) for tangent, source in zip(tangents, run.tape.sources)]
+        return _or_zeros(push_forward(run.tape, nodes, again=True)[1], [node.type for node in run.results])
+
+    return results, aux, along
+
+
 def vjp(function: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
     """Reverse mode: `(function(*primals), pullback)`, and then any aux.
 
     The pullback takes a cotangent like the result, and gives a tuple with one for each primal.
     """
     run = _Recording("vjp", function, primals, has_aux)
-    outputs, transposed = linearize(run.tape, len(run.results))
-    results, aux = run.finish(outputs)
+    results, aux, transposed = run.reverse()
     types = [node.type for node in run.results]
 
     def pullback(cotangent: Any) -> Any:
         leaves = _matching("cotangents", cotangent, run.result_structure, types)
         nodes = [as_node(leaf, dtype) if is_float(dtype) else None for leaf, (_, dtype) in zip(leaves, types)]
-        return tree.unflatten(run.argument_structure, _or_zeros(transposed(nodes), run.argument_types))
+        return transposed(nodes)
 
     return (results, pullback, aux) if has_aux else (results, pullback)
 
@@ -172,9 +204,8 @@ def value_and_grad(
     def differentiated(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
         run = _Recording("grad", *partially("grad", function, argnums, args, kwargs), has_aux)
         seed = constant(1, _scalar_result(run).dtype)
-        outputs, transposed = linearize(run.tape, 1)
-        value, aux = run.finish(outputs)
-        gradients = tree.unflatten(run.argument_structure, _or_zeros(transposed([seed]), run.argument_types))
+        value, aux, transposed = run.reverse()
+        gradients = transposed([seed])
         return (value, aux) if has_aux else value, gradients if isinstance(argnums, Sequence) else gradients[0]
 
     return differentiated
@@ -204,6 +235,8 @@ def grad(function: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux
     @functools.wraps(function, updated=())
     def gradient(*args: Any, **kwargs: Any) -> Any:
         value, gradients = both(*args, **kwargs)
+        if (trace := current.get().trace) and trace.staging:
+            trace.staging.unused.append((value[0] if has_aux else value)._node)
         return (gradients, value[1]) if has_aux else gradients
 
     return gradient

@@ -27,7 +27,7 @@ def require_callable(transform: str, function: object) -> None:
         raise TypeError(f"{transform} needs a function, but got {type(function).__name__}. Pass f, not f(x).{here()}")
 
 
-def flatten_results(transform: str, results: Any) -> tuple[list[Node], tree.Structure]:
+def numeric_leaves(transform: str, results: Any) -> tuple[list[Any], tree.Structure]:
     leaves, structure = tree.flatten(results)
     for leaf in leaves:
         if not is_numeric(leaf):
@@ -35,6 +35,11 @@ def flatten_results(transform: str, results: Any) -> tuple[list[Node], tree.Stru
                 f"A function under {transform} must return arrays, numbers or trees of them, "
                 f"but it returned {type(leaf).__name__}.{here()}"
             )
+    return leaves, structure
+
+
+def flatten_results(transform: str, results: Any) -> tuple[list[Node], tree.Structure]:
+    leaves, structure = numeric_leaves(transform, results)
     return list(map(as_node, leaves)), structure
 
 

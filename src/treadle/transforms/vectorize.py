@@ -8,8 +8,10 @@ from typing import Any
 
 from treadle import tree
 from treadle.core.array import wrap, wrap_argument
-from treadle.core.convert import as_node, scalar_node
+from treadle.core.cells import lane_salt, substituted
+from treadle.core.convert import as_node
 from treadle.core.ref import Ref, ref_to
+from treadle.core.writes import write_ref
 from treadle.ir.dtypes import uint64
 from treadle.ir.errors import ShapeError, TraceError
 from treadle.ir.leaves import placeholder
@@ -22,12 +24,10 @@ from treadle.primitives.elementwise import cast
 from treadle.primitives.threefry import threefry
 from treadle.primitives.views import iota, move_axis, with_batch
 from treadle.rewrites.batching import Lanes, batch
+from treadle.rewrites.custom import UNBATCHED_WRITE
 from treadle.transforms.leaves import flatten_results, require_callable, spread_prefix
 
 __all__ = ["vmap"]
-
-#: A number that differs from lane to lane under `vmap`, however deeply nested or jitted its reader is.
-lane_salt = Cell(scalar_node(0, uint64))
 
 
 def vmap(function: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callable[..., Any]:
@@ -84,28 +84,34 @@ class _Batched:
             return nodes
 
         closure = stage("vmap", (), list(map(self.lane_type, arrays)), traced, list(stand_ins))
-        targets = [self.leaves[stand_ins[cell]]._cell if cell in stand_ins else cell for cell in closure.cells]
-        if any(targets.count(targets[position]) > 1 for position in closure.written):
+        callers = {cell: self.leaves[position]._cell for cell, position in stand_ins.items()}
+        targets = substituted(closure.cells, callers)
+        roots = [cell.root for cell in targets]
+        if any(roots.count(roots[position]) > 1 for position in closure.written):
             raise TraceError(f"vmap cannot write a ref that it maps over and also knows by another name.{here()}")
+        positions = stand_ins | {cell._shadow: position for cell, position in stand_ins.items() if cell._shadow}
+        axes = [self.axes[positions[cell]] if cell in positions else None for cell in closure.cells]
 
         operands: list[Lanes] = [(self.values[position], True) for position in arrays]
-        operands += [(self.values[stand_ins[c]], True) if c in stand_ins else self.read(c) for c in closure.cells]
+        operands += map(self.read, targets, axes)
         outputs = batch(closure.graph, operands + [(node, False) for node in closure.captures], self.size)
 
         places = spread_prefix("out_axes", out_axes, structures[0])
         results = [self.placed(output, axis, _SHARED_RESULT) for output, axis in zip(outputs, places)]
         written = [
-            self.placed(output, self.axes.get(stand_ins.get(closure.cells[position], -1)), _SHARED_REF)
+            self.placed(output, axes[position], UNBATCHED_WRITE)
             for position, output in zip(closure.written, outputs[len(places) :])
         ]
         for position, value in zip(closure.written, written):
-            targets[position].write(value)
+            write_ref(targets[position], value)
         return tree.unflatten(structures[0], map(wrap, results))
 
     def lane_type(self, position: int) -> Type:
         return Type(self.values[position].shape[1:], self.values[position].dtype)
 
-    def read(self, cell: Cell) -> Lanes:
+    def read(self, cell: Cell, axis: int | None) -> Lanes:
+        if axis is not None:
+            return move_axis(cell.read(), axis, 0), True
         if cell is lane_salt:
             return threefry(cell.read(), cast.to(iota(self.size), uint64)), True
         return cell.read(), False
@@ -121,7 +127,3 @@ class _Batched:
 
 
 _SHARED_RESULT = "vmap has out_axes=None for a result that differs from lane to lane."
-_SHARED_REF = (
-    "vmap cannot write a batched value to an unbatched ref, as each lane would write its own. Pass a ref "
-    "with a slot for each lane and map over it, or return the value and reduce it."
-)

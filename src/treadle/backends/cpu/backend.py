@@ -10,6 +10,7 @@ from treadle.backends.cpu.matmul import product_module
 from treadle.backends.cpu.nest_code import NestCode
 from treadle.backends.cpu.nest_emitter import nest_module
 from treadle.backends.cpu.records import MOST_THREADS
+from treadle.backends.cpu.small_loop import LoopCode, loop_module
 from treadle.backends.cpu.target import host_target
 from treadle.backends.cpu.threads import CpuQueue, Runtime
 from treadle.compiler.schedule import compile_graph
@@ -19,6 +20,8 @@ from treadle.ir.memo import Memo
 from treadle.runtime.backend import Backend, Executable, Options, Queue
 from treadle.runtime.code_cache import CodeCache, default_directory
 from treadle.runtime.machine import usable_cores
+
+_Code = NestCode | LoopCode | DType
 
 
 def _default_threads() -> int:
@@ -36,7 +39,7 @@ class CpuBackend(Backend):
         self.linker = Linker(self.target, CodeCache(default_directory()))
         self.runtime = Runtime(self.linker, min(_default_threads(), MOST_THREADS))
         # Each library takes a few memory maps, of which a process may have only so many.
-        self._libraries: Memo[NestCode | DType, Library] = Memo(2048)
+        self._libraries: Memo[_Code, Library] = Memo(2048)
 
     @property
     def spread(self) -> int:
@@ -44,17 +47,18 @@ class CpuBackend(Backend):
         return max(self.runtime.threads, usable_cores())
 
     def compile(self, graph: Graph, options: Options) -> Executable:
-        return CpuExecutable(compile_graph(graph, options.updates, options.donatable), options, self)
+        schedule = compile_graph(graph, options.updates, options.donatable, options.atomic)
+        return CpuExecutable(schedule, options, self)
 
-    def nest_library(self, code: NestCode) -> Library:
-        found = self._libraries.get(code)
-        return found or self._libraries.store(code, self.linker.link(str(nest_module(code)), ["stage"]))
-
-    def product_library(self, dtype: DType) -> Library:
-        found = self._libraries.get(dtype)
-        return found or self._libraries.store(
-            dtype, self.linker.link(str(product_module(dtype, self.target)), ["stage"])
-        )
+    def library(self, code: _Code) -> Library:
+        """The function for a nest, for a small loop, or for the matrix products of a dtype."""
+        if code not in self._libraries:
+            if isinstance(code, NestCode | LoopCode):
+                module = nest_module(code) if isinstance(code, NestCode) else loop_module(code)
+            else:
+                module = product_module(code, self.target)
+            return self._libraries.store(code, self.linker.link(str(module), ["stage"]))
+        return self._libraries[code]
 
     def new_queue(self) -> Queue:
         return CpuQueue(self.runtime)

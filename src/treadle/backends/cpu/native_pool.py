@@ -17,6 +17,8 @@ from treadle.backends.cpu.records import (
     SCRATCH_SLOT,
     SYNC_WORDS,
     Job,
+    Jump,
+    Kind,
     Launch,
     Program,
     Shared,
@@ -44,6 +46,10 @@ def locked(f: Function, shared: Pointer) -> Iterator[None]:
     c_call(f, "pthread_mutex_unlock", shared + Shared.MUTEX)
 
 
+def _base(job: Pointer, slot: Value, scratch: Value) -> Value:
+    return slot.eq(SCRATCH_SLOT).select(scratch, slot.eq(JOB_SLOT).select(job.address(), job[slot + Job.SLOTS]))
+
+
 class PoolEmitter:
     def __init__(self, module: Module, target: Target) -> None:
         self.module = module
@@ -66,9 +72,7 @@ class PoolEmitter:
             stage = launch[position + Launch.STAGES].pointer(int64)
             with f.loop(0, stage[Stage.OPERAND_COUNT]) as index:
                 operand = stage + (index * 3 + Stage.OPERANDS)
-                slot = operand[0]
-                base = slot.eq(JOB_SLOT).select(job.address(), job[slot + Job.SLOTS])
-                addresses[index] = slot.eq(SCRATCH_SLOT).select(scratch, base) + operand[1] - operand[2] * first
+                addresses[index] = _base(job, operand[0], scratch) + operand[1] - operand[2] * first
             scale = stage[Stage.SCALE]
             failed = f.call(stage[Stage.FUNCTION], addresses, stage[Stage.SIZES], first * scale, last * scale, scratch)
             with f.when(failed.ne(0), rarely=True):
@@ -119,7 +123,7 @@ class PoolEmitter:
         return f
 
     def emit_run(self) -> Function:
-        """Run a job from its current step. Returns 1 on a fault or a cancellation, and otherwise 0."""
+        """Run a job from its current step. Returns 1 at a fault, a cancellation or a host step."""
         f = self.module.function("run", 3)
         shared, job = (parameter.pointer(int64) for parameter in f.parameters[:2])
         program = job[Job.PROGRAM].pointer(int64)
@@ -127,12 +131,19 @@ class PoolEmitter:
             step = job[Job.STEP]
             may_stop = step < program[Program.COMMIT]
             cancel = may_stop.select((job + Job.IS_CANCELLED).address(), (shared + Shared.NEVER).address())
-            with f.when(cancel.pointer(int64).atomic_load().eq(0)):
-                job[Job.STEPS_BEGUN] = job[Job.STEPS_BEGUN].at_least(step + 1)
-            f.call(self.launch, shared, program[step + Program.STEPS], job, cancel, f.parameters[2])
-            with f.when(cancel.pointer(int64).atomic_load().ne(0)):
+            record, scratch = program[step + Program.STEPS].pointer(int64), f.parameters[2]
+            with f.when(cancel.pointer(int64).atomic_load().ne(0) | record[0].eq(Kind.HOST)):
                 f.give(1)
-            job[Job.STEP] = step + 1
+            job[Job.STEPS_BEGUN] = job[Job.STEPS_BEGUN].at_least(step + 1)
+            following = Variable(step + 1)
+            with f.when(record[0].eq(Kind.JUMP)):
+                word = (_base(job, record[Jump.SLOT], scratch) + record[Jump.OFFSET]).pointer(int64).load()
+                following.set((word & record[Jump.MASK]).eq(record[Jump.VALUE]).select(step + 1, record[Jump.TARGET]))
+            with f.when(record[0].eq(Kind.LAUNCH)):
+                f.call(self.launch, shared, record, job, cancel, scratch)
+                with f.when(cancel.pointer(int64).atomic_load().ne(0)):
+                    f.give(1)
+            job[Job.STEP] = following.get()
         f.give(job[Job.HAS_FAULT])
         return f
 

@@ -1,7 +1,7 @@
 """The native code of a stream's queue, which goes from one job to the next without the GIL.
 
 A job stays at the head of its queue until it is done. Whatever is out of the ordinary (a fault, a
-cancellation, a failed dependency) is handed to Python, on the worker's thread.
+cancellation, a failed dependency, a host step) is handed to Python, on the worker's thread.
 """
 
 from __future__ import annotations

@@ -68,6 +68,9 @@ class NestEmitter:
     def size(self, size: Any) -> Value:
         return self.parameters[size] if isinstance(size, Parameter) else self.function.constant(size)
 
+    def emit_whole(self) -> None:
+        self.free_loops(self.evaluated(_Point((), {})))
+
     def emit(self, begin: Value, end: Value) -> None:
         point = self.evaluated(_Point((), {}))
         last = self.code.row_axes - 1

@@ -40,12 +40,30 @@ class Program(IntEnum):
     STEPS = 2
 
 
+class Kind(IntEnum):
+    """The first word of a step's record."""
+
+    LAUNCH = 0
+    JUMP = 1
+    HOST = 2  # Python does it
+
+
 class Launch(IntEnum):
-    ROWS = 0
-    BLOCK = 1  # rows in one task
-    IS_PARALLEL = 2
-    STAGE_COUNT = 3
-    STAGES = 4
+    ROWS = 1
+    BLOCK = 2  # rows in one task
+    IS_PARALLEL = 3
+    STAGE_COUNT = 4
+    STAGES = 5
+
+
+class Jump(IntEnum):
+    """Go to the target, unless the word at `slots[slot] + offset`, masked, has the value."""
+
+    TARGET = 1
+    SLOT = 2
+    OFFSET = 3
+    MASK = 4
+    VALUE = 5
 
 
 class Stage(IntEnum):

@@ -11,7 +11,8 @@ from array import array
 from collections.abc import Callable
 
 from treadle.backends.cpu import records
-from treadle.backends.cpu.executable import SCRATCH_BYTES, CpuExecutable
+from treadle.backends.cpu.executable import CpuExecutable
+from treadle.backends.cpu.layout import SCRATCH_BYTES
 from treadle.backends.cpu.linker import Linker
 from treadle.backends.cpu.native_queue import ENTRY_POINTS, Waited, runtime_module
 from treadle.backends.cpu.records import Shared, State
@@ -131,21 +132,26 @@ class _Worker:
             native["finish"](self.record.address, state)
 
     def _attend(self, job: Job) -> State:
-        """Take a job that met trouble as far as it should go."""
-        executable, record = job.executable, job.record
-        assert isinstance(executable, CpuExecutable)
-        atomic = executable.options.atomic
-        causes = job.failed_inputs().values()
-        is_cancelled = record[records.Job.IS_CANCELLED] and record[records.Job.STEP] < executable.commit
-        interrupted = bool(is_cancelled) or INTERRUPTED in causes
-        stopped = interrupted or (atomic and (record[records.Job.HAS_FAULT] or bool(causes)))
-        while not stopped:
-            record[records.Job.HAS_FAULT] = 0
-            troubled = self.runtime.native["run"](self.runtime.shared.address, _address(job), self.scratch.address)
-            interrupted = bool(troubled and not record[records.Job.HAS_FAULT])
-            stopped = atomic or interrupted or not troubled
-        job.settle(executable.faults(record), record[records.Job.STEPS_BEGUN], interrupted)
+        """Take a job that needs Python as far as it should go."""
+        try:
+            self._drive(job)
+        except Exception as error:  # from a host step
+            job.abandon(error, job.record[records.Job.STEPS_BEGUN])
         return State.SPOILED if job.failures else State.CLEAN
+
+    def _drive(self, job: Job) -> None:
+        executable, record, causes = job.executable, job.record, job.failed_inputs().values()
+        assert isinstance(executable, CpuExecutable)
+        while True:
+            step = record[records.Job.STEP]
+            interrupted = INTERRUPTED in causes or bool(record[records.Job.IS_CANCELLED] and step < executable.commit)
+            if interrupted or (executable.options.atomic and (causes or record[records.Job.HAS_FAULT])):
+                break
+            record[records.Job.STEP] += executable.run_on_host(step, job.blocks)
+            record[records.Job.HAS_FAULT] = 0
+            if not self.runtime.native["run"](self.runtime.shared.address, _address(job), self.scratch.address):
+                break
+        job.settle(executable.faults(record), record[records.Job.STEPS_BEGUN], interrupted)
 
 
 def _address(job: Job) -> int:

@@ -1,0 +1,148 @@
+"""Choosing one of several graphs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import compress
+from typing import Any
+
+from treadle.ir.dtypes import int64, is_float
+from treadle.ir.errors import ShapeError
+from treadle.ir.graph import Graph, build_graph, replay
+from treadle.ir.loops import Lowering
+from treadle.ir.node import NDArray, Node, Type
+from treadle.ir.sizes import Size
+from treadle.primitives.elementwise import select
+from treadle.primitives.logic import and_, eq, ge, lt, not_
+from treadle.primitives.views import empty, stop_gradient
+from treadle.rewrites.batching import Lanes, batch, batched_graph
+from treadle.rewrites.derived import Linearized, or_zeros, scatter_by, types_of, union, with_tangents
+from treadle.rewrites.guarding import guarded, with_guard
+from treadle.rewrites.nested import Nested, Pairs, Pullback, Run
+
+
+class Cond(Nested):
+    """Runs `branches[index]` on the other operands. An index out of range takes the last branch.
+
+    `shared` pairs a result with an operand, for state such as the effect token. It does not split by
+    lane under `vmap`, but goes through each branch in turn.
+    """
+
+    name = "cond"
+    attr_names = ("branches", "shared")
+
+    def infer_results(self, inputs: Sequence[Node], branches: tuple[Graph, ...], shared: Pairs) -> list[Type]:
+        index, *operands = types_of(inputs)
+        results = types_of(branches[0].outputs)
+        if index != ((), int64) or any(
+            (types_of(b.inputs), types_of(b.outputs)) != (operands, results) for b in branches
+        ):
+            raise ShapeError("cond needs an int64 index, and branches of one type that fit its operands.")
+        return results
+
+    def reference(self, node: Node, run: Run, index: NDArray, *operands: NDArray) -> list[NDArray]:
+        branches = node.attrs[0]
+        return run(branches[int(index) if 0 <= index < len(branches) else -1], operands)
+
+    def label(self, node: Node) -> str:
+        return f"cond[ branches={len(node.attrs[0])} ]"
+
+    def body_names(self, number: int) -> tuple[str, ...]:
+        return "cond", f"branch_{number}_fun"
+
+    def guarded(self, node: Node, inputs: Sequence[Node], active: Node) -> list[Node]:
+        branches, shared = node.attrs
+        moved = tuple((result, operand + 1) for result, operand in shared)
+        return self.apply([inputs[0], active, *inputs[1:]], tuple(with_guard(b, active) for b in branches), moved)
+
+    def push_forward(
+        self, node: Node, inputs: Sequence[Node], tangents: Sequence[Node | None]
+    ) -> tuple[list[Node], list[Node | None]]:
+        branches, shared = node.attrs
+        active = tuple(tangent is not None for tangent in tangents[1:])
+        nonzero = union(*(with_tangents(branch, active)[1] for branch in branches))
+        graphs = tuple(with_tangents(branch, active, nonzero)[0] for branch in branches)
+        results = self.apply([*inputs, *filter(None, tangents)], graphs, shared)
+        return results[: len(nonzero)], scatter_by(nonzero, results[len(nonzero) :])
+
+    def linearize(
+        self, node: Node, inputs: Sequence[Node], active: tuple[bool, ...], wanted: tuple[bool, ...]
+    ) -> tuple[list[Node], Pullback]:
+        branches, shared = node.attrs
+        index, *operands = inputs
+        parts = [Linearized.of(branch, active[1:], wanted) for branch in branches]
+        count = len(wanted)
+
+        def forward(chosen: Linearized) -> Graph:
+            """Each branch has results for the residuals of all, and fills its own."""
+
+            def body(xs: list[Node]) -> list[Node]:
+                own = replay(chosen.forward, xs)
+                blanks = {part: [empty(*x.type) for x in part.forward.outputs[count:]] for part in parts}
+                return own[:count] + [x for part in parts for x in (own[count:] if part is chosen else blanks[part])]
+
+            return build_graph(types_of(operands), body)
+
+        results = self.apply(inputs, tuple(map(forward, parts)), shared)
+        remaining = iter(results[count:])
+        saved = [[*operands, *results[:count], *(next(remaining) for _ in p.forward.outputs[count:])] for p in parts]
+
+        def pullback(cotangents: Sequence[Node | None]) -> list[Node | None]:
+            is_given, given = tuple(x is not None for x in cotangents), list(filter(None, cotangents))
+            backwards = [part.backward(is_given) for part in parts]
+            needs = [[values[position] for position in b.saved] for b, values in zip(backwards, saved)]
+            kept = list(dict.fromkeys(x for need in needs for x in need))
+            nonzero = union(*(backward.nonzero for backward in backwards))
+
+            def transposed(number: int) -> Graph:
+                def body(xs: list[Node]) -> list[Node]:
+                    values = dict(zip(kept, xs[len(given) :]))
+                    found = replay(
+                        backwards[number].graph, [*xs[: len(given)], *map(values.__getitem__, needs[number])]
+                    )
+                    return or_zeros(scatter_by(backwards[number].nonzero, found), operands, nonzero)
+
+                return build_graph(types_of([*given, *kept]), body)
+
+            turned = tuple((sum(nonzero[:o]), sum(is_given[:r])) for r, o in shared if nonzero[o] and is_given[r])
+            graphs = tuple(map(transposed, range(len(branches))))
+            return [None, *scatter_by(nonzero, self.apply([index, *given, *kept], graphs, turned))]
+
+        return results[:count], pullback
+
+    def batch_results(self, node: Node, inputs: Sequence[Node], mapped: tuple[bool, ...], size: Size) -> list[Lanes]:
+        branches, shared = node.attrs
+        if mapped[0]:
+            every = build_graph(types_of(node.inputs), lambda xs: _run_every_branch(branches, shared, xs[0], xs[1:]))
+            return batch(every, list(zip(inputs, mapped)), size, "")
+        results_mapped = union(*(batched_graph(branch, mapped[1:], size)[1] for branch in branches))
+        graphs = tuple(batched_graph(branch, mapped[1:], size, results_mapped)[0] for branch in branches)
+        return list(zip(self.apply(inputs, graphs, shared), results_mapped))
+
+    def pruned(self, inputs: Sequence[Node], attrs: tuple[Any, ...], used: Sequence[bool]) -> list[Node | None]:
+        graphs = tuple(Graph(branch.inputs, list(compress(branch.outputs, used))) for branch in attrs[0])
+        return scatter_by(used, self.apply(inputs, graphs, ()))
+
+    def lower(self, lowering: Lowering, node: Node) -> None:
+        lowering.branch(node, node.attrs[0])
+
+
+cond = Cond()
+
+
+def _run_every_branch(branches: Sequence[Graph], shared: Pairs, index: Node, operands: list[Node]) -> list[Node]:
+    """What `cond` gives, with no branching."""
+    results: list[Node] = []
+    for number, branch in enumerate(branches):
+        taken = eq(index, number) if number < len(branches) - 1 else not_(and_(ge(index, 0), lt(index, number)))
+        passed = {operand for _, operand in shared}
+        # A branch that is not taken may have derivatives of NaN, which must not reach the operands.
+        arguments = [
+            select(taken, x, stop_gradient(x)) if is_float(x.dtype) and position not in passed else x
+            for position, x in enumerate(operands)
+        ]
+        own = guarded(branch, arguments, taken)
+        results = [select(taken, new, old) for new, old in zip(own, results)] if number else own
+        for result, operand in shared:
+            results[result] = operands[operand] = own[result]
+    return results

@@ -1,0 +1,245 @@
+"""Functions whose derivatives the user gives. The rules are graphs, traced along with the function."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from itertools import compress
+from typing import Any
+
+from treadle.ir.dtypes import is_float
+from treadle.ir.errors import ShapeError, TraceError
+from treadle.ir.graph import Graph, build_graph, replay
+from treadle.ir.node import Node, Type, reapply
+from treadle.ir.sizes import Size
+from treadle.primitives.reductions import sum_to
+from treadle.primitives.views import zeros_like
+from treadle.rewrites.batching import Lanes, batched_graph
+from treadle.rewrites.call import call, linearized_call
+from treadle.rewrites.derived import or_zeros, scatter_by, types_of, union
+from treadle.rewrites.guarding import guarded
+from treadle.rewrites.loops import Mask
+from treadle.rewrites.nested import Nested, Pullback
+
+UNBATCHED_WRITE = (
+    "vmap cannot write a batched value to an unbatched ref, as each lane would write its own. Pass a ref "
+    "with a slot for each lane and map over it, or return the value and reduce it."
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Rules:
+    """The operands are `arguments` that the rules cover, what the function closes over, and `shadows`.
+
+    The results are `outputs` that the rules cover, the new values of refs, and the shadows again.
+    """
+
+    name: str
+    arguments: int
+    outputs: int
+    #: A backward rule's refs. The cotangent of each shadow is the ref's value, as the backward pass has it.
+    shadows: int = 0
+    #: For `custom_jvp`, from the operands and the tangents of the float arguments, to the results and the
+    #: tangents of the float outputs. For `custom_vjp`, from the operands to the results and the residuals.
+    forward: Graph | None = None
+    #: From the operands, the residuals and the cotangents of the float outputs and the shadows, to the
+    #: cotangents of the float arguments and the shadows.
+    backward: Graph | None = None
+    #: Why there are no rules. It is raised only if they are needed.
+    problem: Exception | None = None
+
+    def __repr__(self) -> str:
+        return self.name
+
+    def covered(self, nodes: Sequence[Node], count: int) -> Mask:
+        """Which of these operands or results have derivatives in the rules."""
+        first_shadow = len(nodes) - self.shadows
+        return tuple((n < count and is_float(x.dtype)) or n >= first_shadow for n, x in enumerate(nodes))
+
+    def require(self, node: Node, inputs: Sequence[Node], active: Mask) -> Graph:
+        if any(a and not c for a, c in zip(active, self.covered(inputs, self.arguments))):
+            raise closed_over(self.name, node.place())
+        if self.forward is None:
+            assert self.problem is not None
+            raise self.problem.with_traceback(None)
+        return self.forward
+
+
+def closed_over(name: str, place: str) -> TraceError:
+    return TraceError(
+        f"{name} has a custom derivative, but uses a value that is being differentiated and is not among "
+        f"its arguments, so its rule cannot cover it. Pass that value as an argument.{place}"
+    )
+
+
+def no_forward_mode(name: str, node: Node) -> TraceError:
+    return TraceError(
+        f"Forward mode (jvp, jacfwd) cannot go through {name}, which has a custom_vjp. Give it a "
+        f"custom_jvp instead, which serves both modes.{node.place()}"
+    )
+
+
+class Custom(Nested):
+    attr_names = ("body", "rules")
+
+    def infer_results(self, inputs: Sequence[Node], body: Graph, rules: object) -> list[Type]:
+        if types_of(inputs) != types_of(body.inputs):
+            raise ShapeError(f"{self.name} needs operands that fit its body.")
+        return types_of(body.outputs)
+
+    def inlined(self, attrs: tuple[Any, ...]) -> Graph:
+        return attrs[0]
+
+    def guarded(self, node: Node, inputs: Sequence[Node], active: Node) -> list[Node]:
+        body, rules = node.attrs
+        at = rules.arguments
+
+        def guard(graph: Graph | None) -> Graph | None:
+            if graph is None:
+                return None
+            types = types_of([*graph.inputs[:at], active, *graph.inputs[at:]])
+            return build_graph(types, lambda xs: guarded(graph, [*xs[:at], *xs[at + 1 :]], xs[at]))
+
+        rules = replace(rules, forward=guard(rules.forward), backward=guard(rules.backward))
+        return self.apply([*inputs[:at], active, *inputs[at:]], guard(body), rules)
+
+    def batch_results(self, node: Node, inputs: Sequence[Node], mapped: Mask, size: Size) -> list[Lanes]:
+        body, rules = node.attrs
+        count = len(body.outputs)
+        lanes = union(batched_graph(body, mapped, size)[1], [n < rules.outputs for n in range(count)])
+        if rules.forward is not None:
+            lanes, rules = self.batch_rules(node, mapped, lanes, size)
+        return list(zip(self.apply(inputs, batched_graph(body, mapped, size, lanes)[0], rules), lanes))
+
+    def batch_rules(self, node: Node, mapped: Mask, lanes: Mask, size: Size) -> tuple[Mask, Rules]:
+        """Which results are batched, given that at least `lanes` are, and the rules for the batch."""
+        raise NotImplementedError
+
+
+class CustomJvp(Custom):
+    name = "custom_jvp"
+
+    def push_forward(
+        self, node: Node, inputs: Sequence[Node], tangents: Sequence[Node | None]
+    ) -> tuple[list[Node], list[Node | None]]:
+        body, rules = node.attrs
+        graph = rules.require(node, inputs, tuple(tangent is not None for tangent in tangents))
+        results = call.apply([*inputs, *or_zeros(tangents, inputs, rules.covered(inputs, rules.arguments))], graph, ())
+        count = len(body.outputs)
+        return results[:count], scatter_by(rules.covered(body.outputs, rules.outputs), results[count:])
+
+    def linearize(self, node: Node, inputs: Sequence[Node], active: Mask, wanted: Mask) -> tuple[list[Node], Pullback]:
+        """The rule is linear in the tangents, so its pullback, taken anywhere, is its transpose."""
+        body, rules = node.attrs
+        rule = rules.require(node, inputs, active)
+        graph = rule.derive("linear", lambda: _plain_in_tangents(rule, len(inputs)))
+        takes, gives = rules.covered(inputs, rules.arguments), rules.covered(body.outputs, rules.outputs)
+        results, transposed = linearized_call(
+            [*inputs, *map(zeros_like, compress(inputs, takes))],
+            graph,
+            (),
+            (False,) * len(inputs) + tuple(compress(active, takes)),
+            (False,) * len(wanted) + tuple(compress(wanted, gives)),
+        )
+
+        def pullback(cotangents: Sequence[Node | None]) -> list[Node | None]:
+            found = transposed([None] * len(wanted) + list(compress(cotangents, gives)))
+            return scatter_by(takes, found[len(inputs) :])
+
+        return results[: len(wanted)], pullback
+
+    def batch_rules(self, node: Node, mapped: Mask, lanes: Mask, size: Size) -> tuple[Mask, Rules]:
+        body, rules = node.attrs
+        both = mapped + tuple(compress(mapped, rules.covered(node.inputs, rules.arguments)))
+        lanes = union(lanes, batched_graph(rules.forward, both, size)[1][: len(lanes)])
+        forced = lanes + (True,) * (len(rules.forward.outputs) - len(lanes))
+        return lanes, replace(rules, forward=batched_graph(rules.forward, both, size, forced)[0])
+
+
+def _plain_in_tangents(rule: Graph, primals: int) -> Graph:
+    """The rule, where a custom function that is applied to tangents is just its body.
+
+    It is linear there, and transposing it by its own rule, which may well be this one, would never end.
+    """
+
+    def step(node: Node, operands: list[tuple[Node, bool]]) -> Any:
+        is_linear = any(linear for _, linear in operands)
+        if is_linear and node.op in (call, custom_jvp):
+            return replay(node.attrs[0], operands, step)
+        value = reapply(node, [x for x, _ in operands])
+        return [(x, is_linear) for x in value] if isinstance(value, list) else (value, is_linear)
+
+    def body(xs: list[Node]) -> list[Node]:
+        return [x for x, _ in replay(rule, [(x, position >= primals) for position, x in enumerate(xs)], step)]
+
+    return build_graph(types_of(rule.inputs), body)
+
+
+class CustomVjp(Custom):
+    name = "custom_vjp"
+
+    def push_forward(
+        self, node: Node, inputs: Sequence[Node], tangents: Sequence[Node | None]
+    ) -> tuple[list[Node], list[Node | None]]:
+        raise no_forward_mode(node.attrs[1].name, node)
+
+    def linearize(self, node: Node, inputs: Sequence[Node], active: Mask, wanted: Mask) -> tuple[list[Node], Pullback]:
+        body, rules = node.attrs
+        count, shadows = len(wanted), rules.shadows
+        is_needed = any(active[: len(active) - shadows]) and any(wanted[: rules.outputs])
+        results = call.apply(inputs, rules.require(node, inputs, active) if is_needed else body, ())
+        if is_needed and not all(active[len(active) - shadows :] + wanted[count - shadows :]):
+            raise TraceError(
+                f"The backward rule of {rules.name} uses a ref that is gone before the backward pass begins. "
+                f"Make the ref outside the jit, vmap or loop, and pass it in.{node.place()}"
+            )
+
+        def pullback(cotangents: Sequence[Node | None]) -> list[Node | None]:
+            if not (is_needed and any(cotangents[: rules.outputs])):  # the refs pass by unchanged
+                return [*[None] * (len(inputs) - shadows), *cotangents[count - shadows :]]
+            given = or_zeros(cotangents, results[:count], rules.covered(body.outputs, rules.outputs))
+            found = replay(rules.backward, [*inputs, *results[count:], *given])
+            return scatter_by(rules.covered(inputs, rules.arguments), found)
+
+        return results[:count], pullback
+
+    def batch_rules(self, node: Node, mapped: Mask, lanes: Mask, size: Size) -> tuple[Mask, Rules]:
+        body, rules = node.attrs
+        natural = batched_graph(rules.forward, mapped, size)[1]
+        lanes = union(lanes, natural[: len(lanes)])
+        forward, _ = batched_graph(rules.forward, mapped, size, lanes + natural[len(lanes) :])
+        incoming = mapped + natural[len(lanes) :] + tuple(compress(lanes, rules.covered(body.outputs, rules.outputs)))
+        takes, shadows = rules.covered(node.inputs, rules.arguments), mapped[len(mapped) - rules.shadows :]
+        forced = (True,) * (sum(takes) - rules.shadows) + shadows
+        backward, outgoing = batched_graph(rules.backward, incoming, size, forced)
+        if outgoing != forced:
+            return lanes, replace(rules, forward=None, problem=TraceError(UNBATCHED_WRITE + node.place()))
+
+        def summed(xs: list[Node]) -> list[Node]:
+            """The cotangent of an argument that the lanes share is the sum of theirs."""
+            return [sum_to(ct, x.shape) for ct, x in zip(replay(backward, xs), compress(xs, takes))]
+
+        return lanes, replace(rules, forward=forward, backward=build_graph(types_of(backward.inputs), summed))
+
+
+class Immediate(Custom):
+    """A `custom_vjp` whose forward rule has run on real values, and whose backward rule will.
+
+    The operands are the arguments, the residuals and the outputs, and the results are those outputs.
+    """
+
+    name = "custom_vjp"
+
+    def push_forward(
+        self, node: Node, inputs: Sequence[Node], tangents: Sequence[Node | None]
+    ) -> tuple[list[Node], list[Node | None]]:
+        raise no_forward_mode(node.attrs[1].__name__, node)
+
+    def linearize(self, node: Node, inputs: Sequence[Node], active: Mask, wanted: Mask) -> tuple[list[Node], Pullback]:
+        backward: Callable[[Sequence[Node], Sequence[Node | None]], list[Node | None]] = node.attrs[1]
+        return list(inputs[len(inputs) - len(wanted) :]), lambda cotangents: backward(inputs, cotangents)
+
+
+custom_jvp = CustomJvp()
+custom_vjp = CustomVjp()
+immediate_vjp = Immediate()

@@ -1,0 +1,181 @@
+"""A loop of known length, over the rows of arrays."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import compress
+from typing import Any
+
+import numpy as np
+
+from treadle.ir.dtypes import bool_, int64
+from treadle.ir.errors import ShapeError
+from treadle.ir.graph import Graph, build_graph, replay
+from treadle.ir.leaves import constant
+from treadle.ir.node import NDArray, Node, Type
+from treadle.ir.sizes import Size
+from treadle.primitives.elementwise import add
+from treadle.primitives.indexing import gather, scatter
+from treadle.primitives.logic import ge, lt
+from treadle.primitives.views import empty, move_axis, with_batch, zeros_like
+from treadle.rewrites.batching import Lanes, batched_graph
+from treadle.rewrites.cotangents import add_cotangents
+from treadle.rewrites.derived import Linearized, dependents, or_zeros, scatter_by, types_of, with_tangents
+from treadle.rewrites.guarding import with_guard
+from treadle.rewrites.loops import (
+    Mask,
+    grouped,
+    interleaved_tangents,
+    invariants,
+    spread_over_carries,
+    ungrouped,
+    while_,
+)
+from treadle.rewrites.nested import Nested, Pullback, Run
+
+
+class Scan(Nested):
+    """The operands are constants, carries and stacks of rows. The results are carries and stacks of rows."""
+
+    name = "scan"
+    attr_names = ("body", "constants", "carries", "length", "reverse")
+
+    def infer_results(
+        self, inputs: Sequence[Node], body: Graph, constants: int, carries: int, length: int, reverse: bool
+    ) -> list[Type]:
+        def stacked(nodes: Sequence[Node], first: int) -> list[Type]:
+            return types_of(nodes[:first]) + [Type((length, *x.shape), x.dtype) for x in nodes[first:]]
+
+        results = stacked(body.outputs, carries)
+        fits = stacked(body.inputs, constants + carries) == types_of(inputs)
+        if not fits or results[:carries] != types_of(inputs[constants : constants + carries]):
+            raise ShapeError("scan needs a body that takes its constants, carries and rows, and returns its carries.")
+        return results
+
+    def reference(self, node: Node, run: Run, *operands: NDArray) -> list[NDArray]:
+        body, constants, carries, length, reverse = node.attrs
+        carried, rows = operands[constants : constants + carries], operands[constants + carries :]
+        stacks = [np.zeros((length, *y.shape), y.dtype) for y in body.outputs[carries:]]
+        for step in reversed(range(length)) if reverse else range(length):
+            results = run(body, [*operands[:constants], *carried, *(stack[step, ...] for stack in rows)])
+            carried = tuple(results[:carries])
+            for stack, row in zip(stacks, results[carries:]):
+                stack[step] = row
+        return [*carried, *stacks]
+
+    def body_names(self, number: int) -> tuple[str, ...]:
+        return "scan", "body"
+
+    def guarded(self, node: Node, inputs: Sequence[Node], active: Node) -> list[Node]:
+        body, constants, *rest = node.attrs
+        return self.apply([active, *inputs], with_guard(body, active), constants + 1, *rest)
+
+    def push_forward(
+        self, node: Node, inputs: Sequence[Node], tangents: Sequence[Node | None]
+    ) -> tuple[list[Node], list[Node | None]]:
+        body, constants, carries, *rest = node.attrs
+        given, groups = tuple(tangent is not None for tangent in tangents), [constants, carries]
+        active = spread_over_carries(given, constants, carries, lambda mask: with_tangents(body, mask)[1])
+        graph, nonzero = interleaved_tangents(body, active, groups, carries)
+        operands = grouped(inputs, scatter_by(active, or_zeros(tangents, inputs, active)), groups)
+        counts = constants + sum(active[:constants]), carries + sum(nonzero[:carries])
+        return ungrouped(self.apply(operands, graph, *counts, *rest), nonzero, carries)
+
+    def linearize(self, node: Node, inputs: Sequence[Node], active: Mask, wanted: Mask) -> tuple[list[Node], Pullback]:
+        reversal = _Reversal(node, inputs, active, wanted)
+        return reversal.results, reversal.pullback
+
+    def batch_results(self, node: Node, inputs: Sequence[Node], mapped: Mask, size: Size) -> list[Lanes]:
+        body, constants, carries, *_ = node.attrs
+        rows = constants + carries
+        settled = spread_over_carries(mapped, constants, carries, lambda mask: batched_graph(body, mask, size)[1])
+        forced = settled[constants:rows] + (False,) * (len(body.outputs) - carries)
+        graph, results_mapped = batched_graph(body, settled, size, forced)
+        operands = [with_batch(x, m, size) if s else x for x, m, s in zip(inputs, mapped, settled)]
+        operands[rows:] = [move_axis(x, 0, 1) if m else x for x, m in zip(operands[rows:], mapped[rows:])]
+        results = self.apply(operands, graph, *node.attrs[1:])
+        return [
+            (move_axis(x, 1, 0) if m and position >= carries else x, m)
+            for position, (x, m) in enumerate(zip(results, results_mapped))
+        ]
+
+    def expanded(self, inputs: Sequence[Node], attrs: tuple[Any, ...]) -> list[Node]:
+        """As a `while` over a counter, which gathers each row and scatters each result in place."""
+        body, constants, carries, length, reverse = attrs
+        rows = constants + carries
+        stacks = [empty((length, *y.shape), y.dtype) for y in body.outputs[carries:]]
+        if length == 0:
+            return [*inputs[constants:rows], *stacks]
+        fixed = [*inputs[:constants], *inputs[rows:]]
+
+        def step(xs: list[Node]) -> list[Node]:
+            _, counter, *carried = xs[len(fixed) :]
+            row = [gather(stack, [counter]) for stack in xs[constants : len(fixed)]]
+            results = replay(body, [*xs[:constants], *carried[:carries], *row])
+            written = [scatter(stack, y, [counter], True) for stack, y in zip(carried[carries:], results[carries:])]
+            following = add(counter, -1 if reverse else 1)
+            return [ge(following, 0) if reverse else lt(following, length), following, *results[:carries], *written]
+
+        first = [constant(True, bool_), constant(length - 1 if reverse else 0, int64)]
+        operands = [*fixed, *first, *inputs[constants:rows], *stacks]
+        return while_.apply(operands, build_graph(types_of(operands), step), len(fixed), (), length)[2:]
+
+
+scan = Scan()
+
+
+class _Reversal:
+    """A scan that also stacks what each step's pullback needs, and the scan that runs those backwards."""
+
+    def __init__(self, node: Node, inputs: Sequence[Node], active: Mask, wanted: Mask) -> None:
+        body, constants, carries, self.length, self.reverse = node.attrs
+        self.inputs, self.constants, self.carries = inputs, constants, carries
+        self.active = spread_over_carries(active, constants, carries, lambda mask: dependents(body, mask))
+        carried = self.active[constants : constants + carries]
+
+        def feeding(mask: Mask) -> Sequence[bool]:
+            return Linearized.of(body, self.active, mask).backward(mask).nonzero[constants:]
+
+        wanted = (*(w and a for w, a in zip(wanted, carried)), *wanted[carries:])
+        self.wanted = spread_over_carries(wanted, 0, carries, feeding)
+        linearized = Linearized.of(body, self.active, self.wanted)
+        self.backward, forward = linearized.backward(self.wanted), linearized.forward
+
+        # What is the same in every step is computed once more outside, and the rest is stacked.
+        values = (*forward.inputs, *forward.outputs)
+        saved = [values[position] for position in self.backward.saved]
+        invariant, rows = invariants(forward, constants), dict(zip(forward.inputs, inputs))
+        for x in forward.inputs[: constants + carries]:
+            del rows[x]
+        self.is_fixed = [x in invariant for x in saved]
+        self.fixed = replay(Graph(forward.inputs[:constants], list(compress(saved, self.is_fixed))), inputs[:constants])
+        stacked = [x for x in saved if x not in invariant and x not in rows]
+        graph = Graph(forward.inputs, [*forward.outputs[: len(wanted)], *stacked])
+        results = scan.apply(inputs, graph, *node.attrs[1:])
+        self.results = results[: len(wanted)]
+        rows.update(zip(stacked, results[len(wanted) :]))
+        self.stacks = [rows[x] for x in saved if x not in invariant]
+
+    def pullback(self, cotangents: Sequence[Node | None]) -> list[Node | None]:
+        constants, carries, nonzero = self.constants, self.carries, self.backward.nonzero
+        given = or_zeros(cotangents, self.results, self.wanted)
+        carried = sum(self.wanted[:carries])
+        totals = [zeros_like(x) for x in compress(self.inputs[:constants], nonzero)]
+
+        def step(xs: list[Node]) -> list[Node]:
+            remaining = iter(xs)
+            fixed, sums, incoming, rows = (
+                [next(remaining) for _ in x] for x in (self.fixed, totals, given, self.stacks)
+            )
+            saved = [(fixed if is_fixed else rows).pop(0) for is_fixed in self.is_fixed]
+            found = scatter_by(nonzero, replay(self.backward.graph, [*incoming, *saved]))
+            of_carries = or_zeros(found[constants : constants + carries], self.results[:carries], self.wanted[:carries])
+            sums = list(map(add_cotangents, sums, filter(None, found[:constants])))
+            return [*sums, *of_carries, *filter(None, found[constants + carries :])]
+
+        whole, sliced = [*self.fixed, *totals, *given[:carried]], [*given[carried:], *self.stacks]
+        body = build_graph([*types_of(whole), *(Type(x.shape[1:], x.dtype) for x in sliced)], step)
+        results = scan.apply(
+            [*whole, *sliced], body, len(self.fixed), len(totals) + carried, self.length, not self.reverse
+        )
+        return scatter_by((*nonzero[:constants], *self.wanted[:carries], *nonzero[constants + carries :]), results)

@@ -1,0 +1,89 @@
+"""Functions with derivatives of the user's own."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from types import MethodType
+from typing import Any
+
+from treadle.ir.scope import current, here, is_being_staged
+from treadle.ops.arguments import as_ints
+from treadle.transforms import custom_rules
+from treadle.transforms.custom_call import CustomCall
+from treadle.transforms.leaves import name_of, require_callable
+
+
+class _CustomFunction:
+    def __init__(self, function: Callable[..., Any], nondiff_argnums: int | Sequence[int] = ()) -> None:
+        require_callable(type(self).__name__, function)
+        functools.update_wrapper(self, function, updated=())
+        self._function = function
+        self._fixed = sorted(as_ints("nondiff_argnums", nondiff_argnums))
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self if instance is None else MethodType(self, instance)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if current.get().trace is None:
+            return self._function(*args, **kwargs)
+        return self._record(CustomCall(self._function, self._positional(args, kwargs), self._fixed))
+
+    def _positional(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+        """The rules see every argument by position, defaults included."""
+        try:
+            signature = inspect.signature(self._function)
+        except ValueError:
+            signature = inspect.signature(lambda *args: None)
+        bound = signature.bind(*args, **kwargs)
+        if bound.kwargs.keys() & kwargs.keys() - signature.parameters.keys() or any(
+            signature.parameters[name].kind is inspect.Parameter.KEYWORD_ONLY for name in kwargs
+        ):
+            raise TypeError(
+                f"{name_of(self._function)} has a custom derivative, so it takes no keyword-only arguments.{here()}"
+            )
+        bound.apply_defaults()
+        return bound.args
+
+    def _record(self, call: CustomCall) -> Any:
+        raise NotImplementedError
+
+
+class custom_vjp(_CustomFunction):
+    """A function whose reverse-mode derivative is given by `defvjp`. Use it as a decorator.
+
+    The arguments in `nondiff_argnums` may be anything, and are passed to `bwd` first.
+    """
+
+    _rules: tuple[Callable[..., Any], Callable[..., Any]] | None = None
+
+    def defvjp(self, fwd: Callable[..., Any], bwd: Callable[..., Any]) -> None:
+        """`fwd(*args)` gives `(result, residuals)`, and `bwd(residuals, cotangent)` one cotangent an argument.
+
+        None stands for zero. A ref may be an argument and a residual, and `bwd` may write it.
+        """
+        require_callable("defvjp", fwd)
+        require_callable("defvjp", bwd)
+        self._rules = fwd, bwd
+
+    def _record(self, call: CustomCall) -> Any:
+        return (custom_rules.staged_vjp if is_being_staged() else custom_rules.immediate_vjp)(call, self._rules)
+
+
+class custom_jvp(_CustomFunction):
+    """A function whose derivative, in both modes, is given by `defjvp`. Use it as a decorator.
+
+    The arguments in `nondiff_argnums` may be anything, and are passed to the rule first.
+    """
+
+    _rule: Callable[..., Any] | None = None
+
+    def defjvp(self, rule: Callable[..., Any]) -> Callable[..., Any]:
+        """`rule(primals, tangents)` gives `(result, its tangent)`, which must be linear in the tangents."""
+        require_callable("defjvp", rule)
+        self._rule = rule
+        return rule
+
+    def _record(self, call: CustomCall) -> Any:
+        return custom_rules.staged_jvp(call, self._rule)

@@ -1,0 +1,213 @@
+"""Recording a custom function together with its rules."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+from treadle import tree
+from treadle.core.array import wrap
+from treadle.core.cells import from_shadow, lane_salt, shadow_of, to_shadow
+from treadle.core.watch import is_differentiated
+from treadle.ir.dtypes import is_float
+from treadle.ir.errors import TraceError
+from treadle.ir.graph import Graph, build_graph
+from treadle.ir.node import Node
+from treadle.ir.scope import current, here
+from treadle.ir.trace import Cell, Closure, stage
+from treadle.primitives.views import identity, zeros_like
+from treadle.rewrites import custom
+from treadle.rewrites.custom import Rules
+from treadle.rewrites.derived import scatter_by, types_of
+from treadle.transforms.custom_call import CustomCall, Mixed, residuals_of
+from treadle.transforms.environment import Environment
+from treadle.transforms.leaves import flatten_results
+
+Rule = Callable[..., Any]
+
+#: A rule usually calls its own function, whose rules serve the next derivative. Tracing stops at this order.
+HIGHEST_ORDER = 4
+
+_order: ContextVar[int] = ContextVar("treadle_rule_order", default=0)
+
+
+@contextmanager
+def _inside_rule() -> Iterator[None]:
+    outer = _order.get()
+    try:
+        _order.set(outer + 1)
+        yield
+    finally:
+        _order.set(outer)
+
+
+def _floats(nodes: Sequence[Node]) -> list[Node]:
+    return [node for node in nodes if is_float(node.dtype)]
+
+
+def _with_zeros(values: Sequence[Node], of_floats: Sequence[Node]) -> list[Node]:
+    """A derivative for each value: the given ones for the floats, and zeros for the rest."""
+    derivatives = scatter_by([is_float(x.dtype) for x in values], of_floats)
+    return [derivative or zeros_like(x) for derivative, x in zip(derivatives, values)]
+
+
+def _missing(call: CustomCall, method: str) -> TraceError:
+    return TraceError(f"{call.name} is being differentiated, but has no rule yet. Call its {method}.{here()}")
+
+
+class _Staged:
+    """The function as a closure. Its rules are traced at once too, while what they capture is still alive."""
+
+    def __init__(self, call: CustomCall) -> None:
+        def body(inputs: list[Node]) -> list[Node]:
+            nodes, self.structure = flatten_results(call.name, call.invoke(call.function, inputs))
+            return nodes
+
+        self.call = call
+        self.primal = stage(call.name, (), types_of(call.nodes), body)
+        self.outputs = self.primal.graph.outputs[: self.primal.result_count]
+        self.problem: Exception | None = None
+
+    def rules(self, trace: Callable[[], list[Closure]], method: str, is_defined: bool) -> list[Closure]:
+        """The traced rules. A fault in them is no concern of a caller who never differentiates."""
+        if not is_defined:
+            self.problem = _missing(self.call, method)
+        elif _order.get() >= HIGHEST_ORDER:
+            self.problem = TraceError(f"The rules of {self.call.name} serve up to order {HIGHEST_ORDER} only.{here()}")
+        else:
+            try:
+                with _inside_rule():
+                    return trace()
+            except Exception as error:
+                self.problem = error.with_traceback(None)
+        return []
+
+    def results_like(self, what: str, value: Any, only_floats: bool = False) -> list[Node]:
+        types = [x.type if is_float(x.dtype) or not only_floats else None for x in self.outputs]
+        return self.call.like(what, value, self.structure, types)
+
+    def record(self, op: custom.Custom, forward: Closure | None, backward: Closure | None) -> Any:
+        """Operands are arguments, constants, state and shadows. Results are outputs, state and shadows."""
+        environment = Environment(self.primal, *filter(None, [forward]))
+        needs = backward.needs if backward else []
+        refs = {shadow_of(x): x for x in needs if isinstance(x, Cell) and not x.original and x is not lane_salt}
+        # The rules may use shadows themselves, by calling this function or another.
+        shadows = list(dict.fromkeys([*refs, *(x for x in environment.written if x.original)])) if backward else []
+        environment.written = [cell for cell in environment.written if cell not in shadows] + shadows
+        known = {*environment.constants, *environment.written, *refs.values()}
+        environment.constants += [x for x in needs if x not in known]
+        constants, state = environment.read()
+        inputs = [*self.call.nodes, *constants, *state]
+        first, second, count = len(self.call.nodes), len(inputs) - len(state), len(self.outputs)
+
+        def lifted(closure: Closure, extras: Sequence[Node]) -> Graph:
+            def body(xs: list[Node]) -> list[Node]:
+                arguments = [*xs[:first], *xs[len(inputs) :]]
+                results, after = environment.run(closure, arguments, xs[first:second], xs[second : len(inputs)])
+                return [*results[:count], *after, *results[count:]]
+
+            return build_graph(types_of([*inputs, *extras]), body)
+
+        def transposed(closure: Closure) -> Graph:
+            own = closure.graph.inputs[: len(closure.graph.inputs) - len(closure.needs)]
+
+            def body(xs: list[Node]) -> list[Node]:
+                arguments, carried = xs[len(inputs) :][: len(own)], dict(zip(shadows, xs[len(inputs) + len(own) :]))
+                values: dict[Cell | Node, Node] = dict(zip((*environment.constants, *environment.written), xs[first:]))
+                values.update({ref: from_shadow(carried[shadow], ref.type.dtype) for shadow, ref in refs.items()})
+                results = closure.inline(arguments, values)
+                carried.update({shadow: to_shadow(values[ref]) for shadow, ref in refs.items()})
+                return [*results, *carried.values()]
+
+            return build_graph(types_of([*inputs, *own, *inputs[len(inputs) - len(shadows) :]]), body)
+
+        tangents = _floats(self.call.nodes) if op is custom.custom_jvp else ()
+        graphs = (lifted(forward, tangents) if forward else None), (transposed(backward) if backward else None)
+        rules = Rules(self.call.name, first, count, len(shadows), *graphs, self.problem)
+        results = environment.apply(op, inputs, (lifted(self.primal, ()), rules), old=second, new=count)
+        return tree.unflatten(self.structure, map(wrap, results))
+
+
+def staged_jvp(call: CustomCall, rule: Rule | None) -> Any:
+    staged, count = _Staged(call), len(call.nodes)
+
+    def forward(inputs: list[Node]) -> list[Node]:
+        assert rule is not None
+        primals = call.arguments.rebuilt(inputs[:count])
+        tangents = call.arguments.rebuilt(
+            _with_zeros(inputs[:count], inputs[count:]), [None] * len(call.arguments.others)
+        )
+        result, tangent = call.pair("rule", rule(*call.fixed.values(), primals, tangents), "(result, tangent)")
+        return staged.results_like("The rule's result", result) + staged.results_like(
+            "The rule's tangent", tangent, True
+        )
+
+    types = types_of([*call.nodes, *_floats(call.nodes)])
+    closures = staged.rules(lambda: [stage(call.name, (), types, forward)], "defjvp", rule is not None)
+    return staged.record(custom.custom_jvp, closures[0] if closures else None, None)
+
+
+def staged_vjp(call: CustomCall, rules: tuple[Rule, Rule] | None) -> Any:
+    staged = _Staged(call)
+
+    def trace() -> list[Closure]:
+        assert rules is not None
+        kept: list[Mixed] = []
+
+        def forward(inputs: list[Node]) -> list[Node]:
+            result, residuals = call.pair("forward rule", call.invoke(rules[0], inputs), "(result, residuals)")
+            kept.append(residuals_of(residuals))
+            return staged.results_like("The forward rule's result", result) + kept[0].nodes
+
+        def backward(inputs: list[Node]) -> list[Node]:
+            count = len(kept[0].nodes)
+            cotangents = _with_zeros(staged.outputs, inputs[count:])
+            return _run_backward(call, rules[1], kept[0].rebuilt(inputs[:count]), staged.structure, cotangents)
+
+        first = stage(call.name, (), types_of(call.nodes), forward)
+        return [first, stage(call.name, (), types_of([*kept[0].nodes, *_floats(staged.outputs)]), backward)]
+
+    forward, backward = staged.rules(trace, "defvjp", rules is not None) or (None, None)
+    return staged.record(custom.custom_vjp, forward, backward)
+
+
+def _run_backward(
+    call: CustomCall, rule: Rule, residuals: Any, structure: tree.Structure, cotangents: Sequence[Node]
+) -> list[Node]:
+    cotangent = tree.unflatten(structure, map(wrap, cotangents))
+    return call.argument_cotangents(rule(*call.fixed.values(), residuals, cotangent))
+
+
+def immediate_vjp(call: CustomCall, rules: tuple[Rule, Rule] | None) -> Any:
+    """Under `grad` alone, both rules run on real values, so they may read them or hand them to NumPy."""
+    trace = current.get().trace
+    depth = sum(enclosing.transform in ("grad", "vjp", "jvp") for enclosing in trace.ancestry()) if trace else 0
+    if depth <= _order.get():  # each differentiation around this call is served by a rule around it
+        return call.invoke(call.function, call.nodes)
+
+    arguments = list(map(identity, call.nodes))
+    is_needed = is_differentiated(call.nodes)
+    if is_needed and rules is None:
+        raise _missing(call, "defvjp")
+    with _inside_rule():
+        returned = call.invoke(rules[0] if rules and is_needed else call.function, arguments)
+    result, kept = call.pair("forward rule", returned, "(result, residuals)") if is_needed else (returned, None)
+    outputs, structure = flatten_results(call.name, result)
+    if is_differentiated(outputs, apart_from=arguments):
+        raise custom.closed_over(call.name, here())
+    if rules is None or not is_needed:
+        return result
+    residuals = residuals_of(kept)
+    first, second = len(arguments), len(arguments) + len(residuals.nodes)
+
+    def backward(inputs: Sequence[Node], cotangents: Sequence[Node | None]) -> list[Node | None]:
+        given = [cotangent or zeros_like(x) for cotangent, x in zip(cotangents, inputs[second:])]
+        found = _run_backward(call, rules[1], residuals.rebuilt(inputs[first:second]), structure, given)
+        return scatter_by([n < first and is_float(x.dtype) for n, x in enumerate(inputs)], found)
+
+    backward.__name__ = call.name
+    inputs = [*call.nodes, *residuals.nodes, *outputs]
+    body = build_graph(types_of(inputs), lambda xs: xs[second:])
+    return tree.unflatten(structure, map(wrap, custom.immediate_vjp.apply(inputs, body, backward)))

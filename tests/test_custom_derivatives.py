@@ -1,0 +1,183 @@
+import numpy as np
+import pytest
+import scipy.special
+from helpers import close
+
+import treadle as td
+
+#: Ways to put a gradient and `jit` together.
+STACKS = {
+    "grad": td.grad,
+    "grad of jit": lambda f: td.grad(td.jit(f)),
+    "jit of grad": lambda f: td.jit(td.grad(f)),
+    "grad of jit of jit": lambda f: td.grad(td.jit(td.jit(f))),
+}
+every_stack = pytest.mark.parametrize("gradient", STACKS.values(), ids=STACKS)
+
+
+@td.custom_vjp
+def rescaled(x, history):
+    """The identity, whose gradient is divided by the largest magnitude that has passed through lately."""
+    return x
+
+
+def rescaled_backward(history, cotangent):
+    history[...] = td.concatenate([history[1:], abs(cotangent).max()[None]])
+    return cotangent / history.max(), None
+
+
+rescaled.defvjp(lambda x, history: (rescaled(x, history), history), rescaled_backward)
+
+
+@every_stack
+def test_a_backward_rule_writes_the_callers_ref_once(gradient):
+    function = gradient(lambda x, history, scale: (rescaled(x, history) * scale).sum())
+    first, second = td.Ref(td.zeros(3)), td.Ref(td.zeros(3))
+    results = [function(td.ones(1), ref, scale).item() for ref, scale in [(first, 8.0), (second, 3.0), (first, -2.0)]]
+    assert (results, first.tolist(), second.tolist()) == ([1, 1, -0.25], [0, 8, 2], [0, 0, 3])
+
+
+def test_the_ref_is_written_by_each_pullback_and_by_nothing_else(mode):
+    history = td.Ref(td.zeros(3))
+    function = mode(lambda x: rescaled(x, history))
+    function(1.0)
+    _, pullback = td.vjp(function, 1.0)
+    history[2] = 4
+    assert [pullback(ct)[0].item() for ct in (1.0, 2.0)] == [0.25, 0.5]
+    assert history.tolist() == [4, 1, 2]
+
+
+@every_stack
+def test_backward_writes_in_a_scan_and_a_branch(gradient):
+    shared, rows = td.Ref(td.zeros(4)), td.Ref(td.zeros((3, 2)))
+
+    def function(x):
+        def body(x, xs):
+            return td.cond(xs[0] > 0, lambda: rescaled(rescaled(x, xs[1]), shared), lambda: x) * xs[0], None
+
+        return td.scan(body, x, (td.asarray([2.0, -3, 4]), rows))[0]
+
+    assert gradient(function)(1.0).item() == -1
+    assert (shared.tolist(), rows.tolist()) == ([0, 0, 4, 6], [[0, 1], [0, 0], [0, 1]])
+
+
+@every_stack
+def test_backward_writes_under_vmap(gradient):
+    histories, scale = td.Ref(td.zeros((2, 3))), td.asarray([1.0, -2, 4])
+    assert gradient(lambda x: (td.vmap(rescaled, (0, 1))(x, histories) * scale).sum())(td.ones(3)).tolist() == [
+        1,
+        -1,
+        1,
+    ]
+    td.vmap(gradient(lambda x, history, s: rescaled(x, history) * s), (0, 1, 0))(td.ones(3), histories, scale * 2)
+    assert histories.tolist() == [[1, 2, 4], [2, 4, 8]]
+    with pytest.raises(td.TraceError, match="unbatched ref"):
+        gradient(lambda x, history: td.vmap(lambda x: rescaled(x, history))(x).sum())(td.ones(3), td.Ref(td.zeros(2)))
+
+
+@every_stack
+@pytest.mark.parametrize("dtype", [td.int32, td.int64])
+def test_a_backward_rule_counts_in_a_captured_ref_and_prints(gradient, dtype, capsys):
+    start = np.iinfo(dtype).max - 5
+    count, double = td.Ref(td.asarray(start, dtype)), td.custom_vjp(lambda x: 2 * x)
+
+    def backward(_, cotangent):
+        count[...] += 1
+        td.debug_print("cotangent {}", cotangent)
+        return (2 * cotangent,)
+
+    double.defvjp(lambda x: (2 * x, None), backward)
+    assert gradient(lambda x: double(double(x)) + td.stop_gradient(double(x)))(1.0).item() == 4
+    td.synchronize()
+    assert (count.item() - start, capsys.readouterr().out) == (2, "cotangent 1.0\ncotangent 2.0\n")
+
+
+def test_rules_see_real_values_under_grad_alone():
+    gamma = td.custom_vjp(lambda x: td.asarray(scipy.special.gammaln(x.numpy())))
+    gamma.defvjp(lambda x: (gamma(x), x), lambda x, ct: (ct * scipy.special.digamma(x.numpy()),))
+    close(td.grad(lambda x: gamma(x * 2).sum())(td.asarray([1.5])), [2 * scipy.special.digamma(3)])
+
+
+@every_stack
+def test_trees_fixed_arguments_and_second_derivatives(gradient):
+    def function(op, p, n=2):
+        return op(p["x"]) * n, n
+
+    custom = td.custom_vjp(function, nondiff_argnums=0)
+    custom.defvjp(
+        lambda op, p, n: (custom(op, p, n), (p["x"], n)), lambda op, r, ct: ({"x": ct[0] * r[1] * r[0] ** 2}, None)
+    )
+    first = gradient(lambda x: custom(td.sin, {"x": x}, n=3)[0])
+    assert (first(2.0).item(), gradient(first)(2.0).item()) == (12, 12)
+    assert td.vmap(first)(td.asarray([1.0, 2])).tolist() == [3, 12]
+
+
+@td.custom_jvp
+def softplus(x):
+    return td.log1p(td.exp(x))
+
+
+@softplus.defjvp
+def _(primals, tangents):
+    return softplus(*primals), tangents[0] * td.sigmoid(*primals)
+
+
+@every_stack
+def test_custom_jvp_serves_both_modes_and_survives_vmap(gradient):
+    x = td.asarray([0.0, 200])
+    assert gradient(lambda x: td.vmap(softplus)(x).sum())(x).tolist() == [0.5, 1]
+    assert td.jvp(td.jit(softplus), (x,), (x + 2,))[1].tolist() == [1, 202]
+    assert gradient(gradient(softplus))(0.0).item() == 0.25
+    assert td.hessian(lambda x: td.scan(lambda c, x: (c + softplus(x), None), 0, x)[0])(x).tolist() == [
+        [0.25, 0],
+        [0, 0],
+    ]
+
+
+def test_a_rule_may_capture_a_traced_value_that_is_not_differentiated():
+    def function(x, limit):
+        clipped = td.custom_vjp(lambda x: x)
+        clipped.defvjp(lambda x: (x, None), lambda _, ct: (td.minimum(ct, limit),))
+        return clipped(x) * 10
+
+    assert [td.grad(td.jit(function))(1.0, limit).item() for limit in (2.0, 3.0)] == [2, 3]
+
+
+@every_stack
+def test_what_has_no_rule_raises(gradient):
+    def closing_over(kind):
+        def function(x):
+            inner = kind(lambda y: x * y)
+            inner.defvjp(lambda y: (x * y, None), lambda _, ct: (ct,)) if kind is td.custom_vjp else inner.defjvp(
+                lambda p, t: (x * p[0], t[0])
+            )
+            return inner(2.0)
+
+        return function
+
+    for kind in (td.custom_vjp, td.custom_jvp):
+        with pytest.raises(td.TraceError, match="not among its arguments"):
+            gradient(closing_over(kind))(1.0)
+        with pytest.raises(td.TraceError, match="no rule yet"):
+            gradient(kind(td.sin))(1.0)
+
+
+def test_jvp_of_a_custom_vjp_raises(mode):
+    with pytest.raises(td.TraceError, match="Forward mode"):
+        td.jvp(mode(lambda x: rescaled(x, td.Ref(td.ones(2)))), (1.0,), (1.0,))
+
+
+@every_stack
+@pytest.mark.parametrize(
+    ("backward", "message"),
+    [
+        (lambda _, ct: ct, "tuple of 1 cotangents"),
+        (lambda _, ct: (td.ones(2),), r"float32\[\], but it is float32\[2\]"),
+    ],
+)
+def test_a_faulty_backward_rule_is_named(gradient, backward, message):
+    custom = td.custom_vjp(td.square)
+    custom.defvjp(lambda x: (x * x, None), backward)
+    assert td.jit(custom)(3.0).item() == 9
+    with pytest.raises(TypeError, match=f"of square must.*{message}"):
+        gradient(custom)(td.ones(()))
