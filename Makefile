@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 
 .PHONY: demo test lint bench clean
 
-demo: $(VENV)/.examples
+demo: $(VENV)/.demo
 	$(BIN)/python examples/train_gpt.py $(ARGS)
 
 test: $(VENV)/.test

@@ -4,7 +4,7 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
-from workloads import ADAMW, CHAIN_ROUNDS, HEADS, LAYERS
+from workloads import ADAMW, CHAIN_ROUNDS, HEADS, LAYERS, oscillators, rnn
 
 
 def _evaluated(function, *inputs):
@@ -31,6 +31,14 @@ def lazy_chain(x, y):
         return x
 
     return _evaluated(chain, x, y)
+
+
+def scan_oscillators(*inputs):
+    return _evaluated(jax.jit(jax.grad(oscillators(jnp, jax.lax.scan))), *inputs)
+
+
+def scan_rnn(*inputs):
+    return _evaluated(jax.jit(jax.grad(rnn(jnp, jax.lax.scan))), *inputs)
 
 
 def cached_call(x, y):

@@ -3,7 +3,7 @@
 import sys
 from pathlib import Path
 
-from workloads import ADAMW, CHAIN_ROUNDS, HEADS, LAYERS
+from workloads import ADAMW, CHAIN_ROUNDS, HEADS, LAYERS, oscillators, rnn
 
 import treadle as td
 
@@ -41,6 +41,14 @@ def lazy_chain(x, y):
         return x
 
     return _evaluated(chain, x, y)
+
+
+def scan_oscillators(*inputs):
+    return _evaluated(td.jit(td.grad(oscillators(td, td.scan))), *inputs)
+
+
+def scan_rnn(*inputs):
+    return _evaluated(td.jit(td.grad(rnn(td, td.scan))), *inputs)
 
 
 def cached_call(x, y):

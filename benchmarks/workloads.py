@@ -25,6 +25,32 @@ class Workload(NamedTuple):
     ops: int = 1  # the time is reported for each of this many
 
 
+def oscillators(xp: Any, scan: Callable[..., Any]) -> Callable[..., Any]:
+    """The loss of a row of driven, damped pendulums. Treadle and JAX spell it alike."""
+
+    def loss(stiffness: Any, forces: Any) -> Any:
+        def step(state: Any, force: Any) -> Any:
+            angle, speed = state
+            speed = speed + 0.01 * (force - (1 + stiffness * stiffness) * xp.sin(angle) - 0.5 * speed)
+            angle = angle + 0.01 * speed
+            return (angle, speed), (angle * angle).sum()
+
+        return scan(step, (xp.ones_like(stiffness), xp.zeros_like(stiffness)), forces)[1].mean()
+
+    return loss
+
+
+def rnn(xp: Any, scan: Callable[..., Any]) -> Callable[..., Any]:
+    def loss(weights: Any, inputs: Any) -> Any:
+        def step(state: Any, x: Any) -> Any:
+            state = xp.tanh(weights @ state * 0.1 + x)
+            return state, (state * state).sum()
+
+        return scan(step, xp.zeros_like(inputs[0]), inputs)[1].mean()
+
+    return loss
+
+
 def normal(*shapes: tuple[int, ...]) -> Callable[[], tuple[np.ndarray, ...]]:
     return lambda: tuple(np.random.default_rng(n).standard_normal(s, np.float32) for n, s in enumerate(shapes))
 
@@ -64,5 +90,8 @@ WORKLOADS = {
     "elementwise 1000x193": Workload("elementwise", normal((1000, 193), (193,))),
     "lazy row sum 2M": Workload("lazy_row_sum", normal((2048, 1024), (2048, 1024)), EAGER),
     "lazy small op": Workload("lazy_chain", normal((16,), (16,)), EAGER, ops=4 * CHAIN_ROUNDS),
+    "scan gradient, oscillators 4000x32": Workload("scan_oscillators", normal((32,), (4000, 32)), COMPILED[:2]),
+    "scan gradient, oscillators 5000x37": Workload("scan_oscillators", normal((37,), (5000, 37)), COMPILED[:2]),
+    "scan gradient, RNN 4000x32": Workload("scan_rnn", normal((32, 32), (4000, 32)), COMPILED[:2]),
     "cached call": Workload("cached_call", normal((16,), (16,)), ("treadle", "jax", "torch.compile")),
 }
