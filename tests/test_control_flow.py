@@ -261,3 +261,24 @@ def test_jacobians_and_hessians():
         close(blocks["y"][1]["x"], np.cos(a @ x)[:, None] * a)
         assert aux == "aux"
     close(td.jit(td.hessian(lambda x: td.sin(a @ x).sum()))(x), -(a.T * np.sin(a @ x)) @ a)
+
+
+def test_each_branch_gets_operands_of_its_own(mode):
+    def change(operands, amount):
+        operands["a"] += amount
+        return operands["a"]
+
+    function = mode(lambda p: td.cond(p, lambda d: change(d, 1), lambda d: change(d, 10), {"a": np.ones(())}))
+    assert [function(p).item() for p in (True, False)] == [2, 11]
+    assert (td.ones((), td.float64) * td.cond(True, lambda: 0.1, lambda: 0.2)).item() == 0.1
+
+
+def test_a_bound_that_the_counter_cannot_reach_is_an_error():
+    with pytest.raises(OverflowError, match="300"):
+        td.fori_loop(td.asarray(5, td.int8), 300, lambda i, count: count + 1, 0)
+    with pytest.raises(OverflowError, match="int32"):
+        td.jit(lambda n: td.fori_loop(n - 3, n, lambda i, count: count + 1, 0))(2**31 + 1).item()
+
+
+def test_a_scan_over_a_ref_with_no_rows():
+    assert td.scan(lambda _, row: (None, row[...]), None, td.Ref(td.zeros((0, 3))))[1].shape == (0, 3)

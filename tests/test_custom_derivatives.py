@@ -181,3 +181,84 @@ def test_a_faulty_backward_rule_is_named(gradient, backward, message):
     assert td.jit(custom)(3.0).item() == 9
     with pytest.raises(TypeError, match=f"of square must.*{message}"):
         gradient(custom)(td.ones(()))
+
+
+@every_stack
+def test_a_backward_rule_reads_a_ref_that_the_function_made(gradient):
+    scale = td.custom_vjp(lambda x, ref: x)
+    scale.defvjp(lambda x, ref: (x, ref), lambda ref, ct: (ct * ref[...], None))
+
+    def changed_later(x):
+        ref = td.Ref(6.0)
+        y = td.fori_loop(0, 2, lambda _, y: td.jit(scale)(y, ref), x)
+        ref[...] = 5
+        return y
+
+    assert gradient(lambda x: scale(x, td.Ref(6.0)))(1.0).item() == 6
+    assert gradient(changed_later)(1.0).item() == 25
+    assert (
+        gradient(lambda x: td.scan(lambda y, s: (scale(y, td.Ref(s)), None), x, td.asarray([2.0, 7]))[0])(1.0).item()
+        == 14
+    )
+
+
+@every_stack
+def test_direct_and_compiled_backward_rules_share_a_ref_in_order(gradient):
+    digits, note = td.Ref(0), td.custom_vjp(lambda x, digit, ref: x)
+
+    def backward(residuals, cotangent):
+        digit, ref = residuals
+        ref[...] = ref * 10 + digit
+        return cotangent, None, None
+
+    note.defvjp(lambda x, digit, ref: (x, (digit, ref)), backward)
+
+    def function(x, passed):
+        for digit in range(1, 7):
+            x = (td.jit(note) if digit in (2, 4, 5) else note)(x, digit, passed if digit % 2 else digits)
+        return x
+
+    gradient(function)(1.0, digits)
+    assert digits.item() == 654321
+
+
+@every_stack
+def test_a_second_derivative_uses_the_rules_inside_a_forward_rule(gradient):
+    amplify, square = td.custom_vjp(lambda x: x), td.custom_vjp(lambda x: x * x)
+    amplify.defvjp(lambda x: (x, None), lambda _, ct: (ct * 100,))
+    square.defvjp(lambda x: (x * x, amplify(x)), lambda x, ct: (2 * x * ct,))
+    assert gradient(gradient(square))(1.0).item() == 200
+
+
+@every_stack
+def test_a_pullback_as_a_residual(gradient):
+    sine = td.custom_vjp(lambda x: td.sin(x))
+    sine.defvjp(lambda x: td.vjp(td.sin, x), lambda pullback, ct: pullback(2 * ct))
+    close(gradient(sine)(1.0), 2 * np.cos(1))
+
+
+def test_custom_functions_nest_deeply():
+    def wrapped(inner):
+        outer = td.custom_jvp(lambda x: inner(x))
+        outer.defjvp(lambda primals, tangents: td.jvp(inner, primals, tangents))
+        return outer
+
+    function = td.square
+    for _ in range(5):
+        function = wrapped(function)
+    assert td.grad(function)(3.0).item() == 6
+
+
+def test_a_rule_that_is_not_linear_is_refused():
+    custom = td.custom_jvp(lambda x: x)
+    custom.defjvp(lambda primals, tangents: (primals[0], tangents[0] * tangents[0]))
+    with pytest.raises(td.TraceError, match="linear in its tangents, but applies mul"):
+        td.grad(custom)(3.0)
+
+
+@every_stack
+def test_an_untaken_lane_fails_no_check_in_a_rule(gradient):
+    table, scale = td.asarray([5.0, 6, 7]), td.custom_vjp(lambda x, i: x)
+    scale.defvjp(lambda x, i: (x, i), lambda i, ct: (ct * table[i], None))
+    lanes = td.vmap(lambda x, i: td.cond(i < 3, lambda: scale(x, i), lambda: x))
+    assert gradient(lambda x: lanes(x, td.asarray([0, 9, 1])).sum())(td.ones(3)).tolist() == [5, 1, 6]

@@ -243,3 +243,35 @@ def test_a_write_in_a_branch_in_a_loop_costs_a_row():
     td.eval(ref)
     assert rise_in_memory(lambda: (td.jit(function)(ref), ref)) < 10_000
     assert ref[-3:, 0].tolist() == [0, 998, 0]
+
+
+@pytest.mark.parametrize(
+    "around",
+    [
+        lambda read: td.jit(read)(),
+        lambda read: td.cond(True, read, lambda: td.zeros(64, td.float64)),
+        lambda read: td.fori_loop(0, 2, lambda _, total: total + read() / 2, td.zeros(64, td.float64)),
+    ],
+    ids=["jit", "cond", "loop"],
+)
+def test_reading_a_row_inside_something_nested_costs_a_row_under_grad(around):
+    def function(table):
+        return td.fori_loop(0, 9, lambda i, total: total + around(lambda: table[i] ** 2).sum(), 0)
+
+    table, gradient = normal(1000, 64, dtype=np.float64), td.jit(td.grad(function))
+    assert not any("64000" in line or "1000, 64" in line for line in loop_body(gradient.trace(table)))
+    close(gradient(table), 2 * table * (np.arange(1000) < 9)[:, None], 1e-14)
+
+
+@pytest.mark.parametrize("index", [3, td.asarray(3)])
+def test_writing_a_row_and_reading_it_back_costs_a_row_under_grad(index):
+    ref = td.Ref(td.zeros((4096, 1024)))
+    td.eval(ref)
+
+    def function(w):
+        ref[index] = w
+        return (w * ref[index]).sum()
+
+    gradient = td.jit(td.grad(function))
+    assert rise_in_memory(lambda: gradient(td.ones(1024))) < MEGABYTE
+    assert gradient(td.ones(1024))[0].item() == 2

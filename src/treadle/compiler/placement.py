@@ -64,7 +64,7 @@ def choose_stored(graph: Graph, required: Iterable[Node]) -> set[Node]:
             else:
                 step = operand.shape if isinstance(node.op, Elementwise) else (node, position)
                 readers[operand] |= {(n, paths.setdefault((path, step), len(paths) + 1)) for n, path in nests}
-            if node.op.needs_stored(position) or (inlined and node in reread):
+            if node.op.needs_stored(node, position) or (inlined and node in reread):
                 reread.add(operand)
             grows = node.op.is_fusible and node.op is not pad and _elements(operand) < _elements(node)
             if _elements(operand) > 1 and (grows or (inlined and node in stretched)):

@@ -6,12 +6,15 @@ from collections.abc import Callable, Iterable, Mapping
 
 from treadle.core.convert import scalar_node
 from treadle.ir.dtypes import DType, float64, is_float, uint64
+from treadle.ir.graph import build_graph
 from treadle.ir.node import Node, Type
+from treadle.ir.scope import ROOT, entered
 from treadle.ir.trace import Cell, usable
 from treadle.primitives.effects import TOKEN
 from treadle.primitives.elementwise import bitcast, cast
 from treadle.primitives.indexing import gather, scatter
 from treadle.primitives.views import full
+from treadle.rewrites.custom import seed
 
 #: Every check and print reads and writes this. Being a ref's writers, they are in order and never dropped.
 effect_token = Cell(scalar_node(0, TOKEN.dtype), shared=True)
@@ -34,8 +37,8 @@ class Row(Cell):
     def root(self) -> Cell:
         return self.whole.root
 
-    def shadow(self, blank: Callable[[Type], Node]) -> Cell:
-        return Row(self.whole.shadow(blank), self.index)
+    def shadow(self, make: Callable[[Cell], Cell]) -> Cell:
+        return Row(self.whole.shadow(make), self.index)
 
     def read(self) -> Node:
         return gather(self.whole.read(), [usable(self.index)])
@@ -44,14 +47,35 @@ class Row(Cell):
         self.whole.write(scatter(self.whole.read(), value, [usable(self.index)], unique=True))
 
 
+class Shadow(Cell):
+    """A cell of floats with no meaningful value, whose *cotangent* is the value of its original.
+
+    A backward rule that uses a ref passes its shadow through. Reverse mode then carries the ref back
+    through every call, loop and batch just as it carries any other cotangent.
+    """
+
+    __slots__ = ()
+
+    def __init__(self, original: Cell) -> None:
+        shape, dtype = original.type
+        with entered(ROOT):
+            super().__init__(full(shape, 0, dtype if is_float(dtype) else float64), shared=original.shared)
+        self.serial, self.original = original.serial, original
+
+    def leaving(self, outputs: list[Node]) -> list[Node]:
+        """The ref ends with its trace, so the backward pass must start from the last value that it had there."""
+        inputs = [*outputs, self.read(), fetched(self)]
+        return seed.apply(inputs, build_graph([x.type for x in inputs], lambda xs: xs[:-2]), None) if outputs else []
+
+
 def shadow_of(cell: Cell) -> Cell:
-    return cell.shadow(lambda type_: full(type_.shape, 0, type_.dtype if is_float(type_.dtype) else float64))
+    return cell.shadow(Shadow)
 
 
-def original_of(shadow: Cell) -> Cell:
-    """The cell that it is the shadow of. If that has gone, nobody can tell a blank one from it."""
-    original = shadow.original() if shadow.original else None
-    return original or Cell(shadow.value)
+def fetched(shadow: Cell) -> Node:
+    """The cotangent that stands for the present value of the shadow's ref."""
+    assert shadow.original is not None
+    return to_shadow(shadow.original.read())
 
 
 def to_shadow(value: Node) -> Node:
@@ -67,5 +91,5 @@ def from_shadow(value: Node, dtype: DType) -> Node:
 
 def substituted(cells: Iterable[Cell], callers: Mapping[Cell, Cell]) -> list[Cell]:
     """The cells, with the caller's own for each stand-in, and the shadow of that for the stand-in's."""
-    shadows = {stand_in._shadow: shadow_of(cell) for stand_in, cell in callers.items() if stand_in._shadow}
+    shadows = {own: shadow_of(cell) for stand_in, cell in callers.items() if (own := stand_in.shadow_in_use)}
     return [callers.get(cell) or shadows.get(cell, cell) for cell in cells]

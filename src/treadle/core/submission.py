@@ -20,6 +20,7 @@ from treadle.core.plans import SOLE_REFERENCE
 from treadle.core.streams import default_stream
 from treadle.core.watch import Watchers, watched, watchers_of
 from treadle.ir.dtypes import float32
+from treadle.ir.errors import TraceError
 from treadle.ir.graph import Graph, bodies, build_graph, by_serial, reachable
 from treadle.ir.leaves import placeholder
 from treadle.ir.node import Bundle, Node, reapply, result
@@ -54,7 +55,8 @@ def submit_deferred(jobs: list[Job]) -> None:
         try:
             if not call.has_run:
                 _submit_call(call, jobs)
-        except MemoryError as error:
+        except (MemoryError, TraceError, AssertionError, RuntimeError) as error:
+            # It will never start, and must not hold up all that follows. Anything else is a signal's doing.
             _revoke(call, call.results)
             Failure(error, threading.current_thread())
         deferred.popleft()

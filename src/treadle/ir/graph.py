@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from treadle.ir.leaves import placeholder
 from treadle.ir.memo import Memo
 from treadle.ir.node import Node, Type, reapply, result
-from treadle.ir.scope import Scope, current, entered, transformed
+from treadle.ir.scope import Scope, closed_scope, current, entered, transformed
 
 T = TypeVar("T")
 
@@ -77,7 +77,8 @@ def can_fail(node: Node) -> bool:
 
 
 def has_effect(node: Node) -> bool:
-    return node.op.has_effect or any(body.has_effect for body in bodies(node.attrs))
+    graphs = (*bodies(node.attrs), *node.op.rule_graphs(node.attrs))
+    return node.op.has_effect or any(graph.has_effect for graph in graphs)
 
 
 def bodies(attrs: tuple[Any, ...]) -> tuple[Graph, ...]:
@@ -95,7 +96,7 @@ def map_bodies(attrs: tuple[Any, ...], change: Callable[[Graph], Graph]) -> tupl
 
 def build_graph(types: Iterable[Type], body: Callable[[list[Node]], Sequence[Node]]) -> Graph:
     """The graph of a function of nodes that captures nothing."""
-    with entered(Scope(source=current.get().source)):
+    with entered(closed_scope()):
         inputs = [placeholder(*type_) for type_ in types]
         return Graph(inputs, body(list(inputs)))
 
@@ -126,6 +127,6 @@ def replay(
                 values[node] = values[node.inputs[0]][node.attrs[0]]
                 continue
             names = outer.names + transformed(node.scope.names, transform)
-            current.set(Scope(names, outer.stream, outer.trace, node.origin))
+            current.set(Scope(names, outer.stream, outer.trace, node.origin, outer.is_closed))
             values[node] = rule(node, [values[operand] for operand in node.inputs])
     return [values[node] for node in graph.outputs]

@@ -16,6 +16,7 @@ from treadle.ir.scope import Scope, Source, current, format_place, format_source
 from treadle.ir.sizes import Shape, Size
 
 if TYPE_CHECKING:
+    from treadle.ir.graph import Graph
     from treadle.ir.loops import Affine, Expression, Lowering, NestBuilder
 
 NDArray: TypeAlias = np.ndarray[Any, Any]
@@ -184,13 +185,21 @@ class Primitive:
         """Emit the stages that store the whole result."""
         lowering.nest(node, node.shape, lambda nest, at: nest.store(at, self.element(nest, node, at)))
 
-    def needs_stored(self, position: int) -> bool:
+    def needs_stored(self, node: Node, position: int) -> bool:
         """Whether the operand at `position` is read so often that it should be in memory."""
         return False
 
     def guarded(self, node: Node, inputs: Sequence[Node], active: Node) -> Any:
         """If `has_effect`, the same application, which has none unless the boolean `active` is true."""
         raise NotImplementedError(self.name)
+
+    def rule_graphs(self, attrs: tuple[Any, ...]) -> Sequence[Graph]:
+        """Graphs that its derivative would run, whose effects must be guarded as well."""
+        return ()
+
+    def differentiated_operands(self, node: Node) -> slice:
+        """The operands that its pullback can give cotangents to."""
+        return slice(None)
 
     def culprit(self, node: Node, /, *arrays: Any, **_: Any) -> int | None:
         """If `can_fail`, the value that it fails on, by NumPy. None if it does not."""
@@ -253,6 +262,9 @@ class Result(Primitive):
 
     def lower(self, lowering: Lowering, node: Node) -> None:
         """Its bundle writes it."""
+
+    def label(self, node: Node) -> str:
+        return f"{node.inputs[0].op_type}/result" if node.inputs else self.name
 
 
 result = Result()

@@ -29,9 +29,11 @@ class Scope:
     trace: Trace | None = None
     #: Set by rewrites, so that a derived node points at the line of the node it came from.
     source: Source | None = None
+    #: Set by rewrites while they build a graph.
+    is_closed: bool = False
 
     def named(self, name: str) -> Scope:
-        return Scope((*self.names, name), self.stream, self.trace, self.source)
+        return Scope((*self.names, name), self.stream, self.trace, self.source, self.is_closed)
 
 
 ROOT = Scope()
@@ -48,10 +50,14 @@ def entered(scope: Scope) -> Iterator[None]:
         current.set(outer)
 
 
+def closed_scope() -> Scope:
+    return Scope(source=current.get().source, is_closed=True)
+
+
 def is_being_staged() -> bool:
     """Whether what is recorded now will become part of a graph, instead of being evaluated as it is."""
     scope = current.get()
-    return scope.trace is not None and scope.trace.staging is not None
+    return scope.is_closed or (scope.trace is not None and scope.trace.staging is not None)
 
 
 def user_source(depth: int = 2) -> Source:

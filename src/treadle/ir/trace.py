@@ -77,9 +77,9 @@ class Cell:
         self.type = value.type
         self.shared = shared
         self.serial = next_serial()
-        self._shadow: Cell | None = None
+        self._shadow: weakref.ref[Cell] | None = None
         #: If this is a shadow, what of.
-        self.original: weakref.ref[Cell] | None = None
+        self.original: Cell | None = None
         trace = current.get().trace
         if trace is not None and trace.staging is not None:
             trace.staging.made.add(self)
@@ -89,17 +89,21 @@ class Cell:
         """The cell that this one is a view of, or itself."""
         return self
 
-    def shadow(self, blank: Callable[[Type], Node]) -> Cell:
-        """A cell of floats with no meaningful value, whose *cotangent* is this cell's value.
+    @property
+    def shadow_in_use(self) -> Cell | None:
+        return self._shadow() if self._shadow else None
 
-        A backward rule that uses a ref passes its shadow through. Reverse mode then carries the ref back
-        through every call, loop and batch just as it carries any other cotangent.
-        """
-        if self._shadow is None:
-            with entered(ROOT):
-                self._shadow = Cell(blank(self.type), shared=self.shared)
-            self._shadow.serial, self._shadow.original = self.serial, weakref.ref(self)
-        return self._shadow
+    def shadow(self, make: Callable[[Cell], Cell]) -> Cell:
+        """The one shadow of this cell. It is made when it is first needed, and lasts while it is held."""
+        shadow = self.shadow_in_use
+        if shadow is None:
+            shadow = make(self)
+            self._shadow = weakref.ref(shadow)
+        return shadow
+
+    def leaving(self, outputs: list[Node]) -> list[Node]:
+        """The outputs of the trace that this cell is local to, as that ends."""
+        return outputs
 
     def read(self) -> Node:
         return self._read(current.get().trace)
@@ -197,6 +201,8 @@ def stage(
         for cell in passed:
             trace.overlay[cell] = trace.imported[cell] = placeholder(*cell.type)
         outputs = list(function(list(inputs)))
+        for cell in [cell for cell in trace.written if cell not in trace.imported]:
+            outputs = cell.leaving(outputs)
         cells = tuple(trace.imported)
         written = tuple(position for position, cell in enumerate(cells) if cell in trace.written)
         outputs += [trace.overlay[cells[position]] for position in written]

@@ -15,11 +15,13 @@ from treadle.ir.dtypes import DType, accumulator, bool_, int64
 from treadle.ir.errors import DTypeError, ShapeError
 from treadle.ir.loops import Affine, Expression, Lowering, NestBuilder
 from treadle.ir.node import NDArray, Node, Primitive
-from treadle.ir.sizes import Shape, Size, product
+from treadle.ir.sizes import Shape, Size, hint, product
+from treadle.primitives.arithmetic import maximum, minimum
 from treadle.primitives.elementwise import add, cast, select
 from treadle.primitives.logic import eq
 from treadle.primitives.views import (
     align_batch,
+    broadcast,
     broadcast_coordinates,
     common_shape,
     full,
@@ -57,8 +59,19 @@ class Gather(Primitive):
         lane, *indices = _batched_indices(inputs[1:], mapped[1:], size)
         return self(inputs[0], [lane, *indices] if mapped[0] else indices)
 
-    def needs_stored(self, position: int) -> bool:
-        return position == 0
+    def needs_stored(self, node: Node, position: int) -> bool:
+        return position == 0 and hint(product(node.shape)) >= hint(product(node.inputs[0].shape))
+
+    def simplify(self, inputs: Sequence[Node]) -> Node | None:
+        """One row of a constant array with one row added to needs neither array."""
+        x, *indices = inputs
+        if x.op is not scatter_add or not isinstance(x.shape[0], int) or len(x.inputs) != 3 or len(indices) != 1:
+            return None
+        base, row, index = x.inputs
+        if base.op is not broadcast or base.inputs[0].shape or index.shape or indices[0].shape:
+            return None
+        first, second = (minimum(maximum(i, 0), x.shape[0] - 1) for i in (index, indices[0]))
+        return select(eq(first, second), add(base.inputs[0], row), base.inputs[0])
 
     def element(self, nest: NestBuilder, node: Node, at: Sequence[Affine]) -> Expression:
         x, *indices = node.inputs

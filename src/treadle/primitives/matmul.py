@@ -62,7 +62,7 @@ class Matmul(Primitive):
         sizes = (*left.shape[-2:], right.shape[-1])
         return by_summation(left, right) if 1 in sizes or 0 in sizes else None
 
-    def needs_stored(self, position: int) -> bool:
+    def needs_stored(self, node: Node, position: int) -> bool:
         return True
 
     def lower(self, lowering: Lowering, node: Node) -> None:

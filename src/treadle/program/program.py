@@ -69,7 +69,7 @@ class Program:
         self._passed = len(stand_ins)
         self._captured = closure.cells[self._passed :]
         #: The stand-ins, if a backward rule uses one: its shadow must then become that of the caller's ref.
-        self._shadowed = list(stand_ins.values()) if any(c._shadow for c in stand_ins.values()) else []
+        self._shadowed = list(stand_ins.values()) if any(c.shadow_in_use for c in stand_ins.values()) else []
         self._result_count = closure.result_count
         updates = tuple((closure.result_count + n, len(types) + cell) for n, cell in enumerate(closure.written))
         self._attrs = (closure.graph, updates)
@@ -92,7 +92,8 @@ class Program:
     def _aliases(self, arguments: Arguments) -> bool:
         """Whether a passed ref is also captured, or is a view of another."""
         roots = [cell.root for cell in arguments.cells]
-        return bool(self._passed) and (len(set(roots)) < len(roots) or not set(self._captured).isdisjoint(roots))
+        captured = {cell.original or cell for cell in self._captured}
+        return bool(self._passed) and (len(set(roots)) < len(roots) or not captured.isdisjoint(roots))
 
     def _holds(self) -> bool:
         """Whether the settings that the trace read are as they were."""

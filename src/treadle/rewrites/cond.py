@@ -9,13 +9,16 @@ from typing import Any
 from treadle.ir.dtypes import int64, is_float
 from treadle.ir.errors import ShapeError
 from treadle.ir.graph import Graph, build_graph, replay
+from treadle.ir.leaves import placeholder
 from treadle.ir.loops import Lowering
 from treadle.ir.node import NDArray, Node, Type
+from treadle.ir.scope import closed_scope, current, entered
 from treadle.ir.sizes import Size
 from treadle.primitives.elementwise import select
 from treadle.primitives.logic import and_, eq, ge, lt, not_
 from treadle.primitives.views import empty, stop_gradient
 from treadle.rewrites.batching import Lanes, batch, batched_graph
+from treadle.rewrites.cotangents import scattered
 from treadle.rewrites.derived import Linearized, or_zeros, scatter_by, types_of, union, with_tangents
 from treadle.rewrites.guarding import guarded, with_guard
 from treadle.rewrites.nested import Nested, Pairs, Pullback, Run
@@ -119,6 +122,17 @@ class Cond(Nested):
         graphs = tuple(batched_graph(branch, mapped[1:], size, results_mapped)[0] for branch in branches)
         return list(zip(self.apply(inputs, graphs, shared), results_mapped))
 
+    def accumulated(self, node: Node, position: int, total: Node) -> Node | None:
+        graphs = []
+        for branch in node.attrs[0]:
+            with entered(closed_scope()):
+                inputs = [placeholder(*x.type) for x in (total, *branch.inputs)]
+                output = scattered(inputs[0], replay(branch, inputs[1:])[position])
+            if output is None:
+                return None
+            graphs.append(Graph(inputs, [output]))
+        return self.apply([node.inputs[0], total, *node.inputs[1:]], tuple(graphs), ())[0]
+
     def pruned(self, inputs: Sequence[Node], attrs: tuple[Any, ...], used: Sequence[bool]) -> list[Node | None]:
         graphs = tuple(Graph(branch.inputs, list(compress(branch.outputs, used))) for branch in attrs[0])
         return scatter_by(used, self.apply(inputs, graphs, ()))
@@ -141,7 +155,8 @@ def _run_every_branch(branches: Sequence[Graph], shared: Pairs, index: Node, ope
             select(taken, x, stop_gradient(x)) if is_float(x.dtype) and position not in passed else x
             for position, x in enumerate(operands)
         ]
-        own = guarded(branch, arguments, taken)
+        with entered(current.get().named("/".join(cond.body_names(number)))):
+            own = guarded(branch, arguments, taken)
         results = [select(taken, new, old) for new, old in zip(own, results)] if number else own
         for result, operand in shared:
             results[result] = operands[operand] = own[result]

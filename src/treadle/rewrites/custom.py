@@ -12,8 +12,12 @@ from treadle.ir.errors import ShapeError, TraceError
 from treadle.ir.graph import Graph, build_graph, replay
 from treadle.ir.node import Node, Type, reapply
 from treadle.ir.sizes import Size
+from treadle.primitives.arithmetic import div, mul, neg, sub
+from treadle.primitives.elementwise import add, cast, select
+from treadle.primitives.indexing import Scatter, concatenate, gather
+from treadle.primitives.matmul import matmul
 from treadle.primitives.reductions import sum_to
-from treadle.primitives.views import zeros_like
+from treadle.primitives.views import Linear, with_batch, zeros_like
 from treadle.rewrites.batching import Lanes, batched_graph
 from treadle.rewrites.call import call, linearized_call
 from treadle.rewrites.derived import or_zeros, scatter_by, types_of, union
@@ -80,15 +84,19 @@ def no_forward_mode(name: str, node: Node) -> TraceError:
 
 
 class Custom(Nested):
-    attr_names = ("body", "rules")
+    attr_names: tuple[str, ...] = ("body", "rules")
 
-    def infer_results(self, inputs: Sequence[Node], body: Graph, rules: object) -> list[Type]:
+    def infer_results(self, inputs: Sequence[Node], body: Graph, *rules: object) -> list[Type]:
         if types_of(inputs) != types_of(body.inputs):
             raise ShapeError(f"{self.name} needs operands that fit its body.")
         return types_of(body.outputs)
 
     def inlined(self, attrs: tuple[Any, ...]) -> Graph:
         return attrs[0]
+
+    def rule_graphs(self, attrs: tuple[Any, ...]) -> Sequence[Graph]:
+        rules = attrs[1]
+        return list(filter(None, (rules.forward, rules.backward))) if isinstance(rules, Rules) else ()
 
     def guarded(self, node: Node, inputs: Sequence[Node], active: Node) -> list[Node]:
         body, rules = node.attrs
@@ -132,7 +140,7 @@ class CustomJvp(Custom):
         """The rule is linear in the tangents, so its pullback, taken anywhere, is its transpose."""
         body, rules = node.attrs
         rule = rules.require(node, inputs, active)
-        graph = rule.derive("linear", lambda: _plain_in_tangents(rule, len(inputs)))
+        graph = rule.derive("linear", lambda: _plain_in_tangents(rule, len(inputs), rules.name))
         takes, gives = rules.covered(inputs, rules.arguments), rules.covered(body.outputs, rules.outputs)
         results, transposed = linearized_call(
             [*inputs, *map(zeros_like, compress(inputs, takes))],
@@ -156,7 +164,7 @@ class CustomJvp(Custom):
         return lanes, replace(rules, forward=batched_graph(rules.forward, both, size, forced)[0])
 
 
-def _plain_in_tangents(rule: Graph, primals: int) -> Graph:
+def _plain_in_tangents(rule: Graph, primals: int, name: str) -> Graph:
     """The rule, where a custom function that is applied to tangents is just its body.
 
     It is linear there, and transposing it by its own rule, which may well be this one, would never end.
@@ -166,13 +174,29 @@ def _plain_in_tangents(rule: Graph, primals: int) -> Graph:
         is_linear = any(linear for _, linear in operands)
         if is_linear and node.op in (call, custom_jvp):
             return replay(node.attrs[0], operands, step)
+        if is_linear and not _is_linear(node, [linear for _, linear in operands]):
+            raise TraceError(
+                f"The rule of {name} must be linear in its tangents, but applies {node.op_type} to them.{node.place()}"
+            )
         value = reapply(node, [x for x, _ in operands])
-        return [(x, is_linear) for x in value] if isinstance(value, list) else (value, is_linear)
+        return (
+            [(x, is_linear and is_float(x.dtype)) for x in value]
+            if isinstance(value, list)
+            else (value, is_linear and is_float(value.dtype))
+        )
 
     def body(xs: list[Node]) -> list[Node]:
         return [x for x, _ in replay(rule, [(x, position >= primals) for position, x in enumerate(xs)], step)]
 
     return build_graph(types_of(rule.inputs), body)
+
+
+def _is_linear(node: Node, tangents: Sequence[bool]) -> bool:
+    op = node.op
+    if op in (mul, matmul, div):
+        return not tangents[1] or not (tangents[0] or op is div)
+    is_plainly = isinstance(op, Linear | Nested | Scatter) or op in (add, sub, neg, cast, select, gather, concatenate)
+    return op.has_effect or (is_plainly and (isinstance(op, Nested) or is_float(node.dtype)))
 
 
 class CustomVjp(Custom):
@@ -188,7 +212,7 @@ class CustomVjp(Custom):
         count, shadows = len(wanted), rules.shadows
         is_needed = any(active[: len(active) - shadows]) and any(wanted[: rules.outputs])
         results = call.apply(inputs, rules.require(node, inputs, active) if is_needed else body, ())
-        if is_needed and not all(active[len(active) - shadows :] + wanted[count - shadows :]):
+        if is_needed and not all(wanted[count - shadows :]):
             raise TraceError(
                 f"The backward rule of {rules.name} uses a ref that is gone before the backward pass begins. "
                 f"Make the ref outside the jit, vmap or loop, and pass it in.{node.place()}"
@@ -229,6 +253,10 @@ class Immediate(Custom):
     """
 
     name = "custom_vjp"
+    attr_names = ("body", "backward", "arguments")
+
+    def differentiated_operands(self, node: Node) -> slice:
+        return slice(node.attrs[2])
 
     def push_forward(
         self, node: Node, inputs: Sequence[Node], tangents: Sequence[Node | None]
@@ -240,6 +268,30 @@ class Immediate(Custom):
         return list(inputs[len(inputs) - len(wanted) :]), lambda cotangents: backward(inputs, cotangents)
 
 
+class Seed(Custom):
+    """Gives its operands but the last two: a shadow, and what the shadow's cotangent is to be."""
+
+    name = "seed"
+
+    def differentiated_operands(self, node: Node) -> slice:
+        return slice(-1)
+
+    def push_forward(
+        self, node: Node, inputs: Sequence[Node], tangents: Sequence[Node | None]
+    ) -> tuple[list[Node], list[Node | None]]:
+        return list(inputs[:-2]), list(tangents[:-2])
+
+    def linearize(self, node: Node, inputs: Sequence[Node], active: Mask, wanted: Mask) -> tuple[list[Node], Pullback]:
+        return self.apply(inputs, *node.attrs), lambda cotangents: [*cotangents, inputs[-1], None]
+
+    def batch_results(self, node: Node, inputs: Sequence[Node], mapped: Mask, size: Size) -> list[Lanes]:
+        if mapped[-1] and not mapped[-2]:
+            return list(zip(inputs[:-2], mapped))  # a backward rule that needs it will say that it is gone
+        inputs = [*inputs[:-1], with_batch(inputs[-1], mapped[-1], size) if mapped[-2] else inputs[-1]]
+        return list(zip(self.apply(inputs, build_graph(types_of(inputs), lambda xs: xs[:-2]), None), mapped))
+
+
+seed = Seed()
 custom_jvp = CustomJvp()
 custom_vjp = CustomVjp()
 immediate_vjp = Immediate()

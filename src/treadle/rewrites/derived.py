@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeVar
 from treadle.ir.graph import Graph, replay
 from treadle.ir.leaves import placeholder
 from treadle.ir.node import Bundle, Node, Type, next_serial
-from treadle.ir.scope import Scope, current, entered
+from treadle.ir.scope import closed_scope, entered
 from treadle.ir.sizes import hint, product
 from treadle.ir.trace import extract
 from treadle.primitives.views import is_differentiable, zeros_like
@@ -50,7 +50,7 @@ def with_tangents(
     """
 
     def derive() -> tuple[Graph, tuple[bool, ...]]:
-        with entered(Scope(source=current.get().source)):
+        with entered(closed_scope()):
             inputs, tangents = _like(graph.inputs), _like(compress(graph.inputs, active))
             start = next_serial()
             tape = Tape(list(compress(inputs, active)), replay(graph, inputs), start)
@@ -83,7 +83,7 @@ class Linearized:
 
     def __init__(self, graph: Graph, active: tuple[bool, ...], wanted: tuple[bool, ...]) -> None:
         self._active, self._wanted = active, wanted
-        with entered(Scope()):
+        with entered(closed_scope()):
             inputs = _like(graph.inputs)
             start = next_serial()
             outputs = replay(graph, inputs)
@@ -109,7 +109,7 @@ class Linearized:
         return self.forward.derive(("backward", given), derive)
 
     def _transpose(self, given: tuple[bool, ...]) -> tuple[Graph, list[Node], list[bool]]:
-        with entered(Scope()):
+        with entered(closed_scope()):
             start = next_serial()
             cotangents = _like(compress(self._outputs, given))
             derivatives = self._pullback(list(compress(scatter_by(given, cotangents), self._wanted)))

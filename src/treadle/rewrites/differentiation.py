@@ -104,7 +104,7 @@ def _in_scope(steps: Iterable[_Step], *transforms: str) -> Iterator[_Step]:
         for transform in transforms:
             names = transformed(names, transform)
         stream = step.node.scope.stream or outer.stream
-        current.set(Scope(outer.names + names, stream, outer.trace, step.node.origin))
+        current.set(Scope(outer.names + names, stream, outer.trace, step.node.origin, outer.is_closed))
         yield step
 
 
@@ -137,7 +137,7 @@ def linearize(tape: Tape, count: int) -> tuple[list[Node], Pullback]:
     for step in reversed(tape.steps):
         if step.node in needed:
             steps.append(step)
-            needed.update(tape.active.intersection(step.inputs))
+            needed.update(tape.active.intersection(step.inputs[step.node.op.differentiated_operands(step.node)]))
             if step.node.op is result:
                 wanted.setdefault(step.inputs[0], set()).add(step.node.attrs[0])
     tape.active = needed

@@ -30,6 +30,10 @@ class Nested(Compound):
         """Record it for the compiler, with no more work than the `used` results need."""
         raise NotImplementedError(self.name)
 
+    def accumulated(self, node: Node, position: int, total: Node) -> Node | None:
+        """`total` plus one of its results, a cotangent, if that can be had without touching all of `total`."""
+        return None
+
     def body_names(self, number: int) -> tuple[str, ...]:
         """The segments that it adds to the names inside one of its graphs."""
         return ()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 from itertools import compress
 from typing import Any
@@ -13,13 +14,14 @@ from treadle.ir.errors import ShapeError
 from treadle.ir.graph import Graph, build_graph, replay
 from treadle.ir.leaves import constant
 from treadle.ir.node import NDArray, Node, Type
+from treadle.ir.scope import current, entered
 from treadle.ir.sizes import Size
 from treadle.primitives.elementwise import add
-from treadle.primitives.indexing import gather, scatter
+from treadle.primitives.indexing import gather, scatter, scatter_add
 from treadle.primitives.logic import ge, lt
 from treadle.primitives.views import empty, move_axis, with_batch, zeros_like
 from treadle.rewrites.batching import Lanes, batched_graph
-from treadle.rewrites.cotangents import add_cotangents
+from treadle.rewrites.cotangents import add_cotangents, is_zero
 from treadle.rewrites.derived import Linearized, dependents, or_zeros, scatter_by, types_of, with_tangents
 from treadle.rewrites.guarding import with_guard
 from treadle.rewrites.loops import (
@@ -99,6 +101,19 @@ class Scan(Nested):
             for position, (x, m) in enumerate(zip(results, results_mapped))
         ]
 
+    def accumulated(self, node: Node, position: int, total: Node) -> Node | None:
+        """A carry that starts as zeros, and is only ever scattered into, may as well start as the total."""
+        body, constants, carries, *_ = node.attrs
+        start, chain = constants + position, [body.outputs[position]]
+        while chain[-1].op is scatter_add:
+            chain.append(chain[-1].inputs[0])
+        if position >= carries or chain[-1] is not body.inputs[start] or not is_zero(node.inputs[start]):
+            return None
+        uses = Counter([operand for x in body.body for operand in x.inputs] + list(body.outputs))
+        if any(uses[x] != 1 for x in chain):
+            return None
+        return self.apply([*node.inputs[:start], total, *node.inputs[start + 1 :]], *node.attrs)[position]
+
     def expanded(self, inputs: Sequence[Node], attrs: tuple[Any, ...]) -> list[Node]:
         """As a `while` over a counter, which gathers each row and scatters each result in place."""
         body, constants, carries, length, reverse = attrs
@@ -108,17 +123,23 @@ class Scan(Nested):
             return [*inputs[constants:rows], *stacks]
         fixed = [*inputs[:constants], *inputs[rows:]]
 
+        own = current.get().named(self.name)  # the names in the body are whole already
+
         def step(xs: list[Node]) -> list[Node]:
             _, counter, *carried = xs[len(fixed) :]
-            row = [gather(stack, [counter]) for stack in xs[constants : len(fixed)]]
+            with entered(own):
+                row = [gather(stack, [counter]) for stack in xs[constants : len(fixed)]]
             results = replay(body, [*xs[:constants], *carried[:carries], *row])
-            written = [scatter(stack, y, [counter], True) for stack, y in zip(carried[carries:], results[carries:])]
-            following = add(counter, -1 if reverse else 1)
-            return [ge(following, 0) if reverse else lt(following, length), following, *results[:carries], *written]
+            with entered(own):
+                written = [scatter(stack, y, [counter], True) for stack, y in zip(carried[carries:], results[carries:])]
+                following = add(counter, -1 if reverse else 1)
+                running = ge(following, 0) if reverse else lt(following, length)
+            return [running, following, *results[:carries], *written]
 
-        first = [constant(True, bool_), constant(length - 1 if reverse else 0, int64)]
-        operands = [*fixed, *first, *inputs[constants:rows], *stacks]
-        return while_.apply(operands, build_graph(types_of(operands), step), len(fixed), (), length)[2:]
+        with entered(own):
+            first = [constant(True, bool_), constant(length - 1 if reverse else 0, int64)]
+            operands = [*fixed, *first, *inputs[constants:rows], *stacks]
+            return while_.apply(operands, build_graph(types_of(operands), step), len(fixed), (), length)[2:]
 
 
 scan = Scan()

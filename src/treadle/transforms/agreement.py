@@ -38,8 +38,8 @@ def _mismatch(first: Leaves, second: Leaves, position: int) -> type[Exception]:
     return ShapeError if first.nodes[position].shape != second.nodes[position].shape else DTypeError
 
 
-def agreed_types(name: str, returned: Mapping[str, Leaves]) -> list[Type]:
-    """The types of what the branches return. A Python number gives way to an array."""
+def agreed_types(name: str, returned: Mapping[str, Leaves]) -> tuple[list[Type], list[bool]]:
+    """The types of what the branches return, and which are still weak. A Python number gives way to an array."""
     (first_label, first), *_ = returned.items()
     for label, leaves in returned.items():
         if leaves.structure != first.structure:
@@ -47,12 +47,12 @@ def agreed_types(name: str, returned: Mapping[str, Leaves]) -> list[Type]:
                 f"The branches of {name} must return one structure, but {first_label} gives {first.structure} "
                 f"and {label} gives {leaves.structure}.{here()}"
             )
-    types = []
+    types, weak = [], []
     for position, path in enumerate(first.structure.paths()):
         best_label, best = min(returned.items(), key=lambda item: item[1].weak[position])
         shape, dtype = best.nodes[position].type
         if best.weak[position]:
-            dtype = common_dtype(name, [], [KIND[leaves.nodes[position].dtype] for leaves in returned.values()])
+            dtype = common_dtype(name, [leaves.nodes[position].dtype for leaves in returned.values()], [])
         for label, leaves in returned.items():
             node = leaves.nodes[position]
             if (node.shape, promote_weak(dtype, KIND[node.dtype]) if leaves.weak[position] else node.dtype) != (
@@ -64,7 +64,8 @@ def agreed_types(name: str, returned: Mapping[str, Leaves]) -> list[Type]:
                     f"{best_label} and {leaves.described(position)} from {label}.{here()}"
                 )
         types.append(Type(shape, dtype))
-    return types
+        weak.append(best.weak[position])
+    return types, weak
 
 
 class Carry(Leaves):

@@ -8,7 +8,7 @@ from typing import Any
 
 from treadle import tree
 from treadle.core.array import Array, Operand, wrap, wrap_argument
-from treadle.core.cells import from_shadow, original_of, to_shadow
+from treadle.core.cells import fetched
 from treadle.core.convert import as_argument, as_node, weak_kind
 from treadle.core.ref import Ref
 from treadle.core.watch import watching
@@ -24,6 +24,7 @@ from treadle.primitives.elementwise import cast
 from treadle.primitives.views import full
 from treadle.rewrites.differentiation import Tape, linearize, push_forward
 from treadle.transforms.leaves import flatten_results, is_numeric, require_callable
+from treadle.transforms.shadows import storing
 
 __all__ = ["grad", "jvp", "value_and_grad", "vjp"]
 
@@ -50,7 +51,7 @@ class _Recording:
                 else:
                     leaves[position] = wrap_argument(sources[position], values[position][1])
             if transform != "jvp":
-                trace.on_shadow = lambda cell, value: self._shadows.setdefault(cell, source(value))
+                trace.on_shadow = lambda cell, value: storing(cell, self._shadows.setdefault(cell, source(value)))
             with trace.recording(current.get().names):
                 results = function(*tree.unflatten(self.argument_structure, leaves))
                 results, aux = _split_aux(transform, results) if has_aux else (results, None)
@@ -83,14 +84,10 @@ class _Recording:
     def reverse(self) -> tuple[Any, Any, Callable[[Sequence[Node | None]], Any]]:
         """The results, the auxiliary data, and a function from the results' cotangents to the arguments'."""
         outputs, transposed = linearize(self.tape, len(self.results) + len(self._shadows))
-        refs = [original_of(shadow) for shadow in self._shadows]
-        structure, types = self.argument_structure, self.argument_types
+        shadows, structure, types = list(self._shadows), self.argument_structure, self.argument_types
 
         def pullback(cotangents: Sequence[Node | None]) -> Any:
-            found = transposed([*cotangents, *(to_shadow(cell.read()) for cell in refs)])
-            for cell, value in zip(refs, found[len(types) :]):
-                if value is not None:
-                    write_ref(cell, from_shadow(value, cell.type.dtype))
+            found = transposed([*cotangents, *map(fetched, shadows)])
             return tree.unflatten(structure, _or_zeros(found, types))
 
         return *self.finish(outputs), pullback
@@ -153,6 +150,16 @@ def linearized(
     return results, aux, along
 
 
+class PullbackFunction:
+    """What `vjp` returns: a function of a cotangent with this structure and these types."""
+
+    def __init__(self, function: Callable[[Any], Any], structure: tree.Structure, types: Sequence[Type]) -> None:
+        self._function, self._structure, self._types = function, structure, types
+
+    def __call__(self, cotangent: Any) -> Any:
+        return self._function(cotangent)
+
+
 def vjp(function: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
     """Reverse mode: `(function(*primals), pullback)`, and then any aux.
 
@@ -167,7 +174,8 @@ def vjp(function: Callable[..., Any], *primals: Any, has_aux: bool = False) -> t
         nodes = [as_node(leaf, dtype) if is_float(dtype) else None for leaf, (_, dtype) in zip(leaves, types)]
         return transposed(nodes)
 
-    return (results, pullback, aux) if has_aux else (results, pullback)
+    typed = PullbackFunction(pullback, run.result_structure, types)
+    return (results, typed, aux) if has_aux else (results, typed)
 
 
 def partially(

@@ -20,7 +20,7 @@ from treadle.ir.scope import here
 from treadle.ir.trace import Closure, stage
 from treadle.ops import elementwise
 from treadle.ops.arguments import ArrayLike, as_int, sizes_of
-from treadle.ops.creation import asarray, result_type
+from treadle.ops.creation import asarray, result_type, zeros
 from treadle.ops.index_parser import as_int64
 from treadle.primitives.elementwise import cast
 from treadle.primitives.views import iota, reshape
@@ -30,7 +30,7 @@ from treadle.rewrites.derived import types_of
 from treadle.rewrites.loops import while_
 from treadle.transforms.agreement import Carry, Leaves, agreed_types
 from treadle.transforms.environment import Environment
-from treadle.transforms.leaves import require_callable
+from treadle.transforms.leaves import Mixed, is_numeric, require_callable
 from treadle.transforms.naming import named_scope
 
 
@@ -60,17 +60,18 @@ def switch(index: ArrayLike, branches: Sequence[Callable[..., Any]], *operands: 
 
 def _branch(name: str, index: Node, functions: dict[str, Callable[..., Any]], operands: tuple[Any, ...]) -> Any:
     returned: dict[str, Leaves] = {}
+    arguments = Mixed(operands, lambda leaf: is_numeric(leaf) and not isinstance(leaf, Ref))
 
     def traced(label: str) -> Closure:
         def body(_: list[Node]) -> list[Node]:
-            returned[label] = Leaves(name, functions[label](*operands))
+            returned[label] = Leaves(name, functions[label](*arguments.rebuilt(arguments.nodes)))
             return returned[label].nodes
 
         require_callable(name, functions[label])
         return stage(name, (), (), body)
 
     closures = list(map(traced, functions))
-    types, environment = agreed_types(name, returned), Environment(*closures)
+    (types, weak), environment = agreed_types(name, returned), Environment(*closures)
     constants, state = environment.read()
 
     def branch(closure: Closure) -> Callable[[list[Node]], list[Node]]:
@@ -83,7 +84,7 @@ def _branch(name: str, index: Node, functions: dict[str, Callable[..., Any]], op
     graphs = tuple(build_graph(types_of([*state, *constants]), branch(closure)) for closure in closures)
     shared = tuple((n, n) for n, cell in enumerate(environment.written) if cell.shared)
     results = environment.apply(branching.cond, [index, *state, *constants], (graphs, shared), old=1, new=0)
-    return tree.unflatten(next(iter(returned.values())).structure, map(wrap, results))
+    return tree.unflatten(next(iter(returned.values())).structure, map(wrap, results, weak))
 
 
 def scan(
@@ -112,7 +113,7 @@ def _scan(name: str, f: Callable[..., Any], init: Any, xs: Any, length: int | No
 
     def step(value: Any, rows: list[Node]) -> tuple[Any, list[Node]]:
         remaining = iter(rows)
-        row = [ref_to(Row(x._cell, rows[-1])) if isinstance(x, Ref) else wrap_argument(next(remaining)) for x in leaves]
+        row = [_row(x, rows[-1]) if isinstance(x, Ref) else wrap_argument(next(remaining)) for x in leaves]
         pair = f(value, tree.unflatten(structure, row))
         if not isinstance(pair, tuple | list) or len(pair) != 2:
             raise TypeError(f"The function of scan must return (carry, y), where y may be None.{here()}")
@@ -133,6 +134,10 @@ def _scan(name: str, f: Callable[..., Any], init: Any, xs: Any, length: int | No
     results = environment.apply(scanning.scan, [*constants, *state, *carry.nodes, *stacks], attrs, old=first, new=0)
     stacked = tree.unflatten(outputs[0].structure, map(wrap, results[len(carry.nodes) :]))
     return carry.final(results), stacked
+
+
+def _row(ref: Ref, index: Node) -> Ref:
+    return ref_to(Row(ref._cell, index)) if len(ref) else Ref(zeros(ref.shape[1:], ref.dtype))
 
 
 def _length(shapes: list[tuple[int, ...]], length: int | None) -> int:
@@ -195,4 +200,5 @@ def fori_loop(lo: ArrayLike, hi: ArrayLike, body_fn: Callable[[Array, Any], Any]
     start = (asarray(lo, dtype), init)
     if number_kind(lo) and number_kind(hi):
         return _scan("fori_loop", lambda both, _: (step(both), None), start, None, max(hi - lo, 0), False)[0][1]
-    return _while("fori_loop", lambda both: both[0] < hi, step, start)[1]
+    limit = asarray(hi, dtype)  # which raises if the counter could never reach it
+    return _while("fori_loop", lambda both: both[0] < limit, step, start)[1]

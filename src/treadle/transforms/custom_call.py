@@ -3,35 +3,56 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from treadle import tree
-from treadle.core.array import Array, wrap, wrap_argument
-from treadle.core.convert import as_argument, as_node, weak_kind
+from treadle.core.array import Array, wrap
+from treadle.core.convert import as_node, weak_kind
 from treadle.core.ref import Ref
 from treadle.ir.dtypes import is_float
 from treadle.ir.errors import DTypeError, ShapeError
 from treadle.ir.node import Node, Type
 from treadle.ir.scope import here
+from treadle.ir.trace import Cell, stage
 from treadle.primitives.views import full
-from treadle.transforms.leaves import is_numeric, name_of, spread_prefix
+from treadle.transforms.autodiff import PullbackFunction
+from treadle.transforms.leaves import Mixed, flatten_results, is_numeric, name_of, spread_prefix
 
 
-class Mixed:
-    """A tree whose arrays can be swapped for others. Its other leaves, refs among them, stay as they are."""
+@dataclass
+class _TracedPullback:
+    """A pullback as a tree, whose leaves are the values that it needs."""
 
-    def __init__(self, value: Any, is_array: Callable[[Any], bool]) -> None:
-        leaves, self.structure = tree.flatten(value)
-        pairs = {position: as_argument(leaf) for position, leaf in enumerate(leaves) if is_array(leaf)}
-        self.weak = {position: weak for position, (_, weak) in pairs.items()}
-        self.nodes = [node for node, _ in pairs.values()]
-        self.others = [None if position in pairs else leaf for position, leaf in enumerate(leaves)]
+    function: Callable[[Sequence[Array], Any], Any]
+    captures: list[Array]
 
-    def rebuilt(self, nodes: Sequence[Node], others: Sequence[Any] | None = None) -> Any:
-        leaves = list(self.others if others is None else others)
-        for (position, weak), node in zip(self.weak.items(), nodes, strict=True):
-            leaves[position] = wrap_argument(node, weak)
-        return tree.unflatten(self.structure, leaves)
+    def __call__(self, cotangent: Any) -> Any:
+        return self.function(self.captures, cotangent)
+
+
+def traceable(leaf: Any) -> Any:
+    """A residual that can leave the trace of its forward rule."""
+    if not isinstance(leaf, PullbackFunction):
+        return leaf
+    structures = []
+
+    def body(inputs: list[Node]) -> list[Node]:
+        nodes, structure = flatten_results("vjp", leaf(tree.unflatten(leaf._structure, map(wrap, inputs))))
+        structures.append(structure)
+        return nodes
+
+    def run(captures: Sequence[Array], cotangent: Any) -> Any:
+        values: dict[Cell | Node, Node] = dict(zip(closure.captures, map(as_node, captures)))
+        values.update({cell: cell.read() for cell in closure.cells})
+        arguments = [as_node(x, dtype) for x, (_, dtype) in zip(tree.leaves(cotangent), leaf._types, strict=True)]
+        results = closure.inline(arguments, values)
+        for position in closure.written:
+            closure.cells[position].write(values[closure.cells[position]])
+        return tree.unflatten(structures[0], map(wrap, results))
+
+    closure = stage("vjp", (), leaf._types, body)
+    return _TracedPullback(run, list(map(wrap, closure.captures)))
 
 
 def residuals_of(value: Any) -> Mixed:

@@ -21,26 +21,34 @@ from treadle.primitives.views import identity, zeros_like
 from treadle.rewrites import custom
 from treadle.rewrites.custom import Rules
 from treadle.rewrites.derived import scatter_by, types_of
-from treadle.transforms.custom_call import CustomCall, Mixed, residuals_of
+from treadle.transforms.custom_call import CustomCall, residuals_of, traceable
 from treadle.transforms.environment import Environment
-from treadle.transforms.leaves import flatten_results
+from treadle.transforms.leaves import Mixed, flatten_results
+from treadle.transforms.shadows import refs_up_to_date
 
 Rule = Callable[..., Any]
 
 #: A rule usually calls its own function, whose rules serve the next derivative. Tracing stops at this order.
 HIGHEST_ORDER = 4
+#: It also stops here, for a rule that defines its function afresh each time.
+_MOST_NESTED = 12
 
-_order: ContextVar[int] = ContextVar("treadle_rule_order", default=0)
+#: The functions whose rules are running.
+_in_rules: ContextVar[tuple[object, ...]] = ContextVar("treadle_rules", default=())
+
+
+def _order(call: CustomCall) -> int:
+    return _in_rules.get().count(call.function)
 
 
 @contextmanager
-def _inside_rule() -> Iterator[None]:
-    outer = _order.get()
+def _inside_rule(call: CustomCall) -> Iterator[None]:
+    outer = _in_rules.get()
     try:
-        _order.set(outer + 1)
+        _in_rules.set((*outer, call.function))
         yield
     finally:
-        _order.set(outer)
+        _in_rules.set(outer)
 
 
 def _floats(nodes: Sequence[Node]) -> list[Node]:
@@ -74,11 +82,11 @@ class _Staged:
         """The traced rules. A fault in them is no concern of a caller who never differentiates."""
         if not is_defined:
             self.problem = _missing(self.call, method)
-        elif _order.get() >= HIGHEST_ORDER:
+        elif _order(self.call) >= HIGHEST_ORDER or len(_in_rules.get()) >= _MOST_NESTED:
             self.problem = TraceError(f"The rules of {self.call.name} serve up to order {HIGHEST_ORDER} only.{here()}")
         else:
             try:
-                with _inside_rule():
+                with _inside_rule(self.call):
                     return trace()
             except Exception as error:
                 self.problem = error.with_traceback(None)
@@ -158,7 +166,7 @@ def staged_vjp(call: CustomCall, rules: tuple[Rule, Rule] | None) -> Any:
 
         def forward(inputs: list[Node]) -> list[Node]:
             result, residuals = call.pair("forward rule", call.invoke(rules[0], inputs), "(result, residuals)")
-            kept.append(residuals_of(residuals))
+            kept.append(residuals_of(tree.map(traceable, residuals)))
             return staged.results_like("The forward rule's result", result) + kept[0].nodes
 
         def backward(inputs: list[Node]) -> list[Node]:
@@ -184,14 +192,14 @@ def immediate_vjp(call: CustomCall, rules: tuple[Rule, Rule] | None) -> Any:
     """Under `grad` alone, both rules run on real values, so they may read them or hand them to NumPy."""
     trace = current.get().trace
     depth = sum(enclosing.transform in ("grad", "vjp", "jvp") for enclosing in trace.ancestry()) if trace else 0
-    if depth <= _order.get():  # each differentiation around this call is served by a rule around it
+    if depth <= _order(call):  # each differentiation around this call is served by a rule around it
         return call.invoke(call.function, call.nodes)
 
     arguments = list(map(identity, call.nodes))
     is_needed = is_differentiated(call.nodes)
     if is_needed and rules is None:
         raise _missing(call, "defvjp")
-    with _inside_rule():
+    with _inside_rule(call):
         returned = call.invoke(rules[0] if rules and is_needed else call.function, arguments)
     result, kept = call.pair("forward rule", returned, "(result, residuals)") if is_needed else (returned, None)
     outputs, structure = flatten_results(call.name, result)
@@ -210,4 +218,5 @@ def immediate_vjp(call: CustomCall, rules: tuple[Rule, Rule] | None) -> Any:
     backward.__name__ = call.name
     inputs = [*call.nodes, *residuals.nodes, *outputs]
     body = build_graph(types_of(inputs), lambda xs: xs[second:])
-    return tree.unflatten(structure, map(wrap, custom.immediate_vjp.apply(inputs, body, backward)))
+    with refs_up_to_date():
+        return tree.unflatten(structure, map(wrap, custom.immediate_vjp.apply(inputs, body, backward, first)))

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from treadle import tree
-from treadle.core.array import Operand
-from treadle.core.convert import as_node
+from treadle.core.array import Operand, wrap_argument
+from treadle.core.convert import as_argument, as_node
 from treadle.ir.errors import DTypeError
 from treadle.ir.node import Node
 from treadle.ir.scope import here
@@ -60,3 +60,20 @@ def spread_prefix(what: str, prefix: Any, structure: tree.Structure) -> list[Any
         return [value for pair in zip(part.children, whole.children) for value in spread(*pair)]
 
     return spread(outline, structure)
+
+
+class Mixed:
+    """A tree whose arrays can be swapped for others. Its other leaves, refs among them, stay as they are."""
+
+    def __init__(self, value: Any, is_array: Callable[[Any], bool]) -> None:
+        leaves, self.structure = tree.flatten(value)
+        pairs = {position: as_argument(leaf) for position, leaf in enumerate(leaves) if is_array(leaf)}
+        self.weak = {position: weak for position, (_, weak) in pairs.items()}
+        self.nodes = [node for node, _ in pairs.values()]
+        self.others = [None if position in pairs else leaf for position, leaf in enumerate(leaves)]
+
+    def rebuilt(self, nodes: Sequence[Node], others: Sequence[Any] | None = None) -> Any:
+        leaves = list(self.others if others is None else others)
+        for (position, weak), node in zip(self.weak.items(), nodes, strict=True):
+            leaves[position] = wrap_argument(node, weak)
+        return tree.unflatten(self.structure, leaves)

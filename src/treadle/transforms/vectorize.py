@@ -89,7 +89,7 @@ class _Batched:
         roots = [cell.root for cell in targets]
         if any(roots.count(roots[position]) > 1 for position in closure.written):
             raise TraceError(f"vmap cannot write a ref that it maps over and also knows by another name.{here()}")
-        positions = stand_ins | {cell._shadow: position for cell, position in stand_ins.items() if cell._shadow}
+        positions = stand_ins | {own: p for cell, p in stand_ins.items() if (own := cell.shadow_in_use)}
         axes = [self.axes[positions[cell]] if cell in positions else None for cell in closure.cells]
 
         operands: list[Lanes] = [(self.values[position], True) for position in arrays]
