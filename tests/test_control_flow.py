@@ -282,3 +282,8 @@ def test_a_bound_that_the_counter_cannot_reach_is_an_error():
 
 def test_a_scan_over_a_ref_with_no_rows():
     assert td.scan(lambda _, row: (None, row[...]), None, td.Ref(td.zeros((0, 3))))[1].shape == (0, 3)
+
+
+def test_empty_carries(mode):
+    function = mode(lambda a, b: td.fori_loop(0, 3, lambda _, c: (c[1] + 1, c[0], c[2] + 1), (a, b, 0)))
+    assert [y.tolist() for y in function(td.zeros(0), td.zeros(0))] == [[], [], 3]

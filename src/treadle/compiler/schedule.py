@@ -64,7 +64,7 @@ def _plan_body(graph: Graph, updates: Pairs) -> Schedule:
     for new, old in updates:
         slot, carried = schedule.results[new] - len(schedule.inputs), schedule.inputs[old]
         tensor = schedule.outputs[slot]
-        if slot in schedule.donors:
+        if slot in schedule.donors or tensor.size == 0:
             schedule.homes[tensor] = carried
         else:
             stage = copy_nest(schedule.graph.outputs[new], carried, tensor)
