@@ -30,7 +30,9 @@ def _nodes(trees: tuple[Any, ...]) -> list[Node]:
 
 def eval(*trees: Any) -> None:
     """Compute the arrays and refs in these trees, and wait for them. Other leaves are skipped."""
-    evaluation.compute(_nodes(trees))
+    nodes = _nodes(trees)
+    if deferred or len(nodes) != 1 or nodes[0].data is None or nodes[0].data.job is not None:
+        evaluation.compute(nodes)
     if unreported:
         evaluation.raise_unreported()
 

@@ -1,4 +1,4 @@
-"""Handing pending nodes to streams. Everything here runs with the edges lock held.
+"""Handing pending nodes to streams, with the edges lock held.
 
 Reference counts tell which nodes and buffers the user can still reach. A count can only be too high,
 which costs a buffer and is never wrong, so long as no local variable is mistaken for the graph's own
@@ -22,9 +22,9 @@ from treadle.core.watch import Watchers, watched, watchers_of
 from treadle.ir.dtypes import float32
 from treadle.ir.errors import TraceError
 from treadle.ir.graph import Graph, bodies, build_graph, by_serial, reachable
-from treadle.ir.leaves import placeholder
-from treadle.ir.node import Bundle, Node, reapply, result
-from treadle.ir.scope import Scope, entered
+from treadle.ir.leaves import given, placeholder
+from treadle.ir.node import Bundle, Node, edges_lock, reapply, result
+from treadle.ir.scope import Scope, Source, current, entered
 from treadle.primitives.views import identity
 from treadle.rewrites import call as calls
 from treadle.rewrites.nested import Pairs
@@ -40,6 +40,9 @@ deferred: deque[Bundle] = deque()
 
 #: Where to count the compilations of a graph, for those whose owners care.
 compile_counters: weakref.WeakKeyDictionary[Graph, Counter[str]] = weakref.WeakKeyDictionary()
+
+#: Results up to this size are not worth waiting for a donation for.
+_TINY_BYTES = 4096
 
 _DEAD: weakref.ref[Node] = weakref.ref(placeholder((), float32))
 _data = operator.attrgetter("data")
@@ -166,6 +169,27 @@ def _run_call(call: Bundle, jobs: list[Job]) -> None:
     if SOLE_REFERENCE in counts and not watchers:
         spare = _spare(buffers, [count == SOLE_REFERENCE for count in counts])
     _run(stream, executable, buffers, spare, outputs, watchers, jobs)
+
+
+def call_at_once(body: Graph, inputs: Sequence[Node], origin: Source) -> list[Node] | None:
+    """The results of a pure call, if it is compiled, ready to run and so tiny that recording it would cost more."""
+    scope = current.get()
+    if scope.trace or scope.stream or watched or streams.busy:
+        return None
+    executable = body.derived.get((default_stream()._backend, ()))
+    if executable is None or not executable.is_instant or sum(executable.output_bytes) > _TINY_BYTES:
+        return None
+    buffers = list(map(_data, inputs))
+    with edges_lock:
+        results = None if None in buffers else streams.run_instantly(executable, buffers)
+    if results is None:
+        return None
+    nodes = []
+    for output, buffer in zip(body.outputs, results):
+        node = Node(given, (), (), output.shape, output.dtype, scope, origin, 0)
+        node.data = buffer
+        nodes.append(node)
+    return nodes
 
 
 def _graph_of(bundle: Bundle) -> Graph:

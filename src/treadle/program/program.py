@@ -16,7 +16,7 @@ from treadle.core.array import wrap, wrap_argument
 from treadle.core.cells import effect_token, lane_salt, substituted
 from treadle.core.convert import as_node, weak_kind
 from treadle.core.ref import Ref, ref_to
-from treadle.core.submission import deferred
+from treadle.core.submission import call_at_once, deferred
 from treadle.core.writes import commit, start_reads
 from treadle.ir.errors import ShapeError
 from treadle.ir.graph import Graph
@@ -111,7 +111,8 @@ class Program:
                 start_reads(cells[position])
             results = self._record_with_refs(nodes, cells, origin)
         else:
-            results = call.record((*nodes, *closure.captures), self._attrs, self._types, origin)
+            inputs = (*nodes, *closure.captures)
+            results = call_at_once(closure.graph, inputs, origin) or call.record(inputs, self._attrs, self._types, origin)
         if self._structure.kind is None:
             return wrap(results[0])
         return tree.unflatten(self._structure, [wrap(node) for node in results[: self._result_count]])

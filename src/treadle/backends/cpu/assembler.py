@@ -179,7 +179,8 @@ class Assembler:
     def _product_sizes(self, stage: Stage, blocking: Blocking) -> list[int]:
         *batch, m, n, k = map(self.value, stage.extents)
         result, left, right = (list(map(self.value, access.at.strides)) for access in stage.accesses)
-        sizes = matmul.Sizes(m, n, k, left[-3], left[-1], right[-1], right[-2], blocking.group_columns or n, len(batch))
+        slab, strides = matmul.slab_for(n, stage.target.dtype), (left[-3], left[-1], right[-1], right[-2])
+        sizes = matmul.Sizes(m, n, k, slab, *strides, blocking.group_columns or n, len(batch))
         return [*sizes, *(word for axis in reversed(list(zip(batch, result, left, right))) for word in axis)]
 
 

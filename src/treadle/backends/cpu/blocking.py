@@ -13,7 +13,7 @@ from treadle.ir.sizes import Size, product
 _LONE_BLOCK_BYTES = 64 << 10
 _FUSED_BLOCK_BYTES = 8 << 10
 #: A lone product is cut into blocks of about this many rows.
-_LONE_PRODUCT_ROWS = 256
+_LONE_PRODUCT_ROWS = 512
 
 
 class Blocking(NamedTuple):

@@ -15,15 +15,24 @@ from treadle.backends.cpu.target import Target
 from treadle.backends.cpu.values import Pointer, Value
 from treadle.ir.dtypes import DType, int64
 
-#: The bytes in a row of a slab, which fix the order of additions and so the bits of the result.
-SLAB_BYTES = 2048
+#: The bytes in a row of a slab. A thin one keeps its panel in the L1 cache.
+_THIN_SLAB, _THICK_SLAB = 512, 2048
 #: The most rows of the left operand in one pass over the right.
-_BAND = 264
+_BAND = 516
 #: Rows that are far apart defeat the hardware's prefetcher.
 _ROWS_AHEAD = 16
-_PACKED_ROW_BYTES = SLAB_BYTES + 64  # not a power of two, so that rows spread over the cache's sets
-_PANEL_BYTES = 64 * SLAB_BYTES + 4096
-SCRATCH_BYTES = _PANEL_BYTES + (_BAND + 16) * _PACKED_ROW_BYTES
+#: Added to a packed row, so that rows spread over the cache's sets.
+_ROW_PADDING = 64
+_PANEL_BYTES = 64 * _THICK_SLAB + 4096
+SCRATCH_BYTES = _PANEL_BYTES + (_BAND + 16) * (_THICK_SLAB + _ROW_PADDING)
+
+
+def slab_for(columns: int, dtype: DType) -> int:
+    """The depth of a slab, which fixes the order of additions.
+
+    Each slab is a pass over the result. That costs most when its rows all fall in the same cache sets.
+    """
+    return (_THICK_SLAB if columns * dtype.itemsize % 2048 == 0 else _THIN_SLAB) // dtype.itemsize
 
 
 class Sizes(NamedTuple):
@@ -32,6 +41,7 @@ class Sizes(NamedTuple):
     rows: int
     columns: int
     inner: int
+    slab: int
     left_row_stride: int
     left_inner_stride: int
     right_inner_stride: int
@@ -95,7 +105,7 @@ class _ProductEmitter:
         rows, columns, sizes, scratch = f.parameters[3:]
         size = _fields(sizes.pointer(int64))
         panel, packed = scratch.pointer(self.dtype), (scratch + _PANEL_BYTES).pointer(self.dtype)
-        slab, packed_stride = SLAB_BYTES // self.dtype.itemsize, _PACKED_ROW_BYTES // self.dtype.itemsize
+        slab, packed_stride = size["slab"], size["slab"] + _ROW_PADDING // self.dtype.itemsize
         width = self.vectors * self.lanes
         left_strides = size["left_row_stride"], size["left_inner_stride"]
         right_strides = size["right_inner_stride"], size["right_column_stride"]
