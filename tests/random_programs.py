@@ -423,6 +423,35 @@ def while_loop(p, rng):
     p.add("while", run, x, chooser, exact=False)
 
 
+@step(2)
+def conditional_writes(p, rng):
+    """Writes to rows, under a branch and a loop that each lane may take differently."""
+    x = p.pick(lambda value: value.is_float and value.ndim > 0 and value.shape[0] > 3)
+    chooser, in_loop = p.pick(lambda value: is_exact_float(value) and value.array.size > 0), rng.random() < 0.5
+
+    def first(x, i):
+        x = x.at[i].set(td.sin(x[i + 1]))
+        return x.at[0].add(x[i] * 0.5)
+
+    def second(x, i):
+        return x.at[i + 1].set(x[0] * x[i])
+
+    def run(x, chooser):
+        count = td.floor(chooser.flatten()[0] * 4).astype(td.int32) % 3
+
+        def body(i, x):
+            if p.unrolled:
+                return td.where((count + i) % 2 == 0, first(x, i), second(x, i))
+            return td.cond((count + i) % 2 == 0, first, second, x, i)
+
+        if not in_loop:
+            return body(count, x)
+        x = td.stop_gradient(x)
+        return td.stack([x, body(0, x), body(1, body(0, x))])[count] if p.unrolled else td.fori_loop(0, count, body, x)
+
+    p.add(f"conditional writes {in_loop}", run, x, chooser, exact=False)
+
+
 @td.custom_jvp
 def custom_product(x, y):
     return td.sin(x) * y

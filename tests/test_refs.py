@@ -275,3 +275,28 @@ def test_writing_a_row_and_reading_it_back_costs_a_row_under_grad(index):
     gradient = td.jit(td.grad(function))
     assert rise_in_memory(lambda: gradient(td.ones(1024))) < MEGABYTE
     assert gradient(td.ones(1024))[0].item() == 2
+
+
+@pytest.mark.parametrize("axis", [0, 1, 2])
+def test_writing_a_row_under_vmap_costs_a_row(axis, mode):
+    start, counts = normal(64, 64, 64), np.arange(64) % 5
+    ref, expected = td.Ref(start), start.copy()
+    td.eval(ref)
+    write = mode(td.vmap(lambda lane, n: lane.__setitem__(n, 7), (axis, 0)))
+    assert rise_in_memory(lambda: (write(ref, counts), ref)) < start.nbytes / 4
+    np.moveaxis(expected, axis, 0)[np.arange(64), counts] = 7
+    same(ref, expected)
+
+
+def test_writing_a_row_costs_a_row_where_lanes_disagree():
+    def function(lane, count):
+        def body(i, _):
+            td.cond(i % 2 == count % 2, lambda: lane.__setitem__(i, i + 1), lambda: lane.__setitem__((9, 0), -1))
+
+        td.fori_loop(0, count, body, None)
+
+    ref, counts = td.Ref(td.zeros((3, 1000, 64))), td.asarray([0, 1, 4])
+    batched = td.jit(td.vmap(function))
+    assert not any("64000" in line or "192000" in line for line in loop_body(batched.trace(ref, counts)))
+    batched(ref, counts)
+    assert ref[:, [0, 1, 2, 3, 9], 0].tolist() == [[0] * 5, [0, 0, 0, 0, -1], [1, 0, 3, 0, -1]]

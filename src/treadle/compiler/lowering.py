@@ -16,7 +16,7 @@ from treadle.ir.graph import Graph
 from treadle.ir.loops import ZERO, Affine, Counter, NestBuilder, flatten
 from treadle.ir.node import Bundle, Node, result
 from treadle.ir.sizes import Shape, Size, exact_quotient, product
-from treadle.primitives.indexing import Scatter
+from treadle.primitives.indexing import scatter_chain
 from treadle.primitives.views import empty, reshape
 from treadle.rewrites.nested import Pairs
 
@@ -170,9 +170,8 @@ def _passed_through(branches: Sequence[Graph]) -> Pairs:
     pairs: dict[int, int] = {}
     for branch in branches:
         positions = {node: position for position, node in enumerate(branch.inputs)}
-        for new, node in enumerate(branch.outputs):
-            while isinstance(node.op, Scatter):
-                node = node.inputs[0]
+        for new, output in enumerate(branch.outputs):
+            node, _ = scatter_chain(output)
             if node in positions and positions[node] not in pairs.values():
                 pairs.setdefault(new, positions[node])
     return tuple(pairs.items())

@@ -13,8 +13,9 @@ from treadle.ir.leaves import Literal, constant
 from treadle.ir.node import Bundle, Node, Primitive, next_serial, reapply, result
 from treadle.primitives.arithmetic import mul
 from treadle.primitives.elementwise import Elementwise
+from treadle.primitives.indexing import scatter_chain
 from treadle.primitives.matmul import matmul, transposed
-from treadle.primitives.views import broadcast, full, reshape, transpose
+from treadle.primitives.views import broadcast, full, inverse_permutation, iota, reshape, transpose
 from treadle.rewrites.inlining import inline_calls
 from treadle.rewrites.nested import Nested
 
@@ -91,6 +92,8 @@ def _general_rule(node: Node) -> Node | None:
     op, inputs = node.op, node.inputs
     if 0 in node.shape:
         return None if op is broadcast and inputs[0].op is constant else full(node.shape, 0, node.dtype)
+    if op is transpose:
+        return _scattered_in_place(node)
     if not isinstance(op, Elementwise):
         return None
     # Work on broadcast operands is done before they are broadcast.
@@ -103,6 +106,21 @@ def _general_rule(node: Node) -> Node | None:
         with np.errstate(all="ignore"):
             return constant.bind((), Literal(op.reference(node, *(x.attrs[0].array for x in inputs))))
     return mul(inputs[1], inputs[0]) if op is mul and inputs[0].op is constant else None
+
+
+def _scattered_in_place(node: Node) -> Node | None:
+    """Scatters between a transpose and its inverse, as `vmap` makes for a ref, go to the array itself."""
+    (axes,), (base, chain) = node.attrs, scatter_chain(node.inputs[0])
+    if not 0 < len(chain) <= 16 or base.op is not transpose or list(base.attrs[0]) != inverse_permutation(axes):
+        return None
+    x = base.inputs[0]
+    for step in chain:
+        _, updates, *indices = step.inputs
+        whole = base.shape[len(indices) :]
+        positions = [reshape(index, index.shape + (1,) * len(whole)) for index in indices]
+        positions += [iota(size, len(whole) - 1 - axis) for axis, size in enumerate(whole)]
+        x = step.op.bind([x, updates, *(positions[axis] for axis in axes)], *step.attrs)
+    return x
 
 
 def _unbroadcast(node: Node) -> Node:

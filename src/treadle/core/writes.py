@@ -5,6 +5,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Sequence
 from functools import lru_cache
+from itertools import islice
 from typing import Any, cast
 
 from treadle.core import evaluation
@@ -40,10 +41,6 @@ def start_reads(cell: Cell) -> None:
         evaluation.start(parts)
 
 
-def _is_update(value: Node) -> bool:
-    return not (value.op.can_fail or value.op is result)
-
-
 def write_ref(cell: Cell, value: Node) -> None:
     """Most writes just box the pending value. One that may fail or print becomes a call, which can roll back."""
     if current.get().trace is not None:
@@ -58,11 +55,10 @@ def write_ref(cell: Cell, value: Node) -> None:
         return
     with edges_lock:
         old = cell.read()
-        if value.data is None and value.inputs[0] is old and _is_update(value):
-            inputs = list(value.inputs)  # an update of the old value, which the call does in place
-            body = _update(tuple(x.type for x in inputs), value.op, value.attrs, value.origin)
-        else:
-            inputs, body = [old, value], _update((cell.type, cell.type), None, (), value.origin)
+        chain = _update_chain(old, value)
+        inputs = [old, *(x for node in chain for x in node.inputs[1:])] if chain else [old, value]
+        steps = tuple((node.op, node.attrs, len(node.inputs) - 1) for node in chain)
+        body = _update(tuple(x.type for x in inputs), steps, value.origin)
         record_call(body, inputs, ((0, 0),), [cell])
 
 
@@ -91,10 +87,31 @@ def commit(cells: Sequence[Cell], values: Sequence[Node]) -> None:
         raise
 
 
+def _update_chain(old: Node, value: Node) -> list[Node]:
+    """The few operations that lead from the old value to the new, which a call can do in place. Or none."""
+    chain: list[Node] = []
+    while value is not old:
+        if len(chain) == 8 or value.data is not None or not value.inputs or value.op.can_fail or value.op is result:
+            return []
+        chain.insert(0, value)
+        value = value.inputs[0]
+    return chain
+
+
 @lru_cache(256)
-def _update(types: tuple[Type, ...], op: Primitive | None, attrs: tuple[Any, ...], origin: Source) -> Graph:
+def _update(
+    types: tuple[Type, ...], steps: tuple[tuple[Primitive, tuple[Any, ...], int], ...], origin: Source
+) -> Graph:
+    """Applies each (primitive, attributes, count of further operands) to its first input, or else gives its second."""
+
+    def body(inputs: list[Node]) -> list[Node]:
+        value, others = inputs[0], iter(inputs[1:])
+        for op, attrs, count in steps:
+            value = op.bind([value, *islice(others, count)], *attrs)
+        return [value] if steps else inputs[1:]
+
     with entered(Scope(source=origin)):
-        return build_graph(types, lambda inputs: [op.bind(inputs, *attrs) if op else inputs[1]])
+        return build_graph(types, body)
 
 
 def _may_fail(value: Node) -> bool:

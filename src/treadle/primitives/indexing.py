@@ -208,6 +208,15 @@ scatter_add = ScatterAdd()
 concatenate = Concatenate()
 
 
+def scatter_chain(node: Node) -> tuple[Node, list[Node]]:
+    """The array that a node was made from by scatters alone, and those scatters, first to last."""
+    chain = []
+    while isinstance(node.op, Scatter) and node.inputs:
+        chain.append(node)
+        node = node.inputs[0]
+    return node, chain[::-1]
+
+
 def _starts(parts: Sequence[Node], axis: int) -> Shape:
     starts: list[Size] = [0]
     for part in parts:

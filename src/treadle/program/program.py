@@ -112,7 +112,9 @@ class Program:
             results = self._record_with_refs(nodes, cells, origin)
         else:
             inputs = (*nodes, *closure.captures)
-            results = call_at_once(closure.graph, inputs, origin) or call.record(inputs, self._attrs, self._types, origin)
+            results = call_at_once(closure.graph, inputs, origin) or call.record(
+                inputs, self._attrs, self._types, origin
+            )
         if self._structure.kind is None:
             return wrap(results[0])
         return tree.unflatten(self._structure, [wrap(node) for node in results[: self._result_count]])

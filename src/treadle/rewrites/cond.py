@@ -15,12 +15,13 @@ from treadle.ir.node import NDArray, Node, Type
 from treadle.ir.scope import closed_scope, current, entered
 from treadle.ir.sizes import Size
 from treadle.primitives.elementwise import select
+from treadle.primitives.indexing import scatter_chain
 from treadle.primitives.logic import and_, eq, ge, lt, not_
 from treadle.primitives.views import empty, stop_gradient
 from treadle.rewrites.batching import Lanes, batch, batched_graph
 from treadle.rewrites.cotangents import scattered
 from treadle.rewrites.derived import Linearized, or_zeros, scatter_by, types_of, union, with_tangents
-from treadle.rewrites.guarding import guarded, with_guard
+from treadle.rewrites.guarding import guarded, scattered_if, with_guard
 from treadle.rewrites.nested import Nested, Pairs, Pullback, Run
 
 
@@ -55,6 +56,8 @@ class Cond(Nested):
 
     def guarded(self, node: Node, inputs: Sequence[Node], active: Node) -> list[Node]:
         branches, shared = node.attrs
+        if any(scatter_chain(branch.outputs[n])[1] for n in _patched(branches) for branch in branches):
+            return guarded(_without_branching(node), inputs, active)  # so that what is around it sees the scatters
         moved = tuple((result, operand + 1) for result, operand in shared)
         return self.apply([inputs[0], active, *inputs[1:]], tuple(with_guard(b, active) for b in branches), moved)
 
@@ -116,8 +119,7 @@ class Cond(Nested):
     def batch_results(self, node: Node, inputs: Sequence[Node], mapped: tuple[bool, ...], size: Size) -> list[Lanes]:
         branches, shared = node.attrs
         if mapped[0]:
-            every = build_graph(types_of(node.inputs), lambda xs: _run_every_branch(branches, shared, xs[0], xs[1:]))
-            return batch(every, list(zip(inputs, mapped)), size, "")
+            return batch(_without_branching(node), list(zip(inputs, mapped)), size, "")
         results_mapped = union(*(batched_graph(branch, mapped[1:], size)[1] for branch in branches))
         graphs = tuple(batched_graph(branch, mapped[1:], size, results_mapped)[0] for branch in branches)
         return list(zip(self.apply(inputs, graphs, shared), results_mapped))
@@ -144,12 +146,17 @@ class Cond(Nested):
 cond = Cond()
 
 
+def _without_branching(node: Node) -> Graph:
+    branches, shared = node.attrs
+    return build_graph(types_of(node.inputs), lambda xs: _run_every_branch(branches, shared, xs[0], xs[1:]))
+
+
 def _run_every_branch(branches: Sequence[Graph], shared: Pairs, index: Node, operands: list[Node]) -> list[Node]:
-    """What `cond` gives, with no branching."""
+    patched = {result: operands[operand] for result, operand in _patched(branches).items()}
+    passed = {operand for _, operand in shared}
     results: list[Node] = []
     for number, branch in enumerate(branches):
         taken = eq(index, number) if number < len(branches) - 1 else not_(and_(ge(index, 0), lt(index, number)))
-        passed = {operand for _, operand in shared}
         # A branch that is not taken may have derivatives of NaN, which must not reach the operands.
         arguments = [
             select(taken, x, stop_gradient(x)) if is_float(x.dtype) and position not in passed else x
@@ -157,7 +164,20 @@ def _run_every_branch(branches: Sequence[Graph], shared: Pairs, index: Node, ope
         ]
         with entered(current.get().named("/".join(cond.body_names(number)))):
             own = guarded(branch, arguments, taken)
-        results = [select(taken, new, old) for new, old in zip(own, results)] if number else own
+        results = [select(taken, new, old) for new, old in zip(own, results)] if number else list(own)
+        for n in patched:
+            results[n] = patched[n] = scattered_if(taken, patched[n], scatter_chain(own[n])[1])
         for result, operand in shared:
             results[result] = operands[operand] = own[result]
     return results
+
+
+def _patched(branches: Sequence[Graph]) -> dict[int, int]:
+    """The results that every branch makes from the same operand by scatters, which can go through each in turn."""
+
+    def bases(branch: Graph) -> set[tuple[int, int]]:
+        positions = {node: position for position, node in enumerate(branch.inputs)}
+        found = (scatter_chain(output)[0] for output in branch.outputs)
+        return {(result, positions[base]) for result, base in enumerate(found) if base in positions}
+
+    return dict(sorted(set.intersection(*map(bases, branches))))

@@ -3,11 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
+from treadle.ir.dtypes import is_float
 from treadle.ir.graph import Graph, build_graph, has_effect, map_bodies, replay, rewrite
+from treadle.ir.leaves import constant
 from treadle.ir.node import Node, reapply, reapply_with
+from treadle.ir.scope import current, entered
+from treadle.ir.trace import extract
 from treadle.primitives.effects import debug_print
+from treadle.primitives.elementwise import select
+from treadle.primitives.indexing import gather, scatter_add
 
 
 def guarded(graph: Graph, arguments: Sequence[Node], active: Node) -> list[Node]:
@@ -20,6 +27,19 @@ def guarded(graph: Graph, arguments: Sequence[Node], active: Node) -> list[Node]
         return node.op.guarded(node, inputs, active) if has_effect(node) else reapply(node, inputs)
 
     return replay(graph, arguments, rule)
+
+
+def scattered_if(active: Node, x: Node, chain: Sequence[Node]) -> Node:
+    """`x` with the chain's updates if `active`. Unlike a choice between whole arrays, it costs only the updates."""
+    masked: dict[Node, Node] = {}
+    for node in chain:
+        # What read an earlier link reads the masked one instead, which is the same whenever it matters.
+        graph, used = extract([], node.inputs[1:], lambda other: other.serial > chain[0].serial and other not in masked)
+        with entered(replace(current.get(), names=())):
+            updates, *indices = replay(graph, [masked.get(other, other) for other in used])
+        nothing = constant(-0.0 if is_float(x.dtype) else 0, x.dtype) if node.op is scatter_add else gather(x, indices)
+        x = masked[node] = node.op.bind([x, select(active, updates, nothing), *indices], *node.attrs)
+    return x
 
 
 def with_guard(graph: Graph, active: Node) -> Graph:

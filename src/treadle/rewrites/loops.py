@@ -15,12 +15,13 @@ from treadle.ir.scope import Scope, entered
 from treadle.ir.sizes import Size
 from treadle.ir.trace import extract
 from treadle.primitives.elementwise import select
+from treadle.primitives.indexing import scatter_chain
 from treadle.primitives.logic import and_
 from treadle.primitives.reductions import reduce_max
 from treadle.primitives.views import reshape, with_batch
 from treadle.rewrites.batching import Lanes, batched_graph
 from treadle.rewrites.derived import or_zeros, scatter_by, types_of, union, with_tangents
-from treadle.rewrites.guarding import guarded
+from treadle.rewrites.guarding import guarded, scattered_if
 from treadle.rewrites.nested import Nested, Pullback, Run
 
 Mask = tuple[bool, ...]
@@ -185,8 +186,13 @@ def _step_if_running(loop: Node, operands: list[Node]) -> list[Node]:
     """One lane's step, which changes nothing once that lane has stopped."""
     body, constants, shared, _ = loop.attrs
     running = operands[constants]
+
+    def chosen(new: Node, old: Node) -> Node:
+        base, chain = scatter_chain(new)
+        return scattered_if(running, old, chain) if base is old else select(running, new, old)
+
     pairs = enumerate(zip(guarded(body, operands, running), operands[constants:]))
-    return [new if position in shared else select(running, new, old) for position, (new, old) in pairs]
+    return [new if position in shared else chosen(new, old) for position, (new, old) in pairs]
 
 
 def _any(flags: Node) -> Node:
