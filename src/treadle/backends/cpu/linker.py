@@ -66,10 +66,6 @@ class Linker:
             self.linked += 1
             return Library(builder.link(_engine(), f"treadle{next(_numbers)}"))
 
-    def assembly(self, text: str) -> str:
-        with self.lock:
-            return str(self._machine.emit_assembly(self._optimized(text)))
-
     def _optimized(self, text: str) -> Any:
         # A context of its own, because one keeps every constant and type that it has ever seen.
         module = llvm.parse_assembly(text, llvm.create_context())
