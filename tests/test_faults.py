@@ -115,6 +115,7 @@ def long(x, rounds):
     for _ in range(rounds):
         x = td.tanh(x @ x)
     return x
+td.eval(td.random.bits(2))  # so that the random state has a buffer, which the next draw could take over
 count, layer = td.Ref(0), td.nn.Linear(2, 2)
 def counted(x):
     count[...] += 1

@@ -48,6 +48,15 @@ def test_names_and_lines_survive_transforms_and_fusion():
     assert f"{cos.op_name} ({line})" in program.explain()
 
 
+def test_every_node_has_a_whole_name_and_its_own_line():
+    td.ones(2) * 1.5  # the same number, on another line
+    function = td.jit(lambda x: td.cond(x[0] > 1.5, lambda: x * 1.5, lambda: -x))
+    program = function.trace(td.ones(2))
+    line = f"{__file__}:{function.__wrapped__.__code__.co_firstlineno}"
+    assert all(node.op_name.startswith("jit(<lambda>)/") for node in program.graph.nodes())
+    assert {node.source for node in program.graph.nodes() if node.op_type != "input"} == {line}
+
+
 def test_a_trace_allocates_nothing():
     td.reset_peak_memory()
     before = td.get_peak_memory()

@@ -19,8 +19,8 @@ from treadle.ir.sizes import hint
 from treadle.primitives.views import broadcast, reshape
 from treadle.rewrites.nested import Pairs
 
-#: A ref no larger than this is as good as free to copy.
-_SMALL_REF_BYTES = 64 << 10
+#: A buffer no larger than this is as good as free to copy.
+SMALL_BYTES = 64 << 10
 
 
 @dataclass(eq=False)
@@ -101,7 +101,7 @@ def _plan(graph: Graph, updates: Pairs, donatable: Collection[int], forwards: bo
     temporaries = {tensor: span for tensor, span in lifetimes.items() if tensor not in places}
     local = {tensor for tensor, (first, last) in temporaries.items() if first == last}
     copies = {homes.get(s.target, s.target): s.reads[0].tensor for s in stages if isinstance(s, Nest) and s.is_copy}
-    patched = {new for new in refs if new in copies and hint(new.nbytes) > _SMALL_REF_BYTES}
+    patched = {new for new in refs if new in copies and hint(new.nbytes) > SMALL_BYTES}
     return Schedule(
         graph,
         kernels,

@@ -15,7 +15,7 @@ from treadle.ir.errors import DTypeError, ShapeError
 from treadle.ir.leaves import Literal, constant, given
 from treadle.ir.memo import Memo
 from treadle.ir.node import NDArray, Node
-from treadle.ir.scope import ROOT, here, user_source
+from treadle.ir.scope import ROOT, here, is_being_staged, user_source
 from treadle.ir.trace import usable
 from treadle.primitives.checks import in_range
 from treadle.primitives.elementwise import cast
@@ -32,7 +32,9 @@ scalars: Memo[tuple[Any, DType], Node] = Memo(1024)
 
 
 def scalar_node(value: Number, dtype: DType) -> Node:
-    """A constant that is also evaluated, so that lazy code takes it as an input, and traces as itself."""
+    """A constant. Outside a staged trace it is evaluated too, so that lazy code takes it as an input."""
+    if is_being_staged():
+        return constant(value, dtype)
     key = (value or str(value), dtype)  # 0.0 == -0.0
     node = scalars.get(key)
     if node is None:

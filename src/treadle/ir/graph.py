@@ -104,7 +104,7 @@ def build_graph(types: Iterable[Type], body: Callable[[list[Node]], Sequence[Nod
 def rewrite(graph: Graph, rule: Callable[[Node, list[Node]], Any], names: tuple[str, ...] = ()) -> Graph:
     """A graph with the same inputs, whose nodes are what `rule` makes of each of `graph`'s."""
     with entered(Scope(names)):
-        inputs = [Node(node.op, (), (), node.shape, node.dtype, node.scope, node.origin, 0) for node in graph.inputs]
+        inputs = [Node(x.op, (), (), *x.type, Scope(names + x.scope.names), x.origin, 0) for x in graph.inputs]
         return Graph(inputs, replay(graph, inputs, rule))
 
 

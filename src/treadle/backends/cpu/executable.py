@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from treadle.backends.cpu import records
 from treadle.backends.cpu.assembler import Assembler
 from treadle.compiler.kernels import SMALL_CYCLES
-from treadle.compiler.schedule import Schedule
+from treadle.compiler.schedule import SMALL_BYTES, Schedule
 from treadle.compiler.stages import Nest
 from treadle.ir.node import Node
 from treadle.ir.sizes import Size, resolve
@@ -30,7 +30,13 @@ class CpuExecutable(Executable):
         self.output_bytes = [self._value(tensor.nbytes) for tensor in schedule.outputs]
         last_phase = self._last_phase(schedule)
         schedule.protect_refs(before=last_phase)
-        self.donors = schedule.donors
+        # An interrupt can make results pending again only while their inputs are whole. That is worth a
+        # buffer to lazy work, which may be all that stands for a model's state, and wherever one is small.
+        self.donors = {
+            slot: donor
+            for slot, donor in schedule.donors.items()
+            if schedule.spans[slot][0] >= last_phase or (options.atomic and self.output_bytes[slot] > SMALL_BYTES)
+        }
 
         self._backend = backend
         self._code = code = Assembler(schedule, last_phase, backend, self._value, options.specialize)
