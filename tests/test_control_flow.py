@@ -158,11 +158,20 @@ def test_invariant_work_is_hoisted_and_unused_results_are_dropped():
 @pytest.mark.parametrize(
     ("mistake", "message"),
     [
-        (lambda: td.scan(lambda c, x: ({"h": x}, None), {"h": td.ones(2)}, td.ones((4, 3))), r"carry\['h'\] goes from float32 of shape \(2,\) to float32 of shape \(3,\)"),
-        (lambda: td.while_loop(lambda c: True, lambda c: (c[0], c[1] / 2), (1, td.asarray(1))), r"carry\[1\] goes from int32 .* to float32"),
+        (
+            lambda: td.scan(lambda c, x: ({"h": x}, None), {"h": td.ones(2)}, td.ones((4, 3))),
+            r"carry\['h'\] goes from float32 of shape \(2,\) to float32 of shape \(3,\)",
+        ),
+        (
+            lambda: td.while_loop(lambda c: True, lambda c: (c[0], c[1] / 2), (1, td.asarray(1))),
+            r"carry\[1\] goes from int32 .* to float32",
+        ),
         (lambda: td.fori_loop(0, 2, lambda i, c: [c[0], c[0]], [1]), r"got \[\*\] and returned \[\*, \*\]"),
         (lambda: td.fori_loop(0, 2, lambda i, c: [td.ones(2)], [1]), r"carry\[0\] goes"),
-        (lambda: td.cond(True, lambda: [1, td.ones(2)], lambda: [1, td.ones(3)]), r"result\[1\] is float32 of shape \(3,\) from false_fn and float32 of shape \(2,\) from true_fn"),
+        (
+            lambda: td.cond(True, lambda: [1, td.ones(2)], lambda: [1, td.ones(3)]),
+            r"result\[1\] is float32 of shape \(3,\) from false_fn and float32 of shape \(2,\) from true_fn",
+        ),
         (lambda: td.switch(0, [lambda: td.asarray(1), lambda: 0.5]), r"int32 .* branch 0 and float32 .* branch 1"),
         (lambda: td.cond(True, lambda: (1,), lambda: None), "one structure"),
         (lambda: td.cond(td.ones(2) > 0, int, int), "must be a scalar.*td.where"),
@@ -173,7 +182,7 @@ def test_invariant_work_is_hoisted_and_unused_results_are_dropped():
         (lambda: td.debug_print("{} {}", 1), "cannot fill in"),
         (lambda: td.check(1.0, "message"), "booleans"),
     ],
-)  # fmt: skip
+)
 def test_errors_name_the_leaf(mistake, message):
     with pytest.raises(TypeError if "Ref" in message or "carry, y" in message else ValueError, match=message):
         mistake()
@@ -198,7 +207,7 @@ def test_a_failed_check_stops_a_loop_and_leaves_its_refs(mode):
         td.check(i < 5, "runaway")
         return i + 1
 
-    with pytest.raises(td.CheckError, match="runaway.*while/body"):
+    with pytest.raises(td.CheckError, match=r"runaway.*while/body"):
         mode(lambda: td.while_loop(lambda i: True, body, 0))().item()
     assert count.item() == 0
 

@@ -157,7 +157,7 @@ class CustomJvp(Custom):
         return results[: len(wanted)], pullback
 
     def batch_rules(self, node: Node, mapped: Mask, lanes: Mask, size: Size) -> tuple[Mask, Rules]:
-        body, rules = node.attrs
+        _, rules = node.attrs
         both = mapped + tuple(compress(mapped, rules.covered(node.inputs, rules.arguments)))
         lanes = union(lanes, batched_graph(rules.forward, both, size)[1][: len(lanes)])
         forced = lanes + (True,) * (len(rules.forward.outputs) - len(lanes))
