@@ -3,13 +3,16 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench clean
+.PHONY: demo test test-peers lint bench clean
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/train_gpt.py $(ARGS)
 
 test: $(VENV)/.test
 	$(BIN)/python -m pytest -n 2 $(ARGS)
+
+test-peers: $(VENV)/.peers
+	$(BIN)/python -m pytest -n 2 -m "peer or download" $(ARGS)
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .

@@ -2,6 +2,7 @@
 
 import re
 from pathlib import Path
+from types import ModuleType
 
 import pytest
 
@@ -19,7 +20,11 @@ def test_examples(page, capsys):
     assert capsys.readouterr().out.splitlines() == re.findall(r"# -> (.*)", code)
 
 
-@pytest.mark.parametrize("module", [td, td.nn, td.optim, td.random, td.tree], ids=lambda module: module.__name__)
+MODULES = [td, *(value for name in td.__all__ if isinstance(value := getattr(td, name), ModuleType))]
+
+
+@pytest.mark.parametrize("module", MODULES, ids=lambda module: module.__name__)
 def test_every_public_name_is_listed(module):
-    listed = set(re.findall(r"\w+", (ROOT / "docs/reference.md").read_text()))
+    spans = re.findall(r"`[^`\n]+`", "".join(page.read_text() for page in ROOT.glob("docs/*.md")))
+    listed = set(re.findall(r"\w+", "".join(spans)))
     assert [name for name in module.__all__ if name not in listed or not hasattr(module, name)] == []

@@ -3,6 +3,7 @@
 from math import e, inf, nan, pi
 
 from treadle import ops as _ops
+from treadle import storage as _storage
 from treadle.core.array import Array
 from treadle.core.control import (
     async_eval,
@@ -30,6 +31,8 @@ from treadle.core.streams import (
 )
 from treadle.ir.dtypes import (
     bfloat16,
+    complex64,
+    complex128,
     float16,
     float32,
     float64,
@@ -51,6 +54,7 @@ from treadle.program.jit import jit
 from treadle.program.program import Program, RefEffect
 from treadle.program.signature import ShapeDtype
 from treadle.runtime.stream import Device, Stream
+from treadle.storage import *
 from treadle.transforms.autodiff import grad, jvp, value_and_grad, vjp
 from treadle.transforms.control_flow import cond, fori_loop, scan, switch, while_loop
 from treadle.transforms.custom import custom_jvp, custom_vjp
@@ -59,7 +63,7 @@ from treadle.transforms.jacobians import hessian, jacfwd, jacrev
 from treadle.transforms.naming import named_scope
 from treadle.transforms.vectorize import vmap
 
-from treadle import nn, optim, random, tree  # isort: skip
+from treadle import fft, linalg, nn, optim, random, tree  # isort: skip
 
 __version__ = "0.1.0"
 
@@ -86,6 +90,8 @@ __all__ = [
     "bool",
     "check",
     "clear_cache",
+    "complex64",
+    "complex128",
     "cond",
     "cpu",
     "custom_jvp",
@@ -95,6 +101,7 @@ __all__ = [
     "default_stream",
     "e",
     "eval",
+    "fft",
     "float16",
     "float32",
     "float64",
@@ -115,6 +122,7 @@ __all__ = [
     "jacrev",
     "jit",
     "jvp",
+    "linalg",
     "named_scope",
     "nan",
     "new_stream",
@@ -143,3 +151,4 @@ __all__ = [
     "while_loop",
 ]  # fmt: skip
 __all__ += _ops.__all__
+__all__ += _storage.__all__

@@ -9,7 +9,7 @@ from operator import attrgetter
 
 from treadle.core.submission import deferred, submit, submit_deferred
 from treadle.ir.node import NDArray, Node, edges_lock, result
-from treadle.ir.scope import current
+from treadle.ir.scope import is_being_staged
 from treadle.ir.sizes import hint, product
 from treadle.runtime import stream as streams
 from treadle.runtime.buffer import Buffer
@@ -47,8 +47,7 @@ def relieve(node: Node) -> None:
 
     The node itself stays pending: its operand is often about to lose its last name, and can then be donated.
     """
-    trace = current.get().trace
-    if trace and trace.staging:
+    if is_being_staged():
         return
     operands = (node.inputs[0] if node.op is result else node).inputs
     deepest = max(operands, key=attrgetter("depth"), default=node)

@@ -29,6 +29,8 @@ float16: DType = np.dtype(np.float16)
 bfloat16: DType = np.dtype(ml_dtypes.bfloat16)
 float32: DType = np.dtype(np.float32)
 float64: DType = np.dtype(np.float64)
+complex64: DType = np.dtype(np.complex64)
+complex128: DType = np.dtype(np.complex128)
 
 SIGNED = {1: int8, 2: int16, 4: int32, 8: int64}
 UNSIGNED = {1: uint8, 2: uint16, 4: uint32, 8: uint64}

@@ -197,5 +197,22 @@ FUNCTIONS: dict[str, Callable[..., Value]] = {
     "sin": partial(_sinusoid, "sin"),
     "cos": partial(_sinusoid, "cos"),
     "pow": power,
-    "fmod": partial(_by_c_library, "fmod"),
+    **{
+        name: partial(_by_c_library, name)
+        for name in (
+            "fmod",
+            "tan",
+            "asin",
+            "acos",
+            "atan",
+            "atan2",
+            "sinh",
+            "cosh",
+            "asinh",
+            "acosh",
+            "atanh",
+            "hypot",
+            "erfc",
+        )
+    },
 }

@@ -1,0 +1,3 @@
+"""Arrays in files."""
+
+__all__: list[str] = []
