@@ -1,3 +1,5 @@
-"""Arrays in files."""
+"""Arrays in files. docs/files.md specifies what is stored."""
 
-__all__: list[str] = []
+from treadle.storage.files import load, save
+
+__all__ = ["load", "save"]
