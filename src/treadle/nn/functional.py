@@ -73,36 +73,6 @@ def linear(x: ArrayLike, weight: ArrayLike, bias: ArrayLike = None) -> Array:
     return x @ weight.T if bias is None else x @ weight.T + bias
 
 
-def _normalized(name: str, x: ArrayLike, weight: ArrayLike, bias: ArrayLike, eps: float) -> Array:
-    x, dtype = widened(name, x)
-    rank = None
-    weight, bias = (None if term is None else asarray(term) for term in (weight, bias))
-    for term in (term for term in (weight, bias) if term is not None):
-        rank = term.ndim if rank is None else rank
-        if term.shape != x.shape[x.ndim - rank :]:
-            raise ShapeError(f"{name} needs weights like the last axes of {x.shape}, but got {term.shape}.{here()}")
-    axes = range(-(rank or 1), 0)
-    if name == "layer_norm":
-        x = x - x.mean(axes, keepdims=True)
-    x = x * ops.rsqrt((x * x).mean(axes, keepdims=True) + eps)
-    x = x if weight is None else x * weight
-    return (x if bias is None else x + bias).astype(dtype)
-
-
-def layer_norm(x: ArrayLike, weight: ArrayLike = None, bias: ArrayLike = None, eps: float = 1e-5) -> Array:
-    """Give the last axis, or as many as `weight` has, mean 0 and variance 1. Then scale and shift."""
-    return _normalized("layer_norm", x, weight, bias, eps)
-
-
-def rms_norm(x: ArrayLike, weight: ArrayLike = None, eps: float | None = None) -> Array:
-    """Divide the last axis, or as many as `weight` has, by the root mean square. Then scale.
-
-    By default `eps` is the machine epsilon of the dtype that is computed in.
-    """
-    default = 2.0**-52 if asarray(x).dtype is dtypes.float64 else 2.0**-23
-    return _normalized("rms_norm", x, weight, None, default if eps is None else eps)
-
-
 def dropout(x: ArrayLike, p: float = 0.5, training: bool = True, *, key: ArrayLike | None = None) -> Array:
     """Zero each element with probability `p`, and scale the rest so that the mean is kept."""
     if not 0 <= p <= 1:

@@ -9,13 +9,12 @@ from treadle import random
 from treadle.core.array import Array, wrap
 from treadle.core.convert import as_node
 from treadle.ir.dtypes import float32, is_integer
-from treadle.ir.errors import DTypeError, ShapeError
+from treadle.ir.errors import DTypeError
 from treadle.ir.scope import here
 from treadle.ir.trace import Setting
 from treadle.nn import functional
 from treadle.nn.module import Module, Parameter
-from treadle.ops.arguments import ArrayLike, DTypeLike, ShapeLike, as_shape
-from treadle.ops.creation import asarray, ones, zeros
+from treadle.ops.arguments import ArrayLike, DTypeLike, as_shape
 from treadle.ops.index_parser import as_int64
 from treadle.primitives.checks import in_range
 from treadle.primitives.indexing import gather
@@ -95,58 +94,6 @@ class Embedding(Module):
             raise DTypeError(f"Embedding needs integer indices, but got {node.dtype}.{here()}")
         message = f"Index {{}} is out of range for an embedding of {count} rows."
         return wrap(gather(as_node(self.weight), [in_range(as_int64(node), 0, count - 1, "index", message)]))
-
-
-class _Norm(Module):
-    def __init__(self, normalized_shape: ShapeLike, elementwise_affine: bool, dtype: DTypeLike) -> None:
-        self.normalized_shape = as_shape(type(self).__name__, normalized_shape)
-        self.weight = Parameter(ones(self.normalized_shape, dtype)) if elementwise_affine else None
-
-    def _scale(self, x: Array) -> Any:
-        if x.shape[x.ndim - len(self.normalized_shape) :] != self.normalized_shape:
-            name = type(self).__name__
-            raise ShapeError(f"{name} needs a shape that ends in {self.normalized_shape}, but got {x.shape}.{here()}")
-        return ones(self.normalized_shape, x.dtype) if self.weight is None else self.weight
-
-
-class LayerNorm(_Norm):
-    """`layer_norm` over the trailing axes of this shape."""
-
-    def __init__(
-        self,
-        normalized_shape: ShapeLike,
-        eps: float = 1e-5,
-        elementwise_affine: bool = True,
-        bias: bool = True,
-        *,
-        dtype: DTypeLike = float32,
-    ) -> None:
-        super().__init__(normalized_shape, elementwise_affine, dtype)
-        self.eps = eps
-        self.bias = Parameter(zeros(self.normalized_shape, dtype)) if elementwise_affine and bias else None
-
-    def forward(self, x: ArrayLike) -> Array:
-        x = asarray(x)
-        return functional.layer_norm(x, self._scale(x), self.bias, self.eps)
-
-
-class RMSNorm(_Norm):
-    """`rms_norm` over the trailing axes of this shape."""
-
-    def __init__(
-        self,
-        normalized_shape: ShapeLike,
-        eps: float | None = None,
-        elementwise_affine: bool = True,
-        *,
-        dtype: DTypeLike = float32,
-    ) -> None:
-        super().__init__(normalized_shape, elementwise_affine, dtype)
-        self.eps = eps
-
-    def forward(self, x: ArrayLike) -> Array:
-        x = asarray(x)
-        return functional.rms_norm(x, self._scale(x), self.eps)
 
 
 class Dropout(Module):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from typing import Any, Self
+from typing import Any, Generic, Self, TypeVar
 
 from treadle.core.array import Array
 from treadle.core.convert import as_written
@@ -14,6 +14,8 @@ from treadle.ir.node import Node
 from treadle.ir.scope import current, entered, here
 from treadle.ir.trace import Setting
 from treadle.program.signature import Stateful
+
+T = TypeVar("T")
 
 
 class Parameter(Ref):
@@ -45,6 +47,19 @@ class Parameter(Ref):
         twin = super().__copy__()
         twin._requires_grad = Setting(self._requires_grad.value)
         return twin
+
+
+class Guarded(Generic[T]):
+    """An attribute of a module that compiled code follows: changing it retraces what depends on it."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._slot = f"_{name}"
+
+    def __get__(self, module: object, owner: type | None = None) -> T:
+        return self if module is None else getattr(module, self._slot).read()  # type: ignore[return-value]
+
+    def __set__(self, module: object, value: T) -> None:
+        vars(module).setdefault(self._slot, Setting(value)).write(value)
 
 
 class Module(Stateful):

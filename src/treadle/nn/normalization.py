@@ -1,0 +1,288 @@
+"""Normalisation. Narrow floats are computed in float32."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, ClassVar
+
+from treadle.core.array import Array
+from treadle.core.ref import Ref
+from treadle.ir import dtypes
+from treadle.ir.dtypes import float32, int64
+from treadle.ir.errors import ShapeError
+from treadle.ir.scope import here
+from treadle.nn.module import Guarded, Module, Parameter
+from treadle.ops import elementwise as ops
+from treadle.ops.arguments import ArrayLike, Axes, DTypeLike, ShapeLike, as_int, as_shape
+from treadle.ops.creation import asarray, ones, zeros
+from treadle.ops.reductions import widened
+from treadle.ops.shapes import stop_gradient
+
+__all__ = [
+    "BatchNorm1d",
+    "BatchNorm2d",
+    "BatchNorm3d",
+    "GroupNorm",
+    "LayerNorm",
+    "RMSNorm",
+    "batch_norm",
+    "group_norm",
+    "layer_norm",
+    "normalize",
+    "rms_norm",
+]
+
+
+def _normalized(name: str, x: ArrayLike, weight: ArrayLike, bias: ArrayLike, eps: float) -> Array:
+    x, dtype = widened(name, x)
+    rank = None
+    weight, bias = (None if term is None else asarray(term) for term in (weight, bias))
+    for term in (term for term in (weight, bias) if term is not None):
+        rank = term.ndim if rank is None else rank
+        if term.shape != x.shape[x.ndim - rank :]:
+            raise ShapeError(f"{name} needs weights like the last axes of {x.shape}, but got {term.shape}.{here()}")
+    axes = range(-(rank or 1), 0)
+    if name == "layer_norm":
+        x = x - x.mean(axes, keepdims=True)
+    x = x * ops.rsqrt((x * x).mean(axes, keepdims=True) + eps)
+    x = x if weight is None else x * weight
+    return (x if bias is None else x + bias).astype(dtype)
+
+
+def layer_norm(x: ArrayLike, weight: ArrayLike = None, bias: ArrayLike = None, eps: float = 1e-5) -> Array:
+    """Give the last axis, or as many as `weight` has, mean 0 and variance 1. Then scale and shift."""
+    return _normalized("layer_norm", x, weight, bias, eps)
+
+
+def rms_norm(x: ArrayLike, weight: ArrayLike = None, eps: float | None = None) -> Array:
+    """Divide the last axis, or as many as `weight` has, by the root mean square. Then scale.
+
+    By default `eps` is the machine epsilon of the dtype that is computed in.
+    """
+    default = 2.0**-52 if asarray(x).dtype is dtypes.float64 else 2.0**-23
+    return _normalized("rms_norm", x, weight, None, default if eps is None else eps)
+
+
+def normalize(x: ArrayLike, p: float = 2.0, axis: Axes = 1, eps: float = 1e-12) -> Array:
+    """Divide by the `p`-norm along an axis, or by `eps` if that is more."""
+    if not p > 0:
+        raise ValueError(f"normalize needs p above 0, but got {p}.{here()}")
+    x, dtype = widened("normalize", x)
+    if p == math.inf:
+        norm = abs(x).max(axis, keepdims=True)
+    else:
+        total = (abs(x) ** p).sum(axis, keepdims=True)
+        base = ops.where(total == 0, 1, total)  # a root has no derivative at 0
+        norm = ops.where(total == 0, 0, ops.sqrt(base) if p == 2 else base ** (1 / p))
+    return (x / ops.maximum(norm, eps)).astype(dtype)
+
+
+def _per_channel(name: str, x: Array, **terms: ArrayLike) -> list[Any]:
+    """Each term that is not None, in the dtype of `x` and shaped to broadcast along its axis 1."""
+    if x.ndim < 2:
+        raise ShapeError(f"{name} needs an input (batch, channels, ...), but got {x.shape}.{here()}")
+
+    def shaped(role: str, term: Array) -> Array:
+        if term.shape != x.shape[1:2]:
+            raise ShapeError(f"{name} needs a {role} for each channel of {x.shape}, but got {term.shape}.{here()}")
+        return term.reshape(term.shape + (1,) * (x.ndim - 2))
+
+    return [None if term is None else shaped(role, asarray(term, x.dtype)) for role, term in terms.items()]
+
+
+def batch_norm(
+    x: ArrayLike,
+    running_mean: ArrayLike,
+    running_var: ArrayLike,
+    weight: ArrayLike = None,
+    bias: ArrayLike = None,
+    training: bool = False,
+    momentum: ArrayLike = 0.1,
+    eps: float = 1e-5,
+) -> Array:
+    """Give each channel, on axis 1, mean 0 and variance 1. Then scale and shift.
+
+    In training the statistics are those of the batch, and the running ones, which are refs or None, move
+    toward them by the share `momentum`. Otherwise the running ones are used.
+    """
+    x, dtype = widened("batch_norm", x)
+    mean, variance, weight, bias = _per_channel(
+        "batch_norm", x, running_mean=running_mean, running_var=running_var, weight=weight, bias=bias
+    )
+    gain = 1 if weight is None else weight
+    if not training:
+        if mean is None or variance is None:
+            raise ValueError(f"batch_norm needs running statistics, or else training=True.{here()}")
+        scale = gain * ops.rsqrt(variance + eps)
+        shift = -mean * scale if bias is None else bias - mean * scale
+        return (x * scale + shift).astype(dtype)
+    if not all(isinstance(running, Ref | None) for running in (running_mean, running_var)):
+        raise TypeError(f"In training, batch_norm writes its running statistics. Pass refs, or None.{here()}")
+    axes, count = (0, *range(2, x.ndim)), x.shape[0] * math.prod(x.shape[2:])
+    if count < 2:
+        raise ShapeError(
+            f"In training, batch_norm needs several values for each channel, but got the shape {x.shape}. "
+            f"Use a larger batch, or call eval() first.{here()}"
+        )
+    mean = x.mean(axes, keepdims=True)
+    centred = x - mean
+    variance = (centred * centred).mean(axes, keepdims=True)
+    for running, seen in ((running_mean, mean), (running_var, variance * count / (count - 1))):
+        if running is not None:
+            kept = (1 - momentum) * running.astype(x.dtype)
+            running[...] = kept + momentum * stop_gradient(seen).reshape(running.shape)
+    scaled = centred * (gain * ops.rsqrt(variance + eps))
+    return (scaled if bias is None else scaled + bias).astype(dtype)
+
+
+def _require_groups(name: str, groups: int, channels: int) -> None:
+    if as_int(name, groups) < 1 or channels % groups:
+        raise ShapeError(f"{name} cannot cut {channels} channels into {groups} equal groups.{here()}")
+
+
+def group_norm(
+    x: ArrayLike, num_groups: int, weight: ArrayLike = None, bias: ArrayLike = None, eps: float = 1e-5
+) -> Array:
+    """Give each group of channels of each example mean 0 and variance 1. Then scale and shift each channel."""
+    x, dtype = widened("group_norm", x)
+    weight, bias = _per_channel("group_norm", x, weight=weight, bias=bias)
+    batch, channels, *space = x.shape
+    _require_groups("group_norm", num_groups, channels)
+    grouped = x.reshape(batch, num_groups, channels // num_groups * math.prod(space))
+    x = layer_norm(grouped, eps=eps).reshape(x.shape)
+    x = x if weight is None else x * weight
+    return (x if bias is None else x + bias).astype(dtype)
+
+
+class _Norm(Module):
+    def __init__(self, normalized_shape: ShapeLike, elementwise_affine: bool, dtype: DTypeLike) -> None:
+        self.normalized_shape = as_shape(type(self).__name__, normalized_shape)
+        self.weight = Parameter(ones(self.normalized_shape, dtype)) if elementwise_affine else None
+
+    def _scale(self, x: Array) -> Any:
+        if x.shape[x.ndim - len(self.normalized_shape) :] != self.normalized_shape:
+            name = type(self).__name__
+            raise ShapeError(f"{name} needs a shape that ends in {self.normalized_shape}, but got {x.shape}.{here()}")
+        return ones(self.normalized_shape, x.dtype) if self.weight is None else self.weight
+
+
+class LayerNorm(_Norm):
+    """`layer_norm` over the trailing axes of this shape."""
+
+    def __init__(
+        self,
+        normalized_shape: ShapeLike,
+        eps: float = 1e-5,
+        elementwise_affine: bool = True,
+        bias: bool = True,
+        *,
+        dtype: DTypeLike = float32,
+    ) -> None:
+        super().__init__(normalized_shape, elementwise_affine, dtype)
+        self.eps = eps
+        self.bias = Parameter(zeros(self.normalized_shape, dtype)) if elementwise_affine and bias else None
+
+    def forward(self, x: ArrayLike) -> Array:
+        x = asarray(x)
+        return layer_norm(x, self._scale(x), self.bias, self.eps)
+
+
+class RMSNorm(_Norm):
+    """`rms_norm` over the trailing axes of this shape."""
+
+    def __init__(
+        self,
+        normalized_shape: ShapeLike,
+        eps: float | None = None,
+        elementwise_affine: bool = True,
+        *,
+        dtype: DTypeLike = float32,
+    ) -> None:
+        super().__init__(normalized_shape, elementwise_affine, dtype)
+        self.eps = eps
+
+    def forward(self, x: ArrayLike) -> Array:
+        x = asarray(x)
+        return rms_norm(x, self._scale(x), self.eps)
+
+
+class GroupNorm(Module):
+    """`group_norm`."""
+
+    def __init__(
+        self, num_groups: int, num_channels: int, eps: float = 1e-5, affine: bool = True, *, dtype: DTypeLike = float32
+    ) -> None:
+        _require_groups("GroupNorm", num_groups, num_channels)
+        self.num_groups, self.num_channels, self.eps, self.affine = num_groups, num_channels, eps, affine
+        self.weight = Parameter(ones(num_channels, dtype)) if affine else None
+        self.bias = Parameter(zeros(num_channels, dtype)) if affine else None
+
+    def forward(self, x: ArrayLike) -> Array:
+        return group_norm(x, self.num_groups, self.weight, self.bias, self.eps)
+
+
+class _BatchNorm(Module):
+    _ranks: ClassVar[tuple[int, ...]]
+    _optional = ("num_batches_tracked",)  # PyTorch's older checkpoints lack it
+    momentum = Guarded[float | None]()
+    track_running_stats = Guarded[bool]()
+
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = True,
+        track_running_stats: bool = True,
+        *,
+        dtype: DTypeLike = float32,
+    ) -> None:
+        """With `momentum=None`, the running statistics are the plain averages over all batches."""
+        (self.num_features,) = shape = as_shape(type(self).__name__, (num_features,))
+        self.eps, self.momentum, self.affine = eps, momentum, affine
+        self.weight = Parameter(ones(shape, dtype)) if affine else None
+        self.bias = Parameter(zeros(shape, dtype)) if affine else None
+        self.running_mean = Ref(zeros(shape, dtype)) if track_running_stats else None
+        self.running_var = Ref(ones(shape, dtype)) if track_running_stats else None
+        self.num_batches_tracked = Ref(zeros((), int64)) if track_running_stats else None
+        self.track_running_stats = track_running_stats
+
+    def reset_running_stats(self) -> None:
+        """Forget the batches that have been seen."""
+        for ref, start in ((self.running_mean, 0), (self.running_var, 1), (self.num_batches_tracked, 0)):
+            if ref is not None:
+                ref[...] = start
+
+    def forward(self, x: ArrayLike) -> Array:
+        x, count = asarray(x), self.num_batches_tracked
+        if x.ndim not in self._ranks or x.shape[1] != self.num_features:
+            raise ShapeError(
+                f"{type(self).__name__} needs {' or '.join(map(str, self._ranks))} axes, with {self.num_features} "
+                f"channels on axis 1, but got the shape {x.shape}.{here()}"
+            )
+        if not self.training and self.running_mean is not None:
+            return batch_norm(x, self.running_mean, self.running_var, self.weight, self.bias, eps=self.eps)
+        if count is None or not (self.training and self.track_running_stats):
+            return batch_norm(x, None, None, self.weight, self.bias, True, eps=self.eps)
+        momentum = 1 / (count + 1).astype(widened("batch_norm", x)[0].dtype) if self.momentum is None else self.momentum
+        result = batch_norm(x, self.running_mean, self.running_var, self.weight, self.bias, True, momentum, self.eps)
+        count += 1
+        return result
+
+
+class BatchNorm1d(_BatchNorm):
+    """`batch_norm` of `(batch, channels)` or `(batch, channels, length)`."""
+
+    _ranks = (2, 3)
+
+
+class BatchNorm2d(_BatchNorm):
+    """`batch_norm` of `(batch, channels, height, width)`."""
+
+    _ranks = (4,)
+
+
+class BatchNorm3d(_BatchNorm):
+    """`batch_norm` of `(batch, channels, depth, height, width)`."""
+
+    _ranks = (5,)
