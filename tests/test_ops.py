@@ -102,6 +102,15 @@ def test_special_floats(name, mode):
         np.testing.assert_allclose(mode(getattr(td, name))(x, y), getattr(np, name)(x, y), rtol=1e-6)
 
 
+@pytest.mark.parametrize("dtype", [td.float16, td.bfloat16, td.float32, td.float64])
+def test_nextafter(dtype):
+    x = np.arange(2**16, dtype=np.uint16).view(dtype if dtype.itemsize == 2 else td.bfloat16)
+    with np.errstate(all="ignore"):
+        for toward in np.array([np.inf, -np.inf, -0.0, np.nan], dtype):
+            actual, expected = td.nextafter(x.astype(dtype), td.asarray(toward)), np.nextafter(x.astype(dtype), toward)
+            same(actual.numpy().astype(float), expected.astype(float))
+
+
 def test_creation():
     same(td.zeros((2, 0)), np.zeros((2, 0), np.float32))
     same(td.full(3, 7), np.full(3, 7, np.int32))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping
 
 from treadle.core.convert import scalar_node
-from treadle.ir.dtypes import DType, float64, is_float, uint64
+from treadle.ir.dtypes import DType, float64, is_inexact, uint64
 from treadle.ir.graph import build_graph
 from treadle.ir.node import Node, Type
 from treadle.ir.scope import ROOT, entered
@@ -59,7 +59,7 @@ class Shadow(Cell):
     def __init__(self, original: Cell) -> None:
         shape, dtype = original.type
         with entered(ROOT):
-            super().__init__(full(shape, 0, dtype if is_float(dtype) else float64), shared=original.shared)
+            super().__init__(full(shape, 0, dtype if is_inexact(dtype) else float64), shared=original.shared)
         self.serial, self.original = original.serial, original
 
     def leaving(self, outputs: list[Node]) -> list[Node]:
@@ -80,7 +80,7 @@ def fetched(shadow: Cell) -> Node:
 
 def to_shadow(value: Node) -> Node:
     """The value in its shadow's dtype, from which `from_shadow` gets it back exactly."""
-    if is_float(value.dtype):
+    if is_inexact(value.dtype):
         return value
     return (bitcast if value.dtype.itemsize == 8 else cast).to(value, float64)
 

@@ -24,7 +24,7 @@ from treadle.primitives.views import reshape
 from treadle.runtime.buffer import Buffer
 
 #: The dtype that holds a weak value of each kind.
-WIDE = {"b": dtypes.bool_, "i": dtypes.int64, "f": dtypes.float64}
+WIDE = {"b": dtypes.bool_, "i": dtypes.int64, "f": dtypes.float64, "c": dtypes.complex128}
 
 _MOST_AXES = 64
 
@@ -35,7 +35,7 @@ def scalar_node(value: Number, dtype: DType) -> Node:
     """A constant. Outside a staged trace it is evaluated too, so that lazy code takes it as an input."""
     if is_being_staged():
         return constant(value, dtype)
-    key = (value or str(value), dtype)  # 0.0 == -0.0
+    key = (str(value) if not value or isinstance(value, complex) else value, dtype)  # 0.0 == -0.0
     node = scalars.get(key)
     if node is None:
         literal = Literal.of(value, dtype)
@@ -49,6 +49,8 @@ def number_kind(value: object) -> str | None:
     """The kind of a Python number. `np.float64` is one."""
     if isinstance(value, float):
         return "f"
+    if isinstance(value, complex):
+        return "c"
     return "b" if isinstance(value, bool) else "i" if isinstance(value, int) else None
 
 
@@ -73,7 +75,7 @@ def as_node(value: Any, dtype: DType | None = None) -> Node:
         return _from_sequence(value, dtype)
     if isinstance(value, np.ma.MaskedArray) or not (hasattr(value, "__array__") or isinstance(value, memoryview)):
         raise DTypeError(
-            f"An array, a real number or a list of numbers is needed here, but got {type(value).__name__}.{here()}"
+            f"An array, a number or a list of numbers is needed here, but got {type(value).__name__}.{here()}"
         )
     return _from_numpy(np.asarray(value), dtype)
 
@@ -97,8 +99,8 @@ def _from_numpy(array: NDArray, dtype: DType | None) -> Node:
         own = dtypes.canonical(array.dtype)
     except DTypeError as error:
         raise DTypeError(f"{error}{here()}") from None
-    # From a float to an integer, NumPy would not saturate as `cast` does.
-    converts = dtype is not None and not (dtypes.is_float(own) and dtypes.is_integer(dtype))
+    # To a lower kind, NumPy would neither saturate nor refuse, as `cast` does.
+    converts = dtype is not None and KIND_RANK[KIND[own]] <= KIND_RANK[KIND[dtype]]
     node = given(array.shape, dtype if converts and dtype is not None else own)
     with np.errstate(all="ignore"):
         node.data = Buffer.copy_of(array, node.dtype)
@@ -120,8 +122,10 @@ def _leaf_types(items: Sequence[Any], depth: int = 0) -> Iterator[type]:
 def _plain_dtype(items: Sequence[Any]) -> DType | None:
     """The default dtype for nested lists, if they hold nothing but Python numbers."""
     kinds = set(_leaf_types(items))
-    if not all(issubclass(kind, int | float) for kind in kinds):
+    if not all(issubclass(kind, int | float | complex) for kind in kinds):
         return None
+    if any(issubclass(kind, complex) for kind in kinds):
+        return DEFAULT["c"]
     is_real = not kinds or any(issubclass(kind, float) for kind in kinds)
     return DEFAULT["f" if is_real else "b" if kinds == {bool} else "i"]
 
@@ -130,7 +134,7 @@ def _from_sequence(items: Sequence[Any], dtype: DType | None) -> Node:
     if (default := _plain_dtype(items)) is not None:
         dtype = default if dtype is None else dtype
         try:
-            array = np.array(items, dtypes.float64 if dtypes.is_float(dtype) else dtype)
+            array = np.array(items, dtypes.widest(default if dtypes.is_complex(default) else dtype))
         except OverflowError as error:
             raise OverflowError(f"{error}. Pass a wider dtype.{here()}") from None
         except ValueError as error:
@@ -189,7 +193,7 @@ def common_dtype(name: str, strong: Sequence[DType], weak_kinds: Sequence[str]) 
 
 def as_written(value: Any, dtype: DType) -> Node:
     """A value that is to be written into an array of `dtype`, which must not be of a lower kind."""
-    if isinstance(value, list | tuple | range) and KIND[dtype] == "f":
+    if isinstance(value, list | tuple | range) and dtypes.is_inexact(dtype):
         return as_node(value, dtype)
     node = None if weak_kind(value) else as_node(value)
     kind = KIND[node.dtype] if node else weak_kind(value)

@@ -14,7 +14,7 @@ import numpy as np
 from treadle.ir.errors import DTypeError
 
 DType: TypeAlias = np.dtype[Any]
-Number: TypeAlias = bool | int | float
+Number: TypeAlias = bool | int | float | complex
 
 bool_: DType = np.dtype(np.bool_)
 int8: DType = np.dtype(np.int8)
@@ -35,23 +35,25 @@ complex128: DType = np.dtype(np.complex128)
 SIGNED = {1: int8, 2: int16, 4: int32, 8: int64}
 UNSIGNED = {1: uint8, 2: uint16, 4: uint32, 8: uint64}
 
-#: "b" for bool, "i" for signed, "u" for unsigned and "f" for floating, bfloat16 included.
+#: "b" for bool, "i" for signed, "u" for unsigned, "f" for floating, bfloat16 included, and "c" for complex.
 KIND: dict[DType, str] = {
     bool_: "b",
     **dict.fromkeys(SIGNED.values(), "i"),
     **dict.fromkeys(UNSIGNED.values(), "u"),
     **dict.fromkeys((float16, bfloat16, float32, float64), "f"),
+    **dict.fromkeys((complex64, complex128), "c"),
 }
 #: A value may be cast implicitly to a kind of the same or a higher rank.
-KIND_RANK = {"b": 0, "i": 1, "u": 1, "f": 2}
+KIND_RANK = {"b": 0, "i": 1, "u": 1, "f": 2, "c": 3}
 #: What a Python scalar of each kind becomes when no array decides.
-DEFAULT = {"b": bool_, "i": int32, "u": uint32, "f": float32}
+DEFAULT = {"b": bool_, "i": int32, "u": uint32, "f": float32, "c": complex64}
 
-_CANONICAL: dict[Any, DType] = {dtype: dtype for dtype in KIND} | {bool: bool_, int: int32, float: float32}
+_PYTHON_TYPES = {bool: bool_, int: int32, float: float32, complex: complex64}
+_CANONICAL: dict[Any, DType] = {dtype: dtype for dtype in KIND} | _PYTHON_TYPES
 
 
 def canonical(dtype: Any) -> DType:
-    """Treadle's dtype for anything that NumPy takes as one. `int` and `float` mean the defaults."""
+    """Treadle's dtype for anything that NumPy takes as one. Python's types mean the defaults."""
     try:
         return _CANONICAL[dtype]
     except (KeyError, TypeError):
@@ -65,6 +67,30 @@ def canonical(dtype: Any) -> DType:
 
 def is_float(dtype: DType) -> bool:
     return KIND.get(dtype) == "f"
+
+
+def is_complex(dtype: DType) -> bool:
+    return KIND.get(dtype) == "c"
+
+
+def is_inexact(dtype: DType) -> bool:
+    """Whether it is floating or complex, and so can have a derivative."""
+    return KIND.get(dtype) in ("f", "c")
+
+
+def real_dtype(dtype: DType) -> DType:
+    """That of the real part."""
+    return float32 if dtype is complex64 else float64 if dtype is complex128 else dtype
+
+
+def complex_dtype(dtype: DType) -> DType:
+    """The one in which this dtype meets a complex Python number."""
+    return complex128 if real_dtype(dtype) is float64 else complex64
+
+
+def widest(dtype: DType) -> DType:
+    """The most precise dtype of an inexact kind, and any other dtype itself."""
+    return float64 if is_float(dtype) else complex128 if is_complex(dtype) else dtype
 
 
 def is_integer(dtype: DType) -> bool:
@@ -86,6 +112,8 @@ def promote(first: DType, second: DType) -> DType | None:
     if first is second:
         return first
     low, high = sorted((first, second), key=lambda dtype: (KIND_RANK[KIND[dtype]], dtype.itemsize))
+    if low is float64 and is_complex(high):
+        return complex128
     if KIND_RANK[KIND[low]] < KIND_RANK[KIND[high]]:
         return high
     if is_narrow(high):
@@ -98,10 +126,12 @@ def promote(first: DType, second: DType) -> DType | None:
 
 def promote_weak(dtype: DType, kind: str) -> DType:
     """The dtype in which an array meets a Python scalar of `kind`."""
+    if kind == "c":
+        return complex_dtype(dtype)
     return DEFAULT[kind] if KIND_RANK[kind] > KIND_RANK[KIND[dtype]] else dtype
 
 
-def bounds(dtype: DType) -> tuple[Number, Number]:
+def bounds(dtype: DType) -> tuple[float, float]:
     """The least and the greatest value."""
     if is_integer(dtype):
         info = np.iinfo(dtype)

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from treadle.ir.dtypes import DType, Number, is_integer
+from treadle.ir.dtypes import DType, Number, is_complex, is_integer
+from treadle.ir.errors import DTypeError
 from treadle.ir.node import NDArray, Node, Primitive
 from treadle.ir.scope import current, here, user_source
 from treadle.ir.sizes import Shape
@@ -46,11 +47,13 @@ class Literal:
 
     @classmethod
     def of(cls, value: Number, dtype: DType) -> Literal:
+        if isinstance(value, complex) and not is_complex(dtype) and dtype.kind != "b":
+            raise DTypeError(f"The complex number {value} does not fit in {dtype}.{here()}")
         try:
             if is_integer(dtype):
                 return cls(np.array(value, dtype))
             with np.errstate(over="ignore"):
-                return cls(np.array(float(value)).astype(dtype))
+                return cls(np.array(value if isinstance(value, complex) else float(value)).astype(dtype))
         except OverflowError:
             raise OverflowError(f"The Python number {value} does not fit in {dtype}.{here()}") from None
 

@@ -20,10 +20,16 @@ class Scalar(ABC):
     def apply(self, op: str, *others: Self | Number) -> Self:
         """Apply an operation with this value as its first operand.
 
-        On any dtype: add sub mul neg abs, and the comparisons eq ne lt le gt ge. On floats: div fma
-        sqrt floor ceil trunc rint copysign fmod pow exp expm1 log log2 log10 log1p tanh erf sin cos. On integers: and
-        or xor, shl and shr (by less than the width), and div and rem (which truncate, and must not be
-        given a divisor of 0, or of -1 with the least dividend).
+        | dtypes            | operations                                                                    |
+        |-------------------|-------------------------------------------------------------------------------|
+        | all               | add sub mul neg eq ne                                                         |
+        | real              | abs lt le gt ge                                                               |
+        | float and complex | div pow sqrt exp expm1 log log2 log10 log1p, and the trigonometric and        |
+        |                   | hyperbolic functions and their inverses, by their names in C                  |
+        | float             | fma floor ceil trunc rint copysign fmod atan2 hypot erf erfc complex          |
+        | complex           | real imag                                                                     |
+        | integer           | and or xor, shl and shr (by less than the width), div and rem (which truncate,|
+        |                   | and must not be given a divisor of 0, or of -1 with the least dividend)       |
         """
 
     @abstractmethod

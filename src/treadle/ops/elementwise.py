@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import builtins
-import math
 from collections.abc import Callable
 from typing import Protocol
 
@@ -14,17 +13,27 @@ from treadle.ir import dtypes
 from treadle.ir.dtypes import bool_
 from treadle.ir.node import Node
 from treadle.ir.scope import here
+from treadle.ops import formulas
 from treadle.ops.arguments import ArrayLike, Place
+from treadle.ops.formulas import in_float32, logical, rounding
 from treadle.ops.shortcuts import binary_shortcut, unary_shortcut
 from treadle.primitives import arithmetic, logic, transcendental
-from treadle.primitives.arithmetic import abs_, div, mul, neg, sub
+from treadle.primitives.arithmetic import div, mul, neg, sub
+from treadle.primitives.complex import conjugate, real_part
 from treadle.primitives.elementwise import add as add_
 from treadle.primitives.elementwise import cast, select
-from treadle.primitives.views import full
 
 __all__ = [
     "abs",
+    "acos",
+    "acosh",
     "add",
+    "angle",
+    "asin",
+    "asinh",
+    "atan",
+    "atan2",
+    "atanh",
     "bitwise_and",
     "bitwise_invert",
     "bitwise_left_shift",
@@ -33,17 +42,23 @@ __all__ = [
     "bitwise_xor",
     "ceil",
     "clip",
+    "conj",
+    "copysign",
     "cos",
+    "cosh",
     "divide",
     "divmod",
     "equal",
     "erf",
+    "erfc",
     "exp",
     "expm1",
     "floor",
     "floor_divide",
     "greater",
     "greater_equal",
+    "hypot",
+    "imag",
     "isclose",
     "isfinite",
     "isinf",
@@ -63,19 +78,24 @@ __all__ = [
     "minimum",
     "multiply",
     "negative",
+    "nextafter",
     "not_equal",
     "positive",
     "pow",
+    "real",
     "reciprocal",
     "remainder",
     "round",
     "rsqrt",
     "sigmoid",
     "sign",
+    "signbit",
     "sin",
+    "sinh",
     "sqrt",
     "square",
     "subtract",
+    "tan",
     "tanh",
     "trunc",
     "where",
@@ -114,45 +134,14 @@ def _binary(name: str, summary: str, build: Callable[[Node, Node], Node], least_
     return binary_shortcut(build, function)
 
 
-def _in_float32(build: Callable[..., Node]) -> Callable[..., Node]:
-    """Run a composition without rounding to a narrow float between its steps."""
-    return lambda *xs: cast.to(build(*(cast.to(x, dtypes.accumulator(x.dtype)) for x in xs)), xs[0].dtype)
-
-
-def _rounding(build: Callable[[Node], Node]) -> Callable[[Node], Node]:
-    return lambda x: build(x) if dtypes.is_float(x.dtype) else x
-
-
-def _predicate(build: Callable[[Node], Node], of_integers: bool) -> Callable[[Node], Node]:
-    return lambda x: build(x) if dtypes.is_float(x.dtype) else full(x.shape, of_integers, bool_)
-
-
-def _logical(build: Callable[..., Node]) -> Callable[..., Node]:
-    return lambda *xs: build(*(cast.to(x, bool_) for x in xs))
-
-
-def _sigmoid(x: Node) -> Node:
-    # exp only ever sees the side that cannot overflow, so the derivatives are finite too.
-    negative = logic.lt(x, 0)
-    small = transcendental.exp(select(negative, x, neg(x)))
-    return div(select(negative, small, 1), add_(small, 1))
-
-
-def _logaddexp(x: Node, y: Node) -> Node:
-    ordered = logic.gt(x, y)
-    high, low = select(ordered, x, y), select(ordered, y, x)
-    same_infinity = logic.and_(logic.eq(x, y), logic.eq(abs_(x), math.inf))
-    return add_(high, transcendental.log1p(transcendental.exp(select(same_infinity, 0, sub(low, high)))))
-
-
 negative = _unary("negative", "`-x`.", neg)
 positive = _unary("positive", "`+x`.", lambda x: x)
-abs = _unary("abs", "The absolute value.", abs_)
-sign = _unary("sign", "-1, 0 or 1, and NaN for NaN.", arithmetic.sign)
+abs = _unary("abs", "The absolute value.", formulas.magnitude)
+sign = _unary("sign", "`x / abs(x)`, and 0 for 0.", formulas.sign)
 square = _unary("square", "`x * x`.", lambda x: mul(x, x))
 reciprocal = _unary("reciprocal", "`1 / x`.", lambda x: div(1, x), "f")
 sqrt = _unary("sqrt", "The square root.", transcendental.sqrt, "f")
-rsqrt = _unary("rsqrt", "`1 / sqrt(x)`.", _in_float32(lambda x: div(1, transcendental.sqrt(x))), "f")
+rsqrt = _unary("rsqrt", "`1 / sqrt(x)`.", in_float32(lambda x: div(1, transcendental.sqrt(x))), "f")
 exp = _unary("exp", "The exponential.", transcendental.exp, "f")
 expm1 = _unary("expm1", "`exp(x) - 1`, accurate near 0.", transcendental.expm1, "f")
 log = _unary("log", "The natural logarithm.", transcendental.log, "f")
@@ -161,17 +150,32 @@ log2 = _unary("log2", "The logarithm to base 2.", transcendental.log2, "f")
 log10 = _unary("log10", "The logarithm to base 10.", transcendental.log10, "f")
 sin = _unary("sin", "The sine.", transcendental.sin, "f")
 cos = _unary("cos", "The cosine.", transcendental.cos, "f")
+tan = _unary("tan", "The tangent.", transcendental.tan, "f")
+asin = _unary("asin", "The inverse sine.", transcendental.asin, "f")
+acos = _unary("acos", "The inverse cosine.", transcendental.acos, "f")
+atan = _unary("atan", "The inverse tangent.", transcendental.atan, "f")
+sinh = _unary("sinh", "The hyperbolic sine.", transcendental.sinh, "f")
+cosh = _unary("cosh", "The hyperbolic cosine.", transcendental.cosh, "f")
+asinh = _unary("asinh", "The inverse hyperbolic sine.", transcendental.asinh, "f")
+acosh = _unary("acosh", "The inverse hyperbolic cosine.", transcendental.acosh, "f")
+atanh = _unary("atanh", "The inverse hyperbolic tangent.", transcendental.atanh, "f")
 tanh = _unary("tanh", "The hyperbolic tangent.", transcendental.tanh, "f")
 erf = _unary("erf", "The error function.", transcendental.erf, "f")
-sigmoid = _unary("sigmoid", "`1 / (1 + exp(-x))`.", _in_float32(_sigmoid), "f")
-floor = _unary("floor", "Round down.", _rounding(arithmetic.floor))
-ceil = _unary("ceil", "Round up.", _rounding(arithmetic.ceil))
-trunc = _unary("trunc", "Round toward 0.", _rounding(arithmetic.trunc))
-round = _unary("round", "Round to the nearest integer, and halves to the even one.", _rounding(arithmetic.rint))
-isnan = _unary("isnan", "Whether it is NaN.", _predicate(lambda x: logic.ne(x, x), False))
-isinf = _unary("isinf", "Whether it is infinite.", _predicate(lambda x: logic.eq(abs_(x), math.inf), False))
-isfinite = _unary("isfinite", "Whether it is finite.", _predicate(lambda x: logic.lt(abs_(x), math.inf), True))
-logical_not = _unary("logical_not", "`not x`.", _logical(logic.not_))
+erfc = _unary("erfc", "`1 - erf(x)`, accurate where that is tiny.", transcendental.erfc, "f")
+sigmoid = _unary("sigmoid", "`1 / (1 + exp(-x))`.", in_float32(formulas.sigmoid), "f")
+floor = _unary("floor", "Round down.", rounding(arithmetic.floor))
+ceil = _unary("ceil", "Round up.", rounding(arithmetic.ceil))
+trunc = _unary("trunc", "Round toward 0.", rounding(arithmetic.trunc))
+round = _unary("round", "Round to the nearest integer, and halves to the even one.", rounding(formulas.nearest))
+isnan = _unary("isnan", "Whether it is NaN.", formulas.isnan)
+isinf = _unary("isinf", "Whether it is infinite.", formulas.isinf)
+isfinite = _unary("isfinite", "Whether it is finite.", formulas.isfinite)
+signbit = _unary("signbit", "Whether its sign is negative, as that of -0.0 is.", formulas.signbit, "f")
+real = _unary("real", "The real part.", real_part)
+imag = _unary("imag", "The imaginary part.", formulas.imag)
+conj = _unary("conj", "The complex conjugate.", conjugate)
+angle = _unary("angle", "The phase, from -pi to pi.", formulas.angle, "f")
+logical_not = _unary("logical_not", "`not x`.", logical(logic.not_))
 bitwise_invert = _unary("bitwise_invert", "`~x`.", logic.not_)
 
 add = _binary("add", "`x + y`.", add_)
@@ -182,16 +186,20 @@ floor_divide = _binary("floor_divide", "`x // y`. An integer divided by 0 gives 
 remainder = _binary("remainder", "`x % y`, which has the sign of `y`.", arithmetic.remainder)
 maximum = _binary("maximum", "The larger, or NaN if either is.", arithmetic.maximum)
 minimum = _binary("minimum", "The smaller, or NaN if either is.", arithmetic.minimum)
-logaddexp = _binary("logaddexp", "`log(exp(x) + exp(y))`, without overflow.", _in_float32(_logaddexp), "f")
+logaddexp = _binary("logaddexp", "`log(exp(x) + exp(y))`, without overflow.", in_float32(formulas.logaddexp), "f")
+atan2 = _binary("atan2", "The angle of the point whose ordinate is `x` and abscissa `y`.", transcendental.atan2, "f")
+hypot = _binary("hypot", "`sqrt(x**2 + y**2)`, without overflow.", transcendental.hypot, "f")
+copysign = _binary("copysign", "The size of `x` with the sign of `y`.", arithmetic.copysign, "f")
+nextafter = _binary("nextafter", "The float next to `x` on the way to `y`.", formulas.next_after, "f")
 equal = _binary("equal", "`x == y`.", logic.eq)
 not_equal = _binary("not_equal", "`x != y`.", logic.ne)
 less = _binary("less", "`x < y`.", logic.lt)
 less_equal = _binary("less_equal", "`x <= y`.", logic.le)
 greater = _binary("greater", "`x > y`.", logic.gt)
 greater_equal = _binary("greater_equal", "`x >= y`.", logic.ge)
-logical_and = _binary("logical_and", "`x and y`.", _logical(logic.and_))
-logical_or = _binary("logical_or", "`x or y`.", _logical(logic.or_))
-logical_xor = _binary("logical_xor", "Whether exactly one is true.", _logical(logic.xor))
+logical_and = _binary("logical_and", "`x and y`.", logical(logic.and_))
+logical_or = _binary("logical_or", "`x or y`.", logical(logic.or_))
+logical_xor = _binary("logical_xor", "Whether exactly one is true.", logical(logic.xor))
 bitwise_and = _binary("bitwise_and", "`x & y`.", logic.and_)
 bitwise_or = _binary("bitwise_or", "`x | y`.", logic.or_)
 bitwise_xor = _binary("bitwise_xor", "`x ^ y`.", logic.xor)
@@ -210,7 +218,7 @@ def raised(base: Node, exponent: Node, written: object) -> Node:
         squared = mul(x, x)
         return squared if written == 2 else mul(squared, x if written == 3 else squared)
 
-    return base if written == 1 else _in_float32(multiplied)(base)
+    return base if written == 1 else in_float32(multiplied)(base)
 
 
 def pow(x: ArrayLike, y: ArrayLike, /, *, stream: Place = None) -> Array:
@@ -233,12 +241,18 @@ def where(condition: ArrayLike, x: ArrayLike, y: ArrayLike, /, *, stream: Place 
 
 def clip(x: ArrayLike, /, min: ArrayLike = None, max: ArrayLike = None, *, stream: Place = None) -> Array:
     """Limit the values to a range, either end of which may be None."""
-    bounded = positive(x, stream=stream) if min is None else maximum(x, min, stream=stream)
+    x = positive(x, stream=stream)
+    if dtypes.is_integer(x.dtype):  # a Python int beyond every value of the dtype limits nothing
+        low, high = dtypes.bounds(x.dtype)
+        min, max = (None if type(min) is int and min < low else min), (None if type(max) is int and max > high else max)
+    bounded = x if min is None else maximum(x, min, stream=stream)
     return bounded if max is None else minimum(bounded, max, stream=stream)
 
 
 def isclose(x: ArrayLike, y: ArrayLike, /, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> Array:
     """Whether `abs(x - y) <= atol + rtol * abs(y)`. An infinity is close only to itself."""
-    a, b = (wrap(cast.to(node, dtypes.float64)) for node in promote("isclose", (x, y)))
+    a, b = (
+        wrap(cast.to(node, dtypes.widest(dtypes.promote_weak(node.dtype, "f")))) for node in promote("isclose", (x, y))
+    )
     close = ((builtins.abs(a - b) <= atol + rtol * builtins.abs(b)) & isfinite(b)) | (a == b)
     return close | (isnan(a) & isnan(b)) if equal_nan else close

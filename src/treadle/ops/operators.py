@@ -10,6 +10,7 @@ from treadle.core.convert import WIDE, as_node, number_kind, promote, weak_kind
 from treadle.ir.dtypes import KIND_RANK, bool_, float64, int64
 from treadle.ir.node import Node
 from treadle.ops.elementwise import raised
+from treadle.ops.formulas import magnitude
 from treadle.ops.shortcuts import binary_shortcut, unary_shortcut
 from treadle.primitives.arithmetic import abs_, mul
 from treadle.primitives.checks import in_range
@@ -21,7 +22,7 @@ Operator = Callable[[Any, Any], Any]
 
 
 def is_array_like(value: object) -> bool:
-    return isinstance(value, Operand | int | float | list | tuple | range) or hasattr(value, "__array__")
+    return isinstance(value, Operand | int | float | complex | list | tuple | range) or hasattr(value, "__array__")
 
 
 def _general(op: Elementwise, least_kind: str, x: Any, y: Any) -> Array:
@@ -30,7 +31,7 @@ def _general(op: Elementwise, least_kind: str, x: Any, y: Any) -> Array:
         operands = promote(op.name, (x, y), least_kind, compares=op.result is bool_)
         return wrap(raised(operands[0], operands[1], y) if op is power else op.bind(operands))
     # As between Python numbers, the result is still one.
-    if op is power and number_kind(y) and y < 0:
+    if op is power and number_kind(y) and y.real < 0:
         least_kind = "f"
     least = "i" if least_kind == "b" and op not in (and_, or_, xor) else least_kind
     wide = WIDE[max(kinds[0], kinds[1], least, key=KIND_RANK.__getitem__)]
@@ -60,6 +61,7 @@ def binary_operator(op: Elementwise, least_kind: str = "b", *, reflected: bool =
 
 def unary_operator(op: Elementwise) -> Callable[[Operand], Array]:
     def method(self: Operand) -> Array:
-        return wrap(op.bind((as_node(self, self._node.dtype),)), self._weak)
+        x = as_node(self, self._node.dtype)
+        return wrap(magnitude(x) if op is abs_ else op(x), self._weak)
 
     return unary_shortcut(op, method)

@@ -6,15 +6,11 @@ import math
 
 from treadle.core.array import Array, wrap
 from treadle.core.convert import promote
-from treadle.ir import dtypes
 from treadle.ir.errors import ShapeError
-from treadle.ir.node import Node
 from treadle.ir.scope import here
-from treadle.ir.sizes import Shape
 from treadle.ops.arguments import ArrayLike, sizes_of
-from treadle.primitives import matmul as primitive
 from treadle.primitives.arithmetic import mul
-from treadle.primitives.elementwise import cast
+from treadle.primitives.matmul import multiply_matrices
 from treadle.primitives.views import broadcast, broadcast_shapes, move_axis, reshape
 
 __all__ = ["dot", "matmul", "outer"]
@@ -34,16 +30,9 @@ def matmul(x: ArrayLike, y: ArrayLike, /) -> Array:
         raise ShapeError(f"matmul needs leading axes that broadcast together, but got {a} @ {b}.{here()}")
     shape = (*batch, *a[-2:-1], *(b[-1:] if len(b) > 1 else ()))
     left, right = reshape(left, a if len(a) > 1 else (1, *a)), reshape(right, b if len(b) > 1 else (*b, 1))
-    wide = dtypes.accumulator(left.dtype)
-    return wrap(reshape(cast.to(_product(cast.to(left, wide), cast.to(right, wide), batch), left.dtype), shape))
-
-
-def _product(left: Node, right: Node, batch: Shape) -> Node:
-    is_float = dtypes.is_float(left.dtype)
-    if is_float and len(right.shape) == 2:
-        return primitive.times_matrix(left, right)
-    left, right = broadcast(left, batch + left.shape[-2:]), broadcast(right, batch + right.shape[-2:])
-    return primitive.matmul(left, right) if is_float else primitive.by_summation(left, right)
+    left = broadcast(left, batch + left.shape[-2:])
+    right = right if len(right.shape) == 2 else broadcast(right, batch + right.shape[-2:])
+    return wrap(reshape(multiply_matrices(left, right), shape))
 
 
 def dot(x: ArrayLike, y: ArrayLike, /) -> Array:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from treadle.ir.dtypes import KIND, is_float
+from treadle.ir.dtypes import KIND, SIGNED, is_float
 from treadle.ir.node import Node
 from treadle.ir.scalar import Scalar
 from treadle.primitives.elementwise import Elementwise, select
@@ -61,13 +61,22 @@ def _divmod(x: Scalar, y: Scalar) -> tuple[Scalar, Scalar]:
     return _divide_floats(x, y) if is_float(x.dtype) else _divide_integers(x, y)
 
 
+def _next_after(x: Scalar, toward: Scalar) -> Scalar:
+    """Neighbouring floats of one sign have neighbouring bits."""
+    start = x.eq(0).select(x.apply("copysign", toward), x)
+    bits = start.bitcast(SIGNED[x.dtype.itemsize])
+    grows = x.eq(0) | (toward > x).eq(x > 0)
+    stepped = grows.select(bits + 1, bits - 1).bitcast(x.dtype)
+    return x.eq(toward).select(toward, (x.ne(x) | toward.ne(toward)).select(x + toward, stepped))
+
+
 def _rounding(name: str) -> Elementwise:
     return Elementwise(name, getattr(np, name), lambda x: x.apply(name), None, kinds="f")
 
 
-neg: Elementwise = Elementwise("neg", np.negative, lambda x: -x, lambda t, out, x: neg(t), kinds="iuf")
+neg: Elementwise = Elementwise("neg", np.negative, lambda x: -x, lambda t, out, x: neg(t), kinds="iufc")
 sub = Elementwise(
-    "sub", np.subtract, lambda x, y: x - y, lambda t, out, x, y: t, lambda t, out, x, y: neg(t), kinds="iuf"
+    "sub", np.subtract, lambda x, y: x - y, lambda t, out, x, y: t, lambda t, out, x, y: neg(t), kinds="iufc"
 )
 mul: Elementwise = Elementwise(
     "mul",
@@ -75,6 +84,7 @@ mul: Elementwise = Elementwise(
     lambda x, y: x * y,
     lambda t, out, x, y: mul(t, y),
     lambda t, out, x, y: mul(t, x),
+    kinds="biufc",
     neutral=1,
 )
 div: Elementwise = Elementwise(
@@ -83,7 +93,7 @@ div: Elementwise = Elementwise(
     lambda x, y: x / y,
     lambda t, out, x, y: div(t, y),
     lambda t, out, x, y: neg(mul(div(t, y), out)),
-    kinds="f",
+    kinds="fc",
     cost=4,
     neutral=1,
 )
@@ -101,6 +111,15 @@ remainder = Elementwise(
 )
 sign = Elementwise("sign", np.sign, _sign, None, kinds="iuf", cost=4)
 abs_ = Elementwise("abs", np.abs, abs, lambda t, out, x: mul(t, sign(x)))
+copysign: Elementwise = Elementwise(
+    "copysign",
+    np.copysign,
+    lambda x, y: x.apply("copysign", y),
+    lambda t, out, x, y: mul(t, mul(sign(x), copysign(1, y))),
+    None,
+    kinds="f",
+)
+next_after = Elementwise("nextafter", np.nextafter, _next_after, lambda t, out, x, y: t, None, kinds="f", cost=12)
 maximum = _extreme("max", np.maximum, "gt")
 minimum = _extreme("min", np.minimum, "lt")
 floor = _rounding("floor")

@@ -22,7 +22,7 @@ from treadle.primitives.views import align_batch, broadcast, common_shape, read_
 #: transpose, so one function serves tangents and cotangents. None marks a derivative of zero.
 Partial = Callable[..., Node] | None
 
-_KIND_NAMES = {"b": "boolean", "i": "integer", "f": "floating-point"}
+_KIND_NAMES = {"b": "boolean", "i": "integer", "f": "floating-point", "c": "complex"}
 
 
 class Elementwise(Primitive):
@@ -116,10 +116,15 @@ class Cast(Elementwise):
         return x if x.dtype is dtype else self.bind((x,), dtype)
 
     def result_dtype(self, operands: Sequence[DType], dtype: DType) -> DType:
+        if dtypes.is_complex(operands[0]) and KIND[dtype] not in "bc":
+            raise DTypeError(f"Converting {operands[0]} to {dtype} would drop the imaginary part. Use real or abs.")
         return dtype
 
     def vjp(self, out: Node, inputs: Sequence[Node], cotangent: Node, position: int) -> Node:
-        return self.to(cotangent, inputs[0].dtype)
+        from treadle.primitives.complex import real_part  # which is written in terms of this module
+
+        dtype = inputs[0].dtype
+        return self.to(cotangent if dtypes.is_complex(dtype) else real_part(cotangent), dtype)
 
 
 class Bitcast(Cast):
@@ -127,7 +132,7 @@ class Bitcast(Cast):
 
     def result_dtype(self, operands: Sequence[DType], dtype: DType) -> DType:
         pair = (operands[0], dtype)
-        if dtype.itemsize != pair[0].itemsize or any(d is dtypes.bool_ or dtypes.is_narrow(d) for d in pair):
+        if dtype.itemsize != pair[0].itemsize or any(KIND[d] in "bc" or dtypes.is_narrow(d) for d in pair):
             raise DTypeError(f"bitcast cannot read {pair[0]} as {dtype}.")
         return dtype
 
@@ -145,7 +150,7 @@ def _same(t: Node, *_: Node) -> Node:
     return t
 
 
-add = Elementwise("add", np.add, lambda x, y: x + y, _same, _same)
+add = Elementwise("add", np.add, lambda x, y: x + y, _same, _same, kinds="biufc")
 select: Select = Select(
     "select",
     np.where,
@@ -153,6 +158,7 @@ select: Select = Select(
     None,
     lambda t, out, condition, x, y: select(condition, t, 0),
     lambda t, out, condition, x, y: select(condition, 0, t),
+    kinds="biufc",
 )
 cast: Cast = Cast("cast", _numpy_cast, lambda x, dtype: x.cast(dtype), lambda t, out, x: cast.to(t, out.dtype))
 bitcast = Bitcast("bitcast", lambda x, dtype: x.view(dtype), lambda x, dtype: x.bitcast(dtype), None, cost=0)

@@ -12,8 +12,8 @@ from treadle.ir.scalar import Scalar
 from treadle.primitives.elementwise import Elementwise
 
 
-def _comparison(name: str, numpy: Callable[..., Any]) -> Elementwise:
-    return Elementwise(name, numpy, lambda x, y: x.apply(name, y), None, None, result=bool_)
+def _comparison(name: str, numpy: Callable[..., Any], kinds: str = "biuf") -> Elementwise:
+    return Elementwise(name, numpy, lambda x, y: x.apply(name, y), None, None, kinds=kinds, result=bool_)
 
 
 def _bitwise(name: str, numpy: Callable[..., Any]) -> Elementwise:
@@ -34,8 +34,8 @@ def _shift_right(x: Scalar, count: Scalar) -> Scalar:
     return shifted if KIND[x.dtype] == "i" else _fits(count).select(shifted, 0)
 
 
-eq = _comparison("eq", np.equal)
-ne = _comparison("ne", np.not_equal)
+eq = _comparison("eq", np.equal, "biufc")
+ne = _comparison("ne", np.not_equal, "biufc")
 lt = _comparison("lt", np.less)
 le = _comparison("le", np.less_equal)
 gt = _comparison("gt", np.greater)

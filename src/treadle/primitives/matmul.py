@@ -8,15 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from treadle.ir.dtypes import DType, float32, float64
+from treadle.ir.dtypes import DType, accumulator, float32, float64, is_complex, is_float
 from treadle.ir.errors import DTypeError, ShapeError
 from treadle.ir.loops import Lowering
 from treadle.ir.node import NDArray, Node, Primitive
 from treadle.ir.sizes import Shape, Size, product
-from treadle.primitives.arithmetic import mul
-from treadle.primitives.elementwise import add
+from treadle.primitives.arithmetic import mul, sub
+from treadle.primitives.complex import complex_, imag, real
+from treadle.primitives.elementwise import add, cast
 from treadle.primitives.reductions import reduce_sum
-from treadle.primitives.views import move_axis, reshape, with_batch
+from treadle.primitives.views import broadcast, move_axis, reshape, with_batch
 
 
 class Matmul(Primitive):
@@ -81,6 +82,19 @@ def times_matrix(stack: Node, matrix: Node) -> Node:
     """`(*batch, m, k) @ (k, n)` as one tall product, which also makes the matrix's gradient one."""
     rows = reshape(stack, (product(stack.shape[:-1]), stack.shape[-1]))
     return reshape(matmul(rows, matrix), (*stack.shape[:-1], matrix.shape[-1]))
+
+
+def multiply_matrices(left: Node, right: Node) -> Node:
+    """`(*batch, m, k)` times `(*batch, k, n)` or `(k, n)`, in any dtype."""
+    dtype = left.dtype
+    if is_complex(dtype):
+        (a, b), (c, d) = ((real(z), imag(z)) for z in (left, right))
+        times = multiply_matrices
+        return complex_(sub(times(a, c), times(b, d)), add(times(a, d), times(b, c)))
+    if not is_float(dtype):
+        return by_summation(left, broadcast(right, (*left.shape[:-2], *right.shape[-2:])))
+    left, right = (cast.to(x, accumulator(dtype)) for x in (left, right))
+    return cast.to(times_matrix(left, right) if len(right.shape) == 2 else matmul(left, right), dtype)
 
 
 def by_summation(left: Node, right: Node) -> Node:

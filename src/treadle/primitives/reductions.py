@@ -20,7 +20,7 @@ from treadle.primitives.views import Linear, broadcast, full, reshape
 def starting_value(combine: Primitive, dtype: DType) -> Number:
     """The result of reducing no elements."""
     least, greatest = dtypes.bounds(dtype)
-    starts: dict[Primitive, Number] = {add: 0, maximum: least, minimum: greatest}
+    starts: dict[Primitive, Number] = {add: 0, mul: 1, maximum: least, minimum: greatest}
     return starts[combine]
 
 
@@ -42,12 +42,14 @@ class Reduction(Primitive):
         (x,) = inputs
         if not all(0 <= axis < len(x.shape) for axis in axes):
             raise ShapeError(f"{self.name} cannot reduce the axes {axes} of {x.shape}.")
+        if dtypes.KIND[x.dtype] not in self.combine.kinds:
+            raise DTypeError(f"{self.combine.name} needs values that have an order, but got {x.dtype}.")
         if dtypes.is_narrow(x.dtype):
             raise DTypeError(f"{self.name} cannot accumulate in {x.dtype}.")
         return tuple([1 if axis in axes else size for axis, size in enumerate(x.shape)]), x.dtype
 
     def reference(self, node: Node, x: NDArray) -> Any:
-        wide = dtypes.float64 if dtypes.is_float(x.dtype) else x.dtype
+        wide = dtypes.widest(node.dtype)
         start = starting_value(self.combine, x.dtype)
         ufunc: Any = self.combine.numpy
         return ufunc.reduce(x, node.attrs[0], wide, keepdims=True, initial=start).astype(x.dtype)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from treadle.ir.dtypes import DType, Number, int64, is_float
+from treadle.ir.dtypes import DType, Number, int64, is_inexact
 from treadle.ir.errors import ShapeError
 from treadle.ir.leaves import Literal, constant
 from treadle.ir.loops import ZERO, Affine, Expression, Lowering, NestBuilder
@@ -306,7 +306,7 @@ empty = Empty()
 
 def is_differentiable(node: Node) -> bool:
     """Whether a derivative can pass through the node from its operands."""
-    return is_float(node.dtype) and node.op is not stop_gradient
+    return is_inexact(node.dtype) and node.op is not stop_gradient
 
 
 def full(shape: Shape, value: Number, dtype: DType) -> Node:

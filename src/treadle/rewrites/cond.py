@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from itertools import compress
 from typing import Any
 
-from treadle.ir.dtypes import int64, is_float
+from treadle.ir.dtypes import int64, is_inexact
 from treadle.ir.errors import ShapeError
 from treadle.ir.graph import Graph, build_graph, replay
 from treadle.ir.leaves import placeholder
@@ -159,7 +159,7 @@ def _run_every_branch(branches: Sequence[Graph], shared: Pairs, index: Node, ope
         taken = eq(index, number) if number < len(branches) - 1 else not_(and_(ge(index, 0), lt(index, number)))
         # A branch that is not taken may have derivatives of NaN, which must not reach the operands.
         arguments = [
-            select(taken, x, stop_gradient(x)) if is_float(x.dtype) and position not in passed else x
+            select(taken, x, stop_gradient(x)) if is_inexact(x.dtype) and position not in passed else x
             for position, x in enumerate(operands)
         ]
         with entered(current.get().named("/".join(cond.body_names(number)))):

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from itertools import compress
 from typing import Any
 
-from treadle.ir.dtypes import is_float
+from treadle.ir.dtypes import is_inexact
 from treadle.ir.errors import ShapeError, TraceError
 from treadle.ir.graph import Graph, build_graph, replay
 from treadle.ir.node import Node, Type, reapply
@@ -58,7 +58,7 @@ class Rules:
     def covered(self, nodes: Sequence[Node], count: int) -> Mask:
         """Which of these operands or results have derivatives in the rules."""
         first_shadow = len(nodes) - self.shadows
-        return tuple((n < count and is_float(x.dtype)) or n >= first_shadow for n, x in enumerate(nodes))
+        return tuple((n < count and is_inexact(x.dtype)) or n >= first_shadow for n, x in enumerate(nodes))
 
     def require(self, node: Node, inputs: Sequence[Node], active: Mask) -> Graph:
         if any(a and not c for a, c in zip(active, self.covered(inputs, self.arguments))):
@@ -180,9 +180,9 @@ def _plain_in_tangents(rule: Graph, primals: int, name: str) -> Graph:
             )
         value = reapply(node, [x for x, _ in operands])
         return (
-            [(x, is_linear and is_float(x.dtype)) for x in value]
+            [(x, is_linear and is_inexact(x.dtype)) for x in value]
             if isinstance(value, list)
-            else (value, is_linear and is_float(value.dtype))
+            else (value, is_linear and is_inexact(value.dtype))
         )
 
     def body(xs: list[Node]) -> list[Node]:
@@ -196,7 +196,7 @@ def _is_linear(node: Node, tangents: Sequence[bool]) -> bool:
     if op in (mul, matmul, div):
         return not tangents[1] or not (tangents[0] or op is div)
     is_plainly = isinstance(op, Linear | Nested | Scatter) or op in (add, sub, neg, cast, select, gather, concatenate)
-    return op.has_effect or (is_plainly and (isinstance(op, Nested) or is_float(node.dtype)))
+    return op.has_effect or (is_plainly and (isinstance(op, Nested) or is_inexact(node.dtype)))
 
 
 class CustomVjp(Custom):

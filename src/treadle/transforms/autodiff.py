@@ -13,7 +13,7 @@ from treadle.core.convert import as_argument, as_node, weak_kind
 from treadle.core.ref import Ref
 from treadle.core.watch import watching
 from treadle.core.writes import write_ref
-from treadle.ir.dtypes import float32, is_float
+from treadle.ir.dtypes import DEFAULT, KIND, is_float, is_inexact
 from treadle.ir.errors import DTypeError, ShapeError
 from treadle.ir.leaves import constant
 from treadle.ir.node import Node, Type
@@ -38,7 +38,7 @@ class _Recording:
         leaves, self.argument_structure = tree.flatten(tuple(primals))
         values = [self._differentiable(leaf) for leaf in leaves]
         #: As the user sees them: a Python number counts as float32, though it is held in full.
-        self.argument_types = [Type(node.shape, float32 if weak else node.dtype) for node, weak in values]
+        self.argument_types = [Type(x.shape, DEFAULT[KIND[x.dtype]] if weak else x.dtype) for x, weak in values]
 
         trace = Trace(transform, staged=False)
         #: The shadows that the function used, and the fresh node that each began as.
@@ -64,7 +64,7 @@ class _Recording:
 
     def _differentiable(self, leaf: Any) -> tuple[Node, bool]:
         node, weak = as_argument(leaf) if is_numeric(leaf) else (None, False)
-        if node is None or not is_float(node.dtype):
+        if node is None or not is_inexact(node.dtype):
             found = getattr(leaf, "dtype", type(leaf).__name__)
             raise DTypeError(
                 f"{self.transform} differentiates with respect to floats, but got {found}. Convert it with "
@@ -105,7 +105,7 @@ def _matching(what: str, values: Any, structure: tree.Structure, types: Sequence
     if found != structure:
         raise ShapeError(f"The {what} must have the structure {structure}, but have {found}.{here()}")
     for position, expected in enumerate(types):
-        if not is_float(expected.dtype):
+        if not is_inexact(expected.dtype):
             continue
         leaf = leaves[position] = leaves[position] if weak_kind(leaves[position]) else wrap(as_node(leaves[position]))
         given = Type((), expected.dtype) if weak_kind(leaf) else leaf._node.type
@@ -171,7 +171,7 @@ def vjp(function: Callable[..., Any], *primals: Any, has_aux: bool = False) -> t
 
     def pullback(cotangent: Any) -> Any:
         leaves = _matching("cotangents", cotangent, run.result_structure, types)
-        nodes = [as_node(leaf, dtype) if is_float(dtype) else None for leaf, (_, dtype) in zip(leaves, types)]
+        nodes = [as_node(leaf, dtype) if is_inexact(dtype) else None for leaf, (_, dtype) in zip(leaves, types)]
         return transposed(nodes)
 
     typed = PullbackFunction(pullback, run.result_structure, types)
@@ -232,7 +232,7 @@ def _scalar_result(run: _Recording) -> Node:
             f"Reduce it with sum or mean, or use vjp.{here()}"
         )
     if not is_float(node.dtype):
-        raise DTypeError(f"grad needs a function that returns a float, but it returned {node.dtype}.{here()}")
+        raise DTypeError(f"grad needs a function that returns a real float, but it returned {node.dtype}.{here()}")
     return node
 
 

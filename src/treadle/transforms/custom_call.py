@@ -10,7 +10,7 @@ from treadle import tree
 from treadle.core.array import Array, wrap
 from treadle.core.convert import as_node, weak_kind
 from treadle.core.ref import Ref
-from treadle.ir.dtypes import is_float
+from treadle.ir.dtypes import is_inexact
 from treadle.ir.errors import DTypeError, ShapeError
 from treadle.ir.node import Node, Type
 from treadle.ir.scope import here
@@ -97,7 +97,7 @@ class CustomCall:
         if leaf is None:
             return full(expected.shape, 0, expected.dtype)
         node = as_node(leaf, expected.dtype if weak_kind(leaf) else None)
-        if node.shape != expected.shape or is_float(node.dtype) != is_float(expected.dtype):
+        if node.shape != expected.shape or is_inexact(node.dtype) != is_inexact(expected.dtype):
             error = ShapeError if node.shape != expected.shape else DTypeError
             raise error(f"{what} of {self.name} must be {expected}, but it is {node.type}.{here()}")
         return as_node(wrap(node), expected.dtype)
@@ -112,5 +112,5 @@ class CustomCall:
             )
         types: list[Type | None] = [None] * len(self.arguments.others)
         for position, node in zip(self.arguments.weak, self.nodes):
-            types[position] = node.type if is_float(node.dtype) else None
+            types[position] = node.type if is_inexact(node.dtype) else None
         return self.like("The backward rule's cotangent", tuple(returned), structure, types)

@@ -11,7 +11,7 @@ from treadle import tree
 from treadle.core.array import wrap
 from treadle.core.cells import from_shadow, lane_salt, shadow_of, to_shadow
 from treadle.core.watch import is_differentiated
-from treadle.ir.dtypes import is_float
+from treadle.ir.dtypes import is_inexact
 from treadle.ir.errors import TraceError
 from treadle.ir.graph import Graph, build_graph
 from treadle.ir.node import Node
@@ -52,12 +52,12 @@ def _inside_rule(call: CustomCall) -> Iterator[None]:
 
 
 def _floats(nodes: Sequence[Node]) -> list[Node]:
-    return [node for node in nodes if is_float(node.dtype)]
+    return [node for node in nodes if is_inexact(node.dtype)]
 
 
 def _with_zeros(values: Sequence[Node], of_floats: Sequence[Node]) -> list[Node]:
     """A derivative for each value: the given ones for the floats, and zeros for the rest."""
-    derivatives = scatter_by([is_float(x.dtype) for x in values], of_floats)
+    derivatives = scatter_by([is_inexact(x.dtype) for x in values], of_floats)
     return [derivative or zeros_like(x) for derivative, x in zip(derivatives, values)]
 
 
@@ -93,7 +93,7 @@ class _Staged:
         return []
 
     def results_like(self, what: str, value: Any, only_floats: bool = False) -> list[Node]:
-        types = [x.type if is_float(x.dtype) or not only_floats else None for x in self.outputs]
+        types = [x.type if is_inexact(x.dtype) or not only_floats else None for x in self.outputs]
         return self.call.like(what, value, self.structure, types)
 
     def record(self, op: custom.Custom, forward: Closure | None, backward: Closure | None) -> Any:
@@ -213,7 +213,7 @@ def immediate_vjp(call: CustomCall, rules: tuple[Rule, Rule] | None) -> Any:
     def backward(inputs: Sequence[Node], cotangents: Sequence[Node | None]) -> list[Node | None]:
         given = [cotangent or zeros_like(x) for cotangent, x in zip(cotangents, inputs[second:])]
         found = _run_backward(call, rules[1], residuals.rebuilt(inputs[first:second]), structure, given)
-        return scatter_by([n < first and is_float(x.dtype) for n, x in enumerate(inputs)], found)
+        return scatter_by([n < first and is_inexact(x.dtype) for n, x in enumerate(inputs)], found)
 
     backward.__name__ = call.name
     inputs = [*call.nodes, *residuals.nodes, *outputs]

@@ -23,7 +23,8 @@ ArgNums = int | Sequence[int]
 def _basis(name: str, leaves: Sequence[Array]) -> tuple[list[Array], list[slice]]:
     """For each leaf, its part of every basis vector of them all, and the vectors that are its own."""
     if not all(is_float(leaf.dtype) for leaf in leaves):
-        raise DTypeError(f"{name} needs floats, but got {', '.join(str(leaf.dtype) for leaf in leaves)}.{here()}")
+        found = ", ".join(str(leaf.dtype) for leaf in leaves)
+        raise DTypeError(f"{name} needs real floats, but got {found}.{here()}")
     *starts, total = accumulate((leaf.size for leaf in leaves), initial=0)
     parts = [eye(total, x.size, -start, x.dtype).reshape(total, *x.shape) for x, start in zip(leaves, starts)]
     return parts, [slice(start, start + x.size) for x, start in zip(leaves, starts)]

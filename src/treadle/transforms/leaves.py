@@ -14,7 +14,7 @@ from treadle.ir.scope import here
 
 
 def is_numeric(leaf: object) -> bool:
-    return isinstance(leaf, Operand | int | float) or hasattr(leaf, "__array__")
+    return isinstance(leaf, Operand | int | float | complex) or hasattr(leaf, "__array__")
 
 
 def name_of(function: Callable[..., Any]) -> str:

@@ -29,14 +29,15 @@ class Variable:
 
     def __init__(self, initial: Value) -> None:
         self._like = initial
-        self._slot = initial.function.reserve(initial.type)
+        self._slots = [(part, initial.function.reserve(part.type)) for part in initial.parts]
         self.set(initial)
 
     def get(self) -> Value:
-        return self._like.emit(f"load {self._like.type}, ptr {self._slot}")
+        return Value.of_parts(*(like.emit(f"load {like.type}, ptr {slot}") for like, slot in self._slots))
 
     def set(self, value: Value | Number) -> None:
-        self._like.function.do(f"store {self._like.coerce(value).spread(self._like.lanes)}, ptr {self._slot}")
+        for part, (_, slot) in zip(self._like.coerce(value).spread(self._like.lanes).parts, self._slots):
+            part.function.do(f"store {part}, ptr {slot}")
 
 
 class Function:

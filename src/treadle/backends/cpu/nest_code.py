@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from treadle.backends.cpu.target import Target
 from treadle.compiler.stages import Index, Instruction, Nest
-from treadle.ir.dtypes import SIGNED, DType, float32, is_float
+from treadle.ir.dtypes import SIGNED, DType, float32, is_complex, is_float, real_dtype
 from treadle.ir.node import Primitive
 from treadle.ir.sizes import Size, hint
 
@@ -50,7 +50,8 @@ def describe(nest: Nest, target: Target, specialize: bool) -> tuple[NestCode, li
 
     def instruction(step: Instruction) -> Instruction:
         # LLVM gains from knowing an integer, such as a divisor, but only if there is much to do.
-        if step.kind == "literal" and (is_float(step.dtype) or hint(nest.cycles) < 1000):
+        is_parameter = is_float(step.dtype) or (hint(nest.cycles) < 1000 and not is_complex(step.dtype))
+        if step.kind == "literal" and is_parameter:
             parameters.append(int(step.detail.array.view(SIGNED[step.dtype.itemsize])))
             return step._replace(detail=Parameter(len(parameters) - 1))
         return step._replace(detail=index(step.detail)) if step.kind == "position" else step
@@ -58,7 +59,7 @@ def describe(nest: Nest, target: Target, specialize: bool) -> tuple[NestCode, li
     axes = loop_dependencies(nest.body, [access.at for access in nest.accesses])
     vector_axis = _vector_axis(nest, axes)
     extents = tuple(map(size, nest.extents))
-    varying = [tensor.dtype for tensor, at in nest.accesses if vector_axis in index_dependencies(at, axes)]
+    varying = [real_dtype(tensor.dtype) for tensor, at in nest.accesses if vector_axis in index_dependencies(at, axes)]
     lanes = target.lanes(max([float32, *varying], key=lambda dtype: dtype.itemsize))
     cost = sum(step.detail[0].cost for step in nest.body if step.kind == "apply")
     unroll = 1 if cost > 100 else 2 if cost > 12 or not nest.reduced else 4

@@ -19,12 +19,15 @@ from treadle.ir.dtypes import (
     accumulator,
     bfloat16,
     bool_,
+    complex_dtype,
     float16,
     float32,
     float64,
     int32,
     int64,
+    is_complex,
     is_narrow,
+    real_dtype,
     uint8,
     uint16,
     uint32,
@@ -82,6 +85,9 @@ class Value(Scalar):
     @staticmethod
     def of(function: Function, value: Number, dtype: DType) -> Value:
         dtype = accumulator(dtype)
+        if is_complex(dtype):
+            return Pair(*(Value.of(function, part, real_dtype(dtype)) for part in (value.real, value.imag)))
+        value = value.real
         if KIND[dtype] == "f":
             text = "0x" + struct.pack(">d", float(dtype.type(value))).hex()
         else:
@@ -93,6 +99,15 @@ class Value(Scalar):
     def lane_numbers(function: Function, lanes: int, dtype: DType = int64) -> Value:
         numbers = ", ".join(f"{llvm_type(dtype)} {lane}" for lane in range(lanes))
         return Value(function, f"<{numbers}>" if lanes > 1 else "0", dtype, lanes)
+
+    @property
+    def parts(self) -> tuple[Value, ...]:
+        """The registers that it takes."""
+        return (self,)
+
+    @staticmethod
+    def of_parts(*parts: Value) -> Value:
+        return Pair(*parts) if len(parts) == 2 else parts[0]
 
     def literal(self, value: Number, dtype: DType | None = None) -> Value:
         return Value.of(self.function, value, self.dtype if dtype is None else dtype)
@@ -116,9 +131,15 @@ class Value(Scalar):
 
     def apply(self, op: str, *others: Value | Number) -> Value:
         operands = [self, *map(self.coerce, others)]
-        assert all(x.dtype is self.dtype for x in operands), f"{op} of {[x.type for x in operands]}"
+        assert all(x.dtype is self.dtype for x in operands), f"{op} of {[x.dtype for x in operands]}"
         lanes = max(x.lanes for x in operands)
         x, *rest = operands = [x.spread(lanes) for x in operands]
+        if op == "complex":
+            return Pair(*operands)
+        if isinstance(x, Pair):
+            from treadle.backends.cpu import complex_math  # which is written in terms of this class
+
+            return complex_math.FUNCTIONS[op](*operands)
         kind = "fiub".index(KIND[self.dtype])
         if op in _BINARY:
             return x.emit(f"{_BINARY[op][kind]} {x}, {rest[0].name}")
@@ -140,8 +161,8 @@ class Value(Scalar):
         assert isinstance(typed, Value)
         choices = [typed.coerce(if_true), typed.coerce(if_false)]
         lanes = max(self.lanes, *(choice.lanes for choice in choices))
-        first, second = (choice.spread(lanes) for choice in choices)
-        return first.emit(f"select {self.spread(lanes)}, {first}, {second}")
+        pairs = zip(*(choice.spread(lanes).parts for choice in choices))
+        return Value.of_parts(*(x.emit(f"select {self.spread(lanes)}, {x}, {y}") for x, y in pairs))
 
     def _convert(self, instruction: str, dtype: DType) -> Value:
         return self.emit(f"{instruction} {self} to {llvm_type(dtype, self.lanes)}", dtype)
@@ -157,6 +178,9 @@ class Value(Scalar):
         source, target, growth = KIND[self.dtype], KIND[dtype], dtype.itemsize - self.dtype.itemsize
         if target == "b":
             return self.ne(0)
+        if target == "c":
+            real, *imag = (part.cast(real_dtype(dtype)) for part in self.parts)
+            return Pair(real, imag[0] if imag else real.literal(0))
         if source == target == "f":
             return self._convert("fpext" if growth > 0 else "fptrunc", dtype)
         if target == "f":
@@ -232,6 +256,24 @@ class Value(Scalar):
         return Pointer(self.function, self.function.compute(f"inttoptr {self} to ptr"), dtype)
 
 
+class Pair(Value):
+    """A complex value, whose real and imaginary parts have a register each."""
+
+    def __init__(self, real: Value, imag: Value) -> None:
+        self.function, self.dtype, self.lanes = real.function, complex_dtype(real.dtype), max(real.lanes, imag.lanes)
+        self.real, self.imag = real.spread(self.lanes), imag.spread(self.lanes)
+
+    @property
+    def parts(self) -> tuple[Value, ...]:
+        return self.real, self.imag
+
+    def spread(self, lanes: int) -> Value:
+        return Pair(self.real.spread(lanes), self.imag)
+
+    def shuffle(self, other: Value, lanes: Sequence[int]) -> Value:
+        return Pair(*(own.shuffle(theirs, lanes) for own, theirs in zip(self.parts, other.parts)))
+
+
 class Pointer:
     """The address of an element, or a vector of such addresses."""
 
@@ -248,7 +290,7 @@ class Pointer:
 
     def __add__(self, elements: Value | int) -> Pointer:
         offset = self.function.word(elements)
-        name = self.function.compute(f"getelementptr {llvm_type(self._held)}, {self}, {offset}")
+        name = self.function.compute(f"getelementptr [{self.dtype.itemsize} x i8], {self}, {offset}")
         return Pointer(self.function, name, self.dtype, max(self.lanes, offset.lanes))
 
     def __getitem__(self, position: Value | int) -> Value:
@@ -263,6 +305,11 @@ class Pointer:
     def load(self, lanes: int = 1, mask: Value | None = None) -> Value:
         """Consecutive elements, or one from each address. Where the mask is off, zero, and no access."""
         function, held, lanes = self.function, self._held, max(lanes, self.lanes)
+        if is_complex(held):
+            if self.lanes > 1 or lanes == 1:
+                return Pair(*((self._of_parts() + part).load(lanes, mask) for part in (0, 1)))
+            both = self._of_parts().load(2 * lanes, _for_both_parts(mask, lanes))
+            return Pair(*(both.shuffle(both, range(part, 2 * lanes, 2)) for part in (0, 1)))
         type_, zero = llvm_type(held, lanes), function.constant(0, held).spread(lanes)
         if mask is None and self.lanes == 1:
             name = function.compute(f"load {type_}, {self}, align {held.itemsize}")
@@ -277,12 +324,22 @@ class Pointer:
 
     def store(self, value: Value, mask: Value | None = None) -> None:
         """Where addresses repeat, the last lane wins."""
+        if isinstance(value, Pair):
+            if self.lanes > 1 or value.lanes == 1:
+                for position, part in enumerate(value.parts):
+                    (self._of_parts() + position).store(part, mask)
+            else:
+                self._of_parts().store(_interleaved(*value.parts), _for_both_parts(mask, value.lanes))
+            return
         bits = value.to_memory(self.dtype).spread(max(value.lanes, self.lanes))
         if mask is None and self.lanes == 1:
             self.function.do(f"store {bits}, {self}, align {self._held.itemsize}")
         else:
             arguments = [bits, *self._with(mask, bits.lanes)]
             self.function.external(self._masked("store", "scatter", bits.lanes), "void", arguments)
+
+    def _of_parts(self) -> Pointer:
+        return Pointer(self.function, self.name, real_dtype(self.dtype), self.lanes)
 
     def _masked(self, consecutive: str, scattered: str, lanes: int) -> str:
         kind, addresses = (consecutive, "p0") if self.lanes == 1 else (scattered, f"v{lanes}p0")
@@ -304,3 +361,11 @@ class Pointer:
         """Apply "add" or "xchg", and give the old value."""
         operand = self.function.word(value)
         return operand.emit(f"atomicrmw {operation} {self}, {operand} seq_cst")
+
+
+def _interleaved(first: Value, second: Value) -> Value:
+    return first.shuffle(second, [lane // 2 + lane % 2 * first.lanes for lane in range(2 * first.lanes)])
+
+
+def _for_both_parts(mask: Value | None, lanes: int) -> Value | None:
+    return None if mask is None else _interleaved(mask.spread(lanes), mask.spread(lanes))

@@ -1,0 +1,97 @@
+"""Complex arithmetic on vectors. The rarer functions call the C library, whose branch cuts are the standard's."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import partial
+
+from treadle.backends.cpu.emitter import Variable
+from treadle.backends.cpu.values import Pair, Value
+from treadle.ir.dtypes import complex128, float64
+
+
+def multiply(z: Pair, w: Pair) -> Value:
+    return Pair(z.real * w.real - z.imag * w.imag, z.real * w.imag + z.imag * w.real)
+
+
+def divide(z: Pair, w: Pair) -> Value:
+    """By the ratio of the divisor's parts (Smith, 1962), since their squares may overflow."""
+    is_flat = abs(w.real) >= abs(w.imag)
+    large, small = is_flat.select(w.real, w.imag), is_flat.select(w.imag, w.real)
+    x, y = is_flat.select(z.real, z.imag), is_flat.select(z.imag, z.real)
+    ratio = small / large
+    scale = large + small * ratio
+    imag = (y - x * ratio) / scale
+    quotient = Pair((x + y * ratio) / scale, is_flat.select(imag, (x * ratio - y) / scale))
+    return w.eq(0).select(Pair(z.real / abs(large), z.imag / abs(large)), quotient)
+
+
+def _is_moderate(z: Pair) -> Value:
+    return (abs(z.real) < 80) & (abs(z.imag) < math.inf)
+
+
+def exp(z: Pair) -> Value:
+    size, is_extreme = z.real.apply("exp"), ~_is_moderate(z)
+    answer = Variable(Pair(size * z.imag.apply("cos"), size * z.imag.apply("sin")))
+    with z.function.when(is_extreme.any(), rarely=True):
+        answer.set(is_extreme.select(_by_c_library("cexp", z), answer.get()))
+    return answer.get()
+
+
+def expm1(z: Pair) -> Value:
+    half_sine = (z.imag * 0.5).apply("sin")
+    real, imag = exp(z).parts
+    careful = z.real.apply("expm1") * z.imag.apply("cos") - half_sine * half_sine * 2
+    return Pair(_is_moderate(z).select(careful, real - 1), imag)
+
+
+def log1p(z: Pair) -> Value:
+    real, imag = _by_c_library("clog", Pair(z.real + 1, z.imag)).parts
+    careful = z.real.fma(z.real + 2, z.imag * z.imag).apply("log1p") * 0.5
+    return Pair(((abs(z.real) < 0.5) & (abs(z.imag) < 0.5)).select(careful, real), imag)
+
+
+def _logarithm(base: float, z: Pair) -> Value:
+    return Pair(*(part / math.log(base) for part in _by_c_library("clog", z.cast(complex128)).parts)).cast(z.dtype)
+
+
+def power(z: Pair, w: Pair) -> Value:
+    return w.eq(0).select(1, ((w.real > 0) & z.eq(0)).select(0, _by_c_library("cpow", z, w)))
+
+
+def _by_c_library(name: str, *operands: Value) -> Value:
+    """Call a double-precision function on each lane. Both ABIs that we know pass each part in a register."""
+    first = operands[0]
+    function = first.function
+    parts = [part for operand in operands for part in operand.cast(complex128).parts]
+    spills = [function.array(float64, first.lanes) for _ in parts]
+    for spill, part in zip(spills, parts):
+        spill.store(part)
+    with function.loop(0, first.lanes) as lane:
+        answer = function.external(name, "{double, double}", [spill[lane] for spill in spills])
+        for position, spill in enumerate(spills[:2]):
+            spill[lane] = lane.emit(f"extractvalue {{double, double}} {answer}, {position}", float64)
+    return Pair(*(spill.load(first.lanes) for spill in spills[:2])).cast(first.dtype)
+
+
+_IN_C = ("sqrt", "log", "sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh")
+
+FUNCTIONS: dict[str, Callable[..., Value]] = {
+    "real": lambda z: z.real,
+    "imag": lambda z: z.imag,
+    "neg": lambda z: Pair(-z.real, -z.imag),
+    "add": lambda z, w: Pair(z.real + w.real, z.imag + w.imag),
+    "sub": lambda z, w: Pair(z.real - w.real, z.imag - w.imag),
+    "eq": lambda z, w: z.real.eq(w.real) & z.imag.eq(w.imag),
+    "ne": lambda z, w: z.real.ne(w.real) | z.imag.ne(w.imag),
+    "mul": multiply,
+    "div": divide,
+    "pow": power,
+    "exp": exp,
+    "expm1": expm1,
+    "log1p": log1p,
+    "log2": partial(_logarithm, 2),
+    "log10": partial(_logarithm, 10),
+    **{name: partial(_by_c_library, f"c{name}") for name in _IN_C},
+}
