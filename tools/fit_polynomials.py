@@ -3,6 +3,7 @@
 Each polynomial is a Chebyshev fit, which is within a bit of the best of its degree.
 """
 
+import inspect
 from pathlib import Path
 
 import mpmath as mp
@@ -12,20 +13,39 @@ mp.mp.dps = 60
 TINY = mp.mpf(10) ** -20
 HALF_LN2 = 1.001 * mp.log(2) / 2
 EIGHTH_TURN_SQUARED = (1.02 * mp.pi / 4) ** 2  # the quadrant of a large angle can be off by a little
+# mpmath 1.3 has only this order, and later releases want it asked for.
+DESCENDING = {"asc": False} if "asc" in inspect.signature(mp.chebyfit).parameters else {}
 
 
 def of_root(function):
     return lambda z: function(mp.sqrt(z))
 
 
+def odd_series(function):
+    """The P of `function(x) = x + x**3 * P(x**2)`."""
+    return of_root(lambda x: (function(x) - x) / x**3)
+
+
+def erfc_excess(t):
+    """The P of `erfc(x) = exp(-x**2) * (1 + u * P(2u - 1)) / (1 + 2x)`, where `u = x / (x + 3)`."""
+    u = (t + 1) / 2
+    x = 3 * u / (1 - u)
+    return (mp.erfc(x) * mp.exp(x**2) * (1 + 2 * x) - 1) / u
+
+
 # name: (function, interval in float32, interval in float64, terms in float32, terms in float64)
 FITS = {
     "exp": (lambda r: mp.hyp1f1(1, 3, r) / 2, [-HALF_LN2, HALF_LN2], None, 6, 11),
     "log": (of_root(lambda s: 2 * (mp.atanh(s) - s) / s**3), [TINY, 0.02944], None, 3, 7),
-    "sin": (of_root(lambda r: (mp.sin(r) - r) / r**3), [TINY, EIGHTH_TURN_SQUARED], None, 4, 7),
+    "sin": (odd_series(mp.sin), [TINY, EIGHTH_TURN_SQUARED], None, 4, 7),
     "cos": (of_root(lambda r: (mp.cos(r) - 1) / r**2), [TINY, EIGHTH_TURN_SQUARED], None, 4, 7),
+    "tan": (odd_series(mp.tan), [TINY, EIGHTH_TURN_SQUARED], None, 7, 15),
+    "asin": (odd_series(mp.asin), [TINY, 0.25], None, 6, 13),
+    "atan": (odd_series(mp.atan), [TINY, 1], None, 9, 20),
+    "sinh": (odd_series(mp.sinh), [TINY, 1], None, 4, 7),
     "erf": (of_root(lambda x: mp.erf(x) / x - 1), [TINY, 1], None, 7, 13),
     "log_erfc": (lambda t: mp.log(mp.erfc(1 + t)), [0, 3], [0, 5], 9, 25),
+    "erfc": (erfc_excess, [-1, 0.542], [-1, 0.802], 10, 23),
 }
 
 
@@ -42,7 +62,7 @@ def tables(dtype):
     double = dtype is np.float64
     found = {"ln2": pieces(mp.log(2), 2, dtype), "half_pi": pieces(mp.pi / 2, 3, dtype)}
     for name, (function, interval, wider, *terms) in FITS.items():
-        coefficients = mp.chebyfit(function, (double and wider) or interval, terms[double], asc=False)
+        coefficients = mp.chebyfit(function, (double and wider) or interval, terms[double], **DESCENDING)
         found[name] = tuple(float(dtype(float(c))) for c in coefficients)
     return found
 
