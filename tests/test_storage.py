@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import gc
 import io
 import json
 import os
@@ -176,6 +177,12 @@ def test_version_1_files_still_open(suffix):
 
 
 @trees
+def test_version_1_complex_arrays_still_open(suffix):
+    expected = {"single": np.array([1 + 2j], np.complex64), "double": np.array([[0.1 - 3j, 4j]])}
+    assert spelled(td.load(FIXTURES / f"version_1_complex{suffix}")) == spelled(expected)
+
+
+@trees
 def test_training_resumes_with_the_same_bits(tmp_path, suffix):
     def start():
         model = td.nn.Linear(3, 2)
@@ -217,6 +224,20 @@ def test_loading_and_saving_hold_no_second_copy(tmp_path, suffix):
         assert tracemalloc.get_traced_memory()[1] < size * 1.25
     finally:
         tracemalloc.stop()
+
+
+@formats
+def test_a_loaded_array_is_counted_and_freed_at_once(tmp_path, suffix):
+    td.save(tmp_path / f"x{suffix}", np.zeros(4096, np.uint8))
+    gc.disable()
+    try:
+        before = td.get_active_memory()
+        loaded = td.load(tmp_path / f"x{suffix}")
+        assert td.get_active_memory() == before + 4096
+        del loaded
+        assert td.get_active_memory() == before
+    finally:
+        gc.enable()
 
 
 def test_importing_treadle_imports_no_file_library():

@@ -14,7 +14,7 @@ from treadle.ir.node import NDArray
 #: Gives the contiguous array that a reader fills and returns, as `np.empty` does.
 Allocate: TypeAlias = Callable[[tuple[int, ...], DType], NDArray]
 
-_STORABLE = {dtype: dtype for dtype in (*dtypes.KIND, dtypes.complex64, dtypes.complex128)}
+_STORABLE = {dtype: dtype for dtype in dtypes.KIND}
 _SLAB_BYTES = 4 << 20
 
 

@@ -9,6 +9,7 @@ import dataclasses
 import json
 import re
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -117,34 +118,8 @@ def put_together(arrays: Mapping[str, Any], text: str | bytes | None, convert: C
     if text is None:
         return {name: convert(array) for name, array in arrays.items()}
     unused = dict(arrays)
-
-    def take(name: str) -> Any:
-        if name not in unused:
-            raise FormatError(f"It is damaged: the array {name!r} is missing.")
-        return unused.pop(name)
-
-    def build(description: Any) -> Any:
-        match description:
-            case None | str() | int():
-                return description
-            case {"array": str(name)}:
-                return convert(take(name))
-            case {"number": str(name)}:
-                return take(name).item()
-            case {"float": str(digits)}:
-                return float(digits)
-            case {"complex": [str(real), str(imaginary)]}:
-                return complex(float(real), float(imaginary))
-            case {"dict": [*items]}:
-                return {build(key): build(child) for key, child in items}
-            case {"list": [*children]}:
-                return [build(child) for child in children]
-            case {"tuple": [*children]}:
-                return tuple(build(child) for child in children)
-        raise ValueError(f"unknown entry {description!r:.60}")
-
     try:
-        tree = build(_described_tree(text))
+        tree = _build(_described_tree(text), unused, convert)
     except FormatError:
         raise
     except (ValueError, TypeError, RecursionError) as error:
@@ -163,3 +138,26 @@ def _described_tree(text: str | bytes) -> Any:
         case {"version": 1, "tree": description}:
             return description
     raise ValueError("it lacks a version or a tree")
+
+
+def _build(description: Any, unused: dict[str, Any], convert: Callable[[Any], Any]) -> Any:
+    """Not a closure, which by calling itself would hold every array until the next garbage collection."""
+    build = partial(_build, unused=unused, convert=convert)
+    match description:
+        case None | str() | int():
+            return description
+        case {"array": str(name)} | {"number": str(name)}:
+            if name not in unused:
+                raise FormatError(f"It is damaged: the array {name!r} is missing.")
+            return convert(unused.pop(name)) if "array" in description else unused.pop(name).item()
+        case {"float": str(digits)}:
+            return float(digits)
+        case {"complex": [str(real), str(imaginary)]}:
+            return complex(float(real), float(imaginary))
+        case {"dict": [*items]}:
+            return {build(key): build(child) for key, child in items}
+        case {"list": [*children]}:
+            return list(map(build, children))
+        case {"tuple": [*children]}:
+            return tuple(map(build, children))
+    raise ValueError(f"unknown entry {description!r:.60}")
