@@ -11,11 +11,11 @@ from treadle.compiler.control import Branch, Host, Loop
 from treadle.compiler.coordinates import NeedsSplit
 from treadle.compiler.nest_builder import Builder, NeedsMemory
 from treadle.compiler.nests import finish_nest, split_reduction
-from treadle.compiler.stages import Access, Index, Product, Stage, Tensor
+from treadle.compiler.stages import Access, Index, Product, Sort, Stage, Tensor
 from treadle.ir.graph import Graph
 from treadle.ir.loops import ZERO, Affine, Counter, NestBuilder, flatten
 from treadle.ir.node import Bundle, Node, result
-from treadle.ir.sizes import Shape, Size, exact_quotient, product
+from treadle.ir.sizes import Shape, Size, exact_quotient, hint, product
 from treadle.primitives.indexing import scatter_chain
 from treadle.primitives.views import empty, reshape
 from treadle.rewrites.nested import Pairs
@@ -95,13 +95,19 @@ class _Lowering:
     def matmul(self, node: Node, left: Node, right: Node) -> None:
         domain = (*node.shape, left.shape[-1])
         operands: list[tuple[Tensor, Affine]] = []
+        is_strided: dict[int, bool] = {}
 
         def body(builder: Builder, at: list[Affine]) -> None:
             *batch, i, j, k = at
             operands[:] = [(self.tensors[node], flatten([*batch, i, j], node.shape))]
             for operand, matrix in ((left, (i, k)), (right, (k, j))):
                 step = builder.body[builder.read(operand, [*batch, *matrix])]
-                if step.kind != "load" or step.operands or not _is_strided(step.detail[1], matrix):
+                if step.kind != "load" or step.operands or any(c.loaded for c in step.detail[1].terms):
+                    raise NeedsMemory(operand)
+                tensor, address = step.detail
+                is_strided[len(operands)] = _is_strided(address, matrix)
+                overlaps = len(operands) == 1 and hint(product(left.shape)) > hint(tensor.size)
+                if not (is_strided[len(operands)] or overlaps):  # a copy of overlapping windows would be large
                     raise NeedsMemory(operand)
                 operands.append(step.detail)
 
@@ -115,7 +121,21 @@ class _Lowering:
             for tensor, address in operands
         )
         extents = (*(counter.extent for counter in counters[:-3]), *domain[-3:])
-        self.stages.append(Product(tuple(builder.fused), extents, accesses))
+        stage = Product(tuple(builder.fused), extents, accesses)
+        if not is_strided[1]:
+            strides = operands[1][1].terms
+            rows, inner = (
+                tuple((n, strides.get(Counter(p, n), 0)) for p, (axis, n) in enumerate(loops) if axis == wanted)
+                for wanted in (len(domain) - 3, len(domain) - 1)
+            )
+            stage.left_loops = rows, inner
+        self.stages.append(stage)
+
+    def sort(self, node: Node, keys: Node) -> None:
+        length = node.shape[-1]
+        tensors = (self.tensors[node], self._in_memory(keys), tensor_for(node))
+        accesses = tuple(Access(tensor, Index((length, 1))) for tensor in tensors)
+        self.stages.append(Sort((node,), (product(node.shape[:-1]), length), accesses))
 
     def host(self, node: Node) -> None:
         self.stages.append(Host((node,), (), _whole([self.tensors[node], *map(self._in_memory, node.inputs)]), 1))
@@ -183,4 +203,4 @@ def _is_strided(address: Affine, axes: Sequence[Affine]) -> bool:
         stride = next(address.terms.get(counter, 0) for counter, scale in axis.terms.items() if scale == 1)
         if any(address.terms.get(counter, 0) != stride * scale for counter, scale in axis.terms.items()):
             return False
-    return not any(counter.loaded for counter in address.terms)
+    return True

@@ -28,8 +28,10 @@ class NeedsMemory(Exception):
 class Write(NamedTuple):
     address: Affine
     value: Expression
-    combine: Primitive | None
-    reduces: bool
+    combine: Primitive | None = None
+    reduces: bool = False
+    #: The coordinate along which a value is carried.
+    running: Affine | None = None
 
 
 class Builder:
@@ -121,7 +123,13 @@ class Builder:
         self._emit(Instruction("require", bool_, (holds, culprit)))
 
     def store(self, at: Sequence[Affine], value: Expression, combine: Primitive | None = None) -> None:
-        self.write = Write(flatten(at, self.node.shape), value, combine, reduces=False)
+        self.write = Write(flatten(at, self.node.shape), value, combine)
 
     def reduce(self, at: Sequence[Affine], value: Expression, combine: Primitive) -> None:
         self.write = Write(flatten(at, self.node.shape), value, combine, reduces=True)
+
+    def carried(self, start: Literal) -> Expression:
+        return self._emit(Instruction("carried", start.array.dtype, (), start))
+
+    def store_running(self, at: Sequence[Affine], value: Expression, axis: int) -> None:
+        self.write = Write(flatten(at, self.node.shape), value, running=at[axis])

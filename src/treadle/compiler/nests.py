@@ -28,6 +28,7 @@ def finish_nest(builder: Builder, target: Tensor, extents: Sequence[Size]) -> Ne
 
     counters = [Counter(position, extent) for position, extent in enumerate(extents)]
     reduced = [counter for counter in counters if write.reduces and counter not in write.address.terms]
+    reduced += [counter for counter in counters if write.running and counter in write.running.terms]
     inner = _merged(reduced, addresses)
     loops = _merged([counter for counter in counters if counter not in reduced], addresses) + inner
 
@@ -112,7 +113,7 @@ def split_reduction(nest: Nest) -> list[Nest]:
     """A long reduction as one nest for partial results, and more to combine them."""
     free = len(nest.extents) - nest.reduced
     limit = _CHUNK_ALONG if nest.along_reduction else _CHUNK_ACROSS
-    if hint(product(nest.extents[free:])) <= 2 * limit:
+    if nest.is_running or hint(product(nest.extents[free:])) <= 2 * limit:
         return [nest]
     axis = len(nest.extents) - 1
     while hint(product(nest.extents[axis:])) <= limit:

@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 from treadle.compiler.buffers import Timeline, propose_overwrites, share_buffers
+from treadle.compiler.channels import has_convolutions, without_convolutions
 from treadle.compiler.kernels import Kernel, group_stages, order_stages
 from treadle.compiler.lowering import lower, tensor_for
 from treadle.compiler.nests import copy_nest
@@ -50,6 +51,8 @@ class Schedule:
 def compile_graph(graph: Graph, updates: Pairs = (), donatable: Collection[int] = (), atomic: bool = True) -> Schedule:
     """Plan a graph, whose `donatable` inputs the caller may have no further use for."""
     graph = simplify(graph)
+    if has_convolutions(graph):
+        graph = simplify(without_convolutions(graph))
     # Where a failure spoils every output, none of them may simply be an input.
     schedule = _plan(graph, updates, donatable, forwards=not (atomic and graph.can_fail))
     checks = [number for number, kernel in enumerate(schedule.kernels) if any(s.can_fail for s in kernel.stages)]

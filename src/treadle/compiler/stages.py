@@ -37,6 +37,10 @@ class Index(NamedTuple):
     loaded: tuple[tuple[Expression, Size], ...] = ()
 
 
+#: The (extent, stride) of each, outermost first.
+Loops = tuple[tuple[Size, Size], ...]
+
+
 class Access(NamedTuple):
     tensor: Tensor
     at: Index
@@ -49,12 +53,13 @@ class Instruction(NamedTuple):
     |----------|--------------------|---------------------------|
     | load     | a guard, or none   | a position in `accesses`  |
     | literal  |                    | the `Literal`             |
+    | carried  |                    | the first step's `Literal`|
     | position |                    | an `Index`, as an int64   |
     | apply    | the arguments      | (primitive, attributes)   |
     | require  | condition, culprit |                           |
     """
 
-    kind: Literal["load", "literal", "position", "apply", "require"]
+    kind: Literal["load", "literal", "carried", "position", "apply", "require"]
     dtype: DType
     operands: tuple[Expression, ...]
     detail: Any = None
@@ -112,16 +117,20 @@ class Stage:
 
     def alignment(self, access: Access) -> Size:
         """The most equal parts that the rows and the tensor split into, each touching only its own."""
+        return product(self.extents[: self._separating(access, self.row_axes)])
+
+    def _separating(self, access: Access, most: int) -> int:
+        """How many leading loops have steps that each keep to their own part of the tensor."""
         strides, offset, loaded = access.at
         parts: Size = 1
-        best: Size = 1
-        for axis in range(0 if loaded else self.row_axes):
+        best = 0
+        for axis in range(0 if loaded else most):
             parts = parts * self.extents[axis]
             if exact_quotient(access.tensor.size, parts) != strides[axis]:
                 break
             inner = range(axis + 1, len(strides))
             if Affine({Counter(i, self.extents[i]): strides[i] for i in inner}, offset).within(strides[axis]):
-                best = parts
+                best = axis + 1
         return best
 
 
@@ -129,7 +138,8 @@ class Stage:
 class Nest(Stage):
     """Computes `value` at each point. The last `reduced` loops fold it into one element by `combine`.
 
-    With `combine` and nothing reduced, the value is combined with what the target already holds.
+    With `combine` and nothing reduced, the value is combined with what the target already holds. With
+    reduced loops and no `combine`, the nest is *running*: each step writes its value, and the next carries it.
     """
 
     body: tuple[Instruction, ...]
@@ -147,6 +157,8 @@ class Nest(Stage):
     @cached_property
     def row_axes(self) -> int:
         free = self.extents[: len(self.extents) - self.reduced]
+        if self.collides and (separate := self._separating(self.accesses[0], len(free) - 1)):
+            return separate
         if len(free) < 2 or self.along_reduction or hint(free[-1]) > _WHOLE_AXIS:
             return len(free)
         is_small = hint(self.cycles) < 50_000
@@ -160,7 +172,11 @@ class Nest(Stage):
 
     @property
     def is_ordered(self) -> bool:
-        return self.collides
+        return self.collides and self.alignment(self.accesses[0]) != self.rows
+
+    @property
+    def is_running(self) -> bool:
+        return bool(self.reduced) and self.combine is None
 
     @property
     def is_copy(self) -> bool:
@@ -172,6 +188,13 @@ class Nest(Stage):
 class Product(Stage):
     """A matrix product. The loops are `(*batch, m, n, k)`, and the accesses are result, left, right."""
 
+    #: If the left operand is a view that no two strides describe, as the windows of a convolution are:
+    #: the loops that its rows are made of, and those of its inner axis.
+    left_loops: tuple[Loops, Loops] | None = None
+
+    def alignment(self, access: Access) -> Size:
+        return 1 if self.left_loops and access is self.accesses[1] else super().alignment(access)
+
     @property
     def row_axes(self) -> int:
         return len(self.extents) - 2
@@ -179,3 +202,16 @@ class Product(Stage):
     @cached_property
     def cycles(self) -> Size:
         return product(self.extents) * self.target.dtype.itemsize // 96
+
+
+@dataclass(eq=False)
+class Sort(Stage):
+    """The loops are (rows, length), and the accesses are the positions, the uint32 keys and spare memory."""
+
+    @property
+    def row_axes(self) -> int:
+        return 1
+
+    @cached_property
+    def cycles(self) -> Size:
+        return product(self.extents) * 20

@@ -110,6 +110,12 @@ class NestBuilder(Protocol):
     def reduce(self, at: Sequence[Affine], value: Expression, combine: Primitive) -> None:
         """Write an element of the result: `value` combined over every loop that `at` does not use."""
 
+    def carried(self, start: Literal) -> Expression:
+        """What the previous step gave to `store_running`, or `start` if this is the first."""
+
+    def store_running(self, at: Sequence[Affine], value: Expression, axis: int) -> None:
+        """Write an element of the result, cast to its dtype. The steps along `axis` go in order."""
+
 
 class Lowering(Protocol):
     """Where a primitive emits the stages that store its result."""
@@ -118,6 +124,9 @@ class Lowering(Protocol):
         """Loops over `domain` that write `node`. The compiler may call `body` more than once."""
 
     def matmul(self, node: Node, left: Node, right: Node) -> None: ...
+
+    def sort(self, node: Node, keys: Node) -> None:
+        """Write the positions that put each row of uint32 keys in order, ties staying as they are."""
 
     def host(self, node: Node) -> None:
         """Compute the node by its `reference`, in Python."""

@@ -49,9 +49,14 @@ class Symbolic:
     def __rsub__(self, other: Size) -> Size:
         return -self + other
 
-    def __floordiv__(self, divisor: int) -> Size:
+    def __floordiv__(self, divisor: Size) -> Size:
         exact = exact_quotient(self, divisor)
-        return Symbolic({((self, divisor),): 1}) if exact is None else exact
+        if exact is not None:
+            return exact
+        return Symbolic({((self, divisor),): 1}) if isinstance(divisor, int) else NotImplemented
+
+    def __rfloordiv__(self, dividend: int) -> Size:
+        return NotImplemented if dividend else 0
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Symbolic) and self.terms == other.terms

@@ -55,7 +55,8 @@ class IndexTypeError(IndexError, TypeError):
     """NumPy raises IndexError for an index of the wrong type, and Python TypeError."""
 
 
-def parse_index(index: Any, shape: tuple[int, ...]) -> ParsedIndex:
+def parse_index(index: Any, shape: tuple[int, ...], checked: bool = True) -> ParsedIndex:
+    """Unless it is `checked`, positions may be out of range."""
     items = [_classified(item) for item in (index if isinstance(index, tuple) else (index,))]
     used = sum(map(_axes_used, items))
     if used > len(shape):
@@ -85,7 +86,7 @@ def parse_index(index: Any, shape: tuple[int, ...]) -> ParsedIndex:
             arrays.append((int(np.count_nonzero(item)),))
             axis += item.ndim
         else:
-            selectors.append(_selector(item, axis, shape[axis]))
+            selectors.append(_selector(item, axis, shape[axis]) if checked else _unchecked(item, shape[axis]))
             arrays += [item.shape] if isinstance(item, np.ndarray | Node) else []  # type: ignore[list-item]
             axis += 1
 
@@ -149,6 +150,27 @@ def _selector(item: Any, axis: int, size: int) -> Selector:
     return item % size if isinstance(item, int) else as_node(np.where(item < 0, item.astype(int64) + size, item), int64)
 
 
+def _unchecked(item: Any, size: int) -> Selector:
+    if isinstance(item, slice):
+        return _span(item, size)
+    if isinstance(item, DynamicSlice):
+        return Window(add(_start(item), iota(item.size)))
+    return _from_the_front(_positions(item), size)
+
+
+def _positions(item: Any) -> Node:
+    if isinstance(item, int):
+        return as_node(max(-(2**62), min(item, 2**62)), int64)
+    return as_int64(item if isinstance(item, Node) else as_node(item, None if item.size else int64))
+
+
+def _start(item: DynamicSlice) -> Node:
+    start = _classified(item.start)
+    if not (isinstance(start, int) or (isinstance(start, Node) and not start.shape)):
+        raise ShapeError(f"ds needs one integer to start from, but got {item.start!r}.{here()}")
+    return _positions(start)
+
+
 def _span(item: slice, size: int) -> range:
     try:
         span = range(size)[item]
@@ -166,11 +188,9 @@ def _window(item: DynamicSlice, axis: int, size: int) -> Selector:
         if not 0 <= start <= size - item.size:
             raise IndexError(message.format(start) + here())
         return range(start, start + item.size)
-    if not isinstance(start, Node) or start.shape:
-        raise ShapeError(f"ds needs one integer to start from, but got {item.start!r}.{here()}")
     if item.size > size:
         raise IndexError(message.format("...") + here())
-    return Window(add(in_range(as_int64(start), 0, size - item.size, "index", message), iota(item.size)))
+    return Window(add(in_range(_start(item), 0, size - item.size, "index", message), iota(item.size)))
 
 
 def as_int64(positions: Node) -> Node:
@@ -182,5 +202,8 @@ def checked_positions(positions: Node, size: int, message: str) -> Node:
     """Positions that may count from the end, checked when they are computed."""
     if size == 0 and 0 not in sizes_of(positions):
         raise IndexError(message.format("...") + here())
-    checked = in_range(as_int64(positions), -size, size - 1, "index", message)
-    return select(lt(checked, 0), add(checked, size), checked)
+    return _from_the_front(in_range(as_int64(positions), -size, size - 1, "index", message), size)
+
+
+def _from_the_front(positions: Node, size: int) -> Node:
+    return select(lt(positions, 0), add(positions, size), positions)

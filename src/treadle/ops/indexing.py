@@ -2,22 +2,31 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any, NamedTuple
 
 from treadle.core.array import Array, Operand, wrap
 from treadle.core.convert import as_node, as_written, scalar_node, weak_kind
-from treadle.ir.dtypes import bool_, int64
-from treadle.ir.errors import DTypeError, ShapeError
+from treadle.ir.dtypes import KIND, bool_, bounds, int32, int64, is_inexact, is_integer
+from treadle.ir.errors import DTypeError, ShapeError, TraceError
+from treadle.ir.leaves import constant
 from treadle.ir.node import Node
 from treadle.ir.scope import here
-from treadle.ops.arguments import ArrayLike, as_axis, sizes_of
-from treadle.ops.index_parser import ParsedIndex, Window, ds, parse_index
-from treadle.primitives.elementwise import add, select
-from treadle.primitives.indexing import gather, scatter, scatter_add
-from treadle.primitives.views import broadcast, broadcast_shapes, iota, reshape, slice_
+from treadle.ir.sizes import product
+from treadle.ops.arguments import ArrayLike, as_axis, as_shape, sizes_of
+from treadle.ops.index_parser import ParsedIndex, Window, as_int64, ds, parse_index
+from treadle.primitives.checks import in_range
+from treadle.primitives.elementwise import select
+from treadle.primitives.indexing import Scatter, gather, gather_along, scatter, scatter_add
+from treadle.primitives.logic import and_, ge, lt
+from treadle.primitives.reductions import reduce_max, starting_value
+from treadle.primitives.updates import scatter_max, scatter_min, scatter_mul
+from treadle.primitives.views import broadcast, broadcast_shapes, common_shape, full, iota, reshape, slice_
 
-__all__ = ["ds", "take", "take_along_axis"]
+__all__ = ["ds", "segment_sum", "take", "take_along_axis"]
 
 
 class _Selection(NamedTuple):
@@ -67,6 +76,26 @@ def _ramp(span: range) -> Node:
     return slice_.along(iota(max(span[0], span[-1]) + 1 if span else 0), 0, span.start, len(span), span.step)
 
 
+def _inside(x: Node, positions: Sequence[Node]) -> Node:
+    """For each selected element, whether it is in range."""
+    inside = reduce(and_, (and_(ge(at, 0), lt(at, size)) for at, size in zip(positions, sizes_of(x))))
+    return reshape(inside, inside.shape + (1,) * (len(x.shape) - len(positions)))
+
+
+def get_leniently(x: Node, index: Any, mode: str, fill: ArrayLike) -> Node:
+    if mode not in ("clip", "fill"):
+        raise ValueError(f'Reading takes mode="clip" or "fill", but got {mode!r}.{here()}')
+    positions, gathered, shape = _selection(x, parse_index(index, sizes_of(x), checked=False))
+    if not positions:
+        return reshape(broadcast(x, gathered), shape)
+    if mode == "clip":
+        return reshape(gather(x, positions), shape)
+    if fill is None:
+        fill = math.nan if is_inexact(x.dtype) else bounds(x.dtype)[KIND[x.dtype] != "i"]
+    filler = broadcast(as_written(fill, x.dtype), gathered)
+    return reshape(filler if 0 in x.shape else select(_inside(x, positions), gather(x, positions), filler), shape)
+
+
 def get_item(x: Node, index: Any) -> Node:
     if index is Ellipsis:
         return x
@@ -82,31 +111,56 @@ def get_item(x: Node, index: Any) -> Node:
     return reshape(sliced, tuple([_length(s) for s in selectors if not isinstance(s, int)]))
 
 
-def set_item(x: Node, index: Any, value: ArrayLike, *, accumulate: bool = False) -> Node:
+def set_item(x: Node, index: Any, value: ArrayLike, op: Scatter = scatter, mode: str | None = None) -> Node:
+    if mode not in (None, "clip", "drop"):
+        raise ValueError(f'Writing takes mode="clip" or "drop", but got {mode!r}.{here()}')
     updates = as_written(value, x.dtype)
     is_mask = isinstance(index, Operand) and index.dtype is bool_ and index.shape == x.shape[: index.ndim]
     if is_mask and not updates.shape:  # which needs no shape that depends on values
         chosen = reshape(as_node(index), index.shape + (1,) * (len(x.shape) - index.ndim))
-        return select(chosen, add(x, updates) if accumulate else updates, x)
-    parsed = parse_index(index, sizes_of(x))
+        return select(chosen, op.combine(x, updates) if op.combine else updates, x)
+    parsed = parse_index(index, sizes_of(x), checked=mode is None)
     positions, gathered, shape = _selection(x, parsed)
     given = updates.shape
     while len(updates.shape) > len(shape) and updates.shape[0] == 1:
         updates = reshape(updates, updates.shape[1:])
     if broadcast_shapes(updates.shape, shape) != shape:
         raise ShapeError(f"Cannot write a value of shape {given} into a selection of shape {shape}.{here()}")
-    if 0 in shape:
+    if 0 in shape or (mode == "drop" and 0 in x.shape):
         return x
     updates = reshape(broadcast(updates, shape), gathered)
     if not positions:
         updates = reshape(updates, x.shape)
-        return add(x, updates) if accumulate else updates
-    return (scatter_add if accumulate else scatter)(x, updates, positions, not parsed.arrays_shape)
+        return op.combine(x, updates) if op.combine else updates
+    if mode == "drop":
+        updates, positions = _without_strays(op, x, updates, positions)
+    return op(x, updates, positions, mode is None and not parsed.arrays_shape)
+
+
+def _without_strays(op: Scatter, x: Node, updates: Node, positions: list[Node]) -> tuple[Node, list[Node]]:
+    """Updates and positions where those that are out of range do nothing, wherever they are clamped to."""
+    inside = _inside(x, positions)
+    if op.combine:
+        nothing = (
+            op.inert(x, positions) if op is scatter_add else constant(starting_value(op.combine, x.dtype), x.dtype)
+        )
+        return select(inside, updates, nothing), positions
+    # No value is harmless to write, so each stray repeats the last update that is in range.
+    leading, row = common_shape("indexing", positions), x.shape[len(positions) :]
+    count = product(leading)
+    numbers = select(reshape(inside, (count,)), iota(count), -1)
+    last = reshape(reduce_max(numbers, [0]), ())
+    chosen = [select(lt(numbers, 0), last, numbers)]
+    positions = [gather(reshape(broadcast(at, leading), (count,)), chosen) for at in positions]
+    return select(lt(last, 0), gather(x, positions), gather(reshape(updates, (count, *row)), chosen)), positions
 
 
 @dataclass(frozen=True)
 class At:
-    """`x.at[index]`: functional updates, which give a new array and leave `x` as it is."""
+    """`x.at[index]`: functional updates, which give a new array and leave `x` as it is.
+
+    A position out of range is an error, unless `mode` says to "clip" it, or to "drop" or "fill" it.
+    """
 
     _array: Operand
     _index: Any = Ellipsis
@@ -114,17 +168,33 @@ class At:
     def __getitem__(self, index: Any) -> At:
         return At(self._array, index)
 
-    def get(self) -> Array:
-        """`x[index]`."""
-        return wrap(get_item(as_node(self._array), self._index))
+    def get(self, *, mode: str | None = None, fill_value: ArrayLike = None) -> Array:
+        """`x[index]`. The fill is by default NaN, the least signed integer, the greatest unsigned one, or True."""
+        x = as_node(self._array)
+        return wrap(get_item(x, self._index) if mode is None else get_leniently(x, self._index, mode, fill_value))
 
-    def set(self, value: ArrayLike) -> Array:
+    def _updated(self, op: Scatter, value: ArrayLike, mode: str | None) -> Array:
+        return wrap(set_item(as_node(self._array), self._index, value, op, mode))
+
+    def set(self, value: ArrayLike, *, mode: str | None = None) -> Array:
         """With the selected elements replaced. Of duplicate indices, the last wins."""
-        return wrap(set_item(as_node(self._array), self._index, value))
+        return self._updated(scatter, value, mode)
 
-    def add(self, value: ArrayLike) -> Array:
+    def add(self, value: ArrayLike, *, mode: str | None = None) -> Array:
         """With the value added to the selected elements. Duplicate indices each add."""
-        return wrap(set_item(as_node(self._array), self._index, value, accumulate=True))
+        return self._updated(scatter_add, value, mode)
+
+    def multiply(self, value: ArrayLike, *, mode: str | None = None) -> Array:
+        """With the selected elements multiplied by the value, once for each duplicate."""
+        return self._updated(scatter_mul, value, mode)
+
+    def min(self, value: ArrayLike, *, mode: str | None = None) -> Array:
+        """With the selected elements no larger than the value."""
+        return self._updated(scatter_min, value, mode)
+
+    def max(self, value: ArrayLike, *, mode: str | None = None) -> Array:
+        """With the selected elements no smaller than the value."""
+        return self._updated(scatter_max, value, mode)
 
 
 def _refuse_mask(name: str, indices: Node) -> None:
@@ -152,4 +222,29 @@ def take_along_axis(x: ArrayLike, indices: ArrayLike, /, axis: int = -1) -> Arra
         )
     along = parse_index((*[slice(None)] * axis, wrap(chosen)), sizes_of(node)).selectors[axis]
     assert isinstance(along, Node)
-    return wrap(gather(node, [along if a == axis else iota(n, rank - 1 - a) for a, n in enumerate(node.shape)]))
+    return wrap(gather_along(node, along, axis))
+
+
+def segment_sum(
+    data: ArrayLike, segment_ids: ArrayLike, /, num_segments: int | None = None, *, mode: str | None = None
+) -> Array:
+    """The sum of the rows that have each id. An id out of range is an error, or with `mode="drop"` is skipped.
+
+    By default there are segments up to the largest id, which a traced function cannot know.
+    """
+    rows, ids = as_node(data), as_node(segment_ids, int64 if as_node(segment_ids).shape == (0,) else None)
+    if not is_integer(ids.dtype) or rows.shape[: len(ids.shape)] != ids.shape:
+        raise ShapeError(f"segment_sum needs an integer for each row of {rows.shape}, but got {ids.type}.{here()}")
+    if mode not in (None, "drop"):
+        raise ValueError(f'segment_sum takes mode="drop", but got {mode!r}.{here()}')
+    ids = as_int64(ids)
+    if num_segments is None:
+        try:
+            num_segments = max(int(wrap(reduce_max(ids, range(len(ids.shape))))) + 1, 0)
+        except TraceError:
+            raise TraceError(f"segment_sum needs num_segments when its ids are traced.{here()}") from None
+    (count,) = as_shape("segment_sum", num_segments)
+    totals = full((count, *rows.shape[len(ids.shape) :]), 0, int32 if rows.dtype is bool_ else rows.dtype)
+    if mode is None:
+        ids = in_range(ids, 0, count - 1, "index", f"The id {{}} is out of range for {count} segments.")
+    return wrap(set_item(totals, wrap(select(lt(ids, 0), count, ids)), wrap(rows), scatter_add, mode))

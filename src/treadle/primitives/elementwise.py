@@ -15,8 +15,8 @@ from treadle.ir.leaves import constant
 from treadle.ir.loops import Affine, Expression, NestBuilder
 from treadle.ir.node import NDArray, Node, Primitive
 from treadle.ir.scalar import Scalar
-from treadle.ir.sizes import Shape, Size
-from treadle.primitives.views import align_batch, broadcast, common_shape, read_broadcast
+from treadle.ir.sizes import Shape, Size, Symbolic
+from treadle.primitives.views import align_batch, broadcast, common_shape, read_broadcast, size_value
 
 #: `(t, out, *operands) -> t * d(out)/d(operand)`. Scaling by a partial derivative is its own
 #: transpose, so one function serves tangents and cotangents. None marks a derivative of zero.
@@ -50,10 +50,10 @@ class Elementwise(Primitive):
         self.cost = cost
         self.neutral = neutral  # a second operand that leaves every first operand exactly as it is
 
-    def __call__(self, *operands: Node | Number) -> Node:
-        """Apply to nodes, and to Python numbers, which take the dtype of the last node."""
+    def __call__(self, *operands: Node | Number | Symbolic) -> Node:
+        """Apply to nodes, and to Python numbers and sizes, which take the dtype of the last node."""
         dtype = next(x.dtype for x in reversed(operands) if isinstance(x, Node))
-        return self.bind([x if isinstance(x, Node) else constant(x, dtype) for x in operands])
+        return self.bind([x if isinstance(x, Node) else as_scalar(x, dtype) for x in operands])
 
     def infer(self, inputs: Sequence[Node], /, *attrs: Any, **_: Any) -> tuple[Shape, DType]:
         if len(inputs) != len(self.partials):
@@ -135,6 +135,10 @@ class Bitcast(Cast):
         if dtype.itemsize != pair[0].itemsize or any(KIND[d] in "bc" or dtypes.is_narrow(d) for d in pair):
             raise DTypeError(f"bitcast cannot read {pair[0]} as {dtype}.")
         return dtype
+
+
+def as_scalar(value: Number | Symbolic, dtype: DType) -> Node:
+    return cast.to(size_value(value), dtype) if isinstance(value, Symbolic) else constant(value, dtype)
 
 
 def _numpy_cast(x: NDArray, dtype: DType) -> Any:

@@ -11,13 +11,14 @@ from typing import Any
 
 import numpy as np
 
-from treadle.ir.dtypes import DType, accumulator, bool_, int64
+from treadle.ir.dtypes import DType, accumulator, int64, is_float
 from treadle.ir.errors import DTypeError, ShapeError
+from treadle.ir.leaves import constant
 from treadle.ir.loops import Affine, Expression, Lowering, NestBuilder
 from treadle.ir.node import NDArray, Node, Primitive
 from treadle.ir.sizes import Shape, Size, hint, product
-from treadle.primitives.arithmetic import maximum, minimum
-from treadle.primitives.elementwise import add, cast, select
+from treadle.primitives.arithmetic import maximum, minimum, mul
+from treadle.primitives.elementwise import Elementwise, add, cast, select
 from treadle.primitives.logic import eq
 from treadle.primitives.views import (
     align_batch,
@@ -26,6 +27,7 @@ from treadle.primitives.views import (
     common_shape,
     full,
     iota,
+    positions_along,
     replaced,
     reshape,
     slice_,
@@ -83,17 +85,24 @@ class Scatter(Primitive):
 
     name = "scatter"
     attr_names = ("unique",)
-    combine: Primitive | None = None
+    combine: Elementwise | None = None
 
     def __call__(self, x: Node, updates: Node, indices: Sequence[Node], unique: bool = False) -> Node:
         """`unique` promises that there are no duplicates, which makes the derivative cheaper."""
-        return self.bind((x, updates, *indices), unique)
+        wide = accumulator(x.dtype) if self.combine in (add, mul) and not unique else x.dtype
+        return cast.to(self.bind((cast.to(x, wide), cast.to(updates, wide), *indices), unique), x.dtype)
+
+    def inert(self, x: Node, indices: Sequence[Node]) -> Node:
+        """Updates that would change nothing, if all were such."""
+        return gather(x, indices)
 
     def infer(self, inputs: Sequence[Node], unique: bool) -> tuple[Shape, DType]:
         x, updates, *indices = inputs
         shape = _selected_shape(self.name, x, indices)
         if updates.type != (shape, x.dtype):
             raise ShapeError(f"{self.name} needs updates of {x.dtype} and {shape}, but got {updates.type}.")
+        if self.combine:
+            self.combine.result_dtype([x.dtype])
         return x.shape, x.dtype
 
     def reference(self, node: Node, x: NDArray, updates: NDArray, *indices: NDArray) -> NDArray:
@@ -136,20 +145,24 @@ class Scatter(Primitive):
         lowering.nest(node, updates.shape, update)
 
 
-class ScatterAdd(Scatter):
-    """An array with `updates` added at the indices, in order."""
+class ScatterCombine(Scatter):
+    """An array with `updates` combined into it at the indices, in order."""
 
-    name = "scatter_add"
-    combine = add
+    combine: Elementwise
 
-    def __call__(self, x: Node, updates: Node, indices: Sequence[Node], unique: bool = False) -> Node:
-        wide = x.dtype if unique else accumulator(x.dtype)
-        return cast.to(self.bind((cast.to(x, wide), cast.to(updates, wide), *indices), unique), x.dtype)
+    def __init__(self, combine: Elementwise) -> None:
+        self.name, self.combine = f"scatter_{combine.name}", combine
 
     def reference(self, node: Node, x: NDArray, updates: NDArray, *indices: NDArray) -> NDArray:
         result = x.copy()
-        (np.logical_or if x.dtype == bool_ else np.add).at(result, _clamped(x, indices), updates)
+        ufunc: Any = self.combine.numpy
+        ufunc.at(result, _clamped(x, indices), updates)
         return result
+
+
+class ScatterAdd(ScatterCombine):
+    def inert(self, x: Node, indices: Sequence[Node]) -> Node:
+        return constant(-0.0 if is_float(x.dtype) else 0, x.dtype)
 
     def vjp(self, out: Node, inputs: Sequence[Node], cotangent: Node, position: int) -> Node:
         return gather(cotangent, inputs[2:]) if position else cotangent
@@ -204,8 +217,17 @@ class Concatenate(Primitive):
 
 gather = Gather()
 scatter = Scatter()
-scatter_add = ScatterAdd()
+scatter_add = ScatterAdd(add)
 concatenate = Concatenate()
+
+
+def indices_along(shape: Shape, positions: Node, axis: int) -> list[Node]:
+    """The indices that take these positions along one axis, and every position along the others."""
+    return [positions if other == axis else positions_along(shape, other) for other in range(len(shape))]
+
+
+def gather_along(x: Node, positions: Node, axis: int) -> Node:
+    return gather(x, indices_along(x.shape, positions, axis))
 
 
 def scatter_chain(node: Node) -> tuple[Node, list[Node]]:

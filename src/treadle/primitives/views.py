@@ -51,7 +51,7 @@ class Identity(View):
     def batch(self, node: Node, inputs: Sequence[Node], mapped: Sequence[bool], size: Size) -> Node:
         return self.bind(inputs)
 
-    def simplify(self, inputs: Sequence[Node]) -> Node:
+    def simplify(self, inputs: Sequence[Node]) -> Node | None:
         return inputs[0]
 
 
@@ -59,6 +59,20 @@ class StopGradient(Identity):
     """The same value, through which differentiation does not look."""
 
     name = "stop_gradient"
+
+
+class Stored(Identity):
+    """The same value, in memory in the order of its own axes."""
+
+    name = "stored"
+    is_view = False
+    is_fusible = False
+
+    def simplify(self, inputs: Sequence[Node]) -> Node | None:
+        return None
+
+    def element(self, nest: NestBuilder, node: Node, at: Sequence[Affine]) -> Expression:
+        return nest.read(node.inputs[0], at)
 
 
 class Reshape(View):
@@ -197,9 +211,9 @@ class Slice(View):
         before = []
         for axis, (start, step, size) in enumerate(zip(*out.attrs)):
             if step < 0:
-                cotangent = self.along(cotangent, axis, size - 1, size, -1)
+                cotangent = flipped(cotangent, axis)
                 start, step = start + step * (size - 1), -step
-            cotangent = _spread(cotangent, axis, step)
+            cotangent = spread(cotangent, axis, step)
             before.append(start)
         return pad(cotangent, before, inputs[0].shape)
 
@@ -270,6 +284,26 @@ class Iota(Primitive):
         return nest.position(at[0])
 
 
+class SizeValue(Primitive):
+    """A size as an int64 scalar."""
+
+    name = "size"
+    attr_names = ("size",)
+    is_fusible = True
+
+    def __call__(self, size: Size) -> Node:
+        return constant(size, int64) if isinstance(size, int) else self.bind((), size)
+
+    def infer(self, inputs: Sequence[Node], size: Size) -> tuple[Shape, DType]:
+        return (), int64
+
+    def reference(self, node: Node) -> NDArray:
+        return np.array(node.attrs[0], int64)
+
+    def element(self, nest: NestBuilder, node: Node, at: Sequence[Affine]) -> Expression:
+        return nest.position(ZERO + node.attrs[0])
+
+
 class Empty(Primitive):
     """An array whose elements will be written before they are read, or never used."""
 
@@ -295,12 +329,14 @@ class Empty(Primitive):
 
 identity = Identity()
 stop_gradient = StopGradient()
+stored = Stored()
 reshape = Reshape()
 transpose = Transpose()
 broadcast = Broadcast()
 slice_ = Slice()
 pad = Pad()
 iota = Iota()
+size_value = SizeValue()
 empty = Empty()
 
 
@@ -329,6 +365,15 @@ def move_axis(x: Node, source: int, destination: int) -> Node:
     axes = [axis for axis in range(len(x.shape)) if axis != source]
     axes.insert(destination, source)
     return transpose(x, axes)
+
+
+def flipped(x: Node, axis: int) -> Node:
+    return slice_.along(x, axis, x.shape[axis] - 1, x.shape[axis], -1)
+
+
+def positions_along(shape: Shape, axis: int) -> Node:
+    """Each element's coordinate on one axis, in a shape that broadcasts to this one."""
+    return iota(shape[axis], len(shape) - 1 - axis)
 
 
 def broadcast_shapes(first: Shape, second: Shape) -> Shape | None:
@@ -377,7 +422,7 @@ def with_batch(x: Node, mapped: bool, size: Size) -> Node:
     return x if mapped else broadcast(x, (size, *x.shape))
 
 
-def _spread(x: Node, axis: int, step: int) -> Node:
+def spread(x: Node, axis: int, step: int) -> Node:
     """Put `step - 1` zeros between neighbours along an axis."""
     size, before, after = x.shape[axis], x.shape[:axis], x.shape[axis + 1 :]
     if step == 1 or size == 1:

@@ -13,8 +13,10 @@ from treadle.ir.graph import Graph, build_graph, replay
 from treadle.ir.node import Node, Type, reapply
 from treadle.ir.sizes import Size
 from treadle.primitives.arithmetic import div, mul, neg, sub
+from treadle.primitives.complex import complex_, imag, real
+from treadle.primitives.convolution import conv
 from treadle.primitives.elementwise import add, cast, select
-from treadle.primitives.indexing import Scatter, concatenate, gather
+from treadle.primitives.indexing import concatenate, gather, scatter, scatter_add
 from treadle.primitives.matmul import matmul
 from treadle.primitives.reductions import sum_to
 from treadle.primitives.views import Linear, with_batch, zeros_like
@@ -24,6 +26,8 @@ from treadle.rewrites.derived import or_zeros, scatter_by, types_of, union
 from treadle.rewrites.guarding import guarded
 from treadle.rewrites.loops import Mask
 from treadle.rewrites.nested import Nested, Pullback
+
+_LINEAR = (add, sub, neg, cast, select, real, imag, complex_, gather, scatter, scatter_add, concatenate)
 
 UNBATCHED_WRITE = (
     "vmap cannot write a batched value to an unbatched ref, as each lane would write its own. Pass a ref "
@@ -193,9 +197,9 @@ def _plain_in_tangents(rule: Graph, primals: int, name: str) -> Graph:
 
 def _is_linear(node: Node, tangents: Sequence[bool]) -> bool:
     op = node.op
-    if op in (mul, matmul, div):
+    if op in (mul, matmul, conv, div):
         return not tangents[1] or not (tangents[0] or op is div)
-    is_plainly = isinstance(op, Linear | Nested | Scatter) or op in (add, sub, neg, cast, select, gather, concatenate)
+    is_plainly = isinstance(op, Linear | Nested) or op in _LINEAR
     return op.has_effect or (is_plainly and (isinstance(op, Nested) or is_inexact(node.dtype)))
 
 

@@ -6,15 +6,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from treadle.ir.dtypes import is_float
 from treadle.ir.graph import Graph, build_graph, has_effect, map_bodies, replay, rewrite
-from treadle.ir.leaves import constant
 from treadle.ir.node import Node, reapply, reapply_with
 from treadle.ir.scope import current, entered
 from treadle.ir.trace import extract
 from treadle.primitives.effects import debug_print
 from treadle.primitives.elementwise import select
-from treadle.primitives.indexing import gather, scatter_add
+from treadle.primitives.indexing import Scatter
 
 
 def guarded(graph: Graph, arguments: Sequence[Node], active: Node) -> list[Node]:
@@ -37,8 +35,8 @@ def scattered_if(active: Node, x: Node, chain: Sequence[Node]) -> Node:
         graph, used = extract([], node.inputs[1:], lambda other: other.serial > chain[0].serial and other not in masked)
         with entered(replace(current.get(), names=())):
             updates, *indices = replay(graph, [masked.get(other, other) for other in used])
-        nothing = constant(-0.0 if is_float(x.dtype) else 0, x.dtype) if node.op is scatter_add else gather(x, indices)
-        x = masked[node] = node.op.bind([x, select(active, updates, nothing), *indices], *node.attrs)
+        assert isinstance(node.op, Scatter)
+        x = masked[node] = node.op.bind([x, select(active, updates, node.op.inert(x, indices)), *indices], *node.attrs)
     return x
 
 

@@ -13,10 +13,11 @@ from treadle.backends.cpu.linker import Library
 from treadle.backends.cpu.nest_code import describe
 from treadle.backends.cpu.records import JOB_SLOT, MOST_OPERANDS, Kind
 from treadle.backends.cpu.small_loop import Address, LoopCode, Step
+from treadle.backends.cpu.sort import SortCode
 from treadle.compiler.control import Branch, Host, Loop, Region
 from treadle.compiler.kernels import SMALL_CYCLES, Kernel
 from treadle.compiler.schedule import Schedule
-from treadle.compiler.stages import Nest, Stage, Tensor
+from treadle.compiler.stages import Nest, Product, Stage, Tensor
 from treadle.ir.node import Node
 from treadle.ir.sizes import Size
 from treadle.runtime.memory import allocator
@@ -166,8 +167,13 @@ class Assembler:
         if isinstance(stage, Nest):
             code, parameters = describe(stage, self.backend.target, self.specialize)
             library, sizes = self.backend.library(code), list(map(self.value, parameters))
+        elif isinstance(stage, Product):
+            library = self.backend.library(
+                matmul.ProductCode(stage.target.dtype, self.backend.target, bool(stage.left_loops))
+            )
+            sizes = self._product_sizes(stage, blocking)
         else:
-            library, sizes = self.backend.library(stage.target.dtype), self._product_sizes(stage, blocking)
+            library, sizes = self.backend.library(SortCode()), [self.value(stage.extents[1])]
         return self._call(library, self.value(stage.rows) // max(kernel_rows, 1), sizes, self._operands(stage, places))
 
     def _call(self, library: Library, scale: int, sizes: Iterable[int], operands: Sequence[Place]) -> int:
@@ -176,12 +182,16 @@ class Assembler:
         words = [word for operand in operands for word in operand]
         return self._table([library.address("stage"), scale, self._table(sizes), len(operands), *words])
 
-    def _product_sizes(self, stage: Stage, blocking: Blocking) -> list[int]:
+    def _product_sizes(self, stage: Product, blocking: Blocking) -> list[int]:
         *batch, m, n, k = map(self.value, stage.extents)
         result, left, right = (list(map(self.value, access.at.strides)) for access in stage.accesses)
         slab, strides = matmul.slab_for(n, stage.target.dtype), (left[-3], left[-1], right[-1], right[-2])
-        sizes = matmul.Sizes(m, n, k, slab, *strides, blocking.group_columns or n, len(batch))
-        return [*sizes, *(word for axis in reversed(list(zip(batch, result, left, right))) for word in axis)]
+        rows, inner = stage.left_loops or ((), ())
+        if stage.left_loops:
+            strides = (0, 0, *strides[2:])
+        sizes = matmul.Sizes(m, n, k, slab, *strides, blocking.group_columns or n, len(batch), len(rows), len(inner))
+        loops = [*reversed(list(zip(batch, result, left, right))), *rows[::-1], *inner[::-1]]
+        return [*sizes, *(self.value(word) for loop in loops for word in loop)]
 
 
 def _bound(region: Region, body: Schedule, places: _Places) -> _Places:

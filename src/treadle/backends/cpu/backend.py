@@ -6,22 +6,22 @@ import os
 
 from treadle.backends.cpu.executable import CpuExecutable
 from treadle.backends.cpu.linker import Library, Linker
-from treadle.backends.cpu.matmul import product_module
+from treadle.backends.cpu.matmul import ProductCode
 from treadle.backends.cpu.nest_code import NestCode
 from treadle.backends.cpu.nest_emitter import nest_module
 from treadle.backends.cpu.records import MOST_THREADS
 from treadle.backends.cpu.small_loop import LoopCode, loop_module
+from treadle.backends.cpu.sort import SortCode
 from treadle.backends.cpu.target import host_target
 from treadle.backends.cpu.threads import CpuQueue, Runtime
 from treadle.compiler.schedule import compile_graph
-from treadle.ir.dtypes import DType
 from treadle.ir.graph import Graph
 from treadle.ir.memo import Memo
 from treadle.runtime.backend import Backend, Executable, Options, Queue
 from treadle.runtime.code_cache import CodeCache, default_directory
 from treadle.runtime.machine import usable_cores
 
-_Code = NestCode | LoopCode | DType
+_Code = NestCode | LoopCode | ProductCode | SortCode
 
 
 def _default_threads() -> int:
@@ -51,12 +51,12 @@ class CpuBackend(Backend):
         return CpuExecutable(schedule, options, self)
 
     def library(self, code: _Code) -> Library:
-        """The function for a nest, for a small loop, or for the matrix products of a dtype."""
+        """The function for a nest, for a small loop, the matrix products of a dtype, or sorting."""
         if code not in self._libraries:
             if isinstance(code, NestCode | LoopCode):
                 module = nest_module(code) if isinstance(code, NestCode) else loop_module(code)
             else:
-                module = product_module(code, self.target)
+                module = code.module()
             return self._libraries.store(code, self.linker.link(str(module), ["stage"]))
         return self._libraries[code]
 

@@ -36,7 +36,10 @@ def slab_for(columns: int, dtype: DType) -> int:
 
 
 class Sizes(NamedTuple):
-    """The function's sizes. The extent and the three strides of each batch axis follow, innermost first."""
+    """The function's sizes. The extent and the three strides of each batch axis follow, innermost first.
+
+    For a left operand of windows, the extent and the stride of each of its loops then follow likewise.
+    """
 
     rows: int
     columns: int
@@ -48,6 +51,8 @@ class Sizes(NamedTuple):
     right_column_stride: int
     group_columns: int  # the columns are cut into groups this wide, which count as one more batch axis
     batch_axes: int
+    row_loops: int
+    inner_loops: int
 
 
 def panel_vectors(target: Target) -> int:
@@ -55,17 +60,24 @@ def panel_vectors(target: Target) -> int:
     return 4 if target.vector_registers >= 32 else 2
 
 
-def product_module(dtype: DType, target: Target) -> Module:
-    return _ProductEmitter(dtype, target).module
+class ProductCode(NamedTuple):
+    dtype: DType
+    target: Target
+    #: Whether the left operand is addressed through tables, with an offset for each row and for each column.
+    by_tables: bool
+
+    def module(self) -> Module:
+        return _ProductEmitter(*self).module
 
 
 class _ProductEmitter:
-    def __init__(self, dtype: DType, target: Target) -> None:
+    def __init__(self, dtype: DType, target: Target, by_tables: bool) -> None:
         self.module = Module()
-        self.dtype = dtype
+        self.dtype, self.by_tables = dtype, by_tables
         self.lanes = target.lanes(dtype)
         self.vectors = panel_vectors(target)
         self.pack = self.emit_pack()
+        self.tabulate = self.emit_tabulate() if by_tables else None
         self.panels = [self.emit_panel(vectors) for vectors in range(1, self.vectors + 1)]
         self.multiply = self.emit_multiply()
         self.emit_stage()
@@ -97,7 +109,26 @@ class _ProductEmitter:
             columns = (size["columns"] - column).at_most(size["group_columns"])
             with f.loop(0, last - first, _BAND) as row:
                 band = (result + row * size["columns"], left + row * size["left_row_stride"])
-                f.call(self.multiply, *band, right, (last - first - row).at_most(_BAND), columns, sizes, scratch)
+                rows = (last - first - row).at_most(_BAND)
+                if self.tabulate:
+                    f.call(self.tabulate, scratch + _PANEL_BYTES, _loops(sizes), size["row_loops"], first + row, rows)
+                f.call(self.multiply, *band, right, rows, columns, sizes, scratch)
+
+    def emit_tabulate(self) -> Function:
+        """Write the offsets of `count` steps of some nested loops, from the step `first` on."""
+        f = self.module.function("tabulate", 5, exported=False)
+        table, loops = (parameter.pointer(int64) for parameter in f.parameters[:2])
+        depth, first, count = f.parameters[2:]
+        length, stride = loops[0], loops[1]
+        with f.loop(first // length, (first + count + length - 1) // length) as run:
+            rest, offset = Variable(run), Variable(f.constant(0))
+            with f.loop(2, depth * 2, 2) as outer:
+                offset.set(offset.get() + rest.get() % loops[outer] * loops[outer + 1])
+                rest.set(rest.get() // loops[outer])
+            skipped = first - run * length
+            with f.loop(skipped.at_least(0), (skipped + count).at_most(length)) as step:
+                table[step - skipped] = offset.get() + step * stride
+        return f
 
     def emit_multiply(self) -> Function:
         f = self.module.function("multiply", 7, exported=False)
@@ -115,10 +146,15 @@ class _ProductEmitter:
         with f.loop(0, size["inner"], slab) as k:
             depth = (size["inner"] - k).at_most(slab)
             source = left + k * left_strides[1]
-            with f.when(packs_left):
-                f.call(self.pack, packed, packed_stride, source, *left_strides, rows, depth)
-            a = packs_left.select(packed.address(), source.address())
-            a_stride = packs_left.select(packed_stride, left_strides[0])
+            if self.tabulate:
+                a, a_stride = left.address(), packed.address()  # where the tables are
+                inner_loops = _loops(sizes.pointer(int64)) + size["row_loops"] * 2
+                f.call(self.tabulate, a_stride + 8 * _BAND, inner_loops, size["inner_loops"], k, depth)
+            else:
+                with f.when(packs_left):
+                    f.call(self.pack, packed, packed_stride, source, *left_strides, rows, depth)
+                a = packs_left.select(packed.address(), source.address())
+                a_stride = packs_left.select(packed_stride, left_strides[0])
             with f.loop(0, columns, width) as column:
                 count = (columns - column).at_most(width)
                 vectors = (count + self.lanes - 1) // self.lanes
@@ -148,7 +184,9 @@ class _ProductEmitter:
 
         def tile(row: Value, height: int) -> None:
             outputs = [result.pointer(self.dtype) + (row + i) * result_stride for i in range(height)]
-            inputs = [left.pointer(self.dtype) + (row + i) * left_stride for i in range(height)]
+            tables = left_stride.pointer(int64)
+            starts = [tables[row + i] if self.by_tables else (row + i) * left_stride for i in range(height)]
+            inputs = [left.pointer(self.dtype) + start for start in starts]
             totals = [[Variable(zero) for _ in range(vectors)] for _ in range(height)]
             for output in outputs:
                 for line in (*range(0, vectors * lanes, 64 // self.dtype.itemsize), vectors * lanes - 1):
@@ -156,8 +194,9 @@ class _ProductEmitter:
             with f.loop(0, depth) as k:
                 line_of_panel = panel.pointer(self.dtype) + k * (vectors * lanes)
                 b = [(line_of_panel + j * lanes).load(lanes) for j in range(vectors)]
+                column = tables[k + _BAND] if self.by_tables else k
                 for a_row, row_totals in zip(inputs, totals):
-                    a = a_row[k].spread(lanes)
+                    a = a_row[column].spread(lanes)
                     for b_part, total in zip(b, row_totals):
                         total.set(a.apply("fmuladd", b_part, total.get()))
 
@@ -225,6 +264,10 @@ class _ProductEmitter:
 
 def _fields(sizes: Pointer) -> dict[str, Value]:
     return {name: sizes[position] for position, name in enumerate(Sizes._fields)}
+
+
+def _loops(sizes: Pointer) -> Pointer:
+    return sizes + (sizes[Sizes._fields.index("batch_axes")] * 4 + len(Sizes._fields))
 
 
 def _transposed(lines: list[Value]) -> list[Value]:

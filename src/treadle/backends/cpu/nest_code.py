@@ -87,6 +87,8 @@ def describe(nest: Nest, target: Target, specialize: bool) -> tuple[NestCode, li
 def _vector_axis(nest: Nest, axes: list[set[int]]) -> int | None:
     axis = len(nest.extents) - 1 - (0 if nest.along_reduction else nest.reduced)
     written = nest.accesses[0].at
+    if nest.is_running and nest.along_reduction:
+        return None
     if axis < 0 or (nest.collides and (written.strides[axis] == 0 or any(axis in axes[x] for x, _ in written.loaded))):
         return None  # two lanes might write one element
     return axis
@@ -97,6 +99,7 @@ def loop_dependencies(body: tuple[Instruction, ...], accesses: list[Index]) -> l
     axes: list[set[int]] = []
     for step in body:
         at = accesses[step.detail] if step.kind == "load" else step.detail if step.kind == "position" else Index(())
+        at = Index((1,) * len(accesses[0].strides)) if step.kind == "carried" else at
         axes.append(index_dependencies(at, axes).union(*(axes[operand] for operand in step.operands)))
     return axes
 

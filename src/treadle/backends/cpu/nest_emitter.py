@@ -47,6 +47,8 @@ class _Point:
 
 
 class NestEmitter:
+    carried: Variable
+
     def __init__(
         self,
         function: Function,
@@ -122,11 +124,29 @@ class NestEmitter:
             self.loop(point, None, self.free_loops)
             return
         code = self.code
+        if code.reduced and code.combine is None:
+            self.running(point)
+            return
         value = self.reduction(point) if code.reduced else point.values[code.value]
         target = self.address(0, point)
         if code.combine and not code.reduced:
             value = self.combined(target.load(point.lanes, point.mask), value)
         target.store(value.spread(point.lanes), point.mask)
+
+    def running(self, outer: _Point) -> None:
+        code = self.code
+        start = next(step for step in code.body if step.kind == "carried")
+        self.carried = Variable(self.function.constant(start.detail.value, start.dtype).spread(outer.lanes))
+
+        def steps(point: _Point) -> None:
+            if len(point.counters) < len(code.extents):
+                self.loop(point, None, steps)
+                return
+            value = point.values[code.value]
+            self.carried.set(value)
+            self.address(0, point).store(value.cast(code.accesses[0][0]).spread(point.lanes), point.mask)
+
+        steps(outer)
 
     def reduction(self, outer: _Point) -> Value:
         code = self.code
@@ -176,6 +196,8 @@ class NestEmitter:
             return self.parameters[step.detail].from_word(step.dtype)
         if step.kind == "literal":
             return self.function.constant(step.detail.value, step.dtype)
+        if step.kind == "carried":
+            return self.carried.get()
         if step.kind == "position":
             return self.offset(step.detail, point, self.stride(step.detail, point))
         if step.kind == "load":

@@ -1,0 +1,76 @@
+"""Running totals. With `axis=None`, NumPy's names flatten the array first."""
+
+from __future__ import annotations
+
+from treadle.core.array import Array, wrap
+from treadle.core.convert import as_node
+from treadle.ir.errors import AxisError
+from treadle.ir.node import Node
+from treadle.ir.scope import here
+from treadle.ir.sizes import product
+from treadle.ops.arguments import ArrayLike, DTypeLike, as_axis
+from treadle.ops.reductions import _total_dtype
+from treadle.primitives import cumulative
+from treadle.primitives.cumulative import Cumulative
+from treadle.primitives.elementwise import cast
+from treadle.primitives.indexing import concatenate
+from treadle.primitives.reductions import starting_value
+from treadle.primitives.views import full, replaced, reshape
+
+__all__ = ["cummax", "cummin", "cumprod", "cumsum", "cumulative_prod", "cumulative_sum"]
+
+
+def _along(name: str, x: ArrayLike, axis: int | None) -> tuple[Node, int]:
+    node = as_node(x)
+    if axis is None or not node.shape:
+        node = reshape(node, (product(node.shape),))
+    return node, as_axis(name, axis or 0, node)
+
+
+def _totals(op: Cumulative, x: ArrayLike, axis: int | None, dtype: DTypeLike, include_initial: bool = False) -> Array:
+    node, axis = _along(op.name, x, axis)
+    totals = op(cast.to(node, _total_dtype(node.dtype, dtype)), axis)
+    if include_initial:
+        initial = full(replaced(totals.shape, axis, 1), starting_value(op.combine, totals.dtype), totals.dtype)
+        totals = concatenate([initial, totals], axis)
+    return wrap(totals)
+
+
+def _required_axis(name: str, x: ArrayLike, axis: int | None) -> int | None:
+    if axis is None and len(shape := as_node(x).shape) > 1:
+        raise AxisError(f"{name} needs an axis, since the array has the shape {shape}.{here()}")
+    return axis
+
+
+def cumsum(x: ArrayLike, /, axis: int | None = None, dtype: DTypeLike = None) -> Array:
+    """The sum of each element and those before it. Floats are added in double precision."""
+    return _totals(cumulative.cumulative_sum, x, axis, dtype)
+
+
+def cumprod(x: ArrayLike, /, axis: int | None = None, dtype: DTypeLike = None) -> Array:
+    """The product of each element and those before it."""
+    return _totals(cumulative.cumulative_product, x, axis, dtype)
+
+
+def cummax(x: ArrayLike, /, axis: int | None = None) -> Array:
+    """The largest so far, and NaN from the first NaN on."""
+    return wrap(cumulative.cumulative_max(*_along("cummax", x, axis)))
+
+
+def cummin(x: ArrayLike, /, axis: int | None = None) -> Array:
+    """The smallest so far, and NaN from the first NaN on."""
+    return wrap(cumulative.cumulative_min(*_along("cummin", x, axis)))
+
+
+def cumulative_sum(
+    x: ArrayLike, /, *, axis: int | None = None, dtype: DTypeLike = None, include_initial: bool = False
+) -> Array:
+    """As `cumsum`, optionally with a 0 in front. Only a vector needs no axis."""
+    return _totals(cumulative.cumulative_sum, x, _required_axis("cumulative_sum", x, axis), dtype, include_initial)
+
+
+def cumulative_prod(
+    x: ArrayLike, /, *, axis: int | None = None, dtype: DTypeLike = None, include_initial: bool = False
+) -> Array:
+    """As `cumprod`, optionally with a 1 in front. Only a vector needs no axis."""
+    return _totals(cumulative.cumulative_product, x, _required_axis("cumulative_prod", x, axis), dtype, include_initial)

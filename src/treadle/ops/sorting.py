@@ -1,0 +1,80 @@
+"""Sorting and searching. NaN counts as the largest value, and equal values keep their order."""
+
+from __future__ import annotations
+
+from typing import Literal, NamedTuple
+
+from treadle.core.array import Array, wrap
+from treadle.core.convert import as_node, promote
+from treadle.ir.dtypes import int64, is_complex
+from treadle.ir.errors import DTypeError, ShapeError
+from treadle.ir.node import Node
+from treadle.ir.scope import here
+from treadle.ir.sizes import product
+from treadle.ops.arguments import ArrayLike, as_axis, as_int, sizes_of
+from treadle.ops.indexing import take
+from treadle.primitives.elementwise import add, select
+from treadle.primitives.indexing import gather, gather_along
+from treadle.primitives.logic import le, lt
+from treadle.primitives.sorting import sort_keys, sorting_order
+from treadle.primitives.views import full, move_axis, reshape, slice_
+
+__all__ = ["argsort", "searchsorted", "sort", "top_k"]
+
+
+class TopK(NamedTuple):
+    values: Array
+    indices: Array
+
+
+def _ordered(name: str, x: Node) -> Node:
+    if is_complex(x.dtype):
+        raise DTypeError(f"{name} needs values that have an order, but got {x.dtype}.{here()}")
+    return x
+
+
+def _order(name: str, x: ArrayLike, axis: int | None, descending: bool) -> tuple[Node, Node, int]:
+    """The array, the positions that sort it, and the axis."""
+    node = _ordered(name, as_node(x))
+    if axis is None:
+        node, axis = reshape(node, (product(node.shape),)), 0
+    axis, last = as_axis(name, axis, node), len(node.shape) - 1
+    return node, move_axis(sorting_order(move_axis(node, axis, last), descending), last, axis), axis
+
+
+def argsort(x: ArrayLike, /, axis: int | None = -1, *, descending: bool = False, stable: bool = True) -> Array:
+    """The positions that sort an axis, or the flattened array. It is always stable."""
+    return wrap(_order("argsort", x, axis, descending)[1])
+
+
+def sort(x: ArrayLike, /, axis: int | None = -1, *, descending: bool = False, stable: bool = True) -> Array:
+    """The values in order along an axis, or flattened. It is always stable."""
+    return wrap(gather_along(*_order("sort", x, axis, descending)))
+
+
+def top_k(x: ArrayLike, /, k: int, axis: int = -1, *, largest: bool = True) -> TopK:
+    """The `k` largest values along an axis, the largest first, and their positions."""
+    (node, order, axis), k = _order("top_k", x, axis, largest), as_int("top_k", k)
+    if not 0 <= k <= sizes_of(node)[axis]:
+        raise ShapeError(f"top_k cannot take {k} values from axis {axis} of {node.shape}.{here()}")
+    chosen = slice_.along(order, axis, 0, k)
+    return TopK(wrap(gather_along(node, chosen, axis)), wrap(chosen))
+
+
+def searchsorted(
+    x1: ArrayLike, x2: ArrayLike, /, side: Literal["left", "right"] = "left", sorter: ArrayLike = None
+) -> Array:
+    """Where each of `x2` would go in the sorted vector `x1`: before any equal values, or on their right."""
+    table, queries = (sort_keys(_ordered("searchsorted", x)) for x in promote("searchsorted", (x1, x2), compares=True))
+    if len(table.shape) != 1:
+        raise ShapeError(f"searchsorted needs a vector to search in, but got the shape {table.shape}.{here()}")
+    if side not in ("left", "right"):
+        raise ValueError(f'searchsorted needs side="left" or "right", but got {side!r}.{here()}')
+    if sorter is not None:
+        table = take(wrap(table), sorter)._node
+    precedes, (remaining,), found = lt if side == "left" else le, sizes_of(table), full(queries.shape, 0, int64)
+    while remaining:  # the answer is among the `remaining + 1` places from `found` on
+        step = (remaining + 1) // 2
+        found = select(precedes(gather(table, [add(found, step - 1)]), queries), add(found, step), found)
+        remaining -= step
+    return wrap(found)

@@ -1,0 +1,170 @@
+"""Convolution, as networks mean it: the filter is not flipped. `compiler/channels.py` says how it runs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import reduce
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from treadle.ir.dtypes import DType, is_narrow, widest
+from treadle.ir.errors import DTypeError, ShapeError
+from treadle.ir.node import NDArray, Node, Primitive
+from treadle.ir.sizes import Shape, Size, at_most, product
+from treadle.primitives.elementwise import add
+from treadle.primitives.views import flipped, full, move_axis, pad, replaced, reshape, slice_, spread, transpose
+from treadle.primitives.windows import window_count
+
+Padding = tuple[tuple[Size, Size], ...]
+
+
+class Geometry(NamedTuple):
+    """All but `groups` have an entry for each spatial axis."""
+
+    strides: tuple[int, ...]
+    padding: Padding
+    dilations: tuple[int, ...]
+    groups: Size
+
+
+class Conv(Primitive):
+    """`(batch, groups * inputs, *space)` with `(groups * outputs, inputs, *taps)`."""
+
+    name = "conv"
+    attr_names = Geometry._fields
+
+    def __call__(self, x: Node, w: Node, geometry: Geometry) -> Node:
+        return self.bind((x, w), *geometry)
+
+    def infer(
+        self,
+        inputs: Sequence[Node],
+        strides: tuple[int, ...],
+        padding: Padding,
+        dilations: tuple[int, ...],
+        groups: Size,
+    ) -> tuple[Shape, DType]:
+        x, w = inputs
+        if x.dtype is not w.dtype or is_narrow(x.dtype):
+            raise DTypeError(f"conv cannot accumulate {x.dtype} and {w.dtype}.")
+        if x.shape[1] != w.shape[1] * groups or w.shape[0] // groups * groups != w.shape[0]:
+            raise ShapeError(
+                f"conv needs filters of shape (outputs, inputs / groups, ...), with the outputs a multiple of the "
+                f"groups, but got {w.shape} for {x.shape[1]} input channels and groups={groups}."
+            )
+        if not all(at_most(0, width) for pair in padding for width in pair):
+            raise ShapeError(f"conv needs padding that is not negative, but got {padding}.")
+        axes = zip(x.shape[2:], padding, w.shape[2:], strides, dilations, strict=True)
+        space = [window_count(n + low + high, taps, s, d) for n, (low, high), taps, s, d in axes]
+        return (x.shape[0], w.shape[0], *space), x.dtype
+
+    def reference(self, node: Node, x: NDArray, w: NDArray) -> Any:
+        strides, padding, dilations, groups = node.attrs
+        shape: Any = node.shape
+        x = np.pad(x, ((0, 0), (0, 0), *padding)).astype(widest(node.dtype))
+        x = x.reshape(len(x), groups, w.shape[1], *x.shape[2:])
+        w = w.reshape(groups, len(w) // groups, *w.shape[1:])
+        total = np.zeros((len(x), *w.shape[:2], *shape[2:]), x.dtype)
+        for tap in np.ndindex(w.shape[3:]):
+            seen = [slice(k * d, k * d + (n - 1) * s + 1, s) for k, d, n, s in zip(tap, dilations, shape[2:], strides)]
+            total += np.einsum("ngc...,goc->ngo...", x[:, :, :, *seen], w[..., *tap])
+        return total.reshape(shape).astype(node.dtype)
+
+    def jvp(self, out: Node, inputs: Sequence[Node], tangents: Sequence[Node | None]) -> Node:
+        (x, w), (dx, dw) = inputs, tangents
+        return reduce(add, filter(None, [dx and self.bind((dx, w), *out.attrs), dw and self.bind((x, dw), *out.attrs)]))
+
+    def vjp(self, out: Node, inputs: Sequence[Node], cotangent: Node, position: int) -> Node | None:
+        (x, w), geometry = inputs, Geometry(*out.attrs)
+        if 0 in out.shape or 0 in x.shape:
+            return None
+        if position == 0:
+            return conv_transposed(cotangent, w, x.shape[2:], geometry)
+        # With the batch for channels, and strides and dilations exchanged, the cotangent is a filter.
+        strides, padding, dilations, groups = geometry
+        spans = [(n - 1) * s + (k - 1) * d + 1 for n, s, k, d in zip(out.shape[2:], strides, w.shape[2:], dilations)]
+        seen = slice_(padded(x, padding), (0,) * len(x.shape), (1,) * len(x.shape), (*x.shape[:2], *spans))
+        by_channel = _merged(_swapped(_split(seen, 1, groups), 0, 2), 1)
+        exchanged = Geometry(dilations, ((0, 0),) * len(strides), strides, groups)
+        return _swapped(self(by_channel, _swapped(cotangent, 0, 1), exchanged), 0, 1)
+
+    def batch(self, node: Node, inputs: Sequence[Node], mapped: Sequence[bool], size: Size) -> Node:
+        (x, w), geometry = inputs, Geometry(*node.attrs)
+        shape, groups = (size, *node.shape), geometry.groups
+        if 0 in shape:
+            return full(shape, 0, node.dtype)
+        if not mapped[1]:  # the lanes are more images
+            return reshape(self(_merged(x, 0), w, geometry), shape)
+        if mapped[0]:  # more groups
+            y = self(_merged(_swapped(x, 0, 1), 1), _merged(w, 0), geometry._replace(groups=size * groups))
+            return _swapped(_split(y, 1, size), 0, 1)
+        y = self(
+            x, _merged(_merged(_swapped(_split(w, 1, groups), 0, 1), 0), 0), geometry
+        )  # more outputs in each group
+        return reshape(move_axis(_split(_split(y, 1, groups), 2, size), 2, 0), shape)
+
+
+conv = Conv()
+
+
+def padded(x: Node, padding: Padding) -> Node:
+    """With zeros around its last axes."""
+    widths = ((0, 0),) * (len(x.shape) - len(padding)) + padding
+    return pad(x, [low for low, _ in widths], tuple([n + low + high for n, (low, high) in zip(x.shape, widths)]))
+
+
+def conv_transposed(y: Node, w: Node, space: Shape, geometry: Geometry) -> Node:
+    """The transpose of the convolution by `w` of images of the size `space`.
+
+    With a stride, each *phase* of the result, its positions modulo the stride, meets only some of the
+    taps. So the phases are the output channels of one convolution with no stride, and are then interleaved.
+    """
+    groups, rank, channels = geometry.groups, len(space), w.shape[1]
+    w = _split(w, 0, groups)
+    strides, padding = list(geometry.strides), []
+    for axis, (size, (low, _), dilation) in enumerate(zip(space, geometry.padding, geometry.dilations)):
+        if dilation > 1:
+            y, strides[axis] = spread(y, 2 + axis, strides[axis]), 1
+        stride, at = strides[axis], 3 + 2 * axis
+        taps = (w.shape[at] + stride - 1) // stride
+        if taps != 1:
+            w = pad(w, (0,) * len(w.shape), replaced(w.shape, at, taps * stride))
+        w = flipped(_split(w, at, taps), at)
+        reach, skipped = (taps - 1) * dilation, low // stride
+        length = (low + size + stride - 1) // stride - skipped + reach
+        y, widths = _placed(y, 2 + axis, reach - skipped, length)
+        padding.append(widths)
+
+    phases = w.shape[4::2]
+    w = transpose(w, [0, *range(4, 3 + 2 * rank, 2), 2, 1, *range(3, 3 + 2 * rank, 2)])
+    w = reshape(w, (product(w.shape[: rank + 2]), *w.shape[rank + 2 :]))
+    x = move_axis(conv(y, w, Geometry((1,) * rank, tuple(padding), geometry.dilations, groups)), 1, rank + 1)
+    x = reshape(x, (*x.shape[:-1], groups, *phases, channels))
+    x = transpose(x, [0, *(a for axis in range(1, rank + 1) for a in (axis, rank + 1 + axis)), rank + 1, 2 * rank + 2])
+    for axis, (size, (low, _), stride) in enumerate(zip(space, geometry.padding, strides), 1):
+        x = _merged(pad(x, (0,) * len(x.shape), replaced(x.shape, axis + 1, stride)), axis)
+        x = slice_.along(x, axis, low - low // stride * stride, size)
+    return move_axis(_merged(x, rank + 1), rank + 1, 1)
+
+
+def _placed(x: Node, axis: int, start: Size, length: Size) -> tuple[Node, tuple[Size, Size]]:
+    """What is seen of an axis that begins at `start` in a frame of `length`, and the padding around that."""
+    size = x.shape[axis]
+    first, low = (0, start) if at_most(0, start) else (-start, 0)
+    kept = size - first if at_most(start + size, length) else length - low
+    if not at_most(1, kept):
+        return slice_.along(x, axis, 0, 0), (0, length)
+    return slice_.along(x, axis, first, kept), (low, length - low - kept)
+
+
+def _split(x: Node, axis: int, outer: Size) -> Node:
+    return reshape(x, (*x.shape[:axis], outer, x.shape[axis] // outer, *x.shape[axis + 1 :]))
+
+
+def _merged(x: Node, axis: int) -> Node:
+    return reshape(x, (*x.shape[:axis], x.shape[axis] * x.shape[axis + 1], *x.shape[axis + 2 :]))
+
+
+def _swapped(x: Node, first: int, second: int) -> Node:
+    return transpose(x, [{first: second, second: first}.get(axis, axis) for axis in range(len(x.shape))])

@@ -1,0 +1,105 @@
+"""Sliding windows, and their transpose."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from treadle.ir.dtypes import DType, accumulator
+from treadle.ir.errors import ShapeError
+from treadle.ir.leaves import Literal
+from treadle.ir.loops import Affine, Expression, Lowering, NestBuilder
+from treadle.ir.node import NDArray, Node
+from treadle.ir.sizes import Shape, Size, at_most
+from treadle.primitives.elementwise import add, cast
+from treadle.primitives.views import Linear, View, reshape, slice_
+
+
+def window_count(length: Size, size: Size, step: int, dilation: int) -> Size:
+    reach = dilation * (size - 1) + 1
+    if not (step > 0 and dilation > 0 and at_most(1, size) and at_most(reach, length)):
+        raise ShapeError(f"A window that spans {reach} elements does not fit in an axis of {length}.")
+    return (length - reach) // step + 1
+
+
+def _origins(at: Sequence[Affine], axis: int, step: int, dilation: int) -> list[Affine]:
+    return [*at[:axis], at[axis] * step + at[axis + 1] * dilation, *at[axis + 2 :]]
+
+
+def _numpy_origins(shape: Any, axis: int, step: int, dilation: int) -> Any:
+    starts, taps = np.indices(shape[axis : axis + 2])
+    return starts * step + taps * dilation
+
+
+class Windows(View):
+    """One axis as two, where element (i, j) is the operand's `i * step + j * dilation`."""
+
+    name = "windows"
+    attr_names = ("axis", "size", "step", "dilation")
+
+    def __call__(self, x: Node, axis: int, size: Size, step: int = 1, dilation: int = 1) -> Node:
+        node = self.bind((x,), axis, size, step, dilation)
+        count = node.shape[axis]
+        if size == 1:
+            return reshape(slice_.along(x, axis, 0, count, step), node.shape)
+        return reshape(slice_.along(x, axis, 0, count * size), node.shape) if (step, dilation) == (size, 1) else node
+
+    def infer(self, inputs: Sequence[Node], axis: int, size: Size, step: int, dilation: int) -> tuple[Shape, DType]:
+        (x,) = inputs
+        count = window_count(x.shape[axis], size, step, dilation)
+        return (*x.shape[:axis], count, size, *x.shape[axis + 1 :]), x.dtype
+
+    def reference(self, node: Node, x: NDArray) -> NDArray:
+        axis, _, step, dilation = node.attrs
+        return x.take(_numpy_origins(node.shape, axis, step, dilation), axis)
+
+    def vjp(self, out: Node, inputs: Sequence[Node], cotangent: Node, position: int) -> Node:
+        axis, _, step, dilation = out.attrs
+        wide = cast.to(cotangent, accumulator(out.dtype))
+        return cast.to(overlap_add.bind([wide], axis, inputs[0].shape[axis], step, dilation), out.dtype)
+
+    def batch(self, node: Node, inputs: Sequence[Node], mapped: Sequence[bool], size: Size) -> Node:
+        return self.bind(inputs, node.attrs[0] + 1, *node.attrs[1:])
+
+    def element(self, nest: NestBuilder, node: Node, at: Sequence[Affine]) -> Expression:
+        axis, _, step, dilation = node.attrs
+        return nest.read(node.inputs[0], _origins(at, axis, step, dilation))
+
+
+class OverlapAdd(Linear):
+    """Two axes as one of `length`, to whose element `i * step + j * dilation` the operand's (i, j) is added."""
+
+    name = "overlap_add"
+    attr_names = ("axis", "length", "step", "dilation")
+
+    def infer(self, inputs: Sequence[Node], axis: int, length: Size, step: int, dilation: int) -> tuple[Shape, DType]:
+        (x,) = inputs
+        if window_count(length, x.shape[axis + 1], step, dilation) != x.shape[axis]:
+            raise ShapeError(f"The windows of {x.shape} do not cover an axis of {length}.")
+        return (*x.shape[:axis], length, *x.shape[axis + 2 :]), x.dtype
+
+    def reference(self, node: Node, x: NDArray) -> NDArray:
+        axis, _, step, dilation = node.attrs
+        total = np.zeros(node.shape, x.dtype)  # type: ignore[arg-type]
+        index: Any = (*[slice(None)] * axis, _numpy_origins(x.shape, axis, step, dilation))
+        np.add.at(total, index, x)
+        return total
+
+    def vjp(self, out: Node, inputs: Sequence[Node], cotangent: Node, position: int) -> Node:
+        axis, _, step, dilation = out.attrs
+        return windows(cotangent, axis, inputs[0].shape[axis + 1], step, dilation)
+
+    def batch(self, node: Node, inputs: Sequence[Node], mapped: Sequence[bool], size: Size) -> Node:
+        return self.bind(inputs, node.attrs[0] + 1, *node.attrs[1:])
+
+    def lower(self, lowering: Lowering, node: Node) -> None:
+        (x,), (axis, _, step, dilation) = node.inputs, node.attrs
+        lowering.nest(node, node.shape, lambda nest, at: nest.store(at, nest.literal(Literal.of(0, node.dtype))))
+        lowering.nest(
+            node, x.shape, lambda nest, at: nest.store(_origins(at, axis, step, dilation), nest.read(x, at), add)
+        )
+
+
+windows = Windows()
+overlap_add = OverlapAdd()
