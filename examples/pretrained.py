@@ -1,0 +1,75 @@
+"""The files of a pretrained model, from a folder or from the Hugging Face hub."""
+
+import json
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+from huggingface_hub import errors
+
+import treadle as td
+
+
+class InputError(Exception):
+    """Something that the user named cannot be used. The message says why."""
+
+
+def fetch(source: str, name: str) -> Path:
+    """The path of one of a model's files. It is downloaded once, unless `source` is a folder."""
+    if Path(source).is_dir():
+        if not (path := Path(source, name)).is_file():
+            raise InputError(f"The folder {source} has no {name}.")
+        return path
+    try:
+        return Path(huggingface_hub.hf_hub_download(source, name))
+    except (errors.HFValidationError, errors.RepositoryNotFoundError):
+        raise InputError(f"{source} is neither a folder nor a model that you can read on the hub.") from None
+    except errors.LocalEntryNotFoundError:
+        raise InputError(f"{source} is not a folder, and the hub cannot be reached for its {name}.") from None
+    except errors.EntryNotFoundError:
+        raise InputError(f"The model {source} has no {name}.") from None
+    except Exception as error:  # the client also passes on the errors of its HTTP library
+        raise InputError(f"Cannot download {name} of {source}: {error}") from None
+
+
+def read_config(source: str) -> dict[str, Any]:
+    path = fetch(source, "config.json")
+    try:
+        config = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise InputError(f"Cannot read {path}: {error}.") from None
+    if not isinstance(config, dict):
+        raise InputError(f"{path} is not the configuration of a model.")
+    return config
+
+
+def read_arrays(path: Path) -> dict[str, td.Array]:
+    try:
+        arrays = td.load(path)
+    except (OSError, ValueError) as error:
+        raise InputError(str(error)) from None
+    if not isinstance(arrays, dict):
+        raise InputError(f"{path} holds one array, and not named weights.")
+    return arrays
+
+
+def set_weights(model: td.nn.Module, weights: dict[str, td.Array], source: str) -> None:
+    try:
+        model.load_state_dict(weights)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"The weights of {source} do not fit its config.json. {error}") from None
+    td.eval(model.state_dict())
+
+
+def run(main: Callable[[], None]) -> None:
+    """Run a script, and report bad input in one line."""
+    huggingface_hub.logging.set_verbosity_error()  # or it warns of each retry
+    sys.stdout.reconfigure(errors="replace")  # the terminal may lack some characters
+    try:
+        main()
+    except InputError as error:
+        sys.exit(f"error: {str(error).splitlines()[0]}")
+    except KeyboardInterrupt:
+        sys.exit("Interrupted.")
