@@ -16,6 +16,7 @@ import numpy as np
 from helpers import reference
 
 import treadle as td
+from treadle.nn.convolution import conv1d, conv2d
 
 SIZES = [1, 1, 2, 2, 3, 4, 5, 7, 8, 16, 17, 31, 32, 48, 64, 65, 130, 256, 515]
 INTEGERS = [td.int8, td.uint8, td.int16, td.uint16, td.int32, td.uint32, td.int64, td.uint64]
@@ -141,6 +142,8 @@ SMOOTH = {
     "sin": td.sin,
     "cos": td.cos,
     "erf": td.erf,
+    "atan": td.atan,
+    "asinh": td.asinh,
     "log": lambda x: td.log(x * x + 1),
     "log1p": lambda x: td.log1p(x * x),
     "rsqrt": lambda x: td.rsqrt(x * x + 1),
@@ -313,6 +316,45 @@ def normalize(p, rng):
     axis = rng.choice([-1, -1, 0])
     op = rng.choice([lambda x: td.nn.softmax(x, axis), lambda x: td.nn.layer_norm(x, eps=0.5)])
     p.add(f"normalize {axis}", op, x, exact=False)
+
+
+@step(2)
+def running(p, rng):
+    x = p.pick(lambda value: value.is_float and value.ndim > 0)
+    axis = rng.randrange(x.ndim)
+    if x.exact and rng.random() < 0.6:
+        op = rng.choice([td.cummax, td.cummin, td.sort, td.argsort])
+        p.add(f"{op.__name__} {axis}", lambda x: op(x, axis), x)
+    else:
+        op = rng.choice([td.cumsum, lambda x, axis: td.cumprod(1 + x / (8 * x.shape[axis] + 1), axis)])
+        p.add(f"{op.__name__} {axis}", lambda x: op(x, axis), x, exact=False)
+
+
+@step(2)
+def combine(p, rng):
+    x = p.pick(lambda value: is_exact_float(value) and value.ndim > 0 and len(value.array) > 0)
+    rows, way = (
+        p.numbers.integers(-len(x.array) - 2, len(x.array) + 2, 5),
+        rng.choice(["set", "multiply", "max", "add"]),
+    )
+    mode = rng.choice(["clip", "drop"])
+    if (update := p.partner(Value(-1, x.array[:1][np.zeros(5, int)], True))).exact:
+        p.add(f"{way} {rows} {mode}", lambda x, u: getattr(x.at[rows], way)(u, mode=mode), x, update, exact=False)
+
+
+@step(2)
+def convolution(p, rng):
+    x = p.pick(lambda value: value.is_float and 3 <= value.ndim <= 4 and value.array.size > 0)
+    groups, taps, stride = rng.choice([1, 1, x.shape[1]]), rng.randint(1, 3), rng.randint(1, 2)
+    w = p.new_input((groups * rng.choice([1, 2, 17]), x.shape[1] // groups, *[taps] * (x.ndim - 2)))
+    op, scale = conv1d if x.ndim == 3 else conv2d, 1 / w.array[0].size ** 0.5
+    p.add(f"conv {stride} {groups}", lambda x, w: op(x, w, None, stride, 1, groups=groups) * scale, x, w, exact=False)
+
+
+@step(1)
+def through_complex(p, rng):
+    x = p.pick(is_float)
+    p.add("complex", lambda x, y: td.imag(td.exp(1j * x) * (y + 2j) / (x + 3j)), x, p.partner(x), exact=False)
 
 
 @step(4)

@@ -5,6 +5,7 @@ import pytest
 from helpers import same
 
 import treadle as td
+from treadle.nn.convolution import conv1d
 
 
 def test_nan_in_reductions(mode):
@@ -36,6 +37,7 @@ def test_long_sums(mode):
 
 def test_narrow_accumulators(mode):
     assert mode(td.sum)(td.ones(1024, td.bfloat16)).item() == 1024
+    assert mode(td.cumsum)(td.ones(3000, td.float16))[-1].item() == 3000
     assert mode(td.mean)(td.full(70_000, 3, td.float16)).item() == 3
 
 
@@ -58,6 +60,32 @@ def test_index_dtypes(dtype, mode):
 def test_negative_strides(mode):
     x = np.arange(10).reshape(5, 2)
     same(mode(lambda x: x[::-1][::-1][::-1])(td.asarray(x)), x[::-1])
+
+
+def test_duplicate_scatter(mode):
+    gradient = mode(td.grad(lambda u: td.ones(2).at[[0, 0, 1]].multiply(u).sum()))
+    assert gradient(td.asarray([2.0, 3.0, 5.0])).tolist() == [3, 2, 1]
+
+
+@pytest.mark.parametrize("update", ["add", "set", "multiply", "max"])
+def test_dropped_updates(update, mode):
+    gradient = mode(td.grad(lambda u: getattr(td.ones(2).at[[1, 7, 0]], update)(u, mode="drop").sum()))
+    assert gradient(td.asarray([2.0, 3.0, 5.0])).tolist() == [1, 0, 1]
+
+
+def test_saving_views(tmp_path, mode):
+    td.save(tmp_path / "x.safetensors", {"x": mode(lambda x: td.broadcast_to(x, (2, 3)))(td.asarray([7, 8, 9]))})
+    assert td.load(tmp_path / "x.safetensors")["x"].tolist() == [[7, 8, 9]] * 2
+
+
+def test_uneven_padding(mode):
+    convolved = mode(lambda x, w: conv1d(x, w, stride=2, padding=(0, 1)))
+    assert convolved(td.asarray([[[1.0, 2, 3, 4]]]), td.asarray([[[1.0, 10, 100]]])).tolist() == [[[321, 43]]]
+
+
+def test_padding_over_the_filter_size(mode):
+    gradient = mode(td.grad(lambda x: conv1d(x, td.asarray([[[1.0, 10]]]), padding=3).sum()))
+    assert gradient(td.ones((1, 1, 5))).tolist() == [[[11] * 5]]
 
 
 def test_batched_keys(mode):

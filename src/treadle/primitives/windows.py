@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -81,7 +82,7 @@ class OverlapAdd(Linear):
 
     def reference(self, node: Node, x: NDArray) -> NDArray:
         axis, _, step, dilation = node.attrs
-        total = np.zeros(node.shape, x.dtype)  # type: ignore[arg-type]
+        total = np.zeros(node.shape, x.dtype)  # type: ignore[type-var]
         index: Any = (*[slice(None)] * axis, _numpy_origins(x.shape, axis, step, dilation))
         np.add.at(total, index, x)
         return total
