@@ -50,6 +50,7 @@ from treadle.ir.errors import AxisError, CheckError, DTypeError, ShapeError, Tra
 from treadle.ir.graph import Graph
 from treadle.ir.node import Node
 from treadle.ops import *
+from treadle.ops import datatypes as _datatypes
 from treadle.program.jit import jit
 from treadle.program.program import Program, RefEffect
 from treadle.program.signature import ShapeDtype
@@ -67,7 +68,15 @@ from treadle import fft, linalg, nn, optim, random, tree  # isort: skip
 
 __version__ = "0.1.0"
 
+__array_api_version__ = _datatypes.API_VERSION
+
 newaxis = None
+
+
+def __array_namespace_info__() -> _datatypes.NamespaceInfo:
+    """The devices, dtypes and capabilities of this namespace of the array API standard."""
+    return _datatypes.NamespaceInfo()
+
 
 __all__ = [
     "Array",

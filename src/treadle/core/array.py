@@ -49,6 +49,10 @@ class Operand:
         return product(self.shape)  # type: ignore[return-value]
 
     @property
+    def itemsize(self) -> int:
+        return self.dtype.itemsize
+
+    @property
     def nbytes(self) -> int:
         return self.size * self.dtype.itemsize
 
@@ -85,6 +89,9 @@ class Operand:
     def __float__(self) -> float:
         return float(self.item())
 
+    def __complex__(self) -> complex:
+        return complex(self.item())
+
     def __index__(self) -> int:
         if self.shape or not is_integer(self.dtype):
             raise DTypeError(f"An integer is needed here, but got an array of {self._node.type}.{here()}")
@@ -116,6 +123,8 @@ class Operand:
     if TYPE_CHECKING:
         T: Array
         mT: Array
+        real: Array
+        imag: Array
         at: Any
         __getitem__: ClassVar[_Binary]
         __add__: ClassVar[_Binary]
@@ -172,6 +181,21 @@ class Operand:
         all: ClassVar[_Method]
         argmax: ClassVar[_Method]
         argmin: ClassVar[_Method]
+        argsort: ClassVar[_Method]
+        conj: ClassVar[_Method]
+        conjugate: ClassVar[_Method]
+        copy: ClassVar[_Method]
+        cumprod: ClassVar[_Method]
+        cumsum: ClassVar[_Method]
+        diagonal: ClassVar[_Method]
+        dot: ClassVar[_Method]
+        ravel: ClassVar[_Method]
+        repeat: ClassVar[_Method]
+        round: ClassVar[_Method]
+        take: ClassVar[_Method]
+        to_device: ClassVar[_Method]
+        trace: ClassVar[_Method]
+        nonzero: ClassVar[Callable[..., tuple[Array, ...]]]
 
 
 class Array(Operand):
@@ -184,12 +208,6 @@ class Array(Operand):
 
     def __init__(self, *args: object, **kwargs: object) -> None:
         raise TypeError("Make an Array with td.asarray(value), or with a function such as td.zeros.")
-
-    def __copy__(self) -> Array:
-        return wrap(self._node, self._weak)
-
-    def __deepcopy__(self, memo: object) -> Array:
-        return self.__copy__()
 
     if TYPE_CHECKING:
 

@@ -5,8 +5,10 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, TypeAlias
 
+from treadle.core import streams
 from treadle.ir import dtypes
 from treadle.ir.dtypes import DType
 from treadle.ir.errors import AxisError, DTypeError, ShapeError, TraceError
@@ -70,6 +72,20 @@ def as_axes(name: str, axes: Axes, x: Node, extra: int = 0) -> tuple[int, ...]:
     if len(set(numbers)) != len(numbers):
         raise AxisError(f"{name} got the same axis twice in {axes}, for the shape {x.shape}.{here()}")
     return numbers
+
+
+def as_choice(name: str, option: str, value: Any, choices: Sequence[str]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name} needs {option} to be one of {tuple(choices)}, but got {value!r}.{here()}")
+    return value
+
+
+def placed(device: Place, stream: Place = None) -> AbstractContextManager[None]:
+    """A context for the `device=` and `stream=` options. Naming the present device keeps the present stream."""
+    if device is None or device == streams.default_device():
+        return streams.stream(stream)
+    streams.as_stream(device)  # raises unless it is available
+    return streams.stream(device if stream is None else stream)
 
 
 def sizes_of(x: Node) -> tuple[int, ...]:

@@ -6,34 +6,37 @@ import math
 from typing import Any
 
 from treadle.core.array import Array, Operand, wrap
-from treadle.core.convert import as_node, common_dtype, number_kind, scalar_node, weak_kind
-from treadle.core.streams import stream as on
+from treadle.core.convert import as_node, number_kind, scalar_node, weak_kind
 from treadle.ir import dtypes
 from treadle.ir.dtypes import DType, float32, float64, int32, int64
 from treadle.ir.errors import DTypeError
 from treadle.ir.leaves import constant
 from treadle.ir.node import Node
 from treadle.ir.scope import here
-from treadle.ops.arguments import ArrayLike, DTypeLike, Place, ShapeLike, as_dtype, as_int, as_shape
-from treadle.primitives.arithmetic import floor, mul, sub
-from treadle.primitives.elementwise import add, cast, select
-from treadle.primitives.logic import eq
-from treadle.primitives.views import broadcast, identity, iota
+from treadle.ir.sizes import product
+from treadle.ops.arguments import ArrayLike, DTypeLike, Place, ShapeLike, as_choice, as_dtype, as_int, as_shape, placed
+from treadle.ops.conversion import asarray as asarray
+from treadle.ops.conversion import astype as astype
+from treadle.ops.datatypes import result_type as result_type
+from treadle.primitives.arithmetic import div, floor, mul, sub
+from treadle.primitives.elementwise import Elementwise, add, cast, select
+from treadle.primitives.logic import eq, le
+from treadle.primitives.views import broadcast, common_shape, iota, replaced, reshape
 
 __all__ = [
     "arange",
-    "array",
-    "asarray",
-    "astype",
     "empty",
     "empty_like",
     "eye",
     "full",
     "full_like",
+    "identity",
     "linspace",
+    "logspace",
+    "meshgrid",
     "ones",
     "ones_like",
-    "result_type",
+    "tri",
     "zeros",
     "zeros_like",
 ]
@@ -43,87 +46,63 @@ def _optional(dtype: DTypeLike, default: DType | None = None) -> Any:
     return default if dtype is None else as_dtype(dtype)
 
 
-def asarray(value: ArrayLike, /, dtype: DTypeLike = None, *, stream: Place = None) -> Array:
-    """An array of this value. NumPy data is copied, and keeps its dtype."""
-    with on(stream):
-        node = as_node(value, _optional(dtype))
-        # A function that captures an array takes it as a parameter, but would fold a bare constant in.
-        return wrap(identity(node) if node.op is constant else node)
-
-
-def array(value: ArrayLike, /, dtype: DTypeLike = None, *, stream: Place = None) -> Array:
-    """The same as `asarray`, since arrays are values."""
-    return asarray(value, dtype, stream=stream)
-
-
-def astype(x: ArrayLike, dtype: DTypeLike, /, *, stream: Place = None) -> Array:
-    """Convert. On the way to an integer, floats are truncated and saturate, and NaN becomes 0."""
-    return asarray(x, as_dtype(dtype), stream=stream)
-
-
-def result_type(*operands: Any) -> DType:
-    """The dtype in which these arrays, dtypes and numbers meet."""
-    strong = [
-        x.dtype if isinstance(x, Operand) else as_dtype(x if isinstance(x, type) else getattr(x, "dtype", x))
-        for x in operands
-        if not weak_kind(x)
-    ]
-    return common_dtype("result_type", strong, list(filter(None, map(weak_kind, operands))))
-
-
-def full(shape: ShapeLike, fill_value: ArrayLike, dtype: DTypeLike = None, *, stream: Place = None) -> Array:
+def full(
+    shape: ShapeLike, fill_value: ArrayLike, dtype: DTypeLike = None, *, device: Place = None, stream: Place = None
+) -> Array:
     """An array filled with one value."""
-    with on(stream):
+    with placed(device, stream):
         return wrap(broadcast.bind([as_node(fill_value, _optional(dtype))], as_shape("full", shape)))
 
 
-def zeros(shape: ShapeLike, dtype: DTypeLike = None, *, stream: Place = None) -> Array:
+def zeros(shape: ShapeLike, dtype: DTypeLike = None, *, device: Place = None, stream: Place = None) -> Array:
     """An array of zeros."""
-    return full(as_shape("zeros", shape), 0, _optional(dtype, float32), stream=stream)
+    return full(as_shape("zeros", shape), 0, _optional(dtype, float32), device=device, stream=stream)
 
 
-def ones(shape: ShapeLike, dtype: DTypeLike = None, *, stream: Place = None) -> Array:
+def ones(shape: ShapeLike, dtype: DTypeLike = None, *, device: Place = None, stream: Place = None) -> Array:
     """An array of ones."""
-    return full(as_shape("ones", shape), 1, _optional(dtype, float32), stream=stream)
+    return full(as_shape("ones", shape), 1, _optional(dtype, float32), device=device, stream=stream)
 
 
-def empty(shape: ShapeLike, dtype: DTypeLike = None, *, stream: Place = None) -> Array:
+def empty(shape: ShapeLike, dtype: DTypeLike = None, *, device: Place = None, stream: Place = None) -> Array:
     """The same as `zeros`, which costs nothing until it is evaluated."""
-    return zeros(shape, dtype, stream=stream)
+    return zeros(shape, dtype, device=device, stream=stream)
 
 
-def full_like(x: ArrayLike, /, fill_value: ArrayLike, dtype: DTypeLike = None, *, stream: Place = None) -> Array:
+def full_like(
+    x: ArrayLike, /, fill_value: ArrayLike, dtype: DTypeLike = None, *, device: Place = None, stream: Place = None
+) -> Array:
     """An array of the same shape and dtype, filled with one value."""
     like = x if isinstance(x, Operand) else asarray(x)
-    return full(like.shape, fill_value, _optional(dtype, like.dtype), stream=stream)
+    return full(like.shape, fill_value, _optional(dtype, like.dtype), device=device, stream=stream)
 
 
-def zeros_like(x: ArrayLike, /, dtype: DTypeLike = None, *, stream: Place = None) -> Array:
+def zeros_like(x: ArrayLike, /, dtype: DTypeLike = None, *, device: Place = None, stream: Place = None) -> Array:
     """Zeros of the same shape and dtype."""
-    return full_like(x, 0, dtype, stream=stream)
+    return full_like(x, 0, dtype, device=device, stream=stream)
 
 
-def ones_like(x: ArrayLike, /, dtype: DTypeLike = None, *, stream: Place = None) -> Array:
+def ones_like(x: ArrayLike, /, dtype: DTypeLike = None, *, device: Place = None, stream: Place = None) -> Array:
     """Ones of the same shape and dtype."""
-    return full_like(x, 1, dtype, stream=stream)
+    return full_like(x, 1, dtype, device=device, stream=stream)
 
 
-def empty_like(x: ArrayLike, /, dtype: DTypeLike = None, *, stream: Place = None) -> Array:
+def empty_like(x: ArrayLike, /, dtype: DTypeLike = None, *, device: Place = None, stream: Place = None) -> Array:
     """The same as `zeros_like`."""
-    return zeros_like(x, dtype, stream=stream)
+    return zeros_like(x, dtype, device=device, stream=stream)
 
 
-def _number(name: str, value: Any) -> Any:
+def _real_number(name: str, value: Any) -> Any:
     number = value.item() if hasattr(value, "item") else value
-    if not number_kind(number):
-        raise DTypeError(f"{name} needs numbers, but got {value!r}.{here()}")
+    if not isinstance(number, int | float):
+        raise DTypeError(f"{name} needs real numbers, but got {value!r}.{here()}")
     return number
 
 
 def _ramp(count: int, start: Any, step: Any, wide: DType) -> Node:
     ramp = cast.to(iota(count), wide)
-    ramp = ramp if step == 1 else mul(ramp, scalar_node(step, wide))
-    return ramp if start == 0 else add(ramp, scalar_node(start, wide))
+    ramp = ramp if number_kind(step) and step == 1 else mul(ramp, reshape(as_node(step, wide), ()))
+    return ramp if number_kind(start) and start == 0 else add(ramp, reshape(as_node(start, wide), ()))
 
 
 def arange(
@@ -133,42 +112,83 @@ def arange(
     step: float = 1,
     dtype: DTypeLike = None,
     *,
+    device: Place = None,
     stream: Place = None,
 ) -> Array:
     """`start`, `start + step` and so on, up to but not including `stop`."""
-    start, stop, step = (_number("arange", x) for x in ((0, start, step) if stop is None else (start, stop, step)))
+    given = (0, start, step) if stop is None else (start, stop, step)
+    start, stop, step = (_real_number("arange", x) for x in given)
     if step == 0 or not all(map(math.isfinite, (start, stop, step))):
         raise ValueError(f"arange needs finite numbers and a step other than 0, but got {start, stop, step}.{here()}")
     is_whole = not any(isinstance(x, float) for x in (start, stop, step))
-    (count,) = as_shape(
-        "arange", max(0, int(-((start - stop) // step)) if is_whole else math.ceil((stop - start) / step))
-    )
+    steps = -((start - stop) // step) if is_whole else (stop - start) / step
+    (count,) = as_shape("arange", math.ceil(min(max(steps, 0), 2**63)))
     dtype = _optional(dtype, int32 if is_whole else float32)
-    if count and dtypes.is_integer(dtype):
-        for end in (start, start + (count - 1) * step):
-            constant(end, dtype)  # raises if it does not fit
-    with on(stream):
-        return wrap(cast.to(_ramp(count, start, step, int64 if is_whole else float64), dtype))
+    ends = (start, start + (count - 1) * step) if count else ()
+    for end in ends if dtypes.is_integer(dtype) else ():
+        constant(end, dtype)  # raises if it does not fit
+    with placed(device, stream):
+        if is_whole and (dtypes.is_integer(dtype) or all(abs(end) < 2**63 for end in ends)):
+            # The results fit, so it does no harm that the arithmetic wraps.
+            first, stride = ((int(x) + 2**63) % 2**64 - 2**63 for x in (start, step))
+            ramp = _ramp(count, first, stride, int64)
+        else:  # arrays are used as they are, so that they keep their derivatives
+            origin, _, spacing = (x if isinstance(x, Operand) else float(x) for x in given)
+            ramp = _ramp(count, origin, spacing, float64)
+        return wrap(cast.to(ramp, dtype))
 
 
 def linspace(
-    start: float,
-    stop: float,
+    start: ArrayLike,
+    stop: ArrayLike,
     /,
     num: int = 50,
     *,
     dtype: DTypeLike = None,
+    device: Place = None,
     endpoint: bool = True,
     stream: Place = None,
 ) -> Array:
-    """`num` evenly spaced numbers from `start` to `stop`."""
-    (num,), start, stop = as_shape("linspace", num), _number("linspace", start), _number("linspace", stop)
-    with on(stream):
-        ramp = _ramp(num, start, (stop - start) / max(num - endpoint, 1), float64)
-        if endpoint and num > 1:
-            ramp = select(eq(iota(num), scalar_node(num - 1, int64)), scalar_node(stop, float64), ramp)
-        dtype = _optional(dtype, float32)
+    """`num` evenly spaced numbers from `start` to `stop`. If those are arrays, along a new first axis."""
+    (num,) = as_shape("linspace", num)
+    with placed(device, stream):
+        own = result_type(*(x if weak_kind(x) else asarray(x) for x in (start, stop)), 0.0)
+        first, last = (as_node(x, result_type(own, float64)) for x in (start, stop))
+        numbers = iota(num, len(common_shape("linspace", [first, last])))
+        steps = max(num - bool(endpoint), 1)
+        # The ends may be too far apart to subtract, which their halves are not.
+        half_step = div(sub(mul(last, 0.5), mul(first, 0.5)), steps)
+        ramp = mul(add(mul(cast.to(numbers, first.dtype), half_step), mul(first, 0.5)), 2)
+        if endpoint:
+            ramp = select(eq(numbers, scalar_node(steps, int64)), last, ramp)
+        ramp, dtype = select(eq(numbers, 0), first, ramp), _optional(dtype, own)
         return wrap(cast.to(floor(ramp) if dtypes.is_integer(dtype) else ramp, dtype))
+
+
+def logspace(
+    start: ArrayLike,
+    stop: ArrayLike,
+    /,
+    num: int = 50,
+    *,
+    base: float = 10.0,
+    dtype: DTypeLike = None,
+    endpoint: bool = True,
+) -> Array:
+    """`base` to the powers that `linspace` gives."""
+    own = linspace(start, stop, 0).dtype
+    exponents = linspace(start, stop, num, dtype=result_type(own, float64), endpoint=endpoint)
+    return (base**exponents).astype(_optional(dtype, own))
+
+
+def meshgrid(*arrays: ArrayLike, indexing: str = "xy", sparse: bool = False) -> list[Array]:
+    """Each vector's elements at every point of their grid. With "xy", the first two axes are exchanged."""
+    nodes, axes = list(map(as_node, arrays)), list(range(len(arrays)))
+    if as_choice("meshgrid", "indexing", indexing, ("xy", "ij")) == "xy":
+        axes[:2] = reversed(axes[:2])
+    ones = (1,) * len(nodes)
+    lines = [reshape(node, replaced(ones, axis, product(node.shape))) for node, axis in zip(nodes, axes)]
+    return [wrap(line if sparse else broadcast(line, common_shape("meshgrid", lines))) for line in lines]
 
 
 def diagonal_numbers(rows: int, columns: int) -> Node:
@@ -176,11 +196,34 @@ def diagonal_numbers(rows: int, columns: int) -> Node:
     return sub(iota(columns), iota(rows, 1))
 
 
+def against_diagonal(name: str, compare: Elementwise, rows: int, columns: int, k: int) -> Node:
+    """For each element of a matrix, how the number of its diagonal compares with `k`."""
+    k = min(max(as_int(name, k), -(2**62)), 2**62)
+    return compare(diagonal_numbers(rows, columns), scalar_node(k, int64))
+
+
 def eye(
-    rows: int, columns: int | None = None, /, k: int = 0, dtype: DTypeLike = None, *, stream: Place = None
+    rows: int,
+    columns: int | None = None,
+    /,
+    k: int = 0,
+    dtype: DTypeLike = None,
+    *,
+    device: Place = None,
+    stream: Place = None,
 ) -> Array:
     """A matrix with ones on the `k`th diagonal."""
-    shape = as_shape("eye", (rows, rows if columns is None else columns))
-    with on(stream):
-        on_diagonal = eq(diagonal_numbers(*shape), scalar_node(as_int("eye", k), int64))
-        return wrap(cast.to(on_diagonal, _optional(dtype, float32)))
+    rows, columns = as_shape("eye", (rows, rows if columns is None else columns))
+    with placed(device, stream):
+        return wrap(cast.to(against_diagonal("eye", eq, rows, columns, k), _optional(dtype, float32)))
+
+
+def identity(size: int, /, dtype: DTypeLike = None) -> Array:
+    """A square matrix with ones on its diagonal."""
+    return eye(size, dtype=dtype)
+
+
+def tri(rows: int, columns: int | None = None, /, k: int = 0, dtype: DTypeLike = None) -> Array:
+    """A matrix with ones on and below the `k`th diagonal."""
+    rows, columns = as_shape("tri", (rows, rows if columns is None else columns))
+    return wrap(cast.to(against_diagonal("tri", le, rows, columns, k), _optional(dtype, float32)))

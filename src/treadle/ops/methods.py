@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import functools
 import math
+import sys
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 from treadle.core.array import Array, Operand, wrap
@@ -13,12 +15,14 @@ from treadle.core.ref import Ref
 from treadle.core.writes import note_read, write_ref
 from treadle.ir.errors import TraceError
 from treadle.ir.scope import current, here
-from treadle.ops import creation, elementwise, reductions, shapes
-from treadle.ops.arguments import as_axis
+from treadle.ops import conversion, diagonals, dlpack, elementwise, indexing, products, reductions, shapes
+from treadle.ops.arguments import Place, as_axis, as_choice
+from treadle.ops.datatypes import API_VERSIONS
 from treadle.ops.indexing import At, get_item, set_item
 from treadle.ops.numpy_protocols import array_function, array_ufunc
 from treadle.ops.operators import Operator, binary_operator, is_array_like, unary_operator
 from treadle.ops.products import matmul
+from treadle.ops.sharing import detached
 from treadle.primitives import arithmetic, logic
 from treadle.primitives.elementwise import add
 from treadle.primitives.transcendental import power
@@ -38,7 +42,15 @@ _ARITHMETIC = {
     "rshift": logic.shift_right,
 }
 _COMPARISONS = (logic.eq, logic.ne, logic.lt, logic.le, logic.gt, logic.ge)
-_REDUCTIONS = ("sum", "prod", "mean", "var", "std", "max", "min", "any", "all", "argmax", "argmin")
+#: The functions that are methods too, by module.
+_FUNCTIONS = {
+    reductions: ("sum", "prod", "mean", "var", "std", "max", "min", "any", "all", "argmax", "argmin"),
+    diagonals: ("diagonal", "trace"),
+    elementwise: ("clip",),
+    indexing: ("take",),
+    products: ("dot",),
+}
+_NUMPY_OPTIONS = ("out", "dtype", "kind", "order", "stable")
 
 
 def _assign_to_array(self: Array, index: Any, value: Any) -> None:
@@ -84,14 +96,37 @@ def _spread(function: Callable[..., Array]) -> Callable[..., Array]:
     return method
 
 
-def _reduction(function: Callable[..., Array]) -> Callable[..., Array]:
+def _as_numpy_calls(function: Callable[..., Any]) -> Callable[..., Any]:
     """A method that also takes the None options with which `np.sum(x)` and its kin call it."""
 
     @functools.wraps(function)
-    def method(self: Operand, *args: Any, **kwargs: Any) -> Array:
-        return function(self, *args, **{name: value for name, value in kwargs.items() if value is not None})
+    def method(self: Operand, *args: Any, **kwargs: Any) -> Any:
+        options = {name: value for name, value in kwargs.items() if value is not None or name not in _NUMPY_OPTIONS}
+        return function(self, *args, **options)
 
     return method
+
+
+def _namespace(self: Operand, /, *, api_version: str | None = None) -> ModuleType:
+    """The `treadle` module, which is a namespace of the array API standard."""
+    if api_version is not None:
+        as_choice("__array_namespace__", "api_version", api_version, API_VERSIONS)
+    return sys.modules["treadle"]
+
+
+def _to_device(self: Operand, device: Place, /, *, stream: Place = None) -> Array:
+    """The same value on a device."""
+    return conversion.asarray(self, device=device, stream=stream)
+
+
+def _pickled(self: Operand) -> tuple[Any, ...]:
+    maker = type(self) if isinstance(self, Ref) else conversion.asarray
+    # A weak value keeps its full precision, and gets its slot back.
+    return maker, (wrap(self._node).numpy(),), (None, {"_weak": True}) if self._weak else None
+
+
+def _copied(self: Array, memo: object = None) -> Array:
+    return wrap(detached(self._node), self._weak)
 
 
 def _flatten(self: Operand, start_axis: int = 0, end_axis: int = -1) -> Array:
@@ -116,22 +151,24 @@ def _attach() -> None:
         "__array_ufunc__": array_ufunc,
         "__array_function__": array_function,
         "__round__": lambda self: elementwise.round(self),
-        "__reduce__": lambda self: (
-            type(self) if isinstance(self, Ref) else creation.asarray,
-            (self.numpy(),),
-        ),
+        "__reduce__": _pickled,
+        "__array_namespace__": _namespace,
+        "__dlpack__": dlpack.to_capsule,
+        "__dlpack_device__": lambda self: dlpack.HOST,
+        "to_device": _to_device,
         "T": property(shapes.transpose, doc="With all axes reversed."),
         "mT": property(shapes.matrix_transpose),
         "at": property(At),
-        "astype": creation.astype,
-        "clip": elementwise.clip,
+        "astype": conversion.astype,
+        "copy": conversion.copy,
+        "ravel": shapes.ravel,
         "reshape": _spread(shapes.reshape),
         "transpose": _spread(shapes.transpose),
         "swapaxes": shapes.swapaxes,
         "squeeze": shapes.squeeze,
         "flatten": _flatten,
     }
-    methods |= {name: _reduction(getattr(reductions, name)) for name in _REDUCTIONS}
+    methods |= {name: _as_numpy_calls(getattr(module, name)) for module, names in _FUNCTIONS.items() for name in names}
     methods |= {f"__{op.name}__": binary_operator(op) for op in _COMPARISONS}
     for name, op in _ARITHMETIC.items():
         least_kind = "f" if op is arithmetic.div else "b"
@@ -141,6 +178,9 @@ def _attach() -> None:
         setattr(Operand, name, method)
     for name in (*_ARITHMETIC, "matmul"):
         setattr(Ref, f"__i{name}__", _in_place(methods[f"__{name}__"]))
+        setattr(Array, f"__i{name}__", methods[f"__{name}__"])  # `x += y` rebinds the name
+    for name in ("__copy__", "__deepcopy__"):
+        setattr(Array, name, _copied)
     Ref.__getitem__ = _read_from_ref
     for kind, assign in ((Array, _assign_to_array), (Ref, _assign_to_ref)):
         kind.__setitem__ = assign  # type: ignore[method-assign]

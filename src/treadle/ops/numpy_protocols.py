@@ -10,6 +10,7 @@ import numpy as np
 from treadle import tree
 from treadle.core.array import Operand
 from treadle.core.watch import is_differentiated
+from treadle.ir.dtypes import bfloat16
 from treadle.ir.errors import TraceError
 from treadle.ir.scope import here
 from treadle.ops import elementwise, products
@@ -45,7 +46,8 @@ def array_function(self: Operand, function: Any, types: Any, args: Any, kwargs: 
 
 
 def _unless_constant(name: str, results: Any, arguments: Any) -> Any:
-    gives_floats = any(isinstance(x, np.ndarray | np.generic) and x.dtype.kind == "f" for x in tree.leaves(results))
+    arrays = [x for x in tree.leaves(results) if isinstance(x, np.ndarray | np.generic)]
+    gives_floats = any(x.dtype.kind in "fc" or x.dtype == bfloat16 for x in arrays)
     if gives_floats and is_differentiated([x._node for x in tree.leaves(arguments) if isinstance(x, Operand)]):
         raise TraceError(
             f"np.{name} would treat a value that is being differentiated as a constant. Use Treadle's own "

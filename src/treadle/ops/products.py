@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 from treadle.core.array import Array, wrap
 from treadle.core.convert import promote
 from treadle.ir.errors import ShapeError
 from treadle.ir.scope import here
-from treadle.ops.arguments import ArrayLike, sizes_of
+from treadle.ops.arguments import ArrayLike, Axes, as_axes, as_int, sizes_of
 from treadle.primitives.arithmetic import mul
 from treadle.primitives.matmul import multiply_matrices
-from treadle.primitives.views import broadcast, broadcast_shapes, move_axis, reshape
+from treadle.primitives.views import broadcast, broadcast_shapes, reshape, transpose
 
-__all__ = ["dot", "matmul", "outer"]
+__all__ = ["dot", "inner", "kron", "matmul", "outer", "tensordot"]
 
 
 def matmul(x: ArrayLike, y: ArrayLike, /) -> Array:
@@ -35,18 +36,61 @@ def matmul(x: ArrayLike, y: ArrayLike, /) -> Array:
     return wrap(reshape(multiply_matrices(left, right), shape))
 
 
+def _contracted(name: str, left: Node, right: Node, left_axes: Sequence[int], right_axes: Sequence[int]) -> Array:
+    """A sum of products over pairs of axes. The result has the other axes of `left`, then those of `right`."""
+    inner = [sizes_of(left)[axis] for axis in left_axes]
+    if inner != [right.shape[axis] for axis in right_axes]:
+        raise ShapeError(
+            f"{name} needs the inner sizes to match, but got {left.shape} and {right.shape}, "
+            f"summed over the axes {list(left_axes)} and {list(right_axes)}.{here()}"
+        )
+    row_axes = [axis for axis in range(len(left.shape)) if axis not in left_axes]
+    column_axes = [axis for axis in range(len(right.shape)) if axis not in right_axes]
+    rows, columns = [sizes_of(left)[axis] for axis in row_axes], [sizes_of(right)[axis] for axis in column_axes]
+    left = reshape(transpose(left, [*row_axes, *left_axes]), (math.prod(rows), math.prod(inner)))
+    right = reshape(transpose(right, [*right_axes, *column_axes]), (math.prod(inner), math.prod(columns)))
+    return wrap(reshape(matmul(wrap(left), wrap(right))._node, (*rows, *columns)))
+
+
+def tensordot(x: ArrayLike, y: ArrayLike, /, axes: int | Sequence[Axes] = 2) -> Array:
+    """A sum of products over the last `axes` axes of `x` and the first of `y`, or over two lists of axes."""
+    left, right = promote("tensordot", (x, y))
+    if not isinstance(axes, Sequence):
+        count = as_int("tensordot", axes)
+        if not 0 <= count <= min(len(left.shape), len(right.shape)):
+            raise ShapeError(f"tensordot cannot sum over {count} axes of {left.shape} and {right.shape}.{here()}")
+        axes = (range(-count, 0), range(count))
+    if len(axes) != 2:
+        raise ShapeError(f"tensordot needs a count of axes, or those of each operand, but got {axes}.{here()}")
+    return _contracted(
+        "tensordot", left, right, as_axes("tensordot", axes[0], left), as_axes("tensordot", axes[1], right)
+    )
+
+
 def dot(x: ArrayLike, y: ArrayLike, /) -> Array:
     """NumPy's `dot`: a sum over the last axis of `x` and the second last, or only, axis of `y`."""
     left, right = promote("dot", (x, y))
     if not left.shape or not right.shape:
         return wrap(mul(left, right))
-    right_axis = max(len(right.shape) - 2, 0)
-    if left.shape[-1] != right.shape[right_axis]:
-        raise ShapeError(f"dot needs the inner sizes to match, but got {left.shape} and {right.shape}.{here()}")
-    right = move_axis(right, right_axis, 0)
-    inner, *others = sizes_of(right)
-    product = matmul(wrap(left), wrap(reshape(right, (inner, math.prod(others)))))
-    return wrap(reshape(product._node, (*left.shape[:-1], *others)))
+    return _contracted("dot", left, right, [len(left.shape) - 1], [max(len(right.shape) - 2, 0)])
+
+
+def inner(x: ArrayLike, y: ArrayLike, /) -> Array:
+    """A sum of products over the last axis of each."""
+    left, right = promote("inner", (x, y))
+    if not left.shape or not right.shape:
+        return wrap(mul(left, right))
+    return _contracted("inner", left, right, [len(left.shape) - 1], [len(right.shape) - 1])
+
+
+def kron(x: ArrayLike, y: ArrayLike, /) -> Array:
+    """The Kronecker product: a block `y` for each element of `x`, scaled by it."""
+    left, right = promote("kron", (x, y))
+    rank = max(len(left.shape), len(right.shape))
+    blocks, block = ((1,) * (rank - len(node.shape)) + node.shape for node in (left, right))
+    left = reshape(left, tuple([n for size in blocks for n in (size, 1)]))
+    right = reshape(right, tuple([n for size in block for n in (1, size)]))
+    return wrap(reshape(mul(left, right), tuple([count * size for count, size in zip(blocks, block)])))
 
 
 def outer(x: ArrayLike, y: ArrayLike, /) -> Array:

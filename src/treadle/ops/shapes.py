@@ -11,8 +11,7 @@ import numpy as np
 
 from treadle import tree
 from treadle.core.array import Array, wrap
-from treadle.core.convert import as_argument, as_node, as_written, promote, scalar_node, stack_nodes
-from treadle.ir.dtypes import bool_, int64
+from treadle.core.convert import as_argument, as_node, promote, stack_nodes
 from treadle.ir.errors import AxisError, ShapeError
 from treadle.ir.node import Node
 from treadle.ir.scope import here
@@ -27,13 +26,15 @@ from treadle.ops.arguments import (
     as_shape,
     sizes_of,
 )
-from treadle.ops.creation import diagonal_numbers
+from treadle.ops.creation import against_diagonal
+from treadle.ops.sharing import detached
 from treadle.primitives import indexing, views
 from treadle.primitives.elementwise import Elementwise, select
 from treadle.primitives.logic import ge, le
 
 __all__ = [
     "broadcast_arrays",
+    "broadcast_shapes",
     "broadcast_to",
     "concat",
     "concatenate",
@@ -41,8 +42,8 @@ __all__ = [
     "flip",
     "matrix_transpose",
     "moveaxis",
-    "pad",
     "permute_dims",
+    "ravel",
     "reshape",
     "split",
     "squeeze",
@@ -56,13 +57,19 @@ __all__ = [
 ]
 
 
-def reshape(x: ArrayLike, /, shape: ShapeLike) -> Array:
-    """The same elements in another shape, one of whose sizes may be -1."""
+def reshape(x: ArrayLike, /, shape: ShapeLike, *, copy: bool | None = None) -> Array:
+    """The same elements in another shape, one of whose sizes may be -1. `copy=True` is as in `asarray`."""
     node, sizes = as_node(x), as_ints("reshape", shape)
     known, total = math.prod(size for size in sizes if size != -1), math.prod(sizes_of(node))
     if sizes.count(-1) == 1 and known > 0 and total % known == 0:
         sizes = tuple([total // known if size == -1 else size for size in sizes])
-    return wrap(views.reshape(node, sizes))
+    return wrap(views.reshape(detached(node) if copy else node, sizes))
+
+
+def ravel(x: ArrayLike, /) -> Array:
+    """The elements as a vector."""
+    node = as_node(x)
+    return wrap(views.reshape(node, (math.prod(sizes_of(node)),)))
 
 
 def permute_dims(x: ArrayLike, /, axes: Sequence[int] | None = None) -> Array:
@@ -130,11 +137,25 @@ def broadcast_arrays(*arrays: ArrayLike) -> list[Array]:
     return [wrap(views.broadcast(node, views.common_shape("broadcast_arrays", nodes))) for node in nodes]
 
 
+def broadcast_shapes(*shapes: ShapeLike) -> tuple[int, ...]:
+    """The shape in which arrays of these shapes meet."""
+    met: Any = ()
+    for shape in shapes:
+        met = views.broadcast_shapes(met, as_shape("broadcast_shapes", shape))
+        if met is None:
+            raise ShapeError(f"broadcast_shapes needs shapes that broadcast together, but got {shapes}.{here()}")
+    return met
+
+
+def flipped(x: Node, axis: int) -> Node:
+    return views.slice_.along(x, axis, x.shape[axis] - 1, x.shape[axis], -1)
+
+
 def flip(x: ArrayLike, /, axis: Axes = None) -> Array:
     """Reverse the order along these axes, or along all."""
     node = as_node(x)
     for a in as_axes("flip", axis, node):
-        node = views.slice_.along(node, a, node.shape[a] - 1, node.shape[a], -1)
+        node = flipped(node, a)
     return wrap(node)
 
 
@@ -183,34 +204,12 @@ def unstack(x: ArrayLike, /, axis: int = 0) -> tuple[Array, ...]:
     return tuple(moveaxis(x, axis, 0))
 
 
-def pad(x: ArrayLike, /, pad_width: Any, *, constant_values: ArrayLike = 0) -> Array:
-    """Surround with a constant. `pad_width` is `(before, after)` for each axis, one such pair, or an int."""
-    node, widths = as_node(x), np.asarray(pad_width)
-    rank = len(node.shape)
-    if (
-        widths.dtype.kind not in "iu"
-        or (widths < 0).any()
-        or views.broadcast_shapes(widths.shape, (rank, 2)) != (rank, 2)
-    ):
-        raise ShapeError(
-            f"pad needs (before, after) counts for each axis of {node.shape}, but got {pad_width}.{here()}"
-        )
-    pairs = np.broadcast_to(widths, (rank, 2)).tolist()
-    starts = [before for before, _ in pairs]
-    shape = as_shape("pad", [size + sum(pair) for size, pair in zip(sizes_of(node), pairs)])
-    padded = views.pad(node, starts, shape)
-    if type(constant_values) is int and constant_values == 0:
-        return wrap(padded)
-    fill = views.reshape(as_written(constant_values, node.dtype), ())
-    return wrap(select(views.pad(views.full(node.shape, True, bool_), starts, shape), padded, fill))
-
-
 def _triangle(name: str, x: ArrayLike, k: int, keeps: Elementwise) -> Array:
     node = as_node(x)
     if len(node.shape) < 2:
         raise ShapeError(f"{name} needs at least two axes, but got the shape {node.shape}.{here()}")
-    kept = keeps(diagonal_numbers(*sizes_of(node)[-2:]), scalar_node(as_int(name, k), int64))
-    return wrap(select(kept, node, 0))
+    rows, columns = sizes_of(node)[-2:]
+    return wrap(select(against_diagonal(name, keeps, rows, columns, k), node, 0))
 
 
 def tril(x: ArrayLike, /, k: int = 0) -> Array:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import weakref
+from sys import getrefcount
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -14,6 +16,9 @@ from treadle.runtime.memory import Block, allocator
 if TYPE_CHECKING:
     from treadle.runtime.job import Job
 
+#: The memory that another library can reach, and may write to.
+shared_blocks: weakref.WeakSet[Block] = weakref.WeakSet()
+
 
 class Buffer:
     """A contiguous value. Until it has been awaited, it is output number `slot` of `job`.
@@ -22,12 +27,13 @@ class Buffer:
     with a single reference is one whose memory can be handed on.
     """
 
-    __slots__ = ("block", "job", "slot")
+    __slots__ = ("_token", "block", "job", "slot")
 
     def __init__(self, block: Block, job: Job | None = None, slot: int = 0) -> None:
         self.block = block
         self.job = job
         self.slot = slot
+        self._token: object = None  # held by each view, so that they can be counted
 
     @classmethod
     def copy_of(cls, array: NDArray, dtype: DType) -> Buffer:
@@ -37,12 +43,24 @@ class Buffer:
 
     @classmethod
     def around(cls, array: NDArray) -> Buffer:
-        """A buffer that reads a contiguous array which nothing will ever change."""
+        """A buffer that reads a contiguous array, and never changes it."""
         return cls(Block(array, array.ctypes.data, array.nbytes, False))
 
     def view(self, shape: Shape, dtype: DType) -> NDArray:
         """A read-only view, which keeps the value from being overwritten. The caller has awaited it."""
-        return _expose(self, self.block.address, shape, dtype, writable=False)
+        if self._token is None:
+            self._token = object()
+        return _expose((self, self._token), self.block.address, shape, dtype, writable=False)
+
+    @property
+    def view_count(self) -> int:
+        """How many of the references to this buffer are those of its views."""
+        return 0 if self._token is None else getrefcount(self._token) - 2
+
+    def share(self) -> None:
+        """Note that another library has the memory. It is then never handed on, even by its last holder."""
+        self.block.pooled = False
+        shared_blocks.add(self.block)
 
 
 def as_numpy(block: Block, shape: Shape, dtype: DType, offset: int = 0) -> NDArray:

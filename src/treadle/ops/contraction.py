@@ -1,0 +1,162 @@
+"""Einstein summation, as a sequence of matrix products."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections import Counter
+from collections.abc import Collection, Sequence
+from itertools import combinations
+from typing import Any, NamedTuple
+
+from treadle.core.array import Array, wrap
+from treadle.core.convert import promote
+from treadle.ir import dtypes
+from treadle.ir.errors import ShapeError
+from treadle.ir.node import Node
+from treadle.ir.scope import here
+from treadle.ir.sizes import Size, hint
+from treadle.ops.arguments import ArrayLike
+from treadle.ops.diagonals import diagonal
+from treadle.ops.products import matmul
+from treadle.primitives.arithmetic import mul
+from treadle.primitives.elementwise import cast
+from treadle.primitives.reductions import reduce_sum
+from treadle.primitives.views import reshape, transpose
+
+__all__ = ["einsum"]
+
+#: A letter, or for an axis that an ellipsis covers, its number from the end.
+_Label = str | int
+_SUBSCRIPT = re.compile(r"([a-zA-Z]*)(\.\.\.)?([a-zA-Z]*)")
+
+
+class _Term(NamedTuple):
+    node: Node
+    labels: list[_Label]
+
+    @property
+    def sizes(self) -> dict[_Label, Any]:
+        return dict(zip(self.labels, self.node.shape))
+
+    def arranged(self, *groups: Sequence[_Label]) -> Node:
+        """With one axis for each group of labels. A label that it lacks counts as an axis of size 1."""
+        order = [self.labels.index(label) for group in groups for label in group if label in self.labels]
+        sizes = self.sizes
+        shape = [math.prod(sizes.get(label, 1) for label in group) for group in groups]
+        return reshape(transpose(self.node, order), tuple(shape))
+
+    def summed(self, needed: Collection[_Label]) -> _Term:
+        """With only the labels that are needed."""
+        total = reduce_sum(self.node, [axis for axis, label in enumerate(self.labels) if label not in needed])
+        kept = {label: size for label, size in self.sizes.items() if label in needed}
+        return _Term(reshape(total, tuple(kept.values())), list(kept))
+
+
+def einsum(subscripts: str, /, *operands: ArrayLike, optimize: Any = True) -> Array:
+    """Products and sums in NumPy's notation, such as `"bij,bjk->bik"`.
+
+    Operands are contracted two at a time, those with the smallest result first, whatever `optimize` says.
+    """
+    if not isinstance(subscripts, str):
+        raise TypeError(f'einsum needs subscripts such as "ij,jk->ik", but got {type(subscripts).__name__}.{here()}')
+    nodes = promote("einsum", operands)
+    terms, output = _parsed(subscripts, [cast.to(node, dtypes.accumulator(node.dtype)) for node in nodes])
+    terms = list(map(_without_repeats, terms))
+    sizes = _sizes(subscripts, terms)
+    # An axis that broadcasts is left to the operands that have it in full.
+    terms = [term.summed([label for label, size in term.sizes.items() if size == sizes[label]]) for term in terms]
+    while len(terms) > 1:
+        pair = min(combinations(range(len(terms)), 2), key=lambda pair: _cost(terms, pair, output, sizes))
+        product = _contracted(terms[pair[0]], terms[pair[1]], _needed(terms, pair, output))
+        terms = [*(term for number, term in enumerate(terms) if number not in pair), product]
+    return wrap(cast.to(terms[0].summed(output).arranged(*([label] for label in output)), nodes[0].dtype))
+
+
+def _error(subscripts: str, problem: str) -> ShapeError:
+    return ShapeError(f"einsum cannot compute {subscripts!r}: {problem}.{here()}")
+
+
+def _parts(subscripts: str, subscript: str) -> tuple[str, bool, str]:
+    match = _SUBSCRIPT.fullmatch(subscript)
+    if match is None:
+        raise _error(subscripts, f"a subscript is letters and at most one '...', but got {subscript!r}")
+    return match[1], bool(match[2]), match[3]
+
+
+def _parsed(subscripts: str, nodes: Sequence[Node]) -> tuple[list[_Term], list[_Label]]:
+    inputs, arrow, result = "".join(subscripts.split()).partition("->")
+    if inputs.count(",") + 1 != len(nodes):
+        raise _error(subscripts, f"it needs {inputs.count(',') + 1} operands, but got {len(nodes)}")
+    terms, broadcast_rank = [], 0
+    for subscript, node in zip(inputs.split(","), nodes):
+        before, has_ellipsis, after = _parts(subscripts, subscript)
+        covered = len(node.shape) - len(before + after)
+        if covered < 0 or (covered and not has_ellipsis):
+            raise _error(subscripts, f"{subscript!r} does not name each axis of the shape {node.shape}")
+        terms.append(_Term(node, [*before, *range(-covered, 0), *after]))
+        broadcast_rank = max(broadcast_rank, covered)
+        for label, size in zip(terms[-1].labels, node.shape):
+            if size != terms[-1].sizes[label]:
+                raise _error(subscripts, f"{subscript!r} repeats {label!r} on unequal axes of {node.shape}")
+
+    letters = Counter(filter(str.isalpha, inputs))
+    if not arrow:
+        result = "..." + "".join(sorted(letter for letter, count in letters.items() if count == 1))
+    before, has_ellipsis, after = _parts(subscripts, result)
+    if len(set(before + after).intersection(letters)) != len(before + after):
+        raise _error(subscripts, "each letter of the output must be in an input, and in the output only once")
+    if broadcast_rank and not has_ellipsis:
+        raise _error(subscripts, "the output needs '...' too")
+    return terms, [*before, *range(-broadcast_rank, 0), *after]
+
+
+def _without_repeats(term: _Term) -> _Term:
+    for label, count in Counter(term.labels).items():
+        for _ in range(count - 1):
+            first, second = [axis for axis, other in enumerate(term.labels) if other == label][:2]
+            others = [other for axis, other in enumerate(term.labels) if axis not in (first, second)]
+            term = _Term(diagonal(wrap(term.node), 0, first, second)._node, [*others, label])
+    return term
+
+
+def _sizes(subscripts: str, terms: Sequence[_Term]) -> dict[_Label, Size]:
+    sizes: dict[_Label, Size] = {}
+    for term in terms:
+        for label, size in term.sizes.items():
+            if sizes.get(label, 1) == 1:
+                sizes[label] = size
+            elif size not in (1, sizes[label]):
+                name = label if isinstance(label, str) else "..."
+                raise _error(subscripts, f"{name!r} has the size {sizes[label]} in one operand and {size} in another")
+    return sizes
+
+
+def _needed(terms: Sequence[_Term], pair: tuple[int, int], output: Sequence[_Label]) -> set[_Label]:
+    """The labels that must outlast the contraction of a pair."""
+    return set(output).union(*(term.labels for number, term in enumerate(terms) if number not in pair))
+
+
+def _cost(
+    terms: Sequence[_Term], pair: tuple[int, int], output: Sequence[_Label], sizes: dict[_Label, Size]
+) -> tuple[bool, int]:
+    """Outer products come last. Before them, the pair that leaves the fewest elements in all."""
+    left, right = (set(terms[number].labels) for number in pair)
+    kept = (left | right) & _needed(terms, pair, output)
+    made, *consumed = (math.prod(hint(sizes[label]) for label in labels) for labels in (kept, left, right))
+    return left.isdisjoint(right), made - sum(consumed)
+
+
+def _contracted(left: _Term, right: _Term, needed: set[_Label]) -> _Term:
+    left, right = left.summed(needed.union(right.labels)), right.summed(needed.union(left.labels))
+    batch = [label for label in left.labels if label in right.labels and label in needed]
+    inner = [label for label in left.labels if label not in needed]
+    rows = [label for label in left.labels if label not in right.labels]
+    columns = [label for label in right.labels if label not in left.labels]
+    labels = [*batch, *rows, *columns]
+    if not inner:
+        return _Term(mul(*(term.arranged(*([label] for label in labels)) for term in (left, right))), labels)
+    stack = [[label] for label in batch]
+    product = matmul(wrap(left.arranged(*stack, rows, inner)), wrap(right.arranged(*stack, inner, columns)))
+    sizes = left.sizes | right.sizes
+    return _Term(reshape(product._node, tuple([sizes[label] for label in labels])), labels)

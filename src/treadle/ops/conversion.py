@@ -1,0 +1,116 @@
+"""Arrays from what users and other libraries hold."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from treadle.core.array import Array, Operand, wrap
+from treadle.core.convert import as_node
+from treadle.ir.dtypes import DType
+from treadle.ir.errors import DTypeError
+from treadle.ir.leaves import constant
+from treadle.ir.scope import here
+from treadle.ops.arguments import ArrayLike, DTypeLike, Place, as_dtype, placed
+from treadle.ops.dlpack import view_of
+from treadle.ops.sharing import borrowed, detached, obstacle
+from treadle.primitives.views import identity
+
+__all__ = ["array", "asarray", "astype", "copy", "from_dlpack"]
+
+_USUAL = (Operand, np.ndarray, np.generic, int, float, complex, list, tuple, range)
+
+
+def _opened(value: Any) -> Any:
+    """A NumPy view of what offers its memory by DLPack or the buffer protocol. Anything else is left as it is."""
+    if isinstance(value, _USUAL):
+        return value
+    if hasattr(value, "__dlpack__"):
+        return view_of(value)
+    try:
+        return np.asarray(memoryview(value))
+    except TypeError:
+        return value
+
+
+def _without_copy(value: Any, dtype: DType | None) -> Array:
+    if not isinstance(value, Operand | np.ndarray) or isinstance(value, np.ma.MaskedArray):
+        reason: str | None = f"{type(value).__name__} has no memory to share"
+    elif dtype is not None and dtype != value.dtype:
+        reason = f"it must be converted from {value.dtype} to {dtype}"
+    elif isinstance(value, Operand):
+        return value if isinstance(value, Array) and not value._weak else wrap(as_node(value))
+    elif not (reason := obstacle(value)):
+        return wrap(borrowed(value))
+    raise ValueError(f"asarray cannot avoid a copy, because {reason}. Leave out copy=False.{here()}")
+
+
+def asarray(
+    value: ArrayLike,
+    /,
+    dtype: DTypeLike = None,
+    *,
+    device: Place = None,
+    copy: bool | None = None,
+    stream: Place = None,
+) -> Array:
+    """An array of this value. Another library's data keeps its dtype, and is copied unless `copy=False`.
+
+    `copy=False` gives an `Array` itself, shares the memory of anything else, or raises `ValueError`.
+    `copy=True` gives an array that no write to shared memory can change.
+    """
+    value, dtype = _opened(value), None if dtype is None else as_dtype(dtype)
+    with placed(device, stream):
+        if copy is False:
+            return _without_copy(value, dtype)
+        node = detached(as_node(value, dtype)) if copy else as_node(value, dtype)
+        # A function that captures an array takes it as a parameter, but would fold a bare constant in.
+        return wrap(identity(node) if node.op is constant else node)
+
+
+def array(
+    value: ArrayLike,
+    /,
+    dtype: DTypeLike = None,
+    *,
+    device: Place = None,
+    copy: bool | None = True,
+    stream: Place = None,
+) -> Array:
+    """`asarray`, with `copy=True`."""
+    return asarray(value, dtype, device=device, copy=copy, stream=stream)
+
+
+def copy(x: ArrayLike, /) -> Array:
+    """A separate array of the same value. It costs nothing unless `x` depends on shared memory."""
+    return asarray(x, copy=True)
+
+
+def astype(
+    x: ArrayLike, dtype: DTypeLike, /, *, copy: bool = True, device: Place = None, stream: Place = None
+) -> Array:
+    """Convert. On the way to an integer, floats are truncated and saturate, and NaN becomes 0.
+
+    With `copy=False`, an array that has this dtype already is itself the result.
+    """
+    dtype = as_dtype(dtype)
+    keeps_dtype = isinstance(x, Operand) and x.dtype is dtype
+    return asarray(x, dtype, device=device, copy=copy if keeps_dtype else None, stream=stream)
+
+
+def from_dlpack(x: Any, /, *, device: Place = None, copy: bool | None = None) -> Array:
+    """An array that shares the memory of another library's, or a copy if that is not contiguous.
+
+    Treadle never writes to that memory. What the other library writes shows in the array, and may show in
+    results that were recorded from it and have not been evaluated.
+    """
+    if isinstance(x, Operand):
+        return asarray(x, device=device, copy=copy)
+    if not hasattr(x, "__dlpack__"):
+        raise DTypeError(f"from_dlpack needs an object with __dlpack__, but got {type(x).__name__}.{here()}")
+    view = view_of(x)
+    reason = obstacle(view)
+    if reason and copy is False:
+        raise BufferError(f"from_dlpack cannot avoid a copy, because {reason}. Leave out copy=False.{here()}")
+    return asarray(view, device=device, copy=bool(copy or reason))

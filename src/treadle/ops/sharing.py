@@ -1,0 +1,72 @@
+"""Memory that an array shares with another library, which may write to it."""
+
+from __future__ import annotations
+
+from sys import getrefcount
+
+import numpy as np
+
+from treadle.core.array import Array
+from treadle.core.convert import as_node
+from treadle.core.evaluation import compute, drain, read
+from treadle.core.plans import SOLE_REFERENCE
+from treadle.ir.graph import reachable
+from treadle.ir.leaves import given
+from treadle.ir.node import NDArray, Node, edges_lock
+from treadle.ir.scope import current
+from treadle.ops.arguments import as_dtype
+from treadle.runtime.buffer import Buffer, as_numpy, shared_blocks
+
+
+def obstacle(source: NDArray) -> str | None:
+    """Why an array cannot read this memory where it lies, if it cannot."""
+    if not source.flags.c_contiguous:
+        return "it is not contiguous in row-major order"
+    if not source.dtype.isnative:
+        return "its byte order is not this machine's"
+    return None if source.flags.aligned else "it is not aligned"
+
+
+def borrowed(source: NDArray) -> Node:
+    """A node that reads the memory of a NumPy array, and never writes to it."""
+    node = given(source.shape, as_dtype(source.dtype))
+    node.data = Buffer.around(source)
+    node.data.share()
+    return node
+
+
+def lent(array: Array) -> NDArray:
+    """A writable view of the array, through which no other array that exists now can be changed.
+
+    Arrays are values, so several may hold one buffer, as may pending work, a compiled program or the cache of
+    scalars. If so, this array first moves to a buffer of its own.
+    """
+    compute([array._node])
+    drain()  # work in the background holds no count on what it reads
+    with edges_lock:
+        if not _can_lend(array):
+            array._node = as_node(read(array._node))
+        node = array._node
+        node.data.share()
+    return as_numpy(node.data.block, node.shape, node.dtype)
+
+
+def _can_lend(array: Array) -> bool:
+    block = array._node.data.block
+    if block in shared_blocks:
+        return isinstance(block.owner, np.ndarray) and block.owner.flags.writeable
+    nodes, buffers = (array._node,), (array._node.data,)
+    # Beside the tuple, the array alone should hold the node, and the node and NumPy's views alone the buffer.
+    node_count, buffer_count = (*map(getrefcount, nodes), *map(getrefcount, buffers))
+    return block.pooled and node_count == buffer_count - buffers[0].view_count == SOLE_REFERENCE + 1
+
+
+def detached(node: Node) -> Node:
+    """The same value, which a later write to shared memory cannot change."""
+    if not shared_blocks or current.get().trace is not None:
+        return node
+    with edges_lock:
+        pending = reachable([node], lambda ancestor: ancestor.data is None)
+        sources = [node, *(operand for ancestor in pending for operand in ancestor.inputs)]
+        is_shared = any(source.data and source.data.block in shared_blocks for source in sources)
+    return as_node(read(node)) if is_shared else node
