@@ -2,6 +2,7 @@
 
 from treadle.ops import (
     contraction,
+    conveniences,
     conversion,
     creation,
     cumulative,
@@ -12,12 +13,16 @@ from treadle.ops import (
     products,
     reductions,
     repetition,
+    searching,
+    sets,
     shapes,
     sorting,
     stacking,
+    statistics,
 )
 from treadle.ops import methods as methods  # importing it gives arrays their operators
 from treadle.ops.contraction import *
+from treadle.ops.conveniences import *
 from treadle.ops.conversion import *
 from treadle.ops.creation import *
 from treadle.ops.cumulative import *
@@ -28,12 +33,21 @@ from treadle.ops.indexing import *
 from treadle.ops.products import *
 from treadle.ops.reductions import *
 from treadle.ops.repetition import *
+from treadle.ops.searching import *
+from treadle.ops.sets import *
 from treadle.ops.shapes import *
 from treadle.ops.sorting import *
 from treadle.ops.stacking import *
+from treadle.ops.statistics import *
+
+# isort: split
+# These two take further arguments than their elementwise namesakes.
+from treadle.ops.conveniences import round as round
+from treadle.ops.searching import where as where
 
 __all__: list[str] = []
 __all__ += contraction.__all__
+__all__ += conveniences.__all__
 __all__ += conversion.__all__
 __all__ += creation.__all__
 __all__ += cumulative.__all__
@@ -44,6 +58,9 @@ __all__ += indexing.__all__
 __all__ += products.__all__
 __all__ += reductions.__all__
 __all__ += repetition.__all__
+__all__ += searching.__all__
+__all__ += sets.__all__
 __all__ += shapes.__all__
 __all__ += sorting.__all__
 __all__ += stacking.__all__
+__all__ += statistics.__all__

@@ -15,7 +15,20 @@ from treadle.core.ref import Ref
 from treadle.core.writes import note_read, write_ref
 from treadle.ir.errors import TraceError
 from treadle.ir.scope import current, here
-from treadle.ops import conversion, diagonals, dlpack, elementwise, indexing, products, reductions, shapes
+from treadle.ops import (
+    conveniences,
+    conversion,
+    cumulative,
+    diagonals,
+    dlpack,
+    elementwise,
+    indexing,
+    products,
+    reductions,
+    searching,
+    shapes,
+    sorting,
+)
 from treadle.ops.arguments import Place, as_axis, as_choice
 from treadle.ops.datatypes import API_VERSIONS
 from treadle.ops.indexing import At, get_item, set_item
@@ -46,8 +59,11 @@ _COMPARISONS = (logic.eq, logic.ne, logic.lt, logic.le, logic.gt, logic.ge)
 _FUNCTIONS = {
     reductions: ("sum", "prod", "mean", "var", "std", "max", "min", "any", "all", "argmax", "argmin"),
     diagonals: ("diagonal", "trace"),
-    elementwise: ("clip",),
+    elementwise: ("clip", "conj"),
+    conveniences: ("round", "conjugate"),
+    cumulative: ("cumsum", "cumprod"),
     indexing: ("take",),
+    searching: ("nonzero", "repeat"),
     products: ("dot",),
 }
 _NUMPY_OPTIONS = ("out", "dtype", "kind", "order", "stable")
@@ -150,7 +166,7 @@ def _attach() -> None:
         "__hash__": None,
         "__array_ufunc__": array_ufunc,
         "__array_function__": array_function,
-        "__round__": lambda self: elementwise.round(self),
+        "__round__": lambda self, ndigits=0: conveniences.round(self, ndigits),
         "__reduce__": _pickled,
         "__array_namespace__": _namespace,
         "__dlpack__": dlpack.to_capsule,
@@ -158,6 +174,9 @@ def _attach() -> None:
         "to_device": _to_device,
         "T": property(shapes.transpose, doc="With all axes reversed."),
         "mT": property(shapes.matrix_transpose),
+        "real": property(elementwise.real),
+        "imag": property(elementwise.imag),
+        "argsort": _as_numpy_calls(sorting.argsort),
         "at": property(At),
         "astype": conversion.astype,
         "copy": conversion.copy,

@@ -8,13 +8,15 @@ from collections.abc import Sequence
 from treadle.core.array import Array, wrap
 from treadle.core.convert import promote
 from treadle.ir.errors import ShapeError
+from treadle.ir.node import Node
 from treadle.ir.scope import here
-from treadle.ops.arguments import ArrayLike, Axes, as_axes, as_int, sizes_of
+from treadle.ops.arguments import ArrayLike, Axes, as_axes, as_axis, as_int, sizes_of
 from treadle.primitives.arithmetic import mul
+from treadle.primitives.complex import conjugate
 from treadle.primitives.matmul import multiply_matrices
-from treadle.primitives.views import broadcast, broadcast_shapes, reshape, transpose
+from treadle.primitives.views import broadcast, broadcast_shapes, move_axis, reshape, transpose
 
-__all__ = ["dot", "inner", "kron", "matmul", "outer", "tensordot"]
+__all__ = ["dot", "inner", "kron", "matmul", "outer", "tensordot", "vdot", "vecdot"]
 
 
 def matmul(x: ArrayLike, y: ArrayLike, /) -> Array:
@@ -81,6 +83,25 @@ def inner(x: ArrayLike, y: ArrayLike, /) -> Array:
     if not left.shape or not right.shape:
         return wrap(mul(left, right))
     return _contracted("inner", left, right, [len(left.shape) - 1], [len(right.shape) - 1])
+
+
+def vecdot(x: ArrayLike, y: ArrayLike, /, *, axis: int = -1) -> Array:
+    """The sum of `conj(x) * y` along an axis of each. The other axes broadcast."""
+    nodes = promote("vecdot", (x, y))
+    left, right = (move_axis(node, as_axis("vecdot", axis, node), len(node.shape) - 1) for node in nodes)
+    batch = broadcast_shapes(left.shape[:-1], right.shape[:-1])
+    if left.shape[-1] != right.shape[-1] or batch is None:
+        raise ShapeError(
+            f"vecdot needs equal sizes on axis {axis}, and other axes that broadcast together, "
+            f"but got {nodes[0].shape} and {nodes[1].shape}.{here()}"
+        )
+    return wrap(reshape(matmul(wrap(conjugate(left))[..., None, :], wrap(right)[..., None])._node, batch))
+
+
+def vdot(x: ArrayLike, y: ArrayLike, /) -> Array:
+    """`vecdot` of the flattened arrays."""
+    left, right = promote("vdot", (x, y))
+    return vecdot(wrap(left).ravel(), wrap(right).ravel())
 
 
 def kron(x: ArrayLike, y: ArrayLike, /) -> Array:

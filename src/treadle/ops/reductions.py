@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-import builtins
+import functools
 import math
 
 from treadle.core.array import Array, wrap
 from treadle.core.convert import as_node, promote
 from treadle.ir import dtypes
 from treadle.ir.dtypes import KIND, DType, bool_
-from treadle.ir.errors import ShapeError
+from treadle.ir.errors import DTypeError, ShapeError
 from treadle.ir.node import Node
 from treadle.ir.scope import here
 from treadle.ops import elementwise
 from treadle.ops.arguments import ArrayLike, Axes, DTypeLike, as_axes, as_axis, as_dtype, sizes_of
 from treadle.primitives import views
 from treadle.primitives.arithmetic import mul
+from treadle.primitives.complex import complex_, real_part
 from treadle.primitives.elementwise import cast, select
 from treadle.primitives.logic import eq, ne, or_
 from treadle.primitives.reductions import Reduction, reduce_max, reduce_min, reduce_sum
@@ -47,7 +48,7 @@ def _finish(node: Node, axes: tuple[int, ...], keepdims: bool) -> Array:
 def _total_dtype(own: DType, chosen: DTypeLike) -> DType:
     if chosen is not None:
         return as_dtype(chosen)
-    return own if KIND[own] == "f" or own.itemsize >= 4 else dtypes.DEFAULT["u" if KIND[own] == "u" else "i"]
+    return own if dtypes.is_inexact(own) or own.itemsize >= 4 else dtypes.DEFAULT["u" if KIND[own] == "u" else "i"]
 
 
 def widened(name: str, x: ArrayLike) -> tuple[Array, DType]:
@@ -79,16 +80,19 @@ def prod(x: ArrayLike, /, axis: Axes = None, *, dtype: DTypeLike = None, keepdim
 
 def _product_by_halves(x: Node, axis: int) -> Node:
     """Made of multiplications alone, its derivatives of every order are right where elements are zero."""
-    total = views.full(views.replaced(x.shape, axis, 1), 1, x.dtype)
+    odd_ones = []
     while size := sizes_of(x)[axis]:
         half = size // 2
         if size % 2:
-            total = mul(total, views.slice_.along(x, axis, size - 1, 1))
+            odd_ones.append(views.slice_.along(x, axis, size - 1, 1))
         x = mul(views.slice_.along(x, axis, 0, half), views.slice_.along(x, axis, half, half))
-    return total
+    return functools.reduce(mul, odd_ones) if odd_ones else views.full(views.replaced(x.shape, axis, 1), 1, x.dtype)
 
 
-def _require_elements(name: str, x: Node, axes: tuple[int, ...]) -> None:
+def require_elements(name: str, x: Node, axes: tuple[int, ...]) -> None:
+    """Refuse what has no largest element."""
+    if dtypes.is_complex(x.dtype):
+        raise DTypeError(f"{name} needs values that have an order, but got {x.dtype}. Use abs or real.{here()}")
     if _count(x, axes) == 0:
         raise ShapeError(f"{name} has no answer for an empty axis, but got the shape {x.shape}.{here()}")
 
@@ -96,7 +100,7 @@ def _require_elements(name: str, x: Node, axes: tuple[int, ...]) -> None:
 def _extreme(name: str, reduction: Reduction, x: ArrayLike, axis: Axes, keepdims: bool) -> Array:
     node = as_node(x)
     axes = as_axes(name, axis, node)
-    _require_elements(name, node, axes)
+    require_elements(name, node, axes)
     return _finish(reduction(node, axes), axes, keepdims)
 
 
@@ -127,7 +131,7 @@ def all(x: ArrayLike, /, axis: Axes = None, *, keepdims: bool = False) -> Array:
 def _position(name: str, reduction: Reduction, x: ArrayLike, axis: int | None, keepdims: bool) -> Array:
     node = as_node(x)
     axes = as_axes(name, None, node) if axis is None else (as_axis(name, axis, node),)
-    _require_elements(name, node, axes)
+    require_elements(name, node, axes)
     count = _count(node, axes)
     numbers = views.reshape(views.iota(count), tuple([n if a in axes else 1 for a, n in enumerate(node.shape)]))
     found = or_(eq(node, reduction(node, axes)), ne(node, node))
@@ -148,26 +152,33 @@ def mean(x: ArrayLike, /, axis: Axes = None, *, dtype: DTypeLike = None, keepdim
     """The average."""
     wide, result = widened("mean", x if dtype is None else wrap(as_node(x, as_dtype(dtype))))
     axes = as_axes("mean", axis, wide._node)
-    return (sum(wide, axes, keepdims=keepdims) / _count(wide._node, axes)).astype(result)
+    total, count = sum(wide, axes, keepdims=keepdims), _count(wide._node, axes)
+    if dtypes.is_complex(result):  # part by part, so that a NaN or an infinity in one stays out of the other
+        return wrap(complex_((total.real / count)._node, (total.imag / count)._node))
+    return (total / count).astype(result)
 
 
 def var(x: ArrayLike, /, axis: Axes = None, *, correction: float = 0, ddof: float = 0, keepdims: bool = False) -> Array:
-    """The variance. `correction`, or `ddof` as NumPy calls it, is taken from the count that divides."""
+    """The variance. `correction`, or `ddof` as NumPy calls it, is taken from the count. If none is left, NaN."""
     wide, result = widened("var", x)
     axes = as_axes("var", axis, wide._node)
-    squares = sum(elementwise.square(wide - mean(wide, axes, keepdims=True)), axes, keepdims=keepdims)
-    return (squares / builtins.max(_count(wide._node, axes) - (correction or ddof), 0)).astype(result)
+    deviation = wide - mean(wide, axes, keepdims=True)
+    squares = deviation.real**2 + deviation.imag**2 if dtypes.is_complex(result) else elementwise.square(deviation)
+    freedom = _count(wide._node, axes) - (correction or ddof)
+    variance = sum(squares, axes, keepdims=keepdims) / (freedom if freedom > 0 else math.nan)
+    return variance.astype(dtypes.real_dtype(result))
 
 
 def std(x: ArrayLike, /, axis: Axes = None, *, correction: float = 0, ddof: float = 0, keepdims: bool = False) -> Array:
     """The standard deviation."""
     wide, result = widened("std", x)
-    return elementwise.sqrt(var(wide, axis, correction=correction, ddof=ddof, keepdims=keepdims)).astype(result)
+    variance = var(wide, axis, correction=correction, ddof=ddof, keepdims=keepdims)
+    return elementwise.sqrt(variance).astype(dtypes.real_dtype(result))
 
 
 def finite_peak(x: Array, axes: tuple[int, ...]) -> Array:
     """What to subtract before `exp`: the largest element if that is finite, as a constant."""
-    peak = wrap(reduce_max(views.stop_gradient(x._node), axes))
+    peak = wrap(reduce_max(views.stop_gradient(real_part(x._node)), axes))
     return elementwise.where(elementwise.isfinite(peak), peak, 0)
 
 

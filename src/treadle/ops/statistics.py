@@ -1,0 +1,176 @@
+"""Quantiles, weighted averages, differences, and reductions that skip NaN."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+from treadle.core.array import Array, wrap
+from treadle.core.convert import as_node, promote
+from treadle.ir import dtypes
+from treadle.ir.dtypes import bool_, float64, int64
+from treadle.ir.errors import ShapeError
+from treadle.ir.scope import here
+from treadle.ops import elementwise, reductions, shapes
+from treadle.ops.arguments import ArrayLike, Axes, as_axes, as_axis, as_choice, as_int
+from treadle.ops.elementwise import isfinite, isnan, where
+from treadle.ops.reductions import widened
+from treadle.ops.sorting import searchsorted, sort
+from treadle.primitives.checks import in_range
+from treadle.primitives.indexing import gather
+from treadle.primitives.views import broadcast, replaced
+
+__all__ = [
+    "average",
+    "diff",
+    "interp",
+    "median",
+    "nanmax",
+    "nanmean",
+    "nanmin",
+    "nansum",
+    "percentile",
+    "quantile",
+]
+
+#: For each method, where it reads in the sorted values, given the exact position.
+_METHODS: dict[str, Callable[[Array], Array]] = {
+    "linear": lambda position: position,
+    "lower": elementwise.floor,
+    "higher": elementwise.ceil,
+    "nearest": elementwise.round,
+    "midpoint": lambda position: (elementwise.floor(position) + elementwise.ceil(position)) / 2,
+}
+
+
+def _at(x: Array, positions: Array) -> Array:
+    """The rows at positions that are clamped into range."""
+    return wrap(gather(x._node, [positions._node]))
+
+
+def _between(low: Array, high: Array, fraction: Array) -> Array:
+    """The point that far from `low` to `high`, which is exact at each end, even beside an infinity."""
+    is_tame = isfinite(high - low)
+    gap = where(is_tame, high - low, 0)
+    tame = where(fraction < 0.5, low + gap * fraction, high - gap * (1 - fraction))
+    weight = shapes.stop_gradient(fraction)
+    wild = where(weight == 0, low, where(weight == 1, high, low * (1 - weight) + high * weight))
+    return where(is_tame, tame, wild)
+
+
+def _quantile(name: str, x: ArrayLike, q: ArrayLike, whole: int, axis: Axes, method: str, keepdims: bool) -> Array:
+    values, result = widened(name, x)
+    axes = as_axes(name, axis, values._node)
+    reductions.require_elements(name, values._node, axes)
+    count, kept = math.prod(values.shape[a] for a in axes), [a for a in range(values.ndim) if a not in axes]
+    lines = values.transpose([*kept, *axes]).reshape((*(values.shape[a] for a in kept), count))
+    ordered = shapes.moveaxis(sort(lines), -1, 0)
+
+    share = wrap(as_node(q, float64)) / whole
+    is_outside = ~((share >= 0) & (share <= 1))
+    zero = in_range(is_outside.astype(int64)._node, 0, 0, "value", f"{name} needs q from 0 to {whole}.")
+    position = _METHODS[as_choice(name, "method", method, list(_METHODS))](share * (count - 1))
+    # The last position is the end of the last interval, so that it has a derivative too.
+    below = elementwise.clip(position.astype(int64), 0, max(count - 2, 0)) + wrap(zero)
+    fraction = (position - below).astype(values.dtype).reshape(share.shape + (1,) * len(kept))
+    found = where(isnan(ordered[-1]), math.nan, _between(_at(ordered, below), _at(ordered, below + 1), fraction))
+    return (shapes.expand_dims(found, [share.ndim + a for a in axes]) if keepdims else found).astype(result)
+
+
+def quantile(
+    x: ArrayLike, /, q: ArrayLike, axis: Axes = None, *, method: str = "linear", keepdims: bool = False
+) -> Array:
+    """The values below which the fractions `q` of the elements lie. The axes of `q` come first.
+
+    The `method` is NumPy's "linear", "lower", "higher", "nearest" or "midpoint".
+    """
+    return _quantile("quantile", x, q, 1, axis, method, keepdims)
+
+
+def percentile(
+    x: ArrayLike, /, q: ArrayLike, axis: Axes = None, *, method: str = "linear", keepdims: bool = False
+) -> Array:
+    """`quantile`, with `q` from 0 to 100."""
+    return _quantile("percentile", x, q, 100, axis, method, keepdims)
+
+
+def median(x: ArrayLike, /, axis: Axes = None, *, keepdims: bool = False) -> Array:
+    """The middle element, or the mean of the middle two."""
+    return _quantile("median", x, 0.5, 1, axis, "linear", keepdims)
+
+
+def average(x: ArrayLike, /, axis: Axes = None, weights: ArrayLike = None, *, keepdims: bool = False) -> Array:
+    """The weighted mean. The weights have the shape of `x`, or that of the axes to be averaged."""
+    if weights is None:
+        return reductions.mean(x, axis, keepdims=keepdims)
+    (values, result), (shares, _) = (widened("average", wrap(node)) for node in promote("average", (x, weights)))
+    axes = as_axes("average", axis, values._node)
+    if shares.shape != values.shape:
+        expected = tuple([values.shape[a] for a in axes])
+        if shares.shape != expected:
+            raise ShapeError(f"average needs weights of the shape {expected}, but got {shares.shape}.{here()}")
+        shares = shapes.moveaxis(shares.reshape(expected + (1,) * (values.ndim - len(axes))), range(len(axes)), axes)
+    return ((values * shares).sum(axes, keepdims=keepdims) / shares.sum(axes, keepdims=keepdims)).astype(result)
+
+
+def diff(x: ArrayLike, /, n: int = 1, axis: int = -1, prepend: ArrayLike = None, append: ArrayLike = None) -> Array:
+    """The differences of neighbours, taken `n` times, after joining values to either end."""
+    node = as_node(x)
+    axis, n = as_axis("diff", axis, node), as_int("diff", n)
+    if n < 0:
+        raise ValueError(f"diff needs an order that is not negative, but got {n}.{here()}")
+    parts = promote("diff", [part for part in (prepend, wrap(node), append) if part is not None])
+    result = shapes.concat([wrap(broadcast(part, part.shape or replaced(node.shape, axis, 1))) for part in parts], axis)
+    before = (slice(None),) * axis
+    for _ in range(min(n, result.shape[axis])):
+        later, earlier = result[(*before, slice(1, None))], result[(*before, slice(-1))]
+        result = later != earlier if result.dtype is bool_ else later - earlier
+    return result
+
+
+def interp(x: ArrayLike, /, xp: ArrayLike, fp: ArrayLike, left: ArrayLike = None, right: ArrayLike = None) -> Array:
+    """The line through the points `(xp, fp)`, at `x`. `xp` must increase. Beyond it, `left` and `right`."""
+    nodes = promote("interp", (x, xp, fp), "f")
+    at, knots, heights = (widened("interp", wrap(node))[0] for node in nodes)
+    if knots.ndim != 1 or knots.shape != heights.shape or not knots.size:
+        raise ShapeError(
+            f"interp needs xp and fp to be vectors of one length, but got {knots.shape} and {heights.shape}.{here()}"
+        )
+    at, knots = elementwise.real(at), elementwise.real(knots)
+    below = elementwise.clip(searchsorted(knots, at, side="right") - 1, 0, max(knots.size - 2, 0))
+    start, width = _at(knots, below), _at(knots, below + 1) - _at(knots, below)
+    is_before, is_after = at < knots[0], at > knots[-1]
+    fraction = where(width == 0, 1, where(is_before | is_after, 0, at - start) / where(width == 0, 1, width))
+    inside = _between(_at(heights, below), _at(heights, below + 1), fraction)
+    inside = where(is_before, heights[0] if left is None else left, inside)
+    return where(is_after, heights[-1] if right is None else right, inside).astype(nodes[0].dtype)
+
+
+def nansum(x: ArrayLike, /, axis: Axes = None, *, keepdims: bool = False) -> Array:
+    """The sum of the elements that are not NaN."""
+    return reductions.sum(where(isnan(x), False, x), axis, keepdims=keepdims)
+
+
+def nanmean(x: ArrayLike, /, axis: Axes = None, *, keepdims: bool = False) -> Array:
+    """The mean of the elements that are not NaN, or NaN if there are none."""
+    values, result = widened("nanmean", x)
+    count = reductions.sum(~isnan(values), axis, dtype=int64, keepdims=keepdims)
+    return (nansum(values, axis, keepdims=keepdims) / count).astype(result)
+
+
+def _without_nan(reduce: Callable[..., Array], worst: float, x: ArrayLike, axis: Axes, keepdims: bool) -> Array:
+    values = wrap(as_node(x))
+    if not dtypes.is_float(values.dtype):
+        return reduce(values, axis, keepdims=keepdims)
+    best = reduce(where(isnan(values), worst, values), axis, keepdims=keepdims)
+    return where(isnan(values).all(axis, keepdims=keepdims), math.nan, best)
+
+
+def nanmax(x: ArrayLike, /, axis: Axes = None, *, keepdims: bool = False) -> Array:
+    """The largest element that is not NaN, or NaN if there is none."""
+    return _without_nan(reductions.max, -math.inf, x, axis, keepdims)
+
+
+def nanmin(x: ArrayLike, /, axis: Axes = None, *, keepdims: bool = False) -> Array:
+    """The smallest element that is not NaN, or NaN if there is none."""
+    return _without_nan(reductions.min, math.inf, x, axis, keepdims)

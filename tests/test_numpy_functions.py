@@ -1,0 +1,191 @@
+"""NumPy's functions beyond the standard, and results whose size depends on values."""
+
+import itertools
+
+import numpy as np
+import pytest
+from helpers import close, normal, same
+
+import treadle as td
+
+X = np.array([[3, 0, 1], [0, 3, 3]], np.float32)
+ONE = td.ones((2, 3))
+
+
+@pytest.mark.parametrize(
+    ("subscripts", "shapes"),
+    [
+        ("ba", [(2, 3)]),
+        ("ii", [(3, 3)]),
+        ("iiji->ji", [(2, 2, 3, 2)]),
+        ("...ii->...i", [(2, 3, 3)]),
+        (",i", [(), (3,)]),
+        ("i, J", [(2,), (3,)]),
+        ("ij,ij->j", [(1, 3), (4, 1)]),
+        ("ij,jk", [(2, 1), (3, 4)]),
+        ("ij,jk", [(2, 0), (0, 4)]),
+        ("i,i", [(1,), (0,)]),
+        ("a...b,b...", [(2, 4, 1, 3), (3, 5)]),
+        ("bhqd,bhkd->bhqk", [(2, 3, 4, 5), (2, 3, 6, 5)]),
+        ("ab,ac,ad,e->cb", [(2, 3), (2, 4), (2, 5), (3,)]),
+        ("ab,bc,cd,da", [(2, 3), (3, 4), (4, 5), (5, 2)]),
+    ],
+)
+def test_einsum(subscripts, shapes):
+    xs = [np.round(4 * normal(*shape, seed=n)) for n, shape in enumerate(shapes)]
+    for dtype in (np.float32, np.int16):
+        operands = [np.asarray(x, dtype) for x in xs]
+        same(td.einsum(subscripts, *operands), np.asarray(np.einsum(subscripts, *operands)))
+
+
+def test_einsum_contracts_in_a_cheap_order_by_matmul():
+    shapes = [(100, 2), (2, 100), (100, 100), (100, 3)]
+    graph = td.jit(lambda *xs: td.einsum("ab,bc,cd,de", *xs)).trace(*map(td.ones, shapes)).graph
+    assert [np.prod(node.shape) <= 300 for node in graph.nodes() if node.op_type == "matmul"] == [True] * 3
+    ones = td.ones(1000, td.bfloat16)
+    same(td.einsum("i,j,j->", ones[:1], ones, ones), np.array(1000, td.bfloat16))
+
+
+@pytest.mark.parametrize("mode", ["edge", "reflect", "symmetric", "wrap"])
+def test_padding_of_any_width(mode):
+    for size, widths in itertools.product((1, 2, 4), ((0, 1), (3, 4), (11, 7))):
+        x = np.arange(size)
+        same(td.pad(x, widths, mode), np.pad(x, widths, mode))
+
+
+CALLS = [
+    lambda xp, x: xp.pad(x, (1, 2), constant_values=((1, 2), (3, 4))),
+    lambda xp, x: xp.stack(xp.atleast_1d(x[0, 0], x[1, :1])),
+    lambda xp, x: xp.meshgrid(x[0], x[:, 0], sparse=True)[1],
+    lambda xp, x: xp.tri(2, 3, -1, x.dtype) + xp.identity(3, x.dtype)[:2],
+    lambda xp, x: xp.concatenate([xp.diagonal(x, k) for k in range(-4, 5)]),
+    lambda xp, x: xp.diag(x[0, :0], 1),
+    lambda xp, x: xp.argwhere(x),
+    lambda xp, x: xp.flatnonzero(x),
+    lambda xp, x: xp.stack(xp.where(x > 1)),
+    lambda xp, x: xp.stack(xp.unravel_index(xp.flatnonzero(x), (3, 1, 2))),
+    lambda xp, x: xp.bincount(x.ravel().astype("uint8")),
+    lambda xp, x: xp.bincount(x.ravel().astype("int8")[:0], minlength=2),
+    lambda xp, x: xp.isin(x, [1, 7], invert=True),
+    lambda xp, x: xp.isin(x, []),
+    lambda xp, x: xp.diff(x > 1),
+    lambda xp, x: x.repeat([2, 1], 0).cumsum(1).argsort()[:, 0].take([1]) * 0 + x.nonzero()[0][-1],
+    lambda xp, x: x.conj().real.dot(x.imag.T + 1).trace() + x.diagonal().cumprod()[1] + x.itemsize,
+    lambda xp, x: xp.unique(xp.where(x == 0, np.nan, x)),
+    lambda xp, x: xp.concatenate(xp.unique(x.T[[0, 2, 1, 0]], True, True, True, 0)[1:]),
+    lambda xp, x: xp.unique(x[:, [0, 2, 1, 0]], axis=1),
+    lambda xp, x: xp.median(xp.where(x == 1, np.nan, x), 1),
+    lambda xp, x: xp.median(x[:1], 0, keepdims=True),
+    lambda xp, x: xp.stack([xp.quantile(x, 0.3, method=m) for m in ("lower", "higher", "nearest")]),
+    lambda xp, x: xp.nan_to_num(xp.asarray([np.nan, np.inf, -np.inf, 2], x.dtype), nan=1, neginf=-5),
+    lambda xp, x: xp.round(xp.asarray([-25, -15, 14, 15, 25, 26], "int8"), -1),
+    lambda xp, x: xp.round(x * 50 + 0.25j, -2),
+    lambda xp, x: xp.interp(x.astype("float64"), [1], [5], left=-1),
+    lambda xp, x: xp.interp(xp.asarray([0, 1, 1.5, 2, np.inf, np.nan], "float64"), [0, 1, 1, 2], [0, 2, 4, 8]),
+]
+
+
+@pytest.mark.parametrize("call", CALLS)
+def test_as_numpy(call):
+    same(call(td, td.asarray(X)), np.asarray(call(np, X)))
+
+
+def test_aliases():
+    names = "absolute amax amin arccos arcsin arcsinh arctan arctanh conjugate".split()
+    for name in [*names, "arccosh"]:
+        x = X / 4 + (name == "arccosh")
+        close(getattr(td, name)(x), getattr(np, name)(x))
+    whole = X.astype(np.int32)
+    for name in "arctan2 left_shift mod power right_shift true_divide".split():
+        close(getattr(td, name)(whole + 4, whole + 1), getattr(np, name)(whole + 4, whole + 1))
+    same(td.invert(whole), ~whole)
+    assert td.broadcast_shapes((2, 1), 3, ()) == (2, 3)
+
+
+def test_infinities_in_quantiles():
+    x = td.asarray([-np.inf, -3e38, 3e38, np.inf])
+    same(td.quantile(x, [0, 0.1, 0.5, 0.9, 1]), np.array([-np.inf, -np.inf, 0, np.inf, np.inf], np.float32))
+    assert td.median(td.asarray([1, 2, np.inf])).item() == 2
+    same(td.nanmax(np.array([[np.nan], [-np.inf]]), 1), np.array([np.nan, -np.inf]))
+
+
+def test_sizes_that_depend_on_values_keep_derivatives():
+    x = td.asarray([2.0, 0, -1, 2])
+    assert td.grad(lambda x: (x[td.nonzero(x)] ** 2).sum())(x).tolist() == [4, 0, -2, 4]
+    assert td.grad(lambda x: (td.unique_values(x) ** 2).sum())(x).tolist() == [4, 0, -2, 0]
+    assert td.grad(lambda x: td.repeat(x, (x + 1).astype(td.int8)).sum())(x).tolist() == [3, 1, 0, 3]
+    assert td.grad(lambda x: td.arange(x[0], 5, x[3] / 2).sum())(x).tolist() == [3, 0, 0, 1.5]
+
+
+def test_size_cuts_short_or_fills_out(mode):
+    def results(x, size):
+        counts = x.astype(td.int32)
+        return (
+            td.argwhere(x, size=size, fill_value=(-1, -2)),
+            *td.unique_all(x, size=size),
+            td.repeat(td.arange(6), counts.ravel() // 2, size=size, fill_value=-1),
+            td.bincount(counts.ravel(), size=size),
+        )
+
+    inverse = [[2, 0, 1], [0, 2, 2]]
+    short = [[[0, 0], [0, 2]], [0, 1], [1, 2], inverse, [2, 1], [0, 4], [2, 1]]
+    assert [x.tolist() for x in mode(lambda x: results(x, 2))(td.asarray(X))] == short
+    places = [[0, 0], [0, 2], [1, 1], [1, 2], [-1, -2]]
+    long = [places, [0, 1, 3, 0, 0], [1, 2, 0, 0, 0], inverse, [2, 1, 3, 0, 0], [0, 4, 5, -1, -1], [2, 1, 0, 3, 0]]
+    assert [x[1].tolist() for x in mode(td.vmap(lambda x: results(x, 5)))(np.stack([X * 0, X]))] == long
+    assert [x.tolist() for x in td.unique_counts(td.zeros(0), size=2, fill_value=7)] == [[7, 7], [0, 0]]
+
+
+@pytest.mark.parametrize("transform", [td.jit, td.vmap])
+@pytest.mark.parametrize("name", "nonzero where argwhere unique unique_values unique_all bincount repeat".split())
+def test_a_trace_asks_for_a_size(transform, name):
+    with pytest.raises(td.TraceError, match=rf"result of {name} depends on values.*Pass size=.*test_numpy_functions"):
+        transform(lambda x: getattr(td, name)(*[x.ravel()] * (1 + (name == "repeat"))))(td.ones((2, 2), td.int32))
+
+
+def test_naming_the_device_keeps_the_stream():
+    stream = td.new_stream()
+    with td.stream(stream):
+        assert td.ones(2, device=td.cpu)._node.scope.stream is stream
+
+
+MISTAKES = [
+    (lambda: td.einsum("ij,jk", ONE, ONE), td.ShapeError, "'j' has the size 3 in one operand and 2"),
+    (lambda: td.einsum("ij,jk", ONE), td.ShapeError, "needs 2 operands, but got 1"),
+    (lambda: td.einsum("i", ONE), td.ShapeError, "does not name each axis"),
+    (lambda: td.einsum("ii", ONE[:1]), td.ShapeError, "unequal axes"),
+    (lambda: td.einsum("ij->ik", ONE), td.ShapeError, "must be in an input"),
+    (lambda: td.einsum("ij->ii", ONE), td.ShapeError, "only once"),
+    (lambda: td.einsum("...j->j", ONE), td.ShapeError, "output needs"),
+    (lambda: td.einsum("i.j", ONE), td.ShapeError, "letters and at most one"),
+    (lambda: td.tensordot(ONE, ONE, 1), td.ShapeError, "inner sizes to match"),
+    (lambda: td.tensordot(ONE, ONE, 3), td.ShapeError, "over 3 axes"),
+    (lambda: td.vecdot(ONE, ONE[:, :1]), td.ShapeError, "equal sizes on axis -1"),
+    (lambda: td.pad(ONE, 1, "mean"), ValueError, "mode to be one of"),
+    (lambda: td.pad(ONE[:0], 1, "edge"), td.ShapeError, "empty axis 0"),
+    (lambda: td.roll(ONE, (1, 2, 3), (0, 1)), td.AxisError, "one for each axis"),
+    (lambda: td.tile(ONE, -1), td.ShapeError, "not negative"),
+    (lambda: td.repeat(ONE, [1, 2], 1), td.ShapeError, "one count or 3"),
+    (lambda: td.repeat(ONE, [1, -2], 0), ValueError, "from 0 up, but got -2"),
+    (lambda: td.repeat(ONE, td.asarray([1, -2]), 0), ValueError, "from 0 up, but got -2"),
+    (lambda: td.repeat(ONE, 1.5), td.DTypeError, "needs integers"),
+    (lambda: td.bincount([1, -1], size=2).tolist(), ValueError, "from 0 up, but got -1"),
+    (lambda: td.unravel_index([6], (2, 3))[0].tolist(), IndexError, "position 6"),
+    (lambda: td.nonzero(1.0), td.ShapeError, "at least one axis"),
+    (lambda: td.where(ONE, 1), TypeError, "two values"),
+    (lambda: td.quantile(ONE, 1.5).tolist(), ValueError, "q from 0 to 1"),
+    (lambda: td.median(ONE[:0]), td.ShapeError, "empty axis"),
+    (lambda: td.average(ONE, 1, ONE[:, 0]), td.ShapeError, r"weights of the shape \(3,\)"),
+    (lambda: td.interp(1, [1, 2], [1]), td.ShapeError, "one length"),
+    (lambda: td.diag(ONE[None]), td.ShapeError, "use diagonal"),
+    (lambda: td.meshgrid(ONE, indexing="yx"), ValueError, "indexing to be one of"),
+    (lambda: td.finfo(td.int8), td.DTypeError, "use iinfo"),
+    (lambda: td.isdtype(td.int8, "integer"), td.DTypeError, "'integral'"),
+    (lambda: td.zeros(1, device="cpu"), TypeError, "td.cpu"),
+]
+
+
+@pytest.mark.parametrize(("mistake", "error", "words"), MISTAKES, ids=[words for *_, words in MISTAKES])
+def test_mistakes(mistake, error, words):
+    with pytest.raises(error, match=rf"{words}.*test_numpy_functions\.py:\d+"):
+        mistake()
