@@ -193,3 +193,167 @@ def test_a_copied_optimizer_trains_the_copied_model():
     same(model.weight, before)
     optimizer.step(model.state_dict())
     same(twin.weight, model.weight.numpy())
+
+
+def test_containers_keep_names_and_order():
+    first, second, third = (nn.Linear(1, 1, False) for _ in range(3))
+    named = nn.Sequential({"z": first, "a": second})
+    named.last = third
+    assert list(named) == [first, second, third]
+    assert list(named[1:].state_dict()) == ["a.weight", "last.weight"]
+    listed = nn.ModuleList([first, second])
+    listed.insert(-1, third)
+    del listed[0]
+    assert list(listed.named_children()) == [("0", third), ("1", second)]
+    keyed = nn.ModuleDict({"z": listed, "a": first})
+    assert (keyed.pop("a"), "a" in keyed, len(keyed), keyed.get_submodule("z.1")) == (first, False, 1, second)
+    visited = []
+    assert keyed.apply(visited.append) is keyed
+    assert visited == [third, second, listed, keyed]
+    for name in ("a.b", "train", 3):
+        with pytest.raises(ValueError, match="needs a name"):
+            keyed[name] = first
+
+
+def test_a_compiled_sequence_follows_its_items():
+    model = nn.Sequential(td.negative)
+    run = td.jit(model)
+    results = [run(3.0).item()]
+    for change in (lambda: model.append(td.square), lambda: model.insert(0, nn.ReLU()), lambda: model.__delitem__(2)):
+        change()
+        results.append(run(3.0).item())
+    assert results == [-3, 9, 9, -3]
+
+
+def test_which_names_a_state_needs():
+    model = nn.Sequential(nn.BatchNorm1d(1, affine=False))
+    model[0].register_buffer("scratch", 1.0, persistent=False)
+    assert list(model.state_dict()) == ["0.running_mean", "0.running_var", "0.num_batches_tracked"]
+    assert "0.scratch" in model.buffers()
+    assert model.load_state_dict({"0.running_mean": [1], "0.running_var": [2]}) == ([], [])
+    assert model.load_state_dict({"0.running_mean": [3], "x": 0}, strict=False) == (["0.running_var"], ["x"])
+    assert (model[0].running_mean.item(), model[0].running_var.item()) == (3, 2)
+
+
+def test_the_padding_row_starts_at_zero_and_gets_no_gradient(mode):
+    table = nn.Embedding(3, 1, padding_idx=-2)
+    _, grads = mode(nn.value_and_grad(table, lambda indices: table(indices).sum()))(np.array([0, 1, 2, 2]))
+    assert (table.weight[1].item(), grads["weight"][:, 0].tolist()) == (0, [1, 0, 2])
+
+
+def test_one_hot():
+    same(nn.one_hot([[2], [0]]), np.eye(3, dtype=np.int32)[[[2], [0]]])
+    same(td.jit(lambda x: nn.one_hot(x, 4, dtype=td.bool))(1), np.arange(4) == 1)
+    with pytest.raises(IndexError, match="label -1, but there are 3 classes"):
+        nn.one_hot([0, -1], 3).tolist()
+
+
+def lstm_step(x, state, w_ih, w_hh, b_ih, b_hh):
+    i, f, g, o = np.split(x @ w_ih.T + b_ih + state[0] @ w_hh.T + b_hh, 4, -1)
+    cell = scipy.special.expit(f) * state[1] + scipy.special.expit(i) * np.tanh(g)
+    return scipy.special.expit(o) * np.tanh(cell), cell
+
+
+def gru_step(x, state, w_ih, w_hh, b_ih, b_hh):
+    own, past = np.split(x @ w_ih.T + b_ih, 3, -1), np.split(state[0] @ w_hh.T + b_hh, 3, -1)
+    r, z = (scipy.special.expit(own[n] + past[n]) for n in range(2))
+    return ((1 - z) * np.tanh(own[2] + r * past[2]) + z * state[0],)
+
+
+@pytest.mark.parametrize(("kind", "step"), [(nn.LSTM, lstm_step), (nn.GRU, gru_step)])
+def test_recurrent_layers_in_both_directions(kind, step, mode):
+    layer, x = kind(3, 4, batch_first=True, bidirectional=True), normal(2, 5, 3)
+    outputs, final = mode(layer)(x)
+    weights = [value.numpy() for value in layer.state_dict().values()]
+    for side, times in enumerate((range(5), reversed(range(5)))):
+        state = (np.zeros((2, 4)),) * 2
+        for time in times:
+            state = step(x[:, time], state, *weights[4 * side : 4 * side + 4])
+            close(outputs[:, time, 4 * side : 4 * side + 4], state[0])
+        close([part[side].numpy() for part in td.tree.leaves(final)], state)
+
+
+def test_a_recurrent_layer_is_one_loop_around_one_product():
+    graph = td.jit(nn.LSTM(3, 4)).trace(td.ones((50, 2, 3))).graph
+    products = sorted(node.op_name.count("scan") for node in graph.nodes() if node.op_type == "matmul")
+    assert products == [0, 1]
+
+
+def test_multihead_attention(mode):
+    layer, x = nn.MultiheadAttention(4, 2, batch_first=True), normal(2, 3, 4)
+    padding = np.array([[False, False, True], [True, True, True]])
+    result, weights = mode(lambda x: layer(x, x, x, padding, is_causal=True))(x)
+    q, k, v = (x[0] @ layer.in_proj_weight.numpy().T).reshape(3, 3, 2, 2).transpose(1, 2, 0, 3)
+    expected = scipy.special.softmax(np.where(np.tri(3) * ~padding[0], q @ k.mT / np.sqrt(2), -np.inf), -1)
+    close(weights, [expected.mean(0), np.zeros((3, 3))])
+    close(result, [(expected @ v).swapaxes(0, 1).reshape(3, 4) @ layer.out_proj.weight.numpy().T, np.zeros((3, 4))])
+
+
+def test_dropout_inside_layers_follows_the_mode():
+    td.random.seed(0)
+    x, attend, recur = normal(6, 2, 4), nn.MultiheadAttention(4, 1, 0.5), nn.GRU(4, 4, 2, dropout=0.5)
+    run = td.jit(lambda: (attend(x, x, x)[1], recur(x)[1]))
+    weights, finals = run()
+    attend.eval(), recur.eval()
+    plain_weights, plain_finals = run()
+    assert set(np.round((weights / plain_weights).numpy(), 4).ravel()) == {0, 2}
+    assert [td.allclose(*pair, atol=1e-6).item() for pair in zip(finals, plain_finals)] == [True, False]
+    channels = nn.Dropout2d()(td.ones((4, 8, 3, 3)))
+    assert set(channels.sum((2, 3)).flatten().tolist()) == {0, 18}
+
+
+def test_dropout_scales_a_narrow_float_without_bias():
+    x = td.asarray(np.linspace(1, 2, 4000), td.bfloat16)
+    dropped = nn.dropout(x, 0.1).numpy()
+    same(dropped[dropped != 0], (x.astype(td.float32).numpy() / 0.9).astype(td.bfloat16)[dropped != 0])
+
+
+def test_gradients_stay_finite_at_the_edges():
+    for function, x in [
+        (nn.normalize, [[0.0, 0.0]]),
+        (nn.elu, [200.0]),
+        (nn.softplus, [-200.0, 200.0]),
+        (lambda x: nn.binary_cross_entropy(x, [0, 1, 1, 0]), [0.0, 1.0, 0.0, 1.0]),
+        (lambda x: nn.binary_cross_entropy_with_logits(x, [0, 1]), [1e4, -1e4]),
+        (lambda x: nn.kl_div(x, [0, 1]), [-np.inf, 0.0]),
+    ]:
+        value, gradient = td.value_and_grad(lambda x, function=function: function(x).sum())(td.asarray(x))
+        assert np.isfinite([value.item(), *gradient.flatten().tolist()]).all()
+
+
+ROWS, IMAGES = np.ones((2, 4), np.float32), np.ones((2, 4, 5, 5), np.float32)
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda: nn.BatchNorm2d(3)(IMAGES), td.ShapeError, "3 channels on axis 1"),
+        (lambda: nn.batch_norm(ROWS, ROWS[0], ROWS[0], training=True), TypeError, "Pass refs"),
+        (lambda: nn.batch_norm(ROWS, None, None), ValueError, "needs running statistics"),
+        (lambda: nn.GroupNorm(3, 4), td.ShapeError, "4 channels into 3"),
+        (lambda: nn.group_norm(IMAGES, 2, [1.0]), td.ShapeError, "weight for each channel"),
+        (lambda: nn.linear(ROWS, ROWS, ROWS[:, :1]), td.ShapeError, r"bias of shape \(2,\)"),
+        (lambda: nn.Embedding(3, 2, 3), IndexError, "padding_idx=3"),
+        (lambda: nn.Softmax()(IMAGES), ValueError, "needs dim"),
+        (lambda: nn.LSTM(3, 2)(ROWS), td.ShapeError, r"\(seq, batch, 3\)"),
+        (lambda: nn.LSTM(4, 2)(ROWS, ROWS[:, :2]), td.ShapeError, r"state of shape \(1, 2\) and \(1, 2\)"),
+        (lambda: nn.GRU(4, 2, proj_size=1), ValueError, "Only an LSTM"),
+        (lambda: nn.MultiheadAttention(4, 3), td.ShapeError, "4 features into 3 heads"),
+        (lambda: nn.MultiheadAttention(4, 2)(ROWS, ROWS, ROWS[:1]), td.ShapeError, "a value for each key"),
+        (lambda: nn.MultiheadAttention(4, 2)(ROWS, ROWS, ROWS, [0, 1]), td.DTypeError, "boolean or a float"),
+        (lambda: nn.cross_entropy(ROWS, [0, 1], [1.0]), td.ShapeError, "each of 4 classes"),
+        (lambda: nn.nll_loss(ROWS, [0.0, 1.0]), td.DTypeError, "integer labels"),
+        (lambda: nn.l1_loss(ROWS, ROWS[0]), td.ShapeError, "equal shapes"),
+        (lambda: nn.binary_cross_entropy(ROWS[0], ROWS[0], ROWS), td.ShapeError, "weights that broadcast"),
+        (lambda: nn.MSELoss(reduce=False), TypeError, "MSELoss got an unexpected keyword"),
+        (lambda: nn.interpolate(IMAGES), ValueError, "either size or scale_factor"),
+        (lambda: nn.interpolate(IMAGES, 3, mode="trilinear"), td.ShapeError, "3 axes"),
+        (lambda: nn.interpolate(IMAGES, scale_factor=0.1), td.ShapeError, "cannot scale"),
+        (lambda: nn.init.zeros_(td.ones(2)), TypeError, "Parameter or a Ref"),
+        (lambda: optim.SGD({"w": nn.Parameter(0.0)}, nesterov=True), ValueError, "needs some momentum"),
+    ],
+)
+def test_bad_arguments_name_the_fault_and_the_line(call, error, message):
+    with pytest.raises(error, match=message) as raised:
+        call()
+    assert __file__ in str(raised.value)

@@ -68,3 +68,30 @@ def test_a_jitted_draw_advances_in_a_new_thread():
     thread.start()
     thread.join()
     assert len(set(values)) == 2
+
+
+@pytest.mark.parametrize(
+    ("name", "distribution"),
+    [("exponential", "expon"), ("gumbel", "gumbel_r"), *((name, name) for name in ("laplace", "logistic", "cauchy"))],
+)
+def test_distributions_by_their_quantiles(name, distribution):
+    draws = getattr(td.random, name)(50_000, key=KEY)
+    assert draws.dtype == td.float32
+    assert scipy.stats.kstest(draws.numpy(), distribution).pvalue > 0.001
+
+
+def test_truncated_normal_is_the_exact_quantile_of_a_uniform_draw():
+    low, high = np.array([(-2, 2), (-np.inf, np.inf), (0, np.inf), (3.9, 4.1), (-60, -50), (8, np.inf), (1, 1.001)]).T
+    draws = td.random.truncated_normal((2000, 7), low, high, key=KEY, dtype=td.float64)
+    chances = td.random.uniform((2000, 7), key=KEY, dtype=td.float64).numpy()
+    np.testing.assert_allclose(draws, scipy.stats.truncnorm.ppf(chances, low, high), rtol=0, atol=1e-10)
+    assert td.isnan(td.random.truncated_normal((), td.ones(()), 0)).item()
+    with pytest.raises(ValueError, match="low <= high"):
+        td.random.truncated_normal(3, 1, 0)
+
+
+def test_randint_is_unbiased_over_a_span_near_the_size_of_a_word():
+    draws = td.random.randint(30_000, 0, 3 * 2**62, key=KEY, dtype=td.uint64).numpy()
+    for classes in (draws >> 62, draws % 3):
+        assert scipy.stats.chisquare(np.bincount(classes.astype(int), minlength=3)).pvalue > 0.001
+    assert set(td.random.randint(200, -2, 2, key=KEY, dtype=td.int64).tolist()) == {-2, -1, 0, 1}

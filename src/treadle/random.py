@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 import os
+from collections.abc import Callable
 
 import numpy as np
 
@@ -35,14 +36,20 @@ __all__ = [
     "bernoulli",
     "bits",
     "categorical",
+    "cauchy",
+    "exponential",
     "fold_in",
     "get_state",
+    "gumbel",
     "key",
+    "laplace",
+    "logistic",
     "normal",
     "randint",
     "seed",
     "set_state",
     "split",
+    "truncated_normal",
     "uniform",
 ]
 
@@ -178,10 +185,111 @@ def normal(shape: ShapeLike = (), *, key: ArrayLike | None = None, dtype: DTypeL
     return (radius * ops.cos(2 * math.pi * _fraction(more, wide))).astype(dtype)
 
 
+def _open_fraction(name: str, shape: ShapeLike, key: ArrayLike | None) -> Array:
+    """A float64 in (0, 1), which is as likely to be `u` as `1 - u`."""
+    return ((_draw(name, shape, key) >> 12).astype(int64).astype(float64) + 0.5) * 2.0**-52
+
+
+def _from_quantiles(
+    name: str, shape: ShapeLike, key: ArrayLike | None, dtype: DTypeLike, quantile: Callable[[Array], Array]
+) -> Array:
+    """In float64 whatever the dtype, so that the tails reach as far as they should."""
+    dtype = _dtype(name, dtype, "f", "a floating-point")
+    return quantile(_open_fraction(name, shape, key)).astype(dtype)
+
+
+def exponential(shape: ShapeLike = (), *, key: ArrayLike | None = None, dtype: DTypeLike = float32) -> Array:
+    """With the density `exp(-x)`, above 0."""
+    return _from_quantiles("exponential", shape, key, dtype, lambda u: -ops.log(u))
+
+
+def gumbel(shape: ShapeLike = (), *, key: ArrayLike | None = None, dtype: DTypeLike = float32) -> Array:
+    """With the distribution function `exp(-exp(-x))`."""
+    return _from_quantiles("gumbel", shape, key, dtype, lambda u: -ops.log(-ops.log(u)))
+
+
+def laplace(shape: ShapeLike = (), *, key: ArrayLike | None = None, dtype: DTypeLike = float32) -> Array:
+    """With the density `exp(-abs(x)) / 2`."""
+    return _from_quantiles("laplace", shape, key, dtype, lambda u: ops.sign(0.5 - u) * ops.log1p(-abs(2 * u - 1)))
+
+
+def logistic(shape: ShapeLike = (), *, key: ArrayLike | None = None, dtype: DTypeLike = float32) -> Array:
+    """With the distribution function `sigmoid(x)`."""
+    return _from_quantiles("logistic", shape, key, dtype, lambda u: ops.log(u / (1 - u)))
+
+
+def cauchy(shape: ShapeLike = (), *, key: ArrayLike | None = None, dtype: DTypeLike = float32) -> Array:
+    """With the density `1 / (pi * (1 + x * x))`."""
+    return _from_quantiles("cauchy", shape, key, dtype, lambda u: -ops.cos(math.pi * u) / ops.sin(math.pi * u))
+
+
+def _log_density(x: Array) -> Array:
+    return -0.5 * (x * x + math.log(2 * math.pi))
+
+
+def _log_tail(x: Array) -> Array:
+    """The logarithm of the chance that a normal draw is above `x`."""
+    near, far = ops.minimum(x, 4), ops.clip(x, 4, 1e12)
+    numerator, denominator = far, asarray(1, float64)
+    for term in range(20, 0, -1):  # the density over the tail is x + 1 / (x + 2 / (x + ...))
+        numerator, denominator = far * numerator + term * denominator, numerator
+    by_fraction = _log_density(far) - ops.log(numerator / denominator)
+    return ops.where(x < 4, ops.log(0.5 - 0.5 * ops.erf(near * math.sqrt(0.5))), by_fraction)
+
+
+def _from_log_tail(log_tail: Array) -> Array:
+    """The inverse of `_log_tail` for a chance of at most a half, by Newton's method."""
+    t = ops.sqrt(-2 * log_tail)
+    x = t - (2.30753 + 0.27061 * t) / (1 + 0.99229 * t + 0.04481 * t * t)  # Hastings's estimate
+    for _ in range(3):
+        reached = _log_tail(x)
+        x = x + (reached - log_tail) * ops.exp(reached - _log_density(x))
+    return x
+
+
+def truncated_normal(
+    shape: ShapeLike = (),
+    low: ArrayLike = -2.0,
+    high: ArrayLike = 2.0,
+    *,
+    key: ArrayLike | None = None,
+    dtype: DTypeLike = float32,
+) -> Array:
+    """`normal`, given that it lies in `[low, high]`. Either bound may be infinite, or far out in a tail."""
+    if number_kind(low) and number_kind(high) and not low <= high:
+        raise ValueError(f"truncated_normal needs low <= high, but got {low} and {high}.{here()}")
+    low, high = asarray(low, float64), asarray(high, float64)
+
+    def quantile(u: Array) -> Array:
+        above, below = (
+            ops.logaddexp(ops.log1p(-u) + _log_tail(sign * low), ops.log(u) + _log_tail(sign * high))
+            for sign in (1, -1)
+        )
+        size = _from_log_tail(ops.where(above < below, above, below))
+        value = ops.clip(ops.where(above < below, size, -size), low, high)
+        return broadcast_to(ops.where(low <= high, value, math.nan), u.shape)
+
+    return _from_quantiles("truncated_normal", shape, key, dtype, quantile)
+
+
 def bernoulli(shape: ShapeLike = (), p: ArrayLike = 0.5, *, key: ArrayLike | None = None) -> Array:
     """True with probability `p`."""
     fraction = _fraction(_draw("bernoulli", shape, key), float32)
     return fraction < broadcast_to(p, fraction.shape)
+
+
+def _high_product(x: Array, y: Array) -> Array:
+    """The upper 64 bits of a product of uint64s."""
+    half = 2**32 - 1
+    middle = (x >> 32) * (y & half) + ((x & half) * (y & half) >> 32)
+    return (x >> 32) * (y >> 32) + (middle >> 32) + (((x & half) * (y >> 32) + (middle & half)) >> 32)
+
+
+def _below(span: Array, words: Array) -> Array:
+    """`span` times a fraction of 128 bits. From 64 alone, a span near 2**64 would favour some values twofold."""
+    low = span * words
+    carry = low + _high_product(span, _encrypt(words, words)) < low
+    return _high_product(span, words) + carry.astype(uint64)
 
 
 def randint(
@@ -204,12 +312,12 @@ def randint(
         is_unusable = (first != low) | (last != high - 1) | ops.greater_equal(low, high)
         message = f"randint needs low < high, with the range between them within {dtype}."
         span = span + wrap(in_range(as_node(is_unusable, int64), 0, 0, "value", message)).astype(uint64)
-    values = first.astype(uint64) + ops.where(span == 0, words, words % span)
+    offsets = _below(span, words) if dtype.itemsize == 8 else words % span
+    values = first.astype(uint64) + ops.where(span == 0, words, offsets)
     return broadcast_to(values, words.shape).astype(dtype)
 
 
 def categorical(logits: ArrayLike, axis: int = -1, *, key: ArrayLike | None = None) -> Array:
     """For each row of unnormalised log-probabilities, an index drawn from it, by the Gumbel-max trick."""
     scores = moveaxis(logits, axis, -1)
-    fraction = _fraction(_draw("categorical", scores.shape, key), float64) + 2.0**-54
-    return (scores.astype(float64) - ops.log(-ops.log(ops.minimum(fraction, 1 - 2.0**-53)))).argmax(-1)
+    return (scores.astype(float64) + gumbel(scores.shape, key=key, dtype=float64)).argmax(-1)

@@ -1,71 +1,120 @@
-"""Layers and containers. Weights start as PyTorch's do."""
+"""Linear maps, embeddings, dropout and changes of shape. Weights start as PyTorch's do."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
-from typing import Any, Self
+from typing import Any, ClassVar
 
 from treadle import random
 from treadle.core.array import Array, wrap
 from treadle.core.convert import as_node
-from treadle.ir.dtypes import float32, is_integer
-from treadle.ir.errors import DTypeError
+from treadle.ir import dtypes
+from treadle.ir.dtypes import float32, int32
+from treadle.ir.errors import DTypeError, ShapeError
 from treadle.ir.scope import here
-from treadle.ir.trace import Setting
-from treadle.nn import functional
-from treadle.nn.module import Module, Parameter
-from treadle.ops.arguments import ArrayLike, DTypeLike, as_shape
+from treadle.nn.module import Guarded, Module, Parameter
+from treadle.ops import elementwise as ops
+from treadle.ops.arguments import ArrayLike, DTypeLike, ShapeLike, as_axis, as_int, as_ints, as_shape
+from treadle.ops.creation import asarray
 from treadle.ops.index_parser import as_int64
+from treadle.ops.reductions import widened
+from treadle.ops.shapes import expand_dims, stop_gradient
 from treadle.primitives.checks import in_range
 from treadle.primitives.indexing import gather
+from treadle.primitives.views import iota
+
+__all__ = [
+    "Dropout",
+    "Dropout1d",
+    "Dropout2d",
+    "Embedding",
+    "Flatten",
+    "Identity",
+    "Linear",
+    "Unflatten",
+    "dropout",
+    "embedding",
+    "linear",
+    "one_hot",
+]
 
 
-class ModuleList(Module):
-    """Modules that are named by their positions."""
-
-    def __init__(self, modules: Iterable[Module] = ()) -> None:
-        self._count = 0
-        self.extend(modules)
-
-    def append(self, module: Any) -> Self:
-        if not callable(module):
-            raise TypeError(f"{type(self).__name__} holds modules, but got {type(module).__name__}.{here()}")
-        setattr(self, str(self._count), module)
-        self._count += 1
-        return self
-
-    def extend(self, modules: Iterable[Module]) -> Self:
-        for module in modules:
-            self.append(module)
-        return self
-
-    def __len__(self) -> int:
-        return self._count
-
-    def __iter__(self) -> Iterator[Any]:
-        return (getattr(self, str(position)) for position in range(self._count))
-
-    def __getitem__(self, index: int | slice) -> Any:
-        return list(self)[index]
-
-    def __setitem__(self, index: int, module: Module) -> None:
-        setattr(self, str(range(self._count)[index]), module)
+def linear(x: ArrayLike, weight: ArrayLike, bias: ArrayLike = None) -> Array:
+    """`x @ weight.T + bias`."""
+    x, weight = asarray(x), asarray(weight)
+    if weight.ndim != 2 or x.shape[-1:] != weight.shape[1:]:
+        raise ShapeError(
+            f"linear needs an input (..., in) and a weight (out, in), but got {x.shape} and {weight.shape}.{here()}"
+        )
+    if bias is None:
+        return x @ weight.T
+    bias = asarray(bias)
+    if bias.shape not in ((), weight.shape[:1]):
+        raise ShapeError(f"linear needs a bias of shape {weight.shape[:1]}, but got {bias.shape}.{here()}")
+    return x @ weight.T + bias
 
 
-class Sequential(ModuleList):
-    """Applies modules, or plain functions, one after another."""
+def checked_indices(name: str, indices: ArrayLike, count: int, message: str) -> Array:
+    """Integers that must lie in `range(count)`. `message` has `{}` where one that does not goes."""
+    node = as_node(indices)
+    if not dtypes.is_integer(node.dtype):
+        raise DTypeError(f"{name} needs integer indices, but got {node.dtype}.{here()}")
+    if count < 1 and 0 not in node.shape:
+        raise IndexError(message.format("given") + here())
+    return wrap(in_range(as_int64(node), 0, count - 1, "index", message))
 
-    def __init__(self, *modules: Any) -> None:
-        super().__init__(modules)
 
-    def __getitem__(self, index: int | slice) -> Any:
-        chosen = super().__getitem__(index)
-        return Sequential(*chosen) if isinstance(index, slice) else chosen
+def one_hot(labels: ArrayLike, num_classes: int = -1, *, dtype: DTypeLike = int32) -> Array:
+    """A new last axis that is 1 at each label, and 0 elsewhere. A label out of range raises IndexError.
 
-    def forward(self, x: Any) -> Any:
-        for module in self:
-            x = module(x)
-        return x
+    By default the classes go up to the largest label, which needs their values and so cannot be compiled.
+    """
+    (count,) = as_shape("one_hot", (int(asarray(labels).max()) + 1 if num_classes == -1 else num_classes,))
+    labels = checked_indices("one_hot", labels, count, f"one_hot got the label {{}}, but there are {count} classes.")
+    return (wrap(iota(count)) == expand_dims(labels, -1)).astype(dtype)
+
+
+def _padding_row(name: str, padding_idx: int, count: int) -> int:
+    if not -count <= as_int(name, padding_idx) < count:
+        raise IndexError(f"{name} got padding_idx={padding_idx}, but there are {count} rows.{here()}")
+    return padding_idx % count
+
+
+def embedding(indices: ArrayLike, weight: ArrayLike, padding_idx: int | None = None) -> Array:
+    """These rows of a table. An index outside it raises IndexError. The row `padding_idx` gets no gradient."""
+    table = asarray(weight)
+    if table.ndim != 2:
+        raise ShapeError(f"embedding needs indices and then a table with two axes, but got {table.shape}.{here()}")
+    count = table.shape[0]
+    message = f"Index {{}} is out of range for an embedding of {count} rows."
+    indices = checked_indices("embedding", indices, count, message)
+    rows = wrap(gather(table._node, [indices._node]))
+    if padding_idx is None:
+        return rows
+    is_padding = indices == _padding_row("embedding", padding_idx, count)
+    return ops.where(expand_dims(is_padding, -1), stop_gradient(rows), rows)
+
+
+def require_probability(name: str, p: float) -> None:
+    if not 0 <= p <= 1:
+        raise ValueError(f"{name} needs a probability between 0 and 1, but got {p}.{here()}")
+
+
+def _dropped(x: Array, p: float, shape: tuple[int, ...], key: ArrayLike | None) -> Array:
+    wide, dtype = widened("dropout", x)
+    return ops.where(random.bernoulli(shape, p, key=key), 0, wide * (1 / (1 - p) if p < 1 else 0.0)).astype(dtype)
+
+
+def dropout(x: ArrayLike, p: float = 0.5, training: bool = True, *, key: ArrayLike | None = None) -> Array:
+    """Zero each element with probability `p`, and scale the rest so that the mean is kept."""
+    require_probability("dropout", p)
+    x = asarray(x)
+    return _dropped(x, p, x.shape, key) if training and p else x
+
+
+def uniform_parameter(shape: ShapeLike, fan_in: int, dtype: DTypeLike) -> Parameter:
+    """Uniform within `1 / sqrt(fan_in)`, as most of PyTorch's weights and biases start."""
+    bound = fan_in**-0.5 if fan_in else 0.0
+    return Parameter(random.uniform(shape, -bound, bound, dtype=dtype))
 
 
 class Linear(Module):
@@ -73,61 +122,92 @@ class Linear(Module):
 
     def __init__(self, in_features: int, out_features: int, bias: bool = True, *, dtype: DTypeLike = float32) -> None:
         self.out_features, self.in_features = shape = as_shape("Linear", (out_features, in_features))
-        bound = max(in_features, 1) ** -0.5
-        self.weight = Parameter(random.uniform(shape, -bound, bound, dtype=dtype))
-        self.bias = Parameter(random.uniform(out_features, -bound, bound, dtype=dtype)) if bias else None
+        self.weight = uniform_parameter(shape, in_features, dtype)
+        self.bias = uniform_parameter(out_features, in_features, dtype) if bias else None
 
     def forward(self, x: ArrayLike) -> Array:
-        return functional.linear(x, self.weight, self.bias)
+        return linear(x, self.weight, self.bias)
 
 
 class Embedding(Module):
-    """A table of vectors. An index outside `range(num_embeddings)` raises IndexError."""
+    """`embedding`. The row `padding_idx` starts as zeros."""
 
-    def __init__(self, num_embeddings: int, embedding_dim: int, *, dtype: DTypeLike = float32) -> None:
+    def __init__(
+        self, num_embeddings: int, embedding_dim: int, padding_idx: int | None = None, *, dtype: DTypeLike = float32
+    ) -> None:
         self.num_embeddings, self.embedding_dim = shape = as_shape("Embedding", (num_embeddings, embedding_dim))
+        self.padding_idx = None if padding_idx is None else _padding_row("Embedding", padding_idx, num_embeddings)
         self.weight = Parameter(random.normal(shape, dtype=dtype))
+        if self.padding_idx is not None:
+            self.weight[self.padding_idx] = 0
 
     def forward(self, indices: ArrayLike) -> Array:
-        node, count = as_node(indices), self.weight.shape[0]
-        if not is_integer(node.dtype):
-            raise DTypeError(f"Embedding needs integer indices, but got {node.dtype}.{here()}")
-        message = f"Index {{}} is out of range for an embedding of {count} rows."
-        return wrap(gather(as_node(self.weight), [in_range(as_int64(node), 0, count - 1, "index", message)]))
+        return embedding(indices, self.weight, self.padding_idx)
 
 
 class Dropout(Module):
     """`dropout`, in training mode only."""
 
-    def __init__(self, p: float = 0.5) -> None:
-        if not 0 <= p <= 1:
-            raise ValueError(f"Dropout needs a probability between 0 and 1, but got {p}.{here()}")
-        self._p = Setting(p)
+    p = Guarded[float]()
 
-    @property
-    def p(self) -> float:
-        return self._p.read()
-
-    @p.setter
-    def p(self, p: float) -> None:
-        self._p.write(p)
+    def __init__(self, p: float = 0.5, inplace: bool = False) -> None:
+        require_probability(type(self).__name__, p)
+        self.p = p
 
     def forward(self, x: ArrayLike) -> Array:
-        return functional.dropout(x, self.p, self.training)
+        return dropout(x, self.p, self.training)
 
 
-class ReLU(Module):
-    """`relu`."""
-
-    def forward(self, x: ArrayLike) -> Array:
-        return functional.relu(x)
-
-
-class GELU(Module):
-    """`gelu`."""
-
-    def __init__(self, approximate: str = "none") -> None:
-        self.approximate = approximate
+class _ChannelDropout(Dropout):
+    _rank: ClassVar[int]
 
     def forward(self, x: ArrayLike) -> Array:
-        return functional.gelu(x, self.approximate)
+        x, name, rank = asarray(x), type(self).__name__, self._rank
+        require_probability(name, self.p)
+        if x.ndim != rank + 2:
+            raise ShapeError(f"{name} needs a batch, channels and {rank} more axes, but got {x.shape}.{here()}")
+        return _dropped(x, self.p, x.shape[:2] + (1,) * rank, None) if self.training and self.p else x
+
+
+class Dropout1d(_ChannelDropout):
+    """`Dropout` of whole channels of `(batch, channels, length)`."""
+
+    _rank = 1
+
+
+class Dropout2d(_ChannelDropout):
+    """`Dropout` of whole channels of `(batch, channels, height, width)`."""
+
+    _rank = 2
+
+
+class Identity(Module):
+    """Gives back its input. It takes any options, so that it can stand in for any layer."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    def forward(self, x: Any) -> Any:
+        return x
+
+
+class Flatten(Module):
+    """Merges a run of axes, by default all but the first."""
+
+    def __init__(self, start_dim: int = 1, end_dim: int = -1) -> None:
+        self.start_dim, self.end_dim = start_dim, end_dim
+
+    def forward(self, x: ArrayLike) -> Array:
+        return asarray(x).flatten(self.start_dim, self.end_dim)
+
+
+class Unflatten(Module):
+    """Splits an axis into several."""
+
+    def __init__(self, dim: int, unflattened_size: ShapeLike) -> None:
+        self.dim, self.unflattened_size = dim, as_ints("Unflatten", unflattened_size)
+
+    def forward(self, x: ArrayLike) -> Array:
+        x = asarray(x)
+        axis = as_axis("Unflatten", self.dim, x._node)
+        return x.reshape(x.shape[:axis] + self.unflattened_size + x.shape[axis + 1 :])

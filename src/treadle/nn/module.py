@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from typing import Any, Generic, Self, TypeVar
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
 
+from treadle.core import control
 from treadle.core.array import Array
 from treadle.core.convert import as_written
 from treadle.core.ref import Ref
+from treadle.core.streams import as_stream
 from treadle.ir.dtypes import is_float
-from treadle.ir.errors import ShapeError
+from treadle.ir.errors import DTypeError, ShapeError, TraceError
 from treadle.ir.node import Node
 from treadle.ir.scope import current, entered, here
-from treadle.ir.trace import Setting
+from treadle.ir.trace import Cell, Setting, Trace
+from treadle.ops.arguments import DTypeLike, as_dtype
+from treadle.ops.creation import astype
 from treadle.program.signature import Stateful
+from treadle.runtime.stream import Device
 
 T = TypeVar("T")
 
@@ -49,6 +54,25 @@ class Parameter(Ref):
         return twin
 
 
+class _Retired(Cell):
+    """What the cell of a ref turns into when the ref gets another, so that no old program goes on using it."""
+
+    __slots__ = ()
+
+    def _read(self, trace: Trace | None) -> Node:
+        raise TraceError(
+            "This function was traced with a parameter or a buffer that Module.to has converted since. "
+            f"Convert the module first, or apply td.jit again.{here()}"
+        )
+
+
+class IncompatibleKeys(NamedTuple):
+    """The names that `load_state_dict` passed over."""
+
+    missing_keys: list[str]
+    unexpected_keys: list[str]
+
+
 class Guarded(Generic[T]):
     """An attribute of a module that compiled code follows: changing it retraces what depends on it."""
 
@@ -71,6 +95,8 @@ class Module(Stateful):
     _training: Setting[bool]
     _revision: Setting[int]  # counts the changes of members, after which old traces are out of date
     _label: str  # its segment of an op's name
+    _unsaved: frozenset[str] = frozenset()  # the buffers that a state leaves out
+    _optional: ClassVar[tuple[str, ...]] = ()  # the refs that a state may lack
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         module = super().__new__(cls)  # here, so that a subclass need not call __init__
@@ -91,6 +117,10 @@ class Module(Stateful):
         if value is not old and any(any(_members(name, side)) for side in (old, value)):
             self._revision.value += 1
         super().__setattr__(name, value)
+
+    def __delattr__(self, name: str) -> None:
+        super().__delattr__(name)
+        self._revision.value += 1
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError(f"{type(self).__name__} must define forward.")
@@ -116,32 +146,127 @@ class Module(Stateful):
     def _refs(self) -> dict[str, Ref]:
         return {name: member for name, member in self._walk() if isinstance(member, Ref)}
 
-    def _distinct(self, kind: type) -> dict[str, Any]:
-        first_names: dict[int, tuple[str, Any]] = {}
-        for name, member in self._walk():
-            if isinstance(member, kind):
-                first_names.setdefault(id(member), (name, member))
-        return dict(first_names.values())
-
     def named_modules(self) -> Iterator[tuple[str, Module]]:
         """This module, named "", and each one below it."""
-        return iter([("", self), *self._distinct(Module).items()])
+        return iter([("", self), *_first_names(self._walk(), Module).items()])
+
+    def modules(self) -> Iterator[Module]:
+        """This module, and each one below it."""
+        return (module for _, module in self.named_modules())
+
+    def named_children(self) -> Iterator[tuple[str, Module]]:
+        """The modules directly below this one."""
+        return iter(_first_names(self._own_members(), Module).items())
+
+    def children(self) -> Iterator[Module]:
+        """The same, without their names."""
+        return (module for _, module in self.named_children())
+
+    def get_submodule(self, name: str) -> Module:
+        """The module with this dotted name."""
+        found = dict([("", self), *self._walk()]).get(name)
+        if not isinstance(found, Module):
+            raise AttributeError(f"{type(self).__name__} has no module named {name!r}.{here()}")
+        return found
+
+    def apply(self, function: Callable[[Module], Any]) -> Self:
+        """Call a function on each module, children before their parents."""
+        seen: set[int] = set()
+
+        def visit(module: Module) -> None:
+            if id(module) not in seen:
+                seen.add(id(module))
+                for child in module.children():
+                    visit(child)
+                function(module)
+
+        visit(self)
+        return self
 
     def parameters(self) -> dict[str, Parameter]:
         """The parameters by dotted name. A shared one appears once."""
-        return self._distinct(Parameter)
+        return _first_names(self._walk(), Parameter)
 
-    def register_buffer(self, name: str, value: Any) -> None:
-        """Keep state that is saved but not trained, as a `Ref`."""
-        setattr(self, name, value if value is None or type(value) is Ref else Ref(value))
+    def named_parameters(self) -> Iterator[tuple[str, Parameter]]:
+        """The items of `parameters()`."""
+        return iter(self.parameters().items())
+
+    def buffers(self) -> dict[str, Ref]:
+        """The refs that are not parameters, by dotted name."""
+        return {name: ref for name, ref in _first_names(self._walk(), Ref).items() if not isinstance(ref, Parameter)}
+
+    def _register(self, name: str, member: Any) -> None:
+        if not isinstance(name, str) or not name or "." in name or hasattr(type(self), name):
+            raise ValueError(
+                f"A member of {type(self).__name__} needs a name with no dot, which no method has, "
+                f"but got {name!r}.{here()}"
+            )
+        setattr(self, name, member)
+
+    def add_module(self, name: str, module: Any) -> None:
+        """Keep a module under this name."""
+        self._register(name, module)
+
+    def register_parameter(self, name: str, parameter: Parameter | None) -> None:
+        """Keep a parameter under this name."""
+        if not isinstance(parameter, Parameter | None):
+            raise TypeError(f"register_parameter needs an nn.Parameter, but got {type(parameter).__name__}.{here()}")
+        self._register(name, parameter)
+
+    def register_buffer(self, name: str, value: Any, persistent: bool = True) -> None:
+        """Keep state that is not trained, as a `Ref`. It is in `state_dict` if it is persistent."""
+        self._register(name, value if value is None or type(value) is Ref else Ref(value))
+        self._unsaved = self._unsaved - {name} if persistent else self._unsaved | {name}
+
+    def _dotted(self, own_names: Callable[[Module], Iterable[str]]) -> set[str]:
+        """The full names of what each module picks among its own."""
+        prefixes = [("", self), *((f"{path}.", module) for path, module in self._walk() if isinstance(module, Module))]
+        return {prefix + name for prefix, module in prefixes for name in own_names(module)}
+
+    def _saved_refs(self) -> dict[str, Ref]:
+        unsaved = self._dotted(lambda module: module._unsaved)
+        return {name: ref for name, ref in self._refs().items() if name not in unsaved}
 
     def state_dict(self) -> dict[str, Array]:
-        """The present value of each parameter and buffer, under each of its names."""
-        return {name: ref[...] for name, ref in self._refs().items()}
+        """The present value of each parameter and persistent buffer, under each of its names."""
+        return {name: ref[...] for name, ref in self._saved_refs().items()}
 
-    def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> None:
+    def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> IncompatibleKeys:
         """Write these values in place. If anything is wrong with them, nothing is written."""
-        load_refs(type(self).__name__, self._refs(), state, strict)
+        optional = self._dotted(lambda module: module._optional)
+        refs = {name: ref for name, ref in self._saved_refs().items() if name in state or name not in optional}
+        return load_refs(type(self).__name__, refs, state, strict)
+
+    def to(self, *targets: Any, device: Device | None = None, dtype: DTypeLike = None) -> Self:
+        """Move the parameters and buffers to a device, or convert the floating-point ones to a dtype, or both.
+
+        They stay the same objects, so ties hold and optimisers follow. A jitted function that calls the
+        module is traced again. Anything else that was traced with the old values raises.
+        """
+        for target in targets:
+            device, dtype = (target, dtype) if isinstance(target, Device) else (device, target)
+        if isinstance(dtype, str) and dtype.startswith(("cpu", "cuda", "gpu")):
+            raise TypeError(f"A device is td.cpu or td.gpu, but got {dtype!r}.{here()}")
+        if dtype is not None and not is_float(dtype := as_dtype(dtype)):
+            raise DTypeError(f"Module.to needs a floating-point dtype, but got {dtype}.{here()}")
+        place = None if device is None else as_stream(device)
+        converted = []
+        for ref in _first_names(self._walk(), Ref).values():
+            wanted = dtype if dtype is not None and is_float(ref.dtype) else ref.dtype
+            if wanted is not ref.dtype or device not in (None, ref.device):
+                converted.append((ref, astype(ref, wanted, stream=place)))
+        if not converted:
+            return self
+        if current.get().trace is not None:
+            raise TraceError(f"Module.to cannot convert a module inside a transform. Call it beforehand.{here()}")
+        control.eval([value for _, value in converted])  # whatever fails does so before anything has changed
+        for module in self.modules():
+            module._revision.value += 1
+        for ref, value in converted:
+            old, ref._cell = ref._cell, Cell(value._node)
+            old.__class__ = _Retired
+            del old.value  # old traces hold the cell, and would keep its memory
+        return self
 
     @property
     def training(self) -> bool:
@@ -184,7 +309,16 @@ def _members(name: str, value: Any) -> Iterator[tuple[str, Module | Ref]]:
             yield from _members(f"{name}.{key}", item)
 
 
-def load_refs(owner: str, refs: Mapping[str, Ref], state: Mapping[str, Any], strict: bool) -> None:
+def _first_names(members: Iterable[tuple[str, Any]], kind: type) -> dict[str, Any]:
+    """The distinct members of a kind, each under the first name that it has."""
+    found: dict[int, tuple[str, Any]] = {}
+    for name, member in members:
+        if isinstance(member, kind):
+            found.setdefault(id(member), (name, member))
+    return dict(found.values())
+
+
+def load_refs(owner: str, refs: Mapping[str, Ref], state: Mapping[str, Any], strict: bool) -> IncompatibleKeys:
     """Write values into refs by name, after checking all of them."""
     missing, unexpected = sorted(refs.keys() - state.keys()), sorted(state.keys() - refs.keys())
     if strict and (missing or unexpected):
@@ -192,6 +326,7 @@ def load_refs(owner: str, refs: Mapping[str, Ref], state: Mapping[str, Any], str
     values = {name: checked_value(name, ref, state[name]) for name, ref in refs.items() if name in state}
     for name, value in values.items():
         refs[name]._cell.write(value)
+    return IncompatibleKeys(missing, unexpected)
 
 
 def checked_value(name: str, ref: Ref, value: Any) -> Node:

@@ -2,16 +2,19 @@
 
 from treadle.optim.clipping import clip_grad_norm
 from treadle.optim.optimizer import Optimizer
-from treadle.optim.rules import SGD, Adam, AdamW
-from treadle.optim.schedules import cosine_decay, join_schedules, linear_schedule
+from treadle.optim.rules import SGD, Adagrad, Adam, AdamW, RMSprop
+from treadle.optim.schedules import cosine_decay, exponential_decay, join_schedules, linear_schedule
 
 __all__ = [
     "SGD",
+    "Adagrad",
     "Adam",
     "AdamW",
     "Optimizer",
+    "RMSprop",
     "clip_grad_norm",
     "cosine_decay",
+    "exponential_decay",
     "join_schedules",
     "linear_schedule",
 ]

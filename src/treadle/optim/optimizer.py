@@ -3,22 +3,22 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from treadle.core.array import Array, Operand
 from treadle.core.ref import Ref
 from treadle.ir.dtypes import accumulator, float64, int64
-from treadle.ir.errors import ShapeError
+from treadle.ir.errors import DTypeError, ShapeError
 from treadle.ir.scope import here
-from treadle.ir.trace import Setting
+from treadle.ir.trace import Cell, Setting
 from treadle.nn.module import StateKeyError, load_refs
 from treadle.ops.creation import asarray, zeros
 from treadle.optim.schedules import Schedule
 from treadle.program.jit import jit
 from treadle.program.signature import Stateful
 
-Parameters = Mapping[str, Ref] | Sequence[Mapping[str, Any]]
+Parameters = Mapping[str, Ref] | Iterable[Mapping[str, Any]]
 
 
 class _Rate:
@@ -28,6 +28,9 @@ class _Rate:
         self.number = Ref(zeros((), float64))
         self.schedule: Setting[Schedule | None] = Setting(None)
         self.set(rate)
+
+    def get(self) -> float | Schedule:
+        return self.schedule.read() or float(self.number)
 
     def set(self, rate: Any) -> None:
         if not callable(rate):
@@ -41,10 +44,33 @@ class _Rate:
         return asarray(self.number if schedule is None else schedule(step), float64)
 
 
+class _Group(Mapping[str, Any]):
+    """Parameters under "params", and the options that they share. Only "lr" can be assigned."""
+
+    def __init__(self, members: Mapping[str, Ref], rate: _Rate, has_own_rate: bool, options: dict[str, Any]) -> None:
+        self.members, self.rate, self.has_own_rate, self.options = dict(members), rate, has_own_rate, options
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(("params", "lr", *self.options))
+
+    def __len__(self) -> int:
+        return 2 + len(self.options)
+
+    def __getitem__(self, key: str) -> Any:
+        return self.rate.get() if key == "lr" else dict(self.members) if key == "params" else self.options[key]
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        if key != "lr":
+            raise TypeError(f"{key} is fixed when the optimiser is made. Only lr can be changed.{here()}")
+        self.rate.set(value)
+
+    def __repr__(self) -> str:
+        return repr({**self, "params": list(self.members)})
+
+
 class _Entry(NamedTuple):
     parameter: Ref
-    rate: _Rate
-    options: dict[str, Any]
+    group: _Group
     state: dict[str, Ref]
     steps: Ref  # how many times it has been updated, which is fewer than the optimiser's if it was frozen
 
@@ -52,12 +78,13 @@ class _Entry(NamedTuple):
 def _compiled(reference: weakref.ref[Optimizer]) -> Callable[..., None]:
     """The reference is weak so that an optimiser's state is freed as soon as it is dropped."""
 
-    def update(grads: dict[str, Array]) -> None:
+    def update(grads: dict[str, Array], cells: tuple[Cell, ...]) -> None:
+        """`cells` are those of the parameters, which `Module.to` replaces. They only choose the trace."""
         optimizer = reference()
         assert optimizer is not None
         optimizer._step(grads)
 
-    return jit(update)
+    return jit(update, static_argnames="cells")
 
 
 class Optimizer(Stateful):
@@ -68,13 +95,11 @@ class Optimizer(Stateful):
     """
 
     def __init__(self, params: Parameters, lr: float | Schedule, **defaults: Any) -> None:
-        self._rate = _Rate(lr)
         self._steps = Ref(zeros((), int64))
-        self._rates = {"lr": self._rate}
+        self._groups: list[_Group] = []
         self._entries: dict[str, _Entry] = {}
-        groups = [{"params": params}] if isinstance(params, Mapping) else list(params)
-        for number, group in enumerate(groups):
-            self._add_group(number, group, defaults)
+        for group in [{"params": params}] if isinstance(params, Mapping) else params:
+            self._add_group(group, lr, defaults)
         if not self._entries:
             raise ValueError(f"{type(self).__name__} got no parameters.{here()}")
         if len({entry.parameter._cell for entry in self._entries.values()}) < len(self._entries):
@@ -82,7 +107,7 @@ class Optimizer(Stateful):
         self._compiled_step = _compiled(weakref.ref(self))
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if any(name in entry.options for entry in vars(self).get("_entries", {}).values()):
+        if any(name in group.options for group in vars(self).get("_groups", ())):
             raise AttributeError(f"{name} is fixed when the optimiser is made. Only lr can be changed.{here()}")
         super().__setattr__(name, value)
 
@@ -93,7 +118,7 @@ class Optimizer(Stateful):
         """A copy has refs of its own, and so needs a step of its own."""
         vars(self).update(state, _compiled_step=_compiled(weakref.ref(self)))
 
-    def _add_group(self, number: int, group: Any, defaults: dict[str, Any]) -> None:
+    def _add_group(self, group: Any, lr: float | Schedule, defaults: dict[str, Any]) -> None:
         name = type(self).__name__
         members = group.get("params") if isinstance(group, Mapping) else None
         if not isinstance(members, Mapping) or not all(isinstance(ref, Ref) for ref in members.values()):
@@ -107,10 +132,10 @@ class Optimizer(Stateful):
             raise ValueError(f"{name} got {sorted(repeated)} in more than one group.{here()}")
         options = {option: group.get(option, default) for option, default in defaults.items()}
         self._check(options)
-        rate = self._rates.setdefault(f"lr.{number}", _Rate(group["lr"])) if "lr" in group else self._rate
+        self._groups.append(_Group(members, _Rate(group.get("lr", lr)), "lr" in group, options))
         for key, ref in members.items():
             state = {slot: Ref(zeros(ref.shape, accumulator(ref.dtype))) for slot in self._slots(options)}
-            self._entries[key] = _Entry(ref, rate, options, state, Ref(zeros((), int64)))
+            self._entries[key] = _Entry(ref, self._groups[-1], state, Ref(zeros((), int64)))
 
     def _check(self, options: dict[str, Any]) -> None:
         for option, value in options.items():
@@ -133,13 +158,26 @@ class Optimizer(Stateful):
         raise NotImplementedError
 
     @property
+    def param_groups(self) -> tuple[_Group, ...]:
+        """The groups, as mappings in which "lr" can be assigned."""
+        return tuple(self._groups)
+
+    def _rates(self) -> list[_Rate]:
+        """Those that `lr` stands for."""
+        rates = [group.rate for group in self._groups if not group.has_own_rate or len(self._groups) == 1]
+        if not rates:
+            raise ValueError(f'Every group has a rate of its own. Use param_groups[i]["lr"].{here()}')
+        return rates
+
+    @property
     def lr(self) -> float | Schedule:
-        """The learning rate of the groups that have none of their own: a number, or a function of the step."""
-        return self._rate.schedule.value or float(self._rate.number)
+        """The learning rate of the groups that were given none: a number, or a function of the step."""
+        return self._rates()[0].get()
 
     @lr.setter
-    def lr(self, rate: float | Schedule) -> None:
-        self._rate.set(rate)
+    def lr(self, value: float | Schedule) -> None:
+        for rate in self._rates():
+            rate.set(value)
 
     def step(self, grads: Mapping[str, Any]) -> None:
         """Update the parameters that have a gradient here. If a gradient failed, nothing changes."""
@@ -148,20 +186,26 @@ class Optimizer(Stateful):
         own = {name: grads[name] for name in self._entries if grads.get(name) is not None}
         if grads and not own:
             raise StateKeyError(f"None of the gradients {list(grads)} is for a parameter of this optimiser.{here()}")
-        self._compiled_step(own)
+        self._compiled_step(own, tuple([self._entries[name].parameter._cell for name in own]))
 
     def _step(self, grads: dict[str, Array]) -> None:
         for name, grad in grads.items():
-            parameter, rate, options, state, steps = self._entries[name]
+            parameter, group, state, steps = self._entries[name]
             if grad.shape != parameter.shape:
                 raise ShapeError(f"{name} has the shape {parameter.shape}, but its gradient {grad.shape}.{here()}")
+            dtype = accumulator(parameter.dtype)
+            if any(ref.dtype.itemsize < dtype.itemsize for ref in state.values()):
+                raise DTypeError(
+                    f"{name} has become {dtype}, which is wider than the state that was made for it. "
+                    f"Make a new optimiser, and load the state_dict of this one into it.{here()}"
+                )
             steps += 1
-            value, grad = (x.astype(accumulator(parameter.dtype)) for x in (parameter, grad))
-            parameter[...] = self._update(value, grad, rate.at(self._steps[...]), steps.astype(float64), state, options)
+            value, rate = parameter.astype(dtype), group.rate.at(self._steps[...])
+            parameter[...] = self._update(value, grad.astype(dtype), rate, steps.astype(float64), state, group.options)
         self._steps += 1
 
     def _refs(self) -> dict[str, Ref]:
-        refs = {"step": self._steps} | {name: rate.number for name, rate in self._rates.items()}
+        refs = {"step": self._steps} | {f"lr.{n}": group.rate.number for n, group in enumerate(self._groups)}
         for name, entry in self._entries.items():
             refs |= {f"{name}.{slot}": ref for slot, ref in (entry.state | {"step": entry.steps}).items()}
         return refs

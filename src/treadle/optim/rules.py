@@ -28,6 +28,11 @@ class SGD(Optimizer):
             params, lr, momentum=momentum, dampening=dampening, weight_decay=weight_decay, nesterov=nesterov
         )
 
+    def _check(self, options: dict[str, Any]) -> None:
+        super()._check(options)
+        if options["nesterov"] and (options["dampening"] or not options["momentum"]):
+            raise ValueError(f"SGD with nesterov=True needs some momentum, and no dampening.{here()}")
+
     def _slots(self, options: dict[str, Any]) -> tuple[str, ...]:
         return ("momentum_buffer",) if options["momentum"] else ()
 
@@ -60,8 +65,9 @@ class Adam(Optimizer):
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
         weight_decay: float = 0.0,
+        amsgrad: bool = False,
     ) -> None:
-        super().__init__(params, lr, betas=betas, eps=eps, weight_decay=weight_decay)
+        super().__init__(params, lr, betas=betas, eps=eps, weight_decay=weight_decay, amsgrad=amsgrad)
 
     def _check(self, options: dict[str, Any]) -> None:
         super()._check(options)
@@ -69,7 +75,7 @@ class Adam(Optimizer):
             raise ValueError(f"{type(self).__name__} needs two betas in [0, 1), but got {options['betas']}.{here()}")
 
     def _slots(self, options: dict[str, Any]) -> tuple[str, ...]:
-        return "exp_avg", "exp_avg_sq"
+        return ("exp_avg", "exp_avg_sq") + ("max_exp_avg_sq",) * bool(options["amsgrad"])
 
     def _decayed(self, value: Array, grad: Array, rate: Array, decay: float) -> tuple[Array, Array]:
         return value, grad + decay * value
@@ -88,6 +94,9 @@ class Adam(Optimizer):
         (first, second), mean, square = options["betas"], state["exp_avg"], state["exp_avg_sq"]
         mean[...] = first * mean + (1 - first) * grad
         square[...] = second * square + (1 - second) * (grad * grad)
+        if options["amsgrad"]:
+            peak = state["max_exp_avg_sq"]
+            peak[...], square = ops.maximum(peak, square), peak
         step_size = (rate / (1 - first**step)).astype(value.dtype)
         correction = ops.rsqrt(1 - second**step).astype(value.dtype)
         return value - step_size * mean / (ops.sqrt(square) * correction + options["eps"])
@@ -103,8 +112,98 @@ class AdamW(Adam):
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
         weight_decay: float = 0.01,
+        amsgrad: bool = False,
     ) -> None:
-        super().__init__(params, lr, betas, eps, weight_decay)
+        super().__init__(params, lr, betas, eps, weight_decay, amsgrad)
 
     def _decayed(self, value: Array, grad: Array, rate: Array, decay: float) -> tuple[Array, Array]:
         return value * (1 - rate * decay).astype(value.dtype), grad
+
+
+class RMSprop(Optimizer):
+    """Divides the gradient by its running root mean square, or with `centered` by its running deviation."""
+
+    def __init__(
+        self,
+        params: Parameters,
+        lr: float | Schedule = 1e-2,
+        alpha: float = 0.99,
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        momentum: float = 0.0,
+        centered: bool = False,
+    ) -> None:
+        super().__init__(
+            params, lr, alpha=alpha, eps=eps, weight_decay=weight_decay, momentum=momentum, centered=centered
+        )
+
+    def _slots(self, options: dict[str, Any]) -> tuple[str, ...]:
+        wanted = {"square_avg": True, "grad_avg": options["centered"], "momentum_buffer": options["momentum"]}
+        return tuple(slot for slot, is_wanted in wanted.items() if is_wanted)
+
+    def _update(
+        self,
+        value: Array,
+        grad: Array,
+        rate: Array,
+        step: Array,
+        state: dict[str, Ref],
+        options: dict[str, Any],
+    ) -> Array:
+        if options["weight_decay"]:
+            grad = grad + options["weight_decay"] * value
+        alpha, square = options["alpha"], state["square_avg"]
+        square[...] = alpha * square + (1 - alpha) * (grad * grad)
+        spread = square[...]
+        if options["centered"]:
+            mean = state["grad_avg"]
+            mean[...] = alpha * mean + (1 - alpha) * grad
+            spread = ops.maximum(spread - mean * mean, 0)  # rounding can take a steady gradient's below 0
+        grad = grad / (ops.sqrt(spread) + options["eps"])
+        if options["momentum"]:
+            velocity = state["momentum_buffer"]
+            velocity[...] = grad = options["momentum"] * velocity + grad
+        return value - rate.astype(value.dtype) * grad
+
+
+class Adagrad(Optimizer):
+    """Divides the gradient by the root of the sum of its squares so far."""
+
+    def __init__(
+        self,
+        params: Parameters,
+        lr: float | Schedule = 1e-2,
+        lr_decay: float = 0.0,
+        weight_decay: float = 0.0,
+        initial_accumulator_value: float = 0.0,
+        eps: float = 1e-10,
+    ) -> None:
+        super().__init__(
+            params,
+            lr,
+            lr_decay=lr_decay,
+            weight_decay=weight_decay,
+            initial_accumulator_value=initial_accumulator_value,
+            eps=eps,
+        )
+        for entry in self._entries.values():
+            entry.state["sum"][...] = entry.group["initial_accumulator_value"]
+
+    def _slots(self, options: dict[str, Any]) -> tuple[str, ...]:
+        return ("sum",)
+
+    def _update(
+        self,
+        value: Array,
+        grad: Array,
+        rate: Array,
+        step: Array,
+        state: dict[str, Ref],
+        options: dict[str, Any],
+    ) -> Array:
+        if options["weight_decay"]:
+            grad = grad + options["weight_decay"] * value
+        total = state["sum"]
+        total += grad * grad
+        step_size = (rate / (1 + (step - 1) * options["lr_decay"])).astype(value.dtype)
+        return value - step_size * grad / (ops.sqrt(total) + options["eps"])

@@ -1,0 +1,123 @@
+"""Resizing signals, images and volumes, by PyTorch's conventions."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from treadle.core.array import Array
+from treadle.ir.dtypes import float32, float64, int64
+from treadle.ir.errors import ShapeError
+from treadle.ir.scope import here
+from treadle.nn.module import Module
+from treadle.nn.spatial import along, per_axis
+from treadle.ops import elementwise as ops
+from treadle.ops.arguments import ArrayLike, ShapeLike
+from treadle.ops.creation import arange, asarray
+from treadle.ops.indexing import take
+from treadle.ops.reductions import widened
+
+__all__ = ["Upsample", "interpolate"]
+
+#: How many axes each mode resizes, where None is any number.
+_RANKS = {"nearest": None, "nearest-exact": None, "linear": None, "bilinear": 2, "trilinear": 3, "bicubic": 2}
+_CUBIC_SLOPE = -0.75  # of the cubic kernel at a distance of 1
+
+Factors = float | Sequence[float] | None
+
+
+def _targets(x: Array, size: ShapeLike | None, scale_factor: Factors) -> list[tuple[int, float]]:
+    """For each axis, its new size, and how far apart the new elements lie among the old."""
+    extents = x.shape[2:]
+    if (size is None) == (scale_factor is None):
+        raise ValueError(f"interpolate needs either size or scale_factor, but got {size} and {scale_factor}.{here()}")
+    if size is not None:
+        return [(new, old / new) for old, new in zip(extents, per_axis("interpolate", "a size", size, len(extents)))]
+    factors = np.ravel(np.asarray(scale_factor, float)).tolist()
+    factors *= len(extents) if len(factors) == 1 else 1
+    if len(factors) != len(extents) or not all(1 <= old * factor < math.inf for old, factor in zip(extents, factors)):
+        raise ShapeError(f"interpolate cannot scale the axes {extents} by {scale_factor}.{here()}")
+    return [(math.floor(old * factor), 1 / factor) for old, factor in zip(extents, factors)]
+
+
+def _nearest(x: Array, axis: int, size: int, spacing: float, is_centred: bool) -> Array:
+    """Positions are rounded to float32 as PyTorch's are, since that decides those which fall on an edge."""
+    old = x.shape[axis]
+    places = arange(size, dtype=float32 if max(old, size) < 2**23 else float64)
+    places = (places + 0.5 if is_centred else places) * spacing
+    return take(x, ops.minimum(places.astype(int64), old - 1), axis)
+
+
+def _cubic(distance: Array, is_near: bool) -> Array:
+    """Keys's kernel, at a distance that is at most 1 or else between 1 and 2."""
+    if is_near:
+        return ((_CUBIC_SLOPE + 2) * distance - (_CUBIC_SLOPE + 3)) * distance * distance + 1
+    return _CUBIC_SLOPE * (((distance - 5) * distance + 8) * distance - 4)
+
+
+def _blended(x: Array, axis: int, size: int, spacing: float, align_corners: bool, is_cubic: bool) -> Array:
+    last, places = x.shape[axis] - 1, arange(size, dtype=float64)
+    places = places * last / max(size - 1, 1) if align_corners else (places + 0.5) * spacing - 0.5
+    below = ops.floor(places)
+    past = places - below
+    if is_cubic:
+        shares = {step: _cubic(abs(past - step), step in (0, 1)) for step in (-1, 0, 1, 2)}
+    else:
+        shares = {0: 1 - past, 1: past}
+    first, *others = (
+        take(x, ops.clip(below.astype(int64) + step, 0, last), axis) * along(share.astype(x.dtype), axis)
+        for step, share in shares.items()
+    )
+    return sum(others, first)
+
+
+def interpolate(
+    x: ArrayLike,
+    size: ShapeLike | None = None,
+    scale_factor: Factors = None,
+    mode: str = "nearest",
+    align_corners: bool | None = None,
+) -> Array:
+    """Resize the axes after the first two of `(batch, channels, ...)`, to a size or by a factor.
+
+    `mode` is "nearest", "nearest-exact", "linear", "bilinear", "trilinear" or "bicubic". With `align_corners`
+    the centres of the outermost elements stay in place, and without it their edges do.
+    """
+    x = asarray(x)
+    if mode not in _RANKS:
+        raise ValueError(f"interpolate needs a mode among {list(_RANKS)}, but got {mode!r}.{here()}")
+    if x.ndim < 3 or _RANKS[mode] not in (None, x.ndim - 2) or 0 in x.shape[2:]:
+        raise ShapeError(
+            f"{mode} interpolation needs a batch, channels and {_RANKS[mode] or 'some'} axes that are not empty, "
+            f"but got the shape {x.shape}.{here()}"
+        )
+    targets = list(enumerate(_targets(x, size, scale_factor), 2 - x.ndim))
+    if mode.startswith("nearest"):
+        if align_corners is not None:
+            raise ValueError(f"align_corners does not apply to {mode} interpolation.{here()}")
+        for axis, (new, spacing) in targets:
+            x = _nearest(x, axis, new, spacing, mode == "nearest-exact")
+        return x
+    x, dtype = widened("interpolate", x)
+    for axis, (new, spacing) in targets:
+        if new != x.shape[axis] or (mode == "bicubic" and spacing != 1):
+            x = _blended(x, axis, new, spacing, bool(align_corners), mode == "bicubic")
+    return x.astype(dtype)
+
+
+class Upsample(Module):
+    """`interpolate`."""
+
+    def __init__(
+        self,
+        size: ShapeLike | None = None,
+        scale_factor: Factors = None,
+        mode: str = "nearest",
+        align_corners: bool | None = None,
+    ) -> None:
+        self.size, self.scale_factor, self.mode, self.align_corners = size, scale_factor, mode, align_corners
+
+    def forward(self, x: ArrayLike) -> Array:
+        return interpolate(x, self.size, self.scale_factor, self.mode, self.align_corners)
