@@ -2,6 +2,7 @@ import copy
 
 import numpy as np
 import pytest
+import scipy.signal
 import scipy.special
 from gpt import GPT, Config
 from helpers import close, normal, same
@@ -248,6 +249,33 @@ def test_one_hot():
         nn.one_hot([0, -1], 3).tolist()
 
 
+def test_max_pooling_gives_the_derivative_to_the_first_of_a_tie_and_keeps_nan(mode):
+    x = np.array([[[0, 5, 1, np.nan], [5, 5, 9, 1]]], np.float32)
+    value, pullback = td.vjp(mode(lambda x: nn.max_pool2d(x, 2)), x)
+    same(value, np.array([[[5, np.nan]]], np.float32))
+    assert pullback(np.array([[[2, 3]]], np.float32))[0].tolist() == [[[0, 2, 0, 3], [0, 0, 0, 0]]]
+    values, indices = nn.MaxPool1d(3, 2, 1, return_indices=True)(np.array([[-128, -128, 4]], np.int8))
+    assert (values.tolist(), values.dtype, indices.tolist()) == ([[-128, 4]], td.int8, [[0, 2]])
+
+
+@pytest.mark.parametrize(
+    ("ours", "numpys"), [("zeros", "constant"), ("reflect", "reflect"), ("replicate", "edge"), ("circular", "wrap")]
+)
+@pytest.mark.parametrize(("padding", "pairs"), [(((2, 0), 1), [(2, 0), (1, 1)]), ("same", [(0, 1), (1, 1)])])
+def test_padding_modes_of_a_convolution(ours, numpys, padding, pairs):
+    layer, x = nn.Conv2d(1, 1, (2, 3), padding=padding, padding_mode=ours), normal(4, 5)
+    expected = scipy.signal.correlate(np.pad(x, pairs, numpys), layer.weight[0, 0].numpy(), "valid")
+    close(layer(x[None])[0], expected + layer.bias.item())
+
+
+def test_a_transposed_convolution_takes_an_output_size():
+    layer = nn.ConvTranspose1d(1, 1, 2, stride=3, bias=False)
+    layer.weight[...] = [1, 10]
+    assert layer([[1.0, 2.0]], output_size=7).tolist() == [[1, 10, 0, 2, 20, 0, 0]]
+    with pytest.raises(td.ShapeError, match=r"from \[5\] to \[7\]"):
+        layer([[1.0, 2.0]], output_size=8)
+
+
 def lstm_step(x, state, w_ih, w_hh, b_ih, b_hh):
     i, f, g, o = np.split(x @ w_ih.T + b_ih + state[0] @ w_hh.T + b_hh, 4, -1)
     cell = scipy.special.expit(f) * state[1] + scipy.special.expit(i) * np.tanh(g)
@@ -330,6 +358,13 @@ ROWS, IMAGES = np.ones((2, 4), np.float32), np.ones((2, 4, 5, 5), np.float32)
         (lambda: nn.BatchNorm2d(3)(IMAGES), td.ShapeError, "3 channels on axis 1"),
         (lambda: nn.batch_norm(ROWS, ROWS[0], ROWS[0], training=True), TypeError, "Pass refs"),
         (lambda: nn.batch_norm(ROWS, None, None), ValueError, "needs running statistics"),
+        (lambda: nn.Conv2d(4, 3, 1, groups=2), td.ShapeError, "groups divide"),
+        (lambda: nn.Conv2d(4, 3, 3, 2, "same"), ValueError, "with no stride"),
+        (lambda: nn.Conv2d(4, 3, 1, 1, 5, padding_mode="reflect")(IMAGES), td.ShapeError, "cannot reflect 5"),
+        (lambda: nn.max_pool2d(IMAGES, 6), td.ShapeError, "window of 6 on axis 2"),
+        (lambda: nn.max_pool2d(IMAGES, 3, padding=2), ValueError, "half the kernel"),
+        (lambda: nn.avg_pool2d(ROWS, 1), td.ShapeError, "then channels"),
+        (lambda: nn.adaptive_avg_pool2d(IMAGES, (1, 2, 3)), ValueError, "once or 2 times"),
         (lambda: nn.GroupNorm(3, 4), td.ShapeError, "4 channels into 3"),
         (lambda: nn.group_norm(IMAGES, 2, [1.0]), td.ShapeError, "weight for each channel"),
         (lambda: nn.linear(ROWS, ROWS, ROWS[:, :1]), td.ShapeError, r"bias of shape \(2,\)"),
@@ -356,4 +391,4 @@ ROWS, IMAGES = np.ones((2, 4), np.float32), np.ones((2, 4, 5, 5), np.float32)
 def test_bad_arguments_name_the_fault_and_the_line(call, error, message):
     with pytest.raises(error, match=message) as raised:
         call()
-    assert __file__ in str(raised.value)
+    assert "(test_nn.py:" in str(raised.value)

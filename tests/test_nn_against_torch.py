@@ -19,7 +19,11 @@ def torch():
 
 def case(name, *args, inputs, call=None, **options):
     """`inputs` is a tree with a shape, as a list, for each float argument. `call` has the further arguments."""
-    shown = [*map(str, args), *(f"{key}={value}" for key, value in options.items() if np.ndim(value) == 0), *(call or ())]
+    shown = [
+        *map(str, args),
+        *(f"{key}={value}" for key, value in options.items() if np.ndim(value) == 0),
+        *(call or ()),
+    ]
     return pytest.param(name, args, options, inputs, call or {}, id=f"{name}({','.join(shown)})")
 
 
@@ -62,6 +66,24 @@ CASES = [
     case("BatchNorm2d", 4, momentum=None, inputs=(IMAGE,)),
     case("BatchNorm2d", 4, track_running_stats=False, inputs=(IMAGE,)),
     case("BatchNorm3d", 4, 0.01, 0.3, inputs=(VOLUME,)),
+    case("Conv1d", 4, 6, 3, 2, 2, 2, 2, inputs=(X,)),
+    case("Conv1d", 4, 2, 4, padding="same", padding_mode="circular", inputs=([4, 7],)),
+    case("Conv2d", 4, 3, (3, 2), (1, 2), (2, 1), bias=False, inputs=(IMAGE,)),
+    case("Conv2d", 4, 4, 3, padding=(2, 1), groups=4, padding_mode="reflect", inputs=(IMAGE,)),
+    case("Conv3d", 4, 2, 2, padding=(0, 1, 2), padding_mode="replicate", inputs=(VOLUME,)),
+    case("ConvTranspose1d", 4, 6, 3, 3, 1, 2, 2, True, 2, inputs=(X,)),
+    case("ConvTranspose2d", 4, 3, 3, 2, 1, inputs=(IMAGE,), call={"output_size": (13, 12)}),
+    case("ConvTranspose3d", 4, 2, 2, (1, 2, 1), inputs=(VOLUME,)),
+    case("MaxPool1d", 2, inputs=([4, 7],)),
+    case("MaxPool2d", 3, 2, 1, inputs=(np.round(WIDE / 4),)),
+    case("MaxPool3d", (2, 3, 2), 2, 1, (2, 1, 1), False, True, inputs=(VOLUME,)),
+    case("AvgPool1d", 3, 2, 1, inputs=(X,)),
+    case("AvgPool2d", 3, 2, 1, True, False, inputs=(IMAGE,)),
+    case("AvgPool3d", (2, 3, 4), divisor_override=5, inputs=(VOLUME,)),
+    case("AdaptiveAvgPool1d", 10, inputs=(X,)),
+    case("AdaptiveAvgPool2d", 1, inputs=(IMAGE,)),
+    case("AdaptiveAvgPool3d", (3, None, 4), inputs=(VOLUME,)),
+    case("AdaptiveMaxPool2d", (4, 3), inputs=(np.round(normal(*IMAGE, dtype=np.float64)),)),
     case("Upsample", 11, mode="linear", inputs=(X,)),
     case("Upsample", (3, 9), mode="bilinear", align_corners=True, inputs=(IMAGE,)),
     case("Upsample", None, (1.7, 0.6), "bicubic", inputs=(IMAGE,)),
@@ -128,6 +150,7 @@ def test_layers(torch, name, args, options, inputs, call):
             ours.parameters(), floats
         )
 
+    tolerance = 1e-7 if name == "Hardsigmoid" else 1e-9  # PyTorch's slope is a float32 sixth
     for training in (True, True, False) if ours.buffers() else (True,):
         ours.train(training), theirs.train(training), theirs.zero_grad()
         xs = drawn(inputs, rng)
@@ -136,7 +159,6 @@ def test_layers(torch, name, args, options, inputs, call):
         loss(torch.sin, expected).backward()
         (of_parameters, of_inputs), actual = run(xs)
         td.tree.map(lambda x, y: close(x, y.detach(), 1e-12), actual, expected)
-        tolerance = 1e-7 if name == "Hardsigmoid" else 1e-9  # PyTorch's slope is a float32 sixth
         td.tree.map(lambda x, y: close(x, y.grad, tolerance), of_parameters, dict(theirs.named_parameters()))
         td.tree.map(lambda x, y: close(x, y.grad, tolerance), of_inputs, their_xs[: len(of_inputs)])
         td.tree.map(lambda x, y: close(x, y, 1e-12), ours.state_dict(), dict(theirs.state_dict()))
@@ -146,6 +168,8 @@ def test_layers(torch, name, args, options, inputs, call):
     ("name", "args"),
     [
         ("Linear", (300, 400)),
+        ("Conv2d", (20, 200, 3, 1, 0, 1, 2)),
+        ("ConvTranspose2d", (20, 200, 3)),
         ("Embedding", (300, 40)),
         ("LSTM", (30, 100)),
         ("GRUCell", (30, 100)),
@@ -189,6 +213,27 @@ def test_initialisers(torch, name, options):
     assert ks_2samp(ours.numpy().ravel(), theirs.numpy().ravel()).pvalue > 1e-4
 
 
+@pytest.mark.parametrize("seed", range(12))
+def test_pooling_with_ties_nans_and_ragged_ends(torch, seed):
+    rng, peer = np.random.default_rng(seed), torch.nn.functional
+    x = rng.choice([0, 1, 2, -np.inf, np.nan], (2, 2, *rng.integers(9, 13, 2)), p=[0.3, 0.3, 0.2, 0.18, 0.02])
+    size = rng.integers(1, 6, 2)
+    options = {"kernel_size": size, "stride": rng.integers(1, 5, 2), "padding": rng.integers(0, size // 2 + 1)}
+    options = {name: value.tolist() for name, value in options.items()} | {"ceil_mode": seed % 3 > 0}
+    for name, own in [
+        ("max_pool2d", options | {"dilation": seed % 2 + 1}),
+        ("adaptive_max_pool2d", {"output_size": size.tolist()}),
+    ]:
+        expected = getattr(peer, name)(torch.tensor(x), **own, return_indices=True)
+        td.tree.map(same, getattr(nn, name)(x, **own, return_indices=True), expected)
+        same(getattr(nn, name)(x, **own), expected[0])
+    for name, own in [
+        ("avg_pool2d", options | {"count_include_pad": seed % 2 > 0}),
+        ("adaptive_avg_pool2d", {"output_size": (3 * size).tolist()}),
+    ]:
+        close(getattr(nn, name)(x.clip(-1), **own), getattr(peer, name)(torch.tensor(x.clip(-1)), **own), 1e-14)
+
+
 @pytest.mark.parametrize("mode", ["nearest", "nearest-exact", "linear"])
 def test_interpolation_picks_the_same_neighbours(torch, mode):
     for old in (1, 6, 14, 26):
@@ -226,8 +271,12 @@ def test_activations_at_corners_and_far_out(torch, name):
 def test_optimizers(torch, name, options):
     start = {key: normal(5, dtype=np.float64, seed=seed) for seed, key in enumerate("ab")}
     ours, theirs = td.tree.map(nn.Parameter, start), td.tree.map(lambda x: torch.tensor(x, requires_grad=True), start)
-    our_optimizer = getattr(optim, name)([{"params": {"a": ours["a"]}}, {"params": {"b": ours["b"]}, "lr": 0.3}], **options)
-    their_optimizer = getattr(torch.optim, name)([{"params": [theirs["a"]]}, {"params": [theirs["b"]], "lr": 0.3}], **options)
+    our_optimizer = getattr(optim, name)(
+        [{"params": {"a": ours["a"]}}, {"params": {"b": ours["b"]}, "lr": 0.3}], **options
+    )
+    their_optimizer = getattr(torch.optim, name)(
+        [{"params": [theirs["a"]]}, {"params": [theirs["b"]], "lr": 0.3}], **options
+    )
     for step in range(6):
         grads = {key: normal(5, dtype=np.float64, seed=step) for key in ("a" if step in (0, 3) else "ab")}
         for key, tensor in theirs.items():

@@ -95,3 +95,55 @@ def test_randint_is_unbiased_over_a_span_near_the_size_of_a_word():
     for classes in (draws >> 62, draws % 3):
         assert scipy.stats.chisquare(np.bincount(classes.astype(int), minlength=3)).pvalue > 0.001
     assert set(td.random.randint(200, -2, 2, key=KEY, dtype=td.int64).tolist()) == {-2, -1, 0, 1}
+
+
+def many(draw, count=12_000):
+    return td.vmap(draw)(td.random.split(KEY, count)).numpy()
+
+
+def test_every_permutation_is_as_likely():
+    _, counts = np.unique(many(lambda key: td.random.permutation(4, key=key)), axis=0, return_counts=True)
+    assert len(counts) == 24
+    assert scipy.stats.chisquare(counts).pvalue > 0.001
+
+
+def test_a_long_permutation_keeps_no_trace_of_the_order():
+    count = 400_000
+    order = td.random.permutation(count, key=KEY).numpy()
+    same(np.sort(order), np.arange(count, dtype=np.int32))
+    assert abs((np.diff(order) > 0).sum() - count / 2) < 4 * np.sqrt(count / 12)  # ties would add ascents
+    assert len(np.unique(td.random.bits(count, key=KEY, dtype=td.uint64))) == count
+
+
+def test_permutation_and_choice_take_slices(mode):
+    x = np.arange(10).reshape(2, 5)
+    same(mode(lambda: td.random.permutation(x, -1, key=KEY))(), x[:, td.random.permutation(5, key=KEY).numpy()])
+    chosen = mode(lambda: td.random.choice(x, (2, 2), False, axis=1))().numpy()
+    assert (chosen.shape, len(np.unique(chosen)), set((chosen[1] - chosen[0]).flat)) == ((2, 2, 2), 8, {5})
+    assert td.random.permutation(0).shape == (0,)
+
+
+def test_choice_follows_its_weights():
+    p = np.array([0, 1, 2, 0, 5, 0]) / 8
+    counts = np.bincount(td.random.choice(6, 20_000, p=3 * p, key=KEY).numpy(), minlength=6)
+    assert scipy.stats.chisquare(counts[p > 0], 20_000 * p[p > 0]).pvalue > 0.001
+    assert scipy.stats.chisquare(np.bincount(td.random.choice(5, 20_000, key=KEY).numpy(), minlength=5)).pvalue > 0.001
+    pairs, counts = np.unique(many(lambda key: td.random.choice(6, 2, False, p, key=key)), axis=0, return_counts=True)
+    expected = [12_000 * p[first] * p[second] / (1 - p[first]) for first, second in pairs]
+    assert scipy.stats.chisquare(counts, expected).pvalue > 0.001
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"shape": 4, "replace": False}, "cannot draw 4 from 3"),
+        ({"p": [1, 2]}, "each of 3 items"),
+        ({"p": [1, -1, 1]}, "none negative"),
+        ({"p": [1, np.nan, 1]}, "finite weights"),
+        ({"p": [0, 0, 0]}, "at least 1 above 0"),
+        ({"shape": 2, "replace": False, "p": [0, 1, 0]}, "at least 2 above 0"),
+    ],
+)
+def test_choice_refuses_what_it_cannot_draw(options, message, mode):
+    with pytest.raises(ValueError, match=message):
+        mode(lambda: td.random.choice(3, key=KEY, **options))().tolist()

@@ -24,9 +24,12 @@ from treadle.ir.node import edges_lock
 from treadle.ir.scope import here
 from treadle.ir.trace import Cell
 from treadle.ops import elementwise as ops
-from treadle.ops.arguments import ArrayLike, DTypeLike, ShapeLike, as_dtype, as_shape
+from treadle.ops.arguments import ArrayLike, DTypeLike, ShapeLike, as_axis, as_dtype, as_shape
 from treadle.ops.creation import arange, asarray
+from treadle.ops.cumulative import cummax, cumsum
+from treadle.ops.indexing import take
 from treadle.ops.shapes import broadcast_to, moveaxis, stack
+from treadle.ops.sorting import argsort, searchsorted
 from treadle.primitives.checks import in_range
 from treadle.primitives.threefry import threefry
 from treadle.primitives.views import iota
@@ -37,6 +40,7 @@ __all__ = [
     "bits",
     "categorical",
     "cauchy",
+    "choice",
     "exponential",
     "fold_in",
     "get_state",
@@ -45,6 +49,7 @@ __all__ = [
     "laplace",
     "logistic",
     "normal",
+    "permutation",
     "randint",
     "seed",
     "set_state",
@@ -278,6 +283,11 @@ def bernoulli(shape: ShapeLike = (), p: ArrayLike = 0.5, *, key: ArrayLike | Non
     return fraction < broadcast_to(p, fraction.shape)
 
 
+def _refusal(is_unusable: Array, message: str) -> Array:
+    """Zero, to add to what must not be used if the condition holds. Computing it then raises ValueError."""
+    return wrap(in_range(as_node(is_unusable, int64), 0, 0, "value", message))
+
+
 def _high_product(x: Array, y: Array) -> Array:
     """The upper 64 bits of a product of uint64s."""
     half = 2**32 - 1
@@ -311,7 +321,7 @@ def randint(
     if not (number_kind(low) and number_kind(high)):
         is_unusable = (first != low) | (last != high - 1) | ops.greater_equal(low, high)
         message = f"randint needs low < high, with the range between them within {dtype}."
-        span = span + wrap(in_range(as_node(is_unusable, int64), 0, 0, "value", message)).astype(uint64)
+        span = span + _refusal(is_unusable, message).astype(uint64)
     offsets = _below(span, words) if dtype.itemsize == 8 else words % span
     values = first.astype(uint64) + ops.where(span == 0, words, offsets)
     return broadcast_to(values, words.shape).astype(dtype)
@@ -321,3 +331,58 @@ def categorical(logits: ArrayLike, axis: int = -1, *, key: ArrayLike | None = No
     """For each row of unnormalised log-probabilities, an index drawn from it, by the Gumbel-max trick."""
     scores = moveaxis(logits, axis, -1)
     return (scores.astype(float64) + gumbel(scores.shape, key=key, dtype=float64)).argmax(-1)
+
+
+def _population(name: str, x: ArrayLike, axis: int) -> tuple[Array, int]:
+    """What to draw from, where an integer stands for its `arange`, and how many there are."""
+    items = asarray(x, int64 if number_kind(x) == "i" else None)
+    if not items.shape:
+        items = arange(*as_shape(name, (x,)))
+    return items, items.shape[as_axis(name, axis, items._node)]
+
+
+def _shuffled(count: int, key: ArrayLike | None) -> Array:
+    """Every order is as likely: the words never tie, since a cipher takes distinct counters to distinct words."""
+    return argsort(_draw("permutation", count, key))
+
+
+def permutation(x: ArrayLike, axis: int = 0, *, key: ArrayLike | None = None) -> Array:
+    """The slices of an array along an axis in a random order. An integer stands for its `arange`."""
+    items, count = _population("permutation", x, axis)
+    return take(items, _shuffled(count, key), axis)
+
+
+def _weighted(p: Array, sizes: tuple[int, ...], replace: bool, key: ArrayLike | None) -> Array:
+    wanted = min(math.prod(sizes), 1) if replace else math.prod(sizes)
+    is_unusable = (p < 0).any() | ~ops.isfinite(p.sum()) | ((p > 0).sum(dtype=int64) < wanted)
+    refusal = _refusal(is_unusable, f"choice needs finite weights, none negative, and at least {wanted} above 0.")
+    if not replace:  # a race, in which each item arrives after a wait whose rate is its weight
+        order = argsort(ops.log(exponential(p.shape, key=key, dtype=float64)) - ops.log(p))
+        return order[:wanted].reshape(sizes) + refusal
+    totals = cumsum(p)
+    # A sum that is added up in blocks may change in its last bit across a weight of 0.
+    totals = cummax(ops.where(p > 0, totals, 0))
+    return searchsorted(totals[:-1] / totals[-1], _open_fraction("choice", sizes, key)) + refusal
+
+
+def choice(
+    x: ArrayLike,
+    shape: ShapeLike = (),
+    replace: bool = True,
+    p: ArrayLike = None,
+    axis: int = 0,
+    *,
+    key: ArrayLike | None = None,
+) -> Array:
+    """Slices of an array along an axis, drawn evenly or in proportion to `p`. An integer stands for its `arange`."""
+    (items, count), sizes = _population("choice", x, axis), as_shape("choice", shape)
+    wanted = math.prod(sizes)
+    if count < (1 if replace else max(wanted, 1)):
+        raise ValueError(f"choice cannot draw {wanted} from {count} with replace={replace}.{here()}")
+    if p is None:
+        chosen = randint(sizes, 0, count, key=key, dtype=int64) if replace else _shuffled(count, key)[:wanted]
+        return take(items, chosen.reshape(sizes), axis)
+    weights = asarray(p, float64)
+    if weights.shape != (count,):
+        raise ShapeError(f"choice needs a weight for each of {count} items, but got the shape {weights.shape}.{here()}")
+    return take(items, _weighted(weights, sizes, replace, key), axis)

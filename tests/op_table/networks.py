@@ -1,4 +1,4 @@
-"""Activations, normalisation, resampling and losses."""
+"""Activations, normalisation, pooling, resampling and losses."""
 
 import numpy as np
 import scipy.ndimage
@@ -26,7 +26,31 @@ def zoomed(x, **options):
     return scipy.ndimage.zoom(x, (1, 1, 8 / 5, 4 / 6), order=1, mode="nearest", **options)
 
 
+def pooled(reduce, x, fill):
+    """Windows of 3 by 3, with a stride of 2 and a padding of 1."""
+    padded = np.pad(x, ((0, 0), (0, 0), (1, 1), (1, 1)), constant_values=fill)
+    return reduce(np.lib.stride_tricks.sliding_window_view(padded, (3, 3), (2, 3))[:, :, ::2, ::2], (4, 5))
+
+
+def in_spans(reduce, x, spans):
+    return np.stack([reduce(x[..., start:stop], -1) for start, stop in spans], -1)
+
+
+THIRDS = ((0, 3), (2, 5), (4, 7))  # of 7 elements
+
 OPS = {
+    "max_pool2d": Op(lambda x: nn.max_pool2d(x, 3, 2, 1), lambda x: pooled(np.max, x, -np.inf), (IMAGE,)),
+    "max_pool1d with ceil_mode": Op(
+        lambda x: nn.max_pool1d(x, 7, ceil_mode=True), lambda x: in_spans(np.max, x, [(0, 7), (7, 14), (14, 19)])
+    ),
+    "avg_pool2d": Op(lambda x: nn.avg_pool2d(x, 3, 2, 1), lambda x: pooled(np.mean, x, 0), (IMAGE,)),
+    "avg_pool2d without the padding": Op(
+        lambda x: nn.avg_pool2d(x, 3, 2, 1, count_include_pad=False), lambda x: pooled(np.nanmean, x, np.nan), (IMAGE,)
+    ),
+    "adaptive_avg_pool1d": Op(
+        lambda x: nn.adaptive_avg_pool1d(x, 3), lambda x: in_spans(np.mean, x, THIRDS), ((2, 7),)
+    ),
+    "adaptive_max_pool1d": Op(lambda x: nn.adaptive_max_pool1d(x, 3), lambda x: in_spans(np.max, x, THIRDS), ((2, 7),)),
     "relu6": Op(lambda x: nn.relu6(4 * x), lambda x: np.clip(4 * x, 0, 6)),
     "leaky_relu": Op(lambda x: nn.leaky_relu(x, 0.2), lambda x: np.maximum(x, 0.2 * x)),
     "elu": Op(lambda x: nn.elu(x, 0.5), lambda x: np.where(x > 0, x, 0.5 * np.expm1(x))),

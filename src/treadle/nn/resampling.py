@@ -11,8 +11,9 @@ from treadle.core.array import Array
 from treadle.ir.dtypes import float32, float64, int64
 from treadle.ir.errors import ShapeError
 from treadle.ir.scope import here
+from treadle.nn.convolution import per_axis
 from treadle.nn.module import Module
-from treadle.nn.spatial import along, per_axis
+from treadle.nn.spatial import along
 from treadle.ops import elementwise as ops
 from treadle.ops.arguments import ArrayLike, ShapeLike
 from treadle.ops.creation import arange, asarray
@@ -34,7 +35,7 @@ def _targets(x: Array, size: ShapeLike | None, scale_factor: Factors) -> list[tu
     if (size is None) == (scale_factor is None):
         raise ValueError(f"interpolate needs either size or scale_factor, but got {size} and {scale_factor}.{here()}")
     if size is not None:
-        return [(new, old / new) for old, new in zip(extents, per_axis("interpolate", "a size", size, len(extents)))]
+        return [(new, old / new) for old, new in zip(extents, per_axis("interpolate", "size", size, len(extents)))]
     factors = np.ravel(np.asarray(scale_factor, float)).tolist()
     factors *= len(extents) if len(factors) == 1 else 1
     if len(factors) != len(extents) or not all(1 <= old * factor < math.inf for old, factor in zip(extents, factors)):

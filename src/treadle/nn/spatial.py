@@ -2,23 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from treadle.core.array import Array
 from treadle.ir.errors import ShapeError
 from treadle.ir.scope import here
-from treadle.ops.arguments import ArrayLike, as_ints
+from treadle.ops.arguments import ArrayLike
 from treadle.ops.creation import asarray
-
-
-def per_axis(name: str, role: str, value: Any, rank: int, least: int = 1) -> tuple[int, ...]:
-    """One integer for all the axes, or one for each."""
-    numbers = as_ints(name, value)
-    if len(numbers) not in (1, rank) or min(numbers) < least:
-        raise ValueError(
-            f"{name} needs {role} of at least {least}, for all or each of {rank} axes, but got {value}.{here()}",
-        )
-    return numbers * (rank // len(numbers))
 
 
 def as_channels(name: str, x: ArrayLike, rank: int) -> Array:

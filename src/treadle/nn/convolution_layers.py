@@ -1,0 +1,200 @@
+"""Convolutions as layers."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+from treadle.core.array import Array
+from treadle.ir.dtypes import float32, int64
+from treadle.ir.errors import ShapeError
+from treadle.ir.scope import here
+from treadle.nn import convolution
+from treadle.nn.convolution import PerAxis, padding_pairs, per_axis
+from treadle.nn.layers import uniform_parameter
+from treadle.nn.module import Module
+from treadle.nn.spatial import as_channels
+from treadle.ops import elementwise as ops
+from treadle.ops.arguments import ArrayLike, DTypeLike, as_ints
+from treadle.ops.creation import arange
+from treadle.ops.indexing import take
+
+__all__ = ["Conv1d", "Conv2d", "Conv3d", "ConvTranspose1d", "ConvTranspose2d", "ConvTranspose3d"]
+
+#: For each padding mode, the position within an axis whose element is repeated at one that may be outside it.
+_SOURCES: dict[str, Callable[[Array, int], Array]] = {
+    "reflect": lambda place, size: size - 1 - abs(size - 1 - abs(place)),
+    "replicate": lambda place, size: ops.clip(place, 0, size - 1),
+    "circular": lambda place, size: place % size,
+}
+
+
+class _Filters(Module):
+    _rank: ClassVar[int]
+    _function: ClassVar[Callable[..., Array]]
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: PerAxis,
+        stride: PerAxis,
+        padding: Any,
+        dilation: PerAxis,
+        groups: int,
+    ) -> None:
+        name, rank = type(self).__name__, self._rank
+        if min(as_ints(name, (in_channels, out_channels, groups))) < 1 or in_channels % groups or out_channels % groups:
+            raise ShapeError(
+                f"{name} needs positive counts of channels that the groups divide, but got {in_channels} and "
+                f"{out_channels} for groups={groups}.{here()}"
+            )
+        self.in_channels, self.out_channels, self.groups = in_channels, out_channels, groups
+        self.kernel_size = per_axis(name, "kernel_size", kernel_size, rank)
+        self.stride, self.dilation = per_axis(name, "stride", stride, rank), per_axis(name, "dilation", dilation, rank)
+        self.padding = padding
+        pairs = self._pairs()
+        if not isinstance(padding, str):
+            self.padding = tuple(before if before == after else (before, after) for before, after in pairs)
+
+    def _reaches(self) -> list[int]:
+        """How far the last tap lies from the first, along each axis."""
+        return [dilation * (taps - 1) for dilation, taps in zip(self.dilation, self.kernel_size)]
+
+    def _pairs(self) -> tuple[tuple[int, int], ...]:
+        """The padding as (before, after) for each axis."""
+        name, padding = type(self).__name__, self.padding
+        if not isinstance(padding, str):
+            return padding_pairs(name, padding, self._rank)
+        if padding != "valid" and (padding != "same" or max(self.stride) > 1):
+            raise ValueError(f'{name} takes padding="valid", or "same" with no stride, but got {padding!r}.{here()}')
+        return tuple((n // 2, n - n // 2) if padding == "same" else (0, 0) for n in self._reaches())
+
+    def _add_weights(self, first: int, second: int, bias: bool, dtype: DTypeLike) -> None:
+        shape = (first, second // self.groups, *self.kernel_size)
+        self.weight = uniform_parameter(shape, math.prod(shape[1:]), dtype)
+        self.bias = uniform_parameter(self.out_channels, math.prod(shape[1:]), dtype) if bias else None
+
+
+class _Conv(_Filters):
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: PerAxis,
+        stride: PerAxis = 1,
+        padding: Any = 0,
+        dilation: PerAxis = 1,
+        groups: int = 1,
+        bias: bool = True,
+        padding_mode: str = "zeros",
+        *,
+        dtype: DTypeLike = float32,
+    ) -> None:
+        """`padding_mode` is "zeros", "reflect", "replicate" or "circular"."""
+        super().__init__(in_channels, out_channels, kernel_size, stride, padding, dilation, groups)
+        if padding_mode not in (modes := ["zeros", *_SOURCES]):
+            name = type(self).__name__
+            raise ValueError(f"{name} needs a padding_mode among {modes}, but got {padding_mode!r}.{here()}")
+        self.padding_mode = padding_mode
+        self._add_weights(out_channels, in_channels, bias, dtype)
+
+    def _extended(self, x: ArrayLike) -> Array:
+        """With the padding that is not zeros."""
+        name, mode = type(self).__name__, self.padding_mode
+        x = as_channels(name, x, self._rank)
+        for axis, (before, after) in enumerate(self._pairs(), -self._rank):
+            size = x.shape[axis]
+            if mode == "reflect" and max(before, after) >= size:
+                raise ShapeError(f"{name} cannot reflect {max(before, after)} elements of an axis of {size}.{here()}")
+            if before or after:
+                x = take(x, _SOURCES[mode](arange(-before, size + after, dtype=int64), size), axis)
+        return x
+
+    def forward(self, x: ArrayLike) -> Array:
+        x, padding = (x, self.padding) if self.padding_mode == "zeros" else (self._extended(x), 0)
+        return type(self)._function(x, self.weight, self.bias, self.stride, padding, self.dilation, self.groups)
+
+
+class _ConvTranspose(_Filters):
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: PerAxis,
+        stride: PerAxis = 1,
+        padding: Any = 0,
+        output_padding: PerAxis = 0,
+        groups: int = 1,
+        bias: bool = True,
+        dilation: PerAxis = 1,
+        padding_mode: str = "zeros",
+        *,
+        dtype: DTypeLike = float32,
+    ) -> None:
+        super().__init__(in_channels, out_channels, kernel_size, stride, padding, dilation, groups)
+        name = type(self).__name__
+        if padding_mode != "zeros":
+            raise ValueError(f'{name} takes only padding_mode="zeros", but got {padding_mode!r}.{here()}')
+        self.output_padding = per_axis(name, "output_padding", output_padding, self._rank, least=0)
+        self._add_weights(in_channels, out_channels, bias, dtype)
+
+    def _padding_to(self, x: ArrayLike, output_size: PerAxis) -> list[int]:
+        name, rank = type(self).__name__, self._rank
+        x, wanted = as_channels(name, x, rank), as_ints(name, output_size)
+        axes = zip(x.shape[-rank:], self.stride, self._reaches(), self._pairs())
+        least = [(size - 1) * stride + reach + 1 - sum(pair) for size, stride, reach, pair in axes]
+        extras = [size - low for size, low in zip(wanted[-rank:], least)]
+        if len(wanted) not in (rank, x.ndim) or not all(0 <= n < stride for n, stride in zip(extras, self.stride)):
+            most = [low + stride - 1 for low, stride in zip(least, self.stride)]
+            raise ShapeError(f"{name} needs an output_size from {least} to {most}, but got {output_size}.{here()}")
+        return extras
+
+    def forward(self, x: ArrayLike, output_size: PerAxis | None = None) -> Array:
+        """`output_size` chooses the `output_padding` that gives it."""
+        extras = self.output_padding if output_size is None else self._padding_to(x, output_size)
+        options = (self.stride, self.padding, extras, self.groups, self.dilation)
+        return type(self)._function(x, self.weight, self.bias, *options)
+
+
+class Conv1d(_Conv):
+    """`conv1d`."""
+
+    _rank = 1
+    _function = convolution.conv1d
+
+
+class Conv2d(_Conv):
+    """`conv2d`."""
+
+    _rank = 2
+    _function = convolution.conv2d
+
+
+class Conv3d(_Conv):
+    """`conv3d`."""
+
+    _rank = 3
+    _function = convolution.conv3d
+
+
+class ConvTranspose1d(_ConvTranspose):
+    """`conv_transpose1d`."""
+
+    _rank = 1
+    _function = convolution.conv_transpose1d
+
+
+class ConvTranspose2d(_ConvTranspose):
+    """`conv_transpose2d`."""
+
+    _rank = 2
+    _function = convolution.conv_transpose2d
+
+
+class ConvTranspose3d(_ConvTranspose):
+    """`conv_transpose3d`."""
+
+    _rank = 3
+    _function = convolution.conv_transpose3d
