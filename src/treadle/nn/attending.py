@@ -17,7 +17,8 @@ from treadle.ops import elementwise as ops
 from treadle.ops.arguments import ArrayLike, DTypeLike, as_ints
 from treadle.ops.creation import asarray, diagonal_numbers, zeros
 from treadle.ops.reductions import finite_peak, widened
-from treadle.ops.shapes import broadcast_to, concatenate, pad, split
+from treadle.ops.repetition import pad
+from treadle.ops.shapes import broadcast_to, concatenate, split
 from treadle.primitives.views import broadcast_shapes
 
 __all__ = ["MultiheadAttention", "attention"]

@@ -21,7 +21,8 @@ from treadle.ops.arguments import ArrayLike, ShapeLike
 from treadle.ops.creation import arange, asarray
 from treadle.ops.indexing import take
 from treadle.ops.reductions import widened
-from treadle.ops.shapes import broadcast_to, pad
+from treadle.ops.repetition import pad
+from treadle.ops.shapes import broadcast_to
 from treadle.primitives.windows import windows
 
 __all__ = [
