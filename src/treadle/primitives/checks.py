@@ -16,7 +16,12 @@ from treadle.primitives.arithmetic import maximum, minimum
 from treadle.primitives.elementwise import select
 from treadle.primitives.logic import eq
 
-_ERRORS: dict[str, type[Exception]] = {"index": IndexError, "overflow": OverflowError, "value": ValueError}
+_ERRORS: dict[str, type[Exception]] = {
+    "index": IndexError,
+    "overflow": OverflowError,
+    "value": ValueError,
+    "linalg": np.linalg.LinAlgError,
+}
 
 
 class InRange(Primitive):
@@ -28,7 +33,7 @@ class InRange(Primitive):
     has_effect = True
 
     def __call__(self, x: Node, low: Size, high: Size, error: str, message: str) -> Node:
-        """`error` is "index", "overflow" or "value", and `message` has `{}` where the culprit goes."""
+        """`error` is a key of `_ERRORS`, and `message` has `{}` where the culprit goes."""
         return self.bind((x,), low, high, error, message)
 
     def infer(self, inputs: Sequence[Node], low: Size, high: Size, error: str, message: str) -> tuple[Shape, DType]:
