@@ -1,3 +1,40 @@
-"""Discrete Fourier transforms."""
+"""Discrete Fourier transforms: the array API standard's extension, and NumPy's forms for two axes."""
 
-__all__: list[str] = []
+from treadle.fft.frequencies import fftfreq, fftshift, ifftshift, rfftfreq
+from treadle.fft.transforms import (
+    fft,
+    fft2,
+    fftn,
+    hfft,
+    ifft,
+    ifft2,
+    ifftn,
+    ihfft,
+    irfft,
+    irfft2,
+    irfftn,
+    rfft,
+    rfft2,
+    rfftn,
+)
+
+__all__ = [
+    "fft",
+    "fft2",
+    "fftfreq",
+    "fftn",
+    "fftshift",
+    "hfft",
+    "ifft",
+    "ifft2",
+    "ifftn",
+    "ifftshift",
+    "ihfft",
+    "irfft",
+    "irfft2",
+    "irfftn",
+    "rfft",
+    "rfft2",
+    "rfftfreq",
+    "rfftn",
+]

@@ -1,3 +1,47 @@
-"""Linear algebra."""
+"""Linear algebra on stacks of matrices: the array API standard's extension, and NumPy's additions."""
 
-__all__: list[str] = []
+from numpy.linalg import LinAlgError
+
+from treadle.linalg.determinants import det, slogdet
+from treadle.linalg.eigen import eig, eigh, eigvals, eigvalsh
+from treadle.linalg.least_squares import lstsq, matrix_rank, pinv
+from treadle.linalg.norms import cond, matrix_norm, norm, vector_norm
+from treadle.linalg.products import cross, diagonal, matrix_power, multi_dot, outer, trace
+from treadle.linalg.singular import svd, svdvals
+from treadle.linalg.solving import inv, solve, solve_triangular
+from treadle.linalg.triangular import cholesky, qr
+from treadle.ops import matmul, matrix_transpose, tensordot, vecdot
+
+__all__ = [
+    "LinAlgError",
+    "cholesky",
+    "cond",
+    "cross",
+    "det",
+    "diagonal",
+    "eig",
+    "eigh",
+    "eigvals",
+    "eigvalsh",
+    "inv",
+    "lstsq",
+    "matmul",
+    "matrix_norm",
+    "matrix_power",
+    "matrix_rank",
+    "matrix_transpose",
+    "multi_dot",
+    "norm",
+    "outer",
+    "pinv",
+    "qr",
+    "slogdet",
+    "solve",
+    "solve_triangular",
+    "svd",
+    "svdvals",
+    "tensordot",
+    "trace",
+    "vecdot",
+    "vector_norm",
+]

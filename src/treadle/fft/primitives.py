@@ -1,0 +1,112 @@
+"""NumPy's transforms along one axis, as primitives.
+
+Each is linear over the reals. The axis is counted from the end, so `vmap` leaves it as it is.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from treadle.ir import dtypes
+from treadle.ir.dtypes import DType, complex64, complex128, float32, float64
+from treadle.ir.errors import DTypeError, ShapeError
+from treadle.ir.node import NDArray, Node
+from treadle.ir.sizes import Shape, Size
+from treadle.primitives.arithmetic import mul
+from treadle.primitives.complex import conjugate
+from treadle.primitives.elementwise import select
+from treadle.primitives.host import OnHost
+from treadle.primitives.logic import eq, or_
+from treadle.primitives.views import Linear, iota, replaced
+
+#: For each `norm`, the one that puts the same scale on the transform in the other direction.
+OPPOSITE = {"backward": "forward", "ortho": "ortho", "forward": "backward"}
+
+
+class Transform(OnHost, Linear):
+    takes: tuple[DType, ...] = (complex64, complex128)
+
+    def __call__(self, x: Node, axis: int, norm: str, *attrs: Any) -> Node:
+        return self.bind((x,), axis, norm, *attrs)
+
+    def infer(self, inputs: Sequence[Node], axis: int, norm: str, /, *attrs: Any, **_: Any) -> tuple[Shape, DType]:
+        (x,) = inputs
+        if x.dtype not in self.takes:
+            raise DTypeError(f"{self.name} needs {' or '.join(map(str, self.takes))}, but got {x.dtype}.")
+        if not -len(x.shape) <= axis < 0 or x.shape[axis] == 0 or norm not in OPPOSITE:
+            raise ShapeError(f"{self.name} cannot transform axis {axis} of {x.shape} with the norm {norm!r}.")
+        length, dtype = self.result(x.shape[axis], x.dtype, *attrs)
+        return replaced(x.shape, len(x.shape) + axis, length), dtype
+
+    def result(self, length: Size, dtype: DType, /, *attrs: Any, **_: Any) -> tuple[Size, DType]:
+        return length, dtype
+
+    def batch(self, node: Node, inputs: Sequence[Node], mapped: Sequence[bool], size: Size) -> Node:
+        return self.bind(inputs, *node.attrs)
+
+
+class Complex(Transform):
+    """Its matrix is symmetric, so it is its own transpose."""
+
+    name = "fft"
+    attr_names = ("axis", "norm", "inverse")
+
+    def compute(self, x: NDArray, axis: int, norm: Any, inverse: bool) -> NDArray:
+        return (np.fft.ifft if inverse else np.fft.fft)(x, None, axis, norm)
+
+    def vjp(self, out: Node, inputs: Sequence[Node], cotangent: Node, position: int) -> Node:
+        return self(cotangent, *out.attrs)
+
+
+class FromReal(Transform):
+    """Gives the frequencies that are not negative."""
+
+    name = "rfft"
+    attr_names = ("axis", "norm")
+    takes = (float32, float64)
+
+    def result(self, length: Size, dtype: DType) -> tuple[Size, DType]:
+        return length // 2 + 1, dtypes.complex_dtype(dtype)
+
+    def compute(self, x: NDArray, axis: int, norm: Any) -> NDArray:
+        return np.fft.rfft(x, None, axis, norm)
+
+    def vjp(self, out: Node, inputs: Sequence[Node], cotangent: Node, position: int) -> Node:
+        axis, norm = out.attrs
+        length = inputs[0].shape[axis]
+        return irfft(_mirrored(cotangent, axis, length, 0.5), axis, OPPOSITE[norm], length)
+
+
+class ToReal(Transform):
+    """Takes the frequencies that are not negative. Those alone do not say whether the length is odd."""
+
+    name = "irfft"
+    attr_names = ("axis", "norm", "odd")
+
+    def __call__(self, x: Node, axis: int, norm: str, length: Size) -> Node:
+        return self.bind((x,), axis, norm, length - 2 * (length // 2))
+
+    def result(self, length: Size, dtype: DType, odd: Size) -> tuple[Size, DType]:
+        return 2 * (length - 1) + odd, dtypes.real_dtype(dtype)
+
+    def compute(self, x: NDArray, axis: int, norm: Any, odd: int) -> NDArray:
+        return np.fft.irfft(x, 2 * (x.shape[axis] - 1) + odd, axis, norm)
+
+    def vjp(self, out: Node, inputs: Sequence[Node], cotangent: Node, position: int) -> Node:
+        axis, norm, _ = out.attrs
+        return _mirrored(rfft(cotangent, axis, OPPOSITE[norm]), axis, out.shape[axis], 2)
+
+
+fft = Complex()
+rfft = FromReal()
+irfft = ToReal()
+
+
+def _mirrored(spectrum: Node, axis: int, length: Size, weight: float) -> Node:
+    """The conjugate, weighted at each frequency that also stands for its negative."""
+    frequency = iota(spectrum.shape[axis], -1 - axis)
+    is_single = or_(eq(frequency, 0), eq(mul(frequency, 2), length))
+    return conjugate(select(is_single, spectrum, mul(spectrum, weight)))

@@ -1,0 +1,147 @@
+"""Determinants, whose derivatives of every order exist at singular matrices too."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import reduce
+from itertools import combinations, permutations
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from treadle import ops
+from treadle.core.array import Array, wrap
+from treadle.core.convert import as_node
+from treadle.ir import dtypes
+from treadle.ir.dtypes import DType
+from treadle.ir.node import NDArray, Node
+from treadle.ir.sizes import Shape, Size
+from treadle.linalg import lapack
+from treadle.linalg.arguments import as_matrices
+from treadle.linalg.factors import Factors, run
+from treadle.linalg.solving import inverse
+from treadle.ops.arguments import ArrayLike
+from treadle.primitives.elementwise import add
+from treadle.primitives.host import OnHost
+from treadle.primitives.reductions import sum_to
+
+
+class SlogdetResult(NamedTuple):
+    sign: Array
+    logabsdet: Array
+
+
+class Cofactors(OnHost):
+    """The gradient of `det` at the first operand, differentiated once along each of the others.
+
+    It is linear in those, and a derivative is symmetric in its directions. So a tangent and a cotangent
+    are each just one more direction, or take the place of one.
+    """
+
+    name = "cofactors"
+
+    def infer(self, inputs: Sequence[Node]) -> tuple[Shape, DType]:
+        return lapack.stack_shape(self.name, inputs) + inputs[0].shape[-2:], inputs[0].dtype
+
+    def _along(self, inputs: Sequence[Node], direction: Node, position: int) -> Node:
+        return self.bind([*(x for n, x in enumerate(inputs) if n == 0 or n != position), direction])
+
+    def jvp(self, out: Node, inputs: Sequence[Node], tangents: Sequence[Node | None]) -> Node:
+        return reduce(add, [self._along(inputs, tangent, n) for n, tangent in enumerate(tangents) if tangent])
+
+    def vjp(self, out: Node, inputs: Sequence[Node], cotangent: Node, position: int) -> Node:
+        return sum_to(self._along(inputs, cotangent, position), inputs[position].shape)
+
+    def batch(self, node: Node, inputs: Sequence[Node], mapped: Sequence[bool], size: Size) -> Node:
+        return self.bind(lapack.aligned(inputs, mapped))
+
+    def compute(self, /, *arrays: NDArray, **_: Any) -> NDArray:
+        a, *directions = map(lapack.in_double, arrays)
+        if directions:
+            return _by_singular_values(a, directions)
+        # Where it is defined, the short formula is accurate however ill-conditioned the matrix is.
+        determinant = np.linalg.det(a)[..., None, None]
+        is_usable = np.isfinite(determinant) & (abs(determinant) >= np.finfo(a.dtype).tiny)
+        result = determinant * np.linalg.inv(np.where(is_usable, a, np.eye(a.shape[-1]))).mT
+        others = ~(is_usable & np.isfinite(result)).all((-2, -1))
+        result[others] = _by_singular_values(a[others], [])
+        return result
+
+
+cofactors = Cofactors()
+
+
+def _by_singular_values(a: NDArray, directions: list[NDArray]) -> NDArray:
+    """What `cofactors` gives, without dividing.
+
+    In the bases of the SVD the matrix is diagonal. There, each of the directions and the gradient claims
+    a row, their columns are a permutation of those rows, and every other row gives its singular value.
+    """
+    size, order = a.shape[-1], len(directions) + 1
+    packed = lapack.svd.compute(a, False)  # NaN where it fails
+    u, s, vh, _ = np.split(packed, np.cumsum([size * size, size, size * size]), -1)
+    u, vh = u.reshape(a.shape), vh.reshape(a.shape)
+    turned = [u.conj().mT @ direction @ vh.conj().mT for direction in directions]
+    weights = _products_of_others(s.real, order)
+    every: Any = [..., *range(order)]
+    total: Any = 0
+    for columns in permutations(range(order)):
+        factors: list[Any] = [item for row, x in enumerate(turned, 1) for item in (x, [..., row, columns[row]])]
+        kept: Any = [..., 0, columns[0]] if columns[0] else [..., 0]
+        term = np.einsum(*factors, weights, every, kept)
+        sign = (-1) ** sum(left > right for left, right in combinations(columns, 2))
+        total = total + sign * (term if columns[0] else term[..., None] * np.eye(size))
+    return (np.linalg.det(u) * np.linalg.det(vh))[..., None, None] * (u.conj() @ total @ vh.conj())
+
+
+def _products_of_others(s: NDArray, order: int) -> NDArray:
+    """For each `order` positions along the last axis, the product of the other values, or 0 if a position repeats."""
+    positions = np.ix_(*[np.arange(s.shape[-1])] * order)
+
+    def sum_of_others(x: NDArray) -> NDArray:
+        return x.sum(-1)[(..., *[None] * order)] - sum(x[..., position] for position in positions)
+
+    is_zero = sum_of_others(s == 0) > 0
+    for first, second in combinations(positions, 2):
+        is_zero |= first == second
+    return np.where(is_zero, 0, np.exp(sum_of_others(np.log(np.where(s == 0, 1, s)))))
+
+
+def _det_tangent(da: Array, a: Array, *_: Array) -> Array:
+    return (wrap(cofactors.bind([as_node(a)])) * da).sum((-2, -1))
+
+
+def _relative_change(da: Array, a: Array) -> Array:
+    return (inverse(None, a).mT * da).sum((-2, -1))
+
+
+def _sign_tangent(da: Array, a: Array, det: Array, sign: Array, logarithm: Array) -> Array:
+    if not dtypes.is_complex(a.dtype):
+        return ops.zeros_like(sign)
+    change = _relative_change(da, a)
+    return sign * (change - ops.real(change))
+
+
+def _logarithm_tangent(da: Array, a: Array, *_: Array) -> Array:
+    return ops.real(_relative_change(da, a))
+
+
+det_result = Factors("det_result", _det_tangent, _sign_tangent, _logarithm_tangent)
+
+
+def _determinant(a: Array) -> list[Array]:
+    a, value, sign, logarithm = run(None, lapack.det, [a])
+    return det_result(a, value, sign, ops.real(logarithm))
+
+
+def det(x: ArrayLike, /) -> Array:
+    """The determinant."""
+    a, dtype = as_matrices("det", x, square=True)
+    return _determinant(a)[0].astype(dtype)
+
+
+def slogdet(x: ArrayLike, /) -> SlogdetResult:
+    """The sign of the determinant and the logarithm of its magnitude. For a singular matrix, 0 and `-inf`."""
+    a, dtype = as_matrices("slogdet", x, square=True)
+    _, sign, logarithm = _determinant(a)
+    return SlogdetResult(sign.astype(dtype), logarithm.astype(dtypes.real_dtype(dtype)))

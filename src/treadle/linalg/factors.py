@@ -1,0 +1,95 @@
+"""Running a routine: reporting its failure, and giving each of its results a derivative."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from treadle.core.array import Array, wrap
+from treadle.core.convert import as_node
+from treadle.ir.dtypes import DType
+from treadle.ir.graph import build_graph, replay
+from treadle.ir.node import NDArray, Node, Primitive
+from treadle.ir.sizes import Shape, Size, product
+from treadle.linalg.lapack import Routine
+from treadle.primitives.checks import in_range
+from treadle.primitives.effects import after
+from treadle.primitives.elementwise import select
+from treadle.primitives.logic import eq
+from treadle.primitives.reductions import reduce_min
+from treadle.primitives.views import iota, reshape, stop_gradient, with_batch
+from treadle.rewrites.derived import types_of
+from treadle.rewrites.transposition import TransposesJvp
+
+#: The public function to blame for a failure. With None, nothing is raised and the results are NaN.
+#: Derivative rules pass None: `vmap` has already guarded a branch by the time that they add to it.
+Caller = str | None
+
+_NO_MATRIX = 2**63 - 1
+
+
+def run(caller: Caller, routine: Routine, operands: Sequence[Array], *attrs: Any) -> list[Array]:
+    """The first operand, and then the routine's results as constants.
+
+    Each waits for the check, so a failure is raised by whatever is computed from them, a derivative included.
+    """
+    nodes = list(map(as_node, operands))
+    *results, status = routine(list(map(stop_gradient, nodes)), *attrs)
+    if caller is None:
+        return list(map(wrap, (nodes[0], *results)))
+    count = product(status.shape)
+    failed = reshape(reduce_min(select(eq(reshape(status, (count,)), 0), _NO_MATRIX, iota(count)), [0]), ())
+    culprit = "number {} of the stack" if len(nodes[0].shape) > 2 else "this one"
+    message = f"{caller} {routine.complaint.format(culprit)}"
+    token = in_range(failed, _NO_MATRIX, _NO_MATRIX, "linalg", message)
+    return [wrap(after(x, token)) for x in (nodes[0], *results)]
+
+
+def on_arrays(rule: Callable[..., Array], nodes: Sequence[Node]) -> Node:
+    """Record a function of arrays within a rewrite, where nothing may be evaluated."""
+    graph = build_graph(types_of(nodes), lambda inputs: [as_node(rule(*map(wrap, inputs)))])
+    return replay(graph, nodes)[0]
+
+
+class Known(Primitive):
+    """A value that has been computed as a constant, standing as a function of some stacks of matrices.
+
+    The inputs are those `operand_count` stacks and then values, of which this is the one at `position`.
+    """
+
+    operand_count = 1
+    attr_names: tuple[str, ...] = ("position",)
+
+    def infer(self, inputs: Sequence[Node], position: int, /, *attrs: Any, **_: Any) -> tuple[Shape, DType]:
+        return inputs[self.operand_count + position].type
+
+    def reference(self, node: Node, *arrays: NDArray) -> NDArray:
+        return arrays[self.operand_count + node.attrs[0]]
+
+    def simplify(self, inputs: Sequence[Node], position: int, /, *attrs: Any, **_: Any) -> Node:
+        return inputs[self.operand_count + position]
+
+
+class Factors(Known, TransposesJvp):
+    """The results of a decomposition, each with a rule `(tangent, matrix, *results) -> its tangent`.
+
+    Each has a node of its own, so that one which goes unused cannot spoil the derivative of another.
+    Eigenvectors, for one, have none where eigenvalues repeat. A rule of None marks a constant.
+    """
+
+    def __init__(self, name: str, *rules: Callable[..., Array] | None) -> None:
+        self.name = name
+        self.rules = rules
+
+    def __call__(self, a: Array, *values: Array) -> list[Array]:
+        nodes = list(map(as_node, (a, *values)))
+        return [wrap(self.bind(nodes, position)) for position in range(len(values))]
+
+    def jvp(self, out: Node, inputs: Sequence[Node], tangents: Sequence[Node | None]) -> Node | None:
+        rule, tangent = self.rules[out.attrs[0]], tangents[0]
+        if rule is None or tangent is None:
+            return None
+        return on_arrays(lambda da, a, *values: rule(da, a, *self(a, *values)), [tangent, *inputs])
+
+    def batch(self, node: Node, inputs: Sequence[Node], mapped: Sequence[bool], size: Size) -> Node:
+        return self.bind([with_batch(x, is_mapped, size) for x, is_mapped in zip(inputs, mapped)], *node.attrs)

@@ -1,0 +1,167 @@
+"""The routines of NumPy's LAPACK, as primitives. They have no derivatives: `factors.py` adds those."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from treadle.ir import dtypes
+from treadle.ir.dtypes import DType
+from treadle.ir.errors import DTypeError, ShapeError
+from treadle.ir.node import NDArray, Node
+from treadle.ir.sizes import Shape, Size, product
+from treadle.primitives.host import OnHost
+from treadle.primitives.views import align_batch, broadcast_shapes, reshape, slice_
+
+#: Triangular systems up to this size go to LAPACK whole.
+_BLOCK = 64
+
+
+def stack_shape(name: str, operands: Sequence[Node]) -> Shape:
+    """The shape in which stacks of matrices meet."""
+    first = operands[0]
+    stack: Shape | None = ()
+    for x in operands:
+        if x.dtype is not first.dtype or not dtypes.is_inexact(x.dtype) or dtypes.is_narrow(x.dtype):
+            raise DTypeError(f"{name} needs one dtype of at least float32, but got {first.dtype} and {x.dtype}.")
+        stack = broadcast_shapes(stack, x.shape[:-2]) if stack is not None and len(x.shape) >= 2 else None
+    if stack is None:
+        raise ShapeError(f"{name} needs stacks of matrices that broadcast, but got {[x.shape for x in operands]}.")
+    return stack
+
+
+def aligned(operands: Sequence[Node], mapped: Sequence[bool]) -> list[Node]:
+    """Stacks under `vmap`, ready to broadcast. One that the lanes share is not repeated."""
+    rank = max(len(x.shape) - is_mapped for x, is_mapped in zip(operands, mapped))
+    return [align_batch(x, rank) if is_mapped else x for x, is_mapped in zip(operands, mapped)]
+
+
+def in_double(x: NDArray) -> NDArray:
+    return x.astype(np.promote_types(x.dtype, np.float64), copy=False)
+
+
+class Routine(OnHost):
+    """A function of matrices with several results, packed along a last axis whose last element is a status.
+
+    Where the function fails, the status is not zero and the results are NaN.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        numpy: Callable[..., Sequence[NDArray]],
+        shapes: Callable[..., Sequence[Shape]],
+        attr_names: tuple[str, ...] = (),
+        *,
+        complaint: str = "",
+        is_complex: bool = False,
+    ) -> None:
+        self.name = name
+        self.numpy = numpy  # may raise LinAlgError
+        self.shapes = shapes  # of the results, from the rows and columns of the last operand, and the attributes
+        self.attr_names = attr_names
+        self.complaint = complaint  # about a failure, with `{}` for which matrix it was
+        self.is_complex = is_complex  # even for real operands
+
+    def __call__(self, operands: Sequence[Node], *attrs: Any) -> list[Node]:
+        """The results, and then the status."""
+        packed = self.bind(operands, *attrs)
+        stack, parts = packed.shape[:-1], []
+        start: Size = 0
+        for shape in self._layout(operands[-1].shape, attrs):
+            parts.append(reshape(slice_.along(packed, len(stack), start, product(shape)), stack + shape))
+            start = start + product(shape)
+        return parts
+
+    def _layout(self, shape: Shape, attrs: Sequence[Any]) -> list[Any]:
+        return [*self.shapes(*shape[-2:], *attrs), ()]
+
+    def infer(self, inputs: Sequence[Node], /, *attrs: Any, **_: Any) -> tuple[Shape, DType]:
+        stack, dtype = stack_shape(self.name, inputs), inputs[0].dtype
+        length = sum(map(product, self._layout(inputs[-1].shape, attrs)))
+        return (*stack, length), dtypes.complex_dtype(dtype) if self.is_complex else dtype
+
+    def batch(self, node: Node, inputs: Sequence[Node], mapped: Sequence[bool], size: Size) -> Node:
+        return self.bind(aligned(inputs, mapped), *node.attrs)
+
+    def compute(self, /, *arguments: Any, **_: Any) -> NDArray:
+        count = len(arguments) - len(self.attr_names)
+        arrays, attrs = list(map(in_double, arguments[:count])), arguments[count:]
+        stack = np.broadcast_shapes(*(x.shape[:-2] for x in arrays))
+        sizes = list(map(math.prod, self._layout(arrays[-1].shape, attrs)))
+        try:
+            parts = [*self.numpy(*arrays, *attrs), np.zeros(stack)]
+        except np.linalg.LinAlgError:
+            if not math.prod(stack) > 1:
+                return np.full((*stack, sum(sizes)), np.nan)
+            # NumPy does not say which matrix failed.
+            arrays = [np.broadcast_to(x, stack + x.shape[-2:]) for x in arrays]
+            each = [self.compute(*(x[index] for x in arrays), *attrs) for index in np.ndindex(stack)]
+            return np.reshape(each, (*stack, sum(sizes)))
+        return np.concatenate([np.reshape(part, (*stack, size)) for part, size in zip(parts, sizes, strict=True)], -1)
+
+
+def _finite(a: NDArray) -> NDArray:
+    """On anything else, an iteration may never end."""
+    if not np.isfinite(a).all():
+        raise np.linalg.LinAlgError
+    return a
+
+
+def _solve(a: NDArray, b: NDArray, triangle: str) -> list[NDArray]:
+    if b.ndim > 2 and math.prod(a.shape[:-2]) == 1:  # one factorisation serves every right-hand side
+        columns = np.moveaxis(b, -2, 0)
+        (x,) = _solve(a.reshape(a.shape[-2:]), columns.reshape(len(columns), math.prod(columns.shape[1:])), triangle)
+        return [np.moveaxis(x.reshape(columns.shape), 0, -2)]
+    if triangle == "lower":
+        return [_substitute(a[..., ::-1, ::-1], b[..., ::-1, :])[..., ::-1, :]]
+    return [_substitute(a, b) if triangle else np.linalg.solve(a, b)]
+
+
+def _substitute(upper: NDArray, b: NDArray) -> NDArray:
+    """Back substitution. NumPy has only the general solver, which does just that here, but in cubic time."""
+    if upper.shape[-1] <= _BLOCK:
+        return np.linalg.solve(upper, b)
+    half = upper.shape[-1] // 2
+    last = _substitute(upper[..., half:, half:], b[..., half:, :])
+    rest = b[..., :half, :] - np.ascontiguousarray(upper[..., :half, half:]) @ last
+    return np.concatenate([_substitute(upper[..., :half, :half], rest), last], -2)
+
+
+def _determinant(a: NDArray) -> list[NDArray]:
+    sign, logarithm = np.linalg.slogdet(a)
+    return [sign * np.exp(logarithm), sign, logarithm]
+
+
+def _qr_shapes(m: int, n: int, complete: bool) -> list[Shape]:
+    k = m if complete else min(m, n)
+    return [(m, k), (k, n)]
+
+
+def _svd_shapes(m: int, n: int, full: bool) -> list[Shape]:
+    k = min(m, n)
+    return [(m, m if full else k), (k,), (n if full else k, n)]
+
+
+_SINGULAR = "needs an invertible matrix, but {} is singular. For those, use lstsq or pinv."
+_INDEFINITE = "needs a finite, positive definite matrix, but {} is not. If rounding is why, add to its diagonal."
+_DIVERGES = "needs a finite matrix, but {} holds NaN or an infinity, or else the iteration did not converge."
+
+solve = Routine("solve", _solve, lambda n, k, triangle: [(n, k)], ("triangle",), complaint=_SINGULAR)
+det = Routine("det", _determinant, lambda m, n: [(), (), ()])
+cholesky = Routine("cholesky", lambda a: [np.linalg.cholesky(_finite(a))], lambda m, n: [(n, n)], complaint=_INDEFINITE)
+qr = Routine(
+    "qr", lambda a, complete: np.linalg.qr(a, "complete" if complete else "reduced"), _qr_shapes, ("complete",)
+)
+svd = Routine("svd", lambda a, full: np.linalg.svd(_finite(a), full), _svd_shapes, ("full",), complaint=_DIVERGES)
+svdvals = Routine(
+    "svdvals", lambda a: [np.linalg.svdvals(_finite(a))], lambda m, n: [(min(m, n),)], complaint=_DIVERGES
+)
+eigh = Routine("eigh", lambda a: np.linalg.eigh(_finite(a)), lambda m, n: [(n,), (n, n)], complaint=_DIVERGES)
+eigvalsh = Routine("eigvalsh", lambda a: [np.linalg.eigvalsh(_finite(a))], lambda m, n: [(n,)], complaint=_DIVERGES)
+eig = Routine(
+    "eig", lambda a: np.linalg.eig(_finite(a)), lambda m, n: [(n,), (n, n)], complaint=_DIVERGES, is_complex=True
+)

@@ -1,0 +1,123 @@
+"""Norms of vectors and matrices, and condition numbers."""
+
+from __future__ import annotations
+
+import math
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from treadle import ops
+from treadle.core.array import Array
+from treadle.core.convert import as_node
+from treadle.ir import dtypes
+from treadle.ir.errors import AxisError, ShapeError
+from treadle.ir.scope import here
+from treadle.linalg.arguments import as_matrices, widened
+from treadle.linalg.singular import singular_values
+from treadle.linalg.solving import inverse
+from treadle.ops.arguments import ArrayLike, Axes, as_axes
+
+_MATRIX_ORDERS = ("fro", "nuc", 1, -1, 2, -2, math.inf, -math.inf)
+
+
+def squared_magnitude(x: Array) -> Array:
+    """Unlike `abs(x) ** 2`, it has the right second derivative at zero."""
+    return ops.real(x * ops.conj(x))
+
+
+def _extreme(name: str, x: Array, axes: tuple[int, ...], sign: float) -> Array:
+    """The greatest of some magnitudes, or with a negative `sign` the least. The axes stay."""
+    if all(x.shape[axis] != 0 for axis in axes):
+        return (ops.max if sign > 0 else ops.min)(x, axes, keepdims=True)
+    if sign < 0:
+        raise ShapeError(f"{name} of a negative order needs at least one element, but got none.{here()}")
+    return x.sum(axes, keepdims=True)
+
+
+def _vector_norm(name: str, x: Array, axes: tuple[int, ...], order: Any) -> Array:
+    """The axes stay."""
+    if not isinstance(order, Real) or math.isnan(order):
+        raise ValueError(f"{name} needs a number for the order of a vector norm, but got {order!r}.{here()}")
+    power, magnitude = float(order), abs(x)
+    if math.isinf(power):
+        return _extreme(name, magnitude, axes, power)
+    if power in (0, 1):
+        return (magnitude if power else (x != 0).astype(magnitude.dtype)).sum(axes, keepdims=True)
+    scale: Any = 1
+    if abs(power) > 1 and x.size != 0:
+        # Only where the powers could leave the dtype's range, so that everywhere else no rounding is added.
+        peak = ops.stop_gradient(_extreme(name, magnitude, axes, power))
+        limit = float(np.finfo(peak.dtype).max) ** (0.5 / abs(power))
+        is_extreme = ((peak > limit) & (peak < math.inf)) | ((peak < 1 / limit) & (peak > 0))
+        scale = ops.where(is_extreme, peak, 1)
+    total = (squared_magnitude(x / scale) if power == 2 else (magnitude / scale) ** power).sum(axes, keepdims=True)
+    if power < 0:
+        return total ** (1 / power) * scale
+    # As with `abs`, the derivative at zero is zero.
+    safe = ops.where(total == 0, 1, total)
+    return ops.where(total == 0, 0, ops.sqrt(safe) if power == 2 else safe ** (1 / power)) * scale
+
+
+def _matrix_norm(name: str, a: Array, order: Any) -> Array:
+    """The last two axes stay."""
+    if not isinstance(order, str | Real) or order not in _MATRIX_ORDERS:
+        raise ValueError(f"{name} needs one of {_MATRIX_ORDERS} for a matrix norm, but got {order!r}.{here()}")
+    if order == "fro":
+        return _vector_norm(name, a, (-2, -1), 2)
+    if order == "nuc":
+        return singular_values(name, a).sum(-1)[..., None, None]
+    sign = float(order)
+    if abs(sign) == 2:
+        return _extreme(name, singular_values(name, a)[..., None], (-2, -1), sign)
+    return _extreme(name, abs(a).sum(-2 if abs(sign) == 1 else -1, keepdims=True), (-2, -1), sign)
+
+
+def vector_norm(x: ArrayLike, /, *, axis: Axes = None, keepdims: bool = False, ord: float = 2) -> Array:
+    """`sum(abs(x) ** ord) ** (1 / ord)`, or its limit at either infinity. Order 0 counts what is not zero."""
+    (wide,), dtype = widened("vector_norm", x)
+    axes = as_axes("vector_norm", axis, as_node(wide))
+    result = _vector_norm("vector_norm", wide, axes, ord).astype(dtypes.real_dtype(dtype))
+    return result if keepdims else result.squeeze(axes)
+
+
+def matrix_norm(x: ArrayLike, /, *, keepdims: bool = False, ord: float | str = "fro") -> Array:
+    """The norm of each matrix. `ord` is "fro", "nuc", or 1, 2 or infinity with either sign."""
+    a, dtype = as_matrices("matrix_norm", x)
+    result = _matrix_norm("matrix_norm", a, ord).astype(dtypes.real_dtype(dtype))
+    return result if keepdims else result[..., 0, 0]
+
+
+def norm(x: ArrayLike, /, ord: float | str | None = None, axis: Axes = None, keepdims: bool = False) -> Array:
+    """NumPy's `norm`: of vectors along one axis, or of matrices along two. By default, the root of all squares."""
+    (wide,), dtype = widened("norm", x)
+    axes = as_axes("norm", axis, as_node(wide))
+    if ord is None or len(axes) == 1:
+        result = _vector_norm("norm", wide, axes, 2 if ord is None else ord)
+    elif len(axes) == 2:
+        result = ops.moveaxis(_matrix_norm("norm", ops.moveaxis(wide, axes, (-2, -1)), ord), (-2, -1), axes)
+    else:
+        raise AxisError(
+            f"norm of order {ord!r} needs one axis or two, but got {len(axes)} of {wide.shape}. Pass axis=, or use "
+            f"vector_norm.{here()}"
+        )
+    return (result if keepdims else result.squeeze(axes)).astype(dtypes.real_dtype(dtype))
+
+
+def cond(x: ArrayLike, /, p: float | str | None = None) -> Array:
+    """The condition number in the matrix norm of order `p`, by default 2. It is infinite for a singular matrix."""
+    is_spectral = p is None or p in (2, -2)
+    a, dtype = as_matrices("cond", x, square=not is_spectral)
+    if 0 in a.shape[-2:]:
+        raise ShapeError(f"cond needs a matrix with at least one element, but got the shape {a.shape}.{here()}")
+    if is_spectral:
+        s = singular_values("cond", a)
+        ratio = s[..., -1] / s[..., 0] if p == -2 else s[..., 0] / s[..., -1]
+    else:
+        inverted = inverse(None, a)
+        is_singular = ~ops.isfinite(inverted).all((-2, -1), keepdims=True)
+        ratio = _matrix_norm("cond", a, p) * _matrix_norm("cond", ops.where(is_singular, 0, inverted), p)
+        ratio = ops.where(is_singular, math.nan, ratio)[..., 0, 0]
+    is_infinite = ops.isnan(ratio) & ~ops.isnan(a).any((-2, -1))
+    return ops.where(is_infinite, math.inf, ratio).astype(dtypes.real_dtype(dtype))
