@@ -332,7 +332,8 @@ CALLS = {
     **dict.fromkeys(["argmax", "argmin"], along_an_axis(REAL, 1, keepdims=FLAG)),
     **dict.fromkeys(["sort", "argsort"], along_an_axis(REAL, descending=FLAG)),
     **dict.fromkeys(["cumulative_sum", "cumulative_prod"], along_an_axis(NUMERIC, 0, False, include_initial=FLAG)),
-    **dict.fromkeys(["unique_all", "unique_counts", "unique_inverse"], alone(["bool", *REAL])),
+    **dict.fromkeys(["unique_all", "unique_counts"], alone(["bool", *REAL])),
+    "unique_inverse": lambda draw: ((draw(arrays(REAL, special=False)),), {}),  # NaNs may come in any order
     **{f.__name__: f for f in (concat, stack, squeeze, moveaxis, roll, repeat, diff, take, take_along_axis)},
     **{f.__name__: f for f in (searchsorted, tensordot, meshgrid, arange, linspace, full)},
     "asarray": alone(copy=st.none() | FLAG),

@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 import pytest
-from helpers import close, normal, same
+from helpers import close, compiled_modules, normal, same
 
 import treadle as td
 
@@ -141,6 +141,19 @@ def test_size_cuts_short_or_fills_out(mode):
 def test_a_trace_asks_for_a_size(transform, name):
     with pytest.raises(td.TraceError, match=rf"result of {name} depends on values.*Pass size=.*test_numpy_functions"):
         transform(lambda x: getattr(td, name)(*[x.ravel()] * (1 + (name == "repeat"))))(td.ones((2, 2), td.int32))
+
+
+def test_reading_an_element_runs_no_program_and_lets_the_array_go():
+    source = normal(3, 4, 5)
+    before, x, vector = td.get_active_memory(), td.asarray(source), td.asarray(source.ravel())
+    modules, indices = compiled_modules(), [*np.ndindex(3, 4, 5), np.s_[-1, 2:1:-1, None, -2]]
+    elements = [x[index] for index in indices] + [vector[7], vector[-1]]
+    assert [element.item() for element in elements] == [*(source[i].item() for i in indices), *source.ravel()[[7, -1]]]
+    assert compiled_modules() == modules
+    with pytest.raises(IndexError, match="Index 60"):
+        vector[td.asarray(60)].item()
+    del x, vector
+    assert td.get_active_memory() - before <= 4 * len(elements)
 
 
 def test_naming_the_device_keeps_the_stream():

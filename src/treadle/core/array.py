@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
+from treadle.core.elements import fetch
 from treadle.core.evaluation import backlog, read, relieve
 from treadle.core.streams import cpu
 from treadle.ir.dtypes import DEFAULT, KIND, DType, is_integer
@@ -78,7 +79,9 @@ class Operand:
                 f"Only an array of one element can become a Python value, but this one has the shape "
                 f"{self.shape}. Reduce it first, with any, all or sum, or use tolist.{here()}"
             )
-        return read(self._node).item()
+        node = self._node
+        fetch(node)
+        return read(node).item()
 
     def __bool__(self) -> bool:
         return bool(self.item())
