@@ -216,6 +216,13 @@ def test_containers_keep_names_and_order():
             keyed[name] = first
 
 
+def test_a_shallow_copy_has_a_mode_of_its_own():
+    norm = nn.BatchNorm1d(1)
+    twin = copy.copy(norm).eval()
+    twin.momentum = None
+    assert (norm.training, norm.momentum, twin.weight is norm.weight) == (True, 0.1, True)
+
+
 def test_a_compiled_sequence_follows_its_items():
     model = nn.Sequential(td.negative)
     run = td.jit(model)
@@ -254,8 +261,15 @@ def test_max_pooling_gives_the_derivative_to_the_first_of_a_tie_and_keeps_nan(mo
     value, pullback = td.vjp(mode(lambda x: nn.max_pool2d(x, 2)), x)
     same(value, np.array([[[5, np.nan]]], np.float32))
     assert pullback(np.array([[[2, 3]]], np.float32))[0].tolist() == [[[0, 2, 0, 3], [0, 0, 0, 0]]]
+    slope = td.grad(lambda x: nn.max_pool1d(x, 3, padding=1).sum())(np.full((1, 2), -np.inf))
+    assert slope.tolist() == [[1, 0]]
     values, indices = nn.MaxPool1d(3, 2, 1, return_indices=True)(np.array([[-128, -128, 4]], np.int8))
     assert (values.tolist(), values.dtype, indices.tolist()) == ([[-128, 4]], td.int8, [[0, 2]])
+
+
+def test_max_pooling_finds_no_positions_unless_it_is_differentiated():
+    graph = td.jit(nn.MaxPool2d(3, 2, 1)).trace(td.ones((2, 9, 9))).optimized_graph
+    assert {node.op_type for node in graph.nodes() if node.op_type.startswith("reduce")} == {"reduce_max"}
 
 
 @pytest.mark.parametrize(
@@ -378,6 +392,8 @@ ROWS, IMAGES = np.ones((2, 4), np.float32), np.ones((2, 4, 5, 5), np.float32)
         (lambda: nn.MultiheadAttention(4, 2)(ROWS, ROWS, ROWS, [0, 1]), td.DTypeError, "boolean or a float"),
         (lambda: nn.cross_entropy(ROWS, [0, 1], [1.0]), td.ShapeError, "each of 4 classes"),
         (lambda: nn.nll_loss(ROWS, [0.0, 1.0]), td.DTypeError, "integer labels"),
+        (lambda: nn.mse_loss([0.0], [1j]), td.DTypeError, "real numbers"),
+        (lambda: optim.SGD(nn.Linear(1, 1)), TypeError, "such as model.parameters"),
         (lambda: nn.l1_loss(ROWS, ROWS[0]), td.ShapeError, "equal shapes"),
         (lambda: nn.binary_cross_entropy(ROWS[0], ROWS[0], ROWS), td.ShapeError, "weights that broadcast"),
         (lambda: nn.MSELoss(reduce=False), TypeError, "MSELoss got an unexpected keyword"),

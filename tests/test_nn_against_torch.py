@@ -225,8 +225,10 @@ def test_pooling_with_ties_nans_and_ragged_ends(torch, seed):
         ("adaptive_max_pool2d", {"output_size": size.tolist()}),
     ]:
         expected = getattr(peer, name)(torch.tensor(x), **own, return_indices=True)
-        td.tree.map(same, getattr(nn, name)(x, **own, return_indices=True), expected)
-        same(getattr(nn, name)(x, **own), expected[0])
+        values, indices = (part.numpy() for part in getattr(nn, name)(x, **own, return_indices=True))
+        same(values, expected[0])
+        same(np.take_along_axis(x.reshape(2, 2, -1), indices.reshape(2, 2, -1), -1).ravel(), values.ravel())
+        same(indices[~np.isnan(values)], expected[1][~np.isnan(values)])  # of several NaNs, PyTorch picks the last
     for name, own in [
         ("avg_pool2d", options | {"count_include_pad": seed % 2 > 0}),
         ("adaptive_avg_pool2d", {"output_size": (3 * size).tolist()}),
@@ -285,3 +287,26 @@ def test_optimizers(torch, name, options):
         for group in (*our_optimizer.param_groups, *their_optimizer.param_groups):
             group["lr"] *= 0.9
         td.tree.map(lambda x, y: close(x, y.detach(), 1e-13), ours, theirs)
+
+
+def test_a_complex_parameter_trains_alike(torch):
+    start, goal = np.array([1 + 2j, -3j]), np.array([0.5 - 1j, 2])
+    ours, theirs = nn.Module(), torch.tensor(start, requires_grad=True)
+    ours.z = nn.Parameter(start)
+    our_optimizer, their_optimizer = optim.Adam(ours.parameters(), 0.3), torch.optim.Adam([theirs], 0.3)
+    for _ in range(4):
+        _, grads = nn.value_and_grad(ours, lambda: abs(ours.z - goal).sum())()
+        our_optimizer.step(optim.clip_grad_norm(grads, 1)[0])
+        their_optimizer.zero_grad()
+        abs(theirs - torch.tensor(goal)).sum().backward()
+        torch.nn.utils.clip_grad_norm_([theirs], 1)
+        their_optimizer.step()
+    np.testing.assert_allclose(ours.z, theirs.detach().numpy(), rtol=1e-12)
+
+
+def test_bfloat16_parameters_load_as_a_copy(torch):
+    ours, theirs = nn.Linear(3, 2), torch.nn.Linear(3, 2).bfloat16()
+    expected = theirs.weight.detach().float().numpy()
+    ours.load_state_dict(dict(theirs.named_parameters()))
+    theirs.weight.data.zero_()
+    same(ours.weight, expected)

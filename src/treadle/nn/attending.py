@@ -10,13 +10,14 @@ from treadle.ir import dtypes
 from treadle.ir.dtypes import float32
 from treadle.ir.errors import DTypeError, ShapeError
 from treadle.ir.scope import here
+from treadle.nn.arguments import widened_real
 from treadle.nn.init import xavier_uniform_
 from treadle.nn.layers import Linear, dropout, linear, require_probability
 from treadle.nn.module import Guarded, Module, Parameter
 from treadle.ops import elementwise as ops
 from treadle.ops.arguments import ArrayLike, DTypeLike, as_ints
 from treadle.ops.creation import asarray, diagonal_numbers, zeros
-from treadle.ops.reductions import finite_peak, widened
+from treadle.ops.reductions import finite_peak
 from treadle.ops.repetition import pad
 from treadle.ops.shapes import broadcast_to, concatenate, split
 from treadle.primitives.views import broadcast_shapes
@@ -47,7 +48,7 @@ def _attend(
     q: ArrayLike, k: ArrayLike, v: ArrayLike, mask: ArrayLike, causal: bool, scale: float | None, dropout_p: float
 ) -> tuple[Array, Array, Array]:
     """The result, the weights, and what to multiply those by to normalise them."""
-    (q, dtype), (k, _), (v, _) = (widened("attention", x) for x in (q, k, v))
+    (q, dtype), (k, _), (v, _) = (widened_real("attention", x) for x in (q, k, v))
     ranks_fit = q.ndim == k.ndim == v.ndim == 4
     if not ranks_fit or k.shape[:3] != v.shape[:3] or q.shape[::3] != k.shape[::3] or q.shape[1] % max(k.shape[1], 1):
         raise ShapeError(

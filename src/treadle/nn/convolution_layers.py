@@ -7,27 +7,21 @@ from collections.abc import Callable
 from typing import Any, ClassVar
 
 from treadle.core.array import Array
-from treadle.ir.dtypes import float32, int64
+from treadle.ir.dtypes import float32
 from treadle.ir.errors import ShapeError
 from treadle.ir.scope import here
 from treadle.nn import convolution
+from treadle.nn.arguments import as_channels
 from treadle.nn.convolution import PerAxis, padding_pairs, per_axis
 from treadle.nn.layers import uniform_parameter
 from treadle.nn.module import Module
-from treadle.nn.spatial import as_channels
-from treadle.ops import elementwise as ops
-from treadle.ops.arguments import ArrayLike, DTypeLike, as_ints
-from treadle.ops.creation import arange
-from treadle.ops.indexing import take
+from treadle.ops.arguments import ArrayLike, DTypeLike, as_choice, as_ints
+from treadle.ops.repetition import pad
 
 __all__ = ["Conv1d", "Conv2d", "Conv3d", "ConvTranspose1d", "ConvTranspose2d", "ConvTranspose3d"]
 
-#: For each padding mode, the position within an axis whose element is repeated at one that may be outside it.
-_SOURCES: dict[str, Callable[[Array, int], Array]] = {
-    "reflect": lambda place, size: size - 1 - abs(size - 1 - abs(place)),
-    "replicate": lambda place, size: ops.clip(place, 0, size - 1),
-    "circular": lambda place, size: place % size,
-}
+#: What `pad` calls each padding mode.
+_MODES = {"zeros": "constant", "reflect": "reflect", "replicate": "edge", "circular": "wrap"}
 
 
 class _Filters(Module):
@@ -94,23 +88,17 @@ class _Conv(_Filters):
     ) -> None:
         """`padding_mode` is "zeros", "reflect", "replicate" or "circular"."""
         super().__init__(in_channels, out_channels, kernel_size, stride, padding, dilation, groups)
-        if padding_mode not in (modes := ["zeros", *_SOURCES]):
-            name = type(self).__name__
-            raise ValueError(f"{name} needs a padding_mode among {modes}, but got {padding_mode!r}.{here()}")
-        self.padding_mode = padding_mode
+        self.padding_mode = as_choice(type(self).__name__, "padding_mode", padding_mode, tuple(_MODES))
         self._add_weights(out_channels, in_channels, bias, dtype)
 
     def _extended(self, x: ArrayLike) -> Array:
         """With the padding that is not zeros."""
-        name, mode = type(self).__name__, self.padding_mode
+        name, pairs = type(self).__name__, self._pairs()
         x = as_channels(name, x, self._rank)
-        for axis, (before, after) in enumerate(self._pairs(), -self._rank):
-            size = x.shape[axis]
-            if mode == "reflect" and max(before, after) >= size:
-                raise ShapeError(f"{name} cannot reflect {max(before, after)} elements of an axis of {size}.{here()}")
-            if before or after:
-                x = take(x, _SOURCES[mode](arange(-before, size + after, dtype=int64), size), axis)
-        return x
+        for size, pair in zip(x.shape[-self._rank :], pairs):
+            if self.padding_mode == "reflect" and max(pair) >= size:
+                raise ShapeError(f"{name} cannot reflect {max(pair)} elements of an axis of {size}.{here()}")
+        return pad(x, [(0, 0)] * (x.ndim - self._rank) + list(pairs), _MODES[self.padding_mode])
 
     def forward(self, x: ArrayLike) -> Array:
         x, padding = (x, self.padding) if self.padding_mode == "zeros" else (self._extended(x), 0)

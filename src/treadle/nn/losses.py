@@ -12,13 +12,13 @@ from treadle.ir import dtypes
 from treadle.ir.errors import DTypeError, ShapeError
 from treadle.ir.scope import here
 from treadle.nn.activations import log_softmax, logsigmoid
+from treadle.nn.arguments import as_real, widened_real
 from treadle.nn.layers import checked_indices
 from treadle.nn.module import Module
 from treadle.ops import elementwise as ops
 from treadle.ops.arguments import ArrayLike
 from treadle.ops.creation import asarray, result_type
 from treadle.ops.index_parser import as_int64
-from treadle.ops.reductions import widened
 from treadle.ops.shapes import expand_dims, moveaxis
 from treadle.primitives.views import iota
 
@@ -110,7 +110,7 @@ def cross_entropy(
     if not 0 <= label_smoothing <= 1:
         raise ValueError(f"label_smoothing must be between 0 and 1, but it is {label_smoothing}.{here()}")
     name = "cross_entropy"
-    (logits, dtype), target = widened(name, logits), asarray(target)
+    (logits, dtype), target = widened_real(name, logits), asarray(target)
     is_soft = dtypes.is_float(target.dtype)
     logits, target, weight = _classes_last(name, logits, target, weight, axis, is_soft)
     scores = log_softmax(logits)
@@ -132,7 +132,7 @@ def nll_loss(
     axis: int | None = None,
 ) -> Array:
     """`cross_entropy` of class numbers, for scores that have been through `log_softmax` already."""
-    scores, dtype = widened("nll_loss", log_probabilities)
+    scores, dtype = widened_real("nll_loss", log_probabilities)
     scores, target, weight = _classes_last("nll_loss", scores, asarray(target), weight, axis, False)
     return _labelled_loss("nll_loss", scores, target, weight, ignore_index, reduction, 0.0).astype(dtype)
 
@@ -141,7 +141,7 @@ def _pointwise(
     name: str, loss: Callable[[Array, Array], Array], prediction: ArrayLike, target: ArrayLike, reduction: str
 ) -> Array:
     """The shapes must be equal, since broadcasting here is nearly always a mistake."""
-    (prediction, dtype), target = widened(name, prediction), asarray(target)
+    (prediction, dtype), target = widened_real(name, prediction), as_real(name, target)
     if prediction.shape != target.shape:
         raise ShapeError(f"{name} needs equal shapes, but got {prediction.shape} and {target.shape}.{here()}")
     losses = loss(prediction, target.astype(result_type(prediction, target)))
@@ -225,7 +225,7 @@ def kl_div(
     "mean" averages over the elements. For the divergence itself, averaged over a batch, use "batchmean".
     """
     if reduction == "batchmean":
-        scores, dtype = widened("kl_div", log_probabilities)
+        scores, dtype = widened_real("kl_div", log_probabilities)
         total = kl_div(scores, target, reduction="sum", log_target=log_target)
         return (total / math.prod(scores.shape[:1])).astype(dtype)
 

@@ -10,12 +10,13 @@ from treadle.core.array import Array
 from treadle.core.convert import as_written
 from treadle.core.ref import Ref
 from treadle.core.streams import as_stream
-from treadle.ir.dtypes import is_float
+from treadle.ir.dtypes import is_float, is_inexact
 from treadle.ir.errors import DTypeError, ShapeError, TraceError
 from treadle.ir.node import Node
 from treadle.ir.scope import current, entered, here
 from treadle.ir.trace import Cell, Setting, Trace
 from treadle.ops.arguments import DTypeLike, as_dtype
+from treadle.ops.conversion import from_dlpack
 from treadle.ops.creation import astype
 from treadle.program.signature import Stateful
 from treadle.runtime.stream import Device
@@ -30,7 +31,7 @@ class Parameter(Ref):
 
     def __init__(self, value: Any, requires_grad: bool = True) -> None:
         super().__init__(value)
-        self._requires_grad = Setting(requires_grad and is_float(self.dtype))
+        self._requires_grad = Setting(requires_grad and is_inexact(self.dtype))
 
     @property
     def requires_grad(self) -> bool:
@@ -39,7 +40,7 @@ class Parameter(Ref):
 
     @requires_grad.setter
     def requires_grad(self, flag: bool) -> None:
-        self._requires_grad.write(bool(flag) and is_float(self.dtype))
+        self._requires_grad.write(bool(flag) and is_inexact(self.dtype))
 
     def requires_grad_(self, flag: bool = True) -> Self:
         self.requires_grad = flag
@@ -117,6 +118,13 @@ class Module(Stateful):
         if value is not old and any(any(_members(name, side)) for side in (old, value)):
             self._revision.value += 1
         super().__setattr__(name, value)
+
+    def __copy__(self) -> Self:
+        """With the same members, but a mode and options of its own."""
+        twin = type(self).__new__(type(self))
+        own = vars(self).items()
+        vars(twin).update({name: Setting(x.value) if isinstance(x, Setting) else x for name, x in own})
+        return twin
 
     def __delattr__(self, name: str) -> None:
         super().__delattr__(name)
@@ -330,6 +338,8 @@ def load_refs(owner: str, refs: Mapping[str, Ref], state: Mapping[str, Any], str
 
 
 def checked_value(name: str, ref: Ref, value: Any) -> Node:
+    if hasattr(value, "detach"):  # a PyTorch tensor, which gives NumPy neither a parameter nor bfloat16
+        value = from_dlpack(value.detach(), copy=True)
     node = as_written(value, ref.dtype)
     if node.shape != ref.shape:
         raise ShapeError(f"{name} has the shape {ref.shape}, but got a value of shape {node.shape}.{here()}")

@@ -11,11 +11,11 @@ from treadle.ir import dtypes
 from treadle.ir.dtypes import float32, int64
 from treadle.ir.errors import ShapeError
 from treadle.ir.scope import here
+from treadle.nn.arguments import widened_real
 from treadle.nn.module import Guarded, Module, Parameter
 from treadle.ops import elementwise as ops
 from treadle.ops.arguments import ArrayLike, Axes, DTypeLike, ShapeLike, as_int, as_shape
 from treadle.ops.creation import asarray, ones, zeros
-from treadle.ops.reductions import widened
 from treadle.ops.shapes import stop_gradient
 
 __all__ = [
@@ -34,7 +34,7 @@ __all__ = [
 
 
 def _normalized(name: str, x: ArrayLike, weight: ArrayLike, bias: ArrayLike, eps: float) -> Array:
-    x, dtype = widened(name, x)
+    x, dtype = widened_real(name, x)
     rank = None
     weight, bias = (None if term is None else asarray(term) for term in (weight, bias))
     for term in (term for term in (weight, bias) if term is not None):
@@ -67,7 +67,7 @@ def normalize(x: ArrayLike, p: float = 2.0, axis: Axes = 1, eps: float = 1e-12) 
     """Divide by the `p`-norm along an axis, or by `eps` if that is more."""
     if not p > 0:
         raise ValueError(f"normalize needs p above 0, but got {p}.{here()}")
-    x, dtype = widened("normalize", x)
+    x, dtype = widened_real("normalize", x)
     if p == math.inf:
         norm = abs(x).max(axis, keepdims=True)
     else:
@@ -105,7 +105,7 @@ def batch_norm(
     In training the statistics are those of the batch, and the running ones, which are refs or None, move
     toward them by the share `momentum`. Otherwise the running ones are used.
     """
-    x, dtype = widened("batch_norm", x)
+    x, dtype = widened_real("batch_norm", x)
     mean, variance, weight, bias = _per_channel(
         "batch_norm", x, running_mean=running_mean, running_var=running_var, weight=weight, bias=bias
     )
@@ -144,7 +144,7 @@ def group_norm(
     x: ArrayLike, num_groups: int, weight: ArrayLike = None, bias: ArrayLike = None, eps: float = 1e-5
 ) -> Array:
     """Give each group of channels of each example mean 0 and variance 1. Then scale and shift each channel."""
-    x, dtype = widened("group_norm", x)
+    x, dtype = widened_real("group_norm", x)
     weight, bias = _per_channel("group_norm", x, weight=weight, bias=bias)
     batch, channels, *space = x.shape
     _require_groups("group_norm", num_groups, channels)
@@ -264,7 +264,9 @@ class _BatchNorm(Module):
             return batch_norm(x, self.running_mean, self.running_var, self.weight, self.bias, eps=self.eps)
         if count is None or not (self.training and self.track_running_stats):
             return batch_norm(x, None, None, self.weight, self.bias, True, eps=self.eps)
-        momentum = 1 / (count + 1).astype(widened("batch_norm", x)[0].dtype) if self.momentum is None else self.momentum
+        momentum = (
+            1 / (count + 1).astype(widened_real("batch_norm", x)[0].dtype) if self.momentum is None else self.momentum
+        )
         result = batch_norm(x, self.running_mean, self.running_var, self.weight, self.bias, True, momentum, self.eps)
         count += 1
         return result

@@ -13,16 +13,17 @@ from treadle.core.array import Array, wrap
 from treadle.ir import dtypes
 from treadle.ir.errors import ShapeError
 from treadle.ir.scope import here
+from treadle.nn.arguments import along, as_channels, as_real
 from treadle.nn.convolution import per_axis
 from treadle.nn.module import Module
-from treadle.nn.spatial import along, as_channels
 from treadle.ops import elementwise as ops
 from treadle.ops.arguments import ArrayLike, ShapeLike
 from treadle.ops.creation import arange, asarray
 from treadle.ops.indexing import take
 from treadle.ops.reductions import widened
 from treadle.ops.repetition import pad
-from treadle.ops.shapes import broadcast_to
+from treadle.ops.shapes import expand_dims, stop_gradient
+from treadle.primitives.surrogate import surrogate
 from treadle.primitives.windows import windows
 
 __all__ = [
@@ -161,40 +162,20 @@ def _average(name: str, x: Array, plan: list[_Windows], with_padding: bool = Tru
     return (x / (count if divisor is None else divisor)).astype(dtype)
 
 
-def _winners(earlier: list[Array], later: list[Array]) -> list[Array]:
-    """Each side is values, and perhaps their positions, which are negative in the padding."""
-    wins = (later[0] > earlier[0]) | ops.isnan(later[0])
-    if len(earlier) > 1:
-        wins = wins | (earlier[1] < 0)
-    return [ops.where(wins, second, first) for first, second in zip(earlier, later)]
-
-
-def _knockout(players: list[Array], axis: int) -> list[Array]:
-    """The first largest along an axis, or else the last NaN, by rounds in which neighbours meet.
-
-    Unlike `max`, this gives the whole derivative to one element where several tie, as PyTorch's pooling does.
-    """
-
-    def picked(index: int | slice) -> list[Array]:
-        return [x[(..., index, *[slice(None)] * (-1 - axis))] for x in players]
-
-    best = None
-    while size := players[0].shape[axis]:
-        if size % 2:  # the odd one out comes before those that earlier rounds left over
-            best = picked(-1) if best is None else _winners(picked(-1), best)
-        players = _winners(picked(slice(0, size - 1, 2)), picked(slice(1, size, 2)))
-    assert best is not None
-    return best
-
-
-def _largest(x: Array, plan: list[_Windows], return_indices: bool) -> Any:
-    players, fills = [x], [dtypes.bounds(x.dtype)[0], -1]
-    if return_indices:
-        box = x.shape[-len(plan) :]
-        players.append(broadcast_to(arange(math.prod(box), dtype=dtypes.int64).reshape(box), x.shape))
-    for way in reversed(plan):
-        players = _knockout([way.cut(part, fill) for part, fill in zip(players, fills)], way.axis)
-    return tuple(players) if return_indices else players[0]
+def _largest(name: str, x: Array, plan: list[_Windows], return_indices: bool) -> Any:
+    """`max` would share a derivative among ties, so that comes from picking the first of them by its position."""
+    picked, box = as_real(name, x), x.shape[-len(plan) :]
+    peaks, nowhere, lowest = stop_gradient(x), math.prod(box), dtypes.bounds(x.dtype)[0]
+    places = arange(nowhere, dtype=dtypes.int32 if nowhere < 2**31 else dtypes.int64).reshape(box)
+    for way in plan:
+        values, places = way.cut(peaks, lowest), way.cut(places, nowhere)
+        peaks = values.max(way.axis)
+        is_peak = (values == expand_dims(peaks, way.axis)) | ops.isnan(values)
+        first = ops.where(is_peak, places, nowhere).min(way.axis, keepdims=True)
+        picked = ops.where(places == first, way.cut(picked, 0), 0).sum(way.axis)
+        places = first.squeeze(way.axis)
+    x = wrap(surrogate(peaks._node, picked.astype(x.dtype)._node))
+    return (x, places.astype(dtypes.int64)) if return_indices else x
 
 
 def _named(function: Callable[..., Any], name: str) -> Callable[..., Any]:
@@ -220,7 +201,8 @@ def _max_pool(rank: int) -> Callable[..., Any]:
         `return_indices`, also gives the position of each result in its flattened channel.
         """
         x = as_channels(name, x, rank)
-        return _largest(x, _sliding(name, x, rank, kernel_size, stride, padding, dilation, ceil_mode), return_indices)
+        plan = _sliding(name, x, rank, kernel_size, stride, padding, dilation, ceil_mode)
+        return _largest(name, x, plan, return_indices)
 
     return _named(function, name)
 
@@ -254,7 +236,7 @@ def _adaptive_max_pool(rank: int) -> Callable[..., Any]:
     def function(x: ArrayLike, output_size: OutputSize, return_indices: bool = False) -> Any:
         """The largest element of each of this many windows along each axis. None keeps the size of an axis."""
         x = as_channels(name, x, rank)
-        return _largest(x, _adaptive(name, x, rank, output_size), return_indices)
+        return _largest(name, x, _adaptive(name, x, rank, output_size), return_indices)
 
     return _named(function, name)
 

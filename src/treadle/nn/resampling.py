@@ -11,9 +11,9 @@ from treadle.core.array import Array
 from treadle.ir.dtypes import float32, float64, int64
 from treadle.ir.errors import ShapeError
 from treadle.ir.scope import here
+from treadle.nn.arguments import along
 from treadle.nn.convolution import per_axis
 from treadle.nn.module import Module
-from treadle.nn.spatial import along
 from treadle.ops import elementwise as ops
 from treadle.ops.arguments import ArrayLike, ShapeLike
 from treadle.ops.creation import arange, asarray

@@ -16,7 +16,7 @@ def clip_grad_norm(grads: Any, max_norm: ArrayLike) -> tuple[Any, Array]:
     """The gradients, scaled so that their joint norm is at most `max_norm`, and the norm that they had."""
     if isinstance(max_norm, int | float) and not max_norm >= 0:
         raise ValueError(f"clip_grad_norm needs a norm of at least 0, but got {max_norm}.")
-    squares = (ops.square(widened("clip_grad_norm", leaf)[0]).sum() for leaf in tree.leaves(grads))
+    squares = (ops.square(abs(widened("clip_grad_norm", leaf)[0])).sum() for leaf in tree.leaves(grads))
     norm = ops.sqrt(sum(squares, zeros(())))
     scale = ops.minimum(max_norm / (norm + 1e-6), 1)
     return tree.map(lambda leaf: (leaf * scale).astype(asarray(leaf).dtype), grads), norm

@@ -8,12 +8,14 @@ from typing import Any, NamedTuple
 
 from treadle.core.array import Array, Operand
 from treadle.core.ref import Ref
-from treadle.ir.dtypes import accumulator, float64, int64
+from treadle.ir.dtypes import accumulator, float64, int64, is_complex
 from treadle.ir.errors import DTypeError, ShapeError
 from treadle.ir.scope import here
 from treadle.ir.trace import Cell, Setting
 from treadle.nn.module import StateKeyError, load_refs
-from treadle.ops.creation import asarray, zeros
+from treadle.ops import elementwise as ops
+from treadle.ops.creation import asarray, zeros, zeros_like
+from treadle.ops.shapes import stack
 from treadle.optim.schedules import Schedule
 from treadle.program.jit import jit
 from treadle.program.signature import Stateful
@@ -75,6 +77,11 @@ class _Entry(NamedTuple):
     steps: Ref  # how many times it has been updated, which is fewer than the optimiser's if it was frozen
 
 
+def _components(x: Array) -> Array:
+    """The real numbers that the rules work on: at least float32, and two for each complex number."""
+    return stack([ops.real(x), ops.imag(x)]) if is_complex(x.dtype) else x.astype(accumulator(x.dtype))
+
+
 def _compiled(reference: weakref.ref[Optimizer]) -> Callable[..., None]:
     """The reference is weak so that an optimiser's state is freed as soon as it is dropped."""
 
@@ -98,7 +105,8 @@ class Optimizer(Stateful):
         self._steps = Ref(zeros((), int64))
         self._groups: list[_Group] = []
         self._entries: dict[str, _Entry] = {}
-        for group in [{"params": params}] if isinstance(params, Mapping) else params:
+        is_one_group = isinstance(params, Mapping) or not isinstance(params, Iterable)
+        for group in [{"params": params}] if is_one_group else params:
             self._add_group(group, lr, defaults)
         if not self._entries:
             raise ValueError(f"{type(self).__name__} got no parameters.{here()}")
@@ -134,7 +142,7 @@ class Optimizer(Stateful):
         self._check(options)
         self._groups.append(_Group(members, _Rate(group.get("lr", lr)), "lr" in group, options))
         for key, ref in members.items():
-            state = {slot: Ref(zeros(ref.shape, accumulator(ref.dtype))) for slot in self._slots(options)}
+            state = {slot: Ref(zeros_like(_components(ref[...]))) for slot in self._slots(options)}
             self._entries[key] = _Entry(ref, self._groups[-1], state, Ref(zeros((), int64)))
 
     def _check(self, options: dict[str, Any]) -> None:
@@ -193,15 +201,18 @@ class Optimizer(Stateful):
             parameter, group, state, steps = self._entries[name]
             if grad.shape != parameter.shape:
                 raise ShapeError(f"{name} has the shape {parameter.shape}, but its gradient {grad.shape}.{here()}")
-            dtype = accumulator(parameter.dtype)
-            if any(ref.dtype.itemsize < dtype.itemsize for ref in state.values()):
+            value = _components(parameter[...])
+            if any(ref.dtype.itemsize < value.dtype.itemsize for ref in state.values()):
                 raise DTypeError(
-                    f"{name} has become {dtype}, which is wider than the state that was made for it. "
+                    f"{name} has become {parameter.dtype}, which is wider than the state that was made for it. "
                     f"Make a new optimiser, and load the state_dict of this one into it.{here()}"
                 )
             steps += 1
-            value, rate = parameter.astype(dtype), group.rate.at(self._steps[...])
-            parameter[...] = self._update(value, grad.astype(dtype), rate, steps.astype(float64), state, group.options)
+            # The gradient at a complex number is the conjugate of the direction in which the loss rises.
+            slope = _components(ops.conj(grad.astype(accumulator(parameter.dtype))))
+            rate = group.rate.at(self._steps[...])
+            value = self._update(value, slope, rate, steps.astype(float64), state, group.options)
+            parameter[...] = value[0] + 1j * value[1] if is_complex(parameter.dtype) else value
         self._steps += 1
 
     def _refs(self) -> dict[str, Ref]:

@@ -1,12 +1,27 @@
-"""Arguments of the layers that work on the last one, two or three axes."""
+"""Checking and shaping what layers are given."""
 
 from __future__ import annotations
 
 from treadle.core.array import Array
-from treadle.ir.errors import ShapeError
+from treadle.ir.dtypes import DType, is_complex
+from treadle.ir.errors import DTypeError, ShapeError
 from treadle.ir.scope import here
 from treadle.ops.arguments import ArrayLike
 from treadle.ops.creation import asarray
+from treadle.ops.reductions import widened
+
+
+def as_real(name: str, x: ArrayLike) -> Array:
+    """For what would otherwise give a complex array a meaningless result."""
+    x = asarray(x)
+    if is_complex(x.dtype):
+        raise DTypeError(f"{name} needs real numbers, but got {x.dtype}. Use td.real, td.imag or abs.{here()}")
+    return x
+
+
+def widened_real(name: str, x: ArrayLike) -> tuple[Array, DType]:
+    """As real floats of at least 32 bits, and the dtype to give the result."""
+    return widened(name, as_real(name, x))
 
 
 def as_channels(name: str, x: ArrayLike, rank: int) -> Array:
