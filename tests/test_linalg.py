@@ -284,10 +284,7 @@ def test_lanes_and_branches_that_are_not_taken_do_not_raise(name, mode):
 
 
 @pytest.mark.parametrize("shape", [(0, 0), (0, 2, 2), (2, 0, 0), (0, 3), (2, 3, 0)], ids=str)
-def test_empty_shapes(shape, mode, request):
-    if mode is not td.jit and shape in [(0, 0), (2, 0, 0), (0, 3)]:
-        reason = "a host step looks for an empty temporary in a workspace that was never allocated"
-        request.applymarker(pytest.mark.xfail(raises=IndexError, reason=reason))
+def test_empty_shapes(shape, mode):
     x = np.zeros(shape, np.float32)
     square = "inv det slogdet cholesky eigh eigvalsh".split() if shape[-1] == shape[-2] else []
     for name in [*square, *"svd svdvals qr pinv matrix_norm vector_norm".split()]:

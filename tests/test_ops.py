@@ -99,7 +99,10 @@ def test_integer_arithmetic_never_traps(dtype):
 def test_special_floats(name, mode):
     x, y = np.meshgrid(*[np.array([np.nan, -np.inf, -6, -0.1, 0, 0.1, 1, 6, np.inf], np.float32)] * 2)
     with np.errstate(all="ignore"):
-        np.testing.assert_allclose(mode(getattr(td, name))(x, y), getattr(np, name)(x, y), rtol=1e-6)
+        expected = getattr(np, name)(x, y)
+        if name == "floor_divide":  # as the array API standard has it
+            expected = np.where(np.isinf(x) | np.isinf(y), x / y, expected)
+    np.testing.assert_allclose(mode(getattr(td, name))(x, y), expected, rtol=1e-6)
 
 
 @pytest.mark.parametrize("dtype", [td.float16, td.bfloat16, td.float32, td.float64])

@@ -64,7 +64,7 @@ from treadle.transforms.jacobians import hessian, jacfwd, jacrev
 from treadle.transforms.naming import named_scope
 from treadle.transforms.vectorize import vmap
 
-from treadle import fft, linalg, nn, optim, random, tree  # isort: skip
+from treadle import fft, kernel, linalg, nn, optim, random, tree  # isort: skip
 
 __version__ = "0.1.0"
 
@@ -131,6 +131,7 @@ __all__ = [
     "jacrev",
     "jit",
     "jvp",
+    "kernel",
     "linalg",
     "named_scope",
     "nan",

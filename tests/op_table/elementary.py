@@ -8,7 +8,7 @@ from op_table.row import Op, both, named
 
 OPS = {
     **{n: named(n) for n in "atan sinh cosh asinh real conj".split()},
-    **{n: both(lambda xp, x, n=n: getattr(xp, n)(x / 4), positive=True) for n in "tan asin acos atanh".split()},
+    **{n: both(lambda xp, x, n=n: getattr(xp, n)(x / 4) * 2, positive=True) for n in "tan asin acos atanh".split()},
     **{n: named(n, *PAIR) for n in "atan2 hypot copysign nextafter".split()},
     "acosh": both(lambda xp, x: xp.acosh(x + 1), positive=True),
     "signbit": named("signbit", smooth=False),

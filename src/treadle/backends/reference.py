@@ -2,57 +2,15 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
-
-import numpy as np
 
 from treadle.ir.graph import Graph
-from treadle.ir.node import NDArray, Node, result
 from treadle.ir.sizes import hint, product
 from treadle.rewrites.inlining import inline_calls
-from treadle.rewrites.nested import Nested
+from treadle.rewrites.interpreter import Interpreter, Stopped
 from treadle.runtime.backend import Backend, Executable, Options, Queue
 from treadle.runtime.buffer import as_numpy
 from treadle.runtime.job import Job
-
-
-class _Stopped(Exception):
-    pass
-
-
-class Interpreter:
-    def __init__(self, atomic: bool) -> None:
-        """A check that fails notes its culprit in `faults`. Unless the run is atomic, the work goes on."""
-        self.atomic = atomic
-        self.faults: dict[Node, int] = {}
-
-    def __call__(self, graph: Graph, arguments: Sequence[NDArray]) -> list[NDArray]:
-        values: dict[Node, Any] = dict(zip(graph.inputs, arguments, strict=True))
-        uses = Counter([operand for node in graph.body for operand in node.inputs] + list(graph.outputs))
-        for node in graph.body:
-            values[node] = self.value(node, [values[operand] for operand in node.inputs])
-            for operand in node.inputs:
-                uses[operand] -= 1
-                if not uses[operand]:
-                    del values[operand]
-        return [values[node] for node in graph.outputs]
-
-    def value(self, node: Node, operands: list[Any]) -> Any:
-        if isinstance(node.op, Nested):
-            return node.op.reference(node, self, *operands)
-        if node.op is result:
-            return operands[0][node.attrs[0]]
-        if node.op.can_fail and (culprit := node.op.culprit(node, *operands)) is not None:
-            self.faults[node] = culprit
-            if self.atomic:
-                raise _Stopped
-        with np.errstate(all="ignore"):
-            value = np.asarray(node.op.reference(node, *operands))
-        assert (value.shape, value.dtype) == node.type, f"{node!r} gave {value.dtype}{value.shape}"
-        return value
 
 
 class ReferenceQueue(Queue):
@@ -78,7 +36,7 @@ class ReferenceQueue(Queue):
         graph, interpret = job.executable.graph, Interpreter(job.executable.options.atomic)
         arrays = [as_numpy(block, *node.type) for block, node in zip(job.blocks, graph.inputs + graph.outputs)]
         if not (job.executable.options.atomic and job.failed_inputs()):
-            with suppress(_Stopped):
+            with suppress(Stopped):
                 results = interpret(graph, arrays[: len(graph.inputs)])
                 for output, value in zip(arrays[len(graph.inputs) :], results):
                     output[...] = value

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from treadle.compiler.stages import Access, Stage, Tensor
+from treadle.compiler.stages import Access, Nest, Stage, Tensor
 from treadle.ir.graph import can_fail
 from treadle.ir.sizes import Size
 
@@ -64,10 +64,30 @@ class Region(Control):
     bodies: list[Schedule]
     operands: list[Tensor]
 
+    def bound(self, body: Schedule) -> dict[Tensor, Tensor]:
+        """The tensor here that each of a body's inputs and outputs is."""
+        return dict(zip((*body.inputs, *body.outputs), (*self.operands, *self.targets), strict=True))
+
+    def only_updates(self, tensors: set[Tensor]) -> bool:
+        """Whether the bodies scatter into these tensors in place, and never write one whole."""
+        for body in self.bodies:
+            shared = {inner for inner, outer in self.bound(body).items() if outer in tensors}
+            shared = {tensor for tensor in (*shared, *body.homes) if body.home_of(tensor) in shared}
+            started: set[Tensor] = set()
+            for stage in body.stages:
+                if isinstance(stage, Region):
+                    is_safe = stage.only_updates(shared)
+                else:
+                    stays = isinstance(stage, Nest) and stage.is_copy and stage.reads[0].tensor in shared
+                    is_safe = stays or started.issuperset(shared.intersection(stage.targets))
+                if not is_safe:
+                    return False
+                started.update(stage.targets)
+        return True
+
     def cycles_of(self, body: Schedule) -> Size:
-        stages = [stage for kernel in body.kernels for stage in kernel.stages]
         # A copy is there to be updated in place, where it costs nothing.
-        return sum(_STAGE_CYCLES + (0 if getattr(stage, "is_copy", False) else stage.cycles) for stage in stages)
+        return sum(_STAGE_CYCLES + (0 if getattr(stage, "is_copy", False) else stage.cycles) for stage in body.stages)
 
 
 @dataclass(eq=False)
@@ -75,6 +95,8 @@ class Loop(Region):
     """Runs its body while its first target is true."""
 
     trips: Size | None
+    #: Whether threads may share out the steps, which its second target counts, given a counter each.
+    is_parallel: bool = False
 
     @cached_property
     def cycles(self) -> Size:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from treadle.compiler.buffers import pack
-from treadle.compiler.control import Region
+from treadle.compiler.control import Loop, Region
 from treadle.compiler.schedule import Schedule
 from treadle.compiler.stages import Nest, Product, Stage, Tensor
 from treadle.ir.sizes import hint
@@ -51,6 +51,8 @@ def _shares_memory(schedule: Schedule, copy: Nest) -> bool:
 
 
 def _kind(stage: Stage) -> str:
+    if isinstance(stage, Loop) and stage.is_parallel:
+        return "parallel loop"
     if not isinstance(stage, Nest):
         return "matmul" if isinstance(stage, Product) else type(stage).__name__.lower()
     return "reduce" if stage.reduced else "copy" if len(stage.body) == 1 and stage.reads else "map"

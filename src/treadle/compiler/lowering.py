@@ -96,15 +96,23 @@ class _Lowering:
         domain = (*node.shape, left.shape[-1])
         operands: list[tuple[Tensor, Affine]] = []
         is_strided: dict[int, bool] = {}
+        shifts: list[tuple[Tensor, int, Size]] = []
 
         def body(builder: Builder, at: list[Affine]) -> None:
             *batch, i, j, k = at
+            shifts.clear()
             operands[:] = [(self.tensors[node], flatten([*batch, i, j], node.shape))]
             for operand, matrix in ((left, (i, k)), (right, (k, j))):
                 step = builder.body[builder.read(operand, [*batch, *matrix])]
-                if step.kind != "load" or step.operands or any(c.loaded for c in step.detail[1].terms):
+                if step.kind != "load" or step.operands:
                     raise NeedsMemory(operand)
                 tensor, address = step.detail
+                for counter, scale in address.terms.items():
+                    if counter.loaded:
+                        shift = builder.body[counter.position]
+                        if shift.kind != "load" or shift.operands or shift.detail[1] != ZERO:
+                            raise NeedsMemory(operand)
+                        shifts.append((shift.detail[0], len(operands), scale))
                 is_strided[len(operands)] = _is_strided(address, matrix)
                 overlaps = len(operands) == 1 and hint(product(left.shape)) > hint(tensor.size)
                 if not (is_strided[len(operands)] or overlaps):  # a copy of overlapping windows would be large
@@ -121,7 +129,8 @@ class _Lowering:
             for tensor, address in operands
         )
         extents = (*(counter.extent for counter in counters[:-3]), *domain[-3:])
-        stage = Product(tuple(builder.fused), extents, accesses)
+        accesses += tuple(Access(tensor, Index((0,) * len(extents))) for tensor, _, _ in shifts)
+        stage = Product(tuple(builder.fused), extents, accesses, shifts=tuple(shift[1:] for shift in shifts))
         if not is_strided[1]:
             strides = operands[1][1].terms
             rows, inner = (
@@ -138,13 +147,19 @@ class _Lowering:
         self.stages.append(Sort((node,), (product(node.shape[:-1]), length), accesses))
 
     def host(self, node: Node) -> None:
-        self.stages.append(Host((node,), (), _whole([self.tensors[node], *map(self._in_memory, node.inputs)]), 1))
+        if isinstance(node, Bundle):
+            results, _, reads = self._region(node, node.inputs, ())
+        else:
+            results, reads = [self.tensors[node]], list(map(self._in_memory, node.inputs))
+        self.stages.append(Host((node,), (), _whole(results + reads), len(results)))
 
-    def loop(self, node: Node, body: Graph, constants: int, trips: Size | None) -> None:
+    def loop(self, node: Node, body: Graph, constants: int, trips: Size | None, independent: bool) -> None:
         updates = tuple((position, constants + position) for position in range(len(body.outputs)))
         results, operands, reads = self._region(node, node.inputs, updates)
         bodies = [self.plan_body(body, updates)]
-        self.stages.append(Loop((node,), (), _whole(results + reads), len(results), bodies, operands, trips))
+        loop = Loop((node,), (), _whole(results + reads), len(results), bodies, operands, trips)
+        loop.is_parallel = independent and loop.only_updates(set(results[2:]))
+        self.stages.append(loop)
 
     def branch(self, node: Node, branches: Sequence[Graph]) -> None:
         updates = _passed_through(branches)

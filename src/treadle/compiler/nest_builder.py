@@ -13,9 +13,12 @@ from treadle.ir.loops import ZERO, Affine, Counter, Expression, flatten
 from treadle.ir.node import Node, Primitive
 from treadle.ir.sizes import Shape, Size, at_most
 from treadle.primitives.arithmetic import maximum, minimum
-from treadle.primitives.checks import in_range
+from treadle.primitives.checks import Clamp
 from treadle.primitives.elementwise import add, select
 from treadle.primitives.logic import and_, ge, lt
+
+#: A coordinate no further than this out of range gives an offset that cannot overflow.
+_FAR = 1 << 20
 
 
 class NeedsMemory(Exception):
@@ -32,6 +35,8 @@ class Write(NamedTuple):
     reduces: bool = False
     #: The coordinate along which a value is carried.
     running: Affine | None = None
+    #: The condition for writing, if there is one.
+    guard: tuple[Expression, ...] = ()
 
 
 class Builder:
@@ -59,7 +64,7 @@ class Builder:
 
     def _load(self, node: Node, tensor: Tensor, address: Affine) -> Expression:
         value = self._emit(Instruction("load", node.dtype, self._guard, (tensor, address)))
-        if node.op is in_range and at_most(0, node.attrs[0]):
+        if isinstance(node.op, Clamp) and at_most(0, node.attrs[0]):
             self._affine[value] = Affine({Counter(value, node.attrs[1] + 1, loaded=True): 1})
         return value
 
@@ -83,24 +88,29 @@ class Builder:
         return self.read(node, coordinates)
 
     def read_padded(self, node: Node, at: Sequence[Affine], fill: Expression) -> Expression:
-        outer = self._guard
-        for coordinate, size in zip(at, node.shape):
-            if coordinate.within(size):
-                continue
-            for compare, bound in ((ge, ZERO), (lt, ZERO + size)):
-                inside = self.apply(compare, bool_, [self.position(coordinate), self.position(bound)])
-                self._guard = (self.apply(and_, bool_, [*self._guard, inside]) if self._guard else inside,)
+        outer, self._guard = self._guard, self._inside(at, node.shape)
         value, guard, self._guard = self.read(node, at), self._guard, outer
         return value if guard == outer else self.apply(select, node.dtype, [*guard, value, fill])
 
-    def coordinate(self, node: Node, at: Sequence[Affine], extent: Size) -> Affine:
+    def _inside(self, at: Sequence[Affine], shape: Shape) -> tuple[Expression, ...]:
+        """The present guard, and that the coordinates are in range."""
+        guard = self._guard
+        for coordinate, size in zip(at, shape):
+            for compare, bound in () if coordinate.within(size) else ((ge, ZERO), (lt, ZERO + size)):
+                inside = self.apply(compare, bool_, [self.position(coordinate), self.position(bound)])
+                guard = (self.apply(and_, bool_, [*guard, inside]) if guard else inside,)
+        return guard
+
+    def coordinate(self, node: Node, at: Sequence[Affine], extent: Size, padded: bool) -> Affine:
         value = self.read(node, at)
         known = self._affine.get(value)
-        if known is not None and known.within(extent):
+        if known is not None and ((known + _FAR).within(extent + 2 * _FAR) if padded else known.within(extent)):
             return known
-        value = self.apply(maximum, int64, [value, self.position(ZERO)])
-        value = self.apply(minimum, int64, [value, self.position(ZERO + (extent - 1))])
-        return Affine({Counter(value, extent, loaded=True): 1})
+        margin = int(padded)  # room to be out of range at either end
+        value = self.apply(maximum, int64, [value, self.position(ZERO + -margin)])
+        value = self.apply(minimum, int64, [value, self.position(ZERO + (extent - 1 + margin))])
+        value = self.apply(add, int64, [value, self.position(ZERO + 1)]) if padded else value
+        return Affine({Counter(value, extent + 2 * margin, loaded=True): 1}, -margin)
 
     def literal(self, literal: Literal) -> Expression:
         value = self._emit(Instruction("literal", literal.array.dtype, (), literal))
@@ -123,7 +133,7 @@ class Builder:
         self._emit(Instruction("require", bool_, (holds, culprit)))
 
     def store(self, at: Sequence[Affine], value: Expression, combine: Primitive | None = None) -> None:
-        self.write = Write(flatten(at, self.node.shape), value, combine)
+        self.write = Write(flatten(at, self.node.shape), value, combine, guard=self._inside(at, self.node.shape))
 
     def reduce(self, at: Sequence[Affine], value: Expression, combine: Primitive) -> None:
         self.write = Write(flatten(at, self.node.shape), value, combine, reduces=True)

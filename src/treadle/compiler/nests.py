@@ -47,7 +47,7 @@ def finish_nest(builder: Builder, target: Tensor, extents: Sequence[Size]) -> Ne
 
     shape = tuple(product(counter.extent for counter in loop) for loop in loops)
     nest = Nest(tuple(builder.fused), shape, tuple(accesses), tuple(body), numbers[write.value], write.combine)
-    nest.reduced = len(inner)
+    nest.reduced, nest.guard = len(inner), next((numbers[x] for x in write.guard), None)
     nest.along_reduction = _runs_along_reduction(nest)
     nest.collides = not inner and not _is_one_to_one(accesses[0].at, shape)
     return nest
@@ -67,7 +67,7 @@ def _live_instructions(builder: Builder) -> list[Expression]:
     def loaded(address: Affine | None) -> list[Expression]:
         return [counter.position for counter in address.terms if counter.loaded] if address else []
 
-    live = {builder.write.value, *loaded(builder.write.address)}
+    live = {builder.write.value, *builder.write.guard, *loaded(builder.write.address)}
     for number in reversed(range(len(builder.body))):
         step = builder.body[number]
         if number in live or step.kind == "require":

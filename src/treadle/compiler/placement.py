@@ -6,12 +6,15 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable
 from typing import NamedTuple
 
+from treadle.ir.dtypes import int64
 from treadle.ir.graph import Graph
+from treadle.ir.leaves import constant
 from treadle.ir.node import Bundle, Node
 from treadle.ir.sizes import hint, product
-from treadle.primitives.elementwise import Elementwise
+from treadle.primitives.checks import Clamp
+from treadle.primitives.elementwise import Elementwise, add
 from treadle.primitives.indexing import Scatter, gather
-from treadle.primitives.views import pad, slice_
+from treadle.primitives.views import broadcast, iota, pad, reshape, size_value, slice_
 
 #: The most work worth repeating for another reader, and for each element of a broadcast.
 _REPEATABLE_COST = 8
@@ -30,7 +33,8 @@ _Reader = tuple[Node, int]
 def choose_stored(graph: Graph, required: Iterable[Node]) -> set[Node]:
     """The nodes of the body to store, which include the `required` ones."""
     stored = {*required, *_reads_before_updates(graph)}
-    cones = _estimate_cones(graph, stored)
+    free = _coordinate_changes(graph)
+    cones = _estimate_cones(graph, stored, free)
     readers: defaultdict[Node, set[_Reader]] = defaultdict(set)
     stretched: set[Node] = set()  # read through a broadcast, so each element is read many times
     reread: set[Node] = set()  # read by a primitive that wants it in memory
@@ -41,7 +45,7 @@ def choose_stored(graph: Graph, required: Iterable[Node]) -> set[Node]:
         if not node.inputs and node.op.is_fusible:
             return False
         largest = max(sizes[nest] for nest, _ in nests)
-        if node.op.is_view:
+        if node in free:
             return largest >= _NEST_SIZE_WITH_VIEWS
         if not node.op.is_fusible or node in reread or largest >= _NEST_SIZE or len(nests) > _MOST_READERS:
             return True
@@ -72,6 +76,21 @@ def choose_stored(graph: Graph, required: Iterable[Node]) -> set[Node]:
     return stored
 
 
+def _coordinate_changes(graph: Graph) -> set[Node]:
+    """Views, positions that are affine in the coordinates, and reads at those, as of `x[ds(start, size)]`."""
+    affine: set[Node] = set()
+    free: set[Node] = set()
+    for node in graph.body:
+        if isinstance(node.op, Clamp) and not node.shape:
+            affine.add(node)
+        elif node.op in (iota, constant, size_value, add, reshape, broadcast, slice_) and node.dtype is int64:
+            affine.update([node] * affine.issuperset(node.inputs))
+        is_slice = node.op is gather and not node.attrs[0] and affine.issuperset(node.inputs[1:])
+        if node.op.is_view or is_slice or (node.op is add and node in affine):
+            free.add(node)
+    return free
+
+
 def _reads_before_updates(graph: Graph) -> list[Node]:
     """Small reads of arrays that may be updated in place. Left for later, one would force a copy."""
     updated = {node.inputs[0] for node in graph.body if isinstance(node.op, Scatter)}
@@ -98,16 +117,16 @@ class _Cone(NamedTuple):
         return self.cost <= _REPEATABLE_COST and len(self.loads) <= 1
 
 
-def _estimate_cones(graph: Graph, stored: set[Node]) -> dict[Node, _Cone]:
+def _estimate_cones(graph: Graph, stored: set[Node], free: set[Node]) -> dict[Node, _Cone]:
     """Each fusible node's cone, supposing that what is dear and is used twice will be stored."""
     uses = Counter(operand for node in graph.body for operand in set(node.inputs))
     cones: dict[Node, _Cone] = {}
     for node in graph.body:
         if not node.op.is_fusible:
             continue
-        cost = node.op.cost
+        cost = 0 if node in free else node.op.cost
         loads: set[Hashable] = set()
-        for operand in set(node.inputs):
+        for operand in set(node.inputs[:1] if node in free else node.inputs):
             cone = cones.get(operand)
             smaller = _elements(operand) < _elements(node)
             if (

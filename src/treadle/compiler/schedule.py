@@ -12,7 +12,7 @@ from treadle.compiler.lowering import lower, tensor_for
 from treadle.compiler.nests import copy_nest
 from treadle.compiler.placement import choose_stored
 from treadle.compiler.simplify import simplify
-from treadle.compiler.stages import Nest, Tensor
+from treadle.compiler.stages import Nest, Stage, Tensor
 from treadle.ir.graph import Graph
 from treadle.ir.node import Node
 from treadle.ir.scope import Scope, entered
@@ -40,6 +40,15 @@ class Schedule:
     spans: list[tuple[int, int]]  # the first and last kernel to touch each output
     #: The outputs that are refs which a donor saves no copying, or next to none.
     replaceable: set[int]
+
+    @property
+    def stages(self) -> list[Stage]:
+        return [stage for kernel in self.kernels for stage in kernel.stages]
+
+    def home_of(self, tensor: Tensor) -> Tensor:
+        while tensor in self.homes:
+            tensor = self.homes[tensor]
+        return tensor
 
     def protect_refs(self, before: int) -> None:
         """Keep the old values of the refs that are written before this kernel, where that is cheap."""

@@ -153,6 +153,8 @@ class Nest(Stage):
     #: For a reduction cut into uneven chunks: the first reduced loop stops where, with the loop
     #: `ragged[0]` counting chunks, it reaches `ragged[1]` in all.
     ragged: tuple[int, Size] | None = None
+    #: The condition for writing, if there is one.
+    guard: Expression | None = None
 
     @cached_property
     def row_axes(self) -> int:
@@ -191,9 +193,12 @@ class Product(Stage):
     #: If the left operand is a view that no two strides describe, as the windows of a convolution are:
     #: the loops that its rows are made of, and those of its inner axis.
     left_loops: tuple[Loops, Loops] | None = None
+    #: Any further accesses are int64 scalars. For each, which operand it moves, and by what stride.
+    shifts: tuple[tuple[int, Size], ...] = ()
 
     def alignment(self, access: Access) -> Size:
-        return 1 if self.left_loops and access is self.accesses[1] else super().alignment(access)
+        moved = [1] * bool(self.left_loops) + [operand for operand, _ in self.shifts]
+        return 1 if any(access is self.accesses[operand] for operand in moved) else super().alignment(access)
 
     @property
     def row_axes(self) -> int:

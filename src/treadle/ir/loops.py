@@ -90,8 +90,8 @@ class NestBuilder(Protocol):
     def read_padded(self, node: Node, at: Sequence[Affine], fill: Expression) -> Expression:
         """As `read`, but `fill` where the coordinates are out of range."""
 
-    def coordinate(self, node: Node, at: Sequence[Affine], extent: Size) -> Affine:
-        """An integer operand's element as a coordinate, clamped to `range(extent)`."""
+    def coordinate(self, node: Node, at: Sequence[Affine], extent: Size, padded: bool) -> Affine:
+        """An integer operand's element as a coordinate, which unless `padded` is clamped to `range(extent)`."""
 
     def literal(self, literal: Literal) -> Expression: ...
 
@@ -105,7 +105,7 @@ class NestBuilder(Protocol):
         """Unless `holds`, report a failure of the node being stored, on the int64 `culprit`."""
 
     def store(self, at: Sequence[Affine], value: Expression, combine: Primitive | None = None) -> None:
-        """Write an element of the result, or `combine` the value with what is there."""
+        """Write an element of the result, or `combine` the value with what is there. Out of range, do nothing."""
 
     def reduce(self, at: Sequence[Affine], value: Expression, combine: Primitive) -> None:
         """Write an element of the result: `value` combined over every loop that `at` does not use."""
@@ -131,8 +131,11 @@ class Lowering(Protocol):
     def host(self, node: Node) -> None:
         """Compute the node by its `reference`, in Python."""
 
-    def loop(self, node: Node, body: Graph, constants: int, trips: Size | None) -> None:
-        """Run the body while its first carry is true. `trips` is how often that is, if known."""
+    def loop(self, node: Node, body: Graph, constants: int, trips: Size | None, independent: bool) -> None:
+        """Run the body while its first carry is true. `trips` is how often that is, if known.
+
+        If its steps are `independent`, the second carry counts them, and each has its own part of the others.
+        """
 
     def branch(self, node: Node, branches: Sequence[Graph]) -> None:
         """Run the branch that the node's first operand picks."""

@@ -40,11 +40,6 @@ from treadle.ops.sorting import *
 from treadle.ops.stacking import *
 from treadle.ops.statistics import *
 
-# isort: split
-# These two take further arguments than their elementwise namesakes.
-from treadle.ops.conveniences import round as round
-from treadle.ops.searching import where as where
-
 __all__: list[str] = []
 __all__ += contraction.__all__
 __all__ += conveniences.__all__

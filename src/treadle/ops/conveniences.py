@@ -36,6 +36,7 @@ __all__ = [
     "power",
     "rad2deg",
     "right_shift",
+    "round",
     "true_divide",
 ]
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from treadle.core.array import Array, Operand, wrap
 from treadle.core.convert import as_node
-from treadle.ir.dtypes import DType
+from treadle.ir.dtypes import DType, int64, uint64
 from treadle.ir.errors import DTypeError
 from treadle.ir.leaves import constant
 from treadle.ir.scope import here
@@ -58,9 +58,12 @@ def asarray(
     """An array of this value. Another library's data keeps its dtype, and is copied unless `copy=False`.
 
     `copy=False` gives an `Array` itself, shares the memory of anything else, or raises `ValueError`.
-    `copy=True` gives an array that no write to shared memory can change.
+    `copy=True` gives an array that no write to shared memory can change. A lone Python int that is too
+    large for int32 takes 64 bits.
     """
     value, dtype = _opened(value), None if dtype is None else as_dtype(dtype)
+    if dtype is None and type(value) is int and not -(2**31) <= value < 2**31:
+        dtype = int64 if value < 2**63 else uint64
     with placed(device, stream):
         if copy is False:
             return _without_copy(value, dtype)

@@ -85,7 +85,6 @@ __all__ = [
     "real",
     "reciprocal",
     "remainder",
-    "round",
     "rsqrt",
     "sigmoid",
     "sign",
@@ -98,7 +97,6 @@ __all__ = [
     "tan",
     "tanh",
     "trunc",
-    "where",
 ]
 
 
@@ -246,7 +244,9 @@ def clip(x: ArrayLike, /, min: ArrayLike = None, max: ArrayLike = None, *, strea
         low, high = dtypes.bounds(x.dtype)
         min, max = (None if type(min) is int and min < low else min), (None if type(max) is int and max > high else max)
     bounded = x if min is None else maximum(x, min, stream=stream)
-    return bounded if max is None else minimum(bounded, max, stream=stream)
+    bounded = bounded if max is None else minimum(bounded, max, stream=stream)
+    with on(stream):
+        return wrap(cast.to(bounded._node, x.dtype)) if dtypes.is_float(x.dtype) else bounded
 
 
 def isclose(x: ArrayLike, y: ArrayLike, /, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> Array:

@@ -80,7 +80,7 @@ def parse_index(index: Any, shape: tuple[int, ...], checked: bool = True) -> Par
             selectors += map(range, shape[axis : axis + len(shape) - used])
             axis += len(shape) - used
         elif isinstance(item, np.ndarray) and item.dtype == bool_:
-            if item.shape != shape[axis : axis + item.ndim]:
+            if any(side not in (size, 0) for side, size in zip(item.shape, shape[axis:])):
                 raise IndexError(f"A mask of shape {item.shape} does not match {shape} from axis {axis}.{here()}")
             selectors += [as_node(positions, int64) for positions in (np.nonzero(item) if item.ndim else ())]
             arrays.append((int(np.count_nonzero(item)),))

@@ -12,19 +12,18 @@ from treadle.core.array import Array, Operand, wrap
 from treadle.core.convert import as_node, as_written, scalar_node, weak_kind
 from treadle.ir.dtypes import KIND, bool_, bounds, int32, int64, is_inexact, is_integer
 from treadle.ir.errors import DTypeError, ShapeError, TraceError
-from treadle.ir.leaves import constant
 from treadle.ir.node import Node
 from treadle.ir.scope import here
-from treadle.ir.sizes import product
 from treadle.ops.arguments import ArrayLike, as_axis, as_shape, sizes_of
 from treadle.ops.index_parser import ParsedIndex, Window, as_int64, ds, parse_index
+from treadle.primitives.arithmetic import maximum, minimum
 from treadle.primitives.checks import in_range
 from treadle.primitives.elementwise import select
 from treadle.primitives.indexing import Scatter, gather, gather_along, scatter, scatter_add
 from treadle.primitives.logic import and_, ge, lt
 from treadle.primitives.reductions import reduce_max, starting_value
 from treadle.primitives.updates import scatter_max, scatter_min, scatter_mul
-from treadle.primitives.views import broadcast, broadcast_shapes, common_shape, full, iota, reshape, slice_
+from treadle.primitives.views import broadcast, broadcast_shapes, full, iota, reshape, slice_
 
 __all__ = ["ds", "segment_sum", "take", "take_along_axis"]
 
@@ -82,6 +81,10 @@ def _inside(x: Node, positions: Sequence[Node]) -> Node:
     return reshape(inside, inside.shape + (1,) * (len(x.shape) - len(positions)))
 
 
+def _clipped(x: Node, positions: Sequence[Node]) -> list[Node]:
+    return [maximum(minimum(at, size - 1), 0) for at, size in zip(positions, x.shape)]
+
+
 def get_leniently(x: Node, index: Any, mode: str, fill: ArrayLike) -> Node:
     if mode not in ("clip", "fill"):
         raise ValueError(f'Reading takes mode="clip" or "fill", but got {mode!r}.{here()}')
@@ -89,11 +92,11 @@ def get_leniently(x: Node, index: Any, mode: str, fill: ArrayLike) -> Node:
     if not positions:
         return reshape(broadcast(x, gathered), shape)
     if mode == "clip":
-        return reshape(gather(x, positions), shape)
+        return reshape(gather(x, _clipped(x, positions)), shape)
     if fill is None:
         fill = math.nan if is_inexact(x.dtype) else bounds(x.dtype)[KIND[x.dtype] != "i"]
     filler = broadcast(as_written(fill, x.dtype), gathered)
-    return reshape(filler if 0 in x.shape else select(_inside(x, positions), gather(x, positions), filler), shape)
+    return reshape(filler if 0 in x.shape else select(_inside(x, positions), gather(x, positions, True), filler), shape)
 
 
 def get_item(x: Node, index: Any) -> Node:
@@ -132,27 +135,12 @@ def set_item(x: Node, index: Any, value: ArrayLike, op: Scatter = scatter, mode:
     if not positions:
         updates = reshape(updates, x.shape)
         return op.combine(x, updates) if op.combine else updates
-    if mode == "drop":
-        updates, positions = _without_strays(op, x, updates, positions)
-    return op(x, updates, positions, mode is None and not parsed.arrays_shape)
-
-
-def _without_strays(op: Scatter, x: Node, updates: Node, positions: list[Node]) -> tuple[Node, list[Node]]:
-    """Updates and positions where those that are out of range do nothing, wherever they are clamped to."""
-    inside = _inside(x, positions)
-    if op.combine:
-        nothing = (
-            op.inert(x, positions) if op is scatter_add else constant(starting_value(op.combine, x.dtype), x.dtype)
-        )
-        return select(inside, updates, nothing), positions
-    # No value is harmless to write, so each stray repeats the last update that is in range.
-    leading, row = common_shape("indexing", positions), x.shape[len(positions) :]
-    count = product(leading)
-    numbers = select(reshape(inside, (count,)), iota(count), -1)
-    last = reshape(reduce_max(numbers, [0]), ())
-    chosen = [select(lt(numbers, 0), last, numbers)]
-    positions = [gather(reshape(broadcast(at, leading), (count,)), chosen) for at in positions]
-    return select(lt(last, 0), gather(x, positions), gather(reshape(updates, (count, *row)), chosen)), positions
+    drops = mode == "drop" and op in (scatter, scatter_add)
+    if mode == "drop" and op.combine and not drops:
+        updates = select(_inside(x, positions), updates, starting_value(op.combine, x.dtype))
+    if mode and not drops:
+        positions = _clipped(x, positions)
+    return op(x, updates, positions, (drops or not mode) and not parsed.arrays_shape, drops)
 
 
 @dataclass(frozen=True)

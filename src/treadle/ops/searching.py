@@ -33,7 +33,7 @@ from treadle.primitives.indexing import gather, scatter, scatter_add
 from treadle.primitives.logic import lt
 from treadle.primitives.views import broadcast, full, iota, move_axis, slice_
 
-__all__ = ["argwhere", "bincount", "count_nonzero", "flatnonzero", "nonzero", "repeat", "unravel_index"]
+__all__ = ["argwhere", "bincount", "count_nonzero", "flatnonzero", "nonzero", "repeat", "unravel_index", "where"]
 
 _LARGEST = 2**63 - 1
 

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from treadle.ir.dtypes import KIND, SIGNED, is_float
-from treadle.ir.node import Node
+from treadle.ir.node import NDArray, Node
 from treadle.ir.scalar import Scalar
 from treadle.primitives.elementwise import Elementwise, select
 from treadle.primitives.logic import eq
@@ -53,12 +54,18 @@ def _divide_floats(x: Scalar, y: Scalar) -> tuple[Scalar, Scalar]:
     whole = quotient.apply("floor")
     whole = (quotient - whole > 0.5).select(whole + 1, whole)
     zero = x.literal(0)
-    whole = y.eq(0).select(x / y, quotient.eq(0).select(zero.apply("copysign", x / y), whole))
+    is_extreme = y.eq(0) | abs(x).eq(math.inf) | abs(y).eq(math.inf)
+    whole = is_extreme.select(x / y, quotient.eq(0).select(zero.apply("copysign", x / y), whole))
     return whole, rest.eq(0).select(zero.apply("copysign", y), overshot.select(rest + y, rest))
 
 
 def _divmod(x: Scalar, y: Scalar) -> tuple[Scalar, Scalar]:
     return _divide_floats(x, y) if is_float(x.dtype) else _divide_integers(x, y)
+
+
+def _numpy_floor_divide(x: NDArray, y: NDArray) -> Any:
+    """With an infinite operand, the array API standard wants the plain quotient, which NumPy does not give."""
+    return np.where(np.isinf(x) | np.isinf(y), x / y, x // y) if is_float(x.dtype) else x // y
 
 
 def _next_after(x: Scalar, toward: Scalar) -> Scalar:
@@ -98,7 +105,7 @@ div: Elementwise = Elementwise(
     neutral=1,
 )
 floor_divide = Elementwise(
-    "floor_divide", np.floor_divide, lambda x, y: _divmod(x, y)[0], None, None, kinds="iuf", cost=50
+    "floor_divide", _numpy_floor_divide, lambda x, y: _divmod(x, y)[0], None, None, kinds="iuf", cost=50
 )
 remainder = Elementwise(
     "remainder",

@@ -24,8 +24,31 @@ _ERRORS: dict[str, type[Exception]] = {
 }
 
 
-class InRange(Primitive):
-    """Integers that must lie in `[low, high]`. One that does not is reported, and clamped to be safe."""
+class Clamp(Primitive):
+    """Integers kept to `[low, high]`. The compiler knows that range, and so can address memory with them."""
+
+    name = "clamp"
+    attr_names: tuple[str, ...] = ("low", "high")
+
+    def infer(self, inputs: Sequence[Node], /, *attrs: Any, **_: Any) -> tuple[Shape, DType]:
+        (x,) = inputs
+        if x.dtype is not int64:
+            raise DTypeError(f"{self.name} needs int64, but got {x.dtype}.")
+        return x.shape, int64
+
+    def reference(self, node: Node, x: NDArray) -> Any:
+        return np.clip(x, *node.attrs[:2])
+
+    def batch(self, node: Node, inputs: Sequence[Node], mapped: Sequence[bool], size: Size) -> Node:
+        return self.bind(inputs, *node.attrs)
+
+    def element(self, nest: NestBuilder, node: Node, at: Sequence[Affine]) -> Expression:
+        low, high = (nest.position(Affine(offset=bound)) for bound in node.attrs[:2])
+        return nest.apply(minimum, int64, [nest.apply(maximum, int64, [nest.read(node.inputs[0], at), low]), high])
+
+
+class InRange(Clamp):
+    """Integers that must lie in the range. One that does not is reported, and clamped to be safe."""
 
     name = "in_range"
     attr_names = ("low", "high", "error", "message")
@@ -36,28 +59,14 @@ class InRange(Primitive):
         """`error` is a key of `_ERRORS`, and `message` has `{}` where the culprit goes."""
         return self.bind((x,), low, high, error, message)
 
-    def infer(self, inputs: Sequence[Node], low: Size, high: Size, error: str, message: str) -> tuple[Shape, DType]:
-        (x,) = inputs
-        if x.dtype is not int64 or error not in _ERRORS:
-            raise DTypeError(f"in_range needs int64 and a known error, but got {x.dtype} and {error!r}.")
-        return x.shape, int64
-
-    def reference(self, node: Node, x: NDArray) -> Any:
-        return np.clip(x, *node.attrs[:2])
-
     def culprit(self, node: Node, x: NDArray) -> int | None:
         return next(map(int, x[(x < node.attrs[0]) | (x > node.attrs[1])]), None)
 
     def guarded(self, node: Node, inputs: Sequence[Node], active: Node) -> Node:
         return self.bind([select(active, inputs[0], node.attrs[0])], *node.attrs)
 
-    def batch(self, node: Node, inputs: Sequence[Node], mapped: Sequence[bool], size: Size) -> Node:
-        return self.bind(inputs, *node.attrs)
-
     def element(self, nest: NestBuilder, node: Node, at: Sequence[Affine]) -> Expression:
-        value = nest.read(node.inputs[0], at)
-        low, high = (nest.position(Affine(offset=bound)) for bound in node.attrs[:2])
-        clamped = nest.apply(minimum, int64, [nest.apply(maximum, int64, [value, low]), high])
+        value, clamped = nest.read(node.inputs[0], at), super().element(nest, node, at)
         nest.require(nest.apply(eq, bool_, [clamped, value]), value)
         return clamped
 
@@ -66,4 +75,5 @@ class InRange(Primitive):
         return _ERRORS[error](message.replace("{}", str(value)) + node.place())
 
 
+clamp = Clamp()
 in_range = InRange()

@@ -1,19 +1,21 @@
 """Reading and writing at computed positions, and joining arrays.
 
 `gather` and `scatter` index the leading axes of an array with int64 arrays that broadcast together.
-They clamp, so they never leave their buffers. Reporting a bad index is the job of `in_range`.
+If they are `padded`, what is out of range reads as zero and is not written. Otherwise every index must be
+in range, which is the job of `in_range`, and they clamp only so as never to leave their buffers.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import reduce
 from typing import Any
 
 import numpy as np
 
 from treadle.ir.dtypes import DType, accumulator, int64, is_float
 from treadle.ir.errors import DTypeError, ShapeError
-from treadle.ir.leaves import constant
+from treadle.ir.leaves import Literal, constant
 from treadle.ir.loops import Affine, Expression, Lowering, NestBuilder
 from treadle.ir.node import NDArray, Node, Primitive
 from treadle.ir.sizes import Shape, Size, hint, product
@@ -38,65 +40,74 @@ from treadle.primitives.views import (
 
 class Gather(Primitive):
     name = "gather"
+    attr_names = ("padded",)
     is_fusible = True
     cost = 10
 
-    def __call__(self, x: Node, indices: Sequence[Node]) -> Node:
-        return self.bind((x, *indices))
+    def __call__(self, x: Node, indices: Sequence[Node], padded: bool = False) -> Node:
+        return self.bind((x, *indices), padded)
 
-    def infer(self, inputs: Sequence[Node]) -> tuple[Shape, DType]:
+    def infer(self, inputs: Sequence[Node], padded: bool) -> tuple[Shape, DType]:
         x, *indices = inputs
         return _selected_shape(self.name, x, indices), x.dtype
 
     def reference(self, node: Node, x: NDArray, *indices: NDArray) -> Any:
-        return x[_clamped(x, indices)]
+        rows = x[_clamped(x, indices)]
+        return np.where(_inside(x, indices), rows, x.dtype.type(0)) if node.attrs[0] else rows
 
     def jvp(self, out: Node, inputs: Sequence[Node], tangents: Sequence[Node | None]) -> Node | None:
-        return tangents[0] and self(tangents[0], inputs[1:])
+        return tangents[0] and self(tangents[0], inputs[1:], *out.attrs)
 
     def vjp(self, out: Node, inputs: Sequence[Node], cotangent: Node, position: int) -> Node:
-        return scatter_add(zeros_like(inputs[0]), cotangent, inputs[1:])
+        return scatter_add(zeros_like(inputs[0]), cotangent, inputs[1:], False, *out.attrs)
 
     def batch(self, node: Node, inputs: Sequence[Node], mapped: Sequence[bool], size: Size) -> Node:
         lane, *indices = _batched_indices(inputs[1:], mapped[1:], size)
-        return self(inputs[0], [lane, *indices] if mapped[0] else indices)
+        return self(inputs[0], [lane, *indices] if mapped[0] else indices, *node.attrs)
 
     def needs_stored(self, node: Node, position: int) -> bool:
         return position == 0 and hint(product(node.shape)) >= hint(product(node.inputs[0].shape))
 
-    def simplify(self, inputs: Sequence[Node]) -> Node | None:
+    def simplify(self, inputs: Sequence[Node], padded: bool) -> Node | None:
         """One row of a constant array with one row added to needs neither array."""
         x, *indices = inputs
         if x.op is not scatter_add or not isinstance(x.shape[0], int) or len(x.inputs) != 3 or len(indices) != 1:
             return None
         base, row, index = x.inputs
-        if base.op is not broadcast or base.inputs[0].shape or index.shape or indices[0].shape:
+        if base.op is not broadcast or base.inputs[0].shape or index.shape or indices[0].shape or padded or x.attrs[1]:
             return None
         first, second = (minimum(maximum(i, 0), x.shape[0] - 1) for i in (index, indices[0]))
         return select(eq(first, second), add(base.inputs[0], row), base.inputs[0])
 
     def element(self, nest: NestBuilder, node: Node, at: Sequence[Affine]) -> Expression:
         x, *indices = node.inputs
-        return nest.read(x, _located(nest, x, indices, at))
+        located = _located(nest, x, indices, at, *node.attrs)
+        return (
+            nest.read_padded(x, located, nest.literal(Literal.of(0, x.dtype)))
+            if node.attrs[0]
+            else nest.read(x, located)
+        )
 
 
 class Scatter(Primitive):
     """An array with `updates` written at the indices. Of duplicate indices, the last wins."""
 
     name = "scatter"
-    attr_names = ("unique",)
+    attr_names = ("unique", "padded")
     combine: Elementwise | None = None
 
-    def __call__(self, x: Node, updates: Node, indices: Sequence[Node], unique: bool = False) -> Node:
+    def __call__(
+        self, x: Node, updates: Node, indices: Sequence[Node], unique: bool = False, padded: bool = False
+    ) -> Node:
         """`unique` promises that there are no duplicates, which makes the derivative cheaper."""
         wide = accumulator(x.dtype) if self.combine in (add, mul) and not unique else x.dtype
-        return cast.to(self.bind((cast.to(x, wide), cast.to(updates, wide), *indices), unique), x.dtype)
+        return cast.to(self.bind((cast.to(x, wide), cast.to(updates, wide), *indices), unique, padded), x.dtype)
 
-    def inert(self, x: Node, indices: Sequence[Node]) -> Node:
+    def inert(self, x: Node, indices: Sequence[Node], padded: bool) -> Node:
         """Updates that would change nothing, if all were such."""
-        return gather(x, indices)
+        return gather(x, indices, padded)
 
-    def infer(self, inputs: Sequence[Node], unique: bool) -> tuple[Shape, DType]:
+    def infer(self, inputs: Sequence[Node], unique: bool, padded: bool) -> tuple[Shape, DType]:
         x, updates, *indices = inputs
         shape = _selected_shape(self.name, x, indices)
         if updates.type != (shape, x.dtype):
@@ -107,9 +118,8 @@ class Scatter(Primitive):
 
     def reference(self, node: Node, x: NDArray, updates: NDArray, *indices: NDArray) -> NDArray:
         result = x.copy()
-        result[tuple(i.ravel() for i in np.broadcast_arrays(*_clamped(x, indices)))] = updates.reshape(
-            -1 if updates.size else 0, *x.shape[len(indices) :]
-        )
+        places, values = _landing(node, x, updates, indices)
+        result[places] = values
         return result
 
     def jvp(self, out: Node, inputs: Sequence[Node], tangents: Sequence[Node | None]) -> Node:
@@ -120,26 +130,29 @@ class Scatter(Primitive):
         if position == 0:
             return self(cotangent, zeros_like(updates), indices, *out.attrs)
         shape = common_shape(self.name, indices)
-        if out.attrs[0] or product(shape) == 1:
-            return gather(cotangent, indices)
+        unique, padded = out.attrs
+        if unique or product(shape) == 1:
+            return gather(cotangent, indices, padded)
         # Only the update that won its place has any effect. Scatter their numbers to see which did.
         numbers = reshape(iota(product(shape)), shape)
-        winners = gather(self(full(x.shape[: len(indices)], 0, int64), numbers, indices), indices)
+        winners = gather(
+            self(full(x.shape[: len(indices)], 0, int64), numbers, indices, False, padded), indices, padded
+        )
         won = reshape(eq(winners, numbers), shape + (1,) * (len(x.shape) - len(indices)))
-        return select(won, gather(cotangent, indices), 0)
+        return select(won, gather(cotangent, indices, padded), 0)
 
     def batch(self, node: Node, inputs: Sequence[Node], mapped: Sequence[bool], size: Size) -> Node:
         x, updates = (with_batch(operand, m, size) for operand, m in zip(inputs[:2], mapped))
         return self(x, updates, _batched_indices(inputs[2:], mapped[2:], size), *node.attrs)
 
-    def simplify(self, inputs: Sequence[Node], unique: bool) -> Node | None:
+    def simplify(self, inputs: Sequence[Node], unique: bool, padded: bool) -> Node | None:
         return inputs[0] if 0 in inputs[1].shape else None
 
     def lower(self, lowering: Lowering, node: Node) -> None:
         x, updates, *indices = node.inputs
 
         def update(nest: NestBuilder, at: list[Affine]) -> None:
-            nest.store(_located(nest, x, indices, at), nest.read(updates, at), self.combine)
+            nest.store(_located(nest, x, indices, at, node.attrs[1]), nest.read(updates, at), self.combine)
 
         lowering.nest(node, x.shape, lambda nest, at: nest.store(at, nest.read(x, at)))
         lowering.nest(node, updates.shape, update)
@@ -156,16 +169,16 @@ class ScatterCombine(Scatter):
     def reference(self, node: Node, x: NDArray, updates: NDArray, *indices: NDArray) -> NDArray:
         result = x.copy()
         ufunc: Any = self.combine.numpy
-        ufunc.at(result, _clamped(x, indices), updates)
+        ufunc.at(result, *_landing(node, x, updates, indices))
         return result
 
 
 class ScatterAdd(ScatterCombine):
-    def inert(self, x: Node, indices: Sequence[Node]) -> Node:
+    def inert(self, x: Node, indices: Sequence[Node], padded: bool) -> Node:
         return constant(-0.0 if is_float(x.dtype) else 0, x.dtype)
 
     def vjp(self, out: Node, inputs: Sequence[Node], cotangent: Node, position: int) -> Node:
-        return gather(cotangent, inputs[2:]) if position else cotangent
+        return gather(cotangent, inputs[2:], out.attrs[1]) if position else cotangent
 
 
 class Concatenate(Primitive):
@@ -261,11 +274,24 @@ def _clamped(x: NDArray, indices: Sequence[NDArray]) -> tuple[NDArray, ...]:
     return tuple(np.asarray(np.clip(index, 0, size - 1)) for index, size in zip(indices, x.shape))
 
 
-def _located(nest: NestBuilder, x: Node, indices: Sequence[Node], at: Sequence[Affine]) -> list[Affine]:
+def _inside(x: NDArray, indices: Sequence[NDArray]) -> Any:
+    inside = reduce(np.logical_and, map(np.equal, indices, _clamped(x, indices)))
+    return np.reshape(inside, np.shape(inside) + (1,) * (x.ndim - len(indices)))
+
+
+def _landing(node: Node, x: NDArray, updates: NDArray, indices: Sequence[NDArray]) -> tuple[Any, NDArray]:
+    """The places and the values of the updates that a scatter makes, as flat lists."""
+    kept = _inside(x, indices).ravel() | (not node.attrs[1])
+    places = tuple(index.ravel()[kept] for index in np.broadcast_arrays(*_clamped(x, indices)))
+    return places, updates.reshape(len(kept), *x.shape[len(indices) :])[kept]
+
+
+def _located(nest: NestBuilder, x: Node, indices: Sequence[Node], at: Sequence[Affine], padded: bool) -> list[Affine]:
     """The coordinates in `x` of the selected element `at`."""
     rank = len(at) - (len(x.shape) - len(indices))
     leading = [
-        nest.coordinate(index, broadcast_coordinates(index, at[:rank]), size) for index, size in zip(indices, x.shape)
+        nest.coordinate(index, broadcast_coordinates(index, at[:rank]), size, padded)
+        for index, size in zip(indices, x.shape)
     ]
     return [*leading, *at[rank:]]
 

@@ -18,6 +18,8 @@ from treadle.primitives.views import common_shape, flipped, full, reshape, zeros
 
 
 class Nonlinear(ScatterCombine):
+    """It is never `padded`."""
+
     def slope(self, out: Node, inputs: Sequence[Node], position: int) -> Node:
         """For each element of the array or of the updates, the derivative of the result where it lands."""
         raise NotImplementedError(self.name)
@@ -32,7 +34,7 @@ class Nonlinear(ScatterCombine):
 
 
 class ScatterProduct(Nonlinear):
-    def inert(self, x: Node, indices: Sequence[Node]) -> Node:
+    def inert(self, x: Node, indices: Sequence[Node], padded: bool) -> Node:
         return constant(1, x.dtype)
 
     def slope(self, out: Node, inputs: Sequence[Node], position: int) -> Node:
@@ -46,8 +48,7 @@ def _other_factors(x: Node, updates: Node, indices: Sequence[Node]) -> Node:
     """For each update, the product of the others that land in its place. Dividing by it would fail at zero."""
     count, rest = product(common_shape("scatter", indices)), x.shape[len(indices) :]
     sizes = x.shape[: len(indices)]
-    clamped = (minimum(maximum(index, 0), size - 1) for index, size in zip(indices, sizes))
-    places = reshape(reduce(add, map(mul, clamped, strides_of(sizes))), (count,))
+    places = reshape(reduce(add, map(mul, indices, strides_of(sizes))), (count,))
     order = sorting_order(places)
 
     def earlier(keys: Node, factors: Node) -> Node:

@@ -36,7 +36,9 @@ def scattered_if(active: Node, x: Node, chain: Sequence[Node]) -> Node:
         with entered(replace(current.get(), names=())):
             updates, *indices = replay(graph, [masked.get(other, other) for other in used])
         assert isinstance(node.op, Scatter)
-        x = masked[node] = node.op.bind([x, select(active, updates, node.op.inert(x, indices)), *indices], *node.attrs)
+        x = masked[node] = node.op.bind(
+            [x, select(active, updates, node.op.inert(x, indices, node.attrs[1])), *indices], *node.attrs
+        )
     return x
 
 

@@ -14,6 +14,7 @@ from treadle.ir.node import NDArray, Node, Type
 from treadle.ir.scope import Scope, entered
 from treadle.ir.sizes import Size
 from treadle.ir.trace import extract
+from treadle.primitives.checks import clamp
 from treadle.primitives.elementwise import select
 from treadle.primitives.indexing import scatter_chain
 from treadle.primitives.logic import and_
@@ -66,7 +67,7 @@ def invariants(body: Graph, constants: int) -> set[Node]:
     """The values that are the same in every step, and can be computed outside the loop."""
     found = set(body.inputs[:constants])
     for node in body.body:
-        if found.issuperset(node.inputs) and not has_effect(node):
+        if found.issuperset(node.inputs) and not has_effect(node) and node.op is not clamp:  # whose range must be seen
             found.add(node)
     return found
 
@@ -93,9 +94,11 @@ class While(Nested):
     The `shared` carries do not split by lane under `vmap`. `trips` is the number of steps, if it is known.
     """
 
-    name = "while"
     attr_names = ("body", "constants", "shared", "trips")
     has_effect = True  # it may never end
+
+    def __init__(self, name: str) -> None:
+        self.name = name
 
     def infer_results(
         self, inputs: Sequence[Node], body: Graph, constants: int, shared: tuple[int, ...], trips: Size | None
@@ -176,10 +179,12 @@ class While(Nested):
 
     def lower(self, lowering: Lowering, node: Node) -> None:
         body, constants, _, trips = node.attrs
-        lowering.loop(node, body, constants, trips)
+        lowering.loop(node, body, constants, trips, self is independent_steps)
 
 
-while_ = While()
+while_ = While("while")
+#: For the compiler alone: a loop whose second carry counts steps that may run in any order.
+independent_steps = While("grid")
 
 
 def _step_if_running(loop: Node, operands: list[Node]) -> list[Node]:

@@ -10,10 +10,11 @@ from treadle.backends.cpu import matmul, records
 from treadle.backends.cpu.blocking import Blocking, choose_blocking
 from treadle.backends.cpu.layout import Place, lay_out
 from treadle.backends.cpu.linker import Library
+from treadle.backends.cpu.loop_function import Address, Call, Choose, Inlined, LoopCode, Repeat, Share, Step
 from treadle.backends.cpu.nest_code import describe
 from treadle.backends.cpu.records import JOB_SLOT, MOST_OPERANDS, Kind
-from treadle.backends.cpu.small_loop import Address, LoopCode, Step
 from treadle.backends.cpu.sort import SortCode
+from treadle.compiler.buffers import ALIGNMENT
 from treadle.compiler.control import Branch, Host, Loop, Region
 from treadle.compiler.kernels import SMALL_CYCLES, Kernel
 from treadle.compiler.schedule import Schedule
@@ -29,6 +30,9 @@ _Places = Mapping[Tensor, Place]
 
 #: The most stages to compile into one loop function.
 _MOST_INLINED = 200
+_PRIVATE_SLOT = -3
+#: Keeps one thread's prefetches out of the next one's memory.
+_TASK_GAP = 4096
 
 
 class Assembler:
@@ -65,9 +69,9 @@ class Assembler:
         return self.tables[-1].buffer_info()[0]
 
     def _lay_out(
-        self, schedule: Schedule, given: _Places, free: Place, in_blocks: bool = True
+        self, schedule: Schedule, given: _Places, free: Place
     ) -> tuple[_Places, dict[Kernel, Blocking], Place]:
-        blockings = {k: self._blocking(k) for k in schedule.kernels if in_blocks and not k.stages[0].stands_alone}
+        blockings = {k: self._blocking(k) for k in schedule.kernels if not k.stages[0].stands_alone}
         places, free = lay_out(schedule, given, blockings, free, self.value)
         self.workspace_bytes = max(self.workspace_bytes, free.offset)
         allocator.require(free.offset + max((self.value(tensor.nbytes) for tensor in schedule.outputs), default=0))
@@ -121,37 +125,77 @@ class Assembler:
 
     def _loop(self, loop: Loop, places: _Places, free: Place) -> None:
         (body,) = loop.bodies
-        stages = [stage for kernel in body.kernels for stage in kernel.stages]
-        is_small = len(stages) <= _MOST_INLINED and self.value(loop.cycles_of(body)) <= SMALL_CYCLES
-        is_plain = all(isinstance(stage, Nest) for stage in stages) and len(loop.accesses) < MOST_OPERANDS - 2
-        if is_small and is_plain:
-            self._small_loop(loop, places, free)
-            return
+        step_cycles, trips = self.value(loop.cycles_of(body)), self.value(loop.trips or 0)
+        stages = _nested_stages(body)
+        fits = len(stages) <= _MOST_INLINED and len(loop.accesses) < MOST_OPERANDS - 3
+        if fits and not any(isinstance(stage, Host) for stage in stages):
+            # With fewer steps than threads, a large step does better to have them all in turn.
+            has_enough = trips >= self.backend.spread or step_cycles <= trips * SMALL_CYCLES
+            if loop.is_parallel and has_enough and trips * step_cycles > SMALL_CYCLES:
+                self._as_one_function(loop, places, free, min(trips, self.backend.spread))
+                return
+            if step_cycles <= SMALL_CYCLES:
+                self._as_one_function(loop, places, free, 1)
+                return
         top = len(self.steps)
         leave = self._jump(places[loop.target], 0xFF, 1)
         self._body(loop, body, places, free)
         self._jump_always()[records.Jump.TARGET] = top
         leave[records.Jump.TARGET] = len(self.steps)
 
-    def _small_loop(self, loop: Loop, places: _Places, free: Place) -> None:
-        (body,) = loop.bodies
-        inner, _, _ = self._lay_out(body, _bound(loop, body, places), free, in_blocks=False)
-        slots: dict[int, int] = {}
+    def _as_one_function(self, loop: Loop, places: _Places, free: Place, tasks: int) -> None:
+        """Each task has its own temporaries, in a slot that stands for its part of the workspace."""
+        slots = {_PRIVATE_SLOT: 0}
+        sizes: list[Size] = []
+        private_bytes = 0
 
         def address(place: Place) -> Address:
             return slots.setdefault(place.slot, len(slots)), place.offset
 
-        steps: list[Step] = []
-        sizes: list[Size] = []
-        for stage in (stage for kernel in body.kernels for stage in _with_work(kernel, inner)):
-            assert isinstance(stage, Nest)
-            code, parameters = describe(stage, self.backend.target, True)
-            steps.append(Step(code, tuple(map(address, self._operands(stage, inner))), len(sizes)))
-            sizes += parameters
-        running = address(places[loop.target])
+        def parameters(values: Iterable[Size]) -> int:
+            first = len(sizes)
+            sizes.extend(values)
+            return first
+
+        def steps_of(region: Region, body: Schedule, outer: _Places, free: Place) -> tuple[Step, ...]:
+            nonlocal private_bytes
+            inner, free = lay_out(body, _bound(region, body, outer), {}, free, self.value)
+            private_bytes = max(private_bytes, free.offset)
+            return tuple(step(stage, inner, free) for kernel in body.kernels for stage in _with_work(kernel, inner))
+
+        def step(stage: Stage, places: _Places, free: Place) -> Step:
+            if isinstance(stage, Region):
+                bodies = tuple(steps_of(stage, body, places, free) for body in stage.bodies)
+                if isinstance(stage, Loop):
+                    return Repeat(address(places[stage.target]), bodies[0])
+                return Choose(address(places[stage.reads[0].tensor]), bodies)
+            addresses = tuple(map(address, self._operands(stage, places)))
+            if isinstance(stage, Nest):
+                code, values = describe(stage, self.backend.target, True)
+                return Inlined(code, addresses, parameters(values))
+            library, words = self._routine(stage, None)
+            self.libraries.add(library)
+            return Call(addresses, parameters([library.address("stage"), stage.rows, *words]))
+
+        running, *counters = loop.targets[:2]
+        if tasks == 1:
+            outermost = step(loop, places, Place(_PRIVATE_SLOT))
+        else:
+            own = {**places, running: Place(_PRIVATE_SLOT), counters[0]: Place(_PRIVATE_SLOT, 8)}
+            trips = self.value(loop.trips or 0)
+            chunk = max(1, min(SMALL_CYCLES // self.value(loop.cycles_of(loop.bodies[0])), trips // tasks))
+            steps = steps_of(loop, loop.bodies[0], own, Place(_PRIVATE_SLOT, ALIGNMENT))
+            outermost = Share(
+                address(places[counters[0]]), address(own[counters[0]]), parameters([trips, chunk]), steps
+            )
+        assert isinstance(outermost, Repeat | Share)
         cancelled = address(Place(JOB_SLOT, 8 * records.Job.IS_CANCELLED)) if self._may_cancel else None
-        library = self.backend.library(LoopCode(tuple(steps), len(slots), running, cancelled))
-        self._launch(Blocking(1, 1, False), [self._call(library, 1, map(self.value, sizes), list(map(Place, slots)))])
+        library = self.backend.library(LoopCode(outermost, len(slots), cancelled))
+        spacing = private_bytes + (_TASK_GAP if tasks > 1 else 0)
+        self.workspace_bytes = max(self.workspace_bytes, free.offset + tasks * spacing)
+        allocator.require(self.workspace_bytes)
+        operands = [free._replace(drift=-spacing), *map(Place, list(slots)[1:])]
+        self._launch(Blocking(tasks, 1, tasks > 1), [self._call(library, 1, map(self.value, sizes), operands)])
 
     def _operands(self, stage: Stage, places: _Places) -> list[Place]:
         operands = [
@@ -167,13 +211,8 @@ class Assembler:
         if isinstance(stage, Nest):
             code, parameters = describe(stage, self.backend.target, self.specialize)
             library, sizes = self.backend.library(code), list(map(self.value, parameters))
-        elif isinstance(stage, Product):
-            library = self.backend.library(
-                matmul.ProductCode(stage.target.dtype, self.backend.target, bool(stage.left_loops))
-            )
-            sizes = self._product_sizes(stage, blocking)
         else:
-            library, sizes = self.backend.library(SortCode()), [self.value(stage.extents[1])]
+            library, sizes = self._routine(stage, blocking.group_columns)
         return self._call(library, self.value(stage.rows) // max(kernel_rows, 1), sizes, self._operands(stage, places))
 
     def _call(self, library: Library, scale: int, sizes: Iterable[int], operands: Sequence[Place]) -> int:
@@ -182,22 +221,22 @@ class Assembler:
         words = [word for operand in operands for word in operand]
         return self._table([library.address("stage"), scale, self._table(sizes), len(operands), *words])
 
-    def _product_sizes(self, stage: Product, blocking: Blocking) -> list[int]:
-        *batch, m, n, k = map(self.value, stage.extents)
-        result, left, right = (list(map(self.value, access.at.strides)) for access in stage.accesses)
-        slab, strides = matmul.slab_for(n, stage.target.dtype), (left[-3], left[-1], right[-1], right[-2])
-        rows, inner = stage.left_loops or ((), ())
-        if stage.left_loops:
-            strides = (0, 0, *strides[2:])
-        sizes = matmul.Sizes(m, n, k, slab, *strides, blocking.group_columns or n, len(batch), len(rows), len(inner))
-        loops = [*reversed(list(zip(batch, result, left, right))), *rows[::-1], *inner[::-1]]
-        return [*sizes, *(self.value(word) for loop in loops for word in loop)]
+    def _routine(self, stage: Stage, group_columns: int | None) -> tuple[Library, list[int]]:
+        """The function and the sizes of a product or a sort."""
+        if not isinstance(stage, Product):
+            return self.backend.library(SortCode()), [self.value(stage.extents[1])]
+        code = matmul.ProductCode(stage.target.dtype, self.backend.target, bool(stage.left_loops))
+        return self.backend.library(code), list(map(self.value, matmul.sizes_of(stage, group_columns, self.value)))
 
 
 def _bound(region: Region, body: Schedule, places: _Places) -> _Places:
     """The places of a body's inputs and outputs, which are tensors of the schedule around it."""
-    pairs = zip((*body.inputs, *body.outputs), (*region.operands, *region.targets), strict=True)
-    return {inner: places[outer] for inner, outer in pairs}
+    return {inner: places[outer] for inner, outer in region.bound(body).items()}
+
+
+def _nested_stages(schedule: Schedule) -> list[Stage]:
+    bodies = [body for stage in schedule.stages if isinstance(stage, Region) for body in stage.bodies]
+    return schedule.stages + [stage for body in bodies for stage in _nested_stages(body)]
 
 
 def _with_work(kernel: Kernel, places: _Places) -> list[Stage]:

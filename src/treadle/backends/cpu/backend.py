@@ -6,11 +6,11 @@ import os
 
 from treadle.backends.cpu.executable import CpuExecutable
 from treadle.backends.cpu.linker import Library, Linker
+from treadle.backends.cpu.loop_function import LoopCode
 from treadle.backends.cpu.matmul import ProductCode
 from treadle.backends.cpu.nest_code import NestCode
 from treadle.backends.cpu.nest_emitter import nest_module
 from treadle.backends.cpu.records import MOST_THREADS
-from treadle.backends.cpu.small_loop import LoopCode, loop_module
 from treadle.backends.cpu.sort import SortCode
 from treadle.backends.cpu.target import host_target
 from treadle.backends.cpu.threads import CpuQueue, Runtime
@@ -51,12 +51,9 @@ class CpuBackend(Backend):
         return CpuExecutable(schedule, options, self)
 
     def library(self, code: _Code) -> Library:
-        """The function for a nest, for a small loop, the matrix products of a dtype, or sorting."""
+        """The function for a nest, for a whole loop, the matrix products of a dtype, or sorting."""
         if code not in self._libraries:
-            if isinstance(code, NestCode | LoopCode):
-                module = nest_module(code) if isinstance(code, NestCode) else loop_module(code)
-            else:
-                module = code.module()
+            module = nest_module(code) if isinstance(code, NestCode) else code.module()
             return self._libraries.store(code, self.linker.link(str(module), ["stage"]))
         return self._libraries[code]
 

@@ -11,8 +11,9 @@ from treadle.backends.cpu.assembler import Assembler
 from treadle.compiler.kernels import SMALL_CYCLES
 from treadle.compiler.schedule import SMALL_BYTES, Schedule
 from treadle.compiler.stages import Nest
-from treadle.ir.node import Node
+from treadle.ir.node import Bundle, Node
 from treadle.ir.sizes import Size, resolve
+from treadle.rewrites.interpreter import run_node
 from treadle.runtime.backend import Executable, Options
 from treadle.runtime.buffer import as_numpy
 from treadle.runtime.memory import Block
@@ -41,6 +42,8 @@ class CpuExecutable(Executable):
         self._backend = backend
         self._code = code = Assembler(schedule, last_phase, backend, self._value, options.specialize)
         self.workspace_bytes, self.is_parallel = code.workspace_bytes, code.is_parallel
+        if code.hosted:  # which may name an empty temporary
+            self.workspace_bytes = max(self.workspace_bytes, 1)
         self.first_writes = [code.starts[first] for first, _ in schedule.spans]
         self.commit = code.starts[last_phase]
         cycles = sum(self._value(kernel.cycles) for kernel in schedule.kernels)
@@ -79,9 +82,11 @@ class CpuExecutable(Executable):
         if step not in self._code.hosted:
             return False
         node, places = self._code.hosted[step]
-        output, *operands = (
-            as_numpy(blocks[place.slot], tuple(map(self._value, x.shape)), x.dtype, place.offset)
-            for x, place in zip((node, *node.inputs), places)
-        )
-        output[...] = node.op.reference(node, *operands)
+        written = node.types if isinstance(node, Bundle) else [node.type]
+        arrays = [
+            as_numpy(blocks[place.slot], tuple(map(self._value, shape)), dtype, place.offset)
+            for (shape, dtype), place in zip((*written, *(x.type for x in node.inputs)), places)
+        ]
+        for output, value in zip(arrays, run_node(node, arrays[len(written) :])):
+            output[...] = value
         return True

@@ -40,8 +40,8 @@ def lay_out(
     in_workspace = {t: span for t, span in schedule.lifetimes.items() if t in given or t not in places}
     offsets, total = pack((tensor, value(tensor.nbytes), *span) for tensor, span in in_workspace.items())
     places |= {tensor: Place(free.slot, free.offset + offset) for tensor, offset in offsets.items()}
-    for tensor, home in schedule.homes.items():
-        places[tensor] = places[schedule.homes.get(home, home)]
+    for tensor in schedule.homes:
+        places[tensor] = places[schedule.home_of(tensor)]
     return places, Place(free.slot, free.offset + total)
 
 

@@ -13,7 +13,9 @@ from typing import NamedTuple
 from treadle.backends.cpu.emitter import Function, Module, Variable
 from treadle.backends.cpu.target import Target
 from treadle.backends.cpu.values import Pointer, Value
+from treadle.compiler.stages import Product
 from treadle.ir.dtypes import DType, int64
+from treadle.ir.sizes import Size
 
 #: The bytes in a row of a slab. A thin one keeps its panel in the L1 cache.
 _THIN_SLAB, _THICK_SLAB = 512, 2048
@@ -39,20 +41,33 @@ class Sizes(NamedTuple):
     """The function's sizes. The extent and the three strides of each batch axis follow, innermost first.
 
     For a left operand of windows, the extent and the stride of each of its loops then follow likewise.
+    Last, for each operand after the third, which of those three its value moves, and by what stride.
     """
 
-    rows: int
-    columns: int
-    inner: int
-    slab: int
-    left_row_stride: int
-    left_inner_stride: int
-    right_inner_stride: int
-    right_column_stride: int
-    group_columns: int  # the columns are cut into groups this wide, which count as one more batch axis
-    batch_axes: int
-    row_loops: int
-    inner_loops: int
+    rows: Size
+    columns: Size
+    inner: Size
+    slab: Size
+    left_row_stride: Size
+    left_inner_stride: Size
+    right_inner_stride: Size
+    right_column_stride: Size
+    group_columns: Size  # the columns are cut into groups this wide, which count as one more batch axis
+    batch_axes: Size
+    row_loops: Size
+    inner_loops: Size
+    shifts: Size
+
+
+def sizes_of(stage: Product, group_columns: int | None, value: Callable[[Size], int]) -> list[Size]:
+    *batch, m, n, k = stage.extents
+    result, left, right = (access.at.strides for access in stage.accesses[:3])
+    rows, inner = stage.left_loops or ((), ())
+    strides = (*((0, 0) if stage.left_loops else (left[-3], left[-1])), right[-1], right[-2])
+    counts = len(batch), len(rows), len(inner), len(stage.shifts)
+    sizes = Sizes(m, n, k, slab_for(value(n), stage.target.dtype), *strides, group_columns or n, *counts)
+    tables = [*reversed(list(zip(batch, result, left, right))), *rows[::-1], *inner[::-1], *stage.shifts]
+    return [*sizes, *(word for entry in tables for word in entry)]
 
 
 def panel_vectors(target: Target) -> int:
@@ -105,6 +120,11 @@ class _ProductEmitter:
                 matrix.set(matrix.get() // batch[0])
                 for operand, offset in enumerate(offsets):
                     offset.set(offset.get() + position * batch[1 + operand])
+            with f.loop(0, size["shifts"]) as number:
+                shift = _loops(sizes) + (size["row_loops"] + size["inner_loops"] + number) * 2
+                distance = operands[number + 3].pointer(int64).load() * shift[1]
+                for operand, offset in enumerate(offsets):
+                    offset.set(offset.get() + shift[0].eq(operand).select(distance, 0))
             result, left, right = (operands[i].pointer(self.dtype) + o.get() for i, o in enumerate(offsets))
             columns = (size["columns"] - column).at_most(size["group_columns"])
             with f.loop(0, last - first, _BAND) as row:

@@ -26,6 +26,7 @@ class NestCode(NamedTuple):
     accesses: tuple[tuple[DType, Index], ...]
     body: tuple[Instruction, ...]
     value: int
+    guard: int | None
     combine: Primitive | None
     ragged: tuple[int, Any] | None
     is_copy: bool
@@ -74,6 +75,7 @@ def describe(nest: Nest, target: Target, specialize: bool) -> tuple[NestCode, li
         tuple([(tensor.dtype, index(at._replace(offset=0))) for tensor, at in nest.accesses]),
         tuple(map(instruction, nest.body)),
         nest.value,
+        nest.guard,
         nest.combine,
         nest.ragged and (nest.ragged[0], size(nest.ragged[1])),
         nest.is_copy,

@@ -128,10 +128,19 @@ class NestEmitter:
             self.running(point)
             return
         value = self.reduction(point) if code.reduced else point.values[code.value]
+        if code.guard is None:
+            self.store(point, value, point.mask)
+        elif (guard := point.values[code.guard]).lanes > 1:
+            self.store(point, value, guard if point.mask is None else guard & point.mask)
+        else:
+            with self.function.when(guard):
+                self.store(point, value, point.mask)
+
+    def store(self, point: _Point, value: Value, mask: Value | None) -> None:
         target = self.address(0, point)
-        if code.combine and not code.reduced:
-            value = self.combined(target.load(point.lanes, point.mask), value)
-        target.store(value.spread(point.lanes), point.mask)
+        if self.code.combine and not self.code.reduced:
+            value = self.combined(target.load(point.lanes, mask), value)
+        target.store(value.spread(point.lanes), mask)
 
     def running(self, outer: _Point) -> None:
         code = self.code
