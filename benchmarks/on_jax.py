@@ -4,11 +4,11 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
-from workloads import ADAMW, CHAIN_ROUNDS, HEADS, LAYERS, oscillators, rnn
+from workloads import ADAMW, CHAIN_ROUNDS, HEADS, LAYERS, cnn, oscillators, rnn
 
 
 def _evaluated(function, *inputs):
-    arrays = [jnp.asarray(x) for x in inputs]
+    arrays = jax.tree.map(jnp.asarray, inputs)
     return lambda: function(*arrays).block_until_ready()
 
 
@@ -95,3 +95,30 @@ def gpt_step(weights, windows):
         return loss.block_until_ready()
 
     return run
+
+
+def _cnn(norm, filters, images):
+    """With the channels last and the filters as HWIO, which XLA prefers."""
+
+    def conv(x, w, stride):
+        last = jax.lax.conv_general_dilated(
+            x.transpose(0, 2, 3, 1), w, (stride, stride), [(1, 1)] * 2, dimension_numbers=("NHWC", "HWIO", "NHWC")
+        )
+        return last.transpose(0, 3, 1, 2)
+
+    return cnn(conv, norm, jax.nn.relu), [jnp.asarray(w.transpose(2, 3, 1, 0)) for w in filters], jnp.asarray(images)
+
+
+def cnn_inference(*inputs):
+    features, *inputs = _cnn(lambda x: x, *inputs)
+    return _evaluated(jax.jit(features), *inputs)
+
+
+def cnn_gradient(*inputs):
+    def norm(x):
+        x = x - x.mean((0, 2, 3), keepdims=True)
+        return x * jax.lax.rsqrt((x * x).mean((0, 2, 3), keepdims=True) + 1e-5)
+
+    features, *inputs = _cnn(norm, *inputs)
+    gradient = jax.jit(jax.grad(lambda *inputs: jnp.square(features(*inputs)).mean()))
+    return lambda: jax.block_until_ready(gradient(*inputs))[-1].transpose(3, 2, 0, 1)

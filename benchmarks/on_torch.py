@@ -4,7 +4,7 @@ import os
 
 import torch
 import torch.nn.functional as F
-from workloads import ADAMW, CHAIN_ROUNDS, HEADS, LAYERS
+from workloads import ADAMW, CHAIN_ROUNDS, HEADS, LAYERS, cnn
 
 
 def _compiled(function):
@@ -73,3 +73,26 @@ def gpt_step(weights, windows):
         return loss.detach()
 
     return run
+
+
+def _channels_last(x):
+    return torch.from_numpy(x).contiguous(memory_format=torch.channels_last)
+
+
+def _cnn(norm):
+    return _compiled(cnn(lambda x, w, stride: F.conv2d(x, w, None, stride, 1), norm, torch.relu_))
+
+
+def cnn_inference(filters, images):
+    features, filters, images = _cnn(lambda x: x), list(map(_channels_last, filters)), _channels_last(images)
+    return torch.inference_mode()(lambda: features(filters, images))
+
+
+def cnn_gradient(filters, images):
+    features = _cnn(lambda x: F.batch_norm(x, None, None, training=True))
+    filters, images = [_channels_last(w).requires_grad_() for w in filters], _channels_last(images)
+    return lambda: torch.autograd.grad(features(filters, images).square().mean(), filters)[-1]
+
+
+def attention(*inputs):
+    return _evaluated(F.scaled_dot_product_attention, *inputs)

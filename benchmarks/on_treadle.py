@@ -1,18 +1,20 @@
 """The workloads on Treadle."""
 
+import os
 import sys
 from pathlib import Path
 
-from workloads import ADAMW, CHAIN_ROUNDS, HEADS, LAYERS, oscillators, rnn
+from workloads import ADAMW, CHAIN_ROUNDS, HEADS, LAYERS, cnn, oscillators, rnn
 
 import treadle as td
 
 sys.path.append(str(Path(__file__).parents[1] / "examples"))
+import tiled_kernels
 from gpt import GPT, Config
 
 
 def _evaluated(function, *inputs):
-    arrays = [td.asarray(x) for x in inputs]
+    arrays = td.tree.map(td.asarray, inputs)
 
     def run():
         result = function(*arrays)
@@ -68,3 +70,36 @@ def gpt_step(weights, windows):
         return loss
 
     return _evaluated(step, windows)
+
+
+def _cnn(norm):
+    return cnn(lambda x, w, stride: td.nn.conv2d(x, w, None, stride, 1), norm, td.nn.relu)
+
+
+def cnn_inference(*inputs):
+    return _evaluated(td.jit(_cnn(lambda x: x)), *inputs)
+
+
+def cnn_gradient(*inputs):
+    features = _cnn(lambda x: td.nn.batch_norm(x, None, None, training=True))
+    run = _evaluated(td.jit(td.value_and_grad(lambda *inputs: td.square(features(*inputs)).mean())), *inputs)
+    return lambda: run()[1][-1]
+
+
+def add_one_kernel(x):
+    def body(x_ref, o_ref):
+        o_ref[...] = x_ref[...] + 1
+
+    function = td.kernel.call(body, td.ShapeDtype((2,), td.int32), grid=2)
+    for _ in range(x.ndim - 1):
+        function = td.vmap(function)
+    return _evaluated(function, x)
+
+
+def tiled_matmul(a, b):
+    is_own = os.environ["BENCHMARK_FRAMEWORK"] == "treadle"
+    return _evaluated(tiled_kernels.matmul if is_own else td.jit(lambda a, b: td.nn.relu(a @ b)), a, b)
+
+
+def attention(*inputs):
+    return _evaluated(tiled_kernels.flash_attention, *inputs)

@@ -11,9 +11,11 @@ import numpy as np
 
 HEADS, LAYERS = 4, 4
 ADAMW = {"lr": 1e-3, "betas": (0.9, 0.99), "eps": 1e-8, "weight_decay": 0.1}
+CNN_WIDTHS = (64, 128, 256)
 CHAIN_ROUNDS = 50  # of four ops each
 
 COMPILED = ("treadle", "jax", "torch", "torch.compile")
+OWN = ("treadle", "treadle.built-in")
 EAGER = ("treadle", "jax", "torch")
 
 
@@ -81,6 +83,41 @@ def gpt_step(batch: int, context: int, width: int) -> Workload:
     return Workload("gpt_step", lambda: gpt_inputs(batch, context, width), flops=6 * per_token * batch * context)
 
 
+def cnn_inputs(batch: int, side: int) -> tuple[list[np.ndarray], np.ndarray]:
+    """Filters for a stem, and for three stages of a strided convolution and a residual block. Then images."""
+    shapes = [(CNN_WIDTHS[0], 3)]
+    for before, width in zip((CNN_WIDTHS[0], *CNN_WIDTHS), CNN_WIDTHS):
+        shapes += [(width, before), (width, width), (width, width)]
+    *filters, images = normal(*((*shape, 3, 3) for shape in shapes), (batch, 3, side, side))()
+    return [w / w[0].size ** 0.5 for w in filters], images
+
+
+def cnn(conv: Callable[..., Any], norm: Callable[..., Any], relu: Callable[..., Any]) -> Callable[..., Any]:
+    def features(filters: Any, x: Any) -> Any:
+        x = relu(norm(conv(x, filters[0], 1)))
+        for stage in range(len(CNN_WIDTHS)):
+            first, second, third = filters[1 + 3 * stage : 4 + 3 * stage]
+            x = relu(norm(conv(x, first, 2 if stage else 1)))
+            x = relu(x + norm(conv(relu(norm(conv(x, second, 1))), third, 1)))
+        return x.mean((2, 3))
+
+    return features
+
+
+def cnn_workload(kind: str, batch: int, side: int) -> Workload:
+    sides = [-(-side // 2**stage) for stage in range(len(CNN_WIDTHS))]
+    pairs = sum(n * n * w * (before + 2 * w) for n, w, before in zip(sides, CNN_WIDTHS, (CNN_WIDTHS[0], *CNN_WIDTHS)))
+    return Workload(kind, lambda: cnn_inputs(batch, side), flops=18 * batch * pairs * (3 if "gradient" in kind else 1))
+
+
+def attention_workload(length: int) -> Workload:
+    return Workload("attention", normal(*[(1, 4, length, 64)] * 3), ("treadle", "torch"), flops=16 * 64 * length**2)
+
+
+def lanes(*shape: int) -> Workload:
+    return Workload("add_one_kernel", lambda: (np.arange(np.prod(shape), dtype=np.int32).reshape(shape),), ("treadle",))
+
+
 WORKLOADS = {
     "matmul 1024": Workload("matmul", normal((1024, 1024), (1024, 1024)), flops=2 * 1024**3),
     "matmul 1000": Workload("matmul", normal((1000, 1000), (1000, 1000)), flops=2 * 1000**3),
@@ -93,5 +130,16 @@ WORKLOADS = {
     "scan gradient, oscillators 4000x32": Workload("scan_oscillators", normal((32,), (4000, 32)), COMPILED[:2]),
     "scan gradient, oscillators 5000x37": Workload("scan_oscillators", normal((37,), (5000, 37)), COMPILED[:2]),
     "scan gradient, RNN 4000x32": Workload("scan_rnn", normal((32, 32), (4000, 32)), COMPILED[:2]),
+    "CNN inference 1x56": cnn_workload("cnn_inference", 1, 56),
+    "CNN inference 1x97": cnn_workload("cnn_inference", 1, 97),
+    "CNN gradient 32x32": cnn_workload("cnn_gradient", 32, 32),
+    "CNN gradient 13x37": cnn_workload("cnn_gradient", 13, 37),
+    "kernel, add one 4x65536x2": lanes(4, 65536, 2),
+    "kernel, add one 2x2x65536x2": lanes(2, 2, 65536, 2),
+    **{
+        f"kernel, tiled matmul {n}": Workload("tiled_matmul", normal((n, n), (n, n)), OWN, flops=2 * n**3)
+        for n in (1024, 1000)
+    },
+    "kernel, flash attention 2048": attention_workload(2048),
     "cached call": Workload("cached_call", normal((16,), (16,)), ("treadle", "jax", "torch.compile")),
 }

@@ -418,6 +418,8 @@ def test_special_values(name):
         values = np.array(SPECIAL if dtype in FLOATS else [0, 1, 5, 17], dtype)
         xs = np.meshgrid(*[values + 0j if name == "imag" else values] * count)
         ours, theirs = getattr(td, name)(*xs), np.asarray(function(*map(strict.asarray, xs)))
+        if name == "floor_divide":  # where array_api_strict follows NumPy, and not the standard
+            theirs = np.where(np.isinf(xs).any(0), np.asarray(strict.divide(*map(strict.asarray, xs))), theirs)
         assert_agree(ours, theirs, exact=False)
         if name not in ("maximum", "minimum", "sign"):  # which may give either zero
             same(np.signbit(ours.numpy()[theirs == 0]), np.signbit(theirs[theirs == 0]))

@@ -2,10 +2,10 @@
 
 import functools
 
-import kernels
 import numpy as np
 import pytest
 import scipy.special
+import tiled_kernels
 from helpers import close, normal, same
 from op_table.basics import attention
 
@@ -397,16 +397,16 @@ def test_an_index_out_of_range_names_the_operand(call, mode, width):
 @pytest.mark.parametrize("shape", [(64, 96, 128), (70, 33, 100)])
 def test_the_matmul_and_softmax_examples(shape, interpret):
     x, y = normal(*shape[:2]), normal(*shape[1:])
-    tiled = functools.partial(kernels.matmul, tile=(32, 64, 32), interpret=interpret)
+    tiled = functools.partial(tiled_kernels.matmul, tile=(32, 64, 32), interpret=interpret)
     close(tiled(x, y), np.maximum(x @ y, 0))
     close(td.grad(lambda y: tiled(x, y).sum())(y), x.T @ (x @ y > 0))
-    close(kernels.softmax(x, interpret=interpret), scipy.special.softmax(x, 1))
+    close(tiled_kernels.softmax(x, interpret=interpret), scipy.special.softmax(x, 1))
 
 
 @pytest.mark.parametrize(("queries", "keys"), [(64, 64), (50, 70)])
 def test_the_attention_example(queries, keys, interpret):
     q, k, v = normal(2, 2, queries, 16), normal(2, 2, keys, 16, seed=1), normal(2, 2, keys, 24)
-    flash = functools.partial(kernels.flash_attention, tile=(16, 32), interpret=interpret)
+    flash = functools.partial(tiled_kernels.flash_attention, tile=(16, 32), interpret=interpret)
     close(flash(q, k, v, causal=True), attention(q, k, v))
     close(flash(q, k, v), scipy.special.softmax(q @ k.mT / 4, -1) @ v)
     own, built_in = (
@@ -417,5 +417,5 @@ def test_the_attention_example(queries, keys, interpret):
 
 
 def test_attention_needs_memory_linear_in_the_sequence():
-    _, peak = peak_beyond_arguments(kernels.flash_attention, *[lambda: td.ones((1, 1, 8192, 16))] * 3)
+    _, peak = peak_beyond_arguments(tiled_kernels.flash_attention, *[lambda: td.ones((1, 1, 8192, 16))] * 3)
     assert peak < 8192**2 * 4 // 16

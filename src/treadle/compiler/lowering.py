@@ -11,11 +11,12 @@ from treadle.compiler.control import Branch, Host, Loop
 from treadle.compiler.coordinates import NeedsSplit
 from treadle.compiler.nest_builder import Builder, NeedsMemory
 from treadle.compiler.nests import finish_nest, split_reduction
-from treadle.compiler.stages import Access, Index, Product, Sort, Stage, Tensor
+from treadle.compiler.products import Operand, finish_product, read_operand
+from treadle.compiler.stages import Access, Index, Sort, Stage, Tensor
 from treadle.ir.graph import Graph
 from treadle.ir.loops import ZERO, Affine, Counter, NestBuilder, flatten
 from treadle.ir.node import Bundle, Node, result
-from treadle.ir.sizes import Shape, Size, exact_quotient, hint, product
+from treadle.ir.sizes import Shape, Size, exact_quotient, product
 from treadle.primitives.indexing import scatter_chain
 from treadle.primitives.views import empty, reshape
 from treadle.rewrites.nested import Pairs
@@ -94,51 +95,18 @@ class _Lowering:
 
     def matmul(self, node: Node, left: Node, right: Node) -> None:
         domain = (*node.shape, left.shape[-1])
-        operands: list[tuple[Tensor, Affine]] = []
-        is_strided: dict[int, bool] = {}
-        shifts: list[tuple[Tensor, int, Size]] = []
+        operands: list[Operand] = []
 
         def body(builder: Builder, at: list[Affine]) -> None:
             *batch, i, j, k = at
-            shifts.clear()
-            operands[:] = [(self.tensors[node], flatten([*batch, i, j], node.shape))]
-            for operand, matrix in ((left, (i, k)), (right, (k, j))):
-                step = builder.body[builder.read(operand, [*batch, *matrix])]
-                if step.kind != "load" or step.operands:
-                    raise NeedsMemory(operand)
-                tensor, address = step.detail
-                for counter, scale in address.terms.items():
-                    if counter.loaded:
-                        shift = builder.body[counter.position]
-                        if shift.kind != "load" or shift.operands or shift.detail[1] != ZERO:
-                            raise NeedsMemory(operand)
-                        shifts.append((shift.detail[0], len(operands), scale))
-                is_strided[len(operands)] = _is_strided(address, matrix)
-                overlaps = len(operands) == 1 and hint(product(left.shape)) > hint(tensor.size)
-                if not (is_strided[len(operands)] or overlaps):  # a copy of overlapping windows would be large
-                    raise NeedsMemory(operand)
-                operands.append(step.detail)
+            operands[:] = [
+                Operand(self.tensors[node], flatten([*batch, i, j], node.shape)),
+                read_operand(builder, left, [*batch, i, k], may_overlap=True),
+                read_operand(builder, right, [*batch, k, j], may_overlap=False),
+            ]
 
         builder, loops = self._build(node, domain, body)
-        # Each matrix axis is one loop again, with the stride of the innermost that it was split into.
-        innermost = {axis: position for position, (axis, _) in enumerate(loops)}
-        kept = [p for p, (axis, _) in enumerate(loops) if axis < len(domain) - 3 or innermost[axis] == p]
-        counters = [Counter(position, loops[position].extent) for position in kept]
-        accesses = tuple(
-            Access(tensor, Index(tuple(address.terms.get(counter, 0) for counter in counters), address.offset))
-            for tensor, address in operands
-        )
-        extents = (*(counter.extent for counter in counters[:-3]), *domain[-3:])
-        accesses += tuple(Access(tensor, Index((0,) * len(extents))) for tensor, _, _ in shifts)
-        stage = Product(tuple(builder.fused), extents, accesses, shifts=tuple(shift[1:] for shift in shifts))
-        if not is_strided[1]:
-            strides = operands[1][1].terms
-            rows, inner = (
-                tuple((n, strides.get(Counter(p, n), 0)) for p, (axis, n) in enumerate(loops) if axis == wanted)
-                for wanted in (len(domain) - 3, len(domain) - 1)
-            )
-            stage.left_loops = rows, inner
-        self.stages.append(stage)
+        self.stages.append(finish_product(tuple(builder.fused), domain, loops, operands))
 
     def sort(self, node: Node, keys: Node) -> None:
         length = node.shape[-1]
@@ -210,12 +178,3 @@ def _passed_through(branches: Sequence[Graph]) -> Pairs:
             if node in positions and positions[node] not in pairs.values():
                 pairs.setdefault(new, positions[node])
     return tuple(pairs.items())
-
-
-def _is_strided(address: Affine, axes: Sequence[Affine]) -> bool:
-    """Whether the address moves by one fixed stride along each of these axes."""
-    for axis in axes:
-        stride = next(address.terms.get(counter, 0) for counter, scale in axis.terms.items() if scale == 1)
-        if any(address.terms.get(counter, 0) != stride * scale for counter, scale in axis.terms.items()):
-            return False
-    return True

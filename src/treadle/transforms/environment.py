@@ -43,5 +43,5 @@ class Environment:
         else:
             results = op.apply(inputs, *attrs)
             for cell, value in zip(self.written, results[new : new + count]):
-                cell.write(value)
+                Cell.write(cell, value)  # whatever the cell does to a write was done inside
         return results[:new] + results[new + count :]
