@@ -7,7 +7,7 @@ from treadle import kernel as tk
 
 
 @functools.partial(td.jit, static_argnames=("activation", "tile", "interpret"))
-def matmul(x, y, activation=td.nn.relu, tile=(256, 256, 512), interpret=False):
+def matmul(x, y, activation=td.nn.relu, tile=(256, 512, 512), interpret=False):
     """`activation(x @ y)`. The last axis of the grid runs along the sum, and so revisits a tile of the result."""
     (m, k), (_, n), (rows, columns, depth) = x.shape, y.shape, tile
 

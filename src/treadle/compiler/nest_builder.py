@@ -15,7 +15,7 @@ from treadle.ir.sizes import Shape, Size, at_most
 from treadle.primitives.arithmetic import maximum, minimum
 from treadle.primitives.checks import Clamp
 from treadle.primitives.elementwise import add, select
-from treadle.primitives.logic import and_, ge, lt
+from treadle.primitives.logic import and_
 
 #: A coordinate no further than this out of range gives an offset that cannot overflow.
 _FAR = 1 << 20
@@ -96,9 +96,10 @@ class Builder:
         """The present guard, and that the coordinates are in range."""
         guard = self._guard
         for coordinate, size in zip(at, shape):
-            for compare, bound in () if coordinate.within(size) else ((ge, ZERO), (lt, ZERO + size)):
-                inside = self.apply(compare, bool_, [self.position(coordinate), self.position(bound)])
-                guard = (self.apply(and_, bool_, [*guard, inside]) if guard else inside,)
+            for excess in (coordinate * -1 + -1, coordinate + -size):
+                if not excess.is_at_most(-1):
+                    inside = self._emit(Instruction("negative", bool_, (), excess))
+                    guard = (self.apply(and_, bool_, [*guard, inside]) if guard else inside,)
         return guard
 
     def coordinate(self, node: Node, at: Sequence[Affine], extent: Size, padded: bool) -> Affine:

@@ -39,7 +39,7 @@ def finish_nest(builder: Builder, target: Tensor, extents: Sequence[Size]) -> Ne
     accesses = [Access(target, index(write.address))]
     body = []
     for step in (builder.body[old] for old in live):
-        detail: Any = index(step.detail) if step.kind == "position" else step.detail
+        detail: Any = index(step.detail) if step.has_index else step.detail
         if step.kind == "load":
             accesses.append(Access(detail[0], index(detail[1])))
             detail = len(accesses) - 1
@@ -60,7 +60,7 @@ def copy_nest(node: Node, target: Tensor, source: Tensor) -> Nest:
 
 def _address(step: Instruction) -> Affine | None:
     address: Affine | None = step.detail[1] if step.kind == "load" else None
-    return step.detail if step.kind == "position" else address
+    return step.detail if step.has_index else address
 
 
 def _live_instructions(builder: Builder) -> list[Expression]:
@@ -150,5 +150,5 @@ def split_reduction(nest: Nest) -> list[Nest]:
 
 
 def _with_indices(nest: Nest, change: Callable[[Index], Index]) -> Nest:
-    body = tuple(s._replace(detail=change(s.detail)) if s.kind == "position" else s for s in nest.body)
+    body = tuple(s._replace(detail=change(s.detail)) if s.has_index else s for s in nest.body)
     return replace(nest, accesses=tuple(Access(tensor, change(at)) for tensor, at in nest.accesses), body=body)

@@ -55,14 +55,19 @@ class Instruction(NamedTuple):
     | literal  |                    | the `Literal`             |
     | carried  |                    | the first step's `Literal`|
     | position |                    | an `Index`, as an int64   |
+    | negative |                    | an `Index`: is it below 0?|
     | apply    | the arguments      | (primitive, attributes)   |
     | require  | condition, culprit |                           |
     """
 
-    kind: Literal["load", "literal", "carried", "position", "apply", "require"]
+    kind: Literal["load", "literal", "carried", "position", "negative", "apply", "require"]
     dtype: DType
     operands: tuple[Expression, ...]
     detail: Any = None
+
+    @property
+    def has_index(self) -> bool:
+        return self.kind in ("position", "negative")
 
 
 @dataclass(eq=False)

@@ -54,17 +54,19 @@ class Affine:
     def __hash__(self) -> int:
         return hash((frozenset(self.terms.items()), self.offset))
 
-    def within(self, extent: Size) -> bool:
-        """Whether the value certainly lies in `range(extent)`."""
-        low = high = self.offset
+    def is_at_most(self, limit: Size) -> bool:
+        """Whether that is certain."""
+        highest = self.offset
         for counter, scale in self.terms.items():
             if at_most(0, scale):
-                high = high + scale * (counter.extent - 1)
-            elif at_most(scale, 0):
-                low = low + scale * (counter.extent - 1)
-            else:
+                highest = highest + scale * (counter.extent - 1)
+            elif not at_most(scale, 0):
                 return False
-        return at_most(0, low) and at_most(high + 1, extent)
+        return at_most(highest, limit)
+
+    def within(self, extent: Size) -> bool:
+        """Whether the value certainly lies in `range(extent)`."""
+        return self.is_at_most(extent - 1) and (self * -1).is_at_most(0)
 
 
 ZERO = Affine()

@@ -40,7 +40,7 @@ def describe(nest: Nest, target: Target, specialize: bool) -> tuple[NestCode, li
     parameters: list[Size] = []
 
     def size(value: Size) -> Any:
-        if isinstance(value, int) and (specialize or value in (0, 1)):
+        if isinstance(value, int) and (specialize or value in (-1, 0, 1)):
             return value
         parameters.append(value)
         return Parameter(len(parameters) - 1)
@@ -55,7 +55,7 @@ def describe(nest: Nest, target: Target, specialize: bool) -> tuple[NestCode, li
         if step.kind == "literal" and is_parameter:
             parameters.append(int(step.detail.array.view(SIGNED[step.dtype.itemsize])))
             return step._replace(detail=Parameter(len(parameters) - 1))
-        return step._replace(detail=index(step.detail)) if step.kind == "position" else step
+        return step._replace(detail=index(step.detail)) if step.has_index else step
 
     axes = loop_dependencies(nest.body, [access.at for access in nest.accesses])
     vector_axis = _vector_axis(nest, axes)
@@ -100,7 +100,7 @@ def loop_dependencies(body: tuple[Instruction, ...], accesses: list[Index]) -> l
     """For each instruction, the loops whose counters its value depends on."""
     axes: list[set[int]] = []
     for step in body:
-        at = accesses[step.detail] if step.kind == "load" else step.detail if step.kind == "position" else Index(())
+        at = accesses[step.detail] if step.kind == "load" else step.detail if step.has_index else Index(())
         at = Index((1,) * len(accesses[0].strides)) if step.kind == "carried" else at
         axes.append(index_dependencies(at, axes).union(*(axes[operand] for operand in step.operands)))
     return axes

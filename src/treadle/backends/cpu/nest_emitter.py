@@ -209,6 +209,8 @@ class NestEmitter:
             return self.carried.get()
         if step.kind == "position":
             return self.offset(step.detail, point, self.stride(step.detail, point))
+        if step.kind == "negative":
+            return self.is_negative(step.detail, point)
         if step.kind == "load":
             return self.load(step.detail, point, *operands)
         if step.kind == "require":
@@ -216,6 +218,14 @@ class NestEmitter:
         op, attrs = step.detail
         value: Value = op.scalar(*operands, *attrs)
         return value.cast(step.dtype) if is_narrow(step.dtype) else value
+
+    def is_negative(self, at: Index, point: _Point) -> Value:
+        """Where the index moves by one from lane to lane, the lanes need only their numbers, in 32 bits."""
+        stride = self.stride(at, point)
+        if stride not in (1, -1) or any(point.values[value].lanes > 1 for value, _ in at.loaded):
+            return self.offset(at, point, stride) < 0
+        first = self.offset(at, point, 0)
+        return (-first).first_lanes(point.lanes) if stride == 1 else ~(first + 1).first_lanes(point.lanes)
 
     def stride(self, at: Index, point: _Point) -> Any:
         """How far the index moves from one lane to the next, apart from its loaded terms."""
