@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pytest
 from helpers import close, normal, same
@@ -52,7 +54,7 @@ def test_simplification_keeps_ieee_semantics():
     ],
 )
 def test_one_pass_over_memory(function):
-    assert td.jit(function).trace(normal(512, 256)).explain().startswith("1 kernels, with 0 bytes")
+    assert re.match(r"1 kernel,.*\n.* of which 0 are temporaries", td.jit(function).trace(normal(512, 256)).explain())
 
 
 def test_temporaries_share_the_arena():

@@ -11,6 +11,7 @@ from treadle.ir.verify import verify
 every_op = pytest.mark.parametrize("op", OPS.values(), ids=OPS)
 every_smooth_op = pytest.mark.parametrize("name", [name for name, op in OPS.items() if op.smooth])
 STEP = 1e-6
+FIXES_SIZES = []
 
 
 def operands(op, seed=0, dtype=np.float64, lanes=()):
@@ -69,6 +70,29 @@ def test_batching_each_operand_and_all(op):
         actual = td.vmap(op.function, [-1 if n in mapped else None for n in range(count)])(*xs)
         lanes = [op.oracle(*(stacks[n][i] if n in mapped else shared[n] for n in range(count))) for i in range(3)]
         close(actual, np.stack(lanes), 1e-13)
+
+
+@pytest.mark.parametrize("name", OPS)
+def test_dynamic_sizes(name):
+    """One trace serves any number of lanes. Where the other sizes change, a guard must notice any that it fixed."""
+    op = OPS[name]
+
+    def both(*xs):
+        value, pullback = td.vjp(td.vmap(op.function), *xs)
+        return value, pullback(value)
+
+    dynamic = td.jit(both, dynamic=True)
+    longer = op._replace(shapes=[[size + 4 * (size in (19, 5)) for size in shape] for shape in op.shapes])
+    for number, (variant, lanes) in enumerate([(op, 1), (op, 3), (longer, 2)]):
+        xs = operands(variant, lanes=(lanes,))
+        try:
+            with reference():
+                expected = td.tree.map(np.asarray, both(*xs))
+        except (ValueError, IndexError):
+            assert variant is longer
+            continue
+        td.tree.map(lambda a, b: close(a, b, 1e-9), dynamic(*xs), expected)
+        assert dynamic.cache_info().traces == 1 or (number == 2 and name in FIXES_SIZES)
 
 
 @every_op

@@ -163,7 +163,7 @@ def test_program_is_callable_and_transformable():
     program = td.jit(lambda x, n: (x**n).sum(), static_argnums=1).trace(td.ShapeDtype(2, td.float32), 3)
     assert program([1.0, 2.0]).item() == 9
     assert td.vmap(td.grad(program))(td.asarray([[1.0, 2]])).tolist() == [[3, 12]]
-    with pytest.raises(td.ShapeError, match=r"traced for \(float32 \(2,\)\), but got \(float32 \(3,\)\)"):
+    with pytest.raises(td.ShapeError, match=r"float32\[2\].* cannot take \(float32 \(3,\)\)"):
         program(td.ones(3))
 
 

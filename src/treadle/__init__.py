@@ -51,7 +51,7 @@ from treadle.ir.graph import Graph
 from treadle.ir.node import Node
 from treadle.ops import *
 from treadle.ops import datatypes as _datatypes
-from treadle.program.jit import jit
+from treadle.program.jit import RetraceWarning, jit
 from treadle.program.program import Program, RefEffect
 from treadle.program.signature import ShapeDtype
 from treadle.runtime.stream import Device, Stream
@@ -89,6 +89,7 @@ __all__ = [
     "Program",
     "Ref",
     "RefEffect",
+    "RetraceWarning",
     "ShapeDtype",
     "ShapeError",
     "Stream",

@@ -5,6 +5,7 @@ from __future__ import annotations
 from contextlib import suppress
 
 from treadle.ir.graph import Graph
+from treadle.ir.instances import with_sizes
 from treadle.ir.sizes import hint, product
 from treadle.rewrites.inlining import inline_calls
 from treadle.rewrites.interpreter import Interpreter, Stopped
@@ -57,6 +58,7 @@ class ReferenceQueue(Queue):
 
 class ReferenceBackend(Backend):
     def compile(self, graph: Graph, options: Options) -> Executable:
+        graph = with_sizes(graph, options.sizes) if options.sizes else graph
         executable = Executable()
         executable.graph = inline_calls(graph)
         executable.options = options

@@ -4,30 +4,43 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from treadle.compiler.buffers import pack
 from treadle.compiler.control import Loop, Region
+from treadle.compiler.costs import Value, flops
+from treadle.compiler.kernels import Kernel
 from treadle.compiler.schedule import Schedule
 from treadle.compiler.stages import Nest, Product, Stage, Tensor
-from treadle.ir.sizes import hint
+from treadle.ir.sizes import product
 
 
-def explain(schedule: Schedule) -> str:
-    heading = f"{len(schedule.kernels)} kernels, with {_workspace(schedule):,} bytes of temporaries"
-    return "\n".join([heading, *_lines(schedule, "")])
+def explain(schedule: Schedule, value: Value, temporaries: int, peak: int) -> str:
+    """`value` gives the sizes at which the bytes are counted."""
+    copies = list(_copies(schedule))
+    count = sum(bool(_with_work(schedule, kernel)) for kernel in schedule.kernels)
+    lines = [
+        f"{count} kernel{'s' * (count != 1)}, of {sum(flops(stage, value) for stage in schedule.stages):,} FLOPs",
+        f"planned memory: {peak:,} bytes, of which {temporaries:,} are temporaries",
+        f"copies that remain: {len(copies)}",
+        *(f"  {value(product(s.extents)) * s.target.dtype.itemsize:,} bytes: {s.nodes[0].op_name}" for s in copies),
+    ]
+    return "\n".join([*lines, *_lines(schedule, "")])
 
 
-def _workspace(schedule: Schedule) -> int:
-    stored = {tensor: span for tensor, span in schedule.lifetimes.items() if tensor not in schedule.local}
-    _, own = pack((tensor, hint(tensor.nbytes), *span) for tensor, span in stored.items())
-    regions = [stage for kernel in schedule.kernels for stage in kernel.stages if isinstance(stage, Region)]
-    return own + max((_workspace(body) for region in regions for body in region.bodies), default=0)
+def _with_work(schedule: Schedule, kernel: Kernel) -> list[Stage]:
+    return [s for s in kernel.stages if not (isinstance(s, Nest) and s.is_copy and _shares_memory(schedule, s))]
+
+
+def _copies(schedule: Schedule) -> Iterator[Stage]:
+    for stage in (stage for kernel in schedule.kernels for stage in _with_work(schedule, kernel)):
+        if _kind(stage) == "copy":
+            yield stage
+        for body in stage.bodies if isinstance(stage, Region) else ():
+            yield from _copies(body)
 
 
 def _lines(schedule: Schedule, indent: str) -> Iterator[str]:
-    for number, kernel in enumerate(schedule.kernels):
-        stages = [s for s in kernel.stages if not (isinstance(s, Nest) and s.is_copy and _shares_memory(schedule, s))]
-        if stages:
-            yield f"{indent}kernel {number}: {kernel.rows} rows"
+    working = [(kernel, stages) for kernel in schedule.kernels if (stages := _with_work(schedule, kernel))]
+    for number, (kernel, stages) in enumerate(working):
+        yield f"{indent}kernel {number}: {kernel.rows} rows"
         for stage in stages:
             node, *fused = stage.nodes
             place = ", kept in cache" if stage.target in schedule.local and len(kernel.stages) > 1 else ""

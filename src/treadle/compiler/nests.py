@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -11,13 +12,14 @@ from treadle.compiler.nest_builder import Builder
 from treadle.compiler.stages import Access, Index, Instruction, Nest, Tensor
 from treadle.ir.loops import Affine, Counter, Expression
 from treadle.ir.node import Node
-from treadle.ir.sizes import Shape, Size, at_most, exact_quotient, hint, product, strides_of
+from treadle.ir.sizes import TYPICAL_SIZE, Shape, Size, at_most, exact_quotient, hint, product, strides_of
 
 #: How many elements one partial result covers, when vector lanes run along the reduction and across it.
 #: Either way a lane adds about 64 terms in a row, which keeps long sums accurate. These depend on
 #: nothing but the sizes, so results do not depend on the number of threads.
 _CHUNK_ALONG = 4096
 _CHUNK_ACROSS = 64
+_LONG_SIZE = 1 << 16
 
 
 def finish_nest(builder: Builder, target: Tensor, extents: Sequence[Size]) -> Nest:
@@ -113,13 +115,15 @@ def split_reduction(nest: Nest) -> list[Nest]:
     """A long reduction as one nest for partial results, and more to combine them."""
     free = len(nest.extents) - nest.reduced
     limit = _CHUNK_ALONG if nest.along_reduction else _CHUNK_ACROSS
-    if nest.is_running or hint(product(nest.extents[free:])) <= 2 * limit:
+    # A named size may be long, which only a row that lanes share can bear unsplit.
+    length = partial(hint, typical=TYPICAL_SIZE if nest.along_reduction and free else _LONG_SIZE)
+    if nest.is_running or length(product(nest.extents[free:])) <= 2 * limit:
         return [nest]
     axis = len(nest.extents) - 1
-    while hint(product(nest.extents[axis:])) <= limit:
+    while length(product(nest.extents[axis:])) <= limit:
         axis -= 1
     extent = nest.extents[axis]
-    ideal = limit // hint(product(nest.extents[axis + 1 :]))
+    ideal = limit // length(product(nest.extents[axis + 1 :]))
     even = (n for n in range(ideal, ideal // 2, -max(ideal // 64, 1)) if exact_quotient(extent, n))
     step = next(even, ideal)
     chunks = (*nest.extents[free:axis], (extent + step - 1) // step)

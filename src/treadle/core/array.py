@@ -103,7 +103,7 @@ class Operand:
     def __len__(self) -> int:
         if not self.shape:
             raise ShapeError(f"An array with no axes has no length, and cannot be iterated over.{here()}")
-        return self.shape[0]
+        return int(self.shape[0])
 
     def __iter__(self) -> Iterator[Array]:
         return (self[position] for position in range(len(self)))

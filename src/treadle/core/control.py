@@ -16,7 +16,7 @@ from treadle.core.submission import deferred
 from treadle.core.watch import is_differentiated
 from treadle.ir.errors import TraceError
 from treadle.ir.node import Node, edges_lock
-from treadle.ir.scope import here
+from treadle.ir.scope import current, here
 from treadle.runtime import stream as streams
 from treadle.runtime.job import unreported
 from treadle.runtime.memory import Allocator, allocator
@@ -31,6 +31,8 @@ def _nodes(trees: tuple[Any, ...]) -> list[Node]:
 def eval(*trees: Any) -> None:
     """Compute the arrays and refs in these trees, and wait for them. Other leaves are skipped."""
     nodes = _nodes(trees)
+    if (trace := current.get().trace) and trace.example_of:
+        nodes = [trace.example_of(node, False) for node in nodes]
     if deferred or len(nodes) != 1 or nodes[0].data is None or nodes[0].data.job is not None:
         evaluation.compute(nodes)
     if unreported:

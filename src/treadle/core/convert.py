@@ -16,9 +16,10 @@ from treadle.ir.leaves import Literal, constant, given
 from treadle.ir.memo import Memo
 from treadle.ir.node import NDArray, Node
 from treadle.ir.scope import ROOT, here, is_being_staged, user_source
+from treadle.ir.sizes import Symbolic, example, require
 from treadle.ir.trace import usable
 from treadle.primitives.checks import in_range
-from treadle.primitives.elementwise import cast
+from treadle.primitives.elementwise import as_scalar, cast
 from treadle.primitives.indexing import concatenate
 from treadle.primitives.views import reshape
 from treadle.runtime.buffer import Buffer
@@ -31,8 +32,10 @@ _MOST_AXES = 64
 scalars: Memo[tuple[Any, DType], Node] = Memo(1024)
 
 
-def scalar_node(value: Number, dtype: DType) -> Node:
+def scalar_node(value: Number | Symbolic, dtype: DType) -> Node:
     """A constant. Outside a staged trace it is evaluated too, so that lazy code takes it as an input."""
+    if isinstance(value, Symbolic):
+        return _size_node(value, dtype)
     if is_being_staged():
         return constant(value, dtype)
     key = (str(value) if not value or isinstance(value, complex) else value, dtype)  # 0.0 == -0.0
@@ -43,6 +46,15 @@ def scalar_node(value: Number, dtype: DType) -> Node:
         node.data = Buffer.around(literal.array)
         scalars.store(key, node)
     return node
+
+
+def _size_node(size: Symbolic, dtype: DType) -> Node:
+    low, high = dtypes.bounds(dtype) if dtypes.is_integer(dtype) and dtype is not dtypes.int64 else (None, None)
+    if size.universe and not size.is_live:
+        raise size.universe.leak(size)
+    if low is not None and high is not None and not (require(int(low), size) and require(size, int(high))):
+        raise OverflowError(f"The size {example(size)} does not fit in {dtype}.{here()}")
+    return as_scalar(size, dtype)
 
 
 def number_kind(value: object) -> str | None:
@@ -57,7 +69,7 @@ def number_kind(value: object) -> str | None:
 def weak_kind(value: object) -> str | None:
     if isinstance(value, Operand):
         return KIND[value._node.dtype] if value._weak else None
-    return number_kind(value)
+    return "i" if isinstance(value, Symbolic) else number_kind(value)
 
 
 def as_node(value: Any, dtype: DType | None = None) -> Node:
@@ -69,7 +81,7 @@ def as_node(value: Any, dtype: DType | None = None) -> Node:
         if value._weak:
             return _strengthened(node, DEFAULT[KIND[node.dtype]] if dtype is None else dtype)
         return node if dtype is None else cast.to(node, dtype)
-    if kind := number_kind(value):
+    if kind := weak_kind(value):
         return scalar_node(value, DEFAULT[kind] if dtype is None else dtype)
     if isinstance(value, list | tuple | range):
         return _from_sequence(value, dtype)

@@ -9,7 +9,7 @@ from operator import attrgetter
 
 from treadle.core.submission import deferred, submit, submit_deferred
 from treadle.ir.node import NDArray, Node, edges_lock, result
-from treadle.ir.scope import is_being_staged
+from treadle.ir.scope import current, is_being_staged
 from treadle.ir.sizes import hint, product
 from treadle.runtime import stream as streams
 from treadle.runtime.buffer import Buffer
@@ -132,6 +132,9 @@ def raise_unreported() -> None:
 def read(node: Node) -> NDArray:
     """The node's value, as a read-only view."""
     if node.data is None or node.data.job is not None:
+        trace = current.get().trace
+        if trace and trace.example_of:
+            node = trace.example_of(node, True)
         compute([node])
     buffer: Buffer = node.data
     return buffer.view(node.shape, node.dtype)

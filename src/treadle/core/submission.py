@@ -10,10 +10,12 @@ from __future__ import annotations
 import operator
 import threading
 import weakref
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 from sys import getrefcount
+from typing import cast
 
 from treadle.core import plans
 from treadle.core.plans import SOLE_REFERENCE
@@ -22,24 +24,34 @@ from treadle.core.watch import Watchers, watched, watchers_of
 from treadle.ir.dtypes import float32
 from treadle.ir.errors import TraceError
 from treadle.ir.graph import Graph, bodies, build_graph, by_serial, reachable
+from treadle.ir.instances import Instance
 from treadle.ir.leaves import given, placeholder
-from treadle.ir.node import Bundle, Node, edges_lock, reapply, result
+from treadle.ir.node import Bundle, Node, Type, edges_lock, reapply, result
 from treadle.ir.scope import Scope, Source, current, entered
 from treadle.primitives.views import identity
 from treadle.rewrites import call as calls
 from treadle.rewrites.nested import Pairs
 from treadle.runtime import stream as streams
-from treadle.runtime.backend import Backend, Executable, Options
+from treadle.runtime.backend import Executable, Options
 from treadle.runtime.buffer import Buffer
 from treadle.runtime.job import Failure, Job
+from treadle.runtime.profiler import Profiler
 from treadle.runtime.stream import Stream
 
 #: Calls with effects, in program order. Each waits for the next call or evaluation, by when the
 #: handles on its arguments have often gone, so that their buffers can be reused.
 deferred: deque[Bundle] = deque()
 
-#: Where to count the compilations of a graph, for those whose owners care.
-compile_counters: weakref.WeakKeyDictionary[Graph, Counter[str]] = weakref.WeakKeyDictionary()
+
+@dataclass(eq=False)
+class Owner:
+    """What a jitted function wants to know of the code for its graphs."""
+
+    profiler: Profiler | None
+    compiles: int = 0
+
+
+owners: weakref.WeakKeyDictionary[Graph, Owner] = weakref.WeakKeyDictionary()
 
 #: Results up to this size are not worth waiting for a donation for.
 _TINY_BYTES = 4096
@@ -160,7 +172,7 @@ def _run_call(call: Bundle, jobs: list[Job]) -> None:
     counts = list(map(getrefcount, call.inputs))
     stream = call.scope.stream or default_stream()
     body, updates = call.attrs if call.op is calls.call else (_graph_of(call), ())
-    executable = body.derived.get((stream._backend, updates)) or _compile(body, updates, stream._backend)
+    executable = body.derived.get((stream._backend, updates)) or executable_for(body, updates, stream)
     outputs = list(map(operator.call, call.results))
     watchers = watchers_of([call, *filter(None, outputs)]) if watched else None
 
@@ -171,7 +183,7 @@ def _run_call(call: Bundle, jobs: list[Job]) -> None:
     _run(stream, executable, buffers, spare, outputs, watchers, jobs)
 
 
-def call_at_once(body: Graph, inputs: Sequence[Node], origin: Source) -> list[Node] | None:
+def call_at_once(body: Graph, inputs: Sequence[Node], types: Sequence[Type], origin: Source) -> list[Node] | None:
     """The results of a pure call, if it is compiled, ready to run and so tiny that recording it would cost more."""
     scope = current.get()
     if scope.trace or scope.stream or watched or streams.busy:
@@ -185,8 +197,8 @@ def call_at_once(body: Graph, inputs: Sequence[Node], origin: Source) -> list[No
     if results is None:
         return None
     nodes = []
-    for output, buffer in zip(body.outputs, results):
-        node = Node(given, (), (), output.shape, output.dtype, scope, origin, 0)
+    for (shape, dtype), buffer in zip(types, results):
+        node = Node(given, (), (), shape, dtype, scope, origin, 0)
         node.data = buffer
         nodes.append(node)
     return nodes
@@ -203,10 +215,19 @@ def _graph_of(bundle: Bundle) -> Graph:
     return bodies(bundle.attrs)[0].derive((bundle.op, types, bundle.attrs), build)
 
 
-def _compile(body: Graph, updates: Pairs, backend: Backend) -> Executable:
-    donatable = [position for position, node in enumerate(body.inputs) if node.op is placeholder]
-    executable = backend.compile(body, Options(updates=updates, donatable=donatable))
-    compile_counters.get(body, Counter())["compiles"] += 1
+def executable_for(body: Graph, updates: Pairs, stream: Stream) -> Executable:
+    backend = stream._backend
+    if found := body.derived.get((backend, updates)):
+        return found
+    graph, sizes = (body.template, body.sizes) if isinstance(body, Instance) else (body, {})
+    donatable = tuple([position for position, node in enumerate(graph.inputs) if node.op is placeholder])
+    owner = owners.get(graph) or Owner(None)
+    options = Options(
+        updates=updates, donatable=donatable, sizes=cast(Mapping[str, int], sizes), profiler=owner.profiler
+    )
+    executable = backend.compile(graph, options)
+    if (backend, "is compiled") not in graph.derived:  # other sizes need only other tables
+        owner.compiles += graph.derived.store((backend, "is compiled"), 1)
     return body.derived.store((backend, updates), executable)
 
 

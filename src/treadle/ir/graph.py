@@ -70,6 +70,12 @@ class Graph:
 
         return format_graph(self)
 
+    def to_dot(self) -> str:
+        """The source of a drawing, for Graphviz."""
+        from treadle.ir.printer import format_dot
+
+        return format_dot(self)
+
 
 def can_fail(node: Node) -> bool:
     """Whether the node, or one in a graph that it holds, can fail when it runs."""

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterator
+from itertools import count
 
 from treadle.ir.graph import Graph, bodies
+from treadle.ir.leaves import constant
 from treadle.ir.node import Bundle, Node
 
 
@@ -27,3 +30,28 @@ def _lines(graph: Graph, names: dict[Node, str], indent: str) -> Iterator[str]:
         for body in nested:
             yield from _lines(body, names, indent + "    ")
     yield f"{indent}return {', '.join(names[node] for node in graph.outputs)}"
+
+
+def format_dot(graph: Graph) -> str:
+    return "\n".join(["digraph {", "  node [shape=box, fontname=monospace];", *_dot_lines(graph, count(), "  "), "}"])
+
+
+def _dot_lines(graph: Graph, numbers: Iterator[int], indent: str) -> Iterator[str]:
+    names: dict[Node, str] = {}
+    for node in (*graph.inputs, *graph.body):
+        name = names[node] = f"n{next(numbers)}"
+        value = f" = {node.attrs[0]}" if node.op is constant else ""
+        shown = "" if isinstance(node, Bundle) else f"{value}\n{node.type}"
+        style = ", shape=ellipse" * (node in graph.inputs) + ", peripheries=2" * (node in graph.outputs)
+        tooltip = _quoted(f"{node.op_name} ({node.source})")
+        yield f"{indent}{name} [label={_quoted(node.op_type + shown)}, tooltip={tooltip}{style}];"
+        yield from (f"{indent}{names[operand]} -> {name};" for operand in node.inputs)
+        for number, body in enumerate(bodies(node.attrs)):
+            yield f"{indent}subgraph cluster_{name}_{number} {{"
+            yield f"{indent}  label={_quoted(f'graph {number} of {node.op_name}')};"
+            yield from _dot_lines(body, numbers, indent + "  ")
+            yield f"{indent}}}"
+
+
+def _quoted(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)

@@ -68,10 +68,13 @@ def user_source(depth: int = 2) -> Source:
     return frame.f_code, frame.f_lasti
 
 
-def format_source(source: Source) -> str:
+def line_of(source: Source) -> int:
     code, offset = source
-    line = next((line for start, end, line in code.co_lines() if start <= offset < end), None)
-    return f"{code.co_filename}:{line or code.co_firstlineno}"
+    return next((line for start, end, line in code.co_lines() if start <= offset < end), None) or code.co_firstlineno
+
+
+def format_source(source: Source) -> str:
+    return f"{source[0].co_filename}:{line_of(source)}"
 
 
 def format_place(source: Source, names: tuple[str, ...]) -> str:

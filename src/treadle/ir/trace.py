@@ -13,6 +13,7 @@ from treadle.ir.graph import Graph, reachable, replay
 from treadle.ir.leaves import Leaf, constant, parameter, placeholder
 from treadle.ir.node import Node, Type, edges_lock, next_serial, reapply
 from treadle.ir.scope import ROOT, Scope, current, entered, here
+from treadle.ir.universe import Universe
 
 T = TypeVar("T")
 
@@ -42,6 +43,10 @@ class Trace:
         #: Values that were recorded and dropped, such as that of a function under `grad`.
         self.unused: list[Node] = []
         self.guards: dict[Setting[Any], Any] = {}
+        #: The dynamic sizes in use, here or in a trace around this one.
+        self.universe: Universe | None = self.parent.universe if self.parent else None
+        #: Where values may be read, what stands for a node outside the trace, given whether Python will look at it.
+        self.example_of: Callable[[Node, bool], Node] | None = self.parent.example_of if self.parent else None
 
     @contextmanager
     def recording(self, names: tuple[str, ...]) -> Iterator[None]:
@@ -263,7 +268,7 @@ def unreadable(leaf: Node) -> TraceError:
         return TraceError(
             f"This array has no value yet: inside {transform}, it stands for every {leaf.type} that the "
             "function may be given. To choose between values use td.where; to see one, return it; to "
-            f"branch or loop on an argument of jit in Python, list it in static_argnums.{here()}"
+            f"branch or loop in Python, list an argument of jit in static_argnums, or pass symbolic=False.{here()}"
         )
     return TraceError(
         f"This array leaked out of a {transform} trace that has ended{leaf.place()[1:]}, so it has no value. "

@@ -44,6 +44,7 @@ def tiled(operand: str, role: Role, shape: Shape, spec: object, grid: tuple[int,
     """The tiling that a spec asks for. `operand` is what errors call the array."""
     if not isinstance(spec, BlockSpec | None):
         raise TypeError(f"{operand} needs a BlockSpec or None, but got {spec!r}.{here()}")
+    shape = shape if spec is None else tuple(map(int, shape))  # the blocks are counted now
     block = shape if spec is None or spec.block_shape is None else tuple(spec.block_shape)
     if len(block) != len(shape) or any(
         size != length and size is not None and hint(size) < 1 for size, length in zip(block, shape)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, TypeAlias
 
@@ -14,6 +14,7 @@ from treadle.ir.dtypes import DType
 from treadle.ir.errors import AxisError, DTypeError, ShapeError, TraceError
 from treadle.ir.node import Node
 from treadle.ir.scope import here
+from treadle.ir.sizes import Symbolic, simplest
 from treadle.runtime.stream import Device, Stream
 
 #: An `Array`, a `Ref`, a NumPy array, a Python number or nested lists of them.
@@ -35,16 +36,25 @@ def as_int(name: str, value: Any) -> int:
         raise DTypeError(f"{name} needs an integer, but got {value!r}.{here()}") from None
 
 
-def as_ints(name: str, values: Any) -> tuple[int, ...]:
+def as_size(name: str, value: Any) -> int:
+    """As `as_int`, but a dynamic size stays one. See `sizes_of`."""
+    if not isinstance(value, Symbolic):
+        return as_int(name, value)
+    if value.universe and not value.is_live:
+        raise value.universe.leak(value)
+    return simplest(value)  # type: ignore[return-value]
+
+
+def as_ints(name: str, values: Any, each: Callable[[str, Any], int] = as_int) -> tuple[int, ...]:
     is_many = isinstance(values, Iterable) and getattr(values, "ndim", 1) != 0
-    return tuple([as_int(name, value) for value in (values if is_many else [values])])
+    return tuple([each(name, value) for value in (values if is_many else [values])])
 
 
 def as_shape(name: str, shape: ShapeLike) -> tuple[int, ...]:
-    sizes = as_ints(name, shape)
+    sizes = as_ints(name, shape, as_size)
     if any(size < 0 for size in sizes):
         raise ShapeError(f"{name} needs sizes that are not negative, but got {sizes}.{here()}")
-    if math.prod(filter(None, sizes)) > _MOST_ELEMENTS:
+    if math.prod(size for size in sizes if isinstance(size, int) and size) > _MOST_ELEMENTS:
         raise MemoryError(f"{name} cannot make an array as large as {sizes}.{here()}")
     return sizes
 
@@ -89,5 +99,5 @@ def placed(device: Place, stream: Place = None) -> AbstractContextManager[None]:
 
 
 def sizes_of(x: Node) -> tuple[int, ...]:
-    """A shape that has reached the user's functions, where every size is a plain int."""
+    """A shape, to be treated as ints. A dynamic size behaves as one, at the price of a guard wherever it is asked."""
     return x.shape  # type: ignore[return-value]

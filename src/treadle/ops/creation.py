@@ -13,7 +13,7 @@ from treadle.ir.errors import DTypeError
 from treadle.ir.leaves import constant
 from treadle.ir.node import Node
 from treadle.ir.scope import here
-from treadle.ir.sizes import product
+from treadle.ir.sizes import Symbolic, product
 from treadle.ops.arguments import ArrayLike, DTypeLike, Place, ShapeLike, as_choice, as_dtype, as_int, as_shape, placed
 from treadle.ops.conversion import asarray as asarray
 from treadle.ops.conversion import astype as astype
@@ -94,7 +94,7 @@ def empty_like(x: ArrayLike, /, dtype: DTypeLike = None, *, device: Place = None
 
 def _real_number(name: str, value: Any) -> Any:
     number = value.item() if hasattr(value, "item") else value
-    if not isinstance(number, int | float):
+    if not isinstance(number, int | float | Symbolic):
         raise DTypeError(f"{name} needs real numbers, but got {value!r}.{here()}")
     return number
 
@@ -118,6 +118,12 @@ def arange(
     """`start`, `start + step` and so on, up to but not including `stop`."""
     given = (0, start, step) if stop is None else (start, stop, step)
     start, stop, step = (_real_number("arange", x) for x in given)
+    if any(isinstance(x, Symbolic) for x in (start, stop)) and not any(isinstance(x, float) for x in given):
+        count, dtype = max(-((start - stop) // int(step)), 0), _optional(dtype, int32)
+        with placed(device, stream):
+            scalar_node(stop - 1, dtype if dtypes.is_integer(dtype) else int64)  # raises if it does not fit
+            return wrap(cast.to(_ramp(count, start, step, int64), dtype))
+    start, stop, step = (int(x) if isinstance(x, Symbolic) else x for x in (start, stop, step))
     if step == 0 or not all(map(math.isfinite, (start, stop, step))):
         raise ValueError(f"arange needs finite numbers and a step other than 0, but got {start, stop, step}.{here()}")
     is_whole = not any(isinstance(x, float) for x in (start, stop, step))

@@ -15,7 +15,8 @@ from treadle.ir.dtypes import bool_, int64
 from treadle.ir.errors import ShapeError, TraceError
 from treadle.ir.node import Node
 from treadle.ir.scope import here
-from treadle.ops.arguments import as_int, as_shape, sizes_of
+from treadle.ir.sizes import Size, Symbolic, require, same
+from treadle.ops.arguments import as_int, as_shape, as_size, sizes_of
 from treadle.primitives.arithmetic import minimum
 from treadle.primitives.checks import in_range
 from treadle.primitives.elementwise import add, cast, select
@@ -31,7 +32,7 @@ class DynamicSlice:
 
 def ds(start: Any, size: int) -> DynamicSlice:
     """In an index, `size` elements from `start`, which may be computed. All must be in range."""
-    return DynamicSlice(start, *as_shape("ds", as_int("ds", size)))
+    return DynamicSlice(start, *as_shape("ds", as_size("ds", size)))
 
 
 class Window(NamedTuple):
@@ -40,8 +41,19 @@ class Window(NamedTuple):
     positions: Node
 
 
-#: An int or a range, checked positions, a dynamic slice, or None for a new axis.
-Selector = int | range | Node | Window | None
+class Span(NamedTuple):
+    """A `range`, whose numbers may be dynamic sizes."""
+
+    start: int
+    length: int
+    step: int = 1
+
+    def covers(self, size: int) -> bool:
+        return same(self.start, 0) and same(self.length, size) and self.step == 1
+
+
+#: A position or a span, checked positions, a dynamic slice, or None for a new axis.
+Selector = Size | Span | Node | Window | None
 
 
 class ParsedIndex(NamedTuple):
@@ -70,14 +82,14 @@ def parse_index(index: Any, shape: tuple[int, ...], checked: bool = True) -> Par
     joined: list[int] = []  # the items that count as index arrays, which ints do when there is any
     axis = before = 0
     for number, item in enumerate(items if ellipses else [*items, Ellipsis]):
-        if isinstance(item, int | np.ndarray | Node):
+        if isinstance(item, Size | np.ndarray | Node):
             if not joined:
                 before = len(selectors)
             joined.append(number)
         if item is None:
             selectors.append(None)
         elif item is Ellipsis:
-            selectors += map(range, shape[axis : axis + len(shape) - used])
+            selectors += [Span(0, size) for size in shape[axis : axis + len(shape) - used]]
             axis += len(shape) - used
         elif isinstance(item, np.ndarray) and item.dtype == bool_:
             if any(side not in (size, 0) for side, size in zip(item.shape, shape[axis:])):
@@ -101,7 +113,7 @@ def parse_index(index: Any, shape: tuple[int, ...], checked: bool = True) -> Par
 
 def _classified(item: Any) -> Any:
     """An int, a NumPy array, a node of integers, or whatever else may stand in an index."""
-    if item is None or item is Ellipsis or isinstance(item, slice | DynamicSlice) or type(item) is int:
+    if item is None or item is Ellipsis or isinstance(item, slice | DynamicSlice | Symbolic) or type(item) is int:
         return item
     if isinstance(item, list) and any(isinstance(element, Operand) for element in item):
         item = wrap(as_node(item))
@@ -139,26 +151,30 @@ def _axes_used(item: Any) -> int:
 def _selector(item: Any, axis: int, size: int) -> Selector:
     message = f"Index {{}} is out of range for axis {axis}, of size {size}."
     if isinstance(item, slice):
-        return _span(item, size)
+        return span_of(item, size)
     if isinstance(item, DynamicSlice):
         return _window(item, axis, size)
     if isinstance(item, Node):
         return checked_positions(item, size, message)
-    for extreme in (item,) if isinstance(item, int) else (item.min(), item.max()) if item.size else ():
-        if not -size <= int(extreme) < size:
+    for extreme in (item,) if isinstance(item, Size) else (int(item.min()), int(item.max())) if item.size else ():
+        if not (require(-size, extreme) and require(extreme + 1, size)):
             raise IndexError(message.format(extreme) + here())
-    return item % size if isinstance(item, int) else as_node(np.where(item < 0, item.astype(int64) + size, item), int64)
+    if isinstance(item, Size):
+        return item + size if item < 0 else item
+    return _from_the_front(_positions(item), size) if (item < 0).any() else _positions(item)
 
 
 def _unchecked(item: Any, size: int) -> Selector:
     if isinstance(item, slice):
-        return _span(item, size)
+        return span_of(item, size)
     if isinstance(item, DynamicSlice):
         return Window(add(_start(item), iota(item.size)))
     return _from_the_front(_positions(item), size)
 
 
 def _positions(item: Any) -> Node:
+    if isinstance(item, Symbolic):
+        return as_node(item, int64)
     if isinstance(item, int):
         return as_node(max(-(2**62), min(item, 2**62)), int64)
     return as_int64(item if isinstance(item, Node) else as_node(item, None if item.size else int64))
@@ -166,29 +182,45 @@ def _positions(item: Any) -> Node:
 
 def _start(item: DynamicSlice) -> Node:
     start = _classified(item.start)
-    if not (isinstance(start, int) or (isinstance(start, Node) and not start.shape)):
+    if not (isinstance(start, Size) or (isinstance(start, Node) and not start.shape)):
         raise ShapeError(f"ds needs one integer to start from, but got {item.start!r}.{here()}")
     return _positions(start)
 
 
-def _span(item: slice, size: int) -> range:
+def span_of(item: slice, size: int) -> Span:
     try:
-        span = range(size)[item]
+        start, stop = (None if end is None else as_size("A slice", end) for end in (item.start, item.stop))
+        step = 1 if item.step is None else as_int("A slice", item.step)
     except TraceError:
         raise TraceError(
             f"The bounds of a slice cannot be traced, as they fix its shape. Use x[td.ds(start, size)].{here()}"
         ) from None
-    return span if len(span) > 1 else range(span.start, span.start + 1) if span else range(0)
+    if step == 0:
+        raise ValueError(f"A slice cannot have a step of zero.{here()}")
+    low, high = (0, size) if step > 0 else (-1, size - 1)
+
+    def limited(end: int | None, default: int) -> int:
+        if end is None:
+            return default
+        end = end + size if end < 0 else end
+        return low if not require(low, end) else end if require(end, high) else high
+
+    first, last = (limited(start, low), limited(stop, high)) if step > 0 else (limited(start, high), limited(stop, low))
+    distance = last - first if step > 0 else first - last
+    if not require(1, distance):
+        return Span(0, 0)
+    length = (distance + (abs(step) - 1)) // abs(step)
+    return Span(first, length, 1 if same(length, 1) else step)
 
 
 def _window(item: DynamicSlice, axis: int, size: int) -> Selector:
     message = f"ds({{}}, {item.size}) is out of range for axis {axis}, of size {size}."
     start = _classified(item.start)
-    if isinstance(start, int):
-        if not 0 <= start <= size - item.size:
+    if isinstance(start, Size):
+        if not (require(0, start) and require(start + item.size, size)):
             raise IndexError(message.format(start) + here())
-        return range(start, start + item.size)
-    if item.size > size:
+        return Span(as_size("ds", start), item.size)
+    if not require(item.size, size):
         raise IndexError(message.format("...") + here())
     return Window(add(in_range(_start(item), 0, size - item.size, "index", message), iota(item.size)))
 

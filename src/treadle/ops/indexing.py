@@ -14,8 +14,9 @@ from treadle.ir.dtypes import KIND, bool_, bounds, int32, int64, is_inexact, is_
 from treadle.ir.errors import DTypeError, ShapeError, TraceError
 from treadle.ir.node import Node
 from treadle.ir.scope import here
-from treadle.ops.arguments import ArrayLike, as_axis, as_shape, sizes_of
-from treadle.ops.index_parser import ParsedIndex, Window, as_int64, ds, parse_index
+from treadle.ir.sizes import Size
+from treadle.ops.arguments import ArrayLike, as_axis, as_shape, as_size, sizes_of
+from treadle.ops.index_parser import ParsedIndex, Span, Window, as_int64, ds, parse_index
 from treadle.primitives.arithmetic import maximum, minimum
 from treadle.primitives.checks import in_range
 from treadle.primitives.elementwise import select
@@ -37,26 +38,26 @@ class _Selection(NamedTuple):
 
 
 def _length(selector: Any) -> int:
-    return 1 if selector is None else len(selector) if isinstance(selector, range) else selector.positions.shape[0]
+    return 1 if selector is None else selector.length if isinstance(selector, Span) else selector.positions.shape[0]
 
 
 def _selection(x: Node, parsed: ParsedIndex) -> _Selection:
     selectors, arrays_shape, arrays_at = parsed
-    kept = [number for number, s in enumerate(selectors) if not isinstance(s, int | Node)]
+    kept = [number for number, s in enumerate(selectors) if not isinstance(s, Size | Node)]
     lengths = [_length(selectors[number]) for number in kept]
     shape = (*lengths[:arrays_at], *arrays_shape, *lengths[arrays_at:])
 
     # Whole axes at the end of both the array and the result need no positions.
     whole = 0
     while whole < len(kept) - arrays_at * bool(arrays_shape) and whole < len(x.shape):
-        if selectors[-1 - whole] != range(sizes_of(x)[-1 - whole]):
+        if not (isinstance(last := selectors[-1 - whole], Span) and last.covers(sizes_of(x)[-1 - whole])):
             break
         whole += 1
     leading = shape[: len(shape) - whole]
 
     positions = []
     for number, selector in enumerate(selectors[: len(selectors) - whole]):
-        if isinstance(selector, int):
+        if isinstance(selector, Size):
             positions.append(scalar_node(selector, int64))
         elif isinstance(selector, Node):
             trailing = len(leading) - arrays_at - len(arrays_shape)
@@ -71,8 +72,9 @@ def _selection(x: Node, parsed: ParsedIndex) -> _Selection:
     return _Selection(positions, leading + sizes_of(x)[len(positions) :], shape)
 
 
-def _ramp(span: range) -> Node:
-    return slice_.along(iota(max(span[0], span[-1]) + 1 if span else 0), 0, span.start, len(span), span.step)
+def _ramp(span: Span) -> Node:
+    start, length, step = span
+    return slice_.along(iota(start + 1 + max(step, 0) * (length - 1) if length else 0), 0, *span)
 
 
 def _inside(x: Node, positions: Sequence[Node]) -> Node:
@@ -109,9 +111,9 @@ def get_item(x: Node, index: Any) -> Node:
     if parsed.arrays_shape or picks_row or any(isinstance(s, Node | Window) for s in selectors):
         positions, gathered, shape = _selection(x, parsed)
         return reshape(gather(x, positions) if positions else broadcast(x, gathered), shape)
-    spans = [range(s, s + 1) if isinstance(s, int) else s for s in selectors if isinstance(s, int | range)]
-    sliced = slice_(x, [span.start for span in spans], [span.step for span in spans], list(map(len, spans)))
-    return reshape(sliced, tuple([_length(s) for s in selectors if not isinstance(s, int)]))
+    spans = [s if isinstance(s, Span) else Span(as_size("An index", s), 1) for s in selectors if s is not None]
+    sliced = slice_(x, [span.start for span in spans], [span.step for span in spans], [span.length for span in spans])
+    return reshape(sliced, tuple([_length(s) for s in selectors if not isinstance(s, Size)]))
 
 
 def set_item(x: Node, index: Any, value: ArrayLike, op: Scatter = scatter, mode: str | None = None) -> Node:

@@ -13,8 +13,10 @@ from treadle.core.array import Array, Operand, wrap
 from treadle.core.convert import as_node
 from treadle.core.ref import Ref
 from treadle.core.writes import note_read, write_ref
+from treadle.ir.dtypes import int64
 from treadle.ir.errors import TraceError
 from treadle.ir.scope import current, here
+from treadle.ir.sizes import Symbolic
 from treadle.ops import (
     conveniences,
     conversion,
@@ -152,6 +154,11 @@ def _flatten(self: Operand, start_axis: int = 0, end_axis: int = -1) -> Array:
     return shapes.reshape(self, (*shape[:first], math.prod(shape[first : last + 1]), *shape[last + 1 :]))
 
 
+def _size_as_number(size: Symbolic, operator: str, other: Any) -> Any:
+    """A dynamic size with anything but another size, where it acts as a traced Python int."""
+    return getattr(wrap(as_node(size, int64), weak=True), operator)(other)
+
+
 def _attach() -> None:
     methods: dict[str, Any] = {
         "__getitem__": lambda self, index: wrap(get_item(as_node(self), index)),
@@ -200,6 +207,7 @@ def _attach() -> None:
         setattr(Array, f"__i{name}__", methods[f"__{name}__"])  # `x += y` rebinds the name
     for name in ("__copy__", "__deepcopy__"):
         setattr(Array, name, _copied)
+    Symbolic._otherwise = _size_as_number  # type: ignore[assignment,method-assign]
     Ref.__getitem__ = _read_from_ref
     for kind, assign in ((Array, _assign_to_array), (Ref, _assign_to_ref)):
         kind.__setitem__ = assign  # type: ignore[method-assign]

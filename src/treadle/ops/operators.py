@@ -9,6 +9,7 @@ from treadle.core.array import Array, Operand, wrap
 from treadle.core.convert import WIDE, as_node, number_kind, promote, weak_kind
 from treadle.ir.dtypes import KIND_RANK, bool_, float64, int64
 from treadle.ir.node import Node
+from treadle.ir.sizes import Symbolic
 from treadle.ops.elementwise import raised
 from treadle.ops.formulas import magnitude
 from treadle.ops.shortcuts import binary_shortcut, unary_shortcut
@@ -22,7 +23,9 @@ Operator = Callable[[Any, Any], Any]
 
 
 def is_array_like(value: object) -> bool:
-    return isinstance(value, Operand | int | float | complex | list | tuple | range) or hasattr(value, "__array__")
+    return isinstance(value, Operand | int | float | complex | Symbolic | list | tuple | range) or hasattr(
+        value, "__array__"
+    )
 
 
 def _general(op: Elementwise, least_kind: str, x: Any, y: Any) -> Array:

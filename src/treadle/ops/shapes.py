@@ -24,6 +24,7 @@ from treadle.ops.arguments import (
     as_int,
     as_ints,
     as_shape,
+    as_size,
     sizes_of,
 )
 from treadle.ops.creation import against_diagonal
@@ -59,7 +60,7 @@ __all__ = [
 
 def reshape(x: ArrayLike, /, shape: ShapeLike, *, copy: bool | None = None) -> Array:
     """The same elements in another shape, one of whose sizes may be -1. `copy=True` is as in `asarray`."""
-    node, sizes = as_node(x), as_ints("reshape", shape)
+    node, sizes = as_node(x), as_ints("reshape", shape, as_size)
     known, total = math.prod(size for size in sizes if size != -1), math.prod(sizes_of(node))
     if sizes.count(-1) == 1 and known > 0 and total % known == 0:
         sizes = tuple([total // known if size == -1 else size for size in sizes])

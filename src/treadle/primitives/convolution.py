@@ -11,7 +11,7 @@ import numpy as np
 from treadle.ir.dtypes import DType, is_narrow, widest
 from treadle.ir.errors import DTypeError, ShapeError
 from treadle.ir.node import NDArray, Node, Primitive
-from treadle.ir.sizes import Shape, Size, at_most, product
+from treadle.ir.sizes import Shape, Size, product, require, same
 from treadle.primitives.elementwise import add
 from treadle.primitives.views import flipped, full, move_axis, pad, replaced, reshape, slice_, spread, transpose
 from treadle.primitives.windows import window_count
@@ -53,7 +53,7 @@ class Conv(Primitive):
                 f"conv needs filters of shape (outputs, inputs / groups, ...), with the outputs a multiple of the "
                 f"groups, but got {w.shape} for {x.shape[1]} input channels and groups={groups}."
             )
-        if not all(at_most(0, width) for pair in padding for width in pair):
+        if not all(require(0, width) for pair in padding for width in pair):
             raise ShapeError(f"conv needs padding that is not negative, but got {padding}.")
         axes = zip(x.shape[2:], padding, w.shape[2:], strides, dilations, strict=True)
         space = [window_count(n + low + high, taps, s, d) for n, (low, high), taps, s, d in axes]
@@ -128,7 +128,7 @@ def conv_transposed(y: Node, w: Node, space: Shape, geometry: Geometry) -> Node:
             y, strides[axis] = spread(y, 2 + axis, strides[axis]), 1
         stride, at = strides[axis], 3 + 2 * axis
         taps = (w.shape[at] + stride - 1) // stride
-        if taps != 1:
+        if not same(taps, 1):
             w = pad(w, (0,) * len(w.shape), replaced(w.shape, at, taps * stride))
         w = flipped(_split(w, at, taps), at)
         reach, skipped = (taps - 1) * dilation, low // stride
@@ -151,9 +151,9 @@ def conv_transposed(y: Node, w: Node, space: Shape, geometry: Geometry) -> Node:
 def _placed(x: Node, axis: int, start: Size, length: Size) -> tuple[Node, tuple[Size, Size]]:
     """What is seen of an axis that begins at `start` in a frame of `length`, and the padding around that."""
     size = x.shape[axis]
-    first, low = (0, start) if at_most(0, start) else (-start, 0)
-    kept = size - first if at_most(start + size, length) else length - low
-    if not at_most(1, kept):
+    first, low = (0, start) if start >= 0 else (-start, 0)
+    kept = size - first if start + size <= length else length - low
+    if kept < 1:
         return slice_.along(x, axis, 0, 0), (0, length)
     return slice_.along(x, axis, first, kept), (low, length - low - kept)
 

@@ -31,7 +31,7 @@ class Running(Primitive):
 
     def infer(self, inputs: Sequence[Node], axis: int) -> tuple[Shape, DType]:
         x = inputs[0]
-        if not 0 <= axis < len(x.shape) or x.shape[axis] == 1 or any(other.type != x.type for other in inputs):
+        if not 0 <= axis < len(x.shape) or any(other.type != x.type for other in inputs):
             raise ShapeError(f"{self.name} cannot run along axis {axis} of {[other.shape for other in inputs]}.")
         if dtypes.is_narrow(x.dtype) or dtypes.KIND[x.dtype] not in self.kinds:
             raise DTypeError(f"{self.name} cannot accumulate in {x.dtype}.")
@@ -39,6 +39,9 @@ class Running(Primitive):
 
     def batch(self, node: Node, inputs: Sequence[Node], mapped: Sequence[bool], size: Size) -> Node:
         return self.bind([with_batch(x, m, size) for x, m in zip(inputs, mapped)], node.attrs[0] + 1)
+
+    def simplify(self, inputs: Sequence[Node], axis: int) -> Node | None:
+        return inputs[-1] if inputs[-1].shape[axis] == 1 else None
 
     def step(self, nest: NestBuilder, dtype: DType, /, *elements: Any, **_: Any) -> Expression:
         raise NotImplementedError(self.name)
@@ -55,8 +58,6 @@ class Cumulative(Running):
         self.name, self.combine, self.kinds = name, combine, combine.kinds
 
     def __call__(self, x: Node, axis: int) -> Node:
-        if x.shape[axis] == 1:
-            return x
         return cast.to(self.bind([cast.to(x, dtypes.accumulator(x.dtype))], axis), x.dtype)
 
     def _carried(self, dtype: DType) -> DType:
@@ -115,7 +116,7 @@ class Recurrence(Running):
     kinds = "fc"
 
     def __call__(self, scale: Node, shift: Node, axis: int) -> Node:
-        return shift if shift.shape[axis] == 1 else self.bind((scale, shift), axis)
+        return self.bind((scale, shift), axis)
 
     def backwards(self, scale: Node, shift: Node, axis: int) -> Node:
         """The transpose: `h[i] = scale[i + 1] * h[i + 1] + shift[i]`."""

@@ -34,9 +34,11 @@ class Effect(Primitive):
 
 
 class Check(Effect):
-    name = "check"
     attr_names = ("message",)
     can_fail = True
+
+    def __init__(self, name: str) -> None:
+        self.name = name
 
     def __call__(self, token: Node, holds: Node, message: str) -> Node:
         return self.bind((token, reshape(reduce_min(holds, range(len(holds.shape))), ())), message)
@@ -112,6 +114,8 @@ class After(Elementwise):
         return operands[0]
 
 
-check = Check()
+check = Check("check")
+#: A check that the values are such that Python would have gone the way that it was traced.
+guard = Check("guard")
 debug_print = Print()
 after = After("after", lambda x, token: x, lambda x, token: x, lambda t, out, x, token: t, None, cost=0)

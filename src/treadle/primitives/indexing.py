@@ -18,7 +18,7 @@ from treadle.ir.errors import DTypeError, ShapeError
 from treadle.ir.leaves import Literal, constant
 from treadle.ir.loops import Affine, Expression, Lowering, NestBuilder
 from treadle.ir.node import NDArray, Node, Primitive
-from treadle.ir.sizes import Shape, Size, hint, product
+from treadle.ir.sizes import Shape, Size, hint, product, same
 from treadle.primitives.arithmetic import maximum, minimum, mul
 from treadle.primitives.elementwise import Elementwise, add, cast, select
 from treadle.primitives.logic import eq
@@ -131,7 +131,7 @@ class Scatter(Primitive):
             return self(cotangent, zeros_like(updates), indices, *out.attrs)
         shape = common_shape(self.name, indices)
         unique, padded = out.attrs
-        if unique or product(shape) == 1:
+        if unique or same(product(shape), 1):
             return gather(cotangent, indices, padded)
         # Only the update that won its place has any effect. Scatter their numbers to see which did.
         numbers = reshape(iota(product(shape)), shape)

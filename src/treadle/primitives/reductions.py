@@ -10,7 +10,7 @@ from treadle.ir.dtypes import DType, Number
 from treadle.ir.errors import DTypeError, ShapeError
 from treadle.ir.loops import ZERO, Affine, Lowering, NestBuilder
 from treadle.ir.node import NDArray, Node, Primitive
-from treadle.ir.sizes import Shape, Size
+from treadle.ir.sizes import Shape, Size, same, same_shape
 from treadle.primitives.arithmetic import div, maximum, minimum, mul
 from treadle.primitives.elementwise import Elementwise, add, cast, select
 from treadle.primitives.logic import eq
@@ -33,7 +33,7 @@ class Reduction(Primitive):
 
     def __call__(self, x: Node, axes: Sequence[int]) -> Node:
         """Reduce, accumulating narrow floats in float32."""
-        axes = tuple(sorted(axis for axis in axes if x.shape[axis] != 1))
+        axes = tuple(sorted(axis for axis in axes if not same(x.shape[axis], 1)))
         if not axes:
             return x
         return cast.to(self.bind((cast.to(x, dtypes.accumulator(x.dtype)),), axes), x.dtype)
@@ -98,7 +98,7 @@ reduce_min = Extreme("reduce_min", minimum)
 
 def sum_to(x: Node, shape: Shape) -> Node:
     """Sum away the axes that broadcasting `shape` to the shape of `x` would add or stretch."""
-    if x.shape == shape:
+    if same_shape(x.shape, shape):
         return x
     padded = (1,) * (len(x.shape) - len(shape)) + shape
-    return reshape(reduce_sum(x, [axis for axis, size in enumerate(padded) if size == 1]), shape)
+    return reshape(reduce_sum(x, [axis for axis, size in enumerate(padded) if same(size, 1)]), shape)

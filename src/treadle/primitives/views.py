@@ -12,7 +12,7 @@ from treadle.ir.errors import ShapeError
 from treadle.ir.leaves import Literal, constant
 from treadle.ir.loops import ZERO, Affine, Expression, Lowering, NestBuilder
 from treadle.ir.node import NDArray, Node, Primitive
-from treadle.ir.sizes import Shape, Size, at_most, product
+from treadle.ir.sizes import Shape, Size, example, product, require, same, same_shape
 
 
 class Linear(Primitive):
@@ -80,11 +80,11 @@ class Reshape(View):
     attr_names = ("shape",)
 
     def __call__(self, x: Node, shape: Shape) -> Node:
-        return x if x.shape == shape else self.bind((x,), shape)
+        return x if same_shape(x.shape, shape) else self.bind((x,), shape)
 
     def infer(self, inputs: Sequence[Node], shape: Shape) -> tuple[Shape, DType]:
         (x,) = inputs
-        if product(shape) != product(x.shape) or not all(at_most(0, size) for size in shape):
+        if product(shape) != product(x.shape) or not all(require(0, size) for size in shape):
             raise ShapeError(f"reshape must keep the number of elements, but got {x.shape} -> {shape}.")
         return shape, x.dtype
 
@@ -146,11 +146,11 @@ class Broadcast(View):
     attr_names = ("shape",)
 
     def __call__(self, x: Node, shape: Shape) -> Node:
-        return x if x.shape == shape else self.bind((x,), shape)
+        return x if same_shape(x.shape, shape) else self.bind((x,), shape)
 
     def infer(self, inputs: Sequence[Node], shape: Shape) -> tuple[Shape, DType]:
         (x,) = inputs
-        if broadcast_shapes(x.shape, shape) != shape or not all(at_most(0, size) for size in shape):
+        if broadcast_shapes(x.shape, shape) != shape or not all(require(0, size) for size in shape):
             raise ShapeError(f"broadcast cannot stretch the shape {x.shape} to {shape}.")
         return shape, x.dtype
 
@@ -183,7 +183,7 @@ class Slice(View):
     attr_names = ("starts", "steps", "shape")
 
     def __call__(self, x: Node, starts: Sequence[Size], steps: Sequence[int], shape: Sequence[Size]) -> Node:
-        if tuple(shape) == x.shape and all(step == 1 for step in steps) and not any(starts):
+        if same_shape(tuple(shape), x.shape) and all(step == 1 for step in steps) and _are_zero(starts):
             return x
         return self.bind((x,), tuple(starts), tuple(steps), tuple(shape))
 
@@ -196,7 +196,7 @@ class Slice(View):
         (x,) = inputs
         for start, step, size, limit in zip(starts, steps, shape, x.shape, strict=True):
             ends = (start, start + step * (size - 1)) if size != 0 else ()
-            if not (step and at_most(0, size) and all(at_most(0, e) and at_most(e + 1, limit) for e in ends)):
+            if not (step and require(0, size) and all(require(0, e) and require(e + 1, limit) for e in ends)):
                 raise ShapeError(f"slice of {shape} from {starts} by {steps} does not fit in {x.shape}.")
         return shape, x.dtype
 
@@ -235,12 +235,12 @@ class Pad(Linear):
     cost = 2
 
     def __call__(self, x: Node, starts: Sequence[Size], shape: Shape) -> Node:
-        return x if shape == x.shape and not any(starts) else self.bind((x,), tuple(starts), shape)
+        return x if same_shape(shape, x.shape) and _are_zero(starts) else self.bind((x,), tuple(starts), shape)
 
     def infer(self, inputs: Sequence[Node], starts: Shape, shape: Shape) -> tuple[Shape, DType]:
         (x,) = inputs
         for start, size, limit in zip(starts, x.shape, shape, strict=True):
-            if not (at_most(0, start) and at_most(start + size, limit)):
+            if not (require(0, start) and require(start + size, limit)):
                 raise ShapeError(f"pad cannot place {x.shape} at {starts} within {shape}.")
         return shape, x.dtype
 
@@ -353,6 +353,10 @@ def zeros_like(x: Node) -> Node:
     return full(x.shape, 0, x.dtype)
 
 
+def _are_zero(starts: Sequence[Size]) -> bool:
+    return all(same(start, 0) for start in starts)
+
+
 def replaced(items: tuple[Any, ...], position: int, item: Any) -> tuple[Any, ...]:
     return (*items[:position], item, *items[position + 1 :])
 
@@ -378,15 +382,20 @@ def positions_along(shape: Shape, axis: int) -> Node:
 
 def broadcast_shapes(first: Shape, second: Shape) -> Shape | None:
     """The shape in which two meet by NumPy's rules, or None."""
-    if first == second or not second:
+    if first is second or not second:
         return first
     if len(first) < len(second):
         first, second = second, first
     shape = list(first)
     for axis, size in enumerate(second, len(first) - len(second)):
-        if shape[axis] == 1:
+        own = shape[axis]
+        if same(own, 1):
             shape[axis] = size
-        elif size not in (1, shape[axis]):
+        elif same(size, 1) or (example(own) == example(size) and own == size):
+            continue  # named sizes that are both 1 are taken to be equal, and not to be stretched
+        elif example(own) == 1 and own == 1:
+            shape[axis] = size
+        elif size != 1:
             return None
     return tuple(shape)
 
@@ -425,7 +434,7 @@ def with_batch(x: Node, mapped: bool, size: Size) -> Node:
 def spread(x: Node, axis: int, step: int) -> Node:
     """Put `step - 1` zeros between neighbours along an axis."""
     size, before, after = x.shape[axis], x.shape[:axis], x.shape[axis + 1 :]
-    if step == 1 or size == 1:
+    if step == 1 or same(size, 1):
         return x
     x = pad(reshape(x, (*before, size, 1, *after)), (0,) * (len(x.shape) + 1), (*before, size, step, *after))
     return slice_.along(reshape(x, (*before, size * step, *after)), axis, 0, (size - 1) * step + 1)

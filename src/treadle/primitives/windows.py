@@ -12,14 +12,14 @@ from treadle.ir.errors import ShapeError
 from treadle.ir.leaves import Literal
 from treadle.ir.loops import Affine, Expression, Lowering, NestBuilder
 from treadle.ir.node import NDArray, Node
-from treadle.ir.sizes import Shape, Size, at_most
+from treadle.ir.sizes import Shape, Size, require, same
 from treadle.primitives.elementwise import add, cast
 from treadle.primitives.views import Linear, View, reshape, slice_
 
 
 def window_count(length: Size, size: Size, step: int, dilation: int) -> Size:
     reach = dilation * (size - 1) + 1
-    if not (step > 0 and dilation > 0 and at_most(1, size) and at_most(reach, length)):
+    if not (step > 0 and dilation > 0 and require(1, size) and require(reach, length)):
         raise ShapeError(f"A window that spans {reach} elements does not fit in an axis of {length}.")
     return (length - reach) // step + 1
 
@@ -42,9 +42,11 @@ class Windows(View):
     def __call__(self, x: Node, axis: int, size: Size, step: int = 1, dilation: int = 1) -> Node:
         node = self.bind((x,), axis, size, step, dilation)
         count = node.shape[axis]
-        if size == 1:
+        if same(size, 1):
             return reshape(slice_.along(x, axis, 0, count, step), node.shape)
-        return reshape(slice_.along(x, axis, 0, count * size), node.shape) if (step, dilation) == (size, 1) else node
+        return (
+            reshape(slice_.along(x, axis, 0, count * size), node.shape) if same(size, step) and dilation == 1 else node
+        )
 
     def infer(self, inputs: Sequence[Node], axis: int, size: Size, step: int, dilation: int) -> tuple[Shape, DType]:
         (x,) = inputs
@@ -82,7 +84,7 @@ class OverlapAdd(Linear):
 
     def reference(self, node: Node, x: NDArray) -> NDArray:
         axis, _, step, dilation = node.attrs
-        total = np.zeros(node.shape, x.dtype)  # type: ignore[type-var]
+        total = np.zeros(node.shape, x.dtype)
         index: Any = (*[slice(None)] * axis, _numpy_origins(x.shape, axis, step, dilation))
         np.add.at(total, index, x)
         return total

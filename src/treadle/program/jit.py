@@ -5,25 +5,37 @@ from __future__ import annotations
 import copy
 import functools
 import inspect
-from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
+import warnings
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from types import MethodType
-from typing import Any, NamedTuple, overload
+from typing import Any, NamedTuple
 
 from treadle.core.array import Array
-from treadle.core.submission import compile_counters
+from treadle.core.control import synchronize
+from treadle.core.submission import Owner
 from treadle.ir.errors import TraceError
 from treadle.ir.memo import Memo
 from treadle.ir.node import Node
-from treadle.ir.scope import current, user_source
+from treadle.ir.scope import current, here, line_of, user_source
+from treadle.ir.sizes import Symbolic
 from treadle.ir.trace import Cell, usable
 from treadle.ops.arguments import as_ints
-from treadle.program.program import Program
+from treadle.program.options import JitOptions
+from treadle.program.profile import Profile
+from treadle.program.program import Call, GuardError, Program
 from treadle.program.signature import Arguments, Static
+from treadle.program.tracing import trace
+from treadle.runtime.profiler import Profiler
 from treadle.transforms.leaves import name_of, require_callable
 
 _MOST_SIGNATURES = 256
-_MOST_VARIANTS = 8
+_MOST_VARIANTS = 16
+#: How many traces it takes to suspect that the user does not mean to have so many.
+_SUSPICIOUS_TRACES = 8
+
+
+class RetraceWarning(UserWarning):
+    """A jitted function keeps being traced again."""
 
 
 class CacheInfo(NamedTuple):
@@ -35,15 +47,21 @@ class CacheInfo(NamedTuple):
 class Jitted:
     """A function that is traced on its first call with each signature, and compiled when it first runs."""
 
-    def __init__(self, function: Callable[..., Any], numbers: Sequence[int], names: Sequence[str]) -> None:
+    def __init__(
+        self, function: Callable[..., Any], numbers: Sequence[int], names: Sequence[str], options: JitOptions
+    ) -> None:
         require_callable("jit", function)
         functools.update_wrapper(self, function, updated=())
-        self._function = function
+        self._function, self._options = function, options
         self._static_numbers, self._static_names = _static_parameters(function, numbers, names)
-        #: For each signature, a trace for each state of the settings that it read.
-        self._programs: Memo[Hashable, list[Program]] = Memo(_MOST_SIGNATURES)
-        self._hits = 0
-        self._counts: Counter[str] = Counter()
+        #: For each signature, the traces that have served it, each under other settings or values.
+        self._calls: Memo[Hashable, list[tuple[Program, Call]]] = Memo(_MOST_SIGNATURES)
+        #: For each form of the arguments, the traces that may serve other sizes.
+        self._dynamic: Memo[Hashable, list[Program]] = Memo(_MOST_SIGNATURES)
+        self._latest: Program | None = None
+        self._latest_arguments = ""
+        self._hits = self._traces = self._kept = 0
+        self._owner = Owner(Profiler() if options.profiling else None)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         # Plain arrays whose signature has been seen need none of the general work.
@@ -54,27 +72,30 @@ class Jitted:
             nodes.append(node)
             key.append((node.shape, node.dtype, x._weak))
         else:
-            for program in () if kwargs else self._programs.get(tuple(key), ()):
-                if not program._closure.guards or program._holds():
+            for program, call in () if kwargs else self._calls.get(tuple(key), ()):
+                if call.predicate is None and (not program._closure.guards or program._holds()):
                     self._hits += 1
-                    return program._record(nodes, (), user_source())
+                    return program._record(call, nodes, (), user_source())
         arguments = Arguments(*self._marked(args, kwargs))
-        return self._program(arguments)._record(arguments.nodes, arguments.cells, user_source())
+        program, call = self._program(arguments)
+        return program._record(call, arguments.nodes, arguments.cells, user_source())
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else MethodType(self, instance)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Jitted:
         """With no traces, since a copied method has other refs to capture."""
-        return Jitted(copy.deepcopy(self._function, memo), list(self._static_numbers), list(self._static_names))
+        return Jitted(
+            copy.deepcopy(self._function, memo), [*self._static_numbers], [*self._static_names], self._options
+        )
 
     def trace(self, *args: Any, **kwargs: Any) -> Program:
-        """The program for these arguments, which may be `ShapeDtype`s. Nothing is computed."""
-        return self._program(Arguments(*self._marked(args, kwargs), describes=True))
+        """The program for these arguments, which may be `ShapeDtype`s. The program is not run."""
+        return self._program(Arguments(*self._marked(args, kwargs), describes=True))[0]
 
     def cache_info(self) -> CacheInfo:
         """How many calls found a trace, how many traces were made, and how many were compiled."""
-        return CacheInfo(self._hits, self._counts["traces"], self._counts["compiles"])
+        return CacheInfo(self._hits, self._traces, self._owner.compiles)
 
     def _marked(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         if not (self._static_numbers or self._static_names):
@@ -85,25 +106,82 @@ class Jitted:
             {name: Static(value) if name in self._static_names else value for name, value in kwargs.items()},
         )
 
-    def _program(self, arguments: Arguments, pinned: bool = False) -> Program:
-        key = (arguments.key, *arguments.cells) if pinned else arguments.key
-        for program in self._programs.get(key, ()):
-            if program._holds():
-                self._hits += 1
-                break
-        else:
-            program = Program(self._function, arguments, pinned)
-            self._counts["traces"] += 1
-            if _adopt(program._closure.escaped):  # state that is made on first use is outside state now
-                program = Program(self._function, arguments, pinned)
-                self._counts["traces"] += 1
-            program._closure.escaped.clear()
-            compile_counters[program._closure.graph] = self._counts
+    def _program(self, arguments: Arguments, pinned: bool = False) -> tuple[Program, Call]:
+        identities = tuple(arguments.cells) if pinned else ()
+        key = (arguments.key, *identities) if pinned else arguments.key
+        found = self._served(self._calls.get(key, ()), arguments)
+        if found is None:
+            family = (arguments.form, arguments.structure and arguments.structure.key_orders(), identities)
+            found, reason = self._among_dynamic(self._dynamic.get(family, ()), arguments)
+            program, _ = found = found or self._traced(arguments, pinned, reason)
             if not _is_ephemeral(program):
-                self._programs.store(key, [program, *self._programs.get(key, ())][:_MOST_VARIANTS])
-        if arguments.cells and program._aliases(arguments):
+                if not any(isinstance(size, Symbolic) for shape, _ in arguments.types for size in shape):
+                    self._calls.store(key, [found, *self._calls.get(key, ())][:_MOST_VARIANTS])
+                if program._traced.universe and program not in self._dynamic.get(family, ()):
+                    self._dynamic.store(family, [program, *self._dynamic.get(family, ())][:_MOST_VARIANTS])
+        if arguments.cells and found[0]._aliases(arguments):
             return self._program(arguments, pinned=True)
-        return program
+        return found
+
+    def _served(self, known: Iterable[tuple[Program, Call]], arguments: Arguments) -> tuple[Program, Call] | None:
+        for program, call in known:
+            if program._holds() and program._admits(call, arguments.nodes, arguments.cells):
+                self._hits += 1
+                return program, call
+        return None
+
+    def _among_dynamic(
+        self, programs: Sequence[Program], arguments: Arguments
+    ) -> tuple[tuple[Program, Call] | None, str | None]:
+        """A trace that serves these sizes, or else why the latest does not."""
+        if any(isinstance(size, Symbolic) for shape, _ in arguments.types for size in shape):
+            return None, None
+        calls = [(program, program._call_for(arguments)) for program in programs if program._holds()]
+        found = self._served([(program, call) for program, call in calls if isinstance(call, Call)], arguments)
+        reason = next((call for _, call in calls if isinstance(call, str)), None)
+        if reason and not found and not self._options.guards:
+            raise GuardError(f"{self!r} keeps its first trace, which cannot take ({arguments}): {reason}.{here()}")
+        return found, reason
+
+    def _traced(self, arguments: Arguments, pinned: bool, reason: str | None) -> tuple[Program, Call]:
+        traced = trace(self._function, arguments, self._options, pinned)
+        self._traces += 1
+        if _adopt(traced.closure.escaped):  # state that is made on first use is outside state now
+            traced = trace(self._function, arguments, self._options, pinned)
+            self._traces += 1
+        traced.closure.escaped.clear()
+        program = Program(traced, self._owner)
+        if not _is_ephemeral(program):
+            self._note(program, str(arguments), reason)
+        is_named = any(
+            isinstance(size, Symbolic) and not size.universe for shape, _ in arguments.types for size in shape
+        )
+        call = program._call_for(arguments) if traced.universe and not is_named else program._template
+        assert isinstance(call, Call), call
+        return program, call
+
+    def _note(self, program: Program, arguments: str, reason: str | None) -> None:
+        earlier, self._latest, self._latest_arguments = self._latest_arguments, program, arguments
+        self._kept += 1
+        if self._kept == _SUSPICIOUS_TRACES:
+            if reason:
+                cause = f"the sizes broke a guard: {reason}. Python forced a size, by a comparison or by range"
+            elif earlier != arguments:
+                cause = (
+                    f"the arguments changed from ({earlier}) to ({arguments}). For changing shapes, try dynamic=True"
+                )
+            else:
+                cause = "a value that Python read has changed, or a module's mode or members"
+            message = f"{self!r} has been traced {self._kept} times. The last retrace was because {cause}."
+            code, _ = source = user_source()
+            warnings.warn_explicit(message, RetraceWarning, code.co_filename, line_of(source))
+
+    def get_profile(self) -> Profile:
+        """What each kernel has cost so far, once the work in hand is done. It needs `profiling=True`."""
+        if self._owner.profiler is None:
+            raise ValueError(f"{self!r} keeps no profile. Make it with profiling=True.")
+        synchronize()
+        return Profile(self._owner.profiler.report())
 
     def __repr__(self) -> str:
         return f"<jit({name_of(self._function)})>"
@@ -125,6 +203,8 @@ def _is_ephemeral(program: Program) -> bool:
     trace = current.get().trace
     if trace is None:
         return False
+    if trace.universe:
+        return True
     *_, outermost = trace.ancestry()
     closure = program._closure
     return any(map(outermost.owns, closure.captures)) or any(c.serial > outermost.start for c in program._captured)
@@ -152,31 +232,33 @@ def _static_parameters(
     return {*numbers, *(number for number, _ in pairs)}, {*names, *(name for _, name in pairs)}
 
 
-@overload
-def jit(
-    function: Callable[..., Any],
-    /,
-    static_argnums: int | Sequence[int] = (),
-    static_argnames: str | Sequence[str] = (),
-) -> Jitted: ...
-@overload
-def jit(
-    *, static_argnums: int | Sequence[int] = (), static_argnames: str | Sequence[str] = ()
-) -> Callable[[Callable[..., Any]], Jitted]: ...
 def jit(
     function: Callable[..., Any] | None = None,
     /,
     static_argnums: int | Sequence[int] = (),
     static_argnames: str | Sequence[str] = (),
+    *,
+    symbolic: bool = True,
+    dynamic: bool = False,
+    guards: bool = True,
+    opt_level: int = 0,
+    profiling: bool = False,
 ) -> Any:
     """Compile a function into one native call. Use it as `jit(f)`, `@jit` or `@jit(...)`.
 
     The function is traced once for each combination of shapes, dtypes and static arguments. Python
     numbers are traced like arrays. A captured `Ref` is read on each call, and anything else that is
     captured is fixed when the function is traced.
+
+    - `symbolic=False` computes as it traces, so that Python may read values.
+    - `dynamic=True` makes one trace for all sizes.
+    - `guards=False` keeps a trace even where Python would have seen other sizes or values.
+    - `opt_level=1` allows algebra that assumes finite, non-zero values.
+    - `profiling=True` times each kernel, for `get_profile`.
     """
     numbers = as_ints("static_argnums", static_argnums)
     names = (static_argnames,) if isinstance(static_argnames, str) else tuple(static_argnames)
+    options = JitOptions(symbolic, dynamic, guards, opt_level, profiling)
     if function is None:
-        return lambda decorated: Jitted(decorated, numbers, names)
-    return Jitted(function, numbers, names)
+        return lambda decorated: Jitted(decorated, numbers, names, options)
+    return Jitted(function, numbers, names, options)

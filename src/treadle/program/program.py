@@ -2,32 +2,41 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from treadle import tree
-from treadle.compiler.explain import explain
-from treadle.compiler.schedule import compile_graph
 from treadle.compiler.simplify import simplify
 from treadle.core import evaluation
-from treadle.core.array import wrap, wrap_argument
+from treadle.core.array import wrap
 from treadle.core.cells import effect_token, lane_salt, substituted
-from treadle.core.convert import as_node, weak_kind
-from treadle.core.ref import Ref, ref_to
-from treadle.core.submission import call_at_once, deferred
+from treadle.core.convert import as_written, number_kind
+from treadle.core.streams import default_stream
+from treadle.core.submission import Owner, call_at_once, deferred, executable_for, owners
 from treadle.core.writes import commit, start_reads
-from treadle.ir.errors import ShapeError
+from treadle.ir.dtypes import bool_
+from treadle.ir.errors import CheckError, ShapeError
 from treadle.ir.graph import Graph
-from treadle.ir.leaves import placeholder
-from treadle.ir.node import Node, edges_lock
+from treadle.ir.instances import Instance, with_sizes
+from treadle.ir.memo import Memo
+from treadle.ir.node import Node, Type, edges_lock
 from treadle.ir.scope import Source, current, here, user_source
-from treadle.ir.trace import Cell, stage
-from treadle.program.signature import Arguments, Stateful, Static
+from treadle.ir.sizes import Shape, Size
+from treadle.ir.trace import Cell
+from treadle.ir.universe import Universe
+from treadle.program.examples import predicate_of
+from treadle.program.parameters import Parameters, names_for
+from treadle.program.signature import Arguments, Slot
+from treadle.program.tracing import Traced
 from treadle.rewrites.call import call
+from treadle.rewrites.derived import types_of
 from treadle.rewrites.inlining import inline_calls
-from treadle.transforms.leaves import flatten_results, name_of
+from treadle.rewrites.nested import Pairs
+from treadle.runtime.backend import Executable
+
+_MOST_SIZES = 256
 
 
 @dataclass(frozen=True)
@@ -38,56 +47,87 @@ class RefEffect:
     input_index: int
 
 
-class Program:
-    """A function as traced for one set of shapes and dtypes. Get one from `jit(f).trace(...)`.
+class GuardError(ShapeError, IndexError, CheckError):
+    """A call breaks an assumption of a trace, and there is to be no other trace."""
 
-    Call it with the arguments that it was traced for, less any static ones.
+
+class Call(NamedTuple):
+    """What recording the program takes, at particular sizes."""
+
+    attrs: tuple[Graph, Pairs]
+    types: list[Type]
+    predicate: Graph | None
+
+
+class Program:
+    """One trace of a function. Get one from `jit(f).trace(...)` or `load_program`.
+
+    Call it with arguments like those that it was traced for, less any static ones.
     """
 
-    def __init__(self, function: Callable[..., Any], arguments: Arguments, pinned: bool) -> None:
-        """A `pinned` trace uses the passed refs themselves, as it must if it also captures one of them."""
-        self._name = f"jit({name_of(function)})"
-        stand_ins = {} if pinned else {cell: Cell(placeholder(*cell.type)) for cell in arguments.cells}
-
-        def traced(inputs: list[Node]) -> list[Node]:
-            remaining = iter(inputs)
-
-            def given(leaf: Any) -> Any:
-                if isinstance(leaf, Ref):
-                    return leaf if pinned else refs[leaf._cell]
-                if isinstance(leaf, Static | Stateful):
-                    return leaf.value if isinstance(leaf, Static) else leaf
-                return wrap_argument(next(remaining), bool(weak_kind(leaf)))
-
-            refs = {cell: ref_to(stand_in) for cell, stand_in in stand_ins.items()}
-            args, kwargs = arguments.rebuilt(list(map(given, arguments.leaves)))
-            nodes, self._structure = flatten_results("jit", function(*args, **kwargs))
-            return nodes
-
-        types = [node.type for node in arguments.nodes]
-        self._closure = closure = stage("jit", (self._name,), types, traced, list(stand_ins.values()))
-        self._passed = len(stand_ins)
-        self._captured = closure.cells[self._passed :]
+    def __init__(self, traced: Traced, owner: Owner | None = None, names: Sequence[str | None] | None = None) -> None:
+        """`names` are those of the parameters, which otherwise come from the modules that hold them."""
+        self._traced, self._closure, self._names = traced, traced.closure, names
+        closure, graph = traced.closure, traced.closure.graph
+        self._passed = len(traced.stand_ins)
+        self._captured, self._captures = closure.cells[self._passed :], list(closure.captures)
         #: The stand-ins, if a backward rule uses one: its shadow must then become that of the caller's ref.
-        self._shadowed = list(stand_ins.values()) if any(c.shadow_in_use for c in stand_ins.values()) else []
-        self._result_count = closure.result_count
-        updates = tuple((closure.result_count + n, len(types) + cell) for n, cell in enumerate(closure.written))
-        self._attrs = (closure.graph, updates)
-        self._types = [node.type for node in closure.graph.outputs]
-
-        dynamic = arguments.without_static()
-        self._key, self._expected = dynamic.key, str(dynamic)
-        self._pinned = arguments.cells if pinned else None
+        self._shadowed = traced.stand_ins if any(cell.shadow_in_use for cell in traced.stand_ins) else ()
+        self._result_count, self._structure = closure.result_count, traced.result_structure
+        self._arrays = len(graph.inputs) - len(closure.needs)
+        updates = tuple((closure.result_count + n, self._arrays + cell) for n, cell in enumerate(closure.written))
+        self._template = Call((graph, updates), types_of(graph.outputs), predicate_of(graph))
+        self._calls: Memo[tuple[Shape, ...], Call] = Memo(_MOST_SIZES)
+        self._is_profiled = bool(owner and owner.profiler)
+        if owner:
+            owners[graph] = owner
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        arguments = Arguments(args, kwargs)
-        if arguments.key != self._key:  # a list of numbers may stand for an array
-            arguments = Arguments(tuple(wrap(as_node(x)) if isinstance(x, list) else x for x in args), kwargs)
-        if arguments.key != self._key:
-            raise ShapeError(f"{self._name} was traced for ({self._expected}), but got ({arguments}).{here()}")
-        if self._pinned not in (None, arguments.cells) or (self._pinned is None and self._aliases(arguments)):
-            raise ValueError(f"{self._name} was traced with its refs shared in another way. Trace it again.{here()}")
-        return self._record(arguments.nodes, arguments.cells, user_source())
+        traced, arguments = self._traced, Arguments(args, kwargs)
+        if arguments.form != traced.form:
+            arguments = self._conformed(args, kwargs)
+        found = self._call_for(arguments) if arguments.form == traced.form else "its arguments are of another kind"
+        if isinstance(found, str):
+            raise GuardError(f"{self!r} cannot take ({arguments}): {found}.{here()}")
+        if traced.pinned not in (None, arguments.cells) or (traced.pinned is None and self._aliases(arguments)):
+            raise ValueError(f"{traced.name} was traced with its refs shared in another way. Trace it again.{here()}")
+        if not self._admits(found, arguments.nodes, arguments.cells):
+            raise GuardError(f"{self!r} read values as it was traced, and these arguments break that guard.{here()}")
+        return self._record(found, arguments.nodes, arguments.cells, user_source())
+
+    def _conformed(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+        """With lists of numbers and Python numbers as arrays, wherever the trace has an array."""
+        structure, slots = self._traced.form
+        leaves, found = tree.flatten((args, kwargs), is_leaf=_is_numbers)
+        if len(leaves) != len(slots) or found != (structure or tree.flatten(((0,) * len(slots), {}))[1]):
+            return Arguments(args, kwargs)
+        leaves = [
+            wrap(as_written(leaf, slot.dtype))
+            if isinstance(slot, Slot) and not slot.is_weak and (_is_numbers(leaf) or number_kind(leaf))
+            else leaf
+            for leaf, slot in zip(leaves, slots)
+        ]
+        return Arguments(*tree.unflatten(found, leaves))
+
+    def _call_for(self, arguments: Arguments) -> Call | str:
+        """For arguments of the right form, or else why their sizes will not do."""
+        shapes = tuple([shape for shape, _ in arguments.types[: self._arrays + self._passed]])
+        is_plain = all(isinstance(size, int) for shape in shapes for size in shape)
+        if is_plain and shapes in self._calls:
+            return self._calls[shapes]
+        graph, universe = self._closure.graph, self._traced.universe
+        sizes = (universe or Universe()).match([x.shape for x in graph.inputs], shapes)
+        if isinstance(sizes, str):
+            return sizes
+        call = self._at(sizes)
+        return self._calls.store(shapes, call) if is_plain else call
+
+    def _at(self, sizes: Mapping[str, Size]) -> Call:
+        (graph, updates), types, predicate = self._template
+        if not sizes:
+            return self._template
+        types = [Type(with_sizes(shape, sizes), dtype) for shape, dtype in types]
+        return Call((Instance(graph, sizes), updates), types, predicate and Instance(predicate, sizes))
 
     def _aliases(self, arguments: Arguments) -> bool:
         """Whether a passed ref is also captured, or is a view of another."""
@@ -99,39 +139,43 @@ class Program:
         """Whether the settings that the trace read are as they were."""
         return all(setting.read() == value for setting, value in self._closure.guards)
 
-    def _record(self, nodes: list[Node], passed: Sequence[Cell], origin: Source) -> Any:
-        closure = self._closure
+    def _admits(self, found: Call, nodes: Sequence[Node], passed: Sequence[Cell]) -> bool:
+        """Whether the values that the trace read would be as they were. Finding out has no effects."""
+        if found.predicate is None:
+            return True
+        inputs = (*nodes, *[cell.read() for cell in self._cells(passed)], *self._captures)
+        return bool(evaluation.read(call.record(inputs, (found.predicate, ()), [Type((), bool_)], user_source())[0]))
+
+    def _cells(self, passed: Sequence[Cell]) -> Sequence[Cell]:
+        cells = (*passed[: self._passed], *self._captured)
+        return substituted(cells, dict(zip(self._shadowed, passed))) if self._shadowed else cells
+
+    def _record(self, found: Call, nodes: list[Node], passed: Sequence[Cell], origin: Source) -> Any:
+        closure, (attrs, types, _) = self._closure, found
         if deferred and current.get().trace is None:
             evaluation.start(())
         if closure.cells:
-            cells = (*passed[: self._passed], *self._captured)
-            if self._shadowed:
-                cells = tuple(substituted(cells, dict(zip(self._shadowed, passed))))
+            cells = self._cells(passed)
             for position in closure.written:
                 start_reads(cells[position])
-            results = self._record_with_refs(nodes, cells, origin)
+            with edges_lock:  # calls that write the same ref take turns
+                results = call.record((*nodes, *[cell.read() for cell in cells], *self._captures), attrs, types, origin)
+                commit([cells[position] for position in closure.written], results[self._result_count :])
         else:
-            inputs = (*nodes, *closure.captures)
-            results = call_at_once(closure.graph, inputs, origin) or call.record(
-                inputs, self._attrs, self._types, origin
-            )
+            inputs = (*nodes, *self._captures)
+            results = call_at_once(attrs[0], inputs, types, origin) or call.record(inputs, attrs, types, origin)
+        if self._is_profiled and not closure.written and current.get().trace is None:
+            evaluation.start(results)  # so that it counts, even if nobody reads it
         if self._structure.kind is None:
             return wrap(results[0])
         return tree.unflatten(self._structure, [wrap(node) for node in results[: self._result_count]])
 
-    def _record_with_refs(self, nodes: list[Node], cells: tuple[Cell, ...], origin: Source) -> list[Node]:
-        with edges_lock:  # calls that write the same ref take turns
-            inputs = (*nodes, *map(Cell.read, cells), *self._closure.captures)
-            results = call.record(inputs, self._attrs, self._types, origin)
-            commit([cells[position] for position in self._closure.written], results[self._result_count :])
-        return results
-
     @cached_property
     def graph(self) -> Graph:
         """The graph as it was traced. Captured arrays and refs are inputs, and written refs are outputs."""
-        own, count = self._closure.graph, len(self._closure.graph.outputs)
-        whole = inline_calls(Graph(own.inputs, own.outputs + self._closure.unused))
-        return Graph(whole.inputs, whole.outputs[:count], whole.outputs[count:])
+        own = self._traced.original
+        whole = inline_calls(Graph(own.inputs, (*own.outputs, *self._closure.unused)))
+        return Graph(whole.inputs, whole.outputs[: len(own.outputs)], whole.outputs[len(own.outputs) :])
 
     @cached_property
     def optimized_graph(self) -> Graph:
@@ -139,9 +183,20 @@ class Program:
         return simplify(self._closure.graph)
 
     @property
+    def parameters(self) -> Parameters:
+        """The captured refs and arrays by name. They can be assigned to, one at a time or as a dict."""
+        if self._names is None:
+            self._names = names_for([*self._captured, *self._captures])
+        return Parameters(self._names, self._captured, self._captures)
+
+    @parameters.setter
+    def parameters(self, values: Mapping[str, Any]) -> None:
+        self.parameters.update(values)
+
+    @property
     def effects(self) -> set[RefEffect]:
         """The reads and writes of outside refs, whether passed or captured."""
-        graph, updates = self._attrs
+        graph, updates = self._template.attrs
         used = {*graph.outputs, *(operand for node in graph.body for operand in node.inputs)}
         end = len(graph.inputs) - len(self._closure.captures)
         refs = range(end - len(self._closure.cells), end)
@@ -150,11 +205,30 @@ class Program:
         reads = {RefEffect("read", p) for p in refs if graph.inputs[p] in used and p not in hidden}
         return reads | {RefEffect("write", p) for _, p in updates if p not in hidden}
 
-    def explain(self) -> str:
-        """The kernels that the program runs, and what is fused into each."""
-        graph, updates = self._attrs
-        donatable = [position for position, node in enumerate(graph.inputs) if node.op is placeholder]
-        return explain(compile_graph(graph, updates, donatable))
+    @cached_property
+    def _executable(self) -> Executable:
+        """At the sizes of the example that was traced."""
+        universe = self._traced.universe
+        free = (
+            {name: size for name, size in universe.examples.items() if name not in universe.solved} if universe else {}
+        )
+        return executable_for(*self._at(free).attrs, default_stream())
+
+    @property
+    def peak_memory(self) -> int:
+        """The most bytes that one call allocates beyond its inputs and parameters, if it is given none to reuse."""
+        return self._executable.peak_memory
+
+    def explain(self, code: Literal["llvm", "assembly"] | None = None) -> str:
+        """The kernels and what is fused into each, the copies that remain and the memory. Then, if asked, the code."""
+        if code not in (None, "llvm", "assembly"):
+            raise ValueError(f'explain shows the code as "llvm" or "assembly", but got {code!r}.')
+        return self._executable.explain(code)
 
     def __repr__(self) -> str:
-        return f"<Program {self._name}({self._expected})>"
+        inputs = self._closure.graph.inputs[: self._arrays + self._passed]
+        return f"<Program {self._traced.name}({', '.join(str(x.type) for x in inputs)})>"
+
+
+def _is_numbers(value: Any) -> bool:
+    return isinstance(value, list) and all(map(number_kind, tree.leaves(value)))

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import weakref
 from collections.abc import Hashable
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -13,22 +14,33 @@ from treadle.core.array import Array
 from treadle.core.convert import as_argument
 from treadle.core.ref import Ref
 from treadle.ir.dtypes import DType
-from treadle.ir.errors import DTypeError
+from treadle.ir.errors import DTypeError, ShapeError
 from treadle.ir.leaves import placeholder
-from treadle.ir.node import Node
+from treadle.ir.node import Node, Type
 from treadle.ir.scope import here
+from treadle.ir.sizes import symbol
 from treadle.ir.trace import Cell
 from treadle.ops.arguments import as_dtype, as_shape
 from treadle.transforms.leaves import is_numeric
 
 
 class ShapeDtype:
-    """An array's shape and dtype, to trace with where there is no array."""
+    """An array's shape and dtype, to trace with where there is no array. A size may be a name, which stands for any."""
 
     __slots__ = ("dtype", "shape")
 
     def __init__(self, shape: Any, dtype: Any) -> None:
-        self.shape: tuple[int, ...] = as_shape("ShapeDtype", shape)
+        sizes = (
+            shape
+            if isinstance(shape, tuple | list)
+            else [shape]
+            if isinstance(shape, str)
+            else as_shape("ShapeDtype", shape)
+        )
+        if bad := [size for size in sizes if isinstance(size, str) and not (size.isidentifier() and size.isascii())]:
+            raise ShapeError(f"A size's name must be an identifier, such as 'batch', but got {bad[0]!r}.{here()}")
+        numbers = iter(as_shape("ShapeDtype", [size for size in sizes if not isinstance(size, str)]))
+        self.shape: tuple[Any, ...] = tuple([size if isinstance(size, str) else next(numbers) for size in sizes])
         self.dtype: DType = as_dtype(dtype)
 
     def __eq__(self, other: object) -> bool:
@@ -44,11 +56,23 @@ class ShapeDtype:
 class Stateful:
     """An object that keeps its state in refs, such as a module. `jit` takes it as itself."""
 
-    __slots__ = ()
+    __slots__ = ("__weakref__",)
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        self = super().__new__(cls)
+        living[id(self)] = self
+        return self
+
+    def _refs(self) -> dict[str, Ref]:
+        """What a program that captures its refs should call them."""
+        return {}
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
         tree.register_leaf(cls)  # even if it is a dataclass
+
+
+living: weakref.WeakValueDictionary[int, Stateful] = weakref.WeakValueDictionary()
 
 
 class _Identity:
@@ -91,6 +115,23 @@ def _strict_key(value: Any) -> Any:
     return type(value), repr(value) if isinstance(value, float | np.floating) else value
 
 
+class Slot(NamedTuple):
+    """One leaf of the arguments, apart from its sizes."""
+
+    dtype: DType
+    rank: int
+    is_weak: bool = False
+    #: If it is a ref, which of the distinct ones.
+    ref: int | None = None
+
+
+class Form(NamedTuple):
+    """What calls must have in common for one dynamic trace to serve them."""
+
+    structure: tree.Structure | None  # of (args, kwargs), or None for plain positional leaves
+    leaves: tuple[Slot | Hashable, ...]
+
+
 class Arguments:
     """`key` is equal for two calls exactly when one trace serves both."""
 
@@ -126,6 +167,20 @@ class Arguments:
             self.cells.append(cell)
         return self.cells.index(cell), cell.type
 
+    @property
+    def types(self) -> list[Type]:
+        """Of the arrays, and then of the distinct refs."""
+        return [node.type for node in self.nodes] + [cell.type for cell in self.cells]
+
+    @property
+    def form(self) -> Form:
+        def slot(leaf: Any, key: Any) -> Hashable:
+            if isinstance(leaf, Ref):
+                return Slot(leaf.dtype, leaf.ndim, ref=key[0])
+            return key if isinstance(leaf, Static | Stateful) else Slot(key[1], len(key[0]), key[2])
+
+        return Form(self.structure, tuple(map(slot, self.leaves, self.key[len(self.key) - len(self.leaves) :])))
+
     def rebuilt(self, leaves: list[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """The positional and keyword arguments, with these leaves."""
         return (tuple(leaves), {}) if self.structure is None else tree.unflatten(self.structure, leaves)
@@ -146,7 +201,7 @@ class Arguments:
 
 def _traced(leaf: Any, describes: bool) -> tuple[Node, bool]:
     if describes and isinstance(leaf, ShapeDtype):
-        return placeholder(leaf.shape, leaf.dtype), False
+        return placeholder(tuple(symbol(n) if isinstance(n, str) else n for n in leaf.shape), leaf.dtype), False
     if not is_numeric(leaf):
         raise DTypeError(
             f"jit traces arrays, numbers, refs and trees of them, but got {type(leaf).__name__}. "

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from treadle.ir.dtypes import bool_, int64
+from treadle.ir.dtypes import bool_
 from treadle.ir.errors import ShapeError
 from treadle.ir.graph import Graph, build_graph, replay
 from treadle.ir.leaves import constant
@@ -19,7 +19,7 @@ from treadle.ir.sizes import Size
 from treadle.primitives.elementwise import add
 from treadle.primitives.indexing import gather, scatter, scatter_add
 from treadle.primitives.logic import ge, lt
-from treadle.primitives.views import empty, move_axis, with_batch, zeros_like
+from treadle.primitives.views import empty, move_axis, size_value, with_batch, zeros_like
 from treadle.rewrites.batching import Lanes, batched_graph
 from treadle.rewrites.cotangents import add_cotangents, is_zero
 from treadle.rewrites.derived import Linearized, dependents, or_zeros, scatter_by, types_of, with_tangents
@@ -43,7 +43,7 @@ class Scan(Nested):
     attr_names = ("body", "constants", "carries", "length", "reverse")
 
     def infer_results(
-        self, inputs: Sequence[Node], body: Graph, constants: int, carries: int, length: int, reverse: bool
+        self, inputs: Sequence[Node], body: Graph, constants: int, carries: int, length: Size, reverse: bool
     ) -> list[Type]:
         def stacked(nodes: Sequence[Node], first: int) -> list[Type]:
             return types_of(nodes[:first]) + [Type((length, *x.shape), x.dtype) for x in nodes[first:]]
@@ -137,7 +137,7 @@ class Scan(Nested):
             return [running, following, *results[:carries], *written]
 
         with entered(own):
-            first = [constant(True, bool_), constant(length - 1 if reverse else 0, int64)]
+            first = [constant(True, bool_), size_value(length - 1 if reverse else 0)]
             operands = [*fixed, *first, *inputs[constants:rows], *stacks]
             return while_.apply(operands, build_graph(types_of(operands), step), len(fixed), (), length)[2:]
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from treadle.ir.graph import Graph
 from treadle.rewrites.nested import Pairs
+from treadle.runtime.profiler import Profiler
 
 if TYPE_CHECKING:
     from treadle.runtime.job import Job
@@ -26,6 +27,7 @@ class Options:
     specialize: bool = True
     #: The values of the graph's named sizes.
     sizes: Mapping[str, int] = field(default_factory=dict)
+    profiler: Profiler | None = None
 
 
 class Executable:
@@ -42,6 +44,16 @@ class Executable:
     is_short: bool = True
     #: Whether it cannot fail, and takes less time than queueing it would.
     is_instant: bool = False
+
+    @property
+    def peak_memory(self) -> int:
+        """What a call allocates if it is given no argument to reuse. A ref is as a rule written over its old value."""
+        refs = {(self.results[new] - len(self.graph.inputs), old) for new, old in self.options.updates}
+        fresh = (size for slot, size in enumerate(self.output_bytes) if (slot, self.donors.get(slot)) not in refs)
+        return self.workspace_bytes + sum(fresh)
+
+    def explain(self, code: str | None) -> str:
+        return f"The graph is run as it is, a node at a time.\n{self.graph}"
 
     def run_instantly(self, addresses: list[int]) -> None:
         """Run on this thread, on the blocks at these addresses. The caller holds the edges lock."""

@@ -10,16 +10,17 @@ import numpy as np
 from treadle import tree
 from treadle.core.array import Array, wrap, wrap_argument
 from treadle.core.cells import Row
-from treadle.core.convert import as_node, number_kind, weak_kind
+from treadle.core.convert import as_node, weak_kind
 from treadle.core.ref import Ref, ref_to
 from treadle.ir.dtypes import bool_, int64, is_integer
 from treadle.ir.errors import DTypeError, ShapeError
 from treadle.ir.graph import build_graph
 from treadle.ir.node import Node, Type
 from treadle.ir.scope import here
+from treadle.ir.sizes import Symbolic
 from treadle.ir.trace import Closure, stage
 from treadle.ops import elementwise
-from treadle.ops.arguments import ArrayLike, as_int, sizes_of
+from treadle.ops.arguments import ArrayLike, as_size, sizes_of
 from treadle.ops.creation import asarray, result_type, zeros
 from treadle.ops.index_parser import as_int64
 from treadle.primitives.elementwise import cast
@@ -137,16 +138,16 @@ def _scan(name: str, f: Callable[..., Any], init: Any, xs: Any, length: int | No
 
 
 def _row(ref: Ref, index: Node) -> Ref:
-    return ref_to(Row(ref._cell, index)) if len(ref) else Ref(zeros(ref.shape[1:], ref.dtype))
+    return ref_to(Row(ref._cell, index)) if ref.shape[0] else Ref(zeros(ref.shape[1:], ref.dtype))
 
 
 def _length(shapes: list[tuple[int, ...]], length: int | None) -> int:
     if () in shapes:
         raise ShapeError(f"scan needs xs with a first axis to go along, but got the shapes {shapes}.{here()}")
-    lengths = {shape[0] for shape in shapes} | (set() if length is None else {as_int("scan", length)})
-    if len(lengths) != 1 or min(lengths) < 0:
+    lengths = [shape[0] for shape in shapes] + ([] if length is None else [as_size("scan", length)])
+    if not lengths or lengths[0] < 0 or any(other != lengths[0] for other in lengths):
         raise ShapeError(f"scan needs one length, but got xs of shapes {shapes} and length={length}.{here()}")
-    return lengths.pop()
+    return lengths[0]
 
 
 def while_loop(cond_fn: Callable[[Any], Any], body_fn: Callable[[Any], Any], init: Any) -> Any:
@@ -189,16 +190,19 @@ def fori_loop(lo: ArrayLike, hi: ArrayLike, body_fn: Callable[[Array, Any], Any]
     require_callable("fori_loop", body_fn)
     lo, hi = (int(x) if isinstance(x, np.integer) else x for x in (lo, hi))
     dtype = result_type(lo, hi)
-    if not is_integer(dtype) or any(np.shape(x) for x in (lo, hi)):
+    if not is_integer(dtype) or any(getattr(x, "shape", ()) for x in (lo, hi)):
         raise DTypeError(f"fori_loop needs two integers for bounds, but got {lo!r} and {hi!r}.{here()}")
-    if number_kind(lo) and number_kind(hi) and max(abs(lo), abs(hi)) >= 2**31:
+    is_counted = all(isinstance(x, int | Symbolic) for x in (lo, hi))
+    if is_counted and (abs(lo) >= 2**31 or abs(hi) >= 2**31):
         dtype = int64
 
     def step(both: tuple[Array, Any]) -> tuple[Array, Any]:
         return both[0] + 1, body_fn(*both)
 
     start = (asarray(lo, dtype), init)
-    if number_kind(lo) and number_kind(hi):
-        return _scan("fori_loop", lambda both, _: (step(both), None), start, None, max(hi - lo, 0), False)[0][1]
+    if is_counted:
+        return _scan("fori_loop", lambda both, _: (step(both), None), start, None, hi - lo if hi >= lo else 0, False)[
+            0
+        ][1]
     limit = asarray(hi, dtype)  # which raises if the counter could never reach it
     return _while("fori_loop", lambda both: both[0] < limit, step, start)[1]

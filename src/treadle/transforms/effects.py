@@ -13,7 +13,8 @@ from treadle.ir.dtypes import bool_
 from treadle.ir.errors import DTypeError, ShapeError
 from treadle.ir.node import Node, edges_lock
 from treadle.ir.scope import current, here
-from treadle.ops.arguments import ArrayLike, sizes_of
+from treadle.ir.sizes import example
+from treadle.ops.arguments import ArrayLike
 from treadle.primitives import effects
 from treadle.primitives.logic import eq
 
@@ -46,7 +47,7 @@ def debug_print(fmt: str, /, *arrays: ArrayLike, **named: ArrayLike) -> None:
     """Print `fmt.format(...)` of these values when they are computed, and under `vmap` once for each lane."""
     nodes = [as_node(value) for value in (*arrays, *named.values())]
     try:  # now, while the mistake can still be raised where it was made
-        blanks = [np.broadcast_to(np.zeros((), x.dtype), sizes_of(x))[()] for x in nodes]
+        blanks = [np.broadcast_to(np.zeros((), x.dtype), tuple(map(example, x.shape)))[()] for x in nodes]
         effects.format_values(fmt, tuple(named), blanks)
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         raise ValueError(f"debug_print cannot fill in {fmt!r} from {len(nodes)} values: {error}{here()}") from None

@@ -11,10 +11,11 @@ from treadle.core.convert import as_argument, as_node
 from treadle.ir.errors import DTypeError
 from treadle.ir.node import Node
 from treadle.ir.scope import here
+from treadle.ir.sizes import Symbolic
 
 
 def is_numeric(leaf: object) -> bool:
-    return isinstance(leaf, Operand | int | float | complex) or hasattr(leaf, "__array__")
+    return isinstance(leaf, Operand | int | float | complex | Symbolic) or hasattr(leaf, "__array__")
 
 
 def name_of(function: Callable[..., Any]) -> str:

@@ -66,7 +66,7 @@ class _Batched:
         sizes = [node.shape[0] for node in self.values.values()]
         if not sizes:
             raise ValueError(f"vmap needs at least one array to map over, but in_axes names none.{here()}")
-        if len(set(sizes)) > 1:
+        if any(size != sizes[0] for size in sizes):
             found = ", ".join(f"axis {self.axes[p]} of {as_node(leaves[p]).shape}" for p in self.values)
             raise ShapeError(f"vmap needs the mapped axes to have one size, but got {found}.{here()}")
         self.size: Size = sizes[0]

@@ -16,15 +16,17 @@ from treadle.backends.cpu.records import JOB_SLOT, MOST_OPERANDS, Kind
 from treadle.backends.cpu.sort import SortCode
 from treadle.compiler.buffers import ALIGNMENT
 from treadle.compiler.control import Branch, Host, Loop, Region
+from treadle.compiler.costs import summarize, within
 from treadle.compiler.kernels import SMALL_CYCLES, Kernel
 from treadle.compiler.schedule import Schedule
 from treadle.compiler.stages import Nest, Product, Stage, Tensor
 from treadle.ir.node import Node
 from treadle.ir.sizes import Size
+from treadle.runtime.backend import Options
 from treadle.runtime.memory import allocator
 
 if TYPE_CHECKING:
-    from treadle.backends.cpu.backend import CpuBackend
+    from treadle.backends.cpu.backend import Code, CpuBackend
 
 _Places = Mapping[Tensor, Place]
 
@@ -37,16 +39,18 @@ _TASK_GAP = 4096
 
 class Assembler:
     def __init__(
-        self, schedule: Schedule, commit: int, backend: CpuBackend, value: Callable[[Size], int], specialize: bool
+        self, schedule: Schedule, commit: int, backend: CpuBackend, value: Callable[[Size], int], options: Options
     ) -> None:
         """The kernels before `commit` can be cancelled."""
-        self.backend, self.value, self.specialize = backend, value, specialize
-        self.libraries: set[Library] = set()
+        self.backend, self.value, self.options = backend, value, options
+        self.libraries: dict[Code, Library] = {}
         self.tables: list[array[int]] = []
         self.steps: list[int] = []  # the addresses of their records
         self.checks: list[Node] = []
         #: For each step that Python must do, the node and the places of its result and its operands.
         self.hosted: dict[int, tuple[Node, list[Place]]] = {}
+        #: When profiling, the counters of each step that is a kernel.
+        self.meters: dict[int, array[int]] = {}
         self.is_parallel = False
         self.workspace_bytes = 0
 
@@ -68,6 +72,17 @@ class Assembler:
             raise MemoryError("Cannot work on an array whose size does not fit in 64 bits.") from None
         return self.tables[-1].buffer_info()[0]
 
+    def _library(self, code: Code) -> Library:
+        self.libraries[code] = library = self.backend.library(code)
+        return library
+
+    def _meter(self, kernel: Kernel) -> int:
+        """The address of counters for the next step, or 0."""
+        if self.options.profiler is None:
+            return 0
+        meter = self.meters[len(self.steps)] = self.options.profiler.meter(summarize(kernel, self.value))
+        return meter.buffer_info()[0]
+
     def _lay_out(
         self, schedule: Schedule, given: _Places, free: Place
     ) -> tuple[_Places, dict[Kernel, Blocking], Place]:
@@ -85,19 +100,20 @@ class Assembler:
     def _kernel(self, kernel: Kernel, places: _Places, blockings: dict[Kernel, Blocking], free: Place) -> None:
         first = kernel.stages[0]
         if isinstance(first, Loop):
-            self._loop(first, places, free)
+            self._loop(kernel, first, places, free)
         elif isinstance(first, Branch):
             self._branch(first, places, free)
         elif isinstance(first, Host):
             self.hosted[len(self.steps)] = (first.nodes[0], [places[tensor] for tensor, _ in first.accesses])
+            self._meter(kernel)
             self.steps.append(self._table([Kind.HOST]))
         elif stages := _with_work(kernel, places):
             blocking = blockings[kernel]
-            self._launch(blocking, [self._stage(s, places, self.value(kernel.rows), blocking) for s in stages])
+            self._launch(kernel, blocking, [self._stage(s, places, self.value(kernel.rows), blocking) for s in stages])
 
-    def _launch(self, blocking: Blocking, stages: Sequence[int]) -> None:
+    def _launch(self, kernel: Kernel, blocking: Blocking, stages: Sequence[int]) -> None:
         self.is_parallel |= blocking.is_parallel
-        self.steps.append(self._table([Kind.LAUNCH, *blocking[:3], len(stages), *stages]))
+        self.steps.append(self._table([Kind.LAUNCH, *blocking[:3], self._meter(kernel), len(stages), *stages]))
 
     def _jump(self, unless: Place, mask: int, value: int) -> array[int]:
         """A jump whose target the caller fills in. It is taken unless the masked word there has the value."""
@@ -123,19 +139,19 @@ class Assembler:
         for jump in exits:
             jump[records.Jump.TARGET] = len(self.steps)
 
-    def _loop(self, loop: Loop, places: _Places, free: Place) -> None:
+    def _loop(self, kernel: Kernel, loop: Loop, places: _Places, free: Place) -> None:
         (body,) = loop.bodies
         step_cycles, trips = self.value(loop.cycles_of(body)), self.value(loop.trips or 0)
-        stages = _nested_stages(body)
+        stages = list(within(body.stages))
         fits = len(stages) <= _MOST_INLINED and len(loop.accesses) < MOST_OPERANDS - 3
         if fits and not any(isinstance(stage, Host) for stage in stages):
             # With fewer steps than threads, a large step does better to have them all in turn.
             has_enough = trips >= self.backend.spread or step_cycles <= trips * SMALL_CYCLES
             if loop.is_parallel and has_enough and trips * step_cycles > SMALL_CYCLES:
-                self._as_one_function(loop, places, free, min(trips, self.backend.spread))
+                self._as_one_function(kernel, loop, places, free, min(trips, self.backend.spread))
                 return
             if step_cycles <= SMALL_CYCLES:
-                self._as_one_function(loop, places, free, 1)
+                self._as_one_function(kernel, loop, places, free, 1)
                 return
         top = len(self.steps)
         leave = self._jump(places[loop.target], 0xFF, 1)
@@ -143,7 +159,7 @@ class Assembler:
         self._jump_always()[records.Jump.TARGET] = top
         leave[records.Jump.TARGET] = len(self.steps)
 
-    def _as_one_function(self, loop: Loop, places: _Places, free: Place, tasks: int) -> None:
+    def _as_one_function(self, kernel: Kernel, loop: Loop, places: _Places, free: Place, tasks: int) -> None:
         """Each task has its own temporaries, in a slot that stands for its part of the workspace."""
         slots = {_PRIVATE_SLOT: 0}
         sizes: list[Size] = []
@@ -174,7 +190,6 @@ class Assembler:
                 code, values = describe(stage, self.backend.target, True)
                 return Inlined(code, addresses, parameters(values))
             library, words = self._routine(stage, None)
-            self.libraries.add(library)
             return Call(addresses, parameters([library.address("stage"), stage.rows, *words]))
 
         running, *counters = loop.targets[:2]
@@ -190,12 +205,12 @@ class Assembler:
             )
         assert isinstance(outermost, Repeat | Share)
         cancelled = address(Place(JOB_SLOT, 8 * records.Job.IS_CANCELLED)) if self._may_cancel else None
-        library = self.backend.library(LoopCode(outermost, len(slots), cancelled))
+        library = self._library(LoopCode(outermost, len(slots), cancelled))
         spacing = private_bytes + (_TASK_GAP if tasks > 1 else 0)
         self.workspace_bytes = max(self.workspace_bytes, free.offset + tasks * spacing)
         allocator.require(self.workspace_bytes)
         operands = [free._replace(drift=-spacing), *map(Place, list(slots)[1:])]
-        self._launch(Blocking(tasks, 1, tasks > 1), [self._call(library, 1, map(self.value, sizes), operands)])
+        self._launch(kernel, Blocking(tasks, 1, tasks > 1), [self._call(library, 1, map(self.value, sizes), operands)])
 
     def _operands(self, stage: Stage, places: _Places) -> list[Place]:
         operands = [
@@ -209,34 +224,28 @@ class Assembler:
 
     def _stage(self, stage: Stage, places: _Places, kernel_rows: int, blocking: Blocking) -> int:
         if isinstance(stage, Nest):
-            code, parameters = describe(stage, self.backend.target, self.specialize)
-            library, sizes = self.backend.library(code), list(map(self.value, parameters))
+            code, parameters = describe(stage, self.backend.target, self.options.specialize)
+            library, sizes = self._library(code), list(map(self.value, parameters))
         else:
             library, sizes = self._routine(stage, blocking.group_columns)
         return self._call(library, self.value(stage.rows) // max(kernel_rows, 1), sizes, self._operands(stage, places))
 
     def _call(self, library: Library, scale: int, sizes: Iterable[int], operands: Sequence[Place]) -> int:
         assert len(operands) <= MOST_OPERANDS
-        self.libraries.add(library)
         words = [word for operand in operands for word in operand]
         return self._table([library.address("stage"), scale, self._table(sizes), len(operands), *words])
 
     def _routine(self, stage: Stage, group_columns: int | None) -> tuple[Library, list[int]]:
         """The function and the sizes of a product or a sort."""
         if not isinstance(stage, Product):
-            return self.backend.library(SortCode()), [self.value(stage.extents[1])]
+            return self._library(SortCode()), [self.value(stage.extents[1])]
         code = matmul.ProductCode(stage.target.dtype, self.backend.target, bool(stage.left_loops))
-        return self.backend.library(code), list(map(self.value, matmul.sizes_of(stage, group_columns, self.value)))
+        return self._library(code), list(map(self.value, matmul.sizes_of(stage, group_columns, self.value)))
 
 
 def _bound(region: Region, body: Schedule, places: _Places) -> _Places:
     """The places of a body's inputs and outputs, which are tensors of the schedule around it."""
     return {inner: places[outer] for inner, outer in region.bound(body).items()}
-
-
-def _nested_stages(schedule: Schedule) -> list[Stage]:
-    bodies = [body for stage in schedule.stages if isinstance(stage, Region) for body in stage.bodies]
-    return schedule.stages + [stage for body in bodies for stage in _nested_stages(body)]
 
 
 def _with_work(kernel: Kernel, places: _Places) -> list[Stage]:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import os
+from dataclasses import replace
+from functools import partial
 
 from treadle.backends.cpu.executable import CpuExecutable
 from treadle.backends.cpu.linker import Library, Linker
@@ -21,7 +23,7 @@ from treadle.runtime.backend import Backend, Executable, Options, Queue
 from treadle.runtime.code_cache import CodeCache, default_directory
 from treadle.runtime.machine import usable_cores
 
-_Code = NestCode | LoopCode | ProductCode | SortCode
+Code = NestCode | LoopCode | ProductCode | SortCode
 
 
 def _default_threads() -> int:
@@ -39,7 +41,7 @@ class CpuBackend(Backend):
         self.linker = Linker(self.target, CodeCache(default_directory()))
         self.runtime = Runtime(self.linker, min(_default_threads(), MOST_THREADS))
         # Each library takes a few memory maps, of which a process may have only so many.
-        self._libraries: Memo[_Code, Library] = Memo(2048)
+        self._libraries: Memo[Code, Library] = Memo(2048)
 
     @property
     def spread(self) -> int:
@@ -47,14 +49,17 @@ class CpuBackend(Backend):
         return max(self.runtime.threads, usable_cores())
 
     def compile(self, graph: Graph, options: Options) -> Executable:
-        schedule = compile_graph(graph, options.updates, options.donatable, options.atomic)
-        return CpuExecutable(schedule, options, self)
+        plan = partial(compile_graph, graph, options.updates, options.donatable, options.atomic)
+        schedule = graph.derive(("schedule", options.updates), plan) if options.sizes else plan()
+        return CpuExecutable(replace(schedule, donors=dict(schedule.donors)), options, self)
 
-    def library(self, code: _Code) -> Library:
+    def text_of(self, code: Code) -> str:
+        return str(nest_module(code) if isinstance(code, NestCode) else code.module())
+
+    def library(self, code: Code) -> Library:
         """The function for a nest, for a whole loop, the matrix products of a dtype, or sorting."""
         if code not in self._libraries:
-            module = nest_module(code) if isinstance(code, NestCode) else code.module()
-            return self._libraries.store(code, self.linker.link(str(module), ["stage"]))
+            return self._libraries.store(code, self.linker.link(self.text_of(code), ["stage"]))
         return self._libraries[code]
 
     def new_queue(self) -> Queue:

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import time
 from array import array
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from treadle.backends.cpu import records
 from treadle.backends.cpu.assembler import Assembler
+from treadle.compiler.explain import explain
 from treadle.compiler.kernels import SMALL_CYCLES
 from treadle.compiler.schedule import SMALL_BYTES, Schedule
 from treadle.compiler.stages import Nest
+from treadle.ir.instances import node_with_sizes
 from treadle.ir.node import Bundle, Node
-from treadle.ir.sizes import Size, resolve
+from treadle.ir.sizes import Size, Terms, resolve
 from treadle.rewrites.interpreter import run_node
 from treadle.runtime.backend import Executable, Options
 from treadle.runtime.buffer import as_numpy
@@ -28,6 +31,7 @@ _SHORT_CYCLES = 150_000_000
 class CpuExecutable(Executable):
     def __init__(self, schedule: Schedule, options: Options, backend: CpuBackend) -> None:
         self.graph, self.options, self.results = schedule.graph, options, schedule.results
+        self._values: dict[Terms, int] = {}
         self.output_bytes = [self._value(tensor.nbytes) for tensor in schedule.outputs]
         last_phase = self._last_phase(schedule)
         schedule.protect_refs(before=last_phase)
@@ -39,8 +43,8 @@ class CpuExecutable(Executable):
             if schedule.spans[slot][0] >= last_phase or (options.atomic and self.output_bytes[slot] > SMALL_BYTES)
         }
 
-        self._backend = backend
-        self._code = code = Assembler(schedule, last_phase, backend, self._value, options.specialize)
+        self._backend, self._schedule = backend, schedule
+        self._code = code = Assembler(schedule, last_phase, backend, self._value, options)
         self.workspace_bytes, self.is_parallel = code.workspace_bytes, code.is_parallel
         if code.hosted:  # which may name an empty temporary
             self.workspace_bytes = max(self.workspace_bytes, 1)
@@ -57,7 +61,23 @@ class CpuExecutable(Executable):
         record[records.Job.PROGRAM] = code.program
 
     def _value(self, size: Size) -> int:
-        return resolve(size, self.options.sizes)
+        if isinstance(size, int):
+            return size
+        if size.terms not in self._values:
+            self._values[size.terms] = resolve(size, self.options.sizes)
+        return self._values[size.terms]
+
+    def explain(self, code: str | None) -> str:
+        sizes = ", ".join(f"{name} = {size}" for name, size in self.options.sizes.items())
+        parts = [f"at {sizes}"] * bool(sizes) + [
+            explain(self._schedule, self._value, self.workspace_bytes, self.peak_memory)
+        ]
+        for number, function in enumerate(self._code.libraries if code else ()):
+            parts += [
+                f"\n; function {number}",
+                self._backend.linker.shown(self._backend.text_of(function), code != "llvm"),
+            ]
+        return "\n".join(parts)
 
     def _last_phase(self, schedule: Schedule) -> int:
         """The kernel from which there is little left to do but overwrite inputs, so that an interrupt waits."""
@@ -82,6 +102,7 @@ class CpuExecutable(Executable):
         if step not in self._code.hosted:
             return False
         node, places = self._code.hosted[step]
+        start, node = time.monotonic_ns(), node_with_sizes(node, self.options.sizes) if self.options.sizes else node
         written = node.types if isinstance(node, Bundle) else [node.type]
         arrays = [
             as_numpy(blocks[place.slot], tuple(map(self._value, shape)), dtype, place.offset)
@@ -89,4 +110,6 @@ class CpuExecutable(Executable):
         ]
         for output, value in zip(arrays, run_node(node, arrays[len(written) :])):
             output[...] = value
+        if self.options.profiler:
+            self.options.profiler.note(self._code.meters[step], start)
         return True

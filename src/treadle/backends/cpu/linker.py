@@ -66,6 +66,12 @@ class Linker:
             self.linked += 1
             return Library(builder.link(_engine(), f"treadle{next(_numbers)}"))
 
+    def shown(self, text: str, as_assembly: bool) -> str:
+        """What is compiled of this text, for people to read."""
+        with self.lock:
+            module = self._optimized(text)
+            return str(self._machine.emit_assembly(module) if as_assembly else module)
+
     def _optimized(self, text: str) -> Any:
         # A context of its own, because one keeps every constant and type that it has ever seen.
         module = llvm.parse_assembly(text, llvm.create_context())

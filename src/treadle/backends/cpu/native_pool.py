@@ -7,6 +7,7 @@ helper to arrive, only for those that came to leave.
 
 from __future__ import annotations
 
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -27,6 +28,7 @@ from treadle.backends.cpu.records import (
 from treadle.backends.cpu.target import Target
 from treadle.backends.cpu.values import Pointer, Value
 from treadle.ir.dtypes import int32, int64
+from treadle.runtime.profiler import LOG_ENTRIES, Meter
 
 #: A helper looks for work this many times (a few tenths of a millisecond) before it sleeps.
 _SPINS = 8192
@@ -140,7 +142,12 @@ class PoolEmitter:
                 word = (_base(job, record[Jump.SLOT], scratch) + record[Jump.OFFSET]).pointer(int64).load()
                 following.set((word & record[Jump.MASK]).eq(record[Jump.VALUE]).select(step + 1, record[Jump.TARGET]))
             with f.when(record[0].eq(Kind.LAUNCH)):
+                meter, start = record[Launch.METER], Variable(f.constant(0))
+                with f.when(meter.ne(0), rarely=True):
+                    start.set(_now(f))
                 f.call(self.launch, shared, record, job, cancel, scratch)
+                with f.when(meter.ne(0), rarely=True):
+                    _note(meter.pointer(int64), start.get(), _now(f) - start.get())
                 with f.when(cancel.pointer(int64).atomic_load().ne(0)):
                     f.give(1)
             job[Job.STEP] = following.get()
@@ -182,3 +189,18 @@ class PoolEmitter:
             f.external("llvm.x86.sse2.pause", "void", [])
         with f.when((spins.get() % _SPINS_PER_YIELD).eq(0)):
             c_call(f, "sched_yield")
+
+
+def _now(f: Function) -> Value:
+    """In nanoseconds, by the clock of `time.monotonic_ns`."""
+    reading = f.array(int64, 2)
+    c_call(f, "clock_gettime", f"i32 {time.CLOCK_MONOTONIC}", reading)
+    return reading[0] * 10**9 + reading[1]
+
+
+def _note(meter: Pointer, start: Value, duration: Value) -> None:
+    (meter + Meter.CALLS).atomic("add", 1)
+    (meter + Meter.NANOSECONDS).atomic("add", duration)
+    log = meter[Meter.LOG].pointer(int64)
+    entry = log + ((log.atomic("add", 1) & (LOG_ENTRIES - 1)) * 3 + 1)
+    entry[0], entry[1], entry[2] = meter[Meter.NUMBER], start, duration

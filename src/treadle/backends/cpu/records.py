@@ -52,8 +52,9 @@ class Launch(IntEnum):
     ROWS = 1
     BLOCK = 2  # rows in one task
     IS_PARALLEL = 3
-    STAGE_COUNT = 4
-    STAGES = 5
+    METER = 4  # the address of a profiler's counters, or 0
+    STAGE_COUNT = 5
+    STAGES = 6
 
 
 class Jump(IntEnum):

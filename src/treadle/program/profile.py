@@ -1,0 +1,35 @@
+"""What `get_profile` gives."""
+
+from __future__ import annotations
+
+import json
+import os
+from typing import Any
+
+from treadle.storage.atomic import atomic_write
+
+
+class Profile(dict[str, Any]):
+    """Plain data: under "profiler", a dict for each kernel, and under "traceEvents", their latest runs."""
+
+    def table(self) -> str:
+        """The kernels, the dearest first."""
+        kernels = sorted(self["profiler"], key=lambda row: -row["seconds"])
+        total = sum(row["seconds"] for row in kernels)
+        lines = [f"{'share':>6} {'total ms':>10} {'calls':>7} {'GFLOP/s':>8} {'GB/s':>7}  kernel"]
+        for row in kernels:
+            seconds = max(row["seconds"], 1e-9)
+            figures = f"{row['calls']:7} {row['flops'] / seconds / 1e9:8.1f} {row['bytes'] / seconds / 1e9:7.1f}"
+            others = f" and {len(row['op_names']) - 1} more" if len(row["op_names"]) > 1 else ""
+            place = os.path.basename(row["sources"][0])
+            lines.append(
+                f"{seconds / max(total, 1e-9):6.1%} {seconds * 1e3:10.3f} {figures}  {row['name']}{others} ({place})"
+            )
+        return "\n".join(lines)
+
+    __str__ = table
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write it as JSON, which Perfetto and chrome://tracing open as a timeline."""
+        with atomic_write(path) as file:
+            file.write(json.dumps(self).encode())

@@ -1,0 +1,135 @@
+"""Running a function once, to get all that a program is made of."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from treadle import tree
+from treadle.compiler.algebra import with_real_algebra
+from treadle.core.array import wrap_argument
+from treadle.core.convert import weak_kind
+from treadle.core.ref import Ref, ref_to
+from treadle.ir.errors import TraceError
+from treadle.ir.graph import Graph
+from treadle.ir.instances import with_sizes
+from treadle.ir.leaves import placeholder
+from treadle.ir.node import Node, Type
+from treadle.ir.scope import current, here
+from treadle.ir.sizes import Size, Symbolic, names_in
+from treadle.ir.trace import Cell, Closure, stage
+from treadle.ir.universe import Universe
+from treadle.program.examples import Examples
+from treadle.program.options import JitOptions
+from treadle.program.signature import Arguments, Form, ShapeDtype, Stateful, Static
+from treadle.transforms.leaves import flatten_results, name_of
+
+
+@dataclass(frozen=True, eq=False)
+class Traced:
+    """The closure's graph takes the arrays among the arguments, then the `passed` refs, then the parameters."""
+
+    name: str
+    #: As it is run, and as it was traced.
+    closure: Closure
+    original: Graph
+    form: Form
+    result_structure: tree.Structure
+    #: Stands for the caller's refs, each of which is one of the closure's first cells.
+    stand_ins: tuple[Cell, ...]
+    #: If it serves for certain refs only, those.
+    pinned: list[Cell] | None
+    #: The named sizes in the graph, if it is dynamic.
+    universe: Universe | None
+
+
+def trace(function: Callable[..., Any], arguments: Arguments, options: JitOptions, pinned: bool) -> Traced:
+    """A `pinned` trace uses the passed refs themselves, as it must if it also captures one of them."""
+    name, outer = f"jit({name_of(function)})", current.get()
+    universe, types = _generalized(arguments, options, pinned)
+    count = len(arguments.nodes)
+    stand_ins = {} if pinned else {cell: Cell(placeholder(*t)) for cell, t in zip(arguments.cells, types[count:])}
+    structures: list[tree.Structure] = []
+
+    def run(inputs: list[Node]) -> list[Node]:
+        own, remaining, examples = current.get().trace, iter(inputs), None
+        assert own is not None
+        own.universe = universe or own.universe
+        if not options.symbolic:
+            if any(isinstance(leaf, ShapeDtype) for leaf in arguments.leaves):
+                raise TraceError(f"With symbolic=False, {name} computes as it traces, and so needs arrays.{here()}")
+            callers = {stand_in: cell for cell, stand_in in stand_ins.items()}
+            examples = Examples(own, outer, dict(zip(inputs, arguments.nodes)), callers)
+            own.example_of = examples.example_of
+        refs = {cell: ref_to(stand_in) for cell, stand_in in stand_ins.items()}
+
+        def given(leaf: Any) -> Any:
+            if isinstance(leaf, Ref):
+                return leaf if pinned else refs[leaf._cell]
+            if isinstance(leaf, Static | Stateful):
+                return leaf.value if isinstance(leaf, Static) else leaf
+            return wrap_argument(next(remaining), bool(weak_kind(leaf)))
+
+        args, kwargs = arguments.rebuilt(list(map(given, arguments.leaves)))
+        nodes, structure = flatten_results("jit", function(*args, **kwargs))
+        structures.append(structure)
+        if examples:
+            examples.finish(nodes, options.guards)
+        return nodes
+
+    try:
+        closure = stage("jit", (name,), types[:count], run, list(stand_ins.values()))
+        if universe:
+            closure = replace(closure, graph=settled(closure.graph, universe), unused=())
+    finally:
+        if universe:
+            universe.is_live = False
+    original = Graph(closure.graph.inputs, closure.graph.outputs, closure.unused)
+    if options.opt_level:
+        closure = replace(closure, graph=with_real_algebra(closure.graph))
+    form = arguments.without_static().form
+    return Traced(
+        name,
+        closure,
+        original,
+        form,
+        structures[0],
+        (*stand_ins.values(),),
+        arguments.cells if pinned else None,
+        universe,
+    )
+
+
+def _generalized(arguments: Arguments, options: JitOptions, pinned: bool) -> tuple[Universe | None, list[Type]]:
+    """The types to trace with, and the universe of any named sizes in them."""
+    outer = current.get().trace
+    named = [size for shape, _ in arguments.types for size in shape if isinstance(size, Symbolic) and not size.universe]
+    if not named and (not options.dynamic or (outer and outer.universe)):
+        return None, arguments.types
+    universe = Universe(guards_python=options.guards)
+    names = {name: universe.named(name) for size in named for name in names_in(size.terms)}
+
+    def generalized(size: Size) -> Size:
+        if isinstance(size, Symbolic):
+            return with_sizes(size, names)
+        return universe.fresh(size) if size and options.dynamic and not named else size
+
+    free = len(arguments.nodes) if pinned else len(arguments.types)
+    types = [Type(tuple(map(generalized, shape)), dtype) for shape, dtype in arguments.types[:free]]
+    return universe, types + arguments.types[free:]
+
+
+def settled(graph: Graph, universe: Universe) -> Graph:
+    """The graph in terms of the names that are still free, with a guard that no other size is 0."""
+    count = -1
+    while count != len(universe.solved):
+        count = len(universe.solved)
+        for size in {
+            size.terms: size for node in graph.nodes() for size in node.shape if isinstance(size, Symbolic)
+        }.values():
+            if size.universe is not universe:
+                raise universe.leak(size)
+            bool(size)
+        graph = with_sizes(graph, {name: universe.value_of(name) for name in universe.examples})
+    return graph
