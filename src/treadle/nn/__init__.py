@@ -12,6 +12,7 @@ from treadle.nn import (
     pooling,
     recurrent,
     resampling,
+    transformer,
 )
 from treadle.nn.activations import *
 from treadle.nn.attending import *
@@ -25,6 +26,7 @@ from treadle.nn.normalization import *
 from treadle.nn.pooling import *
 from treadle.nn.recurrent import *
 from treadle.nn.resampling import *
+from treadle.nn.transformer import *
 from treadle.nn.transforms import functional_call, value_and_grad
 
 __all__ = [
@@ -50,3 +52,4 @@ __all__ += normalization.__all__
 __all__ += pooling.__all__
 __all__ += recurrent.__all__
 __all__ += resampling.__all__
+__all__ += transformer.__all__

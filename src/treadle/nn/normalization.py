@@ -23,10 +23,14 @@ __all__ = [
     "BatchNorm2d",
     "BatchNorm3d",
     "GroupNorm",
+    "InstanceNorm1d",
+    "InstanceNorm2d",
+    "InstanceNorm3d",
     "LayerNorm",
     "RMSNorm",
     "batch_norm",
     "group_norm",
+    "instance_norm",
     "layer_norm",
     "normalize",
     "rms_norm",
@@ -90,6 +94,17 @@ def _per_channel(name: str, x: Array, **terms: ArrayLike) -> list[Any]:
     return [None if term is None else shaped(role, asarray(term, x.dtype)) for role, term in terms.items()]
 
 
+def _require_refs(name: str, *statistics: ArrayLike) -> None:
+    if not all(isinstance(running, Ref | None) for running in statistics):
+        raise TypeError(f"In training, {name} writes its running statistics. Pass refs, or None.{here()}")
+
+
+def _follow(running: Ref | None, seen: Array, momentum: ArrayLike) -> None:
+    if running is not None:
+        kept = (1 - momentum) * running.astype(seen.dtype)
+        running[...] = kept + momentum * stop_gradient(seen).reshape(running.shape)
+
+
 def batch_norm(
     x: ArrayLike,
     running_mean: ArrayLike,
@@ -116,8 +131,7 @@ def batch_norm(
         scale = gain * ops.rsqrt(variance + eps)
         shift = -mean * scale if bias is None else bias - mean * scale
         return (x * scale + shift).astype(dtype)
-    if not all(isinstance(running, Ref | None) for running in (running_mean, running_var)):
-        raise TypeError(f"In training, batch_norm writes its running statistics. Pass refs, or None.{here()}")
+    _require_refs("batch_norm", running_mean, running_var)
     axes, count = (0, *range(2, x.ndim)), x.shape[0] * math.prod(x.shape[2:])
     if count < 2:
         raise ShapeError(
@@ -127,10 +141,8 @@ def batch_norm(
     mean = x.mean(axes, keepdims=True)
     centred = x - mean
     variance = (centred * centred).mean(axes, keepdims=True)
-    for running, seen in ((running_mean, mean), (running_var, variance * count / (count - 1))):
-        if running is not None:
-            kept = (1 - momentum) * running.astype(x.dtype)
-            running[...] = kept + momentum * stop_gradient(seen).reshape(running.shape)
+    _follow(running_mean, mean, momentum)
+    _follow(running_var, variance * count / (count - 1), momentum)
     scaled = centred * (gain * ops.rsqrt(variance + eps))
     return (scaled if bias is None else scaled + bias).astype(dtype)
 
@@ -152,6 +164,34 @@ def group_norm(
     x = layer_norm(grouped, eps=eps).reshape(x.shape)
     x = x if weight is None else x * weight
     return (x if bias is None else x + bias).astype(dtype)
+
+
+def instance_norm(
+    x: ArrayLike,
+    running_mean: ArrayLike = None,
+    running_var: ArrayLike = None,
+    weight: ArrayLike = None,
+    bias: ArrayLike = None,
+    use_input_stats: bool = True,
+    momentum: ArrayLike = 0.1,
+    eps: float = 1e-5,
+) -> Array:
+    """Give each channel of each example mean 0 and variance 1. Then scale and shift each channel.
+
+    The running statistics are as in `batch_norm`, and move toward the averages over the examples.
+    """
+    if not use_input_stats:
+        return batch_norm(x, running_mean, running_var, weight, bias, eps=eps)
+    x, dtype = widened_real("instance_norm", x)
+    _per_channel("instance_norm", x, running_mean=running_mean, running_var=running_var, weight=weight, bias=bias)
+    if math.prod(x.shape[2:]) < 2:
+        raise ShapeError(f"instance_norm needs several values in each channel, but got the shape {x.shape}.{here()}")
+    _require_refs("instance_norm", running_mean, running_var)
+    axes = range(2, x.ndim)
+    if x.shape[0] != 0:
+        _follow(running_mean, x.mean(axes).mean(0), momentum)
+        _follow(running_var, x.var(axes, correction=1).mean(0), momentum)
+    return group_norm(x, x.shape[1], weight, bias, eps).astype(dtype)
 
 
 class _Norm(Module):
@@ -221,7 +261,7 @@ class GroupNorm(Module):
         return group_norm(x, self.num_groups, self.weight, self.bias, self.eps)
 
 
-class _BatchNorm(Module):
+class _ChannelNorm(Module):
     _ranks: ClassVar[tuple[int, ...]]
     _optional = ("num_batches_tracked",)  # PyTorch's older checkpoints lack it
     momentum = Guarded[float | None]()
@@ -253,6 +293,8 @@ class _BatchNorm(Module):
             if ref is not None:
                 ref[...] = start
 
+
+class _BatchNorm(_ChannelNorm):
     def forward(self, x: ArrayLike) -> Array:
         x, count = asarray(x), self.num_batches_tracked
         if x.ndim not in self._ranks or x.shape[1] != self.num_features:
@@ -288,3 +330,49 @@ class BatchNorm3d(_BatchNorm):
     """`batch_norm` of `(batch, channels, depth, height, width)`."""
 
     _ranks = (5,)
+
+
+class _InstanceNorm(_ChannelNorm):
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = False,
+        track_running_stats: bool = False,
+        *,
+        dtype: DTypeLike = float32,
+    ) -> None:
+        """With `momentum=None`, the running statistics stay as they are."""
+        super().__init__(num_features, eps, momentum, affine, track_running_stats, dtype=dtype)
+
+    def forward(self, x: ArrayLike) -> Array:
+        x = asarray(x)
+        batch = x[None] if x.ndim == self._ranks[0] else x
+        if x.ndim not in self._ranks or batch.shape[1] != self.num_features:
+            raise ShapeError(
+                f"{type(self).__name__} needs {self._ranks[1]} axes, with {self.num_features} channels on axis 1, "
+                f"or one such example, but got the shape {x.shape}.{here()}"
+            )
+        running = (self.running_mean, self.running_var) if self.track_running_stats else (None, None)
+        use_input_stats = self.training or running[0] is None
+        result = instance_norm(batch, *running, self.weight, self.bias, use_input_stats, self.momentum or 0, self.eps)
+        return result.reshape(x.shape)
+
+
+class InstanceNorm1d(_InstanceNorm):
+    """`instance_norm` of `(batch, channels, length)`, or of one example."""
+
+    _ranks = (2, 3)
+
+
+class InstanceNorm2d(_InstanceNorm):
+    """`instance_norm` of `(batch, channels, height, width)`, or of one example."""
+
+    _ranks = (3, 4)
+
+
+class InstanceNorm3d(_InstanceNorm):
+    """`instance_norm` of `(batch, channels, depth, height, width)`, or of one example."""
+
+    _ranks = (4, 5)
