@@ -202,3 +202,66 @@ MISTAKES = [
 def test_mistakes(mistake, error, words):
     with pytest.raises(error, match=rf"{words}.*test_numpy_functions\.py:\d+"):
         mistake()
+
+
+@pytest.mark.parametrize(
+    ("x", "options"),
+    [
+        (normal(5, 41), {}),
+        (normal(201), {"bins": 4, "range": (-1, 0.5), "density": True}),
+        (np.arange(11) / 10, {"bins": [0, 0.1, 0.3, 0.3, 0.7]}),
+        (np.array([np.nan, 1, np.inf, -np.inf, 2, -0.0]), {"range": (0, 2)}),
+        (np.arange(20) + 1_700_000_000, {"bins": 19}),
+        (np.arange(250, 256, dtype=np.uint8), {"bins": np.array([0, 253, 300]), "weights": np.arange(6)}),
+        (np.full(3, 2.0), {"bins": 3}),
+        (np.zeros(0), {"bins": 2}),
+    ],
+)
+def test_histogram(x, options):
+    expected = np.histogram(x, **options)
+    for actual in (td.histogram(x, **options), td.jit(lambda x: td.histogram(x, **options))(x)):
+        td.tree.map(close, actual, expected)
+
+
+@pytest.mark.parametrize(
+    ("x", "options", "message"),
+    [
+        ([1, np.nan], {}, "finite range"),
+        ([1.0], {"range": (2, 1)}, "from low to high"),
+        ([1e8, 1e8 + 8], {}, "cannot tell 10 bins apart"),
+        ([1.0], {"bins": [0, 2, 1]}, "edges that increase"),
+        ([1.0], {"bins": 0}, "at least 1 bin"),
+        ([1.0], {"weights": [1, 2]}, "weights of the shape"),
+    ],
+)
+def test_histogram_refuses(x, options, message):
+    with pytest.raises(ValueError, match=message):
+        td.eval(td.histogram(x, **options)[0])
+
+
+def test_covariances():
+    x = normal(3, 9, dtype=np.float64) + 1e6
+    for args in ((x[0],), (x[0], x[1]), (x, None, False), (x + 1j * x[::-1],), (np.arange(8).reshape(2, 4) ** 2,)):
+        np.testing.assert_allclose(td.cov(*args), np.cov(*args), 1e-6)
+        np.testing.assert_allclose(td.corrcoef(*args), np.corrcoef(*args), 1e-6)
+    close(td.cov(x, bias=True), np.cov(x, bias=True))
+    close(td.cov(x, bias=True, ddof=3), np.cov(x, ddof=3))
+    assert np.isnan(td.cov([1.0], ddof=2).item())
+    with pytest.raises(td.ShapeError, match="equally many observations"):
+        td.cov(x, x.T)
+
+
+def test_calls_as_numpy_spells_them():
+    x = normal(2, 3)
+    close(td.cross(x, x[::-1]), np.cross(x, x[::-1]))
+    np.testing.assert_allclose(td.fft.fft(x, 5, 0), np.fft.fft(x, 5, 0), 1e-5)
+    np.testing.assert_allclose(td.fft.rfft2(x, (4, 4)), np.fft.rfft2(x, (4, 4)), 1e-5)
+    close(td.fft.fftshift(td.fft.fftfreq(5, 0.1), 0), np.fft.fftshift(np.fft.fftfreq(5, 0.1), 0))
+
+
+def test_the_differences_between_timestamps_survive():
+    times, readings = 1_700_000_000 + 7 * np.arange(6), normal(6)
+    close(td.interp(times + 3, times, readings), np.interp(times + 3, times, readings))
+    close(td.interp(1_700_000_010.5, times.tolist(), readings), np.interp(1_700_000_010.5, times, readings))
+    close(td.corrcoef(times, readings), np.corrcoef(times, readings))
+    assert td.interp(times, times, readings).dtype == td.cov(times).dtype == td.float32

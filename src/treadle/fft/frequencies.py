@@ -23,12 +23,12 @@ def _frequencies(name: str, n: int, d: ArrayLike, dtype: DTypeLike, device: Plac
     return (cycles / (n * ops.asarray(d, dtypes.float64))).astype(dtype)
 
 
-def fftfreq(n: int, /, *, d: float = 1.0, dtype: DTypeLike = None, device: Place = None) -> Array:
+def fftfreq(n: int, /, d: float = 1.0, *, dtype: DTypeLike = None, device: Place = None) -> Array:
     """The frequencies of `fft`, in cycles per unit, for `n` samples that are `d` apart."""
     return _frequencies("fftfreq", n, d, dtype, device, is_real=False)
 
 
-def rfftfreq(n: int, /, *, d: float = 1.0, dtype: DTypeLike = None, device: Place = None) -> Array:
+def rfftfreq(n: int, /, d: float = 1.0, *, dtype: DTypeLike = None, device: Place = None) -> Array:
     """The frequencies of `rfft`."""
     return _frequencies("rfftfreq", n, d, dtype, device, is_real=True)
 
@@ -41,11 +41,11 @@ def _shifted(name: str, x: ArrayLike, axes: Axes, direction: int) -> Array:
     return result
 
 
-def fftshift(x: ArrayLike, /, *, axes: Axes = None) -> Array:
+def fftshift(x: ArrayLike, /, axes: Axes = None) -> Array:
     """Move the zero frequency to the middle of these axes, or of all."""
     return _shifted("fftshift", x, axes, 1)
 
 
-def ifftshift(x: ArrayLike, /, *, axes: Axes = None) -> Array:
+def ifftshift(x: ArrayLike, /, axes: Axes = None) -> Array:
     """The inverse of `fftshift`."""
     return _shifted("ifftshift", x, axes, -1)

@@ -83,15 +83,15 @@ def _transform(name: str, kind: str, x: ArrayLike, s: Ints, axes: Ints, norm: st
 
 
 class AlongAxis(Protocol):
-    def __call__(self, x: ArrayLike, /, *, n: int | None = None, axis: int = -1, norm: str = "backward") -> Array: ...
+    def __call__(self, x: ArrayLike, /, n: int | None = None, axis: int = -1, norm: str = "backward") -> Array: ...
 
 
 class AlongAxes(Protocol):
-    def __call__(self, x: ArrayLike, /, *, s: Ints = None, axes: Ints = ..., norm: str = "backward") -> Array: ...
+    def __call__(self, x: ArrayLike, /, s: Ints = None, axes: Ints = ..., norm: str = "backward") -> Array: ...
 
 
 def _along_axis(name: str, summary: str) -> AlongAxis:
-    def function(x: ArrayLike, /, *, n: int | None = None, axis: int = -1, norm: str = "backward") -> Array:
+    def function(x: ArrayLike, /, n: int | None = None, axis: int = -1, norm: str = "backward") -> Array:
         s = None if n is None else [_as_length(name, as_int(name, n), as_node(x))]
         return _transform(name, name, x, s, [axis], norm)
 
@@ -103,7 +103,7 @@ def _along_axis(name: str, summary: str) -> AlongAxis:
 def _along_axes(name: str, default: Ints = None) -> AlongAxes:
     kind = name[:-1]
 
-    def function(x: ArrayLike, /, *, s: Ints = None, axes: Ints = default, norm: str = "backward") -> Array:
+    def function(x: ArrayLike, /, s: Ints = None, axes: Ints = default, norm: str = "backward") -> Array:
         return _transform(name, kind, x, s, axes, norm)
 
     function.__name__ = function.__qualname__ = name

@@ -4,11 +4,13 @@ from treadle.ops import (
     contraction,
     conveniences,
     conversion,
+    covariance,
     creation,
     cumulative,
     datatypes,
     diagonals,
     elementwise,
+    histograms,
     indexing,
     products,
     reductions,
@@ -24,11 +26,13 @@ from treadle.ops import methods as methods  # importing it gives arrays their op
 from treadle.ops.contraction import *
 from treadle.ops.conveniences import *
 from treadle.ops.conversion import *
+from treadle.ops.covariance import *
 from treadle.ops.creation import *
 from treadle.ops.cumulative import *
 from treadle.ops.datatypes import *
 from treadle.ops.diagonals import *
 from treadle.ops.elementwise import *
+from treadle.ops.histograms import *
 from treadle.ops.indexing import *
 from treadle.ops.products import *
 from treadle.ops.reductions import *
@@ -44,11 +48,13 @@ __all__: list[str] = []
 __all__ += contraction.__all__
 __all__ += conveniences.__all__
 __all__ += conversion.__all__
+__all__ += covariance.__all__
 __all__ += creation.__all__
 __all__ += cumulative.__all__
 __all__ += datatypes.__all__
 __all__ += diagonals.__all__
 __all__ += elementwise.__all__
+__all__ += histograms.__all__
 __all__ += indexing.__all__
 __all__ += products.__all__
 __all__ += reductions.__all__

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from treadle.core.array import Array, wrap
 from treadle.core.convert import as_node, promote
 from treadle.ir import dtypes
-from treadle.ir.dtypes import bool_, float64, int64
+from treadle.ir.dtypes import DType, bool_, complex128, float64, int64
 from treadle.ir.errors import ShapeError
 from treadle.ir.scope import here
 from treadle.ops import elementwise, reductions, shapes
@@ -41,6 +41,18 @@ _METHODS: dict[str, Callable[[Array], Array]] = {
     "nearest": elementwise.round,
     "midpoint": lambda position: (elementwise.floor(position) + elementwise.ceil(position)) / 2,
 }
+
+
+def losslessly(name: str, *operands: ArrayLike) -> tuple[list[Array], DType]:
+    """As floats of one dtype, and the dtype to give the result.
+
+    Long integers go to float64, since in float32 the differences between timestamps would all be lost.
+    """
+    result = promote(name, operands, "f")[0].dtype
+    own = [as_node(x).dtype for x in operands if not isinstance(x, int)]
+    is_long = any(dtypes.is_integer(dtype) and dtype.itemsize > 2 for dtype in own)
+    widest = complex128 if dtypes.is_complex(result) else float64
+    return [wrap(as_node(x, widest if is_long else dtypes.accumulator(result))) for x in operands], result
 
 
 def _at(x: Array, positions: Array) -> Array:
@@ -130,8 +142,7 @@ def diff(x: ArrayLike, /, n: int = 1, axis: int = -1, prepend: ArrayLike = None,
 
 def interp(x: ArrayLike, /, xp: ArrayLike, fp: ArrayLike, left: ArrayLike = None, right: ArrayLike = None) -> Array:
     """The line through the points `(xp, fp)`, at `x`. `xp` must increase. Beyond it, `left` and `right`."""
-    nodes = promote("interp", (x, xp, fp), "f")
-    at, knots, heights = (widened("interp", wrap(node))[0] for node in nodes)
+    (at, knots, heights), result = losslessly("interp", x, xp, fp)
     if knots.ndim != 1 or knots.shape != heights.shape or not knots.size:
         raise ShapeError(
             f"interp needs xp and fp to be vectors of one length, but got {knots.shape} and {heights.shape}.{here()}"
@@ -143,7 +154,7 @@ def interp(x: ArrayLike, /, xp: ArrayLike, fp: ArrayLike, left: ArrayLike = None
     fraction = where(width == 0, 1, where(is_before | is_after, 0, at - start) / where(width == 0, 1, width))
     inside = _between(_at(heights, below), _at(heights, below + 1), fraction)
     inside = where(is_before, heights[0] if left is None else left, inside)
-    return where(is_after, heights[-1] if right is None else right, inside).astype(nodes[0].dtype)
+    return where(is_after, heights[-1] if right is None else right, inside).astype(result)
 
 
 def nansum(x: ArrayLike, /, axis: Axes = None, *, keepdims: bool = False) -> Array:

@@ -1,0 +1,54 @@
+"""Covariances and correlations. Narrow floats are computed in float32."""
+
+from __future__ import annotations
+
+from treadle.core.array import Array, wrap
+from treadle.ir import dtypes
+from treadle.ir.dtypes import DType
+from treadle.ir.errors import ShapeError
+from treadle.ir.scope import here
+from treadle.ops import elementwise, shapes
+from treadle.ops.arguments import ArrayLike
+from treadle.ops.diagonals import diagonal
+from treadle.ops.statistics import losslessly
+from treadle.primitives.complex import complex_
+
+__all__ = ["corrcoef", "cov"]
+
+
+def _scatter_matrix(name: str, x: ArrayLike, y: ArrayLike, rowvar: bool) -> tuple[Array, int, DType]:
+    """The summed products of the variables' deviations, the number of observations, and the result's dtype."""
+    given, dtype = losslessly(name, x) if y is None else losslessly(name, x, y)
+    rows = [part.reshape(1, part.size) if part.ndim < 2 else part if rowvar else part.T for part in given]
+    if any(part.ndim != 2 or part.shape[1] != rows[0].shape[1] for part in rows):
+        raise ShapeError(
+            f"{name} needs vectors or matrices with equally many observations, but got "
+            f"{[part.shape for part in given]}. With rowvar=False, the variables are the columns.{here()}"
+        )
+    variables = shapes.concat(rows)
+    deviations = variables - variables.mean(1, keepdims=True)
+    return deviations @ elementwise.conj(deviations).T, variables.shape[1], dtype
+
+
+def cov(
+    x: ArrayLike, /, y: ArrayLike = None, rowvar: bool = True, bias: bool = False, ddof: float | None = None
+) -> Array:
+    """The covariances of the variables in `x` and then `y`: the rows, or with `rowvar=False` the columns.
+
+    The divisor is the number of observations less `ddof`, which by default is 1, or 0 with `bias`.
+    """
+    products, count, dtype = _scatter_matrix("cov", x, y, rowvar)
+    freedom = count - ((0 if bias else 1) if ddof is None else ddof)
+    return (products / (freedom if freedom > 0 else float("nan"))).squeeze().astype(dtype)
+
+
+def corrcoef(x: ArrayLike, /, y: ArrayLike = None, rowvar: bool = True) -> Array:
+    """Pearson's correlations of the same variables as in `cov`. Those of a constant are NaN."""
+    products, _, dtype = _scatter_matrix("corrcoef", x, y, rowvar)
+    spread = elementwise.sqrt(diagonal(products).real)
+    ratios = products / spread[:, None] / spread
+    if dtypes.is_complex(dtype):
+        ratios = wrap(complex_(*(elementwise.clip(part, -1, 1)._node for part in (ratios.real, ratios.imag))))
+    else:
+        ratios = elementwise.clip(ratios, -1, 1)
+    return ratios.squeeze().astype(dtype)
