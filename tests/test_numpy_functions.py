@@ -265,3 +265,30 @@ def test_the_differences_between_timestamps_survive():
     close(td.interp(1_700_000_010.5, times.tolist(), readings), np.interp(1_700_000_010.5, times, readings))
     close(td.corrcoef(times, readings), np.corrcoef(times, readings))
     assert td.interp(times, times, readings).dtype == td.cov(times).dtype == td.float32
+
+
+@pytest.mark.parametrize("name", ["convolve", "correlate"])
+@pytest.mark.parametrize("mode", ["full", "same", "valid"])
+def test_filters(name, mode):
+    for sizes in ((5, 2), (5, 3), (4, 5), (3, 6), (4, 4), (1, 1)):
+        x, y = (np.arange(size) ** 2 + 1j * np.arange(size, 0, -1) for size in sizes)
+        same(getattr(td, name)(x, y, mode), getattr(np, name)(x, y, mode))
+    with pytest.raises(td.ShapeError, match="two vectors with elements"):
+        getattr(td, name)([], [1], mode)
+
+
+def test_slopes_and_integrals():
+    times, y = 1_700_000_000 + np.arange(5) ** 2, normal(2, 5)
+    close(td.gradient(y, times, axis=1), np.gradient(y, times, axis=1))
+    td.tree.map(close, td.gradient(y), np.gradient(y))
+    close(td.gradient(np.array([3, 1, 200], np.uint8)), [-2, 98.5, 199])
+    close(td.trapezoid(y, times), np.trapezoid(y, times))
+    close(td.trapezoid(y, y**2, axis=0), np.trapezoid(y, y**2, axis=0))
+    close(td.trapezoid(y, dx=0.1), np.trapezoid(y, dx=0.1))
+    for function in (td.trapezoid, td.gradient):
+        with pytest.raises(td.ShapeError, match="a position for each of 5 samples"):
+            function(y[0], times[:2])
+
+
+def test_nanvar_without_degrees_of_freedom():
+    close(td.isnan(td.nanvar([[1, np.nan], [np.nan, np.nan], [1, 3]], 1, ddof=1)), [True, True, False])

@@ -49,7 +49,6 @@ from treadle.ir.dtypes import bool_ as bool
 from treadle.ir.errors import AxisError, CheckError, DTypeError, ShapeError, TraceError
 from treadle.ir.graph import Graph
 from treadle.ir.node import Node
-from treadle.linalg import cross
 from treadle.ops import *
 from treadle.ops import datatypes as _datatypes
 from treadle.program.jit import RetraceWarning, jit
@@ -105,7 +104,6 @@ __all__ = [
     "complex128",
     "cond",
     "cpu",
-    "cross",
     "custom_jvp",
     "custom_vjp",
     "debug_print",

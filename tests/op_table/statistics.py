@@ -16,10 +16,10 @@ def first(values, size):
 
 
 OPS = {
-    **{n: named(n) for n in "deg2rad rad2deg nan_to_num median".split()},
+    **{n: named(n) for n in "deg2rad rad2deg nan_to_num median ptp".split()},
     **{
         n: both(lambda xp, x, n=n: getattr(xp, n)(xp.where(HOLES, np.nan, x), 1))
-        for n in "nansum nanmean nanmax nanmin".split()
+        for n in "nansum nanmean nanmax nanmin nanvar nanstd".split()
     },
     "round to decimals": both(lambda xp, x: xp.round(x * 8, 1)),
     "vecdot": both(lambda xp, x, y: xp.vecdot(x, y, axis=-2), CUBE, (3, 1)),
@@ -30,6 +30,10 @@ OPS = {
     "percentile": both(lambda xp, x: xp.percentile(x, 40, 1, method="midpoint")),
     "average": both(lambda xp, x, w: xp.average(x, (2, 0), w), CUBE, (5, 4), positive=True),
     "interp": both(lambda xp, x, shift, y: xp.interp(x, KNOTS + shift / 16, y, right=2), (3, 19), (4,), (4,)),
+    "trapezoid": both(lambda xp, y, x: xp.trapezoid(y, x, axis=1), CUBE, (3,)),
+    "gradient": both(lambda xp, x: xp.stack(xp.gradient(x, [-1, 0.25, 0.5, 2], 0.5, axis=(0, 2))), CUBE),
+    "convolve": named("convolve", (19,), (4,)),
+    "correlate": named("correlate", (4,), (19,)),
     "cov": both(lambda xp, x, y: xp.cov(x, y, rowvar=False), (19, 3), (19,)),
     "corrcoef": both(lambda xp, x: xp.corrcoef(x)),
     "histogram": both(lambda xp, x: xp.histogram(x, 7, (-1, 1.5))[0], smooth=False),

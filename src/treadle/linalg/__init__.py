@@ -6,11 +6,11 @@ from treadle.linalg.determinants import det, slogdet
 from treadle.linalg.eigen import eig, eigh, eigvals, eigvalsh
 from treadle.linalg.least_squares import lstsq, matrix_rank, pinv
 from treadle.linalg.norms import cond, matrix_norm, norm, vector_norm
-from treadle.linalg.products import cross, diagonal, matrix_power, multi_dot, outer, trace
+from treadle.linalg.products import diagonal, matrix_power, multi_dot, outer, trace
 from treadle.linalg.singular import svd, svdvals
 from treadle.linalg.solving import inv, solve, solve_triangular
 from treadle.linalg.triangular import cholesky, qr
-from treadle.ops import matmul, matrix_transpose, tensordot, vecdot
+from treadle.ops import cross, matmul, matrix_transpose, tensordot, vecdot
 
 __all__ = [
     "LinAlgError",

@@ -7,14 +7,12 @@ from itertools import pairwise
 
 from treadle import ops
 from treadle.core.array import Array
-from treadle.core.convert import as_node
 from treadle.ir.errors import ShapeError
 from treadle.ir.scope import here
 from treadle.ir.sizes import hint
 from treadle.linalg.arguments import identity_like, require_matrices, widened
 from treadle.linalg.solving import inverse
-from treadle.ops.arguments import ArrayLike, DTypeLike, as_axis, as_int
-from treadle.primitives.views import broadcast_shapes
+from treadle.ops.arguments import ArrayLike, DTypeLike, as_int
 
 
 def diagonal(x: ArrayLike, /, *, offset: int = 0) -> Array:
@@ -35,19 +33,6 @@ def outer(x1: ArrayLike, x2: ArrayLike, /) -> Array:
     if a.ndim != 1 or b.ndim != 1:
         raise ShapeError(f"outer needs two vectors, but got {a.shape} and {b.shape}. td.outer flattens.{here()}")
     return ops.outer(a, b).astype(dtype)
-
-
-def cross(x1: ArrayLike, x2: ArrayLike, /, *, axis: int = -1) -> Array:
-    """The cross product of vectors of three elements along `axis`. The other axes broadcast."""
-    (first, second), dtype = widened("cross", x1, x2, least_kind="b")
-    a, b = (ops.moveaxis(x, as_axis("cross", axis, as_node(x)), -1) for x in (first, second))
-    if a.shape[-1] != 3 or b.shape[-1] != 3 or broadcast_shapes(a.shape, b.shape) is None:
-        raise ShapeError(
-            f"cross needs shapes that broadcast and have the size 3 along axis {axis}, but got {first.shape} and "
-            f"{second.shape}.{here()}"
-        )
-    parts = [a[..., i] * b[..., j] - a[..., j] * b[..., i] for i, j in ((1, 2), (2, 0), (0, 1))]
-    return ops.stack(parts, axis).astype(dtype)
 
 
 def matrix_power(x: ArrayLike, n: int, /) -> Array:

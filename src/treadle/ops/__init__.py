@@ -18,9 +18,11 @@ from treadle.ops import (
     searching,
     sets,
     shapes,
+    signals,
     sorting,
     stacking,
     statistics,
+    vectors,
 )
 from treadle.ops import methods as methods  # importing it gives arrays their operators
 from treadle.ops.contraction import *
@@ -40,9 +42,11 @@ from treadle.ops.repetition import *
 from treadle.ops.searching import *
 from treadle.ops.sets import *
 from treadle.ops.shapes import *
+from treadle.ops.signals import *
 from treadle.ops.sorting import *
 from treadle.ops.stacking import *
 from treadle.ops.statistics import *
+from treadle.ops.vectors import *
 
 __all__: list[str] = []
 __all__ += contraction.__all__
@@ -62,6 +66,8 @@ __all__ += repetition.__all__
 __all__ += searching.__all__
 __all__ += sets.__all__
 __all__ += shapes.__all__
+__all__ += signals.__all__
 __all__ += sorting.__all__
 __all__ += stacking.__all__
 __all__ += statistics.__all__
+__all__ += vectors.__all__

@@ -28,8 +28,11 @@ __all__ = [
     "nanmax",
     "nanmean",
     "nanmin",
+    "nanstd",
     "nansum",
+    "nanvar",
     "percentile",
+    "ptp",
     "quantile",
 ]
 
@@ -111,6 +114,11 @@ def median(x: ArrayLike, /, axis: Axes = None, *, keepdims: bool = False) -> Arr
     return _quantile("median", x, 0.5, 1, axis, "linear", keepdims)
 
 
+def ptp(x: ArrayLike, /, axis: Axes = None, *, keepdims: bool = False) -> Array:
+    """The largest element less the smallest."""
+    return reductions.max(x, axis, keepdims=keepdims) - reductions.min(x, axis, keepdims=keepdims)
+
+
 def average(x: ArrayLike, /, axis: Axes = None, weights: ArrayLike = None, *, keepdims: bool = False) -> Array:
     """The weighted mean. The weights have the shape of `x`, or that of the axes to be averaged."""
     if weights is None:
@@ -167,6 +175,27 @@ def nanmean(x: ArrayLike, /, axis: Axes = None, *, keepdims: bool = False) -> Ar
     values, result = widened("nanmean", x)
     count = reductions.sum(~isnan(values), axis, dtype=int64, keepdims=keepdims)
     return (nansum(values, axis, keepdims=keepdims) / count).astype(result)
+
+
+def _nanvar(name: str, x: ArrayLike, axis: Axes, ddof: float, keepdims: bool) -> tuple[Array, DType]:
+    (values,), result = losslessly(name, x)
+    is_known = ~isnan(values)
+    deviations = where(is_known, values - nanmean(values, axis, keepdims=True), 0)
+    squares = (deviations * elementwise.conj(deviations)).real.sum(axis, keepdims=keepdims)
+    freedom = reductions.sum(is_known, axis, dtype=int64, keepdims=keepdims).astype(squares.dtype) - ddof
+    return where(freedom > 0, squares / where(freedom > 0, freedom, 1), math.nan), dtypes.real_dtype(result)
+
+
+def nanvar(x: ArrayLike, /, axis: Axes = None, *, ddof: float = 0, keepdims: bool = False) -> Array:
+    """The variance of the elements that are not NaN, or NaN if there are no more than `ddof`."""
+    variance, dtype = _nanvar("nanvar", x, axis, ddof, keepdims)
+    return variance.astype(dtype)
+
+
+def nanstd(x: ArrayLike, /, axis: Axes = None, *, ddof: float = 0, keepdims: bool = False) -> Array:
+    """The square root of `nanvar`."""
+    variance, dtype = _nanvar("nanstd", x, axis, ddof, keepdims)
+    return elementwise.sqrt(variance).astype(dtype)
 
 
 def _without_nan(reduce: Callable[..., Array], worst: float, x: ArrayLike, axis: Axes, keepdims: bool) -> Array:
