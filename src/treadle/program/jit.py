@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import inspect
+import os
 import warnings
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from types import MethodType
@@ -175,6 +176,12 @@ class Jitted:
             message = f"{self!r} has been traced {self._kept} times. The last retrace was because {cause}."
             code, _ = source = user_source()
             warnings.warn_explicit(message, RetraceWarning, code.co_filename, line_of(source))
+
+    def dump(self, path: str | os.PathLike[str], optimize_for_inference: bool = False) -> None:
+        """`Program.dump`, of the latest trace."""
+        if self._latest is None:
+            raise ValueError(f"{self!r} has no trace to dump. Call it, or its trace method, first.")
+        self._latest.dump(path, optimize_for_inference)
 
     def get_profile(self) -> Profile:
         """What each kernel has cost so far, once the work in hand is done. It needs `profiling=True`."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -224,6 +225,27 @@ class Program:
         if code not in (None, "llvm", "assembly"):
             raise ValueError(f'explain shows the code as "llvm" or "assembly", but got {code!r}.')
         return self._executable.explain(code)
+
+    def dump(self, path: str | os.PathLike[str], optimize_for_inference: bool = False) -> None:
+        """Write one file, which `load_program` runs without the function's source.
+
+        `optimize_for_inference` freezes the parameters, and folds what depends only on them.
+        """
+        from treadle.shipping.dump import dump
+
+        dump(self, path, optimize_for_inference)
+
+    def export_native(self, directory: str | os.PathLike[str], name: str = "model", target: str | None = None) -> None:
+        """Write an object file, a C header and the weights, for a C program to link and run with no Python."""
+        from treadle.shipping.native import export_native
+
+        export_native(self, directory, name, target)
+
+    def export_onnx(self, path: str | os.PathLike[str]) -> None:
+        """Write an ONNX model. It needs the `onnx` extra."""
+        from treadle.shipping.onnx import export_onnx
+
+        export_onnx(self, path)
 
     def __repr__(self) -> str:
         inputs = self._closure.graph.inputs[: self._arrays + self._passed]

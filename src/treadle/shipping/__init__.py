@@ -1,0 +1,1 @@
+"""Programs outside this process: dumps, object files and ONNX."""
