@@ -494,6 +494,37 @@ def conditional_writes(p, rng):
     p.add(f"conditional writes {in_loop}", run, x, chooser, exact=False)
 
 
+@step(2)
+def kernel(p, rng):
+    """A recurrence over blocks of rows, the last of which may be ragged. tests/random_kernels.py goes further."""
+    x = p.pick(lambda value: value.is_float and value.ndim > 0 and value.array.size > 0)
+    advance, is_carried, is_aliased = recurrence(rng), rng.random() < 0.5, rng.random() < 0.5
+    rows = -(-x.shape[0] // rng.randint(1, 4)) + rng.randint(0, 1)
+    block, steps = (rows, *x.shape[1:]), -(-x.shape[0] // rows)
+
+    def body(x, weight, o, carried):
+        @td.kernel.when((td.kernel.program_id(0) == 0) | (not is_carried))
+        def _():
+            carried[...] = 0.5
+
+        o[...] = carried[...] = advance(carried[...], x[...], weight[...])
+
+    def run(x, weight):
+        if p.unrolled:
+            padded, blocks = td.pad(x, [(0, steps * rows - len(x))] + [(0, 0)] * (x.ndim - 1)), []
+            for part in padded.reshape(steps, *block):
+                blocks.append(advance(blocks[-1] if is_carried and blocks else 0.5, part, weight))
+            return td.concatenate(blocks)[: len(x)]
+        spec = td.kernel.BlockSpec(block, lambda i: (i, *[0] * (x.ndim - 1)))
+        options = {
+            "scratch_shapes": [td.ShapeDtype(block, x.dtype)],
+            "input_output_aliases": {0: 0} if is_aliased else {},
+        }
+        return td.kernel.call(body, x, grid=steps, in_specs=[spec, None], out_specs=spec, **options)(x, weight)
+
+    p.add(f"kernel {rows} {is_carried} {is_aliased}", run, x, p.partner(Value(-1, x.array[0], True)), exact=False)
+
+
 @td.custom_jvp
 def custom_product(x, y):
     return td.sin(x) * y

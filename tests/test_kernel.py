@@ -1,9 +1,14 @@
 """The kernel language. Each test runs compiled and interpreted."""
 
+import copy
 import functools
+import os
+import subprocess
+import sys
 
 import numpy as np
 import pytest
+import random_kernels
 import scipy.special
 import tiled_kernels
 from helpers import close, normal, same
@@ -68,6 +73,55 @@ def test_computed_indices_slices_and_loops(call, mode):
     stacked = np.stack([x, -x] * 40).repeat(20, 2)[..., ::20]
     spec = BlockSpec((None, 3, 5), lambda i, n: (n, 0, 0))
     close(call(body, stacked, grid=(3, 80), in_specs=[spec], out_specs=spec)(stacked)[-1], -np.array(expected))
+
+
+@pytest.mark.parametrize("grid", [(), 1, (1, 1)])
+def test_a_kernel_of_one_step_may_hold_loops_and_kernels(call, grid):
+    def body(x, o):
+        o[...] = call(double, x)(x[...])
+        td.fori_loop(1, 4, lambda i, _: o.__setitem__(i, o[i] + o[i - 1]), None)
+
+    kernel = call(body, like(4), grid=grid)
+    assert kernel(td.arange(4.0)).tolist() == [0, 2, 6, 12]
+    assert td.grad(lambda x: kernel(x).sum())(td.ones(4)).tolist() == [8, 6, 4, 2]
+
+
+def test_a_jitted_helper_sees_the_grid_of_each_kernel(call):
+    steps = td.jit(lambda: num_programs(0))
+    outer = td.jit(lambda: steps() * 10)
+
+    def body(o):
+        o[...] = steps() + outer()
+
+    kernels = [call(body, like(()), grid=size) for size in (2, 3)]
+    assert [kernel().item() for kernel in kernels * 2] == [22, 33, 22, 33]
+    assert [kernel.cache_info().traces for kernel in kernels] == [1, 1]
+    with pytest.raises(ValueError, match="only in the body"):
+        outer()
+
+
+def test_a_copy_of_a_block_is_a_ref_of_its_own(call):
+    def body(x, o):
+        twin = copy.copy(x)
+        twin[0] = 5
+        o[...] = twin + x
+
+    assert call(body, like(2))(td.ones(2)).tolist() == [6, 2]
+
+
+def test_a_kernel_does_not_hold_the_array_that_gave_its_shape(call):
+    before, x = td.get_active_memory(), td.asarray(normal(2**18))
+    kernel = call(double, x)
+    del x
+    assert td.get_active_memory() - before < 2**18
+    assert kernel(td.ones(2**18))[0].item() == 2
+
+
+def test_when_needs_a_scalar_condition():
+    with pytest.raises(td.ShapeError, match=r"when needs a scalar condition.*td\.where"):
+        when(td.ones(2) > 0)
+    with pytest.raises(TypeError, match="when needs a condition"):
+        when(lambda: None)
 
 
 def test_trees_and_squeezed_axes(call):
@@ -373,7 +427,11 @@ def test_captured_arrays_are_refused(call):
         ({"out_shape": like(12, td.int32), "input_output_aliases": {0: 0}}, ValueError, r"input 0 \(x\).*output 0"),
         ({"input_output_aliases": {1: 0}}, ValueError, "cannot alias input 1"),
         ({"out_shape": [like(12), like(12)]}, TypeError, r"double\(x, o\).*1 input, 2 output"),
-        ({"out_shape": 12}, TypeError, "output 0.*ShapeDtype"),
+        ({"out_shape": 12}, TypeError, "out_shape.*ShapeDtype"),
+        ({"out_shape": (3, 4)}, TypeError, r"out_shape.*ShapeDtype.*\(3, 4\)"),
+        ({"scratch_shapes": like(2)}, TypeError, "scratch_shapes needs a list"),
+        ({"scratch_shapes": [(2, 2)]}, TypeError, "scratch_shapes.*ShapeDtype"),
+        ({"input_output_aliases": [0]}, TypeError, "input_output_aliases needs a dict"),
         ({"grid": -1}, ValueError, "grid"),
     ],
 )
@@ -419,3 +477,9 @@ def test_the_attention_example(queries, keys, interpret):
 def test_attention_needs_memory_linear_in_the_sequence():
     _, peak = peak_beyond_arguments(tiled_kernels.flash_attention, *[lambda: td.ones((1, 1, 8192, 16))] * 3)
     assert peak < 8192**2 * 4 // 16
+
+
+def test_random_kernels_on_three_threads():
+    command = [sys.executable, random_kernels.__file__, "0", "40"]
+    done = subprocess.run(command, env=os.environ | {"TREADLE_NUM_THREADS": "3"}, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr

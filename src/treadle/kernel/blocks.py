@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import reduce
-from typing import Any
+from typing import Any, Self
 
 from treadle.core.array import Array
 from treadle.core.ref import Ref
@@ -52,6 +52,9 @@ class BlockRef(Ref):
 
     def __init__(self, cell: Cell, name: str) -> None:
         self._cell, self._name = cell, name
+
+    def __copy__(self) -> Self:
+        return type(self)(Cell(self._node), self._name)
 
     def __getitem__(self, index: Any) -> Array:
         with named_scope(self._name):

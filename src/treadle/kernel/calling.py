@@ -18,7 +18,7 @@ from treadle.ir.node import Node
 from treadle.ir.scope import here
 from treadle.ir.trace import Cell, Closure, stage
 from treadle.kernel.blocks import BlockCell, BlockRef
-from treadle.kernel.language import grid_axes
+from treadle.kernel.language import in_step
 from treadle.kernel.specs import accepts, tiled
 from treadle.ops.arguments import as_int, as_shape
 from treadle.primitives.views import full
@@ -26,7 +26,7 @@ from treadle.program.jit import jit
 from treadle.program.signature import ShapeDtype
 from treadle.rewrites.derived import types_of
 from treadle.rewrites.kernel.index_maps import same_blocks, survey
-from treadle.rewrites.kernel.launch import PROGRAM_ID, Launch, Role, whole
+from treadle.rewrites.kernel.launch import PROGRAM_ID, Launch, Role, Tiling, whole
 from treadle.rewrites.kernel.primitive import kernel
 from treadle.transforms.leaves import name_of, require_callable, spread_prefix
 
@@ -52,14 +52,29 @@ def call(
     sizes = as_shape("The grid of a kernel", grid)
     if any(size >= 2**31 for size in sizes):
         raise ShapeError(f"A program id is an int32, but the grid is {sizes}.{here()}")
-    pairs = dict(input_output_aliases or {}).items()
+    if not isinstance(scratch_shapes, tuple | list):
+        raise TypeError(f"scratch_shapes needs a list of td.ShapeDtype, but got {scratch_shapes!r}.{here()}")
+    if not isinstance(input_output_aliases, Mapping | None):
+        raise TypeError(
+            f"input_output_aliases needs a dict from an input's number to an output's, such as {{0: 0}}, "
+            f"but got {input_output_aliases!r}.{here()}"
+        )
+    for option, described in (("out_shape", out_shape), ("scratch_shapes", scratch_shapes)):
+        if not all(hasattr(x, "shape") and hasattr(x, "dtype") for x in tree.leaves(described)):
+            raise TypeError(
+                f"{option} needs a td.ShapeDtype(shape, dtype) or an array for each operand, "
+                f"but got {described!r}.{here()}"
+            )
+    pairs = (input_output_aliases or {}).items()
     aliases = {as_int("input_output_aliases", old): as_int("input_output_aliases", new) for old, new in pairs}
-    recipe = _Recipe(body, out_shape, sizes, in_specs, out_specs, tuple(scratch_shapes), aliases, bool(interpret))
+    # The kernel keeps no array that only stood for its shape.
+    outputs, scratch = tree.map(lambda x: ShapeDtype(x.shape, x.dtype), (out_shape, tuple(scratch_shapes)))
+    recipe = _Recipe(body, outputs, sizes, in_specs, out_specs, scratch, aliases, bool(interpret))
 
     def run(*inputs: Any) -> Any:
         return _Tracing(recipe, inputs).results()
 
-    run.__name__ = name_of(body)
+    run.__name__ = run.__qualname__ = name_of(body)
     return jit(run)
 
 
@@ -93,10 +108,7 @@ class _Tracing:
         leaves = [(kind, n, x) for kind, group in groups.items() for n, x in enumerate(tree.leaves(group))]
         self.first_output, self.output_count = len(tree.leaves(inputs)), len(tree.leaves(outputs))
         self.labels = [f"{kind} {n}{known}" for (kind, n, _), known in zip(leaves, self._parameter_names())]
-        self.operands = [
-            as_node(x) if kind == "input" else self._unwritten(label, x)
-            for (kind, _, x), label in zip(leaves, self.labels)
-        ]
+        self.operands = [as_node(x) if kind == "input" else self._unwritten(x) for kind, _, x in leaves]
         specs = [*_one_each("in_specs", recipe.in_specs, inputs), *_one_each("out_specs", out_specs, outputs)]
         specs += [None] * (len(leaves) - len(specs))
         roles: dict[str, Role] = {"input": "in", "output": "out", "scratch": "scratch"}
@@ -116,10 +128,7 @@ class _Tracing:
         children = self.structure.children
         return [name for name, child in zip([*names, *[""] * len(children)], children) for _ in child.paths()]
 
-    def _unwritten(self, label: str, like: Any) -> Node:
-        if not (hasattr(like, "shape") and hasattr(like, "dtype")):
-            raise TypeError(f"{label} of the kernel {self.name} needs a td.ShapeDtype, but got {like!r}.{here()}")
-        described = ShapeDtype(like.shape, like.dtype)
+    def _unwritten(self, described: ShapeDtype) -> Node:
         dtype = described.dtype
         poison = math.nan if dtypes.is_inexact(dtype) else dtypes.bounds(dtype)[dtypes.KIND[dtype] != "i"]
         return full(described.shape, poison if self.recipe.interpret else 0, dtype)
@@ -149,11 +158,8 @@ class _Tracing:
         def run(ids: list[Node]) -> list[Node]:
             for cell in cells:
                 cell.locate(ids)
-            token = grid_axes.set(list(zip(ids, self.grid)))
-            try:
+            with in_step(ids, self.grid):
                 returned = self.recipe.body(*tree.unflatten(self.structure, map(BlockRef, cells, self.labels)))
-            finally:
-                grid_axes.reset(token)
             if returned is not None:
                 raise ValueError(f"The kernel function {self.name} must write to its refs and return None.{here()}")
             return []
@@ -171,19 +177,15 @@ class _Tracing:
 
     def _read_through_outputs(self, closure: Closure) -> dict[int, int]:
         """The aliased inputs whose block is at every step the same as their output's, which can then be in place."""
-        found = {}
-        for old, new in self.recipe.aliases.items() if 0 not in self.grid else ():
-            new += self.first_output
-            (_, block, index_map), (_, own_block, own_map) = self.tilings[old], self.tilings[new]
-            is_once = survey(own_map, self.grid).visited == math.prod(self.grid)
-            if (
-                old not in closure.written
-                and is_once
-                and block == own_block
-                and same_blocks(index_map, own_map, self.grid)
-            ):
-                found[old] = new
-        return found
+        if 0 in self.grid:
+            return {}
+
+        def is_same(read: Tiling, written: Tiling) -> bool:
+            is_once = survey(written.index_map, self.grid).visited == math.prod(self.grid)
+            return is_once and read.block == written.block and same_blocks(read.index_map, written.index_map, self.grid)
+
+        pairs = {old: self.first_output + new for old, new in self.recipe.aliases.items() if old not in closure.written}
+        return {old: new for old, new in pairs.items() if is_same(self.tilings[old], self.tilings[new])}
 
     def results(self) -> Any:
         closure, rank, own = self._traced(), len(self.grid), len(self.operands)

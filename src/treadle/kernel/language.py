@@ -2,43 +2,87 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NamedTuple
 
 from treadle.core.array import Array, wrap
+from treadle.core.convert import as_node
 from treadle.ir.dtypes import int32
+from treadle.ir.errors import ShapeError
 from treadle.ir.node import Node
-from treadle.ir.scope import here
+from treadle.ir.scope import current, here
+from treadle.ir.trace import Setting, Trace
 from treadle.ops.arguments import ArrayLike, as_int
 from treadle.primitives.elementwise import cast
 from treadle.transforms.control_flow import cond
 
-#: The program id and the size of each axis of the grid whose body is being traced.
-grid_axes: ContextVar[Sequence[tuple[Node, int]] | None] = ContextVar("treadle_grid", default=None)
+
+class Step(NamedTuple):
+    """The step whose body is being traced, and the trace of that body."""
+
+    ids: Sequence[Node]
+    grid: tuple[int, ...]
+    trace: Trace | None
 
 
-def _axis(name: str, axis: int) -> tuple[Node, int]:
-    axes = grid_axes.get()
-    if axes is None:
+_step: ContextVar[Step | None] = ContextVar("treadle_step", default=None)
+
+
+@contextmanager
+def in_step(ids: Sequence[Node], grid: tuple[int, ...]) -> Iterator[None]:
+    token = _step.set(Step(ids, grid, current.get().trace))
+    try:
+        yield
+    finally:
+        _step.reset(token)
+
+
+class _Grid(Setting[tuple[int, ...] | None]):
+    """A jitted function that a body calls, and that looks at the grid, is traced again for another grid."""
+
+    def read(self) -> tuple[int, ...] | None:
+        step, trace = _step.get(), current.get().trace
+        if step is None:
+            return None
+        while trace is not None and trace is not step.trace:
+            trace.guards[self], trace = step.grid, trace.parent
+        return step.grid
+
+
+_grid = _Grid(None)
+
+
+def _step_along(name: str, axis: int) -> Step:
+    step = _step.get()
+    if step is None:
         raise ValueError(f"{name} has a value only in the body of a kernel.{here()}")
-    if not 0 <= as_int(name, axis) < len(axes):
-        raise ValueError(f"{name} got axis {axis}, but the grid is {tuple(size for _, size in axes)}.{here()}")
-    return axes[axis]
+    if not 0 <= as_int(name, axis) < len(step.grid):
+        raise ValueError(f"{name} got axis {axis}, but the grid is {step.grid}.{here()}")
+    _grid.read()
+    return step
 
 
 def program_id(axis: int) -> Array:
     """The position of this step along an axis of the grid, as an int32."""
-    return wrap(cast.to(_axis("program_id", axis)[0], int32))
+    return wrap(cast.to(_step_along("program_id", axis).ids[axis], int32))
 
 
 def num_programs(axis: int) -> int:
     """The size of an axis of the grid."""
-    return _axis("num_programs", axis)[1]
+    return _step_along("num_programs", axis).grid[axis]
 
 
 def when(pred: ArrayLike) -> Callable[[Callable[[], Any]], None]:
     """A decorator that runs a function of no arguments, there and then, if `pred` holds."""
+    if callable(pred):
+        raise TypeError(f"when needs a condition, as in @when(program_id(0) == 0), but got a function.{here()}")
+    if shape := as_node(pred).shape:
+        raise ShapeError(
+            f"when needs a scalar condition, but got the shape {shape}. Reduce it with any or all, or to choose "
+            f"element by element use td.where.{here()}"
+        )
 
     def run(function: Callable[[], Any]) -> None:
         def for_its_effects() -> None:

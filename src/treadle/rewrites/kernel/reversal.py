@@ -13,7 +13,7 @@ from treadle.primitives.views import empty, zeros_like
 from treadle.rewrites.cotangents import add_cotangents
 from treadle.rewrites.derived import Linearized, dependents, scatter_by, types_of
 from treadle.rewrites.guarding import muted
-from treadle.rewrites.kernel.launch import Launch, Tiling, index_map
+from treadle.rewrites.kernel.launch import Launch, Role, Tiling, index_map
 from treadle.rewrites.loops import Mask
 
 Apply = Callable[[Launch, Sequence[Node]], list[Node]]
@@ -100,18 +100,18 @@ class Reversal:
             outgoing = [found[position] or zeros_like(x) for position, x in zip(self.carried, incoming)]
             return outgoing + list(map(add_cotangents, totals, filter(None, map(found.__getitem__, summed))))
 
-        def turned(tiling: Tiling, role: str) -> Tiling:
+        def turned(tiling: Tiling, role: Role) -> Tiling:
             own = tiling.index_map
             reverse = own.derive(
                 ("backwards", launch.grid), lambda: index_map(rank, lambda ids: replay(own, backwards(ids)))
             )
-            return tiling._replace(role=role, index_map=reverse)  # type: ignore[arg-type]
+            return tiling._replace(role=role, index_map=reverse)
 
         tilings = [turned(launch.tilings[position], "in") for position in read]
         tilings += [turned(self._one_for_each_step(x), "in") for x in self.saved]
         for position in (*self.carried, *summed):
             tiling = launch.tilings[position]
-            role = "shared" if tiling.role == "shared" else "out" if self.active[position] else "scratch"
+            role: Role = "shared" if tiling.role == "shared" else "out" if self.active[position] else "scratch"
             tilings.append(turned(tiling, role))
         given = dict(zip(launch.results, cotangents))
         operands = [*(self.inputs[position] for position in read), *self.stacks]
