@@ -274,6 +274,30 @@ def test_an_alias_is_in_place_and_blocks_are_views(size):
     assert (peak < 2**16, result.sum().item()) == (True, 32)
 
 
+def test_a_loop_may_read_the_input_that_it_overwrites():
+    def body(x, o):
+        td.fori_loop(0, program_id(0) % 2 + 2, lambda _, __: o.__setitem__(..., o * 0.5 + x), None)
+
+    spec = blocks_of(2**15)
+    kernel = td.kernel.call(body, like(2**22), grid=128, in_specs=[spec], out_specs=spec, input_output_aliases={0: 0})
+    result, peak = peak_beyond_arguments(kernel, lambda: td.ones(2**22))
+    same(result, np.tile(np.float32([1.75, 1.875]).repeat(2**15), 64))
+    assert peak < 2**23
+    assert "parallel loop" in kernel.trace(like(2**22)).explain()
+
+
+def test_steps_that_copy_a_whole_output_take_turns():
+    """The old block is read at a position that the new one gives, so the compiler keeps the old array."""
+
+    def body(x, o):
+        o[:-1] = 7
+        o[-1] = x[o[program_id(0)]]
+
+    spec, x = blocks_of(2**14), np.arange(2**20, dtype=np.int32).reshape(64, -1)
+    kernel = td.kernel.call(body, x.ravel(), grid=64, in_specs=[spec], out_specs=spec, input_output_aliases={0: 0})
+    same(kernel(x.ravel()).reshape(x.shape), np.concatenate([np.full_like(x[:, 1:], 7), x[:, 7:8]], 1))
+
+
 @pytest.mark.parametrize("width", [2, 100])
 def test_vmap_nests_over_any_axes(call, width):
     def body(x, y, o):

@@ -69,7 +69,7 @@ class Region(Control):
         return dict(zip((*body.inputs, *body.outputs), (*self.operands, *self.targets), strict=True))
 
     def only_updates(self, tensors: set[Tensor]) -> bool:
-        """Whether the bodies scatter into these tensors in place, and never write one whole."""
+        """Whether the bodies scatter into these tensors in place, and never write one whole, even by a copy."""
         for body in self.bodies:
             shared = {inner for inner, outer in self.bound(body).items() if outer in tensors}
             shared = {tensor for tensor in (*shared, *body.homes) if body.home_of(tensor) in shared}
@@ -78,7 +78,8 @@ class Region(Control):
                 if isinstance(stage, Region):
                     is_safe = stage.only_updates(shared)
                 else:
-                    stays = isinstance(stage, Nest) and stage.is_copy and stage.reads[0].tensor in shared
+                    is_copy = isinstance(stage, Nest) and stage.is_copy
+                    stays = is_copy and body.home_of(stage.reads[0].tensor) is body.home_of(stage.target)
                     is_safe = stays or started.issuperset(shared.intersection(stage.targets))
                 if not is_safe:
                     return False

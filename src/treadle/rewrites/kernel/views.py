@@ -85,17 +85,27 @@ def run_on_views(graph: Graph, arguments: Sequence[Block], updated: dict[int, in
         if base is graph.inputs[updated[output]] and patched.isdisjoint(steps):
             patched.update(steps)
     carried = {(node.inputs[0], node.attrs[0]) for node in patched if node.op is result}
+    overwritten: set[Node] = set()
+
+    def control(node: Node, operands: list[Block]) -> list[Block]:
+        """What a block held before it was patched is copied out, or else its whole array would have to be."""
+        carries = {new: old for new, old in _carries(node).items() if (node, new) in carried}
+        views = {n: x for n, x in enumerate(operands) if isinstance(x, View)}
+        overwritten.update(views[n].array for n in carries.values() if n in views)
+        stale = {n for n, view in views.items() if view.array in overwritten and n not in carries.values()}
+        return _nested(node, [_made(x) if n in stale else x for n, x in enumerate(operands)], carries)
 
     def rule(node: Node, operands: list[Block]) -> Any:
         first = operands[0] if operands else None
         if node.op in (cond, scan, while_) and any(isinstance(x, View) for x in operands):
-            return _nested(node, operands, {new: old for new, old in _carries(node).items() if (node, new) in carried})
+            return control(node, operands)
         if isinstance(first, View) and node.op is gather and not node.attrs[0]:
             return first.read(list(map(_made, operands[1:])))
         if isinstance(first, View) and node.op is slice_:
             return first.read(_ramps(first.tiling.seen, *node.attrs))
         if isinstance(first, View) and node in patched and isinstance(node.op, Scatter):
             updates, *indices = map(_made, operands[1:])
+            overwritten.add(first.array)
             return first.written(node.op, updates, indices, node.attrs[0])
         return reapply(node, list(map(_made, operands)))
 
