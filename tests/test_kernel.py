@@ -485,6 +485,7 @@ def test_the_matmul_and_softmax_examples(shape, interpret):
     close(tiled_kernels.softmax(x, interpret=interpret), scipy.special.softmax(x, 1))
 
 
+@pytest.mark.filterwarnings("ignore:.*has been traced")  # once for each of these shapes and options
 @pytest.mark.parametrize(("queries", "keys"), [(64, 64), (50, 70)])
 def test_the_attention_example(queries, keys, interpret):
     q, k, v = normal(2, 2, queries, 16), normal(2, 2, keys, 16, seed=1), normal(2, 2, keys, 24)
