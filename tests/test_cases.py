@@ -189,3 +189,11 @@ def test_python_numbers_lose_nothing_on_the_way_to_an_array(mode):
     assert (td.zeros(1, td.float64) + [0.1]).tolist() == [0.1]  # noqa: RUF005
     assert mode(lambda x, n: (x > n, x == 300))(td.ones((), td.uint8), -1) == (True, False)
     assert mode(lambda x, n: x * n**-1 * 2**n)(td.ones(()), 4).item() == 4
+
+
+def test_long_integers_keep_their_differences(mode):
+    times = 1_700_000_000 + 7 * np.arange(6)
+    assert mode(td.var)(times).item() == pytest.approx(times.var())
+    same(mode(lambda t: t > 1_700_000_010.5)(times), times > 1_700_000_010.5)
+    assert mode(lambda t: td.searchsorted(t, 1_700_000_010.5))(times).item() == 2
+    assert not mode(lambda n: n == 16777216.0)(td.asarray(16777217)).item()

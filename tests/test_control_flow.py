@@ -296,3 +296,10 @@ def test_a_scan_over_a_ref_with_no_rows():
 def test_empty_carries(mode):
     function = mode(lambda a, b: td.fori_loop(0, 3, lambda _, c: (c[1] + 1, c[0], c[2] + 1), (a, b, 0)))
     assert [y.tolist() for y in function(td.zeros(0), td.zeros(0))] == [[], [], 3]
+
+
+def test_a_loop_that_is_the_same_in_every_step_of_another(mode):
+    def f(x):
+        return td.scan(lambda c, _: (c + td.fori_loop(0, 3, lambda i, y: td.sin(y), x), None), x, length=2)[0]
+
+    close(mode(f)(td.ones(3)), np.full(3, 1 + 2 * np.sin(np.sin(np.sin(1)))))

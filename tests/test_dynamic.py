@@ -151,6 +151,7 @@ FORCING = {
     "len": lambda x: x.sum() * len(x),
     "iteration": lambda x: sum(row.sum() for row in x),
     "math": lambda x: x.sum() / math.sqrt(x.shape[0]),
+    "float": lambda x: x.sum() * int(x.shape[0] * 0.75) + td.arange(x.shape[0]).tolist()[-1],
     "numpy": lambda x: x.sum() * np.arange(x.shape[0]).sum(),
     "key": lambda x: x.sum() * {3: 1, 4: 2, 6: 3}[x.shape[0]],
 }

@@ -11,7 +11,16 @@ from treadle.ir.verify import verify
 every_op = pytest.mark.parametrize("op", OPS.values(), ids=OPS)
 every_smooth_op = pytest.mark.parametrize("name", [name for name, op in OPS.items() if op.smooth])
 STEP = 1e-6
-FIXES_SIZES = []
+FIXES_SIZES = [
+    "array_split",
+    "diagonal",
+    "interpolate",
+    "max_pool1d with ceil_mode",
+    "prod on axes",
+    "reshape",
+    "roll",
+    "unique",
+]
 
 
 def operands(op, seed=0, dtype=np.float64, lanes=()):
@@ -79,7 +88,7 @@ def test_dynamic_sizes(name):
 
     def both(*xs):
         value, pullback = td.vjp(td.vmap(op.function), *xs)
-        return value, pullback(value)
+        return value, pullback(td.sin(value * 1.0))
 
     dynamic = td.jit(both, dynamic=True)
     longer = op._replace(shapes=[[size + 4 * (size in (19, 5)) for size in shape] for shape in op.shapes])

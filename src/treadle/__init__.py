@@ -4,6 +4,7 @@ from math import e, inf, nan, pi
 
 from treadle import ops as _ops
 from treadle import storage as _storage
+from treadle.compiler.sublinear import SublinearMemoryConfig
 from treadle.core.array import Array
 from treadle.core.control import (
     async_eval,
@@ -46,7 +47,7 @@ from treadle.ir.dtypes import (
     uint64,
 )
 from treadle.ir.dtypes import bool_ as bool
-from treadle.ir.errors import AxisError, CheckError, DTypeError, ShapeError, TraceError
+from treadle.ir.errors import AxisError, CheckError, DTypeError, MemoryBudgetError, ShapeError, TraceError
 from treadle.ir.graph import Graph
 from treadle.ir.node import Node
 from treadle.ops import *
@@ -57,6 +58,7 @@ from treadle.program.signature import ShapeDtype
 from treadle.runtime.stream import Device, Stream
 from treadle.storage import *
 from treadle.transforms.autodiff import grad, jvp, value_and_grad, vjp
+from treadle.transforms.checkpointing import checkpoint
 from treadle.transforms.control_flow import cond, fori_loop, scan, switch, while_loop
 from treadle.transforms.custom import custom_jvp, custom_vjp
 from treadle.transforms.effects import assert_equal, check, debug_print
@@ -85,6 +87,7 @@ __all__ = [
     "DTypeError",
     "Device",
     "Graph",
+    "MemoryBudgetError",
     "Node",
     "Program",
     "Ref",
@@ -93,12 +96,14 @@ __all__ = [
     "ShapeDtype",
     "ShapeError",
     "Stream",
+    "SublinearMemoryConfig",
     "TraceError",
     "assert_equal",
     "async_eval",
     "bfloat16",
     "bool",
     "check",
+    "checkpoint",
     "clear_cache",
     "complex64",
     "complex128",

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Self
 
 from treadle.compiler.stages import Access, Nest, Stage, Tensor
 from treadle.ir.graph import can_fail
@@ -63,6 +64,11 @@ class Region(Control):
 
     bodies: list[Schedule]
     operands: list[Tensor]
+
+    def on(self, tensors: Mapping[Tensor, Tensor]) -> Self:
+        twin = super().on(tensors)
+        twin.operands = [tensors[tensor] for tensor in self.operands]
+        return twin
 
     def bound(self, body: Schedule) -> dict[Tensor, Tensor]:
         """The tensor here that each of a body's inputs and outputs is."""

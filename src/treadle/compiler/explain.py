@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterator
 
 from treadle.compiler.control import Loop, Region
@@ -9,6 +10,7 @@ from treadle.compiler.costs import Value, flops
 from treadle.compiler.kernels import Kernel
 from treadle.compiler.schedule import Schedule
 from treadle.compiler.stages import Nest, Product, Stage, Tensor
+from treadle.ir.scope import RECOMPUTED
 from treadle.ir.sizes import product
 
 
@@ -22,7 +24,23 @@ def explain(schedule: Schedule, value: Value, temporaries: int, peak: int) -> st
         f"copies that remain: {len(copies)}",
         *(f"  {value(product(s.extents)) * s.target.dtype.itemsize:,} bytes: {s.nodes[0].op_name}" for s in copies),
     ]
+    if repeated := list(_repeated(schedule, value)):
+        costs: defaultdict[str, list[int]] = defaultdict(list)
+        for stage, cost in repeated:
+            costs[f"{stage.nodes[0].op_name} ({stage.nodes[0].source})"].append(cost)
+        lines.append(f"recomputed: {len(repeated)} values, at a cost of {sum(cost for _, cost in repeated):,} FLOPs")
+        lines += [f"  {len(each)} x {name}: {sum(each):,} FLOPs" for name, each in costs.items()]
     return "\n".join([*lines, *_lines(schedule, "")])
+
+
+def _repeated(schedule: Schedule, value: Value) -> Iterator[tuple[Stage, int]]:
+    """The stages that do work again, and their FLOPs in all."""
+    for stage in schedule.stages:
+        if stage.is_repeated or RECOMPUTED in stage.nodes[0].scope.names:
+            yield stage, flops(stage, value)
+        elif isinstance(stage, Region):
+            trips = value(stage.trips) if isinstance(stage, Loop) and stage.trips is not None else 1
+            yield from ((inner, cost * trips) for body in stage.bodies for inner, cost in _repeated(body, value))
 
 
 def _with_work(schedule: Schedule, kernel: Kernel) -> list[Stage]:

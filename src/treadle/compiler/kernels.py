@@ -106,7 +106,7 @@ def order_stages(stages: Sequence[Stage], overwriting: Collection[Tensor], refs:
 
 
 def group_stages(
-    stages: Sequence[Stage], overwrites: Mapping[Tensor, Tensor], refs: Collection[Tensor]
+    stages: Sequence[Stage], overwrites: Mapping[Tensor, Tensor], refs: Collection[Tensor], keeps_order: bool
 ) -> list[Kernel]:
     """Put each stage in the latest kernel that it depends on or shares an operand with, or in a new one.
 
@@ -120,6 +120,8 @@ def group_stages(
         earliest = max(last_write.get(tensor, -1) for tensor, _ in stage.accesses)
         if stage.target in overwrites:
             earliest = max(earliest, last_read.get(overwrites[stage.target], -1))
+        if keeps_order:
+            earliest = len(kernels) - 1
         if stage.can_fail:
             commit = None
         elif stage.target in refs:

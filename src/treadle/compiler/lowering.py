@@ -17,8 +17,8 @@ from treadle.ir.graph import Graph
 from treadle.ir.loops import ZERO, Affine, Counter, NestBuilder, flatten
 from treadle.ir.node import Bundle, Node, result
 from treadle.ir.sizes import Shape, Size, exact_quotient, product
-from treadle.primitives.indexing import scatter_chain
 from treadle.primitives.views import empty, reshape
+from treadle.rewrites.cond import cond
 from treadle.rewrites.nested import Pairs
 
 if TYPE_CHECKING:
@@ -130,7 +130,7 @@ class _Lowering:
         self.stages.append(loop)
 
     def branch(self, node: Node, branches: Sequence[Graph]) -> None:
-        updates = _passed_through(branches)
+        updates = tuple((new, old - 1) for new, old in cond.carried(node).items())
         results, operands, reads = self._region(node, node.inputs[1:], updates)
         bodies = [self.plan_body(branch, updates) for branch in branches]
         accesses = _whole([*results, self._in_memory(node.inputs[0]), *reads])
@@ -166,15 +166,3 @@ def _copy(source: Node, nest: NestBuilder, at: list[Affine]) -> None:
 
 def _whole(tensors: Iterable[Tensor]) -> tuple[Access, ...]:
     return tuple(Access(tensor, Index(())) for tensor in tensors)
-
-
-def _passed_through(branches: Sequence[Graph]) -> Pairs:
-    """The results that some branch makes of an operand by changing little or nothing."""
-    pairs: dict[int, int] = {}
-    for branch in branches:
-        positions = {node: position for position, node in enumerate(branch.inputs)}
-        for new, output in enumerate(branch.outputs):
-            node, _ = scatter_chain(output)
-            if node in positions and positions[node] not in pairs.values():
-                pairs.setdefault(new, positions[node])
-    return tuple(pairs.items())

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 
 from treadle.compiler.buffers import Timeline, propose_overwrites, share_buffers
 from treadle.compiler.channels import has_convolutions, without_convolutions
 from treadle.compiler.kernels import Kernel, group_stages, order_stages
-from treadle.compiler.lowering import lower, tensor_for
+from treadle.compiler.lowering import PlanBody, lower, tensor_for
 from treadle.compiler.nests import copy_nest
 from treadle.compiler.placement import choose_stored
 from treadle.compiler.simplify import simplify
@@ -59,19 +59,29 @@ class Schedule:
 
 def compile_graph(graph: Graph, updates: Pairs = (), donatable: Collection[int] = (), atomic: bool = True) -> Schedule:
     """Plan a graph, whose `donatable` inputs the caller may have no further use for."""
+    return draft_of(graph, updates, donatable, atomic).finished()
+
+
+def draft_of(
+    graph: Graph,
+    updates: Pairs,
+    donatable: Collection[int],
+    atomic: bool,
+    finish_body: Callable[[Draft], Schedule] = lambda body: body.finished(),
+) -> Draft:
     graph = simplify(graph)
     if has_convolutions(graph):
         graph = simplify(without_convolutions(graph))
+
+    def plan_body(body: Graph, updates: Pairs) -> Schedule:
+        return _with_updates_in_place(finish_body(Draft(body, updates, (), plan_body, is_nested=True)), updates)
+
     # Where a failure spoils every output, none of them may simply be an input.
-    schedule = _plan(graph, updates, donatable, forwards=not (atomic and graph.can_fail))
-    checks = [number for number, kernel in enumerate(schedule.kernels) if any(s.can_fail for s in kernel.stages)]
-    schedule.protect_refs(before=checks[-1] + 1 if checks else 0)
-    return schedule
+    return Draft(graph, updates, donatable, plan_body, forwards=not (atomic and graph.can_fail))
 
 
-def _plan_body(graph: Graph, updates: Pairs) -> Schedule:
-    """Plan the body of a loop or a branch, where each update must end up in the memory of its input."""
-    schedule = _plan(graph, updates, (), forwards=False)
+def _with_updates_in_place(schedule: Schedule, updates: Pairs) -> Schedule:
+    """In the body of a loop or a branch, each update must end up in the memory of its input."""
     end = len(schedule.kernels)
     for new, old in updates:
         slot, carried = schedule.results[new] - len(schedule.inputs), schedule.inputs[old]
@@ -85,48 +95,78 @@ def _plan_body(graph: Graph, updates: Pairs) -> Schedule:
     return schedule
 
 
-def _plan(graph: Graph, updates: Pairs, donatable: Collection[int], forwards: bool) -> Schedule:
-    values = _output_values(graph, {new for new, _ in updates} if forwards else range(len(graph.outputs)))
-    tensors = {node: tensor_for(node) for node in (*graph.inputs, *values)}
-    computed = list(tensors)[len(graph.inputs) :]
-    inputs, outputs = [tensors[node] for node in graph.inputs], [tensors[node] for node in computed]
-    stages = lower(choose_stored(Graph(graph.inputs, values), computed), tensors, _plan_body)
+class Draft:
+    """A simplified graph as stages in order, which are yet to be grouped and given memory."""
 
-    returned = {tensors[node] for node in values}
-    refs = {tensors[values[new]]: inputs[old] for new, old in updates}
-    reserved = returned.union(refs.values())
-    spare = [inputs[position] for position in donatable if inputs[position] not in reserved]
-    refs_in_place = {new: old for new, old in refs.items() if old not in returned}
-    kept = returned.union(inputs).difference(spare, refs_in_place.values())
-    proposed = propose_overwrites(stages, returned.difference(refs), kept, set(spare))
-    overwrites = refs_in_place | proposed
-    late = _chains(overwrites, refs)
+    def __init__(
+        self,
+        graph: Graph,
+        updates: Pairs,
+        donatable: Collection[int],
+        plan_body: PlanBody,
+        *,
+        forwards: bool = False,
+        is_nested: bool = False,
+    ) -> None:
+        """If it `forwards`, an output that is an input needs no buffer of its own."""
+        values = _output_values(graph, {new for new, _ in updates} if forwards else range(len(graph.outputs)))
+        tensors = {node: tensor_for(node) for node in (*graph.inputs, *values)}
+        computed = list(tensors)[len(graph.inputs) :]
+        self.graph, self.is_nested = graph, is_nested
+        self.inputs, self.outputs = [tensors[node] for node in graph.inputs], [tensors[node] for node in computed]
+        self.external = {*self.inputs, *self.outputs}
+        self.returned = [tensors[node] for node in values]
+        #: From the new value of each ref to its old one.
+        self.refs = {self.returned[new]: self.inputs[old] for new, old in updates}
+        reserved = {*self.returned, *self.refs.values()}
+        self.spare = [self.inputs[position] for position in donatable if self.inputs[position] not in reserved]
 
-    kernels = group_stages(order_stages(stages, overwrites, late), overwrites, late)
-    timeline = Timeline(kernels)
-    homes, donors = share_buffers(timeline, proposed, set(inputs), outputs, refs, spare)
+        stages = lower(choose_stored(Graph(graph.inputs, values), computed), tensors, plan_body)
+        self._wishes = _, overwrites, late = self._overwrites(stages)
+        self.stages = order_stages(stages, overwrites, late)
 
-    places = {tensor: place for place, tensor in enumerate((*inputs, *outputs))}
-    lifetimes = {tensor: timeline.span(tensor) for tensor in timeline.touches}
-    for tensor, home in homes.items():
-        lifetimes[home] = (min(lifetimes[home][0], lifetimes.pop(tensor)[0]), lifetimes[home][1])
-    temporaries = {tensor: span for tensor, span in lifetimes.items() if tensor not in places}
-    local = {tensor for tensor, (first, last) in temporaries.items() if first == last}
-    copies = {homes.get(s.target, s.target): s.reads[0].tensor for s in stages if isinstance(s, Nest) and s.is_copy}
-    patched = {new for new in refs if new in copies and hint(new.nbytes) > SMALL_BYTES}
-    return Schedule(
-        graph,
-        kernels,
-        inputs,
-        outputs,
-        [places[tensors[node]] for node in values],
-        homes,
-        {places[new] - len(inputs): places[old] for new, old in donors.items() if old not in returned},
-        temporaries,
-        local.difference(homes.values()),
-        [lifetimes.get(tensor, (len(kernels), -1)) for tensor in outputs],
-        {places[new] - len(inputs) for new in refs if new not in patched},
-    )
+    def _overwrites(self, stages: Sequence[Stage]) -> tuple[dict[Tensor, Tensor], dict[Tensor, Tensor], set[Tensor]]:
+        """What tensors would best be written over, the same with the refs, and the tensors that end up in refs."""
+        returned = set(self.returned)
+        refs_in_place = {new: old for new, old in self.refs.items() if old not in returned}
+        kept = returned.union(self.inputs).difference(self.spare, refs_in_place.values())
+        proposed = propose_overwrites(stages, returned.difference(self.refs), kept, set(self.spare))
+        return proposed, refs_in_place | proposed, _chains(refs_in_place | proposed, self.refs)
+
+    def finished(self, chosen: Sequence[Stage] | None = None) -> Schedule:
+        """Stages that were `chosen` in place of the draft's own are kept strictly in their order."""
+        stages, inputs, outputs, refs = chosen or self.stages, self.inputs, self.outputs, self.refs
+        proposed, overwrites, late = self._overwrites(stages) if chosen else self._wishes
+        kernels = group_stages(stages, overwrites, late, keeps_order=bool(chosen))
+        timeline = Timeline(kernels)
+        homes, donors = share_buffers(timeline, proposed, set(inputs), outputs, refs, self.spare)
+
+        places = {tensor: place for place, tensor in enumerate((*inputs, *outputs))}
+        lifetimes = {tensor: timeline.span(tensor) for tensor in timeline.touches}
+        for tensor, home in homes.items():
+            lifetimes[home] = (min(lifetimes[home][0], lifetimes.pop(tensor)[0]), lifetimes[home][1])
+        temporaries = {tensor: span for tensor, span in lifetimes.items() if tensor not in places}
+        local = {tensor for tensor, (first, last) in temporaries.items() if first == last}
+        copies = {homes.get(s.target, s.target) for s in stages if isinstance(s, Nest) and s.is_copy}
+        patched = {new for new in refs if new in copies and hint(new.nbytes) > SMALL_BYTES}
+        returned = set(self.returned)
+        schedule = Schedule(
+            self.graph,
+            kernels,
+            inputs,
+            outputs,
+            [places[tensor] for tensor in self.returned],
+            homes,
+            {places[new] - len(inputs): places[old] for new, old in donors.items() if old not in returned},
+            temporaries,
+            local.difference(homes.values()),
+            [lifetimes.get(tensor, (len(kernels), -1)) for tensor in outputs],
+            {places[new] - len(inputs) for new in refs if new not in patched},
+        )
+        checks = [number for number, kernel in enumerate(kernels) if any(stage.can_fail for stage in kernel.stages)]
+        if checks and not self.is_nested:
+            schedule.protect_refs(before=checks[-1] + 1)
+        return schedule
 
 
 def _output_values(graph: Graph, exclusive: Collection[int]) -> list[Node]:

@@ -28,8 +28,11 @@ def simplify(graph: Graph) -> Graph:
 
 
 def _simplified(graph: Graph) -> Graph:
-    if any(isinstance(node, Bundle) for node in graph.body):
-        graph = _pruned(rewrite(graph, _expand))
+    is_due = any(isinstance(node, Bundle) for node in graph.body)
+    while is_due:  # each step may bring nodes out of a nested graph
+        graph = rewrite(graph, _expand)
+        graph = graph if _has_compounds(graph) else _pruned(graph)
+        is_due = _has_compounds(graph)
     uses = Counter([operand for node in graph.body for operand in node.inputs] + list(graph.outputs))
     builder = _Builder()
 
@@ -45,9 +48,15 @@ def _simplified(graph: Graph) -> Graph:
     return rewrite(graph, rule)
 
 
+def _has_compounds(graph: Graph) -> bool:
+    return any(isinstance(node.op, Nested) and node.op.expands(node.attrs) for node in graph.body)
+
+
 def _expand(node: Node, inputs: list[Node]) -> Any:
-    expanded = node.op.expanded(inputs, node.attrs) if isinstance(node.op, Nested) else None
-    return reapply(node, inputs) if expanded is None else expanded
+    op = node.op
+    return (
+        op.expanded(inputs, node.attrs) if isinstance(op, Nested) and op.expands(node.attrs) else reapply(node, inputs)
+    )
 
 
 def _pruned(graph: Graph) -> Graph:

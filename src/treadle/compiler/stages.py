@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import copy
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Self
 
 from treadle.ir.dtypes import DType
 from treadle.ir.loops import Affine, Counter, Expression
@@ -81,6 +83,15 @@ class Stage:
     nodes: tuple[Node, ...]  # the stored node, and then those fused into it
     extents: Shape
     accesses: tuple[Access, ...]
+
+    #: Whether it does again what an earlier stage did, to save memory.
+    is_repeated = False
+
+    def on(self, tensors: Mapping[Tensor, Tensor]) -> Self:
+        """The same work on other tensors."""
+        twin = copy.copy(self)
+        twin.accesses = tuple([Access(tensors[tensor], at) for tensor, at in self.accesses])
+        return twin
 
     @property
     def row_axes(self) -> int:

@@ -184,6 +184,12 @@ def promote(name: str, values: Sequence[Any], least_kind: str = "b", *, compares
             strong.append(node.dtype)
         nodes.append(node)
     dtype = common_dtype(name, strong, weak)
+    if (
+        compares
+        and dtypes.is_float(dtype)
+        and any(dtypes.is_integer(x) and x.itemsize >= dtype.itemsize for x in strong)
+    ):
+        dtype = dtypes.float64  # lest neighbouring integers round to one float
     if compares and "i" in weak and dtypes.is_integer(dtype) and dtype.itemsize < 8:
         low, high = dtypes.bounds(dtype)
         if not all(node or (number_kind(value) and low <= value <= high) for node, value in zip(nodes, values)):

@@ -17,6 +17,7 @@ from functools import partial
 from sys import getrefcount
 from typing import cast
 
+from treadle.compiler.sublinear import SublinearMemoryConfig
 from treadle.core import plans
 from treadle.core.plans import SOLE_REFERENCE
 from treadle.core.streams import default_stream
@@ -47,7 +48,8 @@ deferred: deque[Bundle] = deque()
 class Owner:
     """What a jitted function wants to know of the code for its graphs."""
 
-    profiler: Profiler | None
+    profiler: Profiler | None = None
+    sublinear: SublinearMemoryConfig | None = None
     compiles: int = 0
 
 
@@ -220,11 +222,11 @@ def executable_for(body: Graph, updates: Pairs, stream: Stream) -> Executable:
     if found := body.derived.get((backend, updates)):
         return found
     graph, sizes = (body.template, body.sizes) if isinstance(body, Instance) else (body, {})
+    owner = owners.get(graph) or Owner()
+    if owner.sublinear:  # what to compute again depends on the very sizes
+        graph, sizes = body, {}
     donatable = tuple([position for position, node in enumerate(graph.inputs) if node.op is placeholder])
-    owner = owners.get(graph) or Owner(None)
-    options = Options(
-        updates=updates, donatable=donatable, sizes=cast(Mapping[str, int], sizes), profiler=owner.profiler
-    )
+    options = Options(True, updates, donatable, True, cast(Mapping[str, int], sizes), owner.profiler, owner.sublinear)
     executable = backend.compile(graph, options)
     if (backend, "is compiled") not in graph.derived:  # other sizes need only other tables
         owner.compiles += graph.derived.store((backend, "is compiled"), 1)

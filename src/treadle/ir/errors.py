@@ -23,3 +23,11 @@ class CheckError(AssertionError, ValueError):
 
 class GraphError(ValueError):
     """A graph breaks a rule of the IR."""
+
+
+class MemoryBudgetError(MemoryError):
+    """No plan that was found fits a memory budget. `smallest` is the least peak among them, in bytes."""
+
+    def __init__(self, message: str, smallest: int = 0) -> None:
+        super().__init__(message)
+        self.smallest = smallest

@@ -50,6 +50,13 @@ class Graph:
             for body in bodies(node.attrs):
                 yield from body.nodes()
 
+    def graphs(self) -> Iterator[Graph]:
+        """This one, and those nested in it."""
+        yield self
+        for node in self.body:
+            for body in bodies(node.attrs):
+                yield from body.graphs()
+
     @cached_property
     def can_fail(self) -> bool:
         return any(map(can_fail, self.body))
@@ -136,3 +143,17 @@ def replay(
             current.set(Scope(names, outer.stream, outer.trace, node.origin, outer.is_closed))
             values[node] = rule(node, [values[operand] for operand in node.inputs])
     return [values[node] for node in graph.outputs]
+
+
+_interned: Memo[Hashable, Graph] = Memo(256)
+
+
+def interned(graph: Graph) -> Graph:
+    """A recent graph that is the same, if there is one, and with it all that was derived from that."""
+    numbers = {node: number for number, node in enumerate((*graph.inputs, *graph.body))}
+    steps = (
+        (x.op, map_bodies(x.attrs, interned), x.type, x.origin, x.scope.names, *map(numbers.get, x.inputs))
+        for x in numbers
+    )
+    key = (len(graph.inputs), *steps, *map(numbers.get, graph.outputs))
+    return _interned.get(key) or _interned.store(key, graph)

@@ -17,6 +17,9 @@ if TYPE_CHECKING:
 #: A code object and an instruction offset. Turning that into a line is slow, so it waits for a reader.
 Source: TypeAlias = tuple[CodeType, int]
 
+#: The segment of an op's name that marks work which is done again to save memory.
+RECOMPUTED = "recomputed"
+
 PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 

@@ -13,6 +13,7 @@ from treadle.core.array import Array, wrap
 from treadle.ir import dtypes
 from treadle.ir.errors import ShapeError
 from treadle.ir.scope import here
+from treadle.ir.sizes import at_most
 from treadle.nn.arguments import along, as_channels, as_real
 from treadle.nn.convolution import per_axis
 from treadle.nn.module import Module
@@ -24,6 +25,7 @@ from treadle.ops.reductions import widened
 from treadle.ops.repetition import pad
 from treadle.ops.shapes import expand_dims, stop_gradient
 from treadle.primitives.surrogate import surrogate
+from treadle.primitives.views import slice_
 from treadle.primitives.windows import windows
 
 __all__ = [
@@ -80,16 +82,20 @@ class _Sliding(NamedTuple):
 
     def cut(self, x: Array, fill: float) -> Array:
         reach = (self.number - 1) * self.stride + (self.size - 1) * self.dilation + 1
-        after, position = max(reach - self.padding - self.extent, 0), x.ndim + self.axis
+        # Only with ceil_mode does a window reach past the padding, and then by less than a stride.
+        fits = at_most(reach, self.extent + 2 * self.padding)
+        after, position = self.padding + (0 if fits else self.stride - 1), x.ndim + self.axis
         if self.padding or after:
             widths = [(self.padding, after) if axis == position else (0, 0) for axis in range(x.ndim)]
             x = pad(x, widths, constant_values=fill)
-        return wrap(windows(x._node, position, self.size, self.stride, self.dilation))
+        return wrap(
+            slice_.along(windows(x._node, position, self.size, self.stride, self.dilation), position, 0, self.number)
+        )
 
     def lengths(self, with_padding: bool) -> Array | int:
         margin = self.padding if with_padding else 0
         low, high = self.padding - margin, self.padding + self.extent + margin
-        if low == 0 and (self.number - 1) * self.stride + self.size <= high:
+        if low == 0 and at_most((self.number - 1) * self.stride + self.size, high):
             return self.size
         starts = arange(self.number, dtype=dtypes.int64) * self.stride
         return ops.minimum(starts + self.size, high) - ops.maximum(starts, low)

@@ -5,8 +5,8 @@ from __future__ import annotations
 import functools
 import math
 
-from treadle.core.array import Array, wrap
-from treadle.core.convert import as_node, promote
+from treadle.core.array import Array, Operand, wrap
+from treadle.core.convert import as_node, promote, weak_kind
 from treadle.ir import dtypes
 from treadle.ir.dtypes import KIND, DType, bool_
 from treadle.ir.errors import DTypeError, ShapeError
@@ -53,8 +53,11 @@ def _total_dtype(own: DType, chosen: DTypeLike) -> DType:
 
 def widened(name: str, x: ArrayLike) -> tuple[Array, DType]:
     """As floats of at least 32 bits, and the dtype to give the result."""
+    x = x if isinstance(x, Operand) or weak_kind(x) else wrap(as_node(x))
     (node,) = promote(name, (x,), "f")
-    return wrap(cast.to(node, dtypes.accumulator(node.dtype))), node.dtype
+    is_long = isinstance(x, Operand) and dtypes.is_integer(x.dtype) and x.dtype.itemsize > 2
+    # In float32, neighbouring timestamps would not differ.
+    return wrap(as_node(x, dtypes.float64) if is_long else cast.to(node, dtypes.accumulator(node.dtype))), node.dtype
 
 
 def _count(x: Node, axes: tuple[int, ...]) -> int:

@@ -7,12 +7,14 @@ from typing import Any
 
 import numpy as np
 
+from treadle import tree
 from treadle.core.array import Array, wrap
 from treadle.core.convert import as_node, as_written
 from treadle.ir.dtypes import bool_
 from treadle.ir.errors import AxisError, ShapeError
 from treadle.ir.node import Node
 from treadle.ir.scope import here
+from treadle.ir.sizes import Symbolic, example
 from treadle.ops.arguments import ArrayLike, Axes, ShapeLike, as_axis, as_choice, as_ints, as_shape, sizes_of
 from treadle.ops.shapes import flipped, ravel
 from treadle.primitives import views
@@ -75,9 +77,14 @@ def pad(x: ArrayLike, /, pad_width: Any, mode: str = "constant", *, constant_val
 
 
 def _widths(x: Node, pad_width: Any) -> list[list[int]]:
-    widths, shape = np.asarray(pad_width), (len(x.shape), 2)
+    widths, shape = (
+        np.asarray(tree.map(lambda n: example(n) if isinstance(n, Symbolic) else n, pad_width)),
+        (len(x.shape), 2),
+    )
     if widths.dtype.kind not in "iu" or (widths < 0).any() or views.broadcast_shapes(widths.shape, shape) != shape:
         raise ShapeError(f"pad needs (before, after) counts for each axis of {x.shape}, but got {pad_width}.{here()}")
+    if any(isinstance(n, Symbolic) for n in tree.leaves(pad_width)):
+        widths = np.fromiter(tree.leaves(pad_width), object).reshape(widths.shape)
     return np.broadcast_to(widths, shape).tolist()
 
 

@@ -28,6 +28,7 @@ from treadle.ops.arguments import (
     sizes_of,
 )
 from treadle.ops.creation import against_diagonal
+from treadle.ops.index_parser import span_of
 from treadle.ops.sharing import detached
 from treadle.primitives import indexing, views
 from treadle.primitives.elementwise import Elementwise, select
@@ -189,15 +190,15 @@ def split(x: ArrayLike, /, indices_or_sections: int | Sequence[int], axis: int =
     node = as_node(x)
     axis = as_axis("split", axis, node)
     size = sizes_of(node)[axis]
-    if np.ndim(indices_or_sections):
-        cuts = [0, *as_ints("split", indices_or_sections), size]
+    if isinstance(indices_or_sections, list | tuple) or np.ndim(indices_or_sections):
+        cuts = [0, *as_ints("split", indices_or_sections, as_size), size]
     else:
         count = as_int("split", indices_or_sections)
         if count < 1 or size % count:
             raise ShapeError(f"split cannot cut axis {axis} of {node.shape} into {count} equal parts.{here()}")
         cuts = [size // count * part for part in range(count + 1)]
-    spans = [range(size)[start:stop] for start, stop in pairwise(cuts)]
-    return [wrap(views.slice_.along(node, axis, span.start, len(span))) for span in spans]
+    spans = [span_of(slice(start, stop), size) for start, stop in pairwise(cuts)]
+    return [wrap(views.slice_.along(node, axis, span.start, span.length)) for span in spans]
 
 
 def unstack(x: ArrayLike, /, axis: int = 0) -> tuple[Array, ...]:

@@ -16,7 +16,8 @@ from treadle.ir.instances import with_sizes
 from treadle.ir.leaves import Leaf, Literal, constant
 from treadle.ir.node import Node, edges_lock, reapply, reapply_with, result
 from treadle.ir.scope import Scope, current, entered
-from treadle.ir.trace import Cell, Setting, Trace, unreadable
+from treadle.ir.trace import Cell, Setting, Trace, extract, unreadable
+from treadle.ir.universe import Universe
 from treadle.primitives.arithmetic import copysign
 from treadle.primitives.effects import debug_print, guard
 from treadle.primitives.logic import and_, eq, ne, or_
@@ -83,6 +84,25 @@ class Examples:
                 effect_token.write(
                     guard(effect_token.read(), holds, "A value is not what Python saw when it was traced.")
                 )
+
+
+class _Pinning(dict[str, int]):
+    def __init__(self, universe: Universe) -> None:
+        self.universe = universe
+
+    def __missing__(self, name: str) -> int:
+        return int(self.universe.value_of(name))
+
+
+def at_pinned_sizes(universe: Universe, outer: Scope, node: Node, is_read: bool) -> Node:
+    """What depends on no argument's values can be read in any trace, once the sizes in it are numbers."""
+    graph, captures = extract([], [node], lambda x: x.data is None)
+    if any(x.data is None and x.scope.trace and x.scope.trace.universe is universe for x in captures):
+        return node
+    graph = with_sizes(graph, _Pinning(universe))
+    with entered(outer):
+        (value,) = replay(graph, captures)
+    return outer.trace.example_of(value, is_read) if outer.trace and outer.trace.example_of else value
 
 
 def _is_still(node: Node, seen: Any) -> Node:

@@ -11,6 +11,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from types import MethodType
 from typing import Any, NamedTuple
 
+from treadle.compiler.sublinear import SublinearMemoryConfig
 from treadle.core.array import Array
 from treadle.core.control import synchronize
 from treadle.core.submission import Owner
@@ -62,7 +63,7 @@ class Jitted:
         self._latest: Program | None = None
         self._latest_arguments = ""
         self._hits = self._traces = self._kept = 0
-        self._owner = Owner(Profiler() if options.profiling else None)
+        self._owner = Owner(Profiler() if options.profiling else None, options.sublinear_memory_config)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         # Plain arrays whose signature has been seen need none of the general work.
@@ -157,7 +158,7 @@ class Jitted:
         is_named = any(
             isinstance(size, Symbolic) and not size.universe for shape, _ in arguments.types for size in shape
         )
-        call = program._call_for(arguments) if traced.universe and not is_named else program._template
+        call = program._call_for(arguments) if not is_named else program._template
         assert isinstance(call, Call), call
         return program, call
 
@@ -250,6 +251,7 @@ def jit(
     guards: bool = True,
     opt_level: int = 0,
     profiling: bool = False,
+    sublinear_memory_config: SublinearMemoryConfig | None = None,
 ) -> Any:
     """Compile a function into one native call. Use it as `jit(f)`, `@jit` or `@jit(...)`.
 
@@ -262,10 +264,11 @@ def jit(
     - `guards=False` keeps a trace even where Python would have seen other sizes or values.
     - `opt_level=1` allows algebra that assumes finite, non-zero values.
     - `profiling=True` times each kernel, for `get_profile`.
+    - `sublinear_memory_config` computes values again instead of keeping them.
     """
     numbers = as_ints("static_argnums", static_argnums)
     names = (static_argnames,) if isinstance(static_argnames, str) else tuple(static_argnames)
-    options = JitOptions(symbolic, dynamic, guards, opt_level, profiling)
+    options = JitOptions(symbolic, dynamic, guards, opt_level, profiling, sublinear_memory_config)
     if function is None:
         return lambda decorated: Jitted(decorated, numbers, names, options)
     return Jitted(function, numbers, names, options)

@@ -80,6 +80,7 @@ class Program:
         self._template = Call((graph, updates), types_of(graph.outputs), predicate_of(graph))
         self._calls: Memo[tuple[Shape, ...], Call] = Memo(_MOST_SIZES)
         self._is_profiled = bool(owner and owner.profiler)
+        self._has_budget = bool(owner and owner.sublinear and owner.sublinear.budget is not None)
         if owner:
             owners[graph] = owner
 
@@ -121,6 +122,8 @@ class Program:
         if isinstance(sizes, str):
             return sizes
         call = self._at(sizes)
+        if is_plain and self._has_budget and current.get().trace is None:
+            executable_for(*call.attrs, current.get().stream or default_stream())  # raises if it does not fit
         return self._calls.store(shapes, call) if is_plain else call
 
     def _at(self, sizes: Mapping[str, Size]) -> Call:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from treadle import tree
@@ -20,7 +21,7 @@ from treadle.ir.scope import current, here
 from treadle.ir.sizes import Size, Symbolic, names_in
 from treadle.ir.trace import Cell, Closure, stage
 from treadle.ir.universe import Universe
-from treadle.program.examples import Examples
+from treadle.program.examples import Examples, at_pinned_sizes
 from treadle.program.options import JitOptions
 from treadle.program.signature import Arguments, Form, ShapeDtype, Stateful, Static
 from treadle.transforms.leaves import flatten_results, name_of
@@ -56,6 +57,8 @@ def trace(function: Callable[..., Any], arguments: Arguments, options: JitOption
         own, remaining, examples = current.get().trace, iter(inputs), None
         assert own is not None
         own.universe = universe or own.universe
+        if universe:
+            own.example_of = partial(at_pinned_sizes, universe, outer)
         if not options.symbolic:
             if any(isinstance(leaf, ShapeDtype) for leaf in arguments.leaves):
                 raise TraceError(f"With symbolic=False, {name} computes as it traces, and so needs arrays.{here()}")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from itertools import compress
 from typing import Any
 
@@ -22,7 +23,7 @@ from treadle.rewrites.batching import Lanes, batch, batched_graph
 from treadle.rewrites.cotangents import scattered
 from treadle.rewrites.derived import Linearized, or_zeros, scatter_by, types_of, union, with_tangents
 from treadle.rewrites.guarding import guarded, scattered_if, with_guard
-from treadle.rewrites.nested import Nested, Pairs, Pullback, Run
+from treadle.rewrites.nested import Nested, Pairs, Pullback, Run, lineage
 
 
 class Cond(Nested):
@@ -135,6 +136,16 @@ class Cond(Nested):
             graphs.append(Graph(inputs, [output]))
         return self.apply([node.inputs[0], total, *node.inputs[1:]], tuple(graphs), ())[0]
 
+    def carried(self, node: Node) -> dict[int, int]:
+        """Those that some branch makes of an operand by changing little or nothing."""
+        pairs: dict[int, int] = {}
+        for branch in node.attrs[0]:
+            positions = {x: position for position, x in enumerate(branch.inputs, 1)}
+            for new, base in enumerate(branch.derive("bases", partial(_bases, branch))):
+                if base in positions and positions[base] not in pairs.values():
+                    pairs.setdefault(new, positions[base])
+        return pairs
+
     def pruned(self, inputs: Sequence[Node], attrs: tuple[Any, ...], used: Sequence[bool]) -> list[Node | None]:
         graphs = tuple(Graph(branch.inputs, list(compress(branch.outputs, used))) for branch in attrs[0])
         return scatter_by(used, self.apply(inputs, graphs, ()))
@@ -144,6 +155,10 @@ class Cond(Nested):
 
 
 cond = Cond()
+
+
+def _bases(branch: Graph) -> list[Node]:
+    return [lineage(output)[0] for output in branch.outputs]
 
 
 def _without_branching(node: Node) -> Graph:

@@ -9,11 +9,12 @@ from typing import NamedTuple, TypeVar
 from treadle.ir.graph import Graph, replay
 from treadle.ir.leaves import placeholder
 from treadle.ir.node import Bundle, Node, Type, next_serial
-from treadle.ir.scope import closed_scope, entered
+from treadle.ir.scope import RECOMPUTED, closed_scope, current, entered
 from treadle.ir.sizes import hint, product
 from treadle.ir.trace import extract
 from treadle.primitives.views import is_differentiable, zeros_like
 from treadle.rewrites.differentiation import Tape, linearize, push_forward
+from treadle.rewrites.guarding import muted
 
 T = TypeVar("T")
 
@@ -107,6 +108,14 @@ class Linearized:
             return Backward(graph, [positions[node] for node in used], nonzero)
 
         return self.forward.derive(("backward", given), derive)
+
+    def again(self, inputs: Sequence[Node], cotangents: Sequence[Node], given: tuple[bool, ...]) -> list[Node]:
+        """Record the backward pass, after as much of the forward pass as it needs, which prints nothing."""
+        backward, values = self.backward(given), (*self.forward.inputs, *self.forward.outputs)
+        needed = Graph(self.forward.inputs, [values[position] for position in backward.saved])
+        with entered(current.get().named(RECOMPUTED)):
+            saved = replay(muted(needed), inputs)
+        return replay(backward.graph, [*cotangents, *saved])
 
     def _transpose(self, given: tuple[bool, ...]) -> tuple[Graph, list[Node], list[bool]]:
         with entered(closed_scope()):

@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from itertools import compress
 from typing import Any
 
-from treadle.ir.dtypes import bool_
-from treadle.ir.errors import ShapeError, TraceError
+from treadle.ir.dtypes import bool_, is_inexact
+from treadle.ir.errors import ShapeError
 from treadle.ir.graph import Graph, build_graph, has_effect, reachable, replay
 from treadle.ir.loops import Lowering
 from treadle.ir.node import NDArray, Node, Type
@@ -19,7 +19,7 @@ from treadle.primitives.elementwise import select
 from treadle.primitives.indexing import scatter_chain
 from treadle.primitives.logic import and_
 from treadle.primitives.reductions import reduce_max
-from treadle.primitives.views import reshape, with_batch
+from treadle.primitives.views import reshape, stop_gradient, with_batch
 from treadle.rewrites.batching import Lanes, batched_graph
 from treadle.rewrites.derived import or_zeros, scatter_by, types_of, union, with_tangents
 from treadle.rewrites.guarding import guarded, scattered_if
@@ -134,10 +134,10 @@ class While(Nested):
         return ungrouped(results, nonzero, carries)
 
     def linearize(self, node: Node, inputs: Sequence[Node], active: Mask, wanted: Mask) -> tuple[list[Node], Pullback]:
-        raise TraceError(
-            "Reverse mode cannot go through a while_loop, or a fori_loop with traced bounds. Use scan, or "
-            f"fori_loop with Python ints for bounds, or jvp or jacfwd.{node.place()}"
-        )
+        from treadle.rewrites.revolve import Revolve  # which is written in terms of this class
+
+        reversal = Revolve(node, inputs, active, wanted)
+        return reversal.results, reversal.pullback
 
     def batch_results(self, node: Node, inputs: Sequence[Node], mapped: Mask, size: Size) -> list[Lanes]:
         body, constants, shared, trips = node.attrs
@@ -163,6 +163,9 @@ class While(Nested):
         outer = build_graph(types_of(operands), until_all_stop)
         results = self.apply(operands, outer, constants, tuple(position + 1 for position in shared), None)
         return list(zip(results[1:], settled[constants:]))
+
+    def carried(self, node: Node) -> dict[int, int]:
+        return dict(enumerate(range(node.attrs[1], len(node.inputs))))
 
     def pruned(self, inputs: Sequence[Node], attrs: tuple[Any, ...], used: Sequence[bool]) -> list[Node | None]:
         body, constants, _, trips = attrs
@@ -192,12 +195,18 @@ def _step_if_running(loop: Node, operands: list[Node]) -> list[Node]:
     body, constants, shared, _ = loop.attrs
     running = operands[constants]
 
-    def chosen(new: Node, old: Node) -> Node:
-        base, chain = scatter_chain(new)
-        return scattered_if(running, old, chain) if base is old else select(running, new, old)
+    # The step that a stopped lane does not take may have derivatives of NaN, which must not reach its carries.
+    shielded = [
+        select(running, x, stop_gradient(x)) if is_inexact(x.dtype) and position not in shared else x
+        for position, x in enumerate(operands[constants:])
+    ]
 
-    pairs = enumerate(zip(guarded(body, operands, running), operands[constants:]))
-    return [new if position in shared else chosen(new, old) for position, (new, old) in pairs]
+    def chosen(new: Node, seen: Node, old: Node) -> Node:
+        base, chain = scatter_chain(new)
+        return scattered_if(running, old, chain) if base is seen else select(running, new, old)
+
+    steps = enumerate(zip(guarded(body, [*operands[:constants], *shielded], running), shielded, operands[constants:]))
+    return [values[0] if position in shared else chosen(*values) for position, values in steps]
 
 
 def _any(flags: Node) -> Node:

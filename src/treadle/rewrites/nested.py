@@ -6,8 +6,9 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 from treadle.ir.graph import Graph
-from treadle.ir.node import Compound, NDArray, Node
+from treadle.ir.node import Compound, NDArray, Node, result
 from treadle.ir.sizes import Size
+from treadle.primitives.indexing import Scatter
 
 #: From the cotangents of the wanted results to those of the active operands. None stands for zero.
 Pullback: TypeAlias = Callable[[Sequence[Node | None]], list[Node | None]]
@@ -22,9 +23,17 @@ class Nested(Compound):
         """The graph that can simply stand in its place, once nothing is left to differentiate."""
         return None
 
-    def expanded(self, inputs: Sequence[Node], attrs: tuple[Any, ...]) -> list[Node] | None:
-        """The same in terms of simpler primitives, if the compiler does not lower it itself."""
-        return None
+    def expands(self, attrs: tuple[Any, ...]) -> bool:
+        """Whether the compiler takes it as `expanded`, and does not lower it itself."""
+        return False
+
+    def expanded(self, inputs: Sequence[Node], attrs: tuple[Any, ...]) -> list[Node]:
+        """The same in terms of simpler primitives."""
+        raise NotImplementedError(self.name)
+
+    def carried(self, node: Node) -> dict[int, int]:
+        """For the results that are new values of an operand, its position."""
+        return {}
 
     def pruned(self, inputs: Sequence[Node], attrs: tuple[Any, ...], used: Sequence[bool]) -> list[Node | None]:
         """Record it for the compiler, with no more work than the `used` results need."""
@@ -55,3 +64,21 @@ class Nested(Compound):
     ) -> list[tuple[Node, bool]]:
         """Each result for a batch, and whether it has the batch as its first axis."""
         raise NotImplementedError(self.name)
+
+
+def lineage(node: Node) -> list[Node]:
+    """A value, after the ones that it was made from by scatters, also within branches and loops, first to last."""
+    nodes = [node]
+    while True:
+        node = nodes[-1]
+        source = node.inputs[0] if node.inputs else node
+        if isinstance(node.op, Scatter):
+            nodes.append(source)
+        elif (
+            node.op is result
+            and isinstance(source.op, Nested)
+            and node.attrs[0] in (carried := source.op.carried(source))
+        ):
+            nodes.append(source.inputs[carried[node.attrs[0]]])
+        else:
+            return nodes[::-1]

@@ -114,6 +114,12 @@ class Scan(Nested):
             return None
         return self.apply([*node.inputs[:start], total, *node.inputs[start + 1 :]], *node.attrs)[position]
 
+    def carried(self, node: Node) -> dict[int, int]:
+        return {position: node.attrs[1] + position for position in range(node.attrs[2])}
+
+    def expands(self, attrs: tuple[Any, ...]) -> bool:
+        return True
+
     def expanded(self, inputs: Sequence[Node], attrs: tuple[Any, ...]) -> list[Node]:
         """As a `while` over a counter, which gathers each row and scatters each result in place."""
         body, constants, carries, length, reverse = attrs

@@ -7,6 +7,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+from treadle.compiler.sublinear import SublinearMemoryConfig
 from treadle.ir.graph import Graph
 from treadle.rewrites.nested import Pairs
 from treadle.runtime.profiler import Profiler
@@ -28,6 +29,7 @@ class Options:
     #: The values of the graph's named sizes.
     sizes: Mapping[str, int] = field(default_factory=dict)
     profiler: Profiler | None = None
+    sublinear: SublinearMemoryConfig | None = None
 
 
 class Executable:

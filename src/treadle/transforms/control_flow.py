@@ -185,7 +185,7 @@ def _while(name: str, cond_fn: Callable[[Any], Any], body_fn: Callable[[Any], An
 def fori_loop(lo: ArrayLike, hi: ArrayLike, body_fn: Callable[[Array, Any], Any], init: Any) -> Any:
     """Run `carry = body_fn(i, carry)` for `i` in `range(lo, hi)`.
 
-    With Python ints for bounds it is a `scan`, and so has a reverse mode. Otherwise it is a `while_loop`.
+    With Python ints for bounds it is a `scan`, whose reverse mode is faster. Otherwise it is a `while_loop`.
     """
     require_callable("fori_loop", body_fn)
     lo, hi = (int(x) if isinstance(x, np.integer) else x for x in (lo, hi))

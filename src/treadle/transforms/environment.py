@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from treadle.core.writes import record_call
-from treadle.ir.graph import build_graph
+from treadle.ir.graph import build_graph, interned, map_bodies
 from treadle.ir.node import Node
-from treadle.ir.scope import current
+from treadle.ir.scope import current, is_being_staged
 from treadle.ir.trace import Cell, Closure
 from treadle.rewrites.derived import types_of
 from treadle.rewrites.nested import Nested
@@ -37,8 +37,10 @@ class Environment:
     def apply(self, op: Nested, inputs: Sequence[Node], attrs: Sequence[Any], old: int, new: int) -> list[Node]:
         """Record a node whose state is at operand `old` and result `new`. Gives its other results."""
         count = len(self.written)
+        if not is_being_staged():  # each call is traced anew, but need not be compiled anew
+            attrs = map_bodies(tuple(attrs), interned)
         if count and current.get().trace is None:
-            body = build_graph(types_of(inputs), lambda xs: op.apply(xs, *attrs))
+            body = interned(build_graph(types_of(inputs), lambda xs: op.apply(xs, *attrs)))
             results = record_call(body, inputs, tuple((new + n, old + n) for n in range(count)), self.written)
         else:
             results = op.apply(inputs, *attrs)

@@ -23,7 +23,6 @@ from treadle.compiler.stages import Nest, Product, Stage, Tensor
 from treadle.ir.node import Node
 from treadle.ir.sizes import Size
 from treadle.runtime.backend import Options
-from treadle.runtime.memory import allocator
 
 if TYPE_CHECKING:
     from treadle.backends.cpu.backend import Code, CpuBackend
@@ -89,7 +88,6 @@ class Assembler:
         blockings = {k: self._blocking(k) for k in schedule.kernels if not k.stages[0].stands_alone}
         places, free = lay_out(schedule, given, blockings, free, self.value)
         self.workspace_bytes = max(self.workspace_bytes, free.offset)
-        allocator.require(free.offset + max((self.value(tensor.nbytes) for tensor in schedule.outputs), default=0))
         return places, blockings, free
 
     def _blocking(self, kernel: Kernel) -> Blocking:
@@ -208,7 +206,6 @@ class Assembler:
         library = self._library(LoopCode(outermost, len(slots), cancelled))
         spacing = private_bytes + (_TASK_GAP if tasks > 1 else 0)
         self.workspace_bytes = max(self.workspace_bytes, free.offset + tasks * spacing)
-        allocator.require(self.workspace_bytes)
         operands = [free._replace(drift=-spacing), *map(Place, list(slots)[1:])]
         self._launch(kernel, Blocking(tasks, 1, tasks > 1), [self._call(library, 1, map(self.value, sizes), operands)])
 
@@ -241,6 +238,16 @@ class Assembler:
             return self._library(SortCode()), [self.value(stage.extents[1])]
         code = matmul.ProductCode(stage.target.dtype, self.backend.target, bool(stage.left_loops))
         return self._library(code), list(map(self.value, matmul.sizes_of(stage, group_columns, self.value)))
+
+
+class Trial(Assembler):
+    """Lays out memory just as the real one would, and compiles nothing."""
+
+    def _library(self, code: Code) -> Library:
+        return Library({"stage": 0})
+
+    def _stage(self, stage: Stage, places: _Places, kernel_rows: int, blocking: Blocking) -> int:
+        return 0
 
 
 def _bound(region: Region, body: Schedule, places: _Places) -> _Places:

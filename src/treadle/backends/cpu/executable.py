@@ -5,10 +5,11 @@ from __future__ import annotations
 import time
 from array import array
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from treadle.backends.cpu import records
-from treadle.backends.cpu.assembler import Assembler
+from treadle.backends.cpu.assembler import Assembler, Trial
 from treadle.compiler.explain import explain
 from treadle.compiler.kernels import SMALL_CYCLES
 from treadle.compiler.schedule import SMALL_BYTES, Schedule
@@ -19,7 +20,7 @@ from treadle.ir.sizes import Size, Terms, resolve
 from treadle.rewrites.interpreter import run_node
 from treadle.runtime.backend import Executable, Options
 from treadle.runtime.buffer import as_numpy
-from treadle.runtime.memory import Block
+from treadle.runtime.memory import Block, allocator
 
 if TYPE_CHECKING:
     from treadle.backends.cpu.backend import CpuBackend
@@ -29,7 +30,9 @@ _SHORT_CYCLES = 150_000_000
 
 
 class CpuExecutable(Executable):
-    def __init__(self, schedule: Schedule, options: Options, backend: CpuBackend) -> None:
+    def __init__(self, schedule: Schedule, options: Options, backend: CpuBackend, is_trial: bool = False) -> None:
+        """A trial has no code. It is only for learning what memory the schedule would take."""
+        schedule = replace(schedule, donors=dict(schedule.donors))
         self.graph, self.options, self.results = schedule.graph, options, schedule.results
         self._values: dict[Terms, int] = {}
         self.output_bytes = [self._value(tensor.nbytes) for tensor in schedule.outputs]
@@ -44,7 +47,9 @@ class CpuExecutable(Executable):
         }
 
         self._backend, self._schedule = backend, schedule
-        self._code = code = Assembler(schedule, last_phase, backend, self._value, options)
+        self._code = code = (Trial if is_trial else Assembler)(schedule, last_phase, backend, self._value, options)
+        if not is_trial:
+            allocator.require(code.workspace_bytes + max(self.output_bytes, default=0))
         self.workspace_bytes, self.is_parallel = code.workspace_bytes, code.is_parallel
         if code.hosted:  # which may name an empty temporary
             self.workspace_bytes = max(self.workspace_bytes, 1)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from treadle.ir.dtypes import bool_, int64
-from treadle.ir.graph import build_graph, reachable, replay, rewrite
+from treadle.ir.graph import build_graph, reachable, replay
 from treadle.ir.leaves import Literal, constant
 from treadle.ir.node import Node, reapply
 from treadle.ir.sizes import product
@@ -23,7 +23,6 @@ from treadle.rewrites.kernel.index_maps import survey
 from treadle.rewrites.kernel.launch import Launch
 from treadle.rewrites.kernel.views import Block, block_of, run_on_views
 from treadle.rewrites.loops import While, independent_steps, while_
-from treadle.rewrites.nested import Nested
 
 _Ids = dict[int, Node]
 _Arrays = dict[int, Node]
@@ -34,8 +33,6 @@ def expand(launch: Launch, inputs: Sequence[Node]) -> list[Node]:
     if 0 in launch.grid:
         return [inputs[position] for position in launch.results]
     axes = [axis for axis, size in enumerate(launch.grid) if size > 1]
-    if not axes:  # the body takes the kernel's place, in a graph whose other nodes are being expanded now
-        launch = launch._replace(body=rewrite(launch.body, _expanded))
     parallel, private = _plan(launch, axes)
     arrays = {
         position: empty(*x.type) if _is_overwritten(launch, axes, position, x) else x
@@ -58,11 +55,6 @@ def expand(launch: Launch, inputs: Sequence[Node]) -> list[Node]:
 
     final = _over(independent_steps, launch, parallel, {}, arrays, in_order)
     return [final[position] for position in launch.results]
-
-
-def _expanded(node: Node, inputs: list[Node]) -> Any:
-    simpler = node.op.expanded(inputs, node.attrs) if isinstance(node.op, Nested) else None
-    return reapply(node, inputs) if simpler is None else simpler
 
 
 def _over(

@@ -98,9 +98,11 @@ class Kernel(Nested):
         operands = [with_batch(x, m, size) if has_lanes else x for x, m, has_lanes in zip(inputs, mapped, lanes)]
         return [(x, lanes[position]) for x, position in zip(self(batched, operands), launch.results)]
 
-    def expanded(self, inputs: Sequence[Node], attrs: tuple[Any, ...]) -> list[Node] | None:
-        launch = Launch.of(attrs)
-        return None if launch.interpret else expand(launch, inputs)
+    def expands(self, attrs: tuple[Any, ...]) -> bool:
+        return not Launch.of(attrs).interpret
+
+    def expanded(self, inputs: Sequence[Node], attrs: tuple[Any, ...]) -> list[Node]:
+        return expand(Launch.of(attrs), inputs)
 
     def pruned(self, inputs: Sequence[Node], attrs: tuple[Any, ...], used: Sequence[bool]) -> list[Node | None]:
         return list(self.apply(inputs, *attrs))

@@ -21,6 +21,7 @@ from treadle.rewrites.cond import cond
 from treadle.rewrites.derived import types_of
 from treadle.rewrites.kernel.launch import Tiling
 from treadle.rewrites.loops import while_
+from treadle.rewrites.nested import Nested, lineage
 from treadle.rewrites.scan import scan
 
 
@@ -81,15 +82,15 @@ def run_on_views(graph: Graph, arguments: Sequence[Block], updated: dict[int, in
     viewed = {output: view for output, position in updated.items() if isinstance(view := arguments[position], View)}
     patched: set[Node] = set()
     for output in viewed:
-        base, *steps = _lineage(graph.outputs[output])
-        if base is graph.inputs[updated[output]] and patched.isdisjoint(steps):
+        base, *steps = lineage(graph.outputs[output])
+        if base is graph.inputs[updated[output]] and patched.isdisjoint(steps) and not any(map(_is_padded, steps)):
             patched.update(steps)
     carried = {(node.inputs[0], node.attrs[0]) for node in patched if node.op is result}
     overwritten: set[Node] = set()
 
     def control(node: Node, operands: list[Block]) -> list[Block]:
         """What a block held before it was patched is copied out, or else its whole array would have to be."""
-        carries = {new: old for new, old in _carries(node).items() if (node, new) in carried}
+        carries = {new: old for new, old in node.op.carried(node).items() if (node, new) in carried}
         views = {n: x for n, x in enumerate(operands) if isinstance(x, View)}
         overwritten.update(views[n].array for n in carries.values() if n in views)
         stale = {n for n, view in views.items() if view.array in overwritten and n not in carries.values()}
@@ -97,7 +98,11 @@ def run_on_views(graph: Graph, arguments: Sequence[Block], updated: dict[int, in
 
     def rule(node: Node, operands: list[Block]) -> Any:
         first = operands[0] if operands else None
-        if node.op in (cond, scan, while_) and any(isinstance(x, View) for x in operands):
+        if (
+            isinstance(node.op, Nested)
+            and node.op in (cond, scan, while_)
+            and any(isinstance(x, View) for x in operands)
+        ):
             return control(node, operands)
         if isinstance(first, View) and node.op is gather and not node.attrs[0]:
             return first.read(list(map(_made, operands[1:])))
@@ -120,36 +125,15 @@ def run_on_views(graph: Graph, arguments: Sequence[Block], updated: dict[int, in
     return [finished(*pair) for pair in enumerate(replay(graph, arguments, rule))]
 
 
+def _is_padded(node: Node) -> bool:
+    return isinstance(node.op, Scatter) and node.attrs[1]
+
+
 def _ramps(whole: Shape, starts: Shape, steps: Sequence[int], shape: Shape) -> list[Node]:
     return [
         reshape(slice_.along(iota(length), 0, start, size, step), (size,) + (1,) * (len(shape) - 1 - axis))
         for axis, (length, start, step, size) in enumerate(zip(whole, starts, steps, shape))
     ]
-
-
-def _lineage(node: Node) -> list[Node]:
-    """A value, after the ones that it was made from by patching, first to last."""
-    nodes = [node]
-    while True:
-        node = nodes[-1]
-        if isinstance(node.op, Scatter) and not node.attrs[1]:
-            nodes.append(node.inputs[0])
-        elif node.op is result and (old := _carries(node.inputs[0]).get(node.attrs[0])) is not None:
-            nodes.append(node.inputs[0].inputs[old])
-        else:
-            return nodes[::-1]
-
-
-def _carries(node: Node) -> dict[int, int]:
-    """For the results of a branch or a loop that are new values of an operand, its position."""
-    if node.op in (scan, while_):
-        first = node.attrs[1]
-        return {n: first + n for n in range(node.attrs[2] if node.op is scan else len(node.inputs) - first)}
-    found: dict[int, int] = {}
-    for branch in node.attrs[0] if node.op is cond else ():
-        positions = {x: position for position, x in enumerate(branch.inputs, 1)}
-        found |= {n: positions[base] for n, y in enumerate(branch.outputs) if (base := _lineage(y)[0]) in positions}
-    return found
 
 
 def _nested(node: Node, operands: list[Block], carried: dict[int, int]) -> list[Block]:
