@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import threading
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import cache
 from typing import Any
 
@@ -42,6 +42,9 @@ class Linker:
     def __init__(self, target: Target, cache: CodeCache) -> None:
         llvm.initialize_native_target()
         llvm.initialize_native_asmprinter()
+        if target.triple != llvm.get_process_triple():
+            llvm.initialize_all_targets()
+            llvm.initialize_all_asmprinters()
         self.target = target
         self.cache = cache
         self.lock = threading.RLock()
@@ -66,15 +69,27 @@ class Linker:
             self.linked += 1
             return Library(builder.link(_engine(), f"treadle{next(_numbers)}"))
 
+    def object_file(self, texts: Sequence[str], names: Collection[str]) -> bytes:
+        """These modules as one, for another program to link. It shows no symbols but `names`."""
+        with self.lock:
+            module = self._optimized(*texts)
+            for function in module.functions:
+                if not function.is_declaration and function.name not in names:
+                    function.linkage = "internal"
+            return bytes(self._machine.emit_object(module))
+
     def shown(self, text: str, as_assembly: bool) -> str:
         """What is compiled of this text, for people to read."""
         with self.lock:
             module = self._optimized(text)
             return str(self._machine.emit_assembly(module) if as_assembly else module)
 
-    def _optimized(self, text: str) -> Any:
+    def _optimized(self, *texts: str) -> Any:
         # A context of its own, because one keeps every constant and type that it has ever seen.
-        module = llvm.parse_assembly(text, llvm.create_context())
+        context = llvm.create_context()
+        module = llvm.parse_assembly(texts[0], context)
+        for text in texts[1:]:
+            module.link_in(llvm.parse_assembly(text, context))
         module.triple = self.target.triple
         module.data_layout = str(self._machine.target_data)
         module.verify()

@@ -3,11 +3,30 @@
 from __future__ import annotations
 
 import os
+import re
 from dataclasses import dataclass
 
 import llvmlite.binding as llvm
 
 from treadle.ir.dtypes import DType
+from treadle.ir.scope import here
+
+#: The bytes and the number of vector registers of each processor, of which the first is its family's default.
+#: LLVM ends the process on a name that it does not know, so only these reach it.
+_PROCESSORS = {
+    "x86_64": {
+        **dict.fromkeys(("x86-64-v3", "haswell", "skylake", "alderlake", "znver2", "znver3"), (32, 16)),
+        **dict.fromkeys(("x86-64-v4", "skylake-avx512", "icelake-server", "sapphirerapids"), (64, 32)),
+        **dict.fromkeys(("znver4", "znver5"), (64, 32)),
+        **dict.fromkeys(("x86-64", "x86-64-v2"), (16, 16)),
+    },
+    "aarch64": dict.fromkeys(
+        ("generic", "cortex-a53", "cortex-a72", "cortex-a76", "neoverse-n1", "neoverse-v1", "neoverse-v2", "apple-m1"),
+        (16, 32),
+    ),
+}
+_FAMILIES = {"x86_64": "x86_64", "x86-64": "x86_64", "amd64": "x86_64", "aarch64": "aarch64", "arm64": "aarch64"}
+_NAME = re.compile(rf"({'|'.join(_FAMILIES)})(?:(?:-unknown|-pc)?-linux(?:-(gnu|musl))?)?(?::(.*))?")
 
 
 @dataclass(frozen=True)
@@ -41,3 +60,19 @@ def host_target() -> Target:
     else:
         width, registers = 16, 16 if triple.startswith("x86") else 32
     return Target(triple, llvm.get_host_cpu_name(), features.flatten(), width, registers)
+
+
+def named_target(name: str) -> Target:
+    """Linux on a family of processors, such as "aarch64" or "x86_64-linux-gnu". One of them may follow a colon."""
+    found = _NAME.fullmatch(name) if isinstance(name, str) else None
+    if found is None:
+        raise ValueError(
+            'A target is "x86_64" or "aarch64", or a Linux triple such as "aarch64-linux-gnu", and may end in a '
+            f'processor, as "aarch64:cortex-a72" does. But got {name!r}.{here()}'
+        )
+    family = _FAMILIES[found[1]]
+    known = _PROCESSORS[family]
+    cpu = next(iter(known)) if found[3] is None else found[3]
+    if cpu not in known:
+        raise ValueError(f"The processors of {family} are {', '.join(known)}, but got {cpu!r}.{here()}")
+    return Target(f"{family}-unknown-linux-{found[2] or 'gnu'}", cpu, "", *known[cpu])

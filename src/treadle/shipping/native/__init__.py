@@ -1,0 +1,56 @@
+"""A program as an object file, a C header and a file of weights."""
+
+from __future__ import annotations
+
+import os
+import re
+from contextlib import ExitStack
+from pathlib import Path
+
+from treadle.backends import load_backend
+from treadle.backends.cpu.backend import CpuBackend
+from treadle.backends.cpu.linker import Linker
+from treadle.backends.cpu.target import host_target, named_target
+from treadle.compiler.control import Host
+from treadle.compiler.costs import within
+from treadle.compiler.schedule import Schedule, compile_graph
+from treadle.ir.scope import here
+from treadle.program.program import Program
+from treadle.shipping.native.entry_points import EntryPoints
+from treadle.shipping.native.header import header_for
+from treadle.shipping.native.interface import Interface
+from treadle.storage.atomic import PathLike, atomic_write
+
+
+def export_native(program: Program, directory: PathLike, name: str = "model", target: str | None = None) -> None:
+    if not (isinstance(name, str) and re.fullmatch("[A-Za-z][A-Za-z0-9_]*", name)):
+        raise ValueError(f'export_native needs a name that suits C, such as "my_model", but got {name!r}.{here()}')
+    folder, machine = Path(directory), host_target() if target is None else named_target(target)
+    interface = Interface(program, name)
+    schedule = compile_graph(interface.graph, interface.updates)
+    _refuse_host_steps(schedule)
+    code = EntryPoints(interface, schedule, machine)
+
+    backend = load_backend("cpu")
+    assert isinstance(backend, CpuBackend)
+    with backend.linker.lock:  # which a fork waits for
+        machine_code = Linker(machine, backend.linker.cache).object_file(code.texts(), code.exported)
+    header = header_for(interface, code.statuses, machine).encode()
+
+    folder.mkdir(parents=True, exist_ok=True)
+    with ExitStack() as files:  # none is replaced until all are written
+        for suffix, parts in (("h", [header]), ("o", [machine_code]), ("weights", interface.weights.parts())):
+            file = files.enter_context(atomic_write(folder / f"{name}.{suffix}"))
+            file.writelines(parts)
+            file.flush()
+            os.fsync(file.fileno())
+
+
+def _refuse_host_steps(schedule: Schedule) -> None:
+    nodes = [stage.nodes[0] for stage in within(schedule.stages) if isinstance(stage, Host)]
+    if nodes:
+        raise NotImplementedError(
+            "export_native cannot export ops that run in Python: those of linalg and fft, prints, and kernels with "
+            "interpret=True. Compute them outside the function, or remove them. This program has:"
+            + "".join(dict.fromkeys(f"\n{node.op_type}{node.place()}" for node in nodes))
+        )
