@@ -1,0 +1,19 @@
+"""Programs as ONNX models. docs/onnx.md says what is promised of them."""
+
+from __future__ import annotations
+
+from importlib.util import find_spec
+
+from treadle.ir.scope import here
+from treadle.program.program import Program
+from treadle.storage.atomic import PathLike, atomic_write
+
+
+def export_onnx(program: Program, path: PathLike) -> None:
+    if find_spec("onnx") is None:
+        raise ModuleNotFoundError(f'export_onnx needs the onnx package. Install "treadle[onnx]".{here()}', name="onnx")
+    from treadle.shipping.onnx.model import serialized
+
+    content = serialized(program)
+    with atomic_write(path) as file:
+        file.write(content)
