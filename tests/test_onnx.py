@@ -8,6 +8,7 @@ import numpy as np
 import onnx
 import pytest
 import resnet
+import tiled_kernels
 from helpers import close, normal, reference, same
 from onnx_runs import exported, load, run
 from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
@@ -120,6 +121,12 @@ def test_padded_gathers_and_scatters():
 
     xs = normal(3, 4, 2), np.array([[-1], [0], [2], [3], [2]]), np.array([-1, 0, 3, 3, 4])
     agrees(load(td.jit(function).trace(*xs)), function, *xs)
+
+
+def test_kernels_with_ragged_blocks():
+    x, y = normal(5, 7), normal(7, 6)
+    close(exported(lambda x, y: tiled_kernels.matmul(x, y, tile=(2, 4, 4)), x, y)[0], np.maximum(x @ y, 0))
+    close(exported(lambda x: tiled_kernels.softmax(x, 2), x)[0], np.exp(x) / np.exp(x).sum(1, keepdims=True))
 
 
 def test_names(tmp_path):
