@@ -171,6 +171,25 @@ def test_outputs_that_are_inputs_or_each_other(tmp_path):
     assert re.search(r"output2 +result\[2\] +float32 +\[n, 1\]", built.header)
 
 
+def test_python_numbers_are_passed_in_64_bits(tmp_path):
+    x = normal(3)
+    built = Built(td.jit(lambda x, scale, *, shift: x * scale + shift).trace(x, 2.5, shift=3), tmp_path)
+    assert "const double *input1" in built.header and re.search(r"input2 +kwargs\['shift'\] +int64", built.header)
+    close(built.run([x, np.float64(0.5), np.int64(-2)], [x]).outputs[0], x * 0.5 - 2)
+
+
+def test_refs_may_trade_values(tmp_path):
+    def swap(a, b):
+        old = a[...]
+        a[...], b[...] = b[...], old
+        return old
+
+    program = td.jit(swap, dynamic=True).trace(td.Ref(td.zeros(5)), td.Ref(td.zeros(5)))
+    a, b = normal(40), normal(40, seed=1)
+    outcome = Built(program, tmp_path).run([], [a], [40], refs=[a, b])
+    same([*outcome.refs, *outcome.outputs], np.stack([b, a, a]))
+
+
 def test_a_failed_check_gives_its_message_and_line(build):
     def function(x):
         td.check(x > 0, 'not "positive" */ ??/ é \\')
