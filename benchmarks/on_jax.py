@@ -4,7 +4,8 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
-from workloads import ADAMW, CHAIN_ROUNDS, HEADS, LAYERS, cnn, oscillators, rnn
+import numpy as np
+from workloads import ADAMW, CHAIN_ROUNDS, HEADS, LAYERS, STENCIL_STEPS, all_pairs, cnn, mlp, oscillators, relaxed, rnn
 
 
 def _evaluated(function, *inputs):
@@ -12,7 +13,14 @@ def _evaluated(function, *inputs):
     return lambda: function(*arrays).block_until_ready()
 
 
+def _first(function, *inputs):
+    """For a function with several results, the first of which is checked."""
+    arrays = jax.tree.map(jnp.asarray, inputs)
+    return lambda: jax.block_until_ready(function(*arrays))[0]
+
+
 def matmul(a, b):
+    jax.config.update("jax_enable_x64", a.itemsize == 8)
     return _evaluated(jax.jit(jnp.matmul), a, b)
 
 
@@ -68,19 +76,23 @@ def _gpt_loss(weights, windows):
 
 
 def gpt_step(weights, windows):
-    (first, second), rate = ADAMW["betas"], ADAMW["lr"]
+    return _adam_step(_gpt_loss, weights, [windows], **ADAMW)
+
+
+def _adam_step(loss_of, weights, batch, lr, betas=(0.9, 0.999), eps=1e-8, weight_decay=0):
+    first, second = betas
 
     @partial(jax.jit, donate_argnums=0)
-    def step(state, windows):
+    def step(state, *batch):
         weights, means, squares, count = state
-        loss, grads = jax.value_and_grad(_gpt_loss)(weights, windows)
+        loss, grads = jax.value_and_grad(loss_of)(weights, *batch)
         count += 1
         means = jax.tree.map(lambda m, g: first * m + (1 - first) * g, means, grads)
         squares = jax.tree.map(lambda v, g: second * v + (1 - second) * g * g, squares, grads)
 
         def update(w, m, v):
-            change = m / (1 - first**count) / (jnp.sqrt(v / (1 - second**count)) + ADAMW["eps"])
-            return w * (1 - rate * ADAMW["weight_decay"]) - rate * change
+            change = m / (1 - first**count) / (jnp.sqrt(v / (1 - second**count)) + eps)
+            return w * (1 - lr * weight_decay) - lr * change
 
         return (jax.tree.map(update, weights, means, squares), means, squares, count), loss
 
@@ -88,10 +100,10 @@ def gpt_step(weights, windows):
         *(jax.tree.map(make, weights) for make in (jnp.array, jnp.zeros_like, jnp.zeros_like)),
         jnp.zeros(()),
     ]
-    windows = jnp.asarray(windows)
+    batch = list(map(jnp.asarray, batch))
 
     def run():
-        state[:], loss = step(tuple(state), windows)
+        state[:], loss = step(tuple(state), *batch)
         return loss.block_until_ready()
 
     return run
@@ -122,3 +134,51 @@ def cnn_gradient(*inputs):
     features, *inputs = _cnn(norm, *inputs)
     gradient = jax.jit(jax.grad(lambda *inputs: jnp.square(features(*inputs)).mean()))
     return lambda: jax.block_until_ready(gradient(*inputs))[-1].transpose(3, 2, 0, 1)
+
+
+def softmax(x):
+    return _evaluated(jax.jit(jax.nn.softmax), x)
+
+
+def layer_norm_backward(*inputs):
+    def norm(x, w, b):
+        x = x - x.mean(-1, keepdims=True)
+        return x * jax.lax.rsqrt((x * x).mean(-1, keepdims=True) + 1e-5) * w + b
+
+    return _first(jax.jit(lambda x, w, b, g: jax.vjp(norm, x, w, b)[1](g)), *inputs)
+
+
+def _mlp_loss(weights, x, labels):
+    return -jnp.take_along_axis(jax.nn.log_softmax(mlp(jax.nn.relu, weights, x)), labels[:, None], 1).mean()
+
+
+def mlp_step(weights, *batch):
+    return _adam_step(_mlp_loss, weights, batch, 1e-3)
+
+
+def clipped_gradients(*inputs):
+    def mean_gradient(weights, x, labels):
+        grads = jax.vmap(jax.grad(_mlp_loss), (None, 0, 0))(weights, x[:, None], labels[:, None])
+        norms = jnp.sqrt(sum((g * g).reshape(len(x), -1).sum(1) for g in grads))
+        scales = jnp.minimum(1 / norms, 1)
+        return [(g * scales.reshape(-1, *[1] * (g.ndim - 1))).mean(0) for g in grads]
+
+    return _first(jax.jit(mean_gradient), *inputs)
+
+
+def forces(*inputs):
+    return _evaluated(jax.jit(all_pairs(jnp)), *inputs)
+
+
+def stencil(u):
+    def step(_, u):
+        return u.at[1:-1, 1:-1].set(relaxed(u))
+
+    return _evaluated(jax.jit(lambda u: jax.lax.fori_loop(0, STENCIL_STEPS, step, u)), u)
+
+
+def depthwise(x, w):
+    options = {"dimension_numbers": ("NHWC", "HWIO", "NHWC"), "feature_group_count": len(w)}
+    function = jax.jit(lambda x, w: jax.lax.conv_general_dilated(x, w, (1, 1), "SAME", **options))
+    run = _evaluated(function, x.transpose(0, 2, 3, 1), w.transpose(2, 3, 1, 0))
+    return lambda: np.asarray(run()).transpose(0, 3, 1, 2)

@@ -4,7 +4,7 @@ import os
 
 import torch
 import torch.nn.functional as F
-from workloads import ADAMW, CHAIN_ROUNDS, HEADS, LAYERS, cnn
+from workloads import ADAMW, CHAIN_ROUNDS, HEADS, LAYERS, STENCIL_STEPS, all_pairs, cnn, mlp, relaxed
 
 
 def _compiled(function):
@@ -96,3 +96,68 @@ def cnn_gradient(filters, images):
 
 def attention(*inputs):
     return _evaluated(F.scaled_dot_product_attention, *inputs)
+
+
+flash_attention = attention
+
+
+def softmax(x):
+    return _evaluated(lambda x: x.softmax(-1), x)
+
+
+def layer_norm_backward(*inputs):
+    def backward(x, w, b, g):
+        return torch.func.vjp(lambda x, w, b: F.layer_norm(x, w.shape, w, b), x, w, b)[1](g)
+
+    run = _evaluated(backward, *inputs)
+    return lambda: run()[0]
+
+
+def _mlp_loss(weights, x, labels):
+    return F.cross_entropy(mlp(torch.relu, weights, x), labels)
+
+
+def mlp_step(weights, x, labels):
+    weights, batch = (
+        [torch.tensor(w, requires_grad=True) for w in weights],
+        (torch.tensor(x), torch.tensor(labels).long()),
+    )
+    optimizer, loss_of = torch.optim.Adam(weights, 1e-3, fused=True), _compiled(_mlp_loss)
+
+    def run():
+        optimizer.zero_grad()
+        (loss := loss_of(weights, *batch)).backward()
+        optimizer.step()
+        return loss.detach()
+
+    return run
+
+
+def clipped_gradients(weights, x, labels):
+    def mean_gradient(x, labels, *weights):
+        grads = torch.func.vmap(torch.func.grad(_mlp_loss), (None, 0, 0))(weights, x[:, None], labels[:, None])
+        norms = torch.sqrt(sum((g * g).reshape(len(x), -1).sum(1) for g in grads))
+        scales = (1 / norms).clamp(max=1)
+        return [(g * scales.reshape(-1, *[1] * (g.ndim - 1))).mean(0) for g in grads]
+
+    run = _evaluated(mean_gradient, x, labels.astype("int64"), *weights)
+    return lambda: run()[0]
+
+
+def forces(*inputs):
+    return _evaluated(all_pairs(torch), *inputs)
+
+
+def stencil(u):
+    def relax(u):
+        u = u.clone()
+        for _ in range(STENCIL_STEPS):
+            u[1:-1, 1:-1] = relaxed(u)
+        return u
+
+    return _evaluated(relax, u)
+
+
+def depthwise(x, w):
+    x, w = _channels_last(x), _channels_last(w)
+    return lambda: F.conv2d(x, w, padding=1, groups=len(w))

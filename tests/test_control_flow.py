@@ -55,8 +55,7 @@ def test_while_loop_under_jvp_and_vmap(mode):
     close(root, np.sqrt(a), 1e-12)
     close(slope[1:], 0.5 / np.sqrt(a[1:]), 1e-9)
     close(td.jvp(mode(td.vmap(newton_root)), (a,), (np.ones(3),))[1], slope, 1e-12)
-    with pytest.raises(td.TraceError, match="Reverse mode cannot go through a while_loop"):
-        td.grad(newton_root)(2.0)
+    close(mode(td.vmap(td.grad(newton_root)))(a), slope, 1e-12)
 
 
 def test_gradient_of_a_recurrent_network_matches_finite_differences(mode):

@@ -90,7 +90,7 @@ def run_on_views(graph: Graph, arguments: Sequence[Block], updated: dict[int, in
 
     def control(node: Node, operands: list[Block]) -> list[Block]:
         """What a block held before it was patched is copied out, or else its whole array would have to be."""
-        carries = {new: old for new, old in node.op.carried(node).items() if (node, new) in carried}
+        carries = {new: old for new, old in op.carried(node).items() if (node, new) in carried}
         views = {n: x for n, x in enumerate(operands) if isinstance(x, View)}
         overwritten.update(views[n].array for n in carries.values() if n in views)
         stale = {n for n, view in views.items() if view.array in overwritten and n not in carries.values()}
@@ -98,11 +98,8 @@ def run_on_views(graph: Graph, arguments: Sequence[Block], updated: dict[int, in
 
     def rule(node: Node, operands: list[Block]) -> Any:
         first = operands[0] if operands else None
-        if (
-            isinstance(node.op, Nested)
-            and node.op in (cond, scan, while_)
-            and any(isinstance(x, View) for x in operands)
-        ):
+        op, has_views = node.op, any(isinstance(x, View) for x in operands)
+        if isinstance(op, Nested) and op in (cond, scan, while_) and has_views:
             return control(node, operands)
         if isinstance(first, View) and node.op is gather and not node.attrs[0]:
             return first.read(list(map(_made, operands[1:])))
