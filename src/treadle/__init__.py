@@ -56,6 +56,7 @@ from treadle.program.jit import RetraceWarning, jit
 from treadle.program.program import Program, RefEffect
 from treadle.program.signature import ShapeDtype
 from treadle.runtime.stream import Device, Stream
+from treadle.shipping import load_program
 from treadle.storage import *
 from treadle.transforms.autodiff import grad, jvp, value_and_grad, vjp
 from treadle.transforms.checkpointing import checkpoint
@@ -139,6 +140,7 @@ __all__ = [
     "jvp",
     "kernel",
     "linalg",
+    "load_program",
     "named_scope",
     "nan",
     "new_stream",

@@ -1,1 +1,80 @@
 """The `treadle` command."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from treadle.cli import commands
+from treadle.cli.info import info
+from treadle.ir.scope import here
+
+_INPUTS = "an .npy file or a number for each argument, or .npz files of them"
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: {message}. See {self.prog} --help.\n")
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """The exit status. An error is one line on standard error."""
+    options = vars(_parser().parse_args(arguments))
+    try:
+        options.pop("command")(**options)
+        sys.stdout.flush()
+    except BrokenPipeError:  # the reader has seen enough, and Python must not try again as it exits
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except KeyboardInterrupt:
+        return 130
+    except Exception as error:
+        print(f"treadle: {_one_line(error)}", file=sys.stderr)
+        return 1
+    return 0
+
+
+def _one_line(error: Exception) -> str:
+    if isinstance(error, OSError) and error.filename:
+        return f"{error.filename}: {error.strerror}"
+    message = " ".join(str(error).split()) or type(error).__name__
+    # A message ends with the user's line, which here would be in the script that started the command.
+    return message.removesuffix(here()[1:])
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="treadle", description="Inspect, run, profile and export dumped programs.")
+    subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
+    functions = (commands.inspect, commands.run, commands.profile, commands.export, info)
+    inspect, run, profile, export, _ = parsers = [
+        subparsers.add_parser(function.__name__, help=function.__doc__, description=function.__doc__)
+        for function in functions
+    ]
+    for function, subparser in zip(functions, parsers):
+        subparser.set_defaults(command=function)
+        if function is not info:
+            subparser.add_argument("dump", help="a file that dump wrote")
+
+    view = inspect.add_mutually_exclusive_group()
+    view.add_argument("--graph", dest="view", action="store_const", const="graph", help="print the graph instead")
+    view.add_argument("--dot", dest="view", action="store_const", const="dot", help="print it for Graphviz instead")
+    view.add_argument("--explain", dest="view", action="store_const", const="explain", help="list the kernels instead")
+
+    run.add_argument("inputs", nargs="*", help=_INPUTS)
+    run.add_argument("-o", "--output", help="an .npy, .npz or .safetensors file; otherwise the results are printed")
+
+    profile.add_argument("inputs", nargs="*", help=f"{_INPUTS}; otherwise they are ones")
+    profile.add_argument("--size", dest="sizes", action="append", default=[], metavar="NAME=N", help="for the ones")
+    profile.add_argument("--repeat", type=int, default=10, metavar="N", help="how many calls to time (10)")
+    profile.add_argument("-o", "--output", help="a JSON file, which Perfetto opens")
+
+    export.add_argument("output", help="an .onnx file, or a directory for an object file, a header and the weights")
+    export.add_argument(
+        "--format", dest="kind", choices=("native", "onnx"), help="by default, as the output's name says"
+    )
+    export.add_argument("--name", help="of the native files and functions (model)")
+    export.add_argument("--target", help="of the native code, if it is not this machine")
+    return parser

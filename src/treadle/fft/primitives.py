@@ -14,7 +14,7 @@ from treadle.ir import dtypes
 from treadle.ir.dtypes import DType, complex64, complex128, float32, float64
 from treadle.ir.errors import DTypeError, ShapeError
 from treadle.ir.node import NDArray, Node
-from treadle.ir.sizes import Shape, Size
+from treadle.ir.sizes import Shape, Size, require
 from treadle.primitives.arithmetic import mul
 from treadle.primitives.complex import conjugate
 from treadle.primitives.elementwise import select
@@ -88,6 +88,12 @@ class ToReal(Transform):
 
     def __call__(self, x: Node, axis: int, norm: str, length: Size) -> Node:
         return self.bind((x,), axis, norm, length - 2 * (length // 2))
+
+    def infer(self, inputs: Sequence[Node], axis: int, norm: str, odd: Size) -> tuple[Shape, DType]:
+        shape, dtype = super().infer(inputs, axis, norm, odd)
+        if not (require(0, odd) and require(odd, 1) and require(1, shape[axis])):
+            raise ShapeError(f"irfft cannot make {shape[axis]} values from axis {axis} of {inputs[0].shape}.")
+        return shape, dtype
 
     def result(self, length: Size, dtype: DType, odd: Size) -> tuple[Size, DType]:
         return 2 * (length - 1) + odd, dtypes.real_dtype(dtype)

@@ -14,6 +14,7 @@ from treadle.core.array import Array, wrap
 from treadle.core.convert import as_node
 from treadle.ir import dtypes
 from treadle.ir.dtypes import DType
+from treadle.ir.errors import ShapeError
 from treadle.ir.node import NDArray, Node
 from treadle.ir.sizes import Shape, Size
 from treadle.linalg import lapack
@@ -41,7 +42,10 @@ class Cofactors(OnHost):
     name = "cofactors"
 
     def infer(self, inputs: Sequence[Node]) -> tuple[Shape, DType]:
-        return lapack.stack_shape(self.name, inputs) + inputs[0].shape[-2:], inputs[0].dtype
+        stack, size = lapack.stack_shape(self.name, inputs), inputs[0].shape[-1]
+        if any(x.shape[-2:] != (size, size) for x in inputs):
+            raise ShapeError(f"cofactors needs square matrices of one size, but got {[x.shape for x in inputs]}.")
+        return (*stack, size, size), inputs[0].dtype
 
     def _along(self, inputs: Sequence[Node], direction: Node, position: int) -> Node:
         return self.bind([*(x for n, x in enumerate(inputs) if n == 0 or n != position), direction])

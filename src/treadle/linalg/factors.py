@@ -8,6 +8,7 @@ from typing import Any
 from treadle.core.array import Array, wrap
 from treadle.core.convert import as_node
 from treadle.ir.dtypes import DType
+from treadle.ir.errors import ShapeError
 from treadle.ir.graph import build_graph, replay
 from treadle.ir.node import NDArray, Node, Primitive
 from treadle.ir.sizes import Shape, Size, product
@@ -61,6 +62,8 @@ class Known(Primitive):
     attr_names: tuple[str, ...] = ("position",)
 
     def infer(self, inputs: Sequence[Node], position: int, /, *attrs: Any, **_: Any) -> tuple[Shape, DType]:
+        if not 0 <= position < len(inputs) - self.operand_count:
+            raise ShapeError(f"{self.name} has no value at position {position}.")
         return inputs[self.operand_count + position].type
 
     def reference(self, node: Node, *arrays: NDArray) -> NDArray:

@@ -58,6 +58,8 @@ class Routine(OnHost):
         *,
         complaint: str = "",
         is_complex: bool = False,
+        is_square: bool = True,
+        operand_count: int = 1,
     ) -> None:
         self.name = name
         self.numpy = numpy  # may raise LinAlgError
@@ -65,6 +67,8 @@ class Routine(OnHost):
         self.attr_names = attr_names
         self.complaint = complaint  # about a failure, with `{}` for which matrix it was
         self.is_complex = is_complex  # even for real operands
+        self.is_square = is_square  # the first operand, with as many rows in any other
+        self.operand_count = operand_count
 
     def __call__(self, operands: Sequence[Node], *attrs: Any) -> list[Node]:
         """The results, and then the status."""
@@ -81,6 +85,10 @@ class Routine(OnHost):
 
     def infer(self, inputs: Sequence[Node], /, *attrs: Any, **_: Any) -> tuple[Shape, DType]:
         stack, dtype = stack_shape(self.name, inputs), inputs[0].dtype
+        if len(inputs) != self.operand_count or (
+            self.is_square and any(x.shape[-2] != inputs[0].shape[-1] for x in inputs)
+        ):
+            raise ShapeError(f"{self.name} cannot take the matrices {[x.shape for x in inputs]}.")
         length = sum(map(product, self._layout(inputs[-1].shape, attrs)))
         return (*stack, length), dtypes.complex_dtype(dtype) if self.is_complex else dtype
 
@@ -150,15 +158,25 @@ _SINGULAR = "needs an invertible matrix, but {} is singular. For those, use lsts
 _INDEFINITE = "needs a finite, positive definite matrix, but {} is not. If rounding is why, add to its diagonal."
 _DIVERGES = "needs a finite matrix, but {} holds NaN or an infinity, or else the iteration did not converge."
 
-solve = Routine("solve", _solve, lambda n, k, triangle: [(n, k)], ("triangle",), complaint=_SINGULAR)
+solve = Routine("solve", _solve, lambda n, k, triangle: [(n, k)], ("triangle",), complaint=_SINGULAR, operand_count=2)
 det = Routine("det", _determinant, lambda m, n: [(), (), ()])
 cholesky = Routine("cholesky", lambda a: [np.linalg.cholesky(_finite(a))], lambda m, n: [(n, n)], complaint=_INDEFINITE)
 qr = Routine(
-    "qr", lambda a, complete: np.linalg.qr(a, "complete" if complete else "reduced"), _qr_shapes, ("complete",)
+    "qr",
+    lambda a, complete: np.linalg.qr(a, "complete" if complete else "reduced"),
+    _qr_shapes,
+    ("complete",),
+    is_square=False,
 )
-svd = Routine("svd", lambda a, full: np.linalg.svd(_finite(a), full), _svd_shapes, ("full",), complaint=_DIVERGES)
+svd = Routine(
+    "svd", lambda a, full: np.linalg.svd(_finite(a), full), _svd_shapes, ("full",), complaint=_DIVERGES, is_square=False
+)
 svdvals = Routine(
-    "svdvals", lambda a: [np.linalg.svdvals(_finite(a))], lambda m, n: [(min(m, n),)], complaint=_DIVERGES
+    "svdvals",
+    lambda a: [np.linalg.svdvals(_finite(a))],
+    lambda m, n: [(min(m, n),)],
+    complaint=_DIVERGES,
+    is_square=False,
 )
 eigh = Routine("eigh", lambda a: np.linalg.eigh(_finite(a)), lambda m, n: [(n,), (n, n)], complaint=_DIVERGES)
 eigvalsh = Routine("eigvalsh", lambda a: [np.linalg.eigvalsh(_finite(a))], lambda m, n: [(n,)], complaint=_DIVERGES)

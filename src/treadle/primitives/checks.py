@@ -30,7 +30,7 @@ class Clamp(Primitive):
     name = "clamp"
     attr_names: tuple[str, ...] = ("low", "high")
 
-    def infer(self, inputs: Sequence[Node], /, *attrs: Any, **_: Any) -> tuple[Shape, DType]:
+    def infer(self, inputs: Sequence[Node], low: Size, high: Size, /, *attrs: Any, **_: Any) -> tuple[Shape, DType]:
         (x,) = inputs
         if x.dtype is not int64:
             raise DTypeError(f"{self.name} needs int64, but got {x.dtype}.")
@@ -58,6 +58,11 @@ class InRange(Clamp):
     def __call__(self, x: Node, low: Size, high: Size, error: str, message: str) -> Node:
         """`error` is a key of `_ERRORS`, and `message` has `{}` where the culprit goes."""
         return self.bind((x,), low, high, error, message)
+
+    def infer(self, inputs: Sequence[Node], low: Size, high: Size, error: str, message: str) -> tuple[Shape, DType]:
+        if error not in _ERRORS:
+            raise ValueError(f"in_range raises one of {', '.join(_ERRORS)}, not {error!r}.")
+        return super().infer(inputs, low, high)
 
     def culprit(self, node: Node, x: NDArray) -> int | None:
         return next(map(int, x[(x < node.attrs[0]) | (x > node.attrs[1])]), None)

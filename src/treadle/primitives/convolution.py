@@ -48,6 +48,8 @@ class Conv(Primitive):
         x, w = inputs
         if x.dtype is not w.dtype or is_narrow(x.dtype):
             raise DTypeError(f"conv cannot accumulate {x.dtype} and {w.dtype}.")
+        if len(x.shape) < 3 or len(w.shape) != len(x.shape) or not require(1, groups):
+            raise ShapeError(f"conv cannot apply filters of {w.shape} to {x.shape} with groups={groups}.")
         if x.shape[1] != w.shape[1] * groups or w.shape[0] // groups * groups != w.shape[0]:
             raise ShapeError(
                 f"conv needs filters of shape (outputs, inputs / groups, ...), with the outputs a multiple of the "

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from treadle.ir.dtypes import DType, bool_, int32
-from treadle.ir.errors import CheckError, DTypeError
+from treadle.ir.errors import CheckError, DTypeError, ShapeError
 from treadle.ir.loops import ZERO, Affine, Expression, Lowering, NestBuilder
 from treadle.ir.node import NDArray, Node, Primitive, Type
 from treadle.ir.sizes import Shape, Size
@@ -43,6 +43,11 @@ class Check(Effect):
     def __call__(self, token: Node, holds: Node, message: str) -> Node:
         return self.bind((token, reshape(reduce_min(holds, range(len(holds.shape))), ())), message)
 
+    def infer(self, inputs: Sequence[Node], message: str) -> tuple[Shape, DType]:
+        if inputs[1].shape:
+            raise ShapeError(f"{self.name} needs one boolean, but got {inputs[1].type}.")
+        return super().infer(inputs)
+
     def reference(self, node: Node, token: NDArray, holds: NDArray) -> NDArray:
         return token
 
@@ -71,6 +76,12 @@ class Print(Effect):
 
     name = "debug_print"
     attr_names = ("format", "keywords")
+
+    def infer(self, inputs: Sequence[Node], template: str, keywords: tuple[str, ...]) -> tuple[Shape, DType]:
+        _, enabled, *values = inputs
+        if len(keywords) > len(values) or any(x.shape[: len(enabled.shape)] != enabled.shape for x in values):
+            raise ShapeError(f"debug_print needs a value for each keyword, and each with the lanes {enabled.shape}.")
+        return super().infer(inputs)
 
     def reference(self, node: Node, token: NDArray, enabled: NDArray, *arrays: NDArray) -> NDArray:
         template, keywords = node.attrs

@@ -115,6 +115,10 @@ class Cast(Elementwise):
     def to(self, x: Node, dtype: DType) -> Node:
         return x if x.dtype is dtype else self.bind((x,), dtype)
 
+    def infer(self, inputs: Sequence[Node], dtype: DType) -> tuple[Shape, DType]:
+        (x,) = inputs
+        return x.shape, self.result_dtype([x.dtype], dtype)
+
     def result_dtype(self, operands: Sequence[DType], dtype: DType) -> DType:
         if dtypes.is_complex(operands[0]) and KIND[dtype] not in "bc":
             raise DTypeError(f"Converting {operands[0]} to {dtype} would drop the imaginary part. Use real or abs.")

@@ -190,6 +190,8 @@ class Concatenate(Primitive):
 
     def infer(self, inputs: Sequence[Node], axis: int, starts: Shape) -> tuple[Shape, DType]:
         first = inputs[0]
+        if axis < 0 or any(axis >= len(part.shape) for part in inputs):
+            raise ShapeError(f"concatenate cannot join {[part.shape for part in inputs]} along axis {axis}.")
         for part in inputs:
             if replaced(part.shape, axis, 0) != replaced(first.shape, axis, 0) or part.dtype != first.dtype:
                 raise ShapeError(

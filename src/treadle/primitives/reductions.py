@@ -40,7 +40,7 @@ class Reduction(Primitive):
 
     def infer(self, inputs: Sequence[Node], axes: tuple[int, ...]) -> tuple[Shape, DType]:
         (x,) = inputs
-        if not all(0 <= axis < len(x.shape) for axis in axes):
+        if len(set(axes)) < len(axes) or not all(0 <= axis < len(x.shape) for axis in axes):
             raise ShapeError(f"{self.name} cannot reduce the axes {axes} of {x.shape}.")
         if dtypes.KIND[x.dtype] not in self.combine.kinds:
             raise DTypeError(f"{self.combine.name} needs values that have an order, but got {x.dtype}.")

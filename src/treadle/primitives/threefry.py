@@ -5,12 +5,13 @@ See Salmon, Moraes, Dror and Shaw, "Parallel random numbers: as easy as 1, 2, 3"
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from treadle.ir.dtypes import DType, uint32, uint64
+from treadle.ir.errors import DTypeError
 from treadle.primitives.elementwise import Elementwise
 
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
@@ -31,7 +32,14 @@ def _encrypt(key: Any, counter: Any, cast: Callable[[Any, DType], Any]) -> Any:
     return (cast(first, uint64) << 32) | cast(second, uint64)
 
 
-threefry = Elementwise(
+class Threefry(Elementwise):
+    def result_dtype(self, operands: Sequence[DType]) -> DType:
+        if any(dtype is not uint64 for dtype in operands):
+            raise DTypeError(f"threefry needs uint64 operands, but got {' and '.join(map(str, operands))}.")
+        return uint64
+
+
+threefry = Threefry(
     "threefry",
     lambda key, counter: _encrypt(key, counter, lambda x, dtype: np.asarray(x).astype(dtype)),
     lambda key, counter: _encrypt(key, counter, lambda x, dtype: x.cast(dtype)),

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from treadle.ir.dtypes import DType, accumulator
+from treadle.ir.dtypes import DType, accumulator, is_narrow
 from treadle.ir.errors import ShapeError
 from treadle.ir.leaves import Literal
 from treadle.ir.loops import Affine, Expression, Lowering, NestBuilder
@@ -50,6 +50,8 @@ class Windows(View):
 
     def infer(self, inputs: Sequence[Node], axis: int, size: Size, step: int, dilation: int) -> tuple[Shape, DType]:
         (x,) = inputs
+        if not 0 <= axis < len(x.shape):
+            raise ShapeError(f"windows cannot slide along axis {axis} of {x.shape}.")
         count = window_count(x.shape[axis], size, step, dilation)
         return (*x.shape[:axis], count, size, *x.shape[axis + 1 :]), x.dtype
 
@@ -78,6 +80,8 @@ class OverlapAdd(Linear):
 
     def infer(self, inputs: Sequence[Node], axis: int, length: Size, step: int, dilation: int) -> tuple[Shape, DType]:
         (x,) = inputs
+        if not 0 <= axis < len(x.shape) - 1 or is_narrow(x.dtype):
+            raise ShapeError(f"overlap_add cannot add up the windows at axis {axis} of {x.type}.")
         if window_count(length, x.shape[axis + 1], step, dilation) != x.shape[axis]:
             raise ShapeError(f"The windows of {x.shape} do not cover an axis of {length}.")
         return (*x.shape[:axis], length, *x.shape[axis + 2 :]), x.dtype

@@ -26,7 +26,7 @@ class Call(Nested):
         expected, given = [x.type for x in body.inputs], [x.type for x in inputs]
         if expected != given:
             raise ShapeError(f"call needs {', '.join(map(str, expected))}, but got {', '.join(map(str, given))}.")
-        if any(body.outputs[new].type != given[old] for new, old in updates):
+        if any(min(new, old) < 0 or body.outputs[new].type != given[old] for new, old in updates):
             raise ShapeError("call cannot change the shape or dtype of a ref.")
         return [x.type for x in body.outputs]
 

@@ -43,6 +43,8 @@ class Cond(Nested):
             (types_of(b.inputs), types_of(b.outputs)) != (operands, results) for b in branches
         ):
             raise ShapeError("cond needs an int64 index, and branches of one type that fit its operands.")
+        if any(min(new, old) < 0 or results[new] != operands[old] for new, old in shared):
+            raise ShapeError("cond cannot change the shape or dtype of what its branches share.")
         return results
 
     def reference(self, node: Node, run: Run, index: NDArray, *operands: NDArray) -> list[NDArray]:

@@ -104,6 +104,8 @@ class While(Nested):
         self, inputs: Sequence[Node], body: Graph, constants: int, shared: tuple[int, ...], trips: Size | None
     ) -> list[Type]:
         carries = types_of(inputs[constants:])
+        if not 0 <= constants < len(inputs) or not all(0 < position < len(carries) for position in shared):
+            raise ShapeError(f"while cannot find {constants} constants and the carries {shared} among its operands.")
         if types_of(body.inputs) != types_of(inputs) or types_of(body.outputs) != carries or carries[0] != ((), bool_):
             raise ShapeError("while needs a body that takes its operands and returns its carries, a boolean first.")
         return carries

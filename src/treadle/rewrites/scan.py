@@ -15,7 +15,7 @@ from treadle.ir.graph import Graph, build_graph, replay
 from treadle.ir.leaves import constant
 from treadle.ir.node import NDArray, Node, Type
 from treadle.ir.scope import current, entered
-from treadle.ir.sizes import Size
+from treadle.ir.sizes import Size, require
 from treadle.primitives.elementwise import add
 from treadle.primitives.indexing import gather, scatter, scatter_add
 from treadle.primitives.logic import ge, lt
@@ -48,6 +48,8 @@ class Scan(Nested):
         def stacked(nodes: Sequence[Node], first: int) -> list[Type]:
             return types_of(nodes[:first]) + [Type((length, *x.shape), x.dtype) for x in nodes[first:]]
 
+        if min(constants, carries) < 0 or constants + carries > len(inputs) or not require(0, length):
+            raise ShapeError(f"scan cannot take {length} steps with {constants} constants and {carries} carries.")
         results = stacked(body.outputs, carries)
         fits = stacked(body.inputs, constants + carries) == types_of(inputs)
         if not fits or results[:carries] != types_of(inputs[constants : constants + carries]):

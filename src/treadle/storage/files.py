@@ -40,7 +40,7 @@ def save(path: PathLike, value: Any) -> None:
 
     An .npy file holds one array. If anything fails, the old file stays as it was.
     """
-    path = _as_path("save", path)
+    path = as_path("save", path)
     suffix = os.path.splitext(path)[1].lower()
     if suffix not in (".safetensors", ".npz", ".npy"):
         raise ValueError(f"save needs a path that ends in .safetensors, .npz or .npy, but got {path!r}.{here()}")
@@ -58,7 +58,7 @@ def save(path: PathLike, value: Any) -> None:
 
 def load(path: PathLike) -> Any:
     """What `save` wrote. Another library's .safetensors or .npz file gives a flat dict of arrays."""
-    path = _as_path("load", path)
+    path = as_path("load", path)
     with open(path, "rb") as file:
         try:
             return _read(file)
@@ -66,7 +66,7 @@ def load(path: PathLike) -> Any:
             raise ValueError(f"Cannot load {path!r}. {error}{here()}") from None
 
 
-def _as_path(name: str, path: Any) -> str:
+def as_path(name: str, path: Any) -> str:
     if not isinstance(path, str | bytes | os.PathLike):
         raise TypeError(f"{name} needs a path as its first argument, but got {type(path).__name__}.{here()}")
     return os.fsdecode(path)
@@ -87,7 +87,7 @@ def _read(file: IO[bytes]) -> Any:
     start = file.read(64)
     size = file.seek(0, os.SEEK_END)
     file.seek(0)
-    memory = _Memory()
+    memory = Memory()
     if is_safetensors(start):
         arrays, metadata = read_safetensors(file, memory.allocate)
         return put_together(arrays, metadata.get(STRUCTURE), memory.adopt)
@@ -97,10 +97,10 @@ def _read(file: IO[bytes]) -> Any:
         return put_together(arrays, structure, memory.adopt)
     if start.startswith(NPY_MAGIC):
         return memory.adopt(read_npy(file, size, memory.allocate))
-    raise FormatError(_diagnosis(start))
+    raise FormatError(diagnosis(start))
 
 
-def _diagnosis(start: bytes) -> str:
+def diagnosis(start: bytes) -> str:
     if len(start) <= 8:
         return f"It is truncated: it has only {len(start)} bytes." if start else "It is empty."
     for magic, cause in _FOREIGN.items():
@@ -109,7 +109,7 @@ def _diagnosis(start: bytes) -> str:
     return f"It is not a .safetensors, .npy or .npz file, or is damaged: it begins with {start[:16]!r}."
 
 
-class _Memory:
+class Memory:
     """Lets a reader fill the allocator's blocks, which then become arrays with no copy."""
 
     def __init__(self) -> None:

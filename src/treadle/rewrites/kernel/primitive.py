@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from treadle.ir.errors import ShapeError
-from treadle.ir.graph import build_graph, replay
+from treadle.ir.graph import Graph, build_graph, replay
 from treadle.ir.loops import Lowering
 from treadle.ir.node import NDArray, Node, Type
 from treadle.ir.sizes import Size, hint, product
@@ -18,7 +18,7 @@ from treadle.rewrites.batching import Lanes, batched_graph
 from treadle.rewrites.derived import or_zeros, types_of, with_tangents
 from treadle.rewrites.guarding import guarded
 from treadle.rewrites.kernel.expansion import expand
-from treadle.rewrites.kernel.launch import PROGRAM_ID, Launch, Tiling, index_map, whole
+from treadle.rewrites.kernel.launch import PROGRAM_ID, Launch, Role, Tiling, index_map, whole
 from treadle.rewrites.kernel.reversal import Reversal, settled
 from treadle.rewrites.loops import Mask
 from treadle.rewrites.nested import Nested, Pullback, Run
@@ -34,8 +34,18 @@ class Kernel(Nested):
     def __call__(self, launch: Launch, inputs: Sequence[Node]) -> list[Node]:
         return self.apply(inputs, *launch.attrs)
 
-    def infer_results(self, inputs: Sequence[Node], /, *attrs: Any, **_: Any) -> list[Type]:
-        launch = Launch.of(attrs)
+    def infer_results(
+        self,
+        inputs: Sequence[Node],
+        graphs: tuple[Graph, ...],
+        roles: tuple[Role, ...],
+        block_shapes: tuple[tuple[Size | None, ...], ...],
+        grid: tuple[int, ...],
+        interpret: bool,
+    ) -> list[Type]:
+        if not len(inputs) == len(graphs) - 1 == len(roles) == len(block_shapes) or min(grid, default=0) < 0:
+            raise ShapeError("kernel needs a role, a block and an index map for each operand, and a grid of sizes.")
+        launch = Launch.of((graphs, roles, block_shapes, grid, interpret))
         ids = [PROGRAM_ID] * len(launch.grid)
         blocks = [Type(tiling.seen, x.dtype) for tiling, x in zip(launch.tilings, inputs, strict=True)]
         signatures = [(launch.body, ids + blocks, [blocks[position] for position in launch.states])]

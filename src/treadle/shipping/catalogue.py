@@ -1,0 +1,29 @@
+"""The primitives that a file may name. They are found where they are declared, so a new one needs no entry."""
+
+from __future__ import annotations
+
+import sys
+from functools import cache
+
+from treadle.ir.leaves import Leaf
+from treadle.ir.node import Primitive, result
+from treadle.primitives.checks import clamp
+from treadle.rewrites.custom import Custom
+from treadle.rewrites.loops import independent_steps
+from treadle.shipping.sealed import sealed
+
+
+@cache
+def primitives() -> dict[str, Primitive]:
+    """By name. Importing Treadle imports every module that declares one."""
+    found: dict[str, Primitive] = {sealed.name: sealed}
+    modules = [module for name, module in list(sys.modules.items()) if name.startswith("treadle.")]
+    for op in (value for module in modules for value in list(vars(module).values())):
+        if isinstance(op, Primitive) and _is_storable(op) and found.setdefault(op.name, op) is not op:
+            raise RuntimeError(f"Two primitives have the name {op.name!r}.")
+    return found
+
+
+def _is_storable(op: Primitive) -> bool:
+    """The compiler takes its own primitives on trust, and a custom derivative is Python."""
+    return not isinstance(op, Leaf | Custom) and op not in (result, clamp, independent_steps)

@@ -1,0 +1,201 @@
+"""Fixing a program's parameters, and doing once whatever depends on them alone."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
+
+from treadle.core import evaluation
+from treadle.ir.dtypes import is_float
+from treadle.ir.graph import Graph, has_effect, replay, rewrite
+from treadle.ir.node import Bundle, Node, edges_lock, reapply
+from treadle.ir.scope import Scope, entered
+from treadle.ir.sizes import Symbolic, hint, product, same, same_shape
+from treadle.primitives.arithmetic import div, mul, neg, sub
+from treadle.primitives.checks import in_range
+from treadle.primitives.convolution import conv
+from treadle.primitives.elementwise import Elementwise, add
+from treadle.primitives.matmul import matmul
+from treadle.primitives.views import broadcast, reshape
+from treadle.program.parameters import is_own
+from treadle.program.program import Program
+from treadle.rewrites.call import call
+from treadle.shipping.roles import frozen
+
+
+def for_inference(program: Program) -> Program:
+    """The same function, whose only parameters are the refs that it writes. Folding a scale changes rounding."""
+    closure, graph = program._closure, rewrite(program._closure.graph, _without_calls)
+    first, cells = program._arrays, closure.cells
+    kept = [n for n, cell in enumerate(cells) if n < program._passed or n in closure.written or is_own(cell)]
+    with edges_lock:
+        fixed = {graph.inputs[first + n]: cell.read() for n, cell in enumerate(cells) if n not in kept}
+    fixed |= zip(graph.inputs[first + len(cells) :], program._captures)
+
+    varying = [*graph.inputs[:first], *(graph.inputs[first + n] for n in kept)]
+    graph = _Scales(Graph([*varying, *fixed], graph.outputs), len(varying)).folded
+    graph, constants = _precomputed(graph, len(varying), list(fixed.values()))
+
+    written = tuple([kept.index(n) for n in closure.written])
+    closure = replace(
+        closure, graph=graph, cells=tuple([cells[n] for n in kept]), captures=(*constants,), written=written, unused=()
+    )
+    name_at = {program._passed + position: name for name, position in program.parameters._positions.items()}
+    names = [name_at.get(n) for n in kept[program._passed :]] + [None] * len(constants)
+    return type(program)(replace(program._traced, closure=closure, original=graph), names=names)
+
+
+def _without_calls(node: Node, inputs: list[Node]) -> Any:
+    """Unlike `inline_calls`, it leaves a function with a custom derivative as one."""
+    return replay(node.attrs[0], inputs, _without_calls) if node.op is call else reapply(node, inputs)
+
+
+def _can_be_known(node: Node) -> bool:
+    """Whether its operands alone decide it. A fixed index that is out of range may as well fail now."""
+    return (node.op is in_range or not has_effect(node)) and not _has_names((node.shape, node.attrs))
+
+
+def _has_names(value: Any) -> bool:
+    if isinstance(value, Graph):
+        return any(_has_names((node.shape, node.attrs)) for node in (*value.inputs, *value.body))
+    return any(map(_has_names, value)) if isinstance(value, tuple) else isinstance(value, Symbolic)
+
+
+class _Scales:
+    """Moves a fixed scale for each channel into the weights of the product before it, and merges the shifts."""
+
+    def __init__(self, graph: Graph, varying: int) -> None:
+        """The inputs after the first `varying` are fixed."""
+        self._uses = Counter([operand for node in graph.body for operand in node.inputs] + list(graph.outputs))
+        #: Of the new graph: the values that have other readers, and whether each is fixed.
+        self._shared: set[Node] = set()
+        inputs = [_leaf_like(x, x.op) for x in graph.inputs]
+        self._known = {x: position >= varying for position, x in enumerate(inputs)}
+        with entered(Scope()):
+            self.folded = Graph(inputs, replay(graph, inputs, self._rule))
+
+    def _rule(self, node: Node, inputs: list[Node]) -> Any:
+        made = (node.op in (add, sub, mul, div) and self._absorbed(node, *inputs)) or reapply(node, inputs)
+        for value in made if isinstance(made, list) else [made]:
+            self._is_known(value)  # in order, so that it never has far to look
+        if self._uses[node] > 1 and isinstance(made, Node):
+            self._shared.add(made)
+        return made
+
+    def _is_known(self, node: Node) -> bool:
+        if node not in self._known:
+            self._known[node] = all(map(self._is_known, node.inputs)) and _can_be_known(node)
+        return self._known[node]
+
+    def _absorbed(self, node: Node, y: Node, other: Node) -> Node | None:
+        if node.op in (add, mul) and self._is_known(y):
+            y, other = other, y
+        is_fit = is_float(y.dtype) and same_shape(y.shape, node.shape) and not self._is_known(y)
+        if not (is_fit and self._is_known(other)) or sum(size != 1 for size in other.shape) > 1:
+            return None
+        if node.op in (mul, div):
+            return self._scaled(y, mul if node.op is mul else div, other)
+        shift = other if node.op is add else neg(other)
+        if self._is_shifted(y):
+            return add(y.inputs[0], add(y.inputs[1], shift)) if _spans_one_axis(y.inputs[1], shift) else None
+        return add(y, shift) if self._is_product(y) else None
+
+    def _is_product(self, y: Node) -> bool:
+        """Whether it is a product with fixed weights, perhaps with its rows rearranged, that nothing else reads."""
+        if y in self._shared:
+            return False
+        if y.op is reshape and y.inputs[0].op is matmul:
+            return bool(y.shape) and same(y.shape[-1], y.inputs[0].shape[-1]) and self._is_product(y.inputs[0])
+        return y.op in (conv, matmul) and self._is_known(y.inputs[1])
+
+    def _is_shifted(self, y: Node) -> bool:
+        if y.op is not add or y in self._shared:
+            return False
+        z, shift = y.inputs
+        return self._is_product(z) and self._is_known(shift) and same_shape(z.shape, y.shape)
+
+    def _scaled(self, y: Node, op: Elementwise, scale: Node) -> Node | None:
+        if self._is_shifted(y):
+            z = self._scaled(y.inputs[0], op, scale) if _spans_one_axis(y.inputs[1], scale) else None
+            return z and add(z, op(y.inputs[1], scale))
+        if not self._is_product(y):
+            return None
+        after = len(y.shape) - 2 if y.op is conv else 0  # the axes after the channels
+        count = product(scale.shape)
+        if count != 1 and (len(scale.shape) <= after or scale.shape[-1 - after] != count):
+            return None
+        if y.op is conv:
+            x, w = y.inputs
+            return _like(y, [x, op(w, reshape(scale, (count,) + (1,) * (len(w.shape) - 1)))])
+        if y.op is matmul:
+            return _like(y, [y.inputs[0], op(y.inputs[1], reshape(scale, (count,)))])
+        inner = self._scaled(y.inputs[0], op, reshape(scale, (count,)))
+        return inner and _like(y, [inner])
+
+
+def _spans_one_axis(first: Node, second: Node) -> bool:
+    """Whether they vary along the same axis alone, if any, so that combining them makes nothing larger."""
+    return len({axis for x in (first, second) for axis, size in enumerate(reversed(x.shape)) if size != 1}) <= 1
+
+
+def _like(node: Node, inputs: list[Node]) -> Node:
+    """The same operation on other operands, under its own name and line."""
+    with entered(Scope(node.scope.names, source=node.origin)):
+        return node.op.bind(inputs, *node.attrs)
+
+
+def _leaf_like(node: Node, op: Any) -> Node:
+    return Node(op, (), (), *node.type, Scope(node.scope.names), node.origin, 0)
+
+
+def _precomputed(graph: Graph, varying: int, values: list[Node]) -> tuple[Graph, list[Node]]:
+    """The graph with new fixed inputs, for the last values that need only the old ones, and those values."""
+    arguments, leaves = graph.inputs[:varying], graph.inputs[varying:]
+    storable = _storable(graph, leaves)
+    stored = _used(graph, arguments, storable)
+    # A view of an array that is stored anyway, such as a tied embedding, is not worth a copy.
+    views = {view for node in stored for view in _views_of(node, stored)}
+    stored = _used(graph, arguments, storable - views)
+
+    computed = [node for node in stored if node not in leaves]
+    known = dict(zip(leaves, values))
+    if computed:
+        known |= zip(computed, call.apply(values, rewrite(Graph(leaves, computed), reapply), ()))
+        evaluation.compute([known[node] for node in computed])
+    inputs = [*(_leaf_like(x, x.op) for x in arguments), *(_leaf_like(x, frozen) for x in stored)]
+    with entered(Scope()):
+        outputs = replay(Graph([*arguments, *stored], graph.outputs), inputs)
+    return Graph(inputs, outputs), [known[node] for node in stored]
+
+
+def _storable(graph: Graph, leaves: Iterable[Node]) -> set[Node]:
+    """The values that depend on these alone, and are no larger than what they are made from."""
+    room = {leaf: hint(product(leaf.shape)) for leaf in leaves}
+    storable = set(room)
+    for node in graph.body:
+        if all(operand in room for operand in node.inputs) and _can_be_known(node):
+            room[node], size = sum(room[operand] for operand in set(node.inputs)), hint(product(node.shape))
+            if 0 < size <= room[node] and node.op is not broadcast and not isinstance(node, Bundle):
+                room[node] = size
+                storable.add(node)
+    return storable
+
+
+def _used(graph: Graph, arguments: Iterable[Node], storable: set[Node]) -> dict[Node, None]:
+    """Those of the storable values that the rest of the graph reads."""
+    rest = Graph([*arguments, *storable], graph.outputs)
+    read = (*(operand for node in rest.body for operand in node.inputs), *rest.outputs)
+    return dict.fromkeys(node for node in read if node in storable)
+
+
+def _views_of(node: Node, stored: dict[Node, None]) -> list[Node]:
+    """The node and the views on the way, if it is a view of another that is stored."""
+    chain = []
+    while node.op.is_view:
+        chain.append(node)
+        node = node.inputs[0]
+        if node in stored:
+            return chain
+    return []

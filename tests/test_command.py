@@ -1,0 +1,91 @@
+"""The `treadle` command."""
+
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from helpers import close, normal
+
+import treadle as td
+from treadle.cli import main
+
+X, W = normal(5, 3), normal(3, 2)
+
+
+@pytest.fixture(autouse=True)
+def files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    weight = td.asarray(W)
+
+    def model(x, gain):
+        td.check(gain > 0, "The gain\nmust be positive.")
+        return {"y": td.tanh(x @ weight) * gain, "sums": (x.sum(0),)}
+
+    td.jit(model).trace(td.ShapeDtype(("batch", 3), td.float32), gain=1.0).dump("model")
+    td.jit(td.sin).trace(X).dump("sine")
+    np.save("x.npy", X)
+    np.save("double.npy", X.astype(np.float64))
+    np.savez("both.npz", gain=2.0, **{"0": X})
+
+
+def test_inspect(capsys):
+    assert main(["inspect", "model"]) == 0
+    lines = {" ".join(line.split()) for line in capsys.readouterr().out.splitlines()}
+    assert {"0 float32[batch, 3]", "y float32[batch, 2]", "sums.0 float32[3]", "p0 float32[3, 2]", "matmul 1"} < lines
+    for view, expected in [("--graph", 'op_type="sin"'), ("--dot", "digraph"), ("--explain", "kernel")]:
+        assert main(["inspect", "sine", view]) == 0
+        assert expected in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("inputs", [["x.npy", "2"], ["both.npz"]])
+def test_run(inputs):
+    assert main(["run", "model", *inputs, "-o", "out.npz"]) == 0
+    with np.load("out.npz") as out:
+        close(out["y"], 2 * np.tanh(X @ W))
+        close(out["sums.0"], X.sum(0))
+
+
+def test_run_as_a_module():
+    subprocess.run([sys.executable, "-m", "treadle", "run", "sine", "x.npy", "-o", "y.npy"], check=True)
+    close(np.load("y.npy"), np.sin(X))
+
+
+def test_profile(capsys, tmp_path):
+    assert main(["profile", "model", "--size", "batch=8", "--repeat", "3", "-o", "profile.json"]) == 0
+    assert "GFLOP/s" in capsys.readouterr().out
+    kernels = json.loads((tmp_path / "profile.json").read_text())["profiler"]
+    assert {kernel["calls"] for kernel in kernels} == {3}
+    assert any(source.startswith("test_command.py:") for kernel in kernels for source in kernel["sources"])
+
+
+def test_info(capsys):
+    assert main(["info"]) == 0
+    assert {"features", "threads", "devices", "cache"} < {x.split()[0] for x in capsys.readouterr().out.splitlines()}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("inspect absent", "absent: No such file or directory"),
+        ("inspect x.npy", "no program"),
+        ("run model x.npy", "takes 2 inputs"),
+        ("run sine double.npy", "must be float32[5, 3], but is float64[5, 3]"),
+        ("run model x.npy 0 -o out.npz", "The gain must be positive"),
+        ("run model x.npy 1 -o out.npy", "gives 2"),
+        ("profile model", "--size batch=N"),
+        ("export model m.onnx --name m", "for native code"),
+    ],
+)
+def test_an_error_is_one_line(arguments, cause, capsys, tmp_path):
+    assert main(arguments.split()) == 1
+    out, error = capsys.readouterr()
+    assert (out, error.count("\n"), list(tmp_path.glob("out.*"))) == ("", 1, [])
+    assert error.startswith("treadle: ") and cause in error
+
+
+def test_a_mistake_in_usage_is_one_line(capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["run"])
+    assert capsys.readouterr().err.count("\n") == 1
