@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from itertools import pairwise
 from pathlib import Path
 
 import treadle as td
@@ -43,13 +44,16 @@ def phases(path: Path, environment: dict[str, str]) -> list[float]:
     start = time.monotonic()
     output = subprocess.check_output([sys.executable, "-c", SCRIPT, path], env=environment)
     marks = [start, *json.loads(output)]
-    return [*(after - before for before, after in zip(marks, marks[1:])), marks[-1] - start]
+    return [*(after - before for before, after in pairwise(marks)), marks[-1] - start]
 
 
 def main() -> None:
     program, columns = td.jit(ResNet18(1000).eval()).trace(td.ShapeDtype(SHAPE, td.float32)), []
     with tempfile.TemporaryDirectory() as directory:
-        path, environment = Path(directory, "resnet.safetensors"), os.environ | {"TREADLE_CACHE_DIR": directory}
+        path = Path(directory, "resnet.safetensors")
+        # Python's own cache of bytecode is warm too, as it is after an installation.
+        environment = os.environ | {"TREADLE_CACHE_DIR": directory, "PYTHONPYCACHEPREFIX": directory}
+        environment.pop("PYTHONDONTWRITEBYTECODE", None)
         for optimize in (False, True):
             program.dump(path, optimize_for_inference=optimize)
             phases(path, environment)  # fills the cache

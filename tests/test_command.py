@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import numpy as np
+import onnxruntime
 import pytest
 from helpers import close, normal
 
@@ -58,6 +59,18 @@ def test_profile(capsys, tmp_path):
     kernels = json.loads((tmp_path / "profile.json").read_text())["profiler"]
     assert {kernel["calls"] for kernel in kernels} == {3}
     assert any(source.startswith("test_command.py:") for kernel in kernels for source in kernel["sources"])
+
+
+def test_export_of_a_program_with_constants(tmp_path):
+    weight, bias = td.asarray(W), td.asarray(normal(2))
+    td.jit(lambda x: 2 * (x @ weight + bias)).trace(X).dump("frozen", optimize_for_inference=True)
+    assert main(["export", "frozen", "frozen.onnx"]) == 0
+    session = onnxruntime.InferenceSession("frozen.onnx")
+    close(session.run(None, {session.get_inputs()[0].name: X})[0], 2 * (X @ W + normal(2)))
+    assert main(["export", "frozen", "native", "--name", "affine"]) == 0
+    assert "affine_run(" in (tmp_path / "native" / "affine.h").read_text()
+    written = b"".join(file.read_bytes() for file in (tmp_path / "native").iterdir())
+    assert (2 * W).tobytes() in written and (2 * normal(2)).tobytes() in written
 
 
 def test_info(capsys):

@@ -286,6 +286,31 @@ def test_kernels_under_transforms(interpret, reloaded):
     close(reloaded(td.jit(td.vmap(td.grad(lambda x: square(x).sum()))).trace(x))(x), 2 * x)
 
 
+def test_checkpoints_and_gradients_of_loops(reloaded):
+    def function(x):
+        y = td.while_loop(lambda y: y.sum() < 20, lambda y: 2 * y, x)
+        return td.checkpoint(td.sin)(y).sum()
+
+    x = np.array([1, 2], np.float32)
+    loaded = reloaded(td.jit(function).trace(x))
+    close(td.grad(loaded)(x), 8 * np.cos(8 * x))
+    close(reloaded(td.jit(td.grad(function)).trace(x))(x), 8 * np.cos(8 * x))
+
+
+def test_a_memory_configuration_survives(reloaded):
+    def loss(x, weight):
+        for _ in range(16):
+            x = td.tanh(x @ weight)
+        return x.sum()
+
+    x, weight = td.ShapeDtype((2048, 32), td.float32), td.ShapeDtype((32, 32), td.float32)
+    plain, frugal = (
+        td.jit(td.grad(loss, 1), sublinear_memory_config=config).trace(x, weight)
+        for config in (None, td.SublinearMemoryConfig())
+    )
+    assert reloaded(frugal).peak_memory == frugal.peak_memory < plain.peak_memory
+
+
 def test_what_cannot_be_stored_leaves_the_old_file(tmp_path):
     class Box:
         def __init__(self, x):

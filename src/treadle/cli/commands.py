@@ -10,7 +10,7 @@ from typing import Any
 from treadle import tree
 from treadle.cli.inputs import arguments_of, dotted, from_files, made_up
 from treadle.core import control
-from treadle.core.submission import Owner
+from treadle.core.submission import owners
 from treadle.ir.node import Type, result
 from treadle.ir.sizes import example
 from treadle.program.profile import Profile
@@ -76,8 +76,8 @@ def profile(dump: str, inputs: Sequence[str], sizes: Sequence[str], repeat: int,
     """Time each of a program's kernels."""
     if repeat < 1 or (inputs and sizes):
         raise ValueError("profile needs --repeat to be at least 1, and either inputs or --size.")
-    loaded, profiler = load_program(dump), Profiler()
-    program = type(loaded)(loaded._traced, Owner(profiler), loaded._names)
+    program = load_program(dump)
+    profiler = owners[program._closure.graph].profiler = Profiler()  # before anything is compiled
     args, kwargs = from_files(program, inputs) if inputs else made_up(program, sizes)
     control.eval(args, kwargs)
     for _ in range(repeat):

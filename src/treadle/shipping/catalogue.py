@@ -7,7 +7,6 @@ from functools import cache
 
 from treadle.ir.leaves import Leaf
 from treadle.ir.node import Primitive, result
-from treadle.primitives.checks import clamp
 from treadle.rewrites.custom import Custom
 from treadle.rewrites.loops import independent_steps
 from treadle.shipping.sealed import sealed
@@ -25,5 +24,5 @@ def primitives() -> dict[str, Primitive]:
 
 
 def _is_storable(op: Primitive) -> bool:
-    """The compiler takes its own primitives on trust, and a custom derivative is Python."""
-    return not isinstance(op, Leaf | Custom) and op not in (result, clamp, independent_steps)
+    """The compiler takes the independence of steps on trust, and a custom derivative is Python."""
+    return not isinstance(op, Leaf | Custom) and op not in (result, independent_steps)

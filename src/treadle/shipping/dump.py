@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from dataclasses import asdict
 from typing import Any
 
 from treadle import tree
 from treadle.core import evaluation
+from treadle.core.submission import Owner, owners
 from treadle.ir.errors import GraphError
 from treadle.ir.graph import Graph, replay
 from treadle.ir.node import Node, edges_lock
@@ -63,9 +65,11 @@ def _describe(program: Program) -> tuple[dict[str, Any], dict[str, Node]]:
     writer = GraphWriter()
     graph = writer.write(_restricted(closure.graph, kept, outputs))
     args, kwargs = _arguments(program)
+    memory = owners.get(closure.graph, Owner()).sublinear
     return {
         "name": traced.name,
         **_sizes(traced.universe or Universe()),
+        **({"sublinear_memory": {k: v and int(v) for k, v in asdict(memory).items()}} if memory else {}),
         "arguments": trees.encode(args),
         "keywords": trees.encode(kwargs),
         "results": trees.encode(tree.unflatten(traced.result_structure, range(closure.result_count))),

@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from treadle.core import evaluation
+from treadle.core.submission import Owner, owners
 from treadle.ir.dtypes import is_float
 from treadle.ir.graph import Graph, has_effect, replay, rewrite
 from treadle.ir.node import Bundle, Node, edges_lock, reapply
@@ -44,7 +45,8 @@ def for_inference(program: Program) -> Program:
     )
     name_at = {program._passed + position: name for name, position in program.parameters._positions.items()}
     names = [name_at.get(n) for n in kept[program._passed :]] + [None] * len(constants)
-    return type(program)(replace(program._traced, closure=closure, original=graph), names=names)
+    owner = Owner(sublinear=owners.get(program._closure.graph, Owner()).sublinear)
+    return type(program)(replace(program._traced, closure=closure, original=graph), owner, names)
 
 
 def _without_calls(node: Node, inputs: list[Node]) -> Any:

@@ -7,7 +7,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from treadle import tree
+from treadle.compiler.sublinear import SublinearMemoryConfig
 from treadle.core.cells import lane_salt
+from treadle.core.submission import Owner
 from treadle.ir.errors import GraphError
 from treadle.ir.graph import Graph
 from treadle.ir.leaves import Leaf, parameter, placeholder
@@ -159,7 +161,8 @@ def _program(
     sizes = universe if universe.examples else None
     traced = Traced(description["name"], closure, graph, form, structure, stand_ins, None, sizes)
     names = [None if roles[n].kind == "constant" else roles[n].tensor for n in (*cells, *captures) if n in held]
-    return LoadedProgram(traced, names=names)
+    memory = description.get("sublinear_memory")
+    return LoadedProgram(traced, Owner(sublinear=None if memory is None else SublinearMemoryConfig(**memory)), names)
 
 
 def _form(description: dict[str, Any], graph: Graph, roles: Sequence[_Role]) -> tuple[Form, list[int]]:

@@ -9,7 +9,7 @@ from string import Formatter
 from treadle.ir.errors import GraphError
 from treadle.ir.node import Node, result
 from treadle.ir.sizes import at_most, require
-from treadle.primitives.checks import in_range
+from treadle.primitives.checks import Clamp
 from treadle.primitives.effects import debug_print
 from treadle.primitives.views import empty, zeros_like
 from treadle.rewrites.call import call
@@ -40,9 +40,9 @@ def check_safety(results: list[Node]) -> list[Node]:
         _check_template(node)
     elif node.op is while_ and node.attrs[3] is not None:
         raise GraphError("A while loop says how many steps it takes, which only the compiler may.")
-    elif node.op is in_range:
+    elif isinstance(node.op, Clamp):
         low, high = node.attrs[:2]
-        if at_most(0, low) and 0 not in node.shape and not require(low, high):
+        if not at_most(low, -1) and 0 not in node.shape and not require(low, high):
             raise GraphError(f"No index can be in the range from {low} to {high}.{node.place()}")
     elif node.op is kernel:
         launch = Launch.of(node.attrs)
