@@ -88,6 +88,7 @@ CHANGES = {
     "has the attributes": lambda d: node(d, "slice")["attrs"].pop("steps"),
     "integer of 64 bits": lambda d: node(d, "slice")["attrs"].update(steps=[2**64, 1]),
     "format .* of a debug_print": lambda d: node(d, "debug_print")["attrs"].update(format="{0.__class__}"),
+    "only its values": lambda d: node(d, "debug_print")["attrs"].update(format="{} {}"),
     "modest width": lambda d: node(d, "debug_print")["attrs"].update(format="{0:{0.base}}"),
     "negative size": lambda d: set_shape(d, [-1, 3]),
     "elements in an array": lambda d: set_shape(d, [2**40, 2**40]),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import re
 from string import Formatter
@@ -22,7 +23,7 @@ from treadle.rewrites.nested import Nested
 from treadle.shipping import limits
 
 #: `str.format` follows any attribute, and from an array's those it could reach the whole process.
-_FIELD = re.compile(r"\w*(\.(shape|dtype|ndim|size|real|imag|T)|\[\d+\])*")
+_FIELD = re.compile(r"(\w*)(\.(shape|dtype|ndim|size|real|imag|T)|\[\d+\])*")
 #: With no field inside it, and no width that would fill memory.
 _SPECIFICATION = re.compile(r"(?!.*\d{5})[^{}]*", re.DOTALL)
 #: The most numbers that checking one index map may compute.
@@ -53,10 +54,17 @@ def check_safety(results: list[Node]) -> list[Node]:
 
 
 def _check_template(node: Node) -> None:
-    for _, field, specification, _ in Formatter().parse(node.attrs[0]):
-        if field is not None and not (_FIELD.fullmatch(field) and _SPECIFICATION.fullmatch(specification or "")):
+    template, keywords = node.attrs
+    positional, automatic = len(node.inputs) - 2 - len(keywords), itertools.count()
+
+    def is_value(name: str) -> bool:
+        return name in keywords if name.isidentifier() else int(name or next(automatic)) < positional
+
+    for _, field, specification, _ in Formatter().parse(template):
+        found = _FIELD.fullmatch(field or "")
+        if field is not None and not (found and is_value(found[1]) and _SPECIFICATION.fullmatch(specification or "")):
             raise GraphError(
-                f"The format {node.attrs[0]!r:.80} of a debug_print may show only its values, their elements, "
+                f"The format {template!r:.80} of a debug_print may show only its values, their elements, "
                 f"shapes and dtypes, with a fixed and modest width.{node.place()}"
             )
 
