@@ -136,7 +136,7 @@ def compare(name, turns, with_jax):
 
 
 def planning():
-    layer_count = 560
+    layer_count = 385
     arguments = td.tree.map(td.asarray, (layers(layer_count, (64, 64)), *normal((512, 64))()))
     gradient = td.grad(functools.partial(stacked(dense), ON_TREADLE, lambda f: f))
     for config in (None, td.SublinearMemoryConfig(), td.SublinearMemoryConfig(16 << 20)):
@@ -144,9 +144,8 @@ def planning():
         program = td.jit(gradient, sublinear_memory_config=config).trace(*arguments)
         peak, seconds = program.peak_memory, time.perf_counter() - start
         label = "plain" if config is None else "with a budget" if config.budget else "automatic"
-        print(
-            f"tracing, planning and compiling {len(program.graph.body):,} nodes, {label}: {seconds:.1f} s, {peak:,} bytes"
-        )
+        nodes = len(program.graph.body)
+        print(f"tracing, planning and compiling {nodes:,} nodes, {label}: {seconds:.1f} s, {peak:,} bytes")
 
 
 def plot(results, path):

@@ -41,6 +41,22 @@ def test_a_damaged_entry_is_compiled_again(tmp_path, damage):
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == contents
 
 
+def test_code_stays_linked_while_a_program_uses_it():
+    script = """
+from treadle.backends import load_backend
+load_backend("cpu")._libraries.capacity = 1
+def f(x):
+    for _ in range(4):
+        x = td.sort(td.tanh(x @ x))
+    return x
+x = expected = np.eye(3)
+for _ in range(4):
+    expected = np.sort(np.tanh(expected @ expected))
+print(np.allclose(td.jit(f)(td.asarray(x)).numpy(), expected))
+"""
+    assert run_python(script) == "True"
+
+
 def test_a_home_that_cannot_be_written(tmp_path):
     (tmp_path / "file").touch()  # which even root cannot make a directory in
     home = str(tmp_path / "file" / "home")

@@ -9,6 +9,7 @@ from treadle.ir.instances import with_sizes
 from treadle.ir.sizes import hint, product
 from treadle.rewrites.inlining import inline_calls
 from treadle.rewrites.interpreter import Interpreter, Stopped
+from treadle.runtime import stream as streams
 from treadle.runtime.backend import Backend, Executable, Options, Queue
 from treadle.runtime.buffer import as_numpy
 from treadle.runtime.job import Job
@@ -35,6 +36,8 @@ class ReferenceQueue(Queue):
 
     def _run(self, job: Job) -> None:
         graph, interpret = job.executable.graph, Interpreter(job.executable.options.atomic)
+        for _, source, _ in job.sources:
+            streams.wait(source)
         arrays = [as_numpy(block, *node.type) for block, node in zip(job.blocks, graph.inputs + graph.outputs)]
         if not (job.executable.options.atomic and job.failed_inputs()):
             with suppress(Stopped):

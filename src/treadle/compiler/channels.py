@@ -12,14 +12,14 @@ from typing import Any, TypeVar
 
 from treadle.ir.graph import Graph, map_bodies, rewrite
 from treadle.ir.node import Node, reapply_with
-from treadle.ir.sizes import hint, product
+from treadle.ir.sizes import product
 from treadle.primitives.arithmetic import mul
 from treadle.primitives.convolution import Geometry, conv, padded
 from treadle.primitives.elementwise import Elementwise
 from treadle.primitives.indexing import concatenate
 from treadle.primitives.matmul import multiply_matrices, transposed
 from treadle.primitives.reductions import Reduction, reduce_sum
-from treadle.primitives.views import move_axis, pad, reshape, slice_, stored, transpose
+from treadle.primitives.views import move_axis, pad, reshape, slice_, transpose
 from treadle.primitives.windows import overlap_add, windows
 
 T = TypeVar("T")
@@ -50,9 +50,7 @@ def _convolved(x: Node, w: Node, geometry: Geometry) -> Node:
     shape = (images, *x.shape[3::2], filters)
 
     if filters == groups != 1:  # with one filter to a group, vectors run across the groups instead
-        w = move_axis(w, 0, rank + 1)
-        is_reused = hint(product(shape[:-1])) > hint(product(w.shape[:-1]))
-        terms = mul(transpose(x, [0, *positions, 2, *offsets, 1]), stored(w) if is_reused else w)
+        terms = mul(transpose(x, [0, *positions, 2, *offsets, 1]), move_axis(w, 0, rank + 1))
         return reshape(reduce_sum(terms, range(rank + 1, 2 * rank + 2)), shape)
 
     rows, depth = product(shape[:-1]), inputs * product(taps)

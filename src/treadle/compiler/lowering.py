@@ -13,6 +13,7 @@ from treadle.compiler.nest_builder import Builder, NeedsMemory
 from treadle.compiler.nests import finish_nest, split_reduction
 from treadle.compiler.products import Operand, finish_product, read_operand
 from treadle.compiler.stages import Access, Index, Sort, Stage, Tensor
+from treadle.compiler.vectors import with_consecutive_reads
 from treadle.ir.graph import Graph
 from treadle.ir.loops import ZERO, Affine, Counter, NestBuilder, flatten
 from treadle.ir.node import Bundle, Node, result
@@ -91,7 +92,8 @@ class _Lowering:
 
     def nest(self, node: Node, domain: Shape, body: Callable[[NestBuilder, list[Affine]], None]) -> None:
         builder, loops = self._build(node, domain, body)
-        self.stages += split_reduction(finish_nest(builder, self.tensors[node], [loop.extent for loop in loops]))
+        *copies, nest = with_consecutive_reads(finish_nest(builder, self.tensors[node], [x.extent for x in loops]))
+        self.stages += [*copies, *split_reduction(nest)]
 
     def matmul(self, node: Node, left: Node, right: Node) -> None:
         domain = (*node.shape, left.shape[-1])

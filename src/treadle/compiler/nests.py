@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
 from functools import partial
 from itertools import pairwise
 from typing import Any
 
 from treadle.compiler.nest_builder import Builder
 from treadle.compiler.stages import Access, Index, Instruction, Nest, Tensor
+from treadle.compiler.vectors import is_reused
 from treadle.ir.loops import Affine, Counter, Expression
 from treadle.ir.node import Node
 from treadle.ir.sizes import TYPICAL_SIZE, Shape, Size, at_most, exact_quotient, hint, product, strides_of
@@ -105,7 +105,8 @@ def _runs_along_reduction(nest: Nest) -> bool:
         return bool(nest.reduced)
 
     def cost(axis: int) -> float:
-        gathers = sum(access.at.strides[axis] not in (0, 1) for access in nest.reads)
+        reads = enumerate(nest.reads, 1)
+        gathers = sum(at.strides[axis] not in (0, 1) and not is_reused(nest, n) for n, (_, at) in reads)
         return (len(nest.body) + 16 * gathers) / min(hint(nest.extents[axis]), 16)
 
     return cost(-1) < cost(free - 1) or (cost(-1) == cost(free - 1) and hint(nest.extents[-1]) >= 64)
@@ -138,7 +139,7 @@ def split_reduction(nest: Nest) -> list[Nest]:
 
     outer, inner = arranged(nest.extents[:free], chunks), (step, *nest.extents[axis + 1 :])
     partials = Tensor(nest.target.dtype, product(outer))
-    first = _with_indices(nest, restride)
+    first = nest.with_indices(restride)
     first.extents, first.reduced = outer + inner, len(inner)
     first.accesses = (Access(partials, Index(strides_of(outer) + (0,) * len(inner))), *first.reads)
     if exact_quotient(extent, step) is None:
@@ -151,8 +152,3 @@ def split_reduction(nest: Nest) -> list[Nest]:
     accesses = (written, Access(partials, Index(strides)))
     second = Nest(nest.nodes[:1], (*kept, count), accesses, (load,), 0, nest.combine, 1, nest.along_reduction)
     return [first, *split_reduction(second)]
-
-
-def _with_indices(nest: Nest, change: Callable[[Index], Index]) -> Nest:
-    body = tuple(s._replace(detail=change(s.detail)) if s.has_index else s for s in nest.body)
-    return replace(nest, accesses=tuple(Access(tensor, change(at)) for tensor, at in nest.accesses), body=body)

@@ -38,6 +38,7 @@ def choose_stored(graph: Graph, required: Iterable[Node]) -> set[Node]:
     readers: defaultdict[Node, set[_Reader]] = defaultdict(set)
     stretched: set[Node] = set()  # read through a broadcast, so each element is read many times
     reread: set[Node] = set()  # read by a primitive that wants it in memory
+    multiplied: set[Node] = set()  # read by an unrolled reduction, so its code is repeated
     sizes: Counter[Node] = Counter()
     paths: dict[Hashable, int] = {}
 
@@ -47,7 +48,9 @@ def choose_stored(graph: Graph, required: Iterable[Node]) -> set[Node]:
         largest = max(sizes[nest] for nest, _ in nests)
         if node in free:
             return largest >= _NEST_SIZE_WITH_VIEWS
-        if not node.op.is_fusible or node in reread or largest >= _NEST_SIZE or len(nests) > _MOST_READERS:
+        if node.op.unrolls(node) and node in multiplied:  # or else the code would grow exponentially
+            return True
+        if not _fuses(node) or node in reread or largest >= _NEST_SIZE or len(nests) > _MOST_READERS:
             return True
         cone = cones[node]
         if node in stretched and cone.cost > _STRETCHABLE_COST:
@@ -70,6 +73,8 @@ def choose_stored(graph: Graph, required: Iterable[Node]) -> set[Node]:
                 readers[operand] |= {(n, paths.setdefault((path, step), len(paths) + 1)) for n, path in nests}
             if node.op.needs_stored(node, position) or (inlined and node in reread):
                 reread.add(operand)
+            if node.op.unrolls(node) or (inlined and node in multiplied):
+                multiplied.add(operand)
             grows = node.op.is_fusible and node.op is not pad and _elements(operand) < _elements(node)
             if _elements(operand) > 1 and (grows or (inlined and node in stretched)):
                 stretched.add(operand)
@@ -122,7 +127,7 @@ def _estimate_cones(graph: Graph, stored: set[Node], free: set[Node]) -> dict[No
     uses = Counter(operand for node in graph.body for operand in set(node.inputs))
     cones: dict[Node, _Cone] = {}
     for node in graph.body:
-        if not node.op.is_fusible:
+        if not _fuses(node):
             continue
         cost = 0 if node in free else node.op.cost
         loads: set[Hashable] = set()
@@ -139,8 +144,12 @@ def _estimate_cones(graph: Graph, stored: set[Node], free: set[Node]) -> dict[No
             cost += cone.cost
             if not smaller and len(loads) < 2:
                 loads |= cone.loads if isinstance(node.op, Elementwise) else {(node, x) for x in range(len(cone.loads))}
-        cones[node] = _Cone(cost, frozenset(loads))
+        cones[node] = _Cone(cost * (3 if node.op.unrolls(node) else 1), frozenset(loads))
     return cones
+
+
+def _fuses(node: Node) -> bool:
+    return node.op.is_fusible or node.op.unrolls(node)
 
 
 def _elements(node: Node) -> int:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal, NamedTuple, Self
 
@@ -171,10 +171,30 @@ class Nest(Stage):
     ragged: tuple[int, Size] | None = None
     #: The condition for writing, if there is one.
     guard: Expression | None = None
+    #: Whether it reads along its last loop and writes along the one before, so that squares should be transposed.
+    is_tiled: bool = False
+    #: Whether it only copies an operand for the nest that computes its node.
+    is_preparing: bool = False
+
+    def with_indices(self, change: Callable[[Index], Index]) -> Nest:
+        body = tuple(step._replace(detail=change(step.detail)) if step.has_index else step for step in self.body)
+        return replace(self, accesses=tuple(Access(tensor, change(at)) for tensor, at in self.accesses), body=body)
+
+    @property
+    def can_fail(self) -> bool:
+        return super().can_fail and not self.is_preparing
+
+    @property
+    def vector_axis(self) -> int | None:
+        """The loop along which lanes should run."""
+        axis = len(self.extents) - 1 - (0 if self.along_reduction else self.reduced)
+        return None if axis < 0 or (self.is_running and self.along_reduction) else axis
 
     @cached_property
     def row_axes(self) -> int:
         free = self.extents[: len(self.extents) - self.reduced]
+        if self.is_tiled:
+            return len(free) - 1
         if self.collides and (separate := self._separating(self.accesses[0], len(free) - 1)):
             return separate
         if len(free) < 2 or self.along_reduction or hint(free[-1]) > _WHOLE_AXIS:

@@ -185,6 +185,10 @@ class Primitive:
         """Emit the stages that store the whole result."""
         lowering.nest(node, node.shape, lambda nest, at: nest.store(at, self.element(nest, node, at)))
 
+    def unrolls(self, node: Node) -> bool:
+        """Whether an element is made of so few of the operand's that `element` serves, though it is not fusible."""
+        return False
+
     def needs_stored(self, node: Node, position: int) -> bool:
         """Whether the operand at `position` is read so often that it should be in memory."""
         return False

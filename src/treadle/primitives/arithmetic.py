@@ -16,7 +16,7 @@ from treadle.primitives.logic import eq
 
 
 def _sign(x: Scalar) -> Scalar:
-    positive = (x > 0).select(1, x)
+    positive = (x > 0).select(1, x + 0 if is_float(x.dtype) else x)  # which makes -0.0 positive
     return positive if KIND[x.dtype] == "u" else (x < 0).select(-1, positive)
 
 

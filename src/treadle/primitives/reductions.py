@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
+from functools import reduce
 from typing import Any
 
 from treadle.ir import dtypes
 from treadle.ir.dtypes import DType, Number
 from treadle.ir.errors import DTypeError, ShapeError
-from treadle.ir.loops import ZERO, Affine, Lowering, NestBuilder
+from treadle.ir.loops import ZERO, Affine, Expression, Lowering, NestBuilder
 from treadle.ir.node import NDArray, Node, Primitive
-from treadle.ir.sizes import Shape, Size, same, same_shape
+from treadle.ir.sizes import Shape, Size, hint, product, same, same_shape
 from treadle.primitives.arithmetic import div, maximum, minimum, mul
 from treadle.primitives.elementwise import Elementwise, add, cast, select
 from treadle.primitives.logic import eq
 from treadle.primitives.views import Linear, broadcast, full, reshape
+
+_MOST_UNROLLED = 4
 
 
 def starting_value(combine: Primitive, dtype: DType) -> Number:
@@ -26,6 +30,7 @@ def starting_value(combine: Primitive, dtype: DType) -> Number:
 
 class Reduction(Primitive):
     attr_names = ("axes",)
+    cost = 3
 
     def __init__(self, name: str, combine: Elementwise) -> None:
         self.name = name
@@ -61,7 +66,20 @@ class Reduction(Primitive):
         shape, dtype = self.infer(inputs, axes)
         return full(shape, starting_value(self.combine, dtype), dtype) if 0 in inputs[0].shape else None
 
+    def unrolls(self, node: Node) -> bool:
+        count = product(node.inputs[0].shape[axis] for axis in node.attrs[0])
+        return isinstance(count, int) and count <= _MOST_UNROLLED
+
+    def element(self, nest: NestBuilder, node: Node, at: Sequence[Affine]) -> Expression:
+        (x,), (axes,) = node.inputs, node.attrs
+        choices = [[ZERO + i for i in range(hint(n))] if axis in axes else [at[axis]] for axis, n in enumerate(x.shape)]
+        terms = (nest.read(x, point) for point in itertools.product(*choices))
+        return reduce(lambda total, term: nest.apply(self.combine, node.dtype, [total, term]), terms)
+
     def lower(self, lowering: Lowering, node: Node) -> None:
+        if self.unrolls(node):
+            super().lower(lowering, node)
+            return
         (x,) = node.inputs
 
         def body(nest: NestBuilder, at: list[Affine]) -> None:

@@ -61,20 +61,6 @@ class StopGradient(Identity):
     name = "stop_gradient"
 
 
-class Stored(Identity):
-    """The same value, in memory in the order of its own axes."""
-
-    name = "stored"
-    is_view = False
-    is_fusible = False
-
-    def simplify(self, inputs: Sequence[Node]) -> Node | None:
-        return None
-
-    def element(self, nest: NestBuilder, node: Node, at: Sequence[Affine]) -> Expression:
-        return nest.read(node.inputs[0], at)
-
-
 class Reshape(View):
     name = "reshape"
     attr_names = ("shape",)
@@ -329,7 +315,6 @@ class Empty(Primitive):
 
 identity = Identity()
 stop_gradient = StopGradient()
-stored = Stored()
 reshape = Reshape()
 transpose = Transpose()
 broadcast = Broadcast()

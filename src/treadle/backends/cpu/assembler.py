@@ -72,8 +72,9 @@ class Assembler:
         return self.tables[-1].buffer_info()[0]
 
     def _library(self, code: Code) -> Library:
-        self.libraries[code] = library = self.backend.library(code)
-        return library
+        if code not in self.libraries:  # the backend may link it anew, while our tables point into the old one
+            self.libraries[code] = self.backend.library(code)
+        return self.libraries[code]
 
     def _meter(self, kernel: Kernel) -> int:
         """The address of counters for the next step, or 0."""

@@ -64,9 +64,7 @@ class CpuBackend(Backend):
 
     def library(self, code: Code) -> Library:
         """The function for a nest, for a whole loop, the matrix products of a dtype, or sorting."""
-        if code not in self._libraries:
-            return self._libraries.store(code, self.linker.link(self.text_of(code), ["stage"]))
-        return self._libraries[code]
+        return self._libraries.get(code) or self._libraries.store(code, self.linker.link(self.text_of(code), ["stage"]))
 
     def new_queue(self) -> Queue:
         return CpuQueue(self.runtime)

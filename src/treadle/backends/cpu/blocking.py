@@ -47,6 +47,8 @@ def _least_rows(stage: Stage) -> int:
     """Where the rows are the lanes of vectors, a block must have enough to fill some."""
     if not isinstance(stage, Nest) or stage.along_reduction:
         return 1
+    if stage.is_tiled:
+        return 64
     return 256 if stage.row_axes == len(stage.extents) - stage.reduced else 1
 
 

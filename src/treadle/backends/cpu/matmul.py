@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from treadle.backends.cpu.emitter import Function, Module, Variable
 from treadle.backends.cpu.target import Target
-from treadle.backends.cpu.values import Pointer, Value
+from treadle.backends.cpu.values import Pointer, Value, transposed
 from treadle.compiler.stages import Product
 from treadle.ir.dtypes import DType, int64
 from treadle.ir.sizes import Size
@@ -269,7 +269,7 @@ class _ProductEmitter:
             for j in range(lanes):
                 mask = (column + j < columns).select(rows - row, 0).first_lanes(lanes) if ragged else None
                 lines.append((source + (row + (column + j) * column_stride)).load(lanes, mask))
-            for i, line in enumerate(_transposed(lines)):
+            for i, line in enumerate(transposed(lines)):
                 (target + ((row + i) * stride + column)).store(line)
 
         with f.when(column_stride.eq(1)):
@@ -288,15 +288,3 @@ def _fields(sizes: Pointer) -> dict[str, Value]:
 
 def _loops(sizes: Pointer) -> Pointer:
     return sizes + (sizes[Sizes._fields.index("batch_axes")] * 4 + len(Sizes._fields))
-
-
-def _transposed(lines: list[Value]) -> list[Value]:
-    """Transpose a square of vectors, by swapping the off-diagonal blocks of each size in turn."""
-    count, lines = len(lines), list(lines)
-    for distance in (1 << bit for bit in range(count.bit_length() - 1)):
-        upper = [j + count - distance if j & distance else j for j in range(count)]
-        lower = [j + count if j & distance else j + distance for j in range(count)]
-        for i in (i for i in range(count) if not i & distance):
-            first, second = lines[i], lines[i + distance]
-            lines[i], lines[i + distance] = first.shuffle(second, upper), first.shuffle(second, lower)
-    return lines

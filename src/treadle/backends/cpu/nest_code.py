@@ -30,6 +30,7 @@ class NestCode(NamedTuple):
     combine: Primitive | None
     ragged: tuple[int, Any] | None
     is_copy: bool
+    is_tiled: bool
     vector_axis: int | None
     lanes: int
     unroll: int  # vectors in flight at once, to hide latency
@@ -79,6 +80,7 @@ def describe(nest: Nest, target: Target, specialize: bool) -> tuple[NestCode, li
         nest.combine,
         nest.ragged and (nest.ragged[0], size(nest.ragged[1])),
         nest.is_copy,
+        nest.is_tiled,
         vector_axis,
         lanes,
         unroll,
@@ -87,11 +89,12 @@ def describe(nest: Nest, target: Target, specialize: bool) -> tuple[NestCode, li
 
 
 def _vector_axis(nest: Nest, axes: list[set[int]]) -> int | None:
-    axis = len(nest.extents) - 1 - (0 if nest.along_reduction else nest.reduced)
-    written = nest.accesses[0].at
-    if nest.is_running and nest.along_reduction:
-        return None
-    if axis < 0 or (nest.collides and (written.strides[axis] == 0 or any(axis in axes[x] for x, _ in written.loaded))):
+    axis, written = nest.vector_axis, nest.accesses[0].at
+    if (
+        axis is not None
+        and nest.collides
+        and (written.strides[axis] == 0 or any(axis in axes[x] for x, _ in written.loaded))
+    ):
         return None  # two lanes might write one element
     return axis
 

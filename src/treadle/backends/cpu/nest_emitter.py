@@ -8,8 +8,9 @@ from typing import Any
 
 from treadle.backends.cpu.emitter import Function, Module, Variable
 from treadle.backends.cpu.nest_code import NestCode, Parameter, loop_dependencies
-from treadle.backends.cpu.values import Pointer, Value
+from treadle.backends.cpu.values import Pointer, Value, transposed
 from treadle.compiler.stages import Index, Instruction
+from treadle.compiler.vectors import NEAR_STRIDES
 from treadle.ir.dtypes import int64, is_narrow
 from treadle.primitives.elementwise import Elementwise
 from treadle.primitives.reductions import starting_value
@@ -105,6 +106,13 @@ class NestEmitter:
         def enter(counter: Value, lanes: int, mask: Value | None) -> None:
             body(self.evaluated(_Point((*point.counters, counter), point.values, lanes, mask)))
 
+        if code.is_tiled and axis == len(code.extents) - 2:
+            with (
+                function.loop(start, stop, code.lanes) as first,
+                function.loop(0, self.size(code.extents[-1]), code.lanes) as other,
+            ):
+                self.tile(point, (first, other), (stop - first).at_most(code.lanes))
+            return
         if axis != code.vector_axis:
             with function.loop(start, stop) as counter:
                 enter(counter, point.lanes, point.mask)
@@ -118,6 +126,24 @@ class NestEmitter:
             with function.loop(rest, stop, code.lanes) as counter:
                 whole = known is not None and known % code.lanes == 0
                 enter(counter, code.lanes, None if whole else (stop - counter).first_lanes(code.lanes))
+
+    def tile(self, outer: _Point, corner: tuple[Value, Value], height: Value) -> None:
+        """Compute a square a row at a time, and write it a column at a time."""
+        function, lanes = self.function, self.code.lanes
+        width = self.size(self.code.extents[-1]) - corner[1]
+        square = function.array(self.code.accesses[0][0], lanes * lanes)
+
+        def emit(is_whole: bool) -> None:
+            with function.loop(0, height) as row:
+                point = self.evaluated(replace(outer, counters=(*outer.counters, corner[0] + row)))
+                mask = None if is_whole else width.first_lanes(lanes)
+                point = self.evaluated(_Point((*point.counters, corner[1]), point.values, lanes, mask))
+                (square + row * lanes).store(point.values[self.code.value].spread(lanes))
+            for number, column in enumerate(transposed([(square + row * lanes).load(lanes) for row in range(lanes)])):
+                place = self.address(0, replace(outer, counters=(*outer.counters, corner[0], corner[1] + number)))
+                place.store(column, None if is_whole else (width > number).select(height, 0).first_lanes(lanes))
+
+        function.either(height.eq(lanes) & (width >= lanes), lambda: emit(True), lambda: emit(False))
 
     def free_loops(self, point: _Point) -> None:
         if len(point.counters) < self.free_axes:
@@ -250,6 +276,10 @@ class NestEmitter:
         return self.pointers[access] + self.offset(at, point, 0 if consecutive else stride)
 
     def load(self, access: int, point: _Point, guard: Value | None = None) -> Value:
+        at = self.code.accesses[access][1]
+        is_whole = guard is None and point.mask is None and all(point.values[x].lanes == 1 for x, _ in at.loaded)
+        if is_whole and self.stride(at, point) in NEAR_STRIDES:
+            return (self.pointers[access] + self.offset(at, point, 0)).load_every(self.stride(at, point), point.lanes)
         address = self.address(access, point)
         if address.lanes == 1 and self.stride(self.code.accesses[access][1], point) == 0:
             return address.load(1, None if guard is None else guard.any())

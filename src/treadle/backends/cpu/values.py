@@ -322,6 +322,18 @@ class Pointer:
             name = function.external(self._masked("load", "gather", lanes), type_, [*self._with(mask, lanes), zero])
         return Value(function, name, held, lanes).from_memory(self.dtype)
 
+    def load_every(self, stride: int, lanes: int) -> Value:
+        """Elements that are a small stride apart, from the few vectors that cover them and no more."""
+        wanted = [lane * stride for lane in range(lanes)]
+        starts = sorted({min(start, max(wanted) + 1 - lanes) for start in range(min(wanted), max(wanted) + 1, lanes)})
+        value = None
+        for start in starts:
+            piece = (self + start).load(lanes)
+            chosen = [lanes + at - start if start <= at < start + lanes else lane for lane, at in enumerate(wanted)]
+            value = (piece if value is None else value).shuffle(piece, chosen)
+        assert value is not None
+        return value
+
     def store(self, value: Value, mask: Value | None = None) -> None:
         """Where addresses repeat, the last lane wins."""
         if isinstance(value, Pair):
@@ -369,3 +381,15 @@ def _interleaved(first: Value, second: Value) -> Value:
 
 def _for_both_parts(mask: Value | None, lanes: int) -> Value | None:
     return None if mask is None else _interleaved(mask.spread(lanes), mask.spread(lanes))
+
+
+def transposed(lines: list[Value]) -> list[Value]:
+    """Transpose a square of vectors, by swapping the off-diagonal blocks of each size in turn."""
+    count, lines = len(lines), list(lines)
+    for distance in (1 << bit for bit in range(count.bit_length() - 1)):
+        upper = [j + count - distance if j & distance else j for j in range(count)]
+        lower = [j + count if j & distance else j + distance for j in range(count)]
+        for i in (i for i in range(count) if not i & distance):
+            first, second = lines[i], lines[i + distance]
+            lines[i], lines[i + distance] = first.shuffle(second, upper), first.shuffle(second, lower)
+    return lines

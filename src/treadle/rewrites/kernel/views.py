@@ -88,7 +88,7 @@ def run_on_views(graph: Graph, arguments: Sequence[Block], updated: dict[int, in
     carried = {(node.inputs[0], node.attrs[0]) for node in patched if node.op is result}
     overwritten: set[Node] = set()
 
-    def control(node: Node, operands: list[Block]) -> list[Block]:
+    def control(op: Nested, node: Node, operands: list[Block]) -> list[Block]:
         """What a block held before it was patched is copied out, or else its whole array would have to be."""
         carries = {new: old for new, old in op.carried(node).items() if (node, new) in carried}
         views = {n: x for n, x in enumerate(operands) if isinstance(x, View)}
@@ -100,7 +100,7 @@ def run_on_views(graph: Graph, arguments: Sequence[Block], updated: dict[int, in
         first = operands[0] if operands else None
         op, has_views = node.op, any(isinstance(x, View) for x in operands)
         if isinstance(op, Nested) and op in (cond, scan, while_) and has_views:
-            return control(node, operands)
+            return control(op, node, operands)
         if isinstance(first, View) and node.op is gather and not node.attrs[0]:
             return first.read(list(map(_made, operands[1:])))
         if isinstance(first, View) and node.op is slice_:
