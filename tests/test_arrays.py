@@ -87,11 +87,10 @@ def test_narrow_floats_round_as_numpy_does(narrow):
         every = np.arange(2**16, dtype=np.uint16).view(narrow)
         same(td.astype(every, td.float32), every.astype(np.float32))
         singles = np.arange(0, 2**32, 2**12, dtype=np.uint32).view(np.float32)
-        for wide in (singles, singles.astype(np.float64) * (1 + 2.0**-40)):
-            same(
-                td.asarray(wide).astype(narrow).numpy().astype(np.float32),
-                wide.astype(narrow).astype(np.float32),
-            )
+        # Some versions of ml_dtypes round a double twice. A single just past the same value must round alike.
+        just_past = np.where(np.isfinite(singles), (singles.view(np.uint32) | 1).view(np.float32), singles)
+        for wide, alike in ((singles, singles), (singles.astype(np.float64) * (1 + 2.0**-40), just_past)):
+            same(td.asarray(wide).astype(narrow).numpy().astype(np.float32), alike.astype(narrow).astype(np.float32))
 
 
 def test_floats_saturate_on_the_way_to_integers():

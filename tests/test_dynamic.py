@@ -208,3 +208,17 @@ def test_a_size_cannot_leak():
             use(kept[0])
     with pytest.raises(td.TraceError, match="leaked"):
         td.jit(lambda x: x.reshape(kept[0]), dynamic=True)(td.ones(3))
+
+
+@pytest.mark.parametrize(
+    "question",
+    [
+        lambda n: len(str(n)),
+        lambda n: int(f"{n:03d}1"),
+        lambda n: (n & 1) + (1 << n) + (n ^ n - 1) + ~n + n.bit_length() + round(n),
+        lambda n: (np.zeros(2, np.float32) + n).itemsize,
+    ],
+)
+def test_a_size_answers_as_an_int_does(question):
+    f = td.jit(lambda x: x.sum() * question(x.shape[0]), dynamic=True)
+    assert [f(td.ones(n)).item() for n in (3, 10)] == [n * question(n) for n in (3, 10)]

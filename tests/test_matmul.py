@@ -60,5 +60,6 @@ def test_nan_stays_in_its_row_and_column():
 def test_bias_and_activation_fuse_into_the_product():
     layer = td.jit(lambda x, w, b: td.nn.relu(x @ w.T + b))
     x, w, b = normal(700, 90), normal(130, 90), normal(130)
-    assert layer.trace(x, w, b).explain().startswith("1 kernels, with 0 bytes")
+    assert layer.trace(x, w, b).explain().count("\nkernel ") == 1
+    assert layer.trace(x, w, b).peak_memory == 700 * 130 * 4
     close(layer(x, w, b), np.maximum(x @ w.T + b, 0))

@@ -1,9 +1,11 @@
 """`export_native`, by way of C programs: for this machine, and for aarch64 under an emulator."""
 
+import ctypes
 import os
 import platform
 import re
 import shutil
+import subprocess
 from pathlib import Path
 
 import native_programs
@@ -431,3 +433,20 @@ def test_a_failed_export_leaves_the_old_files(tmp_path, monkeypatch):
     with pytest.raises(OSError, match="No space"):
         td.jit(mlp()).trace(normal(2, 20)).export_native(tmp_path)
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+def test_a_memory_configuration_is_followed(tmp_path):
+    def loss(w, x):
+        for _ in range(32):
+            x = td.tanh(x @ w)
+        return x.sum()
+
+    f = td.jit(td.grad(loss), sublinear_memory_config=td.SublinearMemoryConfig(budget=2 << 20))
+    f.trace(td.eye(32), td.ones((1024, 32))).export_native(tmp_path)
+    with pytest.raises(NotImplementedError, match="fixed sizes"):
+        f.trace(td.eye(32), td.ShapeDtype(("rows", 32), td.float32)).export_native(tmp_path)
+    if not shutil.which("gcc"):
+        pytest.skip("needs gcc")
+    subprocess.run(["gcc", "-shared", "model.o", "-lm", "-o", "model.so"], cwd=tmp_path, check=True)
+    # Its 32 activations take 4 MiB. Scratch memory for the products comes on top of the budget.
+    assert ctypes.CDLL(str(tmp_path / "model.so")).model_workspace_size() < 3.5 * 2**20

@@ -5,6 +5,7 @@ import json
 import shutil
 import subprocess
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -213,3 +214,28 @@ def test_to_dot():
     assert text.count("->") == sum(len(node.inputs) for node in graph.nodes())
     if shutil.which("dot"):
         assert "sin" in subprocess.run(["dot", "-Tsvg"], input=text, text=True, capture_output=True, check=True).stdout
+
+
+def test_dump_writes_the_trace_that_was_used_last(tmp_path):
+    dropout, x = td.nn.Dropout(0.5), td.ones(64)
+    f = td.jit(lambda x: dropout(x))
+    for switch in (dropout.eval, dropout.train, dropout.eval):
+        switch()
+        f(x)
+    f.dump(tmp_path / "model")
+    assert td.load_program(tmp_path / "model")(x).tolist() == [1] * 64
+    f(x[:3]), f.trace(x)
+    f.dump(tmp_path / "model")
+    assert td.load_program(tmp_path / "model")(x).shape == (64,)
+
+
+def test_threads_take_turns_with_a_function_that_branches_on_a_ref():
+    count = td.Ref(0)
+
+    @td.jit(symbolic=False)
+    def advance(_):
+        count[...] += 1 if count[...] % 2 else 3
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(advance, range(400)))
+    assert count[...].item() == 800

@@ -295,3 +295,25 @@ def test_resident_memory_bears_the_plan_out():
         print((resident() - before) / program.peak_memory)
     """
     assert float(run_python(code)) == pytest.approx(1, abs=0.1)
+
+
+def test_a_plain_plan_keeps_about_one_array_a_layer():
+    def loss(w, x):
+        for _ in range(32):
+            x = td.tanh(x @ w)
+        return x.sum()
+
+    x = td.ones((1024, 256))
+    assert td.jit(td.grad(loss)).trace(td.eye(256), x).peak_memory < 40 * x.nbytes
+
+
+def test_checkpoint_lets_the_search_into_a_branch():
+    @td.checkpoint
+    def loop(w, x):
+        return td.scan(lambda c, _: (td.tanh(c @ w), None), x, length=400)[0]
+
+    gradient = td.grad(lambda w, x: td.cond(x[0, 0] > 0, loop, lambda w, x: x, w, x).sum())
+    w, x = td.eye(32), td.ones((1024, 32))
+    program = td.jit(gradient, sublinear_memory_config=td.SublinearMemoryConfig()).trace(w, x)
+    assert program.peak_memory < 100 * x.nbytes
+    np.testing.assert_allclose(program(w, x), gradient(w, x), rtol=1e-4)

@@ -17,6 +17,8 @@ _BLOCK_BYTES = 768 << 10
 #: A matrix product wants blocks of this many rows, over which to spread the cost of its right operand.
 PRODUCT_ROWS = 128
 _MOST_STAGES = 64
+#: How many kernels of products a product may jump ahead of. What they read stays in memory until they have run.
+_MOST_OVERTAKEN = 3
 
 
 @dataclass(eq=False)
@@ -115,6 +117,7 @@ def group_stages(
     kernels: list[Kernel] = []
     last_write: dict[Tensor, int] = {}
     last_read: dict[Tensor, int] = {}
+    with_products: list[int] = []  # the kernels that start with one
     commit: int | None = None
     for stage in stages:
         earliest = max(last_write.get(tensor, -1) for tensor, _ in stage.accesses)
@@ -127,12 +130,17 @@ def group_stages(
         elif stage.target in refs:
             commit = len(kernels) if commit is None else commit
             earliest = max(earliest, commit)
+        if isinstance(stage, Product) and len(with_products) > _MOST_OVERTAKEN:
+            floor = with_products[-1 - _MOST_OVERTAKEN]
+        else:
+            floor = 0
         largest = max(stage.reads, key=lambda access: hint(access.tensor.size), default=None)
         sibling = last_read.get(largest.tensor, -1) if largest and not isinstance(stage, Product) else -1
-        candidates = [p for p in (earliest, sibling) if max(earliest, 0) <= p < len(kernels)]
+        candidates = [p for p in (earliest, sibling) if max(earliest, floor) <= p < len(kernels)]
         position = next((p for p in candidates if kernels[p].welcomes(stage)), len(kernels))
         if position == len(kernels):
             kernels.append(Kernel(stage.rows))
+            with_products += [position] * isinstance(stage, Product)
         kernels[position].add(stage)
         last_write.update(dict.fromkeys(stage.targets, position))
         for tensor, _ in stage.reads:

@@ -13,6 +13,7 @@ The last two leave a guard in the sizes' `Universe`, so a trace is only ever use
 from __future__ import annotations
 
 import math
+import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from itertools import chain, combinations
@@ -179,8 +180,35 @@ class Symbolic:
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
         return np.array(int(self), dtype)
 
+    def __array_ufunc__(self, ufunc: Any, method: str, *operands: Any, **options: Any) -> Any:
+        """To NumPy it is a Python int, which widens nothing."""
+        return getattr(ufunc, method)(*(int(x) if isinstance(x, Symbolic) else x for x in operands), **options)
+
+    def __round__(self, digits: int | None = None) -> Size:
+        return self if digits is None else round(int(self), digits)
+
+    def _as_text(self) -> int | str:
+        """The user's code gets the value, since it may act on that. The library's messages get the names."""
+        has_value = self.universe and self.is_live and not names_in(self.terms) & self.universe.supposed
+        is_users = has_value and not sys._getframe(2).f_globals.get("__name__", "").startswith("treadle.")
+        return int(self) if is_users else _shown(self.terms)
+
+    def __format__(self, spec: str) -> str:
+        return format(self._as_text(), spec)
+
     def __repr__(self) -> str:
-        return _shown(self.terms)
+        return str(self._as_text())
+
+
+def _by_value(name: str) -> Callable[..., Any]:
+    return lambda size, *others: getattr(int(size), name)(*(int(x) if isinstance(x, Symbolic) else x for x in others))
+
+
+for _name in ("and", "or", "xor", "lshift", "rshift"):
+    setattr(Symbolic, f"__{_name}__", _by_value(f"__{_name}__"))
+    setattr(Symbolic, f"__r{_name}__", _by_value(f"__r{_name}__"))
+for _name in ("__invert__", "bit_length", "bit_count"):
+    setattr(Symbolic, _name, _by_value(_name))
 
 
 Size: TypeAlias = int | Symbolic

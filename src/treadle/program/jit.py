@@ -6,8 +6,10 @@ import copy
 import functools
 import inspect
 import os
+import threading
 import warnings
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from contextlib import nullcontext
 from types import MethodType
 from typing import Any, NamedTuple
 
@@ -24,7 +26,7 @@ from treadle.ir.trace import Cell, usable
 from treadle.ops.arguments import as_ints
 from treadle.program.options import JitOptions
 from treadle.program.profile import Profile
-from treadle.program.program import Call, GuardError, Program
+from treadle.program.program import Call, GuardError, Program, record_chosen
 from treadle.program.signature import Arguments, Static
 from treadle.program.tracing import trace
 from treadle.runtime.profiler import Profiler
@@ -62,6 +64,8 @@ class Jitted:
         self._dynamic: Memo[Hashable, list[Program]] = Memo(_MOST_SIGNATURES)
         self._latest: Program | None = None
         self._latest_arguments = ""
+        #: Calls that read values go one at a time, or each would find that the values had changed under it.
+        self._turn = nullcontext() if options.symbolic else threading.RLock()
         self._hits = self._traces = self._kept = 0
         self._owner = Owner(Profiler() if options.profiling else None, options.sublinear_memory_config)
 
@@ -77,10 +81,11 @@ class Jitted:
             for program, call in () if kwargs else self._calls.get(tuple(key), ()):
                 if call.predicate is None and (not program._closure.guards or program._holds()):
                     self._hits += 1
+                    self._latest = program
                     return program._record(call, nodes, (), user_source())
         arguments = Arguments(*self._marked(args, kwargs))
-        program, call = self._program(arguments)
-        return program._record(call, arguments.nodes, arguments.cells, user_source())
+        with self._turn:
+            return record_chosen(lambda: self._program(arguments), arguments)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else MethodType(self, instance)
@@ -123,6 +128,8 @@ class Jitted:
                     self._dynamic.store(family, [program, *self._dynamic.get(family, ())][:_MOST_VARIANTS])
         if arguments.cells and found[0]._aliases(arguments):
             return self._program(arguments, pinned=True)
+        if not _is_ephemeral(found[0]):
+            self._latest = found[0]
         return found
 
     def _served(self, known: Iterable[tuple[Program, Call]], arguments: Arguments) -> tuple[Program, Call] | None:
@@ -154,7 +161,7 @@ class Jitted:
         traced.closure.escaped.clear()
         program = Program(traced, self._owner)
         if not _is_ephemeral(program):
-            self._note(program, str(arguments), reason)
+            self._note(str(arguments), reason)
         is_named = any(
             isinstance(size, Symbolic) and not size.universe for shape, _ in arguments.types for size in shape
         )
@@ -162,8 +169,8 @@ class Jitted:
         assert isinstance(call, Call), call
         return program, call
 
-    def _note(self, program: Program, arguments: str, reason: str | None) -> None:
-        earlier, self._latest, self._latest_arguments = self._latest_arguments, program, arguments
+    def _note(self, arguments: str, reason: str | None) -> None:
+        earlier, self._latest_arguments = self._latest_arguments, arguments
         self._kept += 1
         if self._kept == _SUSPICIOUS_TRACES:
             if reason:
@@ -179,7 +186,7 @@ class Jitted:
             warnings.warn_explicit(message, RetraceWarning, code.co_filename, line_of(source))
 
     def dump(self, path: str | os.PathLike[str], optimize_for_inference: bool = False) -> None:
-        """`Program.dump`, of the latest trace."""
+        """`Program.dump`, of the trace that the latest call, or `trace`, used."""
         if self._latest is None:
             raise ValueError(f"{self!r} has no trace to dump. Call it, or its trace method, first.")
         self._latest.dump(path, optimize_for_inference)

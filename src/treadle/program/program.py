@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
@@ -22,7 +22,7 @@ from treadle.ir.errors import CheckError, ShapeError
 from treadle.ir.graph import Graph
 from treadle.ir.instances import Instance, with_sizes
 from treadle.ir.memo import Memo
-from treadle.ir.node import Node, Type, edges_lock
+from treadle.ir.node import Node, Type, edges_lock, next_serial
 from treadle.ir.scope import Source, current, here, user_source
 from treadle.ir.sizes import Shape, Size
 from treadle.ir.trace import Cell
@@ -88,14 +88,18 @@ class Program:
         traced, arguments = self._traced, Arguments(args, kwargs)
         if arguments.form != traced.form:
             arguments = self._conformed(args, kwargs)
-        found = self._call_for(arguments) if arguments.form == traced.form else "its arguments are of another kind"
+        found = self._call_for(arguments) if arguments.form == traced.form else _mismatch(traced.form[1], arguments)
         if isinstance(found, str):
             raise GuardError(f"{self!r} cannot take ({arguments}): {found}.{here()}")
         if traced.pinned not in (None, arguments.cells) or (traced.pinned is None and self._aliases(arguments)):
             raise ValueError(f"{traced.name} was traced with its refs shared in another way. Trace it again.{here()}")
-        if not self._admits(found, arguments.nodes, arguments.cells):
+
+        def admitted() -> tuple[Program, Call]:
+            if self._admits(found, arguments.nodes, arguments.cells):
+                return self, found
             raise GuardError(f"{self!r} read values as it was traced, and these arguments break that guard.{here()}")
-        return self._record(found, arguments.nodes, arguments.cells, user_source())
+
+        return record_chosen(admitted, arguments)
 
     def _conformed(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
         """With lists of numbers and Python numbers as arrays, wherever the trace has an array."""
@@ -155,20 +159,31 @@ class Program:
         return substituted(cells, dict(zip(self._shadowed, passed))) if self._shadowed else cells
 
     def _record(self, found: Call, nodes: list[Node], passed: Sequence[Cell], origin: Source) -> Any:
-        closure, (attrs, types, _) = self._closure, found
+        if self._closure.cells:
+            self._prepare(cells := self._cells(passed))
+            return self._results(self._take_turn(found, nodes, cells, origin))
         if deferred and current.get().trace is None:
             evaluation.start(())
-        if closure.cells:
-            cells = self._cells(passed)
-            for position in closure.written:
-                start_reads(cells[position])
-            with edges_lock:  # calls that write the same ref take turns
-                results = call.record((*nodes, *[cell.read() for cell in cells], *self._captures), attrs, types, origin)
-                commit([cells[position] for position in closure.written], results[self._result_count :])
-        else:
-            inputs = (*nodes, *self._captures)
-            results = call_at_once(attrs[0], inputs, types, origin) or call.record(inputs, attrs, types, origin)
-        if self._is_profiled and not closure.written and current.get().trace is None:
+        inputs, (attrs, types, _) = (*nodes, *self._captures), found
+        results = call_at_once(attrs[0], inputs, types, origin) or call.record(inputs, attrs, types, origin)
+        return self._results(results)
+
+    def _prepare(self, cells: Sequence[Cell]) -> None:
+        """Start the work that still needs the old values of these refs, so that they can be overwritten."""
+        if deferred and current.get().trace is None:
+            evaluation.start(())
+        for position in self._closure.written:
+            start_reads(cells[position])
+
+    def _take_turn(self, found: Call, nodes: list[Node], cells: Sequence[Cell], origin: Source) -> Sequence[Node]:
+        with edges_lock:  # calls that write the same ref take turns
+            inputs = (*nodes, *[cell.read() for cell in cells], *self._captures)
+            results = call.record(inputs, found.attrs, found.types, origin)
+            commit([cells[position] for position in self._closure.written], results[self._result_count :])
+        return results
+
+    def _results(self, results: Sequence[Node]) -> Any:
+        if self._is_profiled and not self._closure.written and current.get().trace is None:
             evaluation.start(results)  # so that it counts, even if nobody reads it
         if self._structure.kind is None:
             return wrap(results[0])
@@ -253,6 +268,30 @@ class Program:
     def __repr__(self) -> str:
         inputs = self._closure.graph.inputs[: self._arrays + self._passed]
         return f"<Program {self._traced.name}({', '.join(str(x.type) for x in inputs)})>"
+
+
+def record_chosen(choose: Callable[[], tuple[Program, Call]], arguments: Arguments) -> Any:
+    """Record a call. If the choice rested on the value of a ref that another thread has since written, choose again."""
+    while True:
+        with edges_lock:
+            start = next_serial()
+        program, found = choose()
+        if found.predicate is None or not program._closure.cells or current.get().trace is not None:
+            return program._record(found, arguments.nodes, arguments.cells, user_source())
+        cells = program._cells(arguments.cells)
+        program._prepare(cells)
+        with edges_lock:
+            if all(cell.root.value.serial < start for cell in cells):
+                return program._results(program._take_turn(found, arguments.nodes, cells, user_source()))
+
+
+def _mismatch(slots: Sequence[Any], arguments: Arguments) -> str:
+    given = arguments.form[1]
+    for number, (wanted, found) in enumerate(zip(slots, given) if len(slots) == len(given) else ()):
+        if wanted != found and isinstance(wanted, Slot):
+            kind = "a Python number" if wanted.is_weak else "an array" if wanted.ref is None else "a ref"
+            return f"leaf {number} is of another kind than {kind} of {wanted.dtype} and rank {wanted.rank}"
+    return "its arguments are of another kind"
 
 
 def _is_numbers(value: Any) -> bool:

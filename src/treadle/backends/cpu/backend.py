@@ -16,7 +16,7 @@ from treadle.backends.cpu.records import MOST_THREADS
 from treadle.backends.cpu.sort import SortCode
 from treadle.backends.cpu.target import host_target
 from treadle.backends.cpu.threads import CpuQueue, Runtime
-from treadle.compiler.schedule import compile_graph, draft_of
+from treadle.compiler.schedule import Schedule, compile_graph, draft_of
 from treadle.compiler.sublinear import plan_for_memory
 from treadle.ir.graph import Graph
 from treadle.ir.memo import Memo
@@ -50,14 +50,15 @@ class CpuBackend(Backend):
         return max(self.runtime.threads, usable_cores())
 
     def compile(self, graph: Graph, options: Options) -> Executable:
+        return CpuExecutable(self.schedule(graph, options), options, self)
+
+    def schedule(self, graph: Graph, options: Options) -> Schedule:
         if options.sublinear:
             draft = partial(draft_of, updates=options.updates, donatable=options.donatable, atomic=options.atomic)
             measure = partial(CpuExecutable, options=replace(options, profiler=None), backend=self, is_trial=True)
-            chosen = plan_for_memory(graph, options.sublinear, draft, lambda schedule: measure(schedule).peak_memory)
-            return CpuExecutable(chosen, options, self)
+            return plan_for_memory(graph, options.sublinear, draft, lambda schedule: measure(schedule).peak_memory)
         plan = partial(compile_graph, graph, options.updates, options.donatable, options.atomic)
-        schedule = graph.derive(("schedule", options.updates), plan) if options.sizes else plan()
-        return CpuExecutable(schedule, options, self)
+        return graph.derive(("schedule", options.updates), plan) if options.sizes else plan()
 
     def text_of(self, code: Code) -> str:
         return str(nest_module(code) if isinstance(code, NestCode) else code.module())

@@ -13,9 +13,11 @@ from treadle.backends.cpu.linker import Linker
 from treadle.backends.cpu.target import host_target, named_target
 from treadle.compiler.control import Host
 from treadle.compiler.costs import within
-from treadle.compiler.schedule import Schedule, compile_graph
+from treadle.compiler.schedule import Schedule
+from treadle.core.submission import Owner, owners
 from treadle.ir.scope import here
 from treadle.program.program import Program
+from treadle.runtime.backend import Options
 from treadle.shipping.native.entry_points import EntryPoints
 from treadle.shipping.native.header import header_for
 from treadle.shipping.native.interface import Interface
@@ -27,12 +29,17 @@ def export_native(program: Program, directory: PathLike, name: str = "model", ta
         raise ValueError(f'export_native needs a name that suits C, such as "my_model", but got {name!r}.{here()}')
     folder, machine = Path(directory), host_target() if target is None else named_target(target)
     interface = Interface(program, name)
-    schedule = compile_graph(interface.graph, interface.updates)
+    backend, config = load_backend("cpu"), owners.get(interface.graph, Owner()).sublinear
+    assert isinstance(backend, CpuBackend)
+    if config and interface.sizes:
+        raise NotImplementedError(
+            "export_native needs fixed sizes to follow a sublinear_memory_config, since each size has its own plan. "
+            f"Trace without dynamic sizes, or use td.checkpoint.{here()}"
+        )
+    schedule = backend.schedule(interface.graph, Options(updates=interface.updates, sublinear=config))
     _refuse_host_steps(schedule)
     code = EntryPoints(interface, schedule, machine)
 
-    backend = load_backend("cpu")
-    assert isinstance(backend, CpuBackend)
     with backend.linker.lock:  # which a fork waits for
         machine_code = Linker(machine, backend.linker.cache).object_file(code.texts(), code.exported)
     header = header_for(interface, code.statuses, machine).encode()
