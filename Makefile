@@ -22,6 +22,9 @@ lint: $(VENV)/.lint
 
 bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/run.py $(ARGS)
+ifeq ($(ARGS),)
+	for script in scaling sublinear startup decoding; do $(BIN)/python benchmarks/$$script.py || exit; done
+endif
 
 clean:
 	rm -rf $(VENV) .mypy_cache .ruff_cache .pytest_cache .import_linter_cache

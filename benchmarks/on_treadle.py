@@ -14,7 +14,7 @@ import tiled_kernels
 from gpt import GPT, Config
 from resnet import ResNet18
 
-VARIANT = os.environ["BENCHMARK_FRAMEWORK"].partition(".")[2]
+VARIANT = os.environ.get("BENCHMARK_FRAMEWORK", "").partition(".")[2]
 
 
 def _evaluated(function, *inputs):
@@ -179,7 +179,7 @@ def depthwise(*inputs):
 def resnet(images):
     td.random.seed(0)
     with tempfile.TemporaryDirectory() as folder:
-        td.jit(ResNet18().eval()).trace(images).dump(path := f"{folder}/model", optimize_for_inference=True)
+        td.jit(ResNet18(1000).eval()).trace(images).dump(path := f"{folder}/model", optimize_for_inference=True)
         program = td.load_program(path)
         if not VARIANT:
             return _evaluated(program, images)

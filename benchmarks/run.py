@@ -7,6 +7,7 @@ treats them all alike.
 import argparse
 import importlib
 import os
+import resource
 import signal
 import statistics
 import subprocess
@@ -17,16 +18,23 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
+from report import Figures, chart, duration, ratio, tables
 from workloads import WORKLOADS
 
-TURN_SECONDS = 0.3
+TURN_SECONDS = 0.2
+SHARED_CACHE = tempfile.TemporaryDirectory()
+RESIDENT_UNIT = 1 if sys.platform == "darwin" else 1024
 
 
 def serve(name: str, framework: str, answer_file: str) -> None:
     """In the child: report the first call, and then the times of a turn for each line of input."""
     workload = WORKLOADS[name]
     report, sys.stdout = sys.stdout, sys.stderr
-    run = getattr(importlib.import_module(f"on_{framework.split('.')[0]}"), workload.kind)(*workload.inputs())
+    if framework == "roofline":
+        run, count = importlib.import_module("roofline").ceiling(workload)
+    else:
+        module = importlib.import_module(f"on_{framework.split('.')[0]}")
+        run, count = getattr(module, workload.kind)(*workload.inputs()), workload.ops
 
     def timed() -> float:
         start = time.perf_counter()
@@ -35,21 +43,26 @@ def serve(name: str, framework: str, answer_file: str) -> None:
 
     first, _ = timed(), timed()
     np.save(answer_file, np.asarray(run()))  # of the third call, so that it shows a training step's updates
-    print(first, file=report, flush=True)
+    print(first, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * RESIDENT_UNIT, file=report, flush=True)
     for _ in sys.stdin:
         timed()  # which refills the caches
         times, deadline = [timed()], time.perf_counter() + TURN_SECONDS
         while time.perf_counter() < deadline:
             times.append(timed())
-        print(statistics.median(times) / workload.ops, file=report, flush=True)
+        print(statistics.median(times) / count, file=report, flush=True)
 
 
 class Contestant:
-    def __init__(self, name: str, framework: str, threads: int, cleanup: ExitStack) -> None:
-        scratch = Path(cleanup.enter_context(tempfile.TemporaryDirectory()))
+    def __init__(
+        self, name: str, framework: str, threads: int, cleanup: ExitStack, scratch: Path | None = None
+    ) -> None:
+        """Its compilation cache is in `scratch`, and so empty unless that is another's."""
+        self.scratch = scratch = scratch or Path(cleanup.enter_context(tempfile.TemporaryDirectory()))
         environment = {key: value for key, value in os.environ.items() if not key.startswith("OPENBLAS_")}
         environment |= dict.fromkeys(("TREADLE_NUM_THREADS", "OMP_NUM_THREADS"), str(threads))
-        environment |= dict.fromkeys(("TREADLE_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR"), str(scratch))  # start cold
+        environment |= dict.fromkeys(("TREADLE_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR"), str(scratch))
+        if not WORKLOADS[name].trains:  # whose first calls go unreported, and need not probe the C++ compiler anew
+            environment["TORCHINDUCTOR_CACHE_DIR"] = SHARED_CACHE.name
         environment |= {"BENCHMARK_FRAMEWORK": framework, "JAX_PLATFORMS": "cpu"}
         # Without these, the peers return large buffers to the system and fault them in again on each call.
         environment |= dict.fromkeys(("MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_"), str(1 << 30))
@@ -63,60 +76,58 @@ class Contestant:
         )
         cleanup.enter_context(self.process)
         cleanup.callback(self.process.kill)
-        self.first, self.turns = self.report(), []
-        self.answer = np.load(scratch / "answer.npy")
+        (self.first, self.resident), self.turns = self.report(), []
+        self.answer = None if framework == "roofline" else np.load(scratch / "answer.npy")
 
-    def report(self) -> float:
+    def report(self) -> list[float]:
         line = self.process.stdout.readline()
         if not line:
             raise RuntimeError((self.log.read_text().strip().splitlines() or ["it crashed"])[-1])
         self.process.send_signal(signal.SIGSTOP)
-        return float(line)
+        return list(map(float, line.split()))
 
     def take_turn(self) -> None:
         self.process.send_signal(signal.SIGCONT)
         self.process.stdin.write(b"\n")
         self.process.stdin.flush()
-        self.turns.append(self.report())
+        self.turns += self.report()
 
     @property
-    def steady(self) -> float:
-        return statistics.median(self.turns)
+    def figures(self) -> Figures:
+        return Figures(statistics.median(self.turns), self.first, int(self.resident))
 
 
-def duration(seconds: float) -> str:
-    unit, scale = ("s", 1) if seconds >= 1 else ("ms", 1e3) if seconds >= 1e-3 else ("µs", 1e6)
-    return f"{seconds * scale:.3g} {unit}"
-
-
-def compare(name: str, arguments: argparse.Namespace) -> bool:
-    """Print one workload's table. Returns whether every framework ran, and agreed with Treadle."""
+def compare(name: str, arguments: argparse.Namespace) -> tuple[dict[str, Figures], bool]:
+    """One workload's figures, and whether every framework ran and agreed with Treadle."""
     print(name, flush=True)
-    workload, results, is_sound = WORKLOADS[name], {}, True
+    workload, entered, is_sound = WORKLOADS[name], {}, True
+    frameworks = [*workload.frameworks, *["roofline"] * bool(workload.flops or workload.traffic)]
     with ExitStack() as cleanup:
-        for framework in workload.frameworks:
+        for framework in frameworks:
             try:
-                if framework in (arguments.frameworks or workload.frameworks):
-                    results[framework] = Contestant(name, framework, arguments.threads, cleanup)
+                if framework in (arguments.frameworks or frameworks):
+                    entered[framework] = Contestant(name, framework, arguments.threads, cleanup)
             except RuntimeError as error:
                 print(f"  {framework:14} failed: {error}")
                 is_sound = False
         for _ in range(arguments.turns):
-            for result in results.values():
-                result.take_turn()
+            for contestant in entered.values():
+                contestant.take_turn()
+        if workload.trains and "treadle" in entered:
+            entered["warm"] = Contestant(name, "treadle", arguments.threads, cleanup, entered["treadle"].scratch)
+            entered["warm"].take_turn()
 
-    for framework, result in results.items():
-        ours = results.get("treadle", result).answer
-        agrees = np.allclose(result.answer, ours, rtol=0, atol=1e-4 * np.abs(ours).max())
+    row = {framework: contestant.figures for framework, contestant in entered.items()}
+    for framework, (steady, first, _) in row.items():
+        answer, ours = entered[framework].answer, entered.get("treadle", entered[framework]).answer
+        agrees = answer is None or np.allclose(answer, ours, rtol=0, atol=1e-4 * np.abs(ours).max())
         is_sound &= agrees
-        speed = f"{workload.flops / result.steady / 1e9:6.0f} GFLOP/s" if workload.flops else ""
-        times = f"steady {duration(result.steady):>9}   first call {duration(result.first):>9}"
+        speed = f"{workload.flops / steady / 1e9:6.0f} GFLOP/s" if workload.flops else ""
+        times = f"steady {duration(steady):>9}   first call {duration(first):>9}"
         print(f"  {framework:14} {times} {speed}{'' if agrees else '   THE ANSWER DIFFERS'}")
-    peers = {framework: result.steady for framework, result in results.items() if framework != "treadle"}
-    if peers and "treadle" in results:
-        fastest = min(peers, key=peers.get)
-        print(f"  Treadle is {peers[fastest] / results['treadle'].steady:.2f}x as fast as {fastest}, the fastest peer")
-    return is_sound
+    if found := ratio(row):
+        print("  Treadle is {:.2f}x as fast as {}".format(*found))
+    return row, is_sound
 
 
 def main() -> None:
@@ -124,7 +135,8 @@ def main() -> None:
     parser.add_argument("patterns", nargs="*", help="run only the workloads whose names contain one of these")
     parser.add_argument("--frameworks", nargs="+", help="run only these")
     parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--turns", type=int, default=9, help="how many turns each framework gets")
+    parser.add_argument("--turns", type=int, default=7, help="how many turns each framework gets")
+    parser.add_argument("--chart", help="where to save a PNG of the ratios")
     parser.add_argument("--child", nargs=2, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.child:
@@ -135,10 +147,12 @@ def main() -> None:
     names = [name for name in WORKLOADS if any(pattern in name for pattern in arguments.patterns or [""])]
     if not names:
         parser.error(f"no workload matches; there are: {', '.join(WORKLOADS)}")
-    outcomes = [compare(name, arguments) for name in names]
-    if not arguments.patterns:
-        outcomes.append(subprocess.run([sys.executable, Path(__file__).with_name("scaling.py")]).returncode == 0)
-    sys.exit(not all(outcomes))
+    outcomes = {name: compare(name, arguments) for name in names}
+    results = {name: row for name, (row, _) in outcomes.items()}
+    print(f"\n{tables(results)}")
+    if arguments.chart:
+        chart(results, arguments.chart)
+    sys.exit(not all(is_sound for _, is_sound in outcomes.values()))
 
 
 if __name__ == "__main__":

@@ -27,7 +27,8 @@ class Workload(NamedTuple):
     inputs: Callable[[], tuple[Any, ...]]
     frameworks: tuple[str, ...] = COMPILED
     flops: float = 0
-    traffic: float = 0  # bytes, where that is what limits it
+    traffic: int = 0  # bytes, where that is what limits it
+    passes: int = 1  # over the same memory, which make up that traffic
     trains: bool = False
     ops: int = 1  # the time is reported for each of this many
 
@@ -198,8 +199,8 @@ SUITE = {
     "clipped gradients 100x193": mlp_workload("clipped_gradients", 100, 100, 193, 193, 10),
     "all pairs 2048": Workload("forces", normal((2048, 3), (2048,)), flops=19 * 2048**2),
     "all pairs 1000": Workload("forces", normal((1000, 3), (1000,)), flops=19 * 1000**2),
-    "stencil 1024": streaming("stencil", 2 * STENCIL_STEPS, (1024, 1024)),
-    "stencil 193": streaming("stencil", 2 * STENCIL_STEPS, (193, 193)),
+    "stencil 1024": streaming("stencil", 2 * STENCIL_STEPS, (1024, 1024), passes=STENCIL_STEPS),
+    "stencil 193": streaming("stencil", 2 * STENCIL_STEPS, (193, 193), passes=STENCIL_STEPS),
     "lazy row sum 2048x1024": streaming("lazy_row_sum", 2, (2048, 1024), (2048, 1024), frameworks=EAGER),
     "lazy row sum 1000x193": streaming("lazy_row_sum", 2, (1000, 193), (1000, 193), frameworks=EAGER),
 }

@@ -89,3 +89,12 @@ def test_other_dtypes_and_empty_operands():
 def test_mistakes(options, complaint):
     with pytest.raises(ValueError, match=complaint):
         conv2d(td.ones((1, 3, 8, 8)), **options | {"w": td.ones(options.get("w", (4, 3, 3, 3)))})
+
+
+@pytest.mark.parametrize("inputs", [1, 2])
+def test_one_filter_to_a_group_on_long_rows(inputs):
+    rng = np.random.default_rng(0)
+    x, w = rng.standard_normal((2, 5 * inputs, 6, 37)), rng.standard_normal((5, inputs, 3, 2))
+    patches = np.lib.stride_tricks.sliding_window_view(np.pad(x, [(0, 0), (0, 0), (1, 1), (1, 1)]), (3, 2), (2, 3))
+    expected = np.einsum("ngiyxuv,giuv->ngyx", patches.reshape(2, 5, inputs, *patches.shape[2:]), w)
+    np.testing.assert_allclose(td.nn.conv2d(td.asarray(x), td.asarray(w), padding=1, groups=5), expected, atol=1e-12)
