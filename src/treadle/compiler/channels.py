@@ -56,7 +56,7 @@ def _convolved(x: Node, w: Node, geometry: Geometry) -> Node:
         if has_long_rows:
             spread = reshape(w, (filters, *[1] * rank, inputs, *taps))
             terms = mul(transpose(x, [0, 1, *positions, 2, *offsets]), spread)
-            return reduce_sum(terms, range(rank + 2, 2 * rank + 3))
+            return reshape(reduce_sum(terms, range(rank + 2, 2 * rank + 3)), (images, filters, *shape[1:-1]))
         terms = mul(transpose(x, [0, *positions, 2, *offsets, 1]), move_axis(w, 0, rank + 1))
         return _channels_second(reshape(reduce_sum(terms, range(rank + 1, 2 * rank + 2)), shape))
 
