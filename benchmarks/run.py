@@ -120,7 +120,7 @@ def compare(name: str, arguments: argparse.Namespace) -> tuple[dict[str, Figures
     row = {framework: contestant.figures for framework, contestant in entered.items()}
     for framework, (steady, first, _) in row.items():
         answer, ours = entered[framework].answer, entered.get("treadle", entered[framework]).answer
-        agrees = answer is None or np.allclose(answer, ours, rtol=0, atol=1e-4 * np.abs(ours).max())
+        agrees = answer is None or 1 - np.mean(abs(answer - ours) <= 1e-4 * abs(ours).max()) <= workload.flips
         is_sound &= agrees
         speed = f"{workload.flops / steady / 1e9:6.0f} GFLOP/s" if workload.flops else ""
         times = f"steady {duration(steady):>9}   first call {duration(first):>9}"

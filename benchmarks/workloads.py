@@ -30,6 +30,8 @@ class Workload(NamedTuple):
     traffic: int = 0  # bytes, where that is what limits it
     passes: int = 1  # over the same memory, which make up that traffic
     trains: bool = False
+    #: The share of the answer that may differ, where rounding can put a ReLU's input on the other side of zero.
+    flips: float = 0
     ops: int = 1  # the time is reported for each of this many
 
 
@@ -116,7 +118,8 @@ def cnn_workload(kind: str, batch: int, side: int) -> Workload:
     sides = [-(-side // 2**stage) for stage in range(len(CNN_WIDTHS))]
     pairs = sum(n * n * w * (before + 2 * w) for n, w, before in zip(sides, CNN_WIDTHS, (CNN_WIDTHS[0], *CNN_WIDTHS)))
     trains = "gradient" in kind
-    return Workload(kind, lambda: cnn_inputs(batch, side), flops=18 * batch * pairs * (1 + 2 * trains), trains=trains)
+    flops, flips = 18 * batch * pairs * (1 + 2 * trains), trains / CNN_WIDTHS[-1]  # one filter's gradient
+    return Workload(kind, lambda: cnn_inputs(batch, side), flops=flops, trains=trains, flips=flips)
 
 
 def attention_workload(kind: str, length: int) -> Workload:
