@@ -53,3 +53,13 @@ def run_python(code, **environment):
     )
     assert (done.returncode, done.stderr) == (0, "")
     return done.stdout.strip()
+
+
+def assert_agree(actual, wanted, tolerance, message):
+    """Floats must agree to this share of the largest value, and anything else exactly."""
+    assert (actual.shape, actual.dtype) == (wanted.shape, wanted.dtype), message
+    if wanted.dtype.kind == "f":
+        scale = max(np.abs(wanted).max(initial=0), 1)
+        np.testing.assert_allclose(actual, wanted, rtol=0, atol=tolerance * scale, err_msg=message)
+    else:
+        np.testing.assert_array_equal(actual, wanted, err_msg=message)

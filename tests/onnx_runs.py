@@ -8,7 +8,7 @@ import numpy as np
 import onnxruntime
 import pytest
 import random_programs
-from helpers import reference
+from helpers import assert_agree, reference
 
 import treadle as td
 
@@ -49,12 +49,7 @@ def check_random_program(seed):
             load(traced)
         return
     for actual, wanted in zip(run(load(traced), *program.inputs), expected, strict=True):
-        assert (actual.shape, actual.dtype) == (wanted.shape, wanted.dtype), message
-        if wanted.dtype.kind == "f":
-            scale = max(np.abs(wanted).max(initial=0), 1)
-            np.testing.assert_allclose(actual, wanted, rtol=0, atol=tolerance * scale, err_msg=message)
-        else:
-            np.testing.assert_array_equal(actual, wanted, err_msg=message)
+        assert_agree(actual, wanted, tolerance, message)
 
 
 if __name__ == "__main__":

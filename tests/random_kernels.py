@@ -13,7 +13,7 @@ import sys
 from dataclasses import dataclass
 
 import numpy as np
-from helpers import reference
+from helpers import assert_agree, reference
 
 import treadle as td
 from treadle import kernel as tk
@@ -437,12 +437,7 @@ def check(seed):
     for function in (kernel.compiled, kernel.interpreted):
         for actual, wanted in zip(run(function), expected, strict=True):
             complaint = f"{function.__name__}, {message}"
-            assert (actual.shape, actual.dtype) == (wanted.shape, wanted.dtype), complaint
-            if is_float(wanted):
-                scale = max(np.abs(wanted).max(initial=0), 1)
-                np.testing.assert_allclose(actual, wanted, rtol=0, atol=tolerance * scale, err_msg=complaint)
-            else:
-                np.testing.assert_array_equal(actual, wanted, err_msg=complaint)
+            assert_agree(actual, wanted, tolerance, complaint)
 
 
 if __name__ == "__main__":

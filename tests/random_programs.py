@@ -13,7 +13,7 @@ import sys
 from dataclasses import dataclass
 
 import numpy as np
-from helpers import reference
+from helpers import assert_agree, reference
 
 import treadle as td
 from treadle.nn.convolution import conv1d, conv2d
@@ -605,12 +605,7 @@ def check(seed):
     tolerance = 1e-4 if program.dtype is td.float32 else 1e-11
     for actual, wanted in zip(run(), expected, strict=True):
         message = f"seed {seed}, under {names}:\n{program}"
-        assert (actual.shape, actual.dtype) == (wanted.shape, wanted.dtype), message
-        if wanted.dtype.kind == "f":
-            scale = max(np.abs(wanted).max(initial=0), 1)
-            np.testing.assert_allclose(actual, wanted, rtol=0, atol=tolerance * scale, err_msg=message)
-        else:
-            np.testing.assert_array_equal(actual, wanted, err_msg=message)
+        assert_agree(actual, wanted, tolerance, message)
 
 
 if __name__ == "__main__":
