@@ -61,6 +61,20 @@ def test_windows_are_never_copied():
     assert td.get_peak_memory() - before < 6 * x.nbytes
 
 
+@pytest.mark.parametrize(("stride", "dilation", "taps"), [(1, 1, 3), (2, 1, 3), (3, 2, 2), (3, 1, 5), (3, 1, 2)])
+@pytest.mark.parametrize("infinite", ["x", "w"])
+def test_an_infinity_reaches_only_where_its_products_land(stride, dilation, taps, infinite):
+    x, w = normal(1, 2, 4, 5), normal(2, 3, taps, taps)
+    (x if infinite == "x" else w)[0, 1, 0, -1] = np.inf
+    expected = np.zeros((1, 3, *((n - 1) * stride + (taps - 1) * dilation + 1 for n in x.shape[2:])))
+    for i, j, u, v in np.ndindex(4, 5, taps, taps):
+        expected[0, :, i * stride + u * dilation, j * stride + v * dilation] += x[0, :, i, j] @ w[:, :, u, v]
+    close(conv_transpose2d(x, w, stride=stride, dilation=dilation), expected.astype(np.float32))
+    if infinite == "x":
+        _, pullback = td.vjp(lambda images: conv2d(images, w, None, stride, 0, dilation), td.zeros(expected.shape))
+        close(pullback(td.asarray(x))[0], expected.astype(np.float32))
+
+
 def test_other_dtypes_and_empty_operands():
     geometry = (1,), [(1, 1)], (1,), 1
     x, w = np.arange(12).reshape(1, 2, 6), np.arange(12).reshape(2, 2, 3) - 4

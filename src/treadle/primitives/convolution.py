@@ -11,10 +11,11 @@ import numpy as np
 from treadle.ir.dtypes import DType, is_narrow, widest
 from treadle.ir.errors import DTypeError, ShapeError
 from treadle.ir.node import NDArray, Node, Primitive
-from treadle.ir.sizes import Shape, Size, product, require, same
+from treadle.ir.sizes import Shape, Size, product, require
 from treadle.primitives.elementwise import add
+from treadle.primitives.indexing import concatenate
 from treadle.primitives.views import flipped, full, move_axis, pad, replaced, reshape, slice_, spread, transpose
-from treadle.primitives.windows import window_count
+from treadle.primitives.windows import overlap_add, window_count
 
 Padding = tuple[tuple[Size, Size], ...]
 
@@ -82,7 +83,7 @@ class Conv(Primitive):
         if 0 in out.shape or 0 in x.shape:
             return None
         if position == 0:
-            return conv_transposed(cotangent, w, x.shape[2:], geometry)
+            return _by_phases(cotangent, w, x.shape[2:], geometry)
         # With the batch for channels, and strides and dilations exchanged, the cotangent is a filter.
         strides, padding, dilations, groups = geometry
         spans = [(n - 1) * s + (k - 1) * d + 1 for n, s, k, d in zip(out.shape[2:], strides, w.shape[2:], dilations)]
@@ -119,18 +120,41 @@ def padded(x: Node, padding: Padding) -> Node:
 def conv_transposed(y: Node, w: Node, space: Shape, geometry: Geometry) -> Node:
     """The transpose of the convolution by `w` of images of the size `space`.
 
+    Each element of `y` is multiplied by every tap, and the products are added up where they land. So no
+    weight meets a zero that is not there, which would make a NaN of an infinite one.
+    """
+    groups, rank, channels = geometry.groups, len(space), w.shape[1]
+    by_tap = transpose(_split(w, 0, groups), [0, *range(3, 3 + rank), 2, 1])
+    filters = reshape(by_tap, (product(by_tap.shape[:-1]), by_tap.shape[-1], *[1] * rank))
+    x = move_axis(conv(y, filters, Geometry((1,) * rank, ((0, 0),) * rank, (1,) * rank, groups)), 1, rank + 1)
+    x = _interleaved(reshape(x, (*x.shape[:-1], groups, *w.shape[2:], channels)), rank)
+    for axis in reversed(range(rank)):
+        at, stride, dilation = 1 + 2 * axis, geometry.strides[axis], geometry.dilations[axis]
+        length = (x.shape[at] - 1) * stride + (x.shape[at + 1] - 1) * dilation + 1
+        x = overlap_add.bind([x], at, length, stride, dilation)
+    widths = []
+    for axis, (size, (low, _)) in enumerate(zip(space, geometry.padding), 1):
+        x, around = _placed(x, axis, -low, size)
+        widths.append(around)
+    return move_axis(padded(_merged(x, rank + 1), (*widths, (0, 0))), rank + 1, 1)
+
+
+def _by_phases(y: Node, w: Node, space: Shape, geometry: Geometry) -> Node:
+    """As `conv_transposed`, for finite weights, with nothing stored that is larger than the result.
+
     With a stride, each *phase* of the result, its positions modulo the stride, meets only some of the
-    taps. So the phases are the output channels of one convolution with no stride, and are then interleaved.
+    taps. So the phases are the output channels of convolutions with no stride, and are then interleaved.
     """
     groups, rank, channels = geometry.groups, len(space), w.shape[1]
     w = _split(w, 0, groups)
-    strides, padding = list(geometry.strides), []
+    strides, padding, longer = list(geometry.strides), [], []
     for axis, (size, (low, _), dilation) in enumerate(zip(space, geometry.padding, geometry.dilations)):
         if dilation > 1:
             y, strides[axis] = spread(y, 2 + axis, strides[axis]), 1
         stride, at = strides[axis], 3 + 2 * axis
         taps = (w.shape[at] + stride - 1) // stride
-        if not same(taps, 1):
+        longer.append(w.shape[at] - (taps - 1) * stride)
+        if taps != 1:
             w = pad(w, (0,) * len(w.shape), replaced(w.shape, at, taps * stride))
         w = flipped(_split(w, at, taps), at)
         reach, skipped = (taps - 1) * dilation, low // stride
@@ -138,16 +162,32 @@ def conv_transposed(y: Node, w: Node, space: Shape, geometry: Geometry) -> Node:
         y, widths = _placed(y, 2 + axis, reach - skipped, length)
         padding.append(widths)
 
-    phases = w.shape[4::2]
-    w = transpose(w, [0, *range(4, 3 + 2 * rank, 2), 2, 1, *range(3, 3 + 2 * rank, 2)])
-    w = reshape(w, (product(w.shape[: rank + 2]), *w.shape[rank + 2 :]))
-    x = move_axis(conv(y, w, Geometry((1,) * rank, tuple(padding), geometry.dilations, groups)), 1, rank + 1)
-    x = reshape(x, (*x.shape[:-1], groups, *phases, channels))
-    x = transpose(x, [0, *(a for axis in range(1, rank + 1) for a in (axis, rank + 1 + axis)), rank + 1, 2 * rank + 2])
+    def phases(y: Node, w: Node, axis: int) -> Node:
+        """Along each axis, the first phases may have one more tap than the others."""
+        if axis == rank:
+            counts = w.shape[4::2]
+            w = transpose(w, [0, *range(4, 3 + 2 * rank, 2), 2, 1, *range(3, 3 + 2 * rank, 2)])
+            w = reshape(w, (product(w.shape[: rank + 2]), *w.shape[rank + 2 :]))
+            x = move_axis(conv(y, w, Geometry((1,) * rank, ((0, 0),) * rank, geometry.dilations, groups)), 1, rank + 1)
+            return reshape(x, (*x.shape[:-1], groups, *counts, channels))
+        at, count = 3 + 2 * axis, longer[axis]
+        if count == w.shape[at + 1]:
+            return phases(y, w, axis + 1)
+        others = slice_.along(slice_.along(w, at + 1, count, w.shape[at + 1] - count), at, 1, w.shape[at] - 1)
+        parts = [(y, slice_.along(w, at + 1, 0, count)), (slice_.along(y, 2 + axis, 1, y.shape[2 + axis] - 1), others)]
+        return concatenate([phases(*part, axis + 1) for part in parts], rank + 2 + axis)
+
+    x = _interleaved(phases(padded(y, tuple(padding)), w, 0), rank)
     for axis, (size, (low, _), stride) in enumerate(zip(space, geometry.padding, strides), 1):
         x = _merged(pad(x, (0,) * len(x.shape), replaced(x.shape, axis + 1, stride)), axis)
         x = slice_.along(x, axis, low - low // stride * stride, size)
     return move_axis(_merged(x, rank + 1), rank + 1, 1)
+
+
+def _interleaved(x: Node, rank: int) -> Node:
+    """`(images, *space, groups, *taps, channels)` with each axis of space beside its taps, and the groups after."""
+    pairs = (a for axis in range(1, rank + 1) for a in (axis, rank + 1 + axis))
+    return transpose(x, [0, *pairs, rank + 1, 2 * rank + 2])
 
 
 def _placed(x: Node, axis: int, start: Size, length: Size) -> tuple[Node, tuple[Size, Size]]:
