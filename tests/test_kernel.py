@@ -209,6 +209,40 @@ def test_ragged_blocks(call, mode):
     assert counts.tolist() == [[[0, 96, 7], [42, 54, 0]], [[32, 64, 0], [60, 36, 0]]]
 
 
+def fill_and_count(ref):
+    ref[...] = 1
+    return ref[...].sum()
+
+
+@pytest.mark.parametrize(
+    "helper",
+    [
+        td.jit(fill_and_count),
+        td.jit(lambda o: td.jit(fill_and_count)(o)),
+        td.checkpoint(fill_and_count),
+        lambda o: td.vmap(fill_and_count)(o).sum(),
+        lambda o: td.vmap(td.jit(td.vmap(fill_and_count)), 1)(o).sum(),
+        lambda o: td.scan(lambda total, row: (total + td.jit(fill_and_count)(row), None), 0.0, o)[0],
+        lambda o: td.scan(lambda total, row: (total + td.vmap(fill_and_count)(row).sum(), None), 0.0, o)[0],
+        lambda o: td.cond(o[0, 0] != 5, fill_and_count, lambda o: 0.0, o),
+    ],
+)
+def test_a_helper_reads_zero_past_the_end_too(call, helper):
+    def body(o, counts):
+        counts[...] = helper(o)
+
+    specs = [BlockSpec((3, 4), lambda i, j: (i, j)), BlockSpec((None, None), lambda i, j: (i, j))]
+    ones, counts = call(body, (like((5, 7)), like((2, 2))), grid=(2, 2), out_specs=specs)()
+    same(ones, np.ones((5, 7), np.float32))
+    assert counts.tolist() == [[12, 9], [8, 6]]
+
+
+def test_a_program_refuses_to_write_a_ragged_block(call):
+    program = td.jit(fill_and_count).trace(td.Ref(td.zeros(4)))
+    with pytest.raises(ValueError, match="cannot write to a ragged block"):
+        call(lambda o: [program(o), None][1], like(10), grid=3, out_specs=blocks_of(4))()
+
+
 def test_unwritten_memory_is_zero_or_poisoned(call, interpret):
     def body(x, floats, ints, scratch):
         floats[0], floats[1] = x[0], scratch[0]

@@ -11,9 +11,9 @@ from treadle.ir.node import Node, Type
 from treadle.ir.scope import ROOT, entered
 from treadle.ir.trace import Cell, usable
 from treadle.primitives.effects import TOKEN
-from treadle.primitives.elementwise import bitcast, cast
+from treadle.primitives.elementwise import bitcast, cast, select
 from treadle.primitives.indexing import gather, scatter
-from treadle.primitives.views import full
+from treadle.primitives.views import broadcast, full
 from treadle.rewrites.custom import seed
 
 #: Every check and print reads and writes this. Being a ref's writers, they are in order and never dropped.
@@ -45,6 +45,32 @@ class Row(Cell):
 
     def write(self, value: Node) -> None:
         self.whole.write(scatter(self.whole.read(), value, [usable(self.index)], unique=True))
+
+
+class Masked(Cell):
+    """A cell that holds zero wherever its `mask` is false, whatever is written there."""
+
+    __slots__ = ("mask",)
+
+    def __init__(self, value: Node) -> None:
+        super().__init__(value)
+        self.mask: Node | None = None
+
+    def write(self, value: Node) -> None:
+        super().write(value if self.mask is None else select(self.mask, value, 0))
+
+
+def is_masked(cell: Cell) -> bool:
+    return isinstance(cell.root, Masked) and cell.root.mask is not None
+
+
+def mask_of(cell: Cell) -> Node:
+    """For a cell that `is_masked`, where writes land."""
+    if isinstance(cell, Row):
+        return gather(mask_of(cell.whole), [usable(cell.index)])
+    assert isinstance(cell, Masked)
+    assert cell.mask is not None
+    return broadcast(cell.mask, cell.type.shape)
 
 
 class Shadow(Cell):

@@ -7,28 +7,28 @@ from functools import reduce
 from typing import Any, Self
 
 from treadle.core.array import Array
+from treadle.core.cells import Masked
 from treadle.core.ref import Ref
 from treadle.ir.graph import replay
 from treadle.ir.leaves import placeholder
 from treadle.ir.node import Node, Type
 from treadle.ir.trace import Cell
 from treadle.primitives.arithmetic import mul
-from treadle.primitives.elementwise import add, select
+from treadle.primitives.elementwise import add
 from treadle.primitives.logic import and_, lt
 from treadle.primitives.views import iota
 from treadle.rewrites.kernel.launch import Tiling
 from treadle.transforms.naming import named_scope
 
 
-class BlockCell(Cell):
+class BlockCell(Masked):
     """What is written past the end of the array is dropped at once, and so reads back as zero."""
 
-    __slots__ = ("array", "inside", "tiling")
+    __slots__ = ("array", "tiling")
 
     def __init__(self, array: Type, tiling: Tiling) -> None:
         super().__init__(placeholder(tiling.seen, array.dtype))
         self.array, self.tiling = array, tiling
-        self.inside: Node | None = None
 
     def locate(self, ids: Sequence[Node]) -> None:
         tiling, shape = self.tiling, self.array.shape
@@ -39,10 +39,7 @@ class BlockCell(Cell):
                 for axis, (number, size, length) in enumerate(axes)
                 if size is not None and length // size * size != length
             ]
-            self.inside = reduce(and_, limits)
-
-    def write(self, value: Node) -> None:
-        super().write(value if self.inside is None else select(self.inside, value, 0))
+            self.mask = reduce(and_, limits)
 
 
 class BlockRef(Ref):

@@ -126,7 +126,7 @@ class Jitted:
                     self._calls.store(key, [found, *self._calls.get(key, ())][:_MOST_VARIANTS])
                 if program._traced.universe and program not in self._dynamic.get(family, ()):
                     self._dynamic.store(family, [program, *self._dynamic.get(family, ())][:_MOST_VARIANTS])
-        if arguments.cells and found[0]._aliases(arguments):
+        if arguments.cells and found[0]._needs_pinning(arguments):
             return self._program(arguments, pinned=True)
         if not _is_ephemeral(found[0]):
             self._latest = found[0]

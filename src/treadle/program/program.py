@@ -12,7 +12,7 @@ from treadle import tree
 from treadle.compiler.simplify import simplify
 from treadle.core import evaluation
 from treadle.core.array import wrap
-from treadle.core.cells import effect_token, lane_salt, substituted
+from treadle.core.cells import effect_token, is_masked, lane_salt, substituted
 from treadle.core.convert import as_written, number_kind
 from treadle.core.streams import default_stream
 from treadle.core.submission import Owner, call_at_once, deferred, executable_for, owners
@@ -91,6 +91,8 @@ class Program:
         found = self._call_for(arguments) if arguments.form == traced.form else _mismatch(traced.form[1], arguments)
         if isinstance(found, str):
             raise GuardError(f"{self!r} cannot take ({arguments}): {found}.{here()}")
+        if self._writes_masked(arguments):
+            raise ValueError(f"{self!r} cannot write to a ragged block. Pass it to a jitted function instead.{here()}")
         if traced.pinned not in (None, arguments.cells) or (traced.pinned is None and self._aliases(arguments)):
             raise ValueError(f"{traced.name} was traced with its refs shared in another way. Trace it again.{here()}")
 
@@ -136,6 +138,15 @@ class Program:
             return self._template
         types = [Type(with_sizes(shape, sizes), dtype) for shape, dtype in types]
         return Call((Instance(graph, sizes), updates), types, predicate and Instance(predicate, sizes))
+
+    def _needs_pinning(self, arguments: Arguments) -> bool:
+        """Whether the passed refs behave otherwise than the stand-ins that were traced."""
+        return self._aliases(arguments) or self._writes_masked(arguments)
+
+    def _writes_masked(self, arguments: Arguments) -> bool:
+        return any(
+            position < self._passed and is_masked(arguments.cells[position]) for position in self._closure.written
+        )
 
     def _aliases(self, arguments: Arguments) -> bool:
         """Whether a passed ref is also captured, or is a view of another."""

@@ -8,7 +8,7 @@ from typing import Any
 
 from treadle import tree
 from treadle.core.array import wrap, wrap_argument
-from treadle.core.cells import lane_salt, substituted
+from treadle.core.cells import Masked, is_masked, lane_salt, mask_of, substituted
 from treadle.core.convert import as_node
 from treadle.core.ref import Ref, ref_to
 from treadle.core.writes import write_ref
@@ -74,25 +74,32 @@ class _Batched:
     def run(self, function: Callable[[list[Any]], Any], out_axes: Any) -> Any:
         arrays = [p for p in self.values if not isinstance(self.leaves[p], Ref)]
         # A mapped ref is stood in for by one that holds a single lane.
-        stand_ins = {Cell(placeholder(*self.lane_type(p))): p for p in self.values if p not in arrays}
+        stand_ins = {Masked(placeholder(*self.lane_type(p))): p for p in self.values if p not in arrays}
+        callers: dict[Cell, Cell] = {cell: self.leaves[position]._cell for cell, position in stand_ins.items()}
+        masks = {
+            c: move_axis(mask_of(callers[c]), self.axes[p], 0) for c, p in stand_ins.items() if is_masked(callers[c])
+        }
+        mapped = [*map(self.values.__getitem__, arrays), *masks.values()]
         structures = []
 
         def traced(inputs: list[Node]) -> list[Node]:
+            for cell, mask in zip(masks, inputs[len(arrays) :]):
+                cell.mask = mask
             given = dict(zip(arrays, map(wrap_argument, inputs))) | {p: ref_to(c) for c, p in stand_ins.items()}
             nodes, structure = flatten_results("vmap", function([given.get(*leaf) for leaf in enumerate(self.leaves)]))
             structures.append(structure)
             return nodes
 
-        closure = stage("vmap", (), list(map(self.lane_type, arrays)), traced, list(stand_ins))
-        callers = {cell: self.leaves[position]._cell for cell, position in stand_ins.items()}
+        closure = stage("vmap", (), [Type(x.shape[1:], x.dtype) for x in mapped], traced, list(stand_ins))
         targets = substituted(closure.cells, callers)
         roots = [cell.root for cell in targets]
         if any(roots.count(roots[position]) > 1 for position in closure.written):
             raise TraceError(f"vmap cannot write a ref that it maps over and also knows by another name.{here()}")
-        positions = stand_ins | {own: p for cell, p in stand_ins.items() if (own := cell.shadow_in_use)}
+        positions: dict[Cell, int] = dict(stand_ins.items())
+        positions |= {own: p for cell, p in stand_ins.items() if (own := cell.shadow_in_use)}
         axes = [self.axes[positions[cell]] if cell in positions else None for cell in closure.cells]
 
-        operands: list[Lanes] = [(self.values[position], True) for position in arrays]
+        operands: list[Lanes] = [(x, True) for x in mapped]
         operands += map(self.read, targets, axes)
         outputs = batch(closure.graph, operands + [(node, False) for node in closure.captures], self.size)
 
