@@ -1,10 +1,11 @@
 """NumPy's functions beyond the standard, and results whose size depends on values."""
 
 import itertools
+import operator
 
 import numpy as np
 import pytest
-from helpers import close, compiled_modules, normal, same
+from helpers import close, compiled_modules, normal, reference, same
 
 import treadle as td
 
@@ -36,6 +37,18 @@ def test_einsum(subscripts, shapes):
     for dtype in (np.float32, np.int16):
         operands = [np.asarray(x, dtype) for x in xs]
         same(td.einsum(subscripts, *operands), np.asarray(np.einsum(subscripts, *operands)))
+
+
+def test_einsum_with_sublists():
+    x, y = np.arange(24).reshape(2, 3, 4), np.arange(12).reshape(4, 3)
+    for arguments in (
+        (x, [30, 2, 25]),
+        (x, [..., 1], y, (1, 51)),
+        (x, [0, 1, 2], y, np.array([2, 1]), [1, 0]),
+        (x, range(3), np.int64(2), [], []),
+        (y[:3], [0, 0], [0]),
+    ):
+        same(td.einsum(*arguments), np.asarray(np.einsum(*arguments)))
 
 
 def test_einsum_contracts_in_a_cheap_order_by_matmul():
@@ -171,6 +184,26 @@ MISTAKES = [
     (lambda: td.einsum("ij->ii", ONE), td.ShapeError, "only once"),
     (lambda: td.einsum("...j->j", ONE), td.ShapeError, "output needs"),
     (lambda: td.einsum("i.j", ONE), td.ShapeError, "letters and at most one"),
+    (lambda: td.einsum(ONE), TypeError, "or a sublist after each operand"),
+    (lambda: td.einsum(ONE, "ij"), TypeError, "but got str"),
+    (lambda: td.einsum(ONE, ONE), TypeError, "but got Array"),
+    (lambda: td.einsum(ONE, [0, -1]), ValueError, "from 0 to 51, but got -1"),
+    (lambda: td.sum(ONE, where=ONE), td.DTypeError, "booleans for where"),
+    (lambda: td.mean(ONE[0], where=ONE > 0), td.ShapeError, r"mean needs where to broadcast to the shape \(3,\)"),
+    (lambda: td.any(ONE, where=[True, False]), td.ShapeError, "any needs where to broadcast"),
+    (lambda: td.max(ONE, where=ONE > 0), ValueError, "Pass initial too"),
+    (lambda: td.prod(ONE, 0, initial=ONE[0]), td.ShapeError, "a scalar for initial"),
+    (lambda: td.min([1, 2], initial=0.5), td.DTypeError, "would lose information"),
+    (lambda: td.rot90(ONE, 1, (0,)), td.AxisError, "rot90 needs two axes"),
+    (lambda: td.rot90(ONE, 1, (0, -2)), td.AxisError, "same axis twice"),
+    (lambda: td.rot90(ONE[0]), td.AxisError, "rot90 got axis 1"),
+    (lambda: td.digitize(ONE, ONE), td.ShapeError, "a vector of edges"),
+    (lambda: td.digitize(1j, [0, 1]), td.DTypeError, "digitize needs values that have an order"),
+    (lambda: td.digitize(ONE, [0, 2, 1]).tolist(), ValueError, "only rise or fall"),
+    (lambda: td.nn.pixel_shuffle(ONE, 1), td.ShapeError, "channels, height, width"),
+    (lambda: td.nn.pixel_shuffle(ONE[None], 0), ValueError, "a factor of at least 1"),
+    (lambda: td.nn.pixel_shuffle(ONE[None], 2), td.ShapeError, "a multiple of 4 channels"),
+    (lambda: td.nn.pixel_unshuffle(ONE[None], 2), td.ShapeError, "width that 2 divides"),
     (lambda: td.tensordot(ONE, ONE, 1), td.ShapeError, "inner sizes to match"),
     (lambda: td.tensordot(ONE, ONE, 3), td.ShapeError, "over 3 axes"),
     (lambda: td.vecdot(ONE, ONE[:, :1]), td.ShapeError, "equal sizes on axis -1"),
@@ -292,3 +325,83 @@ def test_slopes_and_integrals():
 
 def test_nanvar_without_degrees_of_freedom():
     close(td.isnan(td.nanvar([[1, np.nan], [np.nan, np.nan], [1, 3]], 1, ddof=1)), [True, True, False])
+
+
+@pytest.mark.parametrize("name", ["sum", "prod", "max", "min", "mean", "any", "all"])
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, for the mean of nothing
+def test_reductions_of_chosen_elements(name, mode):
+    mask = np.array([[True, False, True], [False, False, False]])
+    start = {} if name in ("mean", "any", "all") else {"initial": 2}
+    floats = np.array([[3, np.nan, -1], [0, 5, np.inf]], np.float32)
+    for x in (floats, X.astype(np.float64 if name == "mean" else np.int64), X.astype(np.float16)):
+        for axis, where in ((1, mask), (0, mask[0]), (None, mask[:, :1]), ((), False)):
+            options = {"axis": axis, "keepdims": axis == 1, "where": where, **start}
+            ours = mode(lambda x, options: getattr(x, name)(axis, keepdims=axis == 1, **options))  # noqa: B023
+            same(ours(td.asarray(x), {"where": where, **start}), np.asarray(getattr(np, name)(x, **options)))
+    same(getattr(np, name)(td.asarray(X[:0]), 0, **start), getattr(np, name)(X[:0], 0, **start))
+
+
+def test_initial_joins_a_narrow_sum_before_it_is_rounded():
+    same(td.sum(td.ones(257, td.bfloat16), initial=1), np.array(258, td.bfloat16))
+
+
+def test_rot90():
+    x = np.arange(24).reshape(2, 3, 4)
+    for k, axes in itertools.product(range(-1, 5), [(0, 1), (-1, 0)]):
+        same(td.rot90(x, k, axes), np.rot90(x, k, axes))
+
+
+@pytest.mark.parametrize("bins", [[0, 1, 1, 2.5], [np.inf, 1, 1, -0.0], [1, 1], [1], [], [0, 1, np.nan]])
+def test_digitize(bins, mode):
+    x = np.array([[-np.inf, -1, 0, 0.5, 1], [2, 2.5, 3, np.inf, np.nan]])
+    for right in (False, True):
+        same(mode(lambda x, bins: td.digitize(x, bins, right))(x, np.array(bins)), np.digitize(x, bins, right))  # noqa: B023
+    same(td.digitize(np.array([2**24, 2**24 + 1]), [2**24 + 0.5]), np.array([0, 1]))
+
+
+COMPARISONS = [operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge]
+
+
+def extremes(dtype):
+    low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
+    return np.array([low, low + 1, 0, 1, high // 2, high // 2 + 1, high - 1, high], dtype)
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int32", "int64", "uint64"])
+def test_any_python_int_compares_with_any_integers(dtype):
+    def compared(x, number):
+        return [compare(*pair) for compare in COMPARISONS for pair in ((x, number), (number, x))]
+
+    x, compiled = extremes(dtype), td.jit(compared)
+    for number in (-(10**400), -(2**63) - 1, -(2**63), -1, 0, 256, 2**63 - 1, 2**63, 2**64 - 1, 2**64, 10**400):
+        expected = np.array(compared(x, number))
+        same(td.stack(compared(td.asarray(x), number)), expected)
+        same(td.less(number, x), number < x)
+        same(td.isin(x, number), x == number)
+        assert td.searchsorted(np.sort(x), number).item() == (x < number).sum()
+        if -(2**63) <= number < 2**63:  # which can be traced
+            same(td.stack(compiled(x, number)), expected)
+
+
+@pytest.mark.parametrize("dtype", ["int8", "int64"])
+def test_uint64_compares_with_signed_integers(dtype):
+    x, y = extremes("uint64")[:, None], np.append(extremes(dtype), -1).astype(dtype)
+    for compare in COMPARISONS:
+        same(compare(td.asarray(x), td.asarray(y)), compare(x, y))
+    same(td.isin(y, x), (x == y).any(0))
+
+
+@pytest.mark.parametrize("narrow", [td.bfloat16, td.float16], ids=str)
+def test_float64_is_rounded_once(narrow):
+    """Just to either side of every tie between neighbours, and on it."""
+    bits = np.arange(np.array(np.inf, narrow).view(np.uint16), dtype=np.uint16)
+    below = bits.view(narrow).astype(np.float64)
+    ties = below + np.diff(below, append=2 * below[-1] - below[-2]) / 2
+    x = np.concatenate([np.nextafter(ties, 0), ties, np.nextafter(ties, np.inf), [1e-300, 1e300, np.inf]])
+    expected = np.concatenate([bits, bits + bits % 2, bits + 1, bits[:1], bits[-1:] + 1, bits[-1:] + 1])
+    x, expected = np.append(x, -x), np.append(expected, expected | 0x8000)
+    with reference():
+        by_numpy = td.asarray(x).astype(narrow)
+        assert td.isnan(td.asarray(np.array(np.nan)).astype(narrow))
+    for rounded in (by_numpy, td.asarray(x).astype(narrow), td.asarray(x, narrow), td.asarray(x.tolist(), narrow)):
+        same(rounded.numpy().view(np.uint16), expected)

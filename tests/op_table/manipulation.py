@@ -17,6 +17,7 @@ OPS = {
     "tile": both(lambda xp, x: xp.tile(x, (2, 1, 3)), (3, 4)),
     "roll": both(lambda xp, x: xp.roll(xp.roll(x, (1, -7), (0, 2)), 4), CUBE),
     **{f"pad, {mode}": both(lambda xp, x, mode=mode: xp.pad(x, ((1, 0), (2, 9)), mode), (3, 4)) for mode in MODES},
+    "rot90": both(lambda xp, x: xp.rot90(x, 3, (2, 0)), CUBE),
     "hstack and vstack": both(lambda xp, x, y: xp.vstack([xp.hstack([x, y]), xp.append(y, x)]), (3,), (2,)),
     "column_stack": both(lambda xp, x, y: xp.column_stack([x, y]), (3,), (3, 2)),
     "array_split": both(lambda xp, x: xp.array_split(xp.atleast_2d(xp.ravel(xp.copy(x))), 5, 1)[2]),

@@ -76,6 +76,16 @@ OPS = {
         (IMAGE, (4,)),
     ),
     "interpolate": Op(lambda x: nn.interpolate(x, None, (2, 3)), lambda x: x.repeat(2, 2).repeat(3, 3), (IMAGE,)),
+    "pixel_shuffle": Op(
+        lambda x: nn.pixel_shuffle(x, 2),
+        lambda x: sum(np.kron(x[:, [n]], np.eye(4)[n].reshape(2, 2)) for n in range(4)),
+        (IMAGE,),
+    ),
+    "pixel_unshuffle": Op(
+        lambda x: nn.pixel_unshuffle(x, 2),
+        lambda x: np.stack([plane[i::2, j::2] for plane in x for i, j in np.ndindex(2, 2)]),
+        ((3, 4, 6),),
+    ),
     "interpolate, bilinear": Op(
         lambda x: nn.interpolate(x, (8, 4), mode="bilinear"), lambda x: zoomed(x, grid_mode=True), (IMAGE,)
     ),

@@ -21,6 +21,12 @@ OPS = {
         n: both(lambda xp, x, n=n: getattr(xp, n)(xp.where(HOLES, np.nan, x), 1))
         for n in "nansum nanmean nanmax nanmin nanvar nanstd".split()
     },
+    **{
+        f"{n}, where and initial": both(lambda xp, x, y, n=n: getattr(xp, n)(x, 1, where=HOLES, initial=y), (3, 19), ())
+        for n in "sum prod max min".split()
+    },
+    "mean, where": both(lambda xp, x: xp.mean(xp.where(HOLES, x, np.nan), 1, where=HOLES)),
+    "digitize": both(lambda xp, x, shift: xp.digitize(x, KNOTS + shift / 16), (3, 19), (4,), smooth=False),
     "round to decimals": both(lambda xp, x: xp.round(x * 8, 1)),
     "vecdot": both(lambda xp, x, y: xp.vecdot(x, y, axis=-2), CUBE, (3, 1)),
     "vdot": named("vdot", (2, 3), (6,)),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -18,8 +19,9 @@ from treadle.ir.node import NDArray, Node
 from treadle.ir.scope import ROOT, here, is_being_staged, user_source
 from treadle.ir.sizes import Symbolic, example, require
 from treadle.ir.trace import usable
+from treadle.primitives.arithmetic import maximum, minimum
 from treadle.primitives.checks import in_range
-from treadle.primitives.elementwise import as_scalar, cast
+from treadle.primitives.elementwise import add, as_scalar, cast
 from treadle.primitives.indexing import concatenate
 from treadle.primitives.views import reshape
 from treadle.runtime.buffer import Buffer
@@ -115,7 +117,7 @@ def _from_numpy(array: NDArray, dtype: DType | None) -> Node:
     converts = dtype is not None and KIND_RANK[KIND[own]] <= KIND_RANK[KIND[dtype]]
     node = given(array.shape, dtype if converts and dtype is not None else own)
     with np.errstate(all="ignore"):
-        node.data = Buffer.copy_of(array, node.dtype)
+        node.data = Buffer.copy_of(dtypes.ready_to_round(array, node.dtype), node.dtype)
     backlog.note_memory()
     return node if dtype is None else cast.to(node, dtype)
 
@@ -171,6 +173,7 @@ def promote(name: str, values: Sequence[Any], least_kind: str = "b", *, compares
     """The values in the dtype where they meet, whose kind is at least `least_kind`.
 
     Python numbers, and lists of them, go straight to that dtype, and so lose nothing on the way.
+    With `compares` there are two, and the results need only compare as they do.
     """
     weak, strong, nodes = [least_kind], [], []
     for value in values:
@@ -183,18 +186,42 @@ def promote(name: str, values: Sequence[Any], least_kind: str = "b", *, compares
             node = as_node(value)
             strong.append(node.dtype)
         nodes.append(node)
+    if compares:
+        return _comparable(name, [node or value for node, value in zip(nodes, values)], strong, weak)
     dtype = common_dtype(name, strong, weak)
-    if (
-        compares
-        and dtypes.is_float(dtype)
-        and any(dtypes.is_integer(x) and x.itemsize >= dtype.itemsize for x in strong)
-    ):
-        dtype = dtypes.float64  # lest neighbouring integers round to one float
-    if compares and "i" in weak and dtypes.is_integer(dtype) and dtype.itemsize < 8:
-        low, high = dtypes.bounds(dtype)
-        if not all(node or (number_kind(value) and low <= value <= high) for node, value in zip(nodes, values)):
-            dtype = dtypes.int64  # any integer can be compared with any array
     return [cast.to(node, dtype) if node else as_node(value, dtype) for node, value in zip(nodes, values)]
+
+
+def _comparable(name: str, pair: Sequence[Any], strong: Sequence[DType], weak: Sequence[str]) -> list[Node]:
+    """Two nodes or weak values in one dtype, where integers compare exactly, whatever their ranges."""
+
+    def converted(value: Any, dtype: DType) -> Node:
+        return cast.to(value, dtype) if isinstance(value, Node) else as_node(value, dtype)
+
+    def is_outside(value: Any, dtype: DType) -> bool:
+        low, high = dtypes.bounds(dtype)
+        return isinstance(value, int) and not low <= value <= high
+
+    kinds = {*weak, *(KIND[dtype] for dtype in strong)}
+    if dtypes.uint64 in strong and "i" in kinds and kinds <= set("biu") and not any(map(number_kind, pair)):
+        is_unsigned = [isinstance(x, Node) and x.dtype is dtypes.uint64 for x in pair]
+        return [_rank(x if unsigned else converted(x, dtypes.int64)) for x, unsigned in zip(pair, is_unsigned)]
+    dtype = common_dtype(name, strong, weak)
+    if dtypes.is_float(dtype) and any(dtypes.is_integer(x) and x.itemsize >= dtype.itemsize for x in strong):
+        dtype = dtypes.float64  # lest neighbouring integers round to one float
+    elif dtypes.is_integer(dtype) and "i" in weak:
+        if dtype.itemsize < 8 and any(is_outside(x, dtype) or not isinstance(x, Node | int) for x in pair):
+            dtype = dtypes.int64
+        if is_outside(pair[0], dtype) != is_outside(pair[1], dtype):  # beyond all that the other can be
+            pair = [(math.inf if x > 0 else -math.inf) if is_outside(x, dtype) else x for x in pair]
+            dtype = dtypes.float64
+    return [converted(value, dtype) for value in pair]
+
+
+def _rank(x: Node) -> Node:
+    """A uint64 that orders an int64 against a uint64. Values that only one of the two holds share a rank."""
+    clamped = minimum(x, 2**63) if x.dtype is dtypes.uint64 else maximum(x, -1)
+    return add(cast.to(clamped, dtypes.uint64), 1)
 
 
 def common_dtype(name: str, strong: Sequence[DType], weak_kinds: Sequence[str]) -> DType:

@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 
 import ml_dtypes
 import numpy as np
+from numpy.typing import NDArray
 
 from treadle.ir.errors import DTypeError
 
@@ -137,3 +138,17 @@ def bounds(dtype: DType) -> tuple[float, float]:
         info = np.iinfo(dtype)
         return info.min, info.max
     return (False, True) if dtype is bool_ else (-np.inf, np.inf)
+
+
+def ready_to_round(array: NDArray[Any], dtype: DType) -> NDArray[Any]:
+    """What NumPy must convert to `dtype` to give the values nearest to these.
+
+    ml_dtypes before 0.7 takes float64 to bfloat16 through the nearest float32, which may be a tie that the
+    value was not. Of the float32s on either side, the odd one never is.
+    """
+    if dtype is not bfloat16 or array.dtype.type is not np.float64:
+        return array
+    with np.errstate(all="ignore"):
+        single = array.astype(float32)
+        toward_zero = single.view(uint32) - (abs(single) > abs(array))
+        return np.asarray(toward_zero | (single != array)).view(float32)

@@ -15,12 +15,13 @@ from treadle.nn.arguments import along
 from treadle.nn.convolution import per_axis
 from treadle.nn.module import Module
 from treadle.ops import elementwise as ops
-from treadle.ops.arguments import ArrayLike, ShapeLike
+from treadle.ops.arguments import ArrayLike, ShapeLike, as_int
 from treadle.ops.creation import arange, asarray
 from treadle.ops.indexing import take
 from treadle.ops.reductions import widened
+from treadle.ops.shapes import moveaxis
 
-__all__ = ["Upsample", "interpolate"]
+__all__ = ["PixelShuffle", "PixelUnshuffle", "Upsample", "interpolate", "pixel_shuffle", "pixel_unshuffle"]
 
 #: How many axes each mode resizes, where None is any number.
 _RANKS = {"nearest": None, "nearest-exact": None, "linear": None, "bilinear": 2, "trilinear": 3, "bicubic": 2}
@@ -108,6 +109,37 @@ def interpolate(
     return x.astype(dtype)
 
 
+def _images(name: str, x: ArrayLike, factor: int) -> tuple[Array, int]:
+    x, factor = asarray(x), as_int(name, factor)
+    if factor < 1:
+        raise ValueError(f"{name} needs a factor of at least 1, but got {factor}.{here()}")
+    if x.ndim < 3:
+        raise ShapeError(f"{name} needs the shape (..., channels, height, width), but got {x.shape}.{here()}")
+    return x, factor
+
+
+def pixel_shuffle(x: ArrayLike, upscale_factor: int) -> Array:
+    """Spread channels over squares of pixels: `(..., C * r * r, H, W)` becomes `(..., C, H * r, W * r)`."""
+    x, side = _images("pixel_shuffle", x, upscale_factor)
+    *batch, channels, height, width = x.shape
+    if channels % (side * side):
+        raise ShapeError(f"pixel_shuffle needs a multiple of {side * side} channels, but got {x.shape}.{here()}")
+    channels //= side * side
+    squares = moveaxis(x.reshape(*batch, channels, side, side, height, width), (-4, -3), (-3, -1))
+    return squares.reshape(*batch, channels, height * side, width * side)
+
+
+def pixel_unshuffle(x: ArrayLike, downscale_factor: int) -> Array:
+    """The inverse of `pixel_shuffle`."""
+    x, side = _images("pixel_unshuffle", x, downscale_factor)
+    *batch, channels, height, width = x.shape
+    if height % side or width % side:
+        raise ShapeError(f"pixel_unshuffle needs a height and width that {side} divides, but got {x.shape}.{here()}")
+    height, width = height // side, width // side
+    planes = moveaxis(x.reshape(*batch, channels, height, side, width, side), (-3, -1), (-4, -3))
+    return planes.reshape(*batch, channels * side * side, height, width)
+
+
 class Upsample(Module):
     """`interpolate`."""
 
@@ -122,3 +154,23 @@ class Upsample(Module):
 
     def forward(self, x: ArrayLike) -> Array:
         return interpolate(x, self.size, self.scale_factor, self.mode, self.align_corners)
+
+
+class PixelShuffle(Module):
+    """`pixel_shuffle`."""
+
+    def __init__(self, upscale_factor: int) -> None:
+        self.upscale_factor = upscale_factor
+
+    def forward(self, x: ArrayLike) -> Array:
+        return pixel_shuffle(x, self.upscale_factor)
+
+
+class PixelUnshuffle(Module):
+    """`pixel_unshuffle`."""
+
+    def __init__(self, downscale_factor: int) -> None:
+        self.downscale_factor = downscale_factor
+
+    def forward(self, x: ArrayLike) -> Array:
+        return pixel_unshuffle(x, self.downscale_factor)

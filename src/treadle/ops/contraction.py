@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 import re
+import string
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from itertools import combinations
 from typing import Any, NamedTuple
 
@@ -16,7 +17,7 @@ from treadle.ir.errors import ShapeError
 from treadle.ir.node import Node
 from treadle.ir.scope import here
 from treadle.ir.sizes import Size, hint
-from treadle.ops.arguments import ArrayLike
+from treadle.ops.arguments import ArrayLike, as_int
 from treadle.ops.diagonals import diagonal
 from treadle.ops.products import matmul
 from treadle.primitives.arithmetic import mul
@@ -29,6 +30,8 @@ __all__ = ["einsum"]
 #: A letter, or for an axis that an ellipsis covers, its number from the end.
 _Label = str | int
 _SUBSCRIPT = re.compile(r"([a-zA-Z]*)(\.\.\.)?([a-zA-Z]*)")
+#: What the numbers of a sublist stand for. They sort alike, which decides the order of an implicit output.
+_LETTERS = string.ascii_uppercase + string.ascii_lowercase
 
 
 class _Term(NamedTuple):
@@ -53,13 +56,14 @@ class _Term(NamedTuple):
         return _Term(reshape(total, tuple(kept.values())), list(kept))
 
 
-def einsum(subscripts: str, /, *operands: ArrayLike, optimize: Any = True) -> Array:
+def einsum(subscripts: str | ArrayLike, /, *operands: ArrayLike, optimize: Any = True) -> Array:
     """Products and sums in NumPy's notation, such as `"bij,bjk->bik"`.
 
+    Instead of the string, each operand may be followed by a list of numbers: `einsum(x, [0, 1], y, [1], [0])`.
     Operands are contracted two at a time, those with the smallest result first, whatever `optimize` says.
     """
     if not isinstance(subscripts, str):
-        raise TypeError(f'einsum needs subscripts such as "ij,jk->ik", but got {type(subscripts).__name__}.{here()}')
+        subscripts, operands = _from_sublists((subscripts, *operands))
     nodes = promote("einsum", operands)
     terms, output = _parsed(subscripts, [cast.to(node, dtypes.accumulator(node.dtype)) for node in nodes])
     terms = list(map(_without_repeats, terms))
@@ -71,6 +75,31 @@ def einsum(subscripts: str, /, *operands: ArrayLike, optimize: Any = True) -> Ar
         product = _contracted(terms[pair[0]], terms[pair[1]], _needed(terms, pair, output))
         terms = [*(term for number, term in enumerate(terms) if number not in pair), product]
     return wrap(cast.to(terms[0].summed(output).arranged(*([label] for label in output)), nodes[0].dtype))
+
+
+def _from_sublists(arguments: tuple[Any, ...]) -> tuple[str, tuple[ArrayLike, ...]]:
+    """The subscripts and the operands, from operands and their sublists in turn, and perhaps the output's."""
+    if len(arguments) < 2:
+        raise TypeError(f'einsum needs subscripts such as "ij,jk->ik", or a sublist after each operand.{here()}')
+    inputs = ",".join(map(_spelled, arguments[1::2]))
+    return f"{inputs}->{_spelled(arguments[-1])}" if len(arguments) % 2 else inputs, arguments[:-1:2]
+
+
+def _spelled(sublist: Any) -> str:
+    if isinstance(sublist, str) or not isinstance(sublist, Iterable) or getattr(sublist, "ndim", 1) != 1:
+        raise TypeError(
+            'einsum needs subscripts such as "ij,jk->ik" first, or a sublist such as [0, 1] after each operand, '
+            f"but got {type(sublist).__name__}.{here()}"
+        )
+    return "".join(map(_letter, sublist))
+
+
+def _letter(label: Any) -> str:
+    if label is ...:
+        return "..."
+    if not 0 <= (number := as_int("einsum", label)) < len(_LETTERS):
+        raise ValueError(f"einsum needs labels from 0 to {len(_LETTERS) - 1}, but got {number}.{here()}")
+    return _LETTERS[number]
 
 
 def _error(subscripts: str, problem: str) -> ShapeError:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from treadle.core.array import Array, wrap
-from treadle.core.convert import as_node
+from treadle.core.convert import as_node, promote
 from treadle.ir import dtypes
 from treadle.ir.dtypes import DType, float64, int64
 from treadle.ir.errors import DTypeError, ShapeError
@@ -19,8 +19,9 @@ from treadle.ops.searching import bincount
 from treadle.ops.shapes import ravel, stop_gradient
 from treadle.ops.sorting import searchsorted
 from treadle.primitives.checks import in_range
+from treadle.primitives.sorting import sort_keys
 
-__all__ = ["histogram"]
+__all__ = ["digitize", "histogram"]
 
 
 def _provided(edges: Array, condition: Array, message: str) -> Array:
@@ -90,3 +91,20 @@ def histogram(
         ends = edges.astype(_exact_dtype(edges.dtype))
         totals = totals / (ends[1:] - ends[:-1]) / totals.sum()
     return totals, edges
+
+
+def digitize(x: ArrayLike, /, bins: ArrayLike, right: bool = False) -> Array:
+    """The number of each element's bin, where 0 is before the first edge. The edges may rise or fall.
+
+    A bin includes its lower edge, or with `right` its upper one.
+    """
+    nodes = promote("digitize", (x, bins), compares=True)
+    if dtypes.is_complex(nodes[0].dtype):
+        raise DTypeError(f"digitize needs values that have an order, but got {nodes[0].dtype}.{here()}")
+    values, edges = (wrap(sort_keys(node)) for node in nodes)
+    if edges.ndim != 1:
+        raise ShapeError(f"digitize needs a vector of edges, but got the shape {edges.shape}.{here()}")
+    rises, falls = (edges[:-1] <= edges[1:]).all(), (edges[:-1] >= edges[1:]).all()
+    edges = _provided(where(rises, edges, edges[::-1]), rises | falls, "digitize needs edges that only rise or fall.")
+    places = searchsorted(edges, values, side="left" if right else "right")
+    return where(rises, places, edges.size - places)

@@ -1,4 +1,7 @@
-"""Reductions. `axis` is an axis, several, or None for all."""
+"""Reductions.
+
+`axis` is an axis, several, or None for all. `where` marks the elements that take part, and `initial` is one more.
+"""
 
 from __future__ import annotations
 
@@ -6,9 +9,9 @@ import functools
 import math
 
 from treadle.core.array import Array, Operand, wrap
-from treadle.core.convert import as_node, promote, weak_kind
+from treadle.core.convert import as_node, as_written, promote, weak_kind
 from treadle.ir import dtypes
-from treadle.ir.dtypes import KIND, DType, bool_
+from treadle.ir.dtypes import KIND, DType, Number, bool_
 from treadle.ir.errors import DTypeError, ShapeError
 from treadle.ir.node import Node
 from treadle.ir.scope import here
@@ -19,7 +22,7 @@ from treadle.primitives.arithmetic import mul
 from treadle.primitives.complex import complex_, real_part
 from treadle.primitives.elementwise import cast, select
 from treadle.primitives.logic import eq, ne, or_
-from treadle.primitives.reductions import Reduction, reduce_max, reduce_min, reduce_sum
+from treadle.primitives.reductions import Reduction, reduce_max, reduce_min, reduce_sum, starting_value
 
 __all__ = [
     "all",
@@ -64,20 +67,71 @@ def _count(x: Node, axes: tuple[int, ...]) -> int:
     return math.prod(sizes_of(x)[axis] for axis in axes)
 
 
-def sum(x: ArrayLike, /, axis: Axes = None, *, dtype: DTypeLike = None, keepdims: bool = False) -> Array:
+def _mask(name: str, where: ArrayLike, x: Node) -> Node:
+    mask = as_node(where)
+    if mask.dtype is not bool_:
+        raise DTypeError(f"{name} needs booleans for where, but got {mask.dtype}. Compare with 0.{here()}")
+    if views.broadcast_shapes(mask.shape, x.shape) != x.shape:
+        raise ShapeError(f"{name} needs where to broadcast to the shape {x.shape}, but got {mask.shape}.{here()}")
+    return views.broadcast(mask, x.shape)
+
+
+def _masked(name: str, x: Node, where: ArrayLike, neutral: Number) -> Node:
+    return x if where is None else select(_mask(name, where, x), x, neutral)
+
+
+def _initial(name: str, initial: ArrayLike, dtype: DType) -> Node:
+    node = as_written(initial, dtype)
+    if node.shape:
+        raise ShapeError(f"{name} needs a scalar for initial, but got the shape {node.shape}.{here()}")
+    return node
+
+
+def _reduced(
+    name: str, reduction: Reduction, x: Node, axes: tuple[int, ...], initial: ArrayLike, where: ArrayLike
+) -> Node:
+    chosen = _masked(name, x, where, starting_value(reduction.combine, x.dtype))
+    if initial is None:
+        return reduction(chosen, axes)
+    wide = dtypes.accumulator(x.dtype)
+    start = cast.to(_initial(name, initial, x.dtype), wide)
+    return cast.to(reduction.combine(reduction(cast.to(chosen, wide), axes), start), x.dtype)
+
+
+def sum(
+    x: ArrayLike,
+    /,
+    axis: Axes = None,
+    *,
+    dtype: DTypeLike = None,
+    keepdims: bool = False,
+    initial: ArrayLike = None,
+    where: ArrayLike = None,
+) -> Array:
     """The sum. Booleans and short integers are summed in 32 bits."""
     node = as_node(x)
-    axes = as_axes("sum", axis, node)
-    return _finish(reduce_sum(cast.to(node, _total_dtype(node.dtype, dtype)), axes), axes, keepdims)
+    axes, node = as_axes("sum", axis, node), cast.to(node, _total_dtype(node.dtype, dtype))
+    return _finish(_reduced("sum", reduce_sum, node, axes, initial, where), axes, keepdims)
 
 
-def prod(x: ArrayLike, /, axis: Axes = None, *, dtype: DTypeLike = None, keepdims: bool = False) -> Array:
+def prod(
+    x: ArrayLike,
+    /,
+    axis: Axes = None,
+    *,
+    dtype: DTypeLike = None,
+    keepdims: bool = False,
+    initial: ArrayLike = None,
+    where: ArrayLike = None,
+) -> Array:
     """The product."""
     node = as_node(x)
     axes, dtype = as_axes("prod", axis, node), _total_dtype(node.dtype, dtype)
-    node = cast.to(cast.to(node, dtype), dtypes.accumulator(dtype))
+    node = _masked("prod", cast.to(cast.to(node, dtype), dtypes.accumulator(dtype)), where, 1)
     for a in axes:
         node = _product_by_halves(node, a)
+    if initial is not None:
+        node = mul(node, cast.to(_initial("prod", initial, dtype), node.dtype))
     return _finish(cast.to(node, dtype), axes, keepdims)
 
 
@@ -100,35 +154,43 @@ def require_elements(name: str, x: Node, axes: tuple[int, ...]) -> None:
         raise ShapeError(f"{name} has no answer for an empty axis, but got the shape {x.shape}.{here()}")
 
 
-def _extreme(name: str, reduction: Reduction, x: ArrayLike, axis: Axes, keepdims: bool) -> Array:
+def _extreme(
+    name: str, reduction: Reduction, x: ArrayLike, axis: Axes, keepdims: bool, initial: ArrayLike, where: ArrayLike
+) -> Array:
     node = as_node(x)
     axes = as_axes(name, axis, node)
-    require_elements(name, node, axes)
-    return _finish(reduction(node, axes), axes, keepdims)
+    require_elements(name, node, axes if initial is None else ())
+    if where is not None and initial is None:
+        raise ValueError(f"{name} has no answer if where leaves no elements. Pass initial too.{here()}")
+    return _finish(_reduced(name, reduction, node, axes, initial, where), axes, keepdims)
 
 
-def max(x: ArrayLike, /, axis: Axes = None, *, keepdims: bool = False) -> Array:
-    """The largest element, or NaN if there is one."""
-    return _extreme("max", reduce_max, x, axis, keepdims)
+def max(
+    x: ArrayLike, /, axis: Axes = None, *, keepdims: bool = False, initial: ArrayLike = None, where: ArrayLike = None
+) -> Array:
+    """The largest element, or NaN if there is one. `where` needs `initial`."""
+    return _extreme("max", reduce_max, x, axis, keepdims, initial, where)
 
 
-def min(x: ArrayLike, /, axis: Axes = None, *, keepdims: bool = False) -> Array:
-    """The smallest element, or NaN if there is one."""
-    return _extreme("min", reduce_min, x, axis, keepdims)
+def min(
+    x: ArrayLike, /, axis: Axes = None, *, keepdims: bool = False, initial: ArrayLike = None, where: ArrayLike = None
+) -> Array:
+    """The smallest element, or NaN if there is one. `where` needs `initial`."""
+    return _extreme("min", reduce_min, x, axis, keepdims, initial, where)
 
 
-def any(x: ArrayLike, /, axis: Axes = None, *, keepdims: bool = False) -> Array:
+def any(x: ArrayLike, /, axis: Axes = None, *, keepdims: bool = False, where: ArrayLike = None) -> Array:
     """Whether some element is true."""
     node = as_node(x, bool_)
     axes = as_axes("any", axis, node)
-    return _finish(reduce_max(node, axes), axes, keepdims)
+    return _finish(reduce_max(_masked("any", node, where, False), axes), axes, keepdims)
 
 
-def all(x: ArrayLike, /, axis: Axes = None, *, keepdims: bool = False) -> Array:
+def all(x: ArrayLike, /, axis: Axes = None, *, keepdims: bool = False, where: ArrayLike = None) -> Array:
     """Whether every element is true."""
     node = as_node(x, bool_)
     axes = as_axes("all", axis, node)
-    return _finish(reduce_min(node, axes), axes, keepdims)
+    return _finish(reduce_min(_masked("all", node, where, True), axes), axes, keepdims)
 
 
 def _position(name: str, reduction: Reduction, x: ArrayLike, axis: int | None, keepdims: bool) -> Array:
@@ -151,11 +213,15 @@ def argmin(x: ArrayLike, /, axis: int | None = None, *, keepdims: bool = False) 
     return _position("argmin", reduce_min, x, axis, keepdims)
 
 
-def mean(x: ArrayLike, /, axis: Axes = None, *, dtype: DTypeLike = None, keepdims: bool = False) -> Array:
-    """The average."""
+def mean(
+    x: ArrayLike, /, axis: Axes = None, *, dtype: DTypeLike = None, keepdims: bool = False, where: ArrayLike = None
+) -> Array:
+    """The average, which is NaN for no elements."""
     wide, result = widened("mean", x if dtype is None else wrap(as_node(x, as_dtype(dtype))))
     axes = as_axes("mean", axis, wide._node)
-    total, count = sum(wide, axes, keepdims=keepdims), _count(wide._node, axes)
+    mask = None if where is None else wrap(_mask("mean", where, wide._node))
+    total = sum(wide, axes, keepdims=keepdims, where=mask)
+    count = _count(wide._node, axes) if mask is None else sum(mask, axes, dtype=dtypes.int64, keepdims=keepdims)
     if dtypes.is_complex(result):  # part by part, so that a NaN or an infinity in one stays out of the other
         return wrap(complex_((total.real / count)._node, (total.imag / count)._node))
     return (total / count).astype(result)

@@ -47,6 +47,7 @@ __all__ = [
     "permute_dims",
     "ravel",
     "reshape",
+    "rot90",
     "split",
     "squeeze",
     "stack",
@@ -159,6 +160,17 @@ def flip(x: ArrayLike, /, axis: Axes = None) -> Array:
     for a in as_axes("flip", axis, node):
         node = flipped(node, a)
     return wrap(node)
+
+
+def rot90(x: ArrayLike, /, k: int = 1, axes: Sequence[int] = (0, 1)) -> Array:
+    """Make `k` quarter turns, from the first of two axes toward the second."""
+    node, turns = as_node(x), as_int("rot90", k) % 4
+    plane = as_axes("rot90", as_ints("rot90", axes), node)
+    if len(plane) != 2:
+        raise AxisError(f"rot90 needs two axes, but got {axes}.{here()}")
+    first, second = plane
+    mirrored = flip(wrap(node), [(), (second,), (first, second), (first,)][turns])
+    return swapaxes(mirrored, first, second) if turns % 2 else mirrored
 
 
 def _parts(name: str, arrays: Sequence[ArrayLike]) -> list[Node]:

@@ -147,7 +147,7 @@ def as_scalar(value: Number | Symbolic, dtype: DType) -> Node:
 
 def _numpy_cast(x: NDArray, dtype: DType) -> Any:
     if not (dtypes.is_float(x.dtype) and dtypes.is_integer(dtype)):
-        return x.astype(dtype)
+        return dtypes.ready_to_round(x, dtype).astype(dtype)
     low, high = dtypes.bounds(dtype)
     x = np.nan_to_num(x.astype(np.float64))
     inside = np.where((x > low) & (x < high), x, 0).astype(dtype)
