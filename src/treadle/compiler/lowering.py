@@ -103,8 +103,8 @@ class _Lowering:
             *batch, i, j, k = at
             operands[:] = [
                 Operand(self.tensors[node], flatten([*batch, i, j], node.shape)),
-                read_operand(builder, left, [*batch, i, k], may_overlap=True),
-                read_operand(builder, right, [*batch, k, j], may_overlap=False),
+                read_operand(builder, left, [*batch, i, k], is_left=True),
+                read_operand(builder, right, [*batch, k, j], is_left=False),
             ]
 
         builder, loops = self._build(node, domain, body)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from treadle.compiler.nest_builder import Builder, NeedsMemory
-from treadle.compiler.stages import Access, Index, Product, Tensor
+from treadle.compiler.stages import PANEL_BYTES, Access, Index, Product, Tensor
 from treadle.ir.loops import ZERO, Affine, Counter
 from treadle.ir.node import Node
 from treadle.ir.sizes import Shape, Size, hint, product
@@ -22,8 +22,8 @@ class Operand(NamedTuple):
     shifts: tuple[tuple[Tensor, Size], ...] = ()
 
 
-def read_operand(builder: Builder, node: Node, at: Sequence[Affine], may_overlap: bool) -> Operand:
-    """If it `may_overlap`, a view that is larger than what it views need not be strided, as a copy would be dear."""
+def read_operand(builder: Builder, node: Node, at: Sequence[Affine], is_left: bool) -> Operand:
+    """Two views need not be strided: on the left one that is larger than what it views, and on the right panels."""
     step = builder.body[builder.read(node, at)]
     if step.kind != "load" or step.operands:
         is_turned = node.op is transpose and builder.tensor_of(node.inputs[0]) is None
@@ -31,7 +31,8 @@ def read_operand(builder: Builder, node: Node, at: Sequence[Affine], may_overlap
     tensor, address = step.detail
     loaded = [(builder.body[counter.position], scale) for counter, scale in address.terms.items() if counter.loaded]
     is_strided = all(_is_strided(address, axis) for axis in at[-2:])
-    is_addressable = is_strided or (may_overlap and hint(product(node.shape)) > hint(tensor.size))
+    overlaps = hint(product(node.shape)) > hint(tensor.size)
+    is_addressable = is_strided or (overlaps if is_left else _is_in_panels(address, *at[-2:], node.dtype.itemsize))
     if not is_addressable or any(x.kind != "load" or x.operands or x.detail[1] != ZERO for x, _ in loaded):
         raise NeedsMemory(node)
     return Operand(tensor, address, is_strided, tuple((x.detail[0], scale) for x, scale in loaded))
@@ -42,6 +43,10 @@ def _is_strided(address: Affine, axis: Affine) -> bool:
     return all(address.terms.get(counter, 0) == stride * scale for counter, scale in axis.terms.items())
 
 
+def _is_in_panels(address: Affine, rows: Affine, columns: Affine, itemsize: int) -> bool:
+    return _is_strided(address, rows) and set(columns.terms.values()) == {1, PANEL_BYTES // itemsize}
+
+
 def finish_product(
     nodes: tuple[Node, ...], domain: Shape, loops: Sequence[tuple[int, Size]], operands: Sequence[Operand]
 ) -> Product:
@@ -49,7 +54,7 @@ def finish_product(
     counters: list[list[Counter]] = [[] for _ in domain]
     for position, (axis, extent) in enumerate(loops):
         counters[axis].append(Counter(position, extent))
-    batch, (rows, _, inner) = [counter for axis in counters[:-3] for counter in axis], counters[-3:]
+    batch, (rows, columns, inner) = [counter for axis in counters[:-3] for counter in axis], counters[-3:]
     # Each matrix axis is one loop again, with the stride of the innermost that it was split into.
     kept = batch + [axis[-1] for axis in counters[-3:]]
     accesses = [
@@ -62,4 +67,6 @@ def finish_product(
         strides = operands[1].address.terms
         row_loops, inner_loops = (tuple((c.extent, strides.get(c, 0)) for c in axis) for axis in (rows, inner))
         stage.left_loops = row_loops, inner_loops
+    if not operands[2].is_strided:
+        stage.panel_stride = operands[2].address.terms.get(columns[0], 0)
     return stage

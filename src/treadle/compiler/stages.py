@@ -17,6 +17,8 @@ from treadle.ir.sizes import Shape, Size, exact_quotient, hint, product
 _WHOLE_AXIS = 4096
 #: Fewer rows than this do not keep the threads busy.
 ENOUGH_ROWS = 16
+#: The width of the strips in which a product likes its right operand.
+PANEL_BYTES = 256
 
 
 @dataclass(eq=False)
@@ -229,11 +231,14 @@ class Product(Stage):
     #: If the left operand is a view that no two strides describe, as the windows of a convolution are:
     #: the loops that its rows are made of, and those of its inner axis.
     left_loops: tuple[Loops, Loops] | None = None
+    #: If the right operand lies in panels of `PANEL_BYTES` of columns, the stride from one panel to the next.
+    panel_stride: Size | None = None
     #: Any further accesses are int64 scalars. For each, which operand it moves, and by what stride.
     shifts: tuple[tuple[int, Size], ...] = ()
 
     def alignment(self, access: Access) -> Size:
-        moved = [1] * bool(self.left_loops) + [operand for operand, _ in self.shifts]
+        moved = [operand for operand, _ in self.shifts]
+        moved += [1] * bool(self.left_loops) + [2] * (self.panel_stride is not None)
         return 1 if any(access is self.accesses[operand] for operand in moved) else super().alignment(access)
 
     @property

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from treadle.backends.cpu.emitter import Function, Module, Variable
 from treadle.backends.cpu.target import Target
 from treadle.backends.cpu.values import Pointer, Value, transposed
-from treadle.compiler.stages import Product
+from treadle.compiler.stages import PANEL_BYTES, Product
 from treadle.ir.dtypes import DType, int64
 from treadle.ir.sizes import Size
 
@@ -25,8 +25,8 @@ _BAND = 516
 _ROWS_AHEAD = 16
 #: Added to a packed row, so that rows spread over the cache's sets.
 _ROW_PADDING = 64
-_PANEL_BYTES = 64 * _THICK_SLAB + 4096
-SCRATCH_BYTES = _PANEL_BYTES + (_BAND + 16) * (_THICK_SLAB + _ROW_PADDING)
+_PACKED_BYTES = 64 * _THICK_SLAB + 4096
+SCRATCH_BYTES = _PACKED_BYTES + (_BAND + 16) * (_THICK_SLAB + _ROW_PADDING)
 
 
 def slab_for(columns: int, dtype: DType) -> int:
@@ -52,6 +52,7 @@ class Sizes(NamedTuple):
     left_inner_stride: Size
     right_inner_stride: Size
     right_column_stride: Size
+    right_panel_stride: Size
     group_columns: Size  # the columns are cut into groups this wide, which count as one more batch axis
     batch_axes: Size
     row_loops: Size
@@ -64,10 +65,15 @@ def sizes_of(stage: Product, group_columns: int | None, value: Callable[[Size], 
     result, left, right = (access.at.strides for access in stage.accesses[:3])
     rows, inner = stage.left_loops or ((), ())
     strides = (*((0, 0) if stage.left_loops else (left[-3], left[-1])), right[-1], right[-2])
+    panel_stride = right[-2] * _panel_columns(stage.target.dtype) if stage.panel_stride is None else stage.panel_stride
     counts = len(batch), len(rows), len(inner), len(stage.shifts)
-    sizes = Sizes(m, n, k, slab_for(value(n), stage.target.dtype), *strides, group_columns or n, *counts)
+    sizes = Sizes(m, n, k, slab_for(value(n), stage.target.dtype), *strides, panel_stride, group_columns or n, *counts)
     tables = [*reversed(list(zip(batch, result, left, right))), *rows[::-1], *inner[::-1], *stage.shifts]
     return [*sizes, *(word for entry in tables for word in entry)]
+
+
+def _panel_columns(dtype: DType) -> int:
+    return PANEL_BYTES // dtype.itemsize
 
 
 def panel_vectors(target: Target) -> int:
@@ -108,11 +114,7 @@ class _ProductEmitter:
             first = (begin - run * size["rows"]).at_least(0)
             last = (end - run * size["rows"]).at_most(size["rows"])
             column = run % groups * size["group_columns"]
-            starts = (
-                first * size["columns"] + column,
-                first * size["left_row_stride"],
-                column * size["right_column_stride"],
-            )
+            starts = first * size["columns"], first * size["left_row_stride"], f.constant(0)
             offsets, matrix = [Variable(start) for start in starts], Variable(run // groups)
             with f.loop(0, size["batch_axes"]) as axis:
                 batch = sizes + (axis * 4 + len(Sizes._fields))
@@ -126,13 +128,13 @@ class _ProductEmitter:
                 for operand, offset in enumerate(offsets):
                     offset.set(offset.get() + shift[0].eq(operand).select(distance, 0))
             result, left, right = (operands[i].pointer(self.dtype) + o.get() for i, o in enumerate(offsets))
-            columns = (size["columns"] - column).at_most(size["group_columns"])
+            columns = column, (column + size["group_columns"]).at_most(size["columns"])
             with f.loop(0, last - first, _BAND) as row:
                 band = (result + row * size["columns"], left + row * size["left_row_stride"])
                 rows = (last - first - row).at_most(_BAND)
                 if self.tabulate:
-                    f.call(self.tabulate, scratch + _PANEL_BYTES, _loops(sizes), size["row_loops"], first + row, rows)
-                f.call(self.multiply, *band, right, rows, columns, sizes, scratch)
+                    f.call(self.tabulate, scratch + _PACKED_BYTES, _loops(sizes), size["row_loops"], first + row, rows)
+                f.call(self.multiply, *band, right, rows, *columns, sizes, scratch)
 
     def emit_tabulate(self) -> Function:
         """Write the offsets of `count` steps of some nested loops, from the step `first` on."""
@@ -151,17 +153,17 @@ class _ProductEmitter:
         return f
 
     def emit_multiply(self) -> Function:
-        f = self.module.function("multiply", 7, exported=False)
+        f = self.module.function("multiply", 8, exported=False)
         result, left, right = (parameter.pointer(self.dtype) for parameter in f.parameters[:3])
-        rows, columns, sizes, scratch = f.parameters[3:]
+        rows, first, end, sizes, scratch = f.parameters[3:]
         size = _fields(sizes.pointer(int64))
-        panel, packed = scratch.pointer(self.dtype), (scratch + _PANEL_BYTES).pointer(self.dtype)
+        panel, packed = scratch.pointer(self.dtype), (scratch + _PACKED_BYTES).pointer(self.dtype)
         slab, packed_stride = size["slab"], size["slab"] + _ROW_PADDING // self.dtype.itemsize
         width = self.vectors * self.lanes
         left_strides = size["left_row_stride"], size["left_inner_stride"]
         right_strides = size["right_inner_stride"], size["right_column_stride"]
         # Contiguous rows are used where they lie, unless they are far apart and needed many times.
-        packs_left = left_strides[1].ne(1) | ((columns > 4 * width) & (abs(left_strides[0]) > slab))
+        packs_left = left_strides[1].ne(1) | ((end - first > 4 * width) & (abs(left_strides[0]) > slab))
 
         with f.loop(0, size["inner"], slab) as k:
             depth = (size["inner"] - k).at_most(slab)
@@ -175,25 +177,18 @@ class _ProductEmitter:
                     f.call(self.pack, packed, packed_stride, source, *left_strides, rows, depth)
                 a = packs_left.select(packed.address(), source.address())
                 a_stride = packs_left.select(packed_stride, left_strides[0])
-            with f.loop(0, columns, width) as column:
-                count = (columns - column).at_most(width)
+            with f.loop(first, end, width) as column:
+                count, strip = (end - column).at_most(width), _panel_columns(self.dtype)
                 vectors = (count + self.lanes - 1) // self.lanes
-                b = right + (k * right_strides[0] + column * right_strides[1])
-                f.call(self.pack, panel, vectors * self.lanes, b, *right_strides, depth, count)
+                across = column // strip * size["right_panel_stride"] + column % strip * right_strides[1]
+                b = right + (k * right_strides[0] + across)
+                is_packed = right_strides[1].eq(1) & right_strides[0].eq(count) & count.eq(vectors * self.lanes)
+                with f.when(~is_packed):
+                    f.call(self.pack, panel, vectors * self.lanes, b, *right_strides, depth, count)
+                operands = a, a_stride, is_packed.select(b.address(), panel.address())
                 for needed, function in enumerate(self.panels, 1):
                     with f.when(vectors.eq(needed)):
-                        f.call(
-                            function,
-                            result + column,
-                            size["columns"],
-                            a,
-                            a_stride,
-                            panel,
-                            rows,
-                            count,
-                            depth,
-                            k,
-                        )
+                        f.call(function, result + column, size["columns"], *operands, rows, count, depth, k)
         return f
 
     def emit_panel(self, vectors: int) -> Function:
