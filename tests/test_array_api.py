@@ -456,6 +456,13 @@ def test_creation_at_the_limits():
     same(td.eye(2, k=-(2**70)), np.zeros((2, 2), np.float32))
 
 
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_repeat_by_counts_takes_every_dtype(dtype):
+    x, counts = np.array([1, 0, 1], dtype), np.array([2, 1, 0])
+    same(td.repeat(x, td.asarray(counts)), np.repeat(x, counts))
+    same(td.repeat(x, counts, size=5), np.pad(np.repeat(x, counts), (0, 2)))
+
+
 def test_in_place_operators_rebind():
     for name in "add sub mul floordiv mod pow and or xor lshift rshift matmul".split():
         x, y = np.array([[5, 2], [1, 3]], np.int16), np.array([[1, 2], [2, 1]], np.int8)

@@ -171,7 +171,13 @@ def bincount(x: ArrayLike, /, weights: ArrayLike = None, minlength: int = 0, *, 
 
 
 def repeat(
-    x: ArrayLike, repeats: ArrayLike, /, axis: int | None = None, *, size: int | None = None, fill_value: ArrayLike = 0
+    x: ArrayLike,
+    repeats: ArrayLike,
+    /,
+    axis: int | None = None,
+    *,
+    size: int | None = None,
+    fill_value: ArrayLike = False,  # which is zero in every dtype
 ) -> Array:
     """Each element of an axis, or of the flattened array, `repeats` times: one count, or one for each.
 
