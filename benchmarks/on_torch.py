@@ -101,6 +101,15 @@ def attention(*inputs):
 flash_attention = attention
 
 
+def attention_gradient(*inputs):
+    *operands, cotangent = (torch.tensor(x, requires_grad=True) for x in inputs)
+
+    def run():
+        return torch.autograd.grad(F.scaled_dot_product_attention(*operands, is_causal=True), operands, cotangent)[1]
+
+    return run
+
+
 def softmax(x):
     return _evaluated(lambda x: x.softmax(-1), x)
 

@@ -3,6 +3,7 @@
 import os
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
 from workloads import ADAMW, CHAIN_ROUNDS, HEADS, LAYERS, STENCIL_STEPS, all_pairs, cnn, mlp, oscillators, relaxed, rnn
@@ -123,6 +124,12 @@ def flash_attention(*inputs):
 
 def attention(*inputs):
     return _evaluated(td.jit(td.nn.attention), *inputs)
+
+
+def attention_gradient(*inputs):
+    causal = partial(td.nn.attention, causal=True)
+    run = _evaluated(td.jit(lambda q, k, v, g: td.vjp(causal, q, k, v)[1](g)), *inputs)
+    return lambda: run()[1]
 
 
 def softmax(x):

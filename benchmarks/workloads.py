@@ -213,6 +213,15 @@ WORKLOADS = SUITE | {
     "ResNet-18": Workload("resnet", normal((1, 3, 224, 224)), ("treadle", "treadle.onnxruntime"), flops=3.63e9),
     "depthwise 8x128x56x56": streaming("depthwise", 2, (8, 128, 56, 56), (128, 1, 3, 3), frameworks=COMPILED[:3]),
     "attention 4x1024x64": attention_workload("attention", 1024),
+    **{
+        f"causal attention gradient {batch}x4x{length}x64": Workload(
+            "attention_gradient",
+            normal(*[(batch, 4, length, 64)] * 4),
+            ("treadle", "torch"),
+            24 * 64 * batch * length**2,
+        )
+        for batch, length in ((2, 1000), (1, 4096))
+    },
     "small op, lazy": Workload("lazy_chain", normal((16,), (16,)), EAGER, ops=4 * CHAIN_ROUNDS),
     "cached call": Workload("cached_call", normal((16,), (16,)), ("treadle", "jax", "torch.compile")),
     "kernel, add one 4x65536x2": lanes(4, 65536, 2),

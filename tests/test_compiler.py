@@ -164,3 +164,30 @@ def test_printer_gives_one_line_a_node():
     assert lines[1].startswith('%1: float32[2] = sin(%0)  op_type="sin" op_name="jit(foo)/sin"')
     assert lines[2].startswith("%2: float32[1, 2] = reshape(%1, shape=(1, 2))")
     assert lines[3:] == ["return %2"]
+
+
+@pytest.mark.parametrize("steps", [0, 1, 2, 5])
+@pytest.mark.parametrize(
+    "inside", [np.s_[1:-1, 1:-1, 1:-1], np.s_[:, 2:, :], np.s_[:-1, :, :-2], np.s_[::-1, 1:], np.s_[1:, :, ::2]]
+)
+def test_a_stencil_goes_to_and_fro(steps, inside):
+    """With a second large carry that trades places with the first, and a small one."""
+
+    def step(xp, u, v, total):
+        new = 0.5 * (u[inside] + u[::-1, ::-1][inside]) + v[inside]
+        if xp is np:
+            (changed := u.copy())[inside] = new
+        return changed if xp is np else u.at[inside].set(new), u, total + u[1, 2, :3]
+
+    start = expected = normal(20, 30, 41), normal(20, 30, 41, seed=1), np.zeros(3, np.float32)
+    for _ in range(steps):
+        expected = step(np, *expected)
+    for options in ({}, {"dynamic": True}):
+        loop = td.jit(lambda n, start: td.fori_loop(0, n, lambda _, state: step(td, *state), start), **options)
+        td.tree.map(same, loop(steps, start), expected)
+
+
+def test_a_stencil_copies_only_its_border():
+    program = td.jit(lambda u: u.at[1:-1, 1:-1].set(u[2:, 1:-1] + u[:-2, 1:-1])).trace(td.ones((500, 500)))
+    copied = re.findall(r"([\d,]+) bytes: ", program.explain())
+    assert sum(int(size.replace(",", "")) for size in copied) == 4 * (500**2 - 498**2)

@@ -376,3 +376,20 @@ def test_folding_keeps_written_refs_and_makes_nothing_larger(reloaded, tmp_path)
     assert (tmp_path / "program.safetensors").stat().st_size < 1.1 * table.nbytes
     close(loaded(x, ids), function(x, ids))
     assert [value.item() for value in loaded.parameters.values()] == [1]
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_frozen_weights_lie_in_panels(reloaded, dtype):
+    filters, wide, odd = (normal(*shape, dtype=dtype) for shape in ((128, 5, 3, 3), (192, 128), (192, 70)))
+    x = normal(2, 5, 9, 30, dtype=dtype)
+
+    def function(x):
+        return td.nn.conv2d(x, filters).transpose(0, 2, 3, 1) @ wide.T @ odd
+
+    loaded = reloaded(td.jit(function).trace(x), optimize_for_inference=True)
+    width = 256 // x.itemsize
+    shapes = {node.shape for node in loaded.graph.inputs[1:]}
+    assert shapes == {(128 // width, 45, width), (192 // width, 128, width), (192, 70)}
+    assert "copies that remain: 0" in loaded.explain()
+    patches = np.lib.stride_tricks.sliding_window_view(x.astype(float), (3, 3), (2, 3))
+    close(loaded(x), np.einsum("ncyxuv,ocuv->nyxo", patches, filters) @ wide.T @ odd)

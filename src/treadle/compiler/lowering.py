@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
+from treadle.compiler.borders import with_border_copies
 from treadle.compiler.control import Branch, Host, Loop
 from treadle.compiler.coordinates import NeedsSplit
 from treadle.compiler.nest_builder import Builder, NeedsMemory
@@ -63,7 +64,7 @@ class _Lowering:
             _, node = heapq.heappop(self.waiting)
             if 0 not in node.shape:
                 node.op.lower(self, node)
-            backwards += reversed(self.stages)
+            backwards += reversed(with_border_copies(self.stages))
             self.stages = []
         return backwards[::-1]
 

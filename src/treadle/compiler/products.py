@@ -32,7 +32,9 @@ def read_operand(builder: Builder, node: Node, at: Sequence[Affine], is_left: bo
     loaded = [(builder.body[counter.position], scale) for counter, scale in address.terms.items() if counter.loaded]
     is_strided = all(_is_strided(address, axis) for axis in at[-2:])
     overlaps = hint(product(node.shape)) > hint(tensor.size)
-    is_addressable = is_strided or (overlaps if is_left else _is_in_panels(address, *at[-2:], node.dtype.itemsize))
+    is_addressable = is_strided or (
+        overlaps if is_left else _is_in_panels(address, at[-2], at[-1], node.dtype.itemsize)
+    )
     if not is_addressable or any(x.kind != "load" or x.operands or x.detail[1] != ZERO for x, _ in loaded):
         raise NeedsMemory(node)
     return Operand(tensor, address, is_strided, tuple((x.detail[0], scale) for x, scale in loaded))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from treadle.compiler.buffers import Timeline, propose_overwrites, share_buffers
 from treadle.compiler.channels import has_convolutions, without_convolutions
@@ -40,6 +40,9 @@ class Schedule:
     spans: list[tuple[int, int]]  # the first and last kernel to touch each output
     #: The outputs that are refs which a donor saves no copying, or next to none.
     replaceable: set[int]
+    #: In a loop's body, the carries that cannot be updated in place, each with the output that holds its new value.
+    #: The last kernels copy them back, which a backend can spare by exchanging the two on every other step.
+    copied_back: dict[Tensor, Tensor] = field(default_factory=dict)
 
     @property
     def stages(self) -> list[Stage]:
@@ -91,7 +94,8 @@ def _with_updates_in_place(schedule: Schedule, updates: Pairs) -> Schedule:
         else:
             stage = copy_nest(schedule.graph.outputs[new], carried, tensor)
             schedule.kernels.append(Kernel(stage.rows, [stage]))
-            schedule.lifetimes[tensor] = (min(schedule.spans[slot][0], end), end + len(updates))
+            schedule.lifetimes[tensor] = (0, end + len(updates))
+            schedule.copied_back[carried] = tensor
     return schedule
 
 

@@ -8,6 +8,7 @@ from treadle.nn import (
     init,
     layers,
     losses,
+    multihead,
     normalization,
     pooling,
     recurrent,
@@ -22,6 +23,7 @@ from treadle.nn.convolution_layers import *
 from treadle.nn.layers import *
 from treadle.nn.losses import *
 from treadle.nn.module import Module, Parameter
+from treadle.nn.multihead import *
 from treadle.nn.normalization import *
 from treadle.nn.pooling import *
 from treadle.nn.recurrent import *
@@ -48,6 +50,7 @@ __all__ += containers.__all__
 __all__ += convolution_layers.__all__
 __all__ += layers.__all__
 __all__ += losses.__all__
+__all__ += multihead.__all__
 __all__ += normalization.__all__
 __all__ += pooling.__all__
 __all__ += recurrent.__all__

@@ -3,26 +3,33 @@
 from __future__ import annotations
 
 import math
+from itertools import pairwise
+from typing import Any, NamedTuple
 
-from treadle import random
 from treadle.core.array import Array, wrap
 from treadle.ir import dtypes
-from treadle.ir.dtypes import float32
+from treadle.ir.dtypes import DType
 from treadle.ir.errors import DTypeError, ShapeError
 from treadle.ir.scope import here
 from treadle.nn.arguments import widened_real
-from treadle.nn.init import xavier_uniform_
-from treadle.nn.layers import Linear, dropout, linear, require_probability
-from treadle.nn.module import Guarded, Module, Parameter
+from treadle.nn.layers import dropout
 from treadle.ops import elementwise as ops
-from treadle.ops.arguments import ArrayLike, DTypeLike, as_ints
-from treadle.ops.creation import asarray, diagonal_numbers, zeros
+from treadle.ops.arguments import ArrayLike
+from treadle.ops.creation import arange, asarray, diagonal_numbers
+from treadle.ops.index_parser import ds
 from treadle.ops.reductions import finite_peak
-from treadle.ops.repetition import pad
-from treadle.ops.shapes import broadcast_to, concatenate, split
+from treadle.ops.shapes import concatenate
 from treadle.primitives.views import broadcast_shapes
+from treadle.transforms.checkpointing import checkpoint
+from treadle.transforms.control_flow import scan
 
-__all__ = ["MultiheadAttention", "attention"]
+__all__ = ["attention"]
+
+#: Causal attention is cut into bands of queries, each of which is compiled for its own number of keys.
+_LEAST_BAND, _MOST_BANDS = 128, 4
+#: Keeping scores for the backward pass is quicker than computing them again, so up to this many are kept.
+_MOST_SCORES = 1 << 25
+_QUERY_BLOCK = 128
 
 
 def attention(
@@ -41,164 +48,98 @@ def attention(
     True, and a float mask is added. `causal` aligns the last query with the last key. A query that may
     see no key gives zeros. `dropout_p` is the share of the weights to drop.
     """
-    return _attend(q, k, v, mask, causal, scale, dropout_p)[0]
+    problem, dtype = Attention.of(q, k, v, mask, causal, scale, dropout_p)
+    return problem.solved().astype(dtype)
 
 
-def _attend(
-    q: ArrayLike, k: ArrayLike, v: ArrayLike, mask: ArrayLike, causal: bool, scale: float | None, dropout_p: float
-) -> tuple[Array, Array, Array]:
-    """The result, the weights, and what to multiply those by to normalise them."""
-    (q, dtype), (k, _), (v, _) = (widened_real("attention", x) for x in (q, k, v))
-    ranks_fit = q.ndim == k.ndim == v.ndim == 4
-    if not ranks_fit or k.shape[:3] != v.shape[:3] or q.shape[::3] != k.shape[::3] or q.shape[1] % max(k.shape[1], 1):
-        raise ShapeError(
-            "attention needs (batch, heads, seq, dim) arrays, where k matches q in dim and v in heads and seq, "
-            f"and its heads divide those of q, but got {q.shape}, {k.shape} and {v.shape}.{here()}"
-        )
-    batch, heads, queries, dim = q.shape
-    groups, keys = k.shape[1:3]
-    stacked = (batch, groups, heads // max(groups, 1) * queries)  # a group's queries share their keys
-    scores = (q.reshape(*stacked, dim) @ k.mT).reshape(batch, heads, queries, keys)
-    scores = scores * (max(dim, 1) ** -0.5 if scale is None else scale)
-    if mask is not None:
-        scores = _masked(scores, asarray(mask))
-    if causal:
-        scores = ops.where(wrap(diagonal_numbers(queries, keys)) <= keys - queries, scores, -math.inf)
-    weights = ops.exp(scores - finite_peak(scores, (3,)))
-    total = weights.sum(-1, keepdims=True)
-    weights, share = dropout(weights, dropout_p), 1 / ops.where(total == 0, 1, total)
-    mixed = (weights.reshape(*stacked, keys) @ v).reshape(batch, heads, queries, v.shape[3])
-    return (mixed * share).astype(dtype), weights, share
+class Attention(NamedTuple):
+    """The operands of one use of attention, or of a part of it."""
 
+    q: Array
+    k: Array
+    v: Array
+    #: Of rank 4.
+    mask: Array | None
+    #: If it is causal, the last key that the first query sees.
+    reach: Any
+    scale: float
+    dropout_p: float
 
-def _masked(scores: Array, mask: Array) -> Array:
-    if broadcast_shapes(mask.shape, scores.shape) != scores.shape:
-        raise ShapeError(f"attention needs a mask that broadcasts to {scores.shape}, but got {mask.shape}.{here()}")
-    if dtypes.is_integer(mask.dtype):
-        raise DTypeError(f"attention needs a boolean or a float mask, but got {mask.dtype}.{here()}")
-    return ops.where(mask, scores, -math.inf) if mask.dtype is dtypes.bool_ else scores + mask.astype(scores.dtype)
+    @classmethod
+    def of(
+        cls, q: ArrayLike, k: ArrayLike, v: ArrayLike, mask: ArrayLike, causal: bool, scale: float | None, p: float
+    ) -> tuple[Attention, DType]:
+        """Also gives the dtype of the result."""
+        (q, dtype), (k, _), (v, _) = (widened_real("attention", x) for x in (q, k, v))
+        fits = q.ndim == k.ndim == v.ndim == 4 and k.shape[:3] == v.shape[:3] and q.shape[::3] == k.shape[::3]
+        if not fits or q.shape[1] % max(k.shape[1], 1):
+            raise ShapeError(
+                "attention needs (batch, heads, seq, dim) arrays, where k matches q in dim and v in heads and seq, "
+                f"and its heads divide those of q, but got {q.shape}, {k.shape} and {v.shape}.{here()}"
+            )
+        mask = None if mask is None else _checked_mask(asarray(mask), (*q.shape[:3], k.shape[2]))
+        scale = max(q.shape[3], 1) ** -0.5 if scale is None else scale
+        return cls(q, k, v, mask, k.shape[2] - q.shape[2] if causal else None, scale, p), dtype
 
-
-def _xavier(rows: int, columns: int, dtype: DTypeLike) -> Parameter:
-    weight = Parameter(zeros((rows, columns), dtype))
-    xavier_uniform_(weight)
-    return weight
-
-
-def _penalty(role: str, mask: ArrayLike, *shapes: tuple[int, ...]) -> Array:
-    """One of the masks of `MultiheadAttention`, as floats to add."""
-    mask = asarray(mask)
-    if mask.shape not in shapes:
-        expected = " or ".join(map(str, shapes))
-        raise ShapeError(f"MultiheadAttention needs {role} of shape {expected}, but got {mask.shape}.{here()}")
-    if mask.dtype is not dtypes.bool_ and not dtypes.is_float(mask.dtype):
-        raise DTypeError(f"MultiheadAttention needs a boolean or a float {role}, but got {mask.dtype}.{here()}")
-    return ops.where(mask, -math.inf, 0.0) if mask.dtype is dtypes.bool_ else mask
-
-
-class MultiheadAttention(Module):
-    """Projections into heads, `attention`, and a projection out.
-
-    Inputs are `(seq, batch, features)`, or `(batch, seq, features)` with `batch_first`, or `(seq, features)`.
-    As in PyTorch, and unlike in `attention`, a boolean mask is True for what is *hidden*.
-    """
-
-    dropout = Guarded[float]()
-
-    def __init__(
-        self,
-        embed_dim: int,
-        num_heads: int,
-        dropout: float = 0.0,
-        bias: bool = True,
-        add_bias_kv: bool = False,
-        add_zero_attn: bool = False,
-        kdim: int | None = None,
-        vdim: int | None = None,
-        batch_first: bool = False,
-        *,
-        dtype: DTypeLike = float32,
-    ) -> None:
-        if min(as_ints("MultiheadAttention", (embed_dim, num_heads))) < 1 or embed_dim % num_heads:
-            raise ShapeError(f"MultiheadAttention cannot cut {embed_dim} features into {num_heads} heads.{here()}")
-        require_probability("MultiheadAttention", dropout)
-        self.embed_dim, self.num_heads, self.head_dim = embed_dim, num_heads, embed_dim // num_heads
-        self.kdim, self.vdim = (embed_dim if size is None else size for size in (kdim, vdim))
-        self.dropout, self.add_zero_attn, self.batch_first = dropout, add_zero_attn, batch_first
-        is_packed = self.kdim == self.vdim == embed_dim
-        self.in_proj_weight = _xavier(3 * embed_dim, embed_dim, dtype) if is_packed else None
-        self.q_proj_weight, self.k_proj_weight, self.v_proj_weight = (
-            None if is_packed else _xavier(embed_dim, size, dtype) for size in (embed_dim, self.kdim, self.vdim)
-        )
-        self.in_proj_bias = Parameter(zeros(3 * embed_dim, dtype)) if bias else None
-        self.bias_k, self.bias_v = (
-            Parameter(random.normal((1, 1, embed_dim), dtype=dtype) * embed_dim**-0.5) if add_bias_kv else None
-            for _ in range(2)
-        )
-        self.out_proj = Linear(embed_dim, embed_dim, bias, dtype=dtype)
-        if self.out_proj.bias is not None:
-            self.out_proj.bias[...] = 0
-
-    def _batches(self, inputs: list[Array]) -> list[Array]:
-        """The queries, keys and values as `(batch, seq, features)`."""
-        widths = [self.embed_dim, self.kdim, self.vdim]
-        if {x.ndim for x in inputs} in ({2}, {3}) and [x.shape[-1] for x in inputs] == widths:
-            q, k, v = (x[None] if x.ndim == 2 else x if self.batch_first else x.swapaxes(0, 1) for x in inputs)
-            if q.shape[0] == k.shape[0] and k.shape[:2] == v.shape[:2]:
-                return [q, k, v]
-        layout = "(batch, seq, features)" if self.batch_first else "(seq, batch, features)"
-        raise ShapeError(
-            f"MultiheadAttention needs a query, a key and a value like {layout}, with {widths} features "
-            f"and a value for each key, but got {[x.shape for x in inputs]}.{here()}"
+    def of_queries(self, start: int | Array, count: int) -> Attention:
+        chosen = slice(start, start + count) if isinstance(start, int) else ds(start, count)
+        mask = self.mask if self.mask is None or self.mask.shape[2] == 1 else self.mask[:, :, chosen]
+        return self._replace(
+            q=self.q[:, :, chosen], mask=mask, reach=None if self.reach is None else self.reach + start
         )
 
-    def _heads(self, inputs: list[Array]) -> list[Array]:
-        """Their projections as `(batch, heads, seq, dim)`, with any keys and values of the layer's own last."""
-        separate = (self.q_proj_weight, self.k_proj_weight, self.v_proj_weight)
-        weights = separate if self.in_proj_weight is None else split(self.in_proj_weight, 3)
-        biases = (None,) * 3 if self.in_proj_bias is None else split(self.in_proj_bias, 3)
-        q, k, v = map(linear, inputs, weights, biases)
-        if self.bias_k is not None:
-            row = (q.shape[0], 1, self.embed_dim)
-            k, v = (concatenate([x, broadcast_to(own, row)], 1) for x, own in ((k, self.bias_k), (v, self.bias_v)))
-        if self.add_zero_attn:
-            k, v = (pad(x, ((0, 0), (0, 1), (0, 0))) for x in (k, v))
-        return [x.reshape(*x.shape[:2], self.num_heads, self.head_dim).swapaxes(1, 2) for x in (q, k, v)]
+    def of_keys(self, count: int) -> Attention:
+        mask = None if self.mask is None else self.mask[..., :count]
+        return self._replace(k=self.k[:, :, :count], v=self.v[:, :, :count], mask=mask)
 
-    def forward(
-        self,
-        query: ArrayLike,
-        key: ArrayLike,
-        value: ArrayLike,
-        key_padding_mask: ArrayLike = None,
-        need_weights: bool = True,
-        attn_mask: ArrayLike = None,
-        average_attn_weights: bool = True,
-        is_causal: bool = False,
-    ) -> tuple[Array, Array | None]:
-        """The result, and the weights if they are needed. With no `attn_mask`, `is_causal` makes one."""
-        inputs = [asarray(x) for x in (query, key, value)]
-        is_batched, inputs = inputs[0].ndim == 3, self._batches(inputs)
-        (batch, queries, _), keys, heads = inputs[0].shape, inputs[1].shape[1], self.num_heads
-        if is_causal and attn_mask is None:
-            if queries != keys:
-                raise ShapeError(f"is_causal needs an attn_mask to align {queries} queries with {keys} keys.{here()}")
-            attn_mask = wrap(diagonal_numbers(queries, keys)) > 0
-        mask = None
-        if attn_mask is not None:
-            mask = _penalty("attn_mask", attn_mask, (queries, keys), (batch * heads, queries, keys))
-            mask = mask.reshape((batch, heads, queries, keys) if mask.ndim == 3 else (1, 1, queries, keys))
-        if key_padding_mask is not None:
-            padding = _penalty("key_padding_mask", key_padding_mask, (batch, keys) if is_batched else (keys,))
-            mask = padding.reshape(batch, 1, 1, keys) + (0 if mask is None else mask)
-        q, k, v = self._heads(inputs)
+    def solved(self) -> Array:
+        queries, keys = self.q.shape[2], self.k.shape[2]
+        if not all(isinstance(size, int) for size in (*self.q.shape[:3], keys)):
+            return self.attend()[0]
+        parts = [self]
+        if self.reach is not None and 2 * _LEAST_BAND <= queries <= keys:  # early queries need not meet late keys
+            bands = min(_MOST_BANDS, queries // _LEAST_BAND)
+            edges = pairwise(queries * band // bands for band in range(bands + 1))
+            parts = [self.of_queries(start, stop - start).of_keys(self.reach + stop) for start, stop in edges]
+        is_long = math.prod(self.q.shape[:3]) * keys > _MOST_SCORES and min(queries, keys) >= 4 * _QUERY_BLOCK
+        results = [_in_blocks(part) if is_long else part.attend()[0] for part in parts]
+        return concatenate(results, 2) if len(results) > 1 else results[0]
+
+    def attend(self) -> tuple[Array, Array, Array]:
+        """The result, the weights, and what to multiply those by to normalise them."""
+        q, k, v, mask, reach, scale, dropout_p = self
+        batch, heads, queries, dim = q.shape
+        groups, keys = k.shape[1:3]
+        stacked = (batch, groups, heads // max(groups, 1) * queries)  # a group's queries share their keys
+        scores = (q.reshape(*stacked, dim) @ k.mT).reshape(batch, heads, queries, keys) * scale
         if mask is not None:
-            mask = pad(mask, [(0, 0)] * 3 + [(0, (self.bias_k is not None) + self.add_zero_attn)])
+            is_added = dtypes.is_float(mask.dtype)
+            scores = scores + mask.astype(scores.dtype) if is_added else ops.where(mask, scores, -math.inf)
+        if reach is not None:
+            scores = ops.where(wrap(diagonal_numbers(queries, keys)) <= reach, scores, -math.inf)
+        weights = ops.exp(scores - finite_peak(scores, (3,)))
+        total = weights.sum(-1, keepdims=True)
+        weights, share = dropout(weights, dropout_p), 1 / ops.where(total == 0, 1, total)
+        mixed = (weights.reshape(*stacked, keys) @ v).reshape(batch, heads, queries, v.shape[3])
+        return mixed * share, weights, share
 
-        mixed, weights, share = _attend(q, k, v, mask, False, None, self.dropout if self.training else 0.0)
-        result = self.out_proj(mixed.swapaxes(1, 2).reshape(batch, queries, self.embed_dim))
-        result = result[0] if not is_batched else result if self.batch_first else result.swapaxes(0, 1)
-        if not need_weights:
-            return result, None
-        weights = ((weights * share).mean(1) if average_attn_weights else weights * share).astype(result.dtype)
-        return result, weights if is_batched else weights[0]
+
+def _in_blocks(problem: Attention) -> Array:
+    """A block of queries at a time, whose scores the backward pass computes again. So memory is linear."""
+    batch, heads, queries, _ = problem.q.shape
+    whole = queries - queries % _QUERY_BLOCK
+
+    def block(start: int | Array, count: int) -> Array:
+        return checkpoint(lambda: problem.of_queries(start, count).attend()[0])()
+
+    _, stacked = scan(lambda _, start: (None, block(start, _QUERY_BLOCK)), None, arange(0, whole, _QUERY_BLOCK))
+    joined = stacked.transpose(1, 2, 0, 3, 4).reshape(batch, heads, whole, stacked.shape[-1])
+    return joined if whole == queries else concatenate([joined, block(whole, queries - whole)], 2)
+
+
+def _checked_mask(mask: Array, scores: tuple[int, ...]) -> Array:
+    if broadcast_shapes(mask.shape, scores) != scores:
+        raise ShapeError(f"attention needs a mask that broadcasts to {scores}, but got {mask.shape}.{here()}")
+    if mask.dtype is not dtypes.bool_ and not dtypes.is_float(mask.dtype):
+        raise DTypeError(f"attention needs a boolean or a float mask, but got {mask.dtype}.{here()}")
+    return mask.reshape(*[1] * (4 - mask.ndim), *mask.shape)

@@ -11,11 +11,11 @@ from treadle.core.array import Array, wrap
 from treadle.ir.dtypes import float32
 from treadle.ir.scope import here
 from treadle.nn.activations import gelu, relu
-from treadle.nn.attending import MultiheadAttention
 from treadle.nn.containers import ModuleList
 from treadle.nn.init import xavier_uniform_
 from treadle.nn.layers import Dropout, Linear
 from treadle.nn.module import Module
+from treadle.nn.multihead import MultiheadAttention
 from treadle.nn.normalization import LayerNorm
 from treadle.ops.arguments import ArrayLike, DTypeLike, as_choice, as_dtype, as_shape
 from treadle.ops.creation import asarray, diagonal_numbers

@@ -23,6 +23,7 @@ from treadle.primitives.views import broadcast, reshape
 from treadle.program.parameters import is_own
 from treadle.program.program import Program
 from treadle.rewrites.call import call
+from treadle.shipping.panels import with_weights_in_panels
 from treadle.shipping.roles import frozen
 
 
@@ -37,7 +38,7 @@ def for_inference(program: Program) -> Program:
 
     varying = [*graph.inputs[:first], *(graph.inputs[first + n] for n in kept)]
     graph = _Scales(Graph([*varying, *fixed], graph.outputs), len(varying)).folded
-    graph, constants = _precomputed(graph, len(varying), list(fixed.values()))
+    graph, constants = with_weights_in_panels(*_precomputed(graph, len(varying), list(fixed.values())))
 
     written = tuple([kept.index(n) for n in closure.written])
     closure = replace(

@@ -18,7 +18,7 @@ from treadle.compiler.buffers import ALIGNMENT
 from treadle.compiler.control import Branch, Host, Loop, Region
 from treadle.compiler.costs import summarize, within
 from treadle.compiler.kernels import SMALL_CYCLES, Kernel
-from treadle.compiler.schedule import Schedule
+from treadle.compiler.schedule import SMALL_BYTES, Schedule
 from treadle.compiler.stages import Nest, Product, Stage, Tensor
 from treadle.ir.node import Node
 from treadle.ir.sizes import Size
@@ -152,11 +152,29 @@ class Assembler:
             if step_cycles <= SMALL_CYCLES:
                 self._as_one_function(kernel, loop, places, free, 1)
                 return
-        top = len(self.steps)
-        leave = self._jump(places[loop.target], 0xFF, 1)
-        self._body(loop, body, places, free)
+        self._as_steps(loop, places, free)
+
+    def _as_steps(self, loop: Loop, places: _Places, free: Place) -> None:
+        """Large carries that would be copied back go to and fro instead, in two rounds of the body."""
+        (body,) = loop.bodies
+        inner, blockings, free = self._lay_out(body, _bound(loop, body, places), free)
+        large = {old: new for old, new in body.copied_back.items() if self.value(new.nbytes) > SMALL_BYTES}
+        exchange = {inner[one]: inner[other] for pair in large.items() for one, other in (pair, pair[::-1])}
+        exchanged = {tensor: exchange.get(place, place) for tensor, place in inner.items()}
+        copies = [kernel for kernel in body.kernels if kernel.stages[0].target in large]
+
+        def run(kernels: Iterable[Kernel], places: _Places) -> None:
+            for kernel in kernels:
+                self._kernel(kernel, places, blockings, free)
+
+        top, exits = len(self.steps), []
+        for round_ in (inner, exchanged) if large else (inner,):
+            exits.append(self._jump(places[loop.target], 0xFF, 1))
+            run((kernel for kernel in body.kernels if kernel not in copies), round_)
         self._jump_always()[records.Jump.TARGET] = top
-        leave[records.Jump.TARGET] = len(self.steps)
+        exits[-1][records.Jump.TARGET] = len(self.steps)
+        run(copies, inner)  # after an odd number of steps
+        exits[0][records.Jump.TARGET] = len(self.steps)
 
     def _as_one_function(self, kernel: Kernel, loop: Loop, places: _Places, free: Place, tasks: int) -> None:
         """Each task has its own temporaries, in a slot that stands for its part of the workspace."""

@@ -185,17 +185,27 @@ class _ProductEmitter:
                 is_packed = right_strides[1].eq(1) & right_strides[0].eq(count) & count.eq(vectors * self.lanes)
                 with f.when(~is_packed):
                     f.call(self.pack, panel, vectors * self.lanes, b, *right_strides, depth, count)
+                by_rows = right_strides[1].eq(1)
+                lines = by_rows.select(width, depth) * self.dtype.itemsize // 64
+                following = b + is_packed.select(size["right_panel_stride"], width * right_strides[1])
+                ahead = following, by_rows.select(*right_strides), lines
                 operands = a, a_stride, is_packed.select(b.address(), panel.address())
                 for needed, function in enumerate(self.panels, 1):
                     with f.when(vectors.eq(needed)):
-                        f.call(function, result + column, size["columns"], *operands, rows, count, depth, k)
+                        f.call(function, result + column, size["columns"], *operands, rows, count, depth, k, *ahead)
         return f
 
     def emit_panel(self, vectors: int) -> Function:
-        """Multiply rows by a packed panel. Unless this is the first slab, add to the result."""
-        f = self.module.function(f"panel{vectors}", 9, exported=False)
-        result, result_stride, left, left_stride, panel, rows, columns, depth, slab_start = f.parameters
+        """Multiply rows by a packed panel. Unless this is the first slab, add to the result.
+
+        Meanwhile the source of the following panel is fetched: each of the first tiles asks for one of its `lines`.
+        """
+        f = self.module.function(f"panel{vectors}", 12, exported=False)
+        result, result_stride, left, left_stride, panel, rows, columns, depth, slab_start = f.parameters[:9]
+        following, following_stride, lines = f.parameters[9:]
         lanes, zero = self.lanes, f.constant(0, self.dtype).spread(self.lanes)
+
+        tiles = Variable(f.constant(0))
 
         def tile(row: Value, height: int) -> None:
             outputs = [result.pointer(self.dtype) + (row + i) * result_stride for i in range(height)]
@@ -206,7 +216,12 @@ class _ProductEmitter:
             for output in outputs:
                 for line in (*range(0, vectors * lanes, 64 // self.dtype.itemsize), vectors * lanes - 1):
                     (output + line).prefetch(for_writing=True)
+            turn = tiles.get()
+            tiles.set(turn + 1)
+            wanted = (following + turn.at_most(lines) * 64).pointer(self.dtype)
+            wanted_stride = (turn < lines).select(following_stride, 0)
             with f.loop(0, depth) as k:
+                (wanted + k * wanted_stride).prefetch()
                 line_of_panel = panel.pointer(self.dtype) + k * (vectors * lanes)
                 b = [(line_of_panel + j * lanes).load(lanes) for j in range(vectors)]
                 column = tables[k + _BAND] if self.by_tables else k
