@@ -1,4 +1,4 @@
-"""GPT-2's greedy decoding in float32, on Treadle and on `transformers`, in tokens per second.
+"""GPT-2's greedy decoding on Treadle and on `transformers`, in tokens per second. The arithmetic is in float32.
 
 Each has a process of its own and a key-value cache. They take turns, each stopped while the other runs.
 A turn writes the same tokens after the same prompt, and is timed from its first token to its last.
@@ -14,6 +14,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 PROMPT = "The loom was worked by a treadle, and the weaver"
@@ -21,12 +22,13 @@ PROMPT = "The loom was worked by a treadle, and the weaver"
 Write = Callable[[], Iterator[int]]
 
 
-def on_treadle(source: str, count: int) -> Write:
+def on_treadle(source: str, count: int, weights: str = "float32") -> Write:
     sys.path.append(str(Path(__file__).parents[1] / "examples"))
     from generate import Writer
     from gpt2 import load_model, load_tokenizer
 
-    model = load_model(source)
+    model = load_model(source).to(weights)
+    model.wpe.to("float32")  # to which all that follows is promoted
     prompt = load_tokenizer(source, model.config).encode(PROMPT).ids
     writer = Writer(model, len(prompt) + count)
     return lambda: writer.write(prompt)
@@ -50,7 +52,11 @@ def on_transformers(source: str, count: int) -> Write:
     return write
 
 
-FRAMEWORKS = {"treadle": on_treadle, "transformers": on_transformers}
+FRAMEWORKS = {
+    "treadle": on_treadle,
+    "transformers": on_transformers,
+    "bfloat16 weights": partial(on_treadle, weights="bfloat16"),
+}
 
 
 def serve(write: Write) -> None:
@@ -102,14 +108,14 @@ def main() -> None:
     if hasattr(os, "sched_setaffinity"):
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: arguments.threads])
     with ExitStack() as cleanup:
-        ours, peer = (Contestant(framework, arguments.threads, cleanup) for framework in FRAMEWORKS)
-        turns = [(ours.take_turn(), peer.take_turn()) for _ in range(arguments.turns)]
+        ours, peer, _ = entered = [Contestant(framework, arguments.threads, cleanup) for framework in FRAMEWORKS]
+        turns = [[contestant.take_turn() for contestant in entered] for _ in range(arguments.turns)]
 
     print(f"{arguments.model}, decoding {arguments.tokens} tokens")
     medians = []
     for framework, speeds in zip(FRAMEWORKS, zip(*turns)):
         medians.append(statistics.median(speeds))
-        print(f"  {framework:14} {medians[-1]:5.1f} tokens per second (from {min(speeds):.1f} to {max(speeds):.1f})")
+        print(f"  {framework:16} {medians[-1]:5.1f} tokens per second (from {min(speeds):.1f} to {max(speeds):.1f})")
     print(f"  Treadle is {medians[0] / medians[1]:.2f}x as fast")
     if ours.tokens != peer.tokens:
         sys.exit("  THE TOKENS DIFFER")

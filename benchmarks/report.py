@@ -6,6 +6,8 @@ from typing import NamedTuple
 from workloads import SUITE, WORKLOADS
 
 PEERS = ("jax", "torch", "torch.compile")
+#: The last two are Treadle with a warm cache, and with one thread.
+NOT_RIVALS = ("treadle", "roofline", "warm", "alone")
 
 
 class Figures(NamedTuple):
@@ -24,7 +26,7 @@ def duration(seconds: float) -> str:
 
 def ratio(row: dict[str, Figures]) -> tuple[float, str] | None:
     """The fastest rival's time over Treadle's, and its name."""
-    rivals = {name: figures.steady for name, figures in row.items() if name not in ("treadle", "roofline", "warm")}
+    rivals = {name: figures.steady for name, figures in row.items() if name not in NOT_RIVALS}
     if not rivals or "treadle" not in row:
         return None
     fastest = min(rivals, key=rivals.get)
@@ -43,12 +45,13 @@ def tables(results: Results) -> str:
         speed, rival = ratio(row) or (None, "")
         against = "" if rival in PEERS else f" ({rival.removeprefix('treadle.')})"
         share = f"{row['roofline'].steady / row['treadle'].steady:.0%}" if {"roofline", "treadle"} <= set(row) else ""
-        times.append([name, *steady, f"{speed:.2f}{against}" if speed else "", share])
+        gain = f"{row['alone'].steady / row['treadle'].steady:.2f}" if "alone" in row else ""
+        times.append([name, *steady, f"{speed:.2f}{against}" if speed else "", share, gain])
         if WORKLOADS[name].trains:
             cells = {each: f"{figures.first:.2f} s, {figures.resident >> 20} MiB" for each, figures in row.items()}
             starts.append([name, *(cells.get(each, "") for each in ("treadle", "warm", *PEERS))])
     names = ["JAX", "PyTorch", "`torch.compile`"]
-    parts = [_table(["workload", "Treadle", *names, "ratio", "of roofline"], times)]
+    parts = [_table(["workload", "Treadle", *names, "ratio", "of roofline", "gain from threads"], times)]
     if starts:
         parts.append(_table(["first call, peak memory", "Treadle", "with a warm cache", *names], starts))
     if ratios := _suite_ratios(results):

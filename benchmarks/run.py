@@ -19,11 +19,25 @@ from pathlib import Path
 
 import numpy as np
 from report import Figures, chart, duration, ratio, tables
-from workloads import WORKLOADS
+from workloads import SUITE, WORKLOADS
 
 TURN_SECONDS = 0.2
 SHARED_CACHE = tempfile.TemporaryDirectory()
-RESIDENT_UNIT = 1 if sys.platform == "darwin" else 1024
+#: What keeps each framework and its libraries to AVX2.
+AVX2 = {
+    "TREADLE_CPU": "avx2",
+    "ATEN_CPU_CAPABILITY": "avx2",
+    "ONEDNN_MAX_CPU_ISA": "AVX2",
+    "MKL_ENABLE_INSTRUCTIONS": "AVX2",
+    "XLA_FLAGS": "--xla_cpu_max_isa=AVX2",
+}
+
+
+def peak_resident() -> int:
+    """On Linux, `getrusage` also counts the parent as it was at the fork."""
+    if sys.platform != "linux":
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
 
 
 def serve(name: str, framework: str, answer_file: str) -> None:
@@ -43,7 +57,7 @@ def serve(name: str, framework: str, answer_file: str) -> None:
 
     first, _ = timed(), timed()
     np.save(answer_file, np.asarray(run()))  # of the third call, so that it shows a training step's updates
-    print(first, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * RESIDENT_UNIT, file=report, flush=True)
+    print(first, peak_resident(), file=report, flush=True)
     for _ in sys.stdin:
         timed()  # which refills the caches
         times, deadline = [timed()], time.perf_counter() + TURN_SECONDS
@@ -110,6 +124,8 @@ def compare(name: str, arguments: argparse.Namespace) -> tuple[dict[str, Figures
             except RuntimeError as error:
                 print(f"  {framework:14} failed: {error}")
                 is_sound = False
+        if name in SUITE and "treadle" in entered and arguments.threads > 1:
+            entered["alone"] = Contestant(name, "treadle", 1, cleanup)
         for _ in range(arguments.turns):
             for contestant in entered.values():
                 contestant.take_turn()
@@ -136,12 +152,15 @@ def main() -> None:
     parser.add_argument("--frameworks", nargs="+", help="run only these")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--turns", type=int, default=7, help="how many turns each framework gets")
+    parser.add_argument("--avx2", action="store_true", help="keep every framework to AVX2")
     parser.add_argument("--chart", help="where to save a PNG of the ratios")
     parser.add_argument("--child", nargs=2, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.child:
         serve(arguments.patterns[0], *arguments.child)
         return
+    if arguments.avx2:
+        os.environ.update(AVX2)
     if hasattr(os, "sched_setaffinity"):  # the only way to limit JAX's threads
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: arguments.threads])
     names = [name for name in WORKLOADS if any(pattern in name for pattern in arguments.patterns or [""])]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -14,6 +15,9 @@ from treadle.compiler.vectors import NEAR_STRIDES
 from treadle.ir.dtypes import int64, is_narrow
 from treadle.primitives.elementwise import Elementwise
 from treadle.primitives.reductions import starting_value
+
+#: The most instructions in a reduction whose loops are written out.
+_MOST_UNROLLED = 160
 
 
 def nest_module(code: NestCode) -> Module:
@@ -68,6 +72,13 @@ class NestEmitter:
         self.depths = [max(dependencies, default=-1) + 1 for dependencies in axes]
         self.parameters = {parameter: sizes[parameter.position] for parameter in _parameters(code)}
 
+    @property
+    def has_short_reduction(self) -> bool:
+        """Whether its steps are so few, as those of a window are, that they had best be written out."""
+        extents = self.code.extents[self.free_axes :]
+        is_known = all(isinstance(extent, int) for extent in extents) and not self.code.ragged
+        return is_known and math.prod(extents) * len(self.code.body) <= _MOST_UNROLLED
+
     def size(self, size: Any) -> Value:
         return self.parameters[size] if isinstance(size, Parameter) else self.function.constant(size)
 
@@ -112,6 +123,10 @@ class NestEmitter:
                 function.loop(0, self.size(code.extents[-1]), code.lanes) as other,
             ):
                 self.tile(point, (first, other), (stop - first).at_most(code.lanes))
+            return
+        if axis != code.vector_axis and axis >= self.free_axes and self.has_short_reduction:
+            for step in range(extent):
+                enter(function.constant(step), point.lanes, point.mask)
             return
         if axis != code.vector_axis:
             with function.loop(start, stop) as counter:
