@@ -425,6 +425,20 @@ def test_special_values(name):
             same(np.signbit(ours.numpy()[theirs == 0]), np.signbit(theirs[theirs == 0]))
 
 
+@pytest.mark.parametrize(
+    ("value", "nearest"), [(1 + 2**-8 + 2**-40, 1 + 2**-7), (-(2**24 + 2**16 + 1), -(2**24 + 2**17))]
+)
+def test_numbers_are_rounded_to_bfloat16_once(mode, value, nearest):
+    """The nearest float32 is halfway between two bfloat16s."""
+
+    def conversions(zero, number, array):
+        made = [td.asarray(x, td.bfloat16) for x in (value, [value], np.array([value]), number, array)]
+        return [*made, td.full(1, value, td.bfloat16), zero + value, zero + number]
+
+    found = mode(conversions)(td.zeros(1, td.bfloat16), value, td.asarray(np.array([value])))
+    assert [x.item() for x in found] == [nearest] * 8
+
+
 def test_special_cases_of_reductions(mode):
     def results(nothing, with_nan):
         of_nothing = [f(nothing) for f in (td.sum, td.prod, td.all, td.any, td.mean, td.var, td.std)]

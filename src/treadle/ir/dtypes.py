@@ -144,11 +144,12 @@ def ready_to_round(array: NDArray[Any], dtype: DType) -> NDArray[Any]:
     """What NumPy must convert to `dtype` to give the values nearest to these.
 
     ml_dtypes before 0.7 takes float64 to bfloat16 through the nearest float32, which may be a tie that the
-    value was not. Of the float32s on either side, the odd one never is.
+    value was not. Of the float32s on either side, the odd one never is. Integers go by way of float64.
     """
-    if dtype is not bfloat16 or array.dtype.type is not np.float64:
+    if dtype is not bfloat16 or not (array.dtype.type is np.float64 or array.dtype.kind in "iu"):
         return array
     with np.errstate(all="ignore"):
+        array = array.astype(float64, copy=False)
         single = array.astype(float32)
         toward_zero = single.view(uint32) - (abs(single) > abs(array))
         return np.asarray(toward_zero | (single != array)).view(float32)

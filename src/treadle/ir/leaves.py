@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from treadle.ir.dtypes import DType, Number, is_complex, is_integer
+from treadle.ir.dtypes import DType, Number, is_complex, is_integer, ready_to_round
 from treadle.ir.errors import DTypeError
 from treadle.ir.node import NDArray, Node, Primitive
 from treadle.ir.scope import current, here, user_source
@@ -52,8 +52,9 @@ class Literal:
         try:
             if is_integer(dtype):
                 return cls(np.array(value, dtype))
+            wide = np.array(value if isinstance(value, complex) else float(value))
             with np.errstate(over="ignore"):
-                return cls(np.array(value if isinstance(value, complex) else float(value)).astype(dtype))
+                return cls(ready_to_round(wide, dtype).astype(dtype))
         except OverflowError:
             raise OverflowError(f"The Python number {value} does not fit in {dtype}.{here()}") from None
 

@@ -154,6 +154,12 @@ def _numpy_cast(x: NDArray, dtype: DType) -> Any:
     return np.where(x <= low, dtype.type(low), np.where(x >= high, dtype.type(high), inside))
 
 
+def _converted(x: Scalar, dtype: DType) -> Scalar:
+    if dtype is dtypes.bfloat16 and dtypes.is_integer(x.dtype) and x.dtype.itemsize >= 4:
+        x = x.cast(dtypes.float64)  # by way of float32 it would be rounded twice
+    return x.cast(dtype)
+
+
 def _same(t: Node, *_: Node) -> Node:
     return t
 
@@ -168,5 +174,5 @@ select: Select = Select(
     lambda t, out, condition, x, y: select(condition, 0, t),
     kinds="biufc",
 )
-cast: Cast = Cast("cast", _numpy_cast, lambda x, dtype: x.cast(dtype), lambda t, out, x: cast.to(t, out.dtype))
+cast: Cast = Cast("cast", _numpy_cast, _converted, lambda t, out, x: cast.to(t, out.dtype))
 bitcast = Bitcast("bitcast", lambda x, dtype: x.view(dtype), lambda x, dtype: x.bitcast(dtype), None, cost=0)
