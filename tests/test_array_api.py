@@ -425,6 +425,21 @@ def test_special_values(name):
             same(np.signbit(ours.numpy()[theirs == 0]), np.signbit(theirs[theirs == 0]))
 
 
+@pytest.mark.parametrize("dtype", [np.complex64, np.complex128])
+@pytest.mark.parametrize(
+    ("name", "cases", "expected"),
+    [
+        ("sign", [(0.0, -0.0), (-0.0, 0.0), (-0.0, -0.0)], [(0.0, 0.0)] * 3),
+        ("expm1", [(-0.0, 0.0), (0.0, 0.0), (-0.0, -0.0)], [(0.0, 0.0), (0.0, 0.0), (0.0, -0.0)]),
+        ("tanh", [(np.inf, 2), (np.inf, -2), (-np.inf, 2)], [(1, 0.0), (1, -0.0), (-1, 0.0)]),
+        ("tan", [(2, np.inf), (-2, np.inf), (2, -np.inf)], [(0.0, 1), (-0.0, 1), (0.0, -1)]),
+    ],
+)
+def test_complex_zeros_where_numpy_departs_from_the_standard(mode, dtype, name, cases, expected):
+    found = mode(getattr(td, name))(np.array([complex(*parts) for parts in cases], dtype))
+    assert repr(found.tolist()) == repr([complex(*parts) for parts in expected])
+
+
 @pytest.mark.parametrize(
     ("value", "nearest"), [(1 + 2**-8 + 2**-40, 1 + 2**-7), (-(2**24 + 2**16 + 1), -(2**24 + 2**17))]
 )

@@ -71,8 +71,9 @@ def magnitude(x: Node) -> Node:
 def sign(x: Node) -> Node:
     if not dtypes.is_complex(x.dtype):
         return arithmetic.sign(x)
-    length = select(eq(x, 0), 1, magnitude(x))
-    return complex_(*(div(part, length) for part in _parts(x)))
+    is_zero = eq(x, 0)
+    length = select(is_zero, 1, magnitude(x))
+    return select(is_zero, 0, complex_(*(div(part, length) for part in _parts(x))))
 
 
 def nearest(x: Node) -> Node:

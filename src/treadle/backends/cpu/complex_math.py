@@ -43,7 +43,18 @@ def expm1(z: Pair) -> Value:
     half_sine = (z.imag * 0.5).apply("sin")
     real, imag = exp(z).parts
     careful = z.real.apply("expm1") * z.imag.apply("cos") - half_sine * half_sine * 2
-    return Pair(_is_moderate(z).select(careful, real - 1), imag)
+    return Pair((_is_moderate(z) & z.ne(0)).select(careful, real - 1), imag)
+
+
+def tanh(z: Pair) -> Pair:
+    """At infinity the standard signs the zero like `z.imag`, where C signs it like `sin(2 * z.imag)`."""
+    real, imag = _by_c_library("ctanh", z).parts
+    return Pair(real, abs(z.real).eq(math.inf).select(imag.apply("copysign", z.imag), imag))
+
+
+def tan(z: Pair) -> Value:
+    turned = tanh(Pair(-z.imag, z.real))
+    return Pair(turned.imag, -turned.real)
 
 
 def log1p(z: Pair) -> Value:
@@ -75,7 +86,7 @@ def _by_c_library(name: str, *operands: Value) -> Value:
     return Pair(*(spill.load(first.lanes) for spill in spills[:2])).cast(first.dtype)
 
 
-_IN_C = ("sqrt", "log", "sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh")
+_IN_C = ("sqrt", "log", "sin", "cos", "asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh")
 
 FUNCTIONS: dict[str, Callable[..., Value]] = {
     "real": lambda z: z.real,
@@ -90,6 +101,8 @@ FUNCTIONS: dict[str, Callable[..., Value]] = {
     "pow": power,
     "exp": exp,
     "expm1": expm1,
+    "tanh": tanh,
+    "tan": tan,
     "log1p": log1p,
     "log2": partial(_logarithm, 2),
     "log10": partial(_logarithm, 10),
