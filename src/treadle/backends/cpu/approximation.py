@@ -53,7 +53,15 @@ def power_of_two(exponent: Value, dtype: DType) -> Value:
 
 
 def scaled(x: Value, exponent: Value) -> Value:
-    """`x * 2**exponent`, in two steps so as to reach the subnormals and infinity."""
+    """`x * 2**exponent`, rounded once. It reaches the subnormals and infinity."""
+    if x.function.has_avx512 and x.dtype is float32 and x.lanes > 16:
+        low, high = map(scaled, x.halves(), exponent.halves())
+        return low.shuffle(high, range(x.lanes))
+    if x.function.has_avx512 and x.dtype is float32 and x.lanes == 16:
+        arguments = [x, exponent.cast(x.dtype), x, "i16 -1", "i32 4"]  # every lane, and the usual rounding
+        return Value(
+            x.function, x.function.external("llvm.x86.avx512.mask.scalef.ps.512", x.type, arguments), x.dtype, 16
+        )
     half = exponent >> 1
     return x * power_of_two(half, x.dtype) * power_of_two(exponent - half, x.dtype)
 

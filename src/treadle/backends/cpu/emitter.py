@@ -45,6 +45,8 @@ class Function:
         self.module = module
         self.name = name
         self.parameters = [Value(self, f"%p{position}", int64) for position in range(parameters)]
+        #: Whether its code may use the instructions that only AVX-512 has.
+        self.has_avx512 = False
         self._linkage = "" if exported else "internal "
         self._reservations: list[str] = []
         self._lines: list[str] = []

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from treadle.backends.cpu.approximation import FORMATS, by_c_library, horner, power_of_two, reduce
+from treadle.backends.cpu.approximation import FORMATS, by_c_library, horner, power_of_two, reduce, scaled
 from treadle.backends.cpu.values import Value
 from treadle.ir.dtypes import float32, float64, int32
 
@@ -21,9 +21,7 @@ def exp(x: Value) -> Value:
     # Masked scores make this case common, and some processors take a slow path to underflow.
     vanishes = x < low
     n, q = exp_parts(vanishes.select(0, x.at_most(high)))
-    half = n >> 1  # scaling in two steps reaches the subnormals and infinity
-    scale = power_of_two(half, x.dtype)
-    return vanishes.select(0, q.fma(scale, scale) * power_of_two(n - half, x.dtype))
+    return vanishes.select(0, scaled(q + 1, n))
 
 
 def expm1(x: Value) -> Value:

@@ -34,6 +34,7 @@ class NestCode(NamedTuple):
     vector_axis: int | None
     lanes: int
     unroll: int  # vectors in flight at once, to hide latency
+    has_avx512: bool
 
 
 def describe(nest: Nest, target: Target, specialize: bool) -> tuple[NestCode, list[Size]]:
@@ -84,6 +85,7 @@ def describe(nest: Nest, target: Target, specialize: bool) -> tuple[NestCode, li
         vector_axis,
         lanes,
         unroll,
+        target.vector_bytes == 64,
     )
     return code, parameters
 

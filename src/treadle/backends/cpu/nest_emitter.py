@@ -64,6 +64,7 @@ class NestEmitter:
     ) -> None:
         self.function = function
         self.code = code
+        function.has_avx512 = code.has_avx512
         self.pointers = pointers
         self.fault = fault
         self.free_axes = len(code.extents) - code.reduced
