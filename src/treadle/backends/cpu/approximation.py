@@ -58,10 +58,11 @@ def scaled(x: Value, exponent: Value) -> Value:
         low, high = map(scaled, x.halves(), exponent.halves())
         return low.shuffle(high, range(x.lanes))
     if x.function.has_avx512 and x.dtype is float32 and x.lanes == 16:
-        arguments = [x, exponent.cast(x.dtype), x, "i16 -1", "i32 4"]  # every lane, and the usual rounding
-        return Value(
-            x.function, x.function.external("llvm.x86.avx512.mask.scalef.ps.512", x.type, arguments), x.dtype, 16
+        options = "i16 -1", "i32 4"  # every lane, and the usual rounding
+        name = x.function.external(
+            "llvm.x86.avx512.mask.scalef.ps.512", x.type, [x, exponent.cast(x.dtype), x, *options]
         )
+        return Value(x.function, name, x.dtype, x.lanes)
     half = exponent >> 1
     return x * power_of_two(half, x.dtype) * power_of_two(exponent - half, x.dtype)
 
