@@ -99,13 +99,15 @@ def main() -> None:
     parser.add_argument("--encoding", help="the file's encoding (default: detect it)")
     parser.add_argument("--steps", type=int, default=1000, help="training steps (default: %(default)s)")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--device", choices=("cpu", "gpu"), default="cpu")
     arguments = parser.parse_args()
     if arguments.steps < 1 or arguments.seed < 0:
         parser.error("--steps must be at least 1, and --seed at least 0")
     sys.stdout.reconfigure(errors="replace")  # the terminal may lack some of the text's characters
     try:
+        td.set_default_device(getattr(td, arguments.device))
         text = load_text(arguments)
-    except TextError as error:
+    except (TextError, RuntimeError) as error:
         sys.exit(f"error: {error}")
 
     alphabet, tokens = np.unique(np.frombuffer(text.encode("utf-32-le", "replace"), "<u4"), return_inverse=True)

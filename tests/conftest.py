@@ -1,15 +1,23 @@
+import itertools
 import os
 
 import pytest
 
 import treadle as td
+from treadle.backends import load_backend
+
+
+def pytest_addoption(parser):
+    parser.addoption("--device", choices=("cpu", "gpu"), default="cpu", help="the default device of every test")
 
 
 @pytest.fixture(scope="session", autouse=True)
 def private_code_cache(tmp_path_factory):
     """Tests neither read nor fill the user's cache. Their own is shared by the workers and subprocesses."""
     base = tmp_path_factory.getbasetemp()
-    os.environ["TREADLE_CACHE_DIR"] = str((base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "code")
+    base = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
+    os.environ["TREADLE_CACHE_DIR"] = str(base / "code")
+    os.environ.setdefault("POCL_CACHE_DIR", str(base / "pocl"))
 
 
 @pytest.fixture(autouse=True)
@@ -22,3 +30,24 @@ def no_stray_errors():
 def mode(request):
     """A decorator, so that a test runs both ways."""
     return td.jit if request.param == "jit" else lambda function: function
+
+
+@pytest.fixture(scope="session", autouse=True)
+def default_device(request, private_code_cache):
+    """On a GPU that is not NVIDIA's, every kernel that the tests have run is then compiled as CUDA too."""
+    if request.config.getoption("device") == "cpu":
+        yield
+        return
+    td.set_default_device(td.gpu)
+    backend, texts = load_backend("gpu"), {}
+    functions = backend.functions
+    backend.functions = lambda wanted: texts.update(wanted) or functions(wanted)
+    yield
+    if "CUDA" not in backend.driver.description:
+        from treadle.backends.gpu import cuda, dialects
+
+        kernels = list(texts.values())
+        for start, capability in itertools.product(range(0, len(kernels), 100), ("80", "90")):
+            assert (
+                cuda.compiled("\n".join([dialects.CUDA, *kernels[start : start + 100]]), capability)[:4] == b"\x7fELF"
+            )

@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from helpers import close, compiled_modules, normal, same
+from helpers import close, compiled_modules, normal, run_python, same
 
 import treadle as td
 from treadle.runtime import stream as streams
@@ -131,6 +131,20 @@ def test_a_dropped_stream_finishes_its_work_and_ends_its_thread():
 
 def test_devices():
     assert td.default_stream(td.cpu).device == td.default_device() == td.ones(1).device == td.cpu
-    assert td.is_available(td.cpu) and not td.is_available(td.gpu)
-    with pytest.raises(RuntimeError, match="not available"):
-        td.set_default_device(td.gpu)
+    assert td.is_available(td.cpu)
+
+
+def test_without_a_gpu_asking_for_one_says_what_to_install():
+    code = """
+        import sys
+        assert not {"pyopencl", "cupy", "treadle.backends.gpu"} & set(sys.modules)
+        sys.modules["pyopencl"] = sys.modules["cupy"] = None
+        assert not td.is_available(td.gpu)
+        for ask in (td.set_default_device, td.new_stream, td.stream, td.ones(1).to_device):
+            try:
+                ask(td.gpu)
+            except RuntimeError as error:
+                print("treadle[cuda]" in str(error) and "treadle[opencl]" in str(error))
+        print(td.default_device(), (td.ones(1) + 1).item())
+    """
+    assert run_python(code, TREADLE_GPU="").split() == [*["True"] * 4, "td.cpu", "2.0"]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import heapq
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from treadle.compiler.stages import ENOUGH_ROWS, Product, Stage, Tensor
@@ -65,6 +65,10 @@ class Kernel:
         return widest * block // rows <= _BLOCK_BYTES or (len(stages) == 2 and self.stages == products)
 
 
+#: Whether a stage should join a kernel. `Kernel.welcomes` decides it for threads with caches.
+Grouping = Callable[[Kernel, Stage], bool]
+
+
 def wants_columns(stage: Stage) -> bool:
     """Whether this is a product with so few rows that threads had better share out its columns."""
     return isinstance(stage, Product) and hint(stage.rows) < min(2 * PRODUCT_ROWS, hint(stage.extents[-2]))
@@ -108,7 +112,11 @@ def order_stages(stages: Sequence[Stage], overwriting: Collection[Tensor], refs:
 
 
 def group_stages(
-    stages: Sequence[Stage], overwrites: Mapping[Tensor, Tensor], refs: Collection[Tensor], keeps_order: bool
+    stages: Sequence[Stage],
+    overwrites: Mapping[Tensor, Tensor],
+    refs: Collection[Tensor],
+    welcomes: Grouping,
+    keeps_order: bool,
 ) -> list[Kernel]:
     """Put each stage in the latest kernel that it depends on or shares an operand with, or in a new one.
 
@@ -137,7 +145,7 @@ def group_stages(
         largest = max(stage.reads, key=lambda access: hint(access.tensor.size), default=None)
         sibling = last_read.get(largest.tensor, -1) if largest and not isinstance(stage, Product) else -1
         candidates = [p for p in (earliest, sibling) if max(earliest, floor) <= p < len(kernels)]
-        position = next((p for p in candidates if kernels[p].welcomes(stage)), len(kernels))
+        position = next((p for p in candidates if welcomes(kernels[p], stage)), len(kernels))
         if position == len(kernels):
             kernels.append(Kernel(stage.rows))
             with_products += [position] * isinstance(stage, Product)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from treadle.compiler.buffers import Timeline, propose_overwrites, share_buffers
 from treadle.compiler.channels import has_convolutions, without_convolutions
-from treadle.compiler.kernels import Kernel, group_stages, order_stages
+from treadle.compiler.kernels import Grouping, Kernel, group_stages, order_stages
 from treadle.compiler.lowering import PlanBody, lower, tensor_for
 from treadle.compiler.nests import copy_nest
 from treadle.compiler.placement import choose_stored
@@ -60,27 +60,26 @@ class Schedule:
                 self.donors.pop(slot, None)
 
 
-def compile_graph(graph: Graph, updates: Pairs = (), donatable: Collection[int] = (), atomic: bool = True) -> Schedule:
-    """Plan a graph, whose `donatable` inputs the caller may have no further use for."""
-    return draft_of(graph, updates, donatable, atomic).finished()
-
-
 def draft_of(
     graph: Graph,
     updates: Pairs,
     donatable: Collection[int],
     atomic: bool,
+    grouping: Grouping,
     finish_body: Callable[[Draft], Schedule] = lambda body: body.finished(),
 ) -> Draft:
+    """Begin to plan a graph, whose `donatable` inputs the caller may have no further use for."""
     graph = simplify(graph)
     if has_convolutions(graph):
         graph = simplify(without_convolutions(graph))
 
     def plan_body(body: Graph, updates: Pairs) -> Schedule:
-        return _with_updates_in_place(finish_body(Draft(body, updates, (), plan_body, is_nested=True)), updates)
+        return _with_updates_in_place(
+            finish_body(Draft(body, updates, (), plan_body, grouping, is_nested=True)), updates
+        )
 
     # Where a failure spoils every output, none of them may simply be an input.
-    return Draft(graph, updates, donatable, plan_body, forwards=not (atomic and graph.can_fail))
+    return Draft(graph, updates, donatable, plan_body, grouping, forwards=not (atomic and graph.can_fail))
 
 
 def _with_updates_in_place(schedule: Schedule, updates: Pairs) -> Schedule:
@@ -108,6 +107,7 @@ class Draft:
         updates: Pairs,
         donatable: Collection[int],
         plan_body: PlanBody,
+        grouping: Grouping,
         *,
         forwards: bool = False,
         is_nested: bool = False,
@@ -116,7 +116,7 @@ class Draft:
         values = _output_values(graph, {new for new, _ in updates} if forwards else range(len(graph.outputs)))
         tensors = {node: tensor_for(node) for node in (*graph.inputs, *values)}
         computed = list(tensors)[len(graph.inputs) :]
-        self.graph, self.is_nested = graph, is_nested
+        self.graph, self.grouping, self.is_nested = graph, grouping, is_nested
         self.inputs, self.outputs = [tensors[node] for node in graph.inputs], [tensors[node] for node in computed]
         self.external = {*self.inputs, *self.outputs}
         self.returned = [tensors[node] for node in values]
@@ -141,7 +141,7 @@ class Draft:
         """Stages that were `chosen` in place of the draft's own are kept strictly in their order."""
         stages, inputs, outputs, refs = chosen or self.stages, self.inputs, self.outputs, self.refs
         proposed, overwrites, late = self._overwrites(stages) if chosen else self._wishes
-        kernels = group_stages(stages, overwrites, late, keeps_order=bool(chosen))
+        kernels = group_stages(stages, overwrites, late, self.grouping, keeps_order=bool(chosen))
         timeline = Timeline(kernels)
         homes, donors = share_buffers(timeline, proposed, set(inputs), outputs, refs, self.spare)
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from treadle.core.elements import fetch
 from treadle.core.evaluation import backlog, read, relieve
-from treadle.core.streams import cpu
+from treadle.core.residence import device_of
 from treadle.ir.dtypes import DEFAULT, KIND, DType, is_integer
 from treadle.ir.errors import DTypeError, ShapeError, TraceError
 from treadle.ir.node import NDArray, Node
@@ -59,7 +59,7 @@ class Operand:
 
     @property
     def device(self) -> Device:
-        return cpu
+        return device_of(self._node)
 
     def numpy(self) -> NDArray:
         """The value as a new NumPy array. `np.asarray(x)` gives a read-only view, with no copy."""

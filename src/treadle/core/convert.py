@@ -10,6 +10,7 @@ import numpy as np
 
 from treadle.core.array import Operand
 from treadle.core.evaluation import backlog
+from treadle.core.streams import default_device, gpu, gpu_in_use
 from treadle.ir import dtypes
 from treadle.ir.dtypes import DEFAULT, KIND, KIND_RANK, DType, Number
 from treadle.ir.errors import DTypeError, ShapeError
@@ -116,8 +117,9 @@ def _from_numpy(array: NDArray, dtype: DType | None) -> Node:
     # To a lower kind, NumPy would neither saturate nor refuse, as `cast` does.
     converts = dtype is not None and KIND_RANK[KIND[own]] <= KIND_RANK[KIND[dtype]]
     node = given(array.shape, dtype if converts and dtype is not None else own)
+    space = gpu_in_use[0].space if gpu_in_use and default_device() == gpu else None
     with np.errstate(all="ignore"):
-        node.data = Buffer.copy_of(dtypes.ready_to_round(array, node.dtype), node.dtype)
+        node.data = Buffer.copy_of(dtypes.ready_to_round(array, node.dtype), node.dtype, space)
     backlog.note_memory()
     return node if dtype is None else cast.to(node, dtype)
 

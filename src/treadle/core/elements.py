@@ -21,7 +21,9 @@ def fetch(node: Node) -> None:
 def _indexed(node: Node) -> NDArray | None:
     if node.op is reshape and node.inputs[0].data is None:
         node = node.inputs[0]
-    if node.op not in (slice_, gather) or not all(x.data and x.data.job is None for x in node.inputs):
+    if node.op not in (slice_, gather) or not all(
+        x.data and not (x.data.job or x.data.block.space) for x in node.inputs
+    ):
         return None
     whole, *indices = (x.data.view(x.shape, x.dtype) for x in node.inputs)
     return gather.reference(node, whole, *indices) if node.op is gather else whole[(*node.attrs[0], ...)]

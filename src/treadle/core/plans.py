@@ -10,7 +10,8 @@ from collections import Counter
 from sys import getrefcount
 from typing import Any, NamedTuple
 
-from treadle.core.streams import default_stream
+from treadle.core.residence import is_free, stream_of
+from treadle.core.streams import default_stream, gpu_in_use
 from treadle.ir.graph import by_serial
 from treadle.ir.leaves import Leaf
 from treadle.ir.memo import Memo
@@ -71,6 +72,8 @@ def walk(roots: list[Node], stream: Stream) -> tuple[list[Node], tuple[Any, ...]
                 positions[operand] = len(nodes)
                 nodes.append(operand)
                 append(None)
+    if gpu_in_use:
+        is_local = all(stream_of(x) is stream or is_free(x) for x in nodes if x.data is None and x.inputs)
     return nodes, tuple(key) if is_local else None
 
 

@@ -1,13 +1,15 @@
-"""Choosing where work runs."""
+"""Devices and their streams."""
 
 from __future__ import annotations
 
+import bisect
 import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from treadle.backends import load_backend
-from treadle.ir.node import edges_lock
+from treadle.ir.errors import UnavailableError
+from treadle.ir.node import edges_lock, next_serial
 from treadle.ir.scope import Scope, current, entered, here
 from treadle.runtime.backend import Backend
 from treadle.runtime.stream import Device, Stream
@@ -17,50 +19,67 @@ gpu = Device("gpu")
 
 #: The backends that have been used, by device.
 backends: dict[Device, Backend] = {}
+#: Empty until the GPU is first used. Until then, nothing need ask where an array is.
+gpu_in_use: list[Backend] = []
 _default_streams: dict[str, Stream] = {}
+#: Each default device in turn, after the serial of the last node to be recorded before it.
+_defaults: list[tuple[int, Device]] = [(-1, cpu)]
+
+
+def _checked(device: Device) -> Device:
+    if not isinstance(device, Device):
+        raise TypeError(f"A device is td.cpu or td.gpu, but got {device!r}.{here()}")
+    return device
 
 
 def is_available(device: Device) -> bool:
     """Whether work can run on the device."""
-    if not isinstance(device, Device):
-        raise TypeError(f"A device is td.cpu or td.gpu, but got {device!r}.")
-    return device == cpu
-
-
-def _require(device: Device) -> Device:
-    if not is_available(device):
-        raise RuntimeError(f"{device} is not available: this version of Treadle runs on td.cpu only.")
-    return device
+    try:
+        return _checked(device) == cpu or bool(load_backend("gpu"))
+    except UnavailableError:
+        return False
 
 
 def default_device() -> Device:
     """The device on which new arrays are made."""
     chosen = current.get().stream
-    return chosen.device if chosen else cpu
+    return chosen.device if chosen else _defaults[-1][1]
+
+
+def default_device_at(serial: int) -> Device:
+    """What `set_default_device` had last been given when a node was recorded."""
+    return _defaults[bisect.bisect(_defaults, serial, key=lambda change: change[0]) - 1][1]
 
 
 def set_default_device(device: Device) -> None:
-    """Make new arrays on this device, which must be available."""
-    _require(device)
+    """Make new arrays on this device, in every thread."""
+    with edges_lock:
+        backend_of(device)
+        if device != _defaults[-1][1]:
+            _defaults.append((next_serial(), device))
 
 
 def backend_of(device: Device) -> Backend:
     with edges_lock:
-        if device not in backends:
-            backends[_require(device)] = load_backend(os.environ.get("TREADLE_BACKEND") or "cpu")
+        if _checked(device) not in backends:
+            name = os.environ.get("TREADLE_BACKEND") or "cpu"
+            if name not in ("cpu", "reference"):
+                raise ValueError(f'TREADLE_BACKEND must be "cpu" or "reference", but it is "{name}".')
+            backends[device] = load_backend("gpu" if device != cpu else "cpu" if name == "cpu" else "reference")
+            gpu_in_use[:] = [backends[gpu]] if gpu in backends else []
         return backends[device]
 
 
 def new_stream(device: Device = cpu) -> Stream:
     """A stream whose work runs in order, alongside that of other streams."""
-    return Stream(_require(device), backend_of(device))
+    return Stream(device, backend_of(device))
 
 
 def default_stream(device: Device = cpu) -> Stream:
     """The stream that the device's work goes to unless another is named."""
-    if device is not cpu or not _default_streams:
+    if device is not cpu or "cpu" not in _default_streams:
         with edges_lock:
-            if _require(device).kind not in _default_streams:
+            if _checked(device).kind not in _default_streams:
                 _default_streams[device.kind] = new_stream(device)
     return _default_streams[device.kind]
 

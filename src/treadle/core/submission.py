@@ -7,20 +7,23 @@ reference: the counts are taken first, before any loop names a node.
 
 from __future__ import annotations
 
+import math
 import operator
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import compress
 from sys import getrefcount
 from typing import cast
 
 from treadle.compiler.sublinear import SublinearMemoryConfig
 from treadle.core import plans
 from treadle.core.plans import SOLE_REFERENCE
-from treadle.core.streams import default_stream
+from treadle.core.residence import is_free, stream_of
+from treadle.core.streams import default_stream, gpu_in_use
 from treadle.core.watch import Watchers, watched, watchers_of
 from treadle.ir.dtypes import float32
 from treadle.ir.errors import TraceError
@@ -60,10 +63,6 @@ _TINY_BYTES = 4096
 
 _DEAD: weakref.ref[Node] = weakref.ref(placeholder((), float32))
 _data = operator.attrgetter("data")
-
-
-def stream_of(node: Node) -> Stream:
-    return node.scope.stream or default_stream()
 
 
 def submit_deferred(jobs: list[Job]) -> None:
@@ -138,7 +137,8 @@ def _boundaries(roots: list[Node]) -> set[Node]:
     found: set[Node] = {node for node in pending if isinstance(node, Bundle)}
     for node in pending:
         stream = stream_of(node)
-        found.update(x for x in node.inputs if x.data is None and x.inputs and stream_of(x) is not stream)
+        crossing = (x for x in node.inputs if x.data is None and x.inputs and stream_of(x) is not stream)
+        found.update(x for x in crossing if not is_free(x))
     return found
 
 
@@ -158,6 +158,10 @@ def _run_segment(roots: list[Node], stream: Stream, jobs: list[Job]) -> bool:
     if structure is None:
         return False
     held = tuple(map(operator.gt, counts, structure.references))
+    if gpu_in_use and (guests := _held_elsewhere(compress(nodes, held), stream)):
+        submit(guests, jobs)
+        del nodes, guests
+        return _run_segment([root for root in roots if root.data is None], stream, jobs)
     watchers = watchers_of(nodes) if watched else None
     if watchers:  # the backward pass will want these, and they are too dear to compute again
         held = tuple([is_held or (x in watchers and not x.op.is_fusible) for x, is_held in zip(nodes, held)])
@@ -166,13 +170,26 @@ def _run_segment(roots: list[Node], stream: Stream, jobs: list[Job]) -> bool:
     buffers = [nodes[position].data for position in plan.inputs]
     spare = _spare(buffers, plan.unreachable) if plan.executable.donors and not watchers else None
     outputs: list[Node | None] = [nodes[position] for position in plan.outputs]
+    if gpu_in_use:
+        spare = _bring(buffers, spare, stream, _TINY_BYTES)
     _run(stream, plan.executable, buffers, spare, outputs, watchers, jobs)
     return True
 
 
+def _held_elsewhere(held: Iterable[Node], stream: Stream) -> list[Node]:
+    """Free values that would be stored on this device, though the user has them on the other."""
+    guests = []
+    for node in held:
+        while node.data is None and node.op.is_view:
+            node = node.inputs[0]
+        if node.data is None and node.inputs and is_free(node) and stream_of(node).device != stream.device:
+            guests.append(node)
+    return guests
+
+
 def _run_call(call: Bundle, jobs: list[Job]) -> None:
     counts = list(map(getrefcount, call.inputs))
-    stream = call.scope.stream or default_stream()
+    stream = stream_of(call)
     body, updates = call.attrs if call.op is calls.call else (_graph_of(call), ())
     executable = body.derived.get((stream._backend, updates)) or executable_for(body, updates, stream)
     outputs = list(map(operator.call, call.results))
@@ -182,13 +199,15 @@ def _run_call(call: Bundle, jobs: list[Job]) -> None:
     spare = None
     if SOLE_REFERENCE in counts and not watchers:
         spare = _spare(buffers, [count == SOLE_REFERENCE for count in counts])
+    if gpu_in_use:
+        spare = _bring(buffers, spare, stream, math.inf)
     _run(stream, executable, buffers, spare, outputs, watchers, jobs)
 
 
 def call_at_once(body: Graph, inputs: Sequence[Node], types: Sequence[Type], origin: Source) -> list[Node] | None:
     """The results of a pure call, if it is compiled, ready to run and so tiny that recording it would cost more."""
     scope = current.get()
-    if scope.trace or scope.stream or watched or streams.busy:
+    if scope.trace or scope.stream or watched or streams.busy or gpu_in_use:
         return None
     executable = body.derived.get((default_stream()._backend, ()))
     if executable is None or not executable.is_instant or sum(executable.output_bytes) > _TINY_BYTES:
@@ -238,6 +257,15 @@ def _spare(buffers: list[Buffer], unreachable: list[bool]) -> list[bool] | None:
     counts = list(map(getrefcount, buffers))
     spare = [goes and count == SOLE_REFERENCE + 1 for goes, count in zip(unreachable, counts)]
     return spare if True in spare else None
+
+
+def _bring(buffers: list[Buffer], spare: list[bool] | None, stream: Stream, most_kept: float) -> list[bool] | None:
+    """Put the stream's own copies in place of the buffers that are on the other device. Those are never spare."""
+    for position, buffer in enumerate(buffers):
+        buffers[position] = streams.brought_to(stream, buffer, buffer.block.nbytes <= most_kept)
+        if spare and buffers[position] is not buffer:
+            spare[position] = False
+    return spare
 
 
 def _run(

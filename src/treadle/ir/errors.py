@@ -31,3 +31,7 @@ class MemoryBudgetError(MemoryError):
     def __init__(self, message: str, smallest: int = 0) -> None:
         super().__init__(message)
         self.smallest = smallest
+
+
+class UnavailableError(RuntimeError):
+    """A device, or the package that drives it, is missing."""

@@ -17,6 +17,9 @@ from treadle.ir.universe import Universe
 
 T = TypeVar("T")
 
+#: The values that shared cells have had.
+library_state: weakref.WeakSet[Node] = weakref.WeakSet()
+
 
 class Trace:
     """One run of a function under a transform. Its nodes are those with a serial after `start`.
@@ -82,6 +85,8 @@ class Cell:
         self.type = value.type
         self.shared = shared
         self.serial = next_serial()
+        if shared:
+            library_state.add(value)
         self._shadow: weakref.ref[Cell] | None = None
         #: If this is a shadow, what of.
         self.original: Cell | None = None
@@ -130,6 +135,8 @@ class Cell:
 
     def write(self, value: Node) -> None:
         trace = current.get().trace
+        if self.shared:
+            library_state.add(value)
         if trace is None:
             self.value = value
             return

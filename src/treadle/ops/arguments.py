@@ -13,7 +13,7 @@ from treadle.ir import dtypes
 from treadle.ir.dtypes import DType
 from treadle.ir.errors import AxisError, DTypeError, ShapeError, TraceError
 from treadle.ir.node import Node
-from treadle.ir.scope import here
+from treadle.ir.scope import current, here
 from treadle.ir.sizes import Symbolic, simplest
 from treadle.runtime.stream import Device, Stream
 
@@ -91,11 +91,21 @@ def as_choice(name: str, option: str, value: Any, choices: Sequence[str]) -> str
 
 
 def placed(device: Place, stream: Place = None) -> AbstractContextManager[None]:
-    """A context for the `device=` and `stream=` options. Naming the present device keeps the present stream."""
-    if device is None or device == streams.default_device():
+    """A context for the `device=` and `stream=` options. Naming the present stream's device keeps that stream."""
+    if device is None:
         return streams.stream(stream)
-    streams.as_stream(device)  # raises unless it is available
-    return streams.stream(device if stream is None else stream)
+    named, present = streams.as_stream(device), current.get().stream
+    if stream is None:
+        return streams.stream(present if present and present.device == device else named)
+    if streams.as_stream(stream).device != named.device:
+        raise ValueError(f"device={device} and stream={stream} name different devices.{here()}")
+    return streams.stream(stream)
+
+
+def made_on(device: Place, stream: Place = None) -> AbstractContextManager[None]:
+    """As `placed`, for a new array, which belongs to the default device unless it is told otherwise."""
+    is_defaulted = device is None and stream is None and streams.default_device() == streams.gpu
+    return placed(streams.gpu if is_defaulted else device, stream)
 
 
 def sizes_of(x: Node) -> tuple[int, ...]:

@@ -8,14 +8,17 @@ import numpy as np
 
 from treadle.core.array import Array, Operand, wrap
 from treadle.core.convert import as_node
+from treadle.core.residence import moved
+from treadle.core.streams import cpu
 from treadle.ir.dtypes import DType, int64, uint64
 from treadle.ir.errors import DTypeError
 from treadle.ir.leaves import constant
-from treadle.ir.scope import here
+from treadle.ir.scope import current, here, is_being_staged
 from treadle.ops.arguments import ArrayLike, DTypeLike, Place, as_dtype, placed
 from treadle.ops.dlpack import view_of
 from treadle.ops.sharing import borrowed, detached, obstacle
 from treadle.primitives.views import identity
+from treadle.runtime.stream import Device
 
 __all__ = ["array", "asarray", "astype", "copy", "from_dlpack"]
 
@@ -34,11 +37,13 @@ def _opened(value: Any) -> Any:
         return value
 
 
-def _without_copy(value: Any, dtype: DType | None) -> Array:
+def _without_copy(value: Any, dtype: DType | None, device: Device | None) -> Array:
     if not isinstance(value, Operand | np.ndarray) or isinstance(value, np.ma.MaskedArray):
         reason: str | None = f"{type(value).__name__} has no memory to share"
     elif dtype is not None and dtype != value.dtype:
         reason = f"it must be converted from {value.dtype} to {dtype}"
+    elif device not in (None, value.device if isinstance(value, Operand) else cpu) and not is_being_staged():
+        reason = f"it must be moved to {device}"
     elif isinstance(value, Operand):
         return value if isinstance(value, Array) and not value._weak else wrap(as_node(value))
     elif not (reason := obstacle(value)):
@@ -65,11 +70,13 @@ def asarray(
     if dtype is None and type(value) is int and not -(2**31) <= value < 2**31:
         dtype = int64 if value < 2**63 else uint64
     with placed(device, stream):
+        target = None if device is None and stream is None else current.get().stream
         if copy is False:
-            return _without_copy(value, dtype)
+            return _without_copy(value, dtype, target and target.device)
         node = detached(as_node(value, dtype)) if copy else as_node(value, dtype)
         # A function that captures an array takes it as a parameter, but would fold a bare constant in.
-        return wrap(identity(node) if node.op is constant else node)
+        node = identity(node) if node.op is constant else node
+        return wrap(node if target is None else moved(node, target))
 
 
 def array(

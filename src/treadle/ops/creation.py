@@ -7,14 +7,15 @@ from typing import Any
 
 from treadle.core.array import Array, Operand, wrap
 from treadle.core.convert import as_node, number_kind, scalar_node, weak_kind
+from treadle.core.streams import gpu_in_use
 from treadle.ir import dtypes
 from treadle.ir.dtypes import DType, float32, float64, int32, int64
 from treadle.ir.errors import DTypeError
 from treadle.ir.leaves import constant
 from treadle.ir.node import Node
-from treadle.ir.scope import here
+from treadle.ir.scope import current, here
 from treadle.ir.sizes import Symbolic, product
-from treadle.ops.arguments import ArrayLike, DTypeLike, Place, ShapeLike, as_choice, as_dtype, as_int, as_shape, placed
+from treadle.ops.arguments import ArrayLike, DTypeLike, Place, ShapeLike, as_choice, as_dtype, as_int, as_shape, made_on
 from treadle.ops.conversion import asarray as asarray
 from treadle.ops.conversion import astype as astype
 from treadle.ops.datatypes import result_type as result_type
@@ -50,7 +51,7 @@ def full(
     shape: ShapeLike, fill_value: ArrayLike, dtype: DTypeLike = None, *, device: Place = None, stream: Place = None
 ) -> Array:
     """An array filled with one value."""
-    with placed(device, stream):
+    with made_on(device, stream):
         return wrap(broadcast.bind([as_node(fill_value, _optional(dtype))], as_shape("full", shape)))
 
 
@@ -74,6 +75,8 @@ def full_like(
 ) -> Array:
     """An array of the same shape and dtype, filled with one value."""
     like = x if isinstance(x, Operand) else asarray(x)
+    if gpu_in_use and device is None and stream is None and current.get().stream is None:
+        device = like.device
     return full(like.shape, fill_value, _optional(dtype, like.dtype), device=device, stream=stream)
 
 
@@ -120,7 +123,7 @@ def arange(
     start, stop, step = (_real_number("arange", x) for x in given)
     if any(isinstance(x, Symbolic) for x in (start, stop)) and not any(isinstance(x, float) for x in given):
         count, dtype = max(-((start - stop) // int(step)), 0), _optional(dtype, int32)
-        with placed(device, stream):
+        with made_on(device, stream):
             scalar_node(stop - 1, dtype if dtypes.is_integer(dtype) else int64)  # raises if it does not fit
             return wrap(cast.to(_ramp(count, start, step, int64), dtype))
     start, stop, step = (int(x) if isinstance(x, Symbolic) else x for x in (start, stop, step))
@@ -133,7 +136,7 @@ def arange(
     ends = (start, start + (count - 1) * step) if count else ()
     for end in ends if dtypes.is_integer(dtype) else ():
         constant(end, dtype)  # raises if it does not fit
-    with placed(device, stream):
+    with made_on(device, stream):
         if is_whole and (dtypes.is_integer(dtype) or all(abs(end) < 2**63 for end in ends)):
             # The results fit, so it does no harm that the arithmetic wraps.
             first, stride = ((int(x) + 2**63) % 2**64 - 2**63 for x in (start, step))
@@ -157,7 +160,7 @@ def linspace(
 ) -> Array:
     """`num` evenly spaced numbers from `start` to `stop`. If those are arrays, along a new first axis."""
     (num,) = as_shape("linspace", num)
-    with placed(device, stream):
+    with made_on(device, stream):
         own = result_type(*(x if weak_kind(x) else asarray(x) for x in (start, stop)), 0.0)
         first, last = (as_node(x, result_type(own, float64)) for x in (start, stop))
         numbers = iota(num, len(common_shape("linspace", [first, last])))
@@ -220,7 +223,7 @@ def eye(
 ) -> Array:
     """A matrix with ones on the `k`th diagonal."""
     rows, columns = as_shape("eye", (rows, rows if columns is None else columns))
-    with placed(device, stream):
+    with made_on(device, stream):
         return wrap(cast.to(against_diagonal("eye", eq, rows, columns, k), _optional(dtype, float32)))
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from treadle.core.array import Array, Operand
+from treadle.core.streams import cpu
 from treadle.ir.dtypes import bfloat16, uint16
 from treadle.ir.node import NDArray
 from treadle.ir.scope import current, here
@@ -50,15 +51,15 @@ def to_capsule(
     dl_device: tuple[int, int] | None = None,
     copy: bool | None = None,
 ) -> Any:
-    """Evaluate, and give the memory to another library. A ref, or a value inside a transform, gives a copy."""
+    """Evaluate, and give the memory to another library. What is not an array on the CPU gives a copy."""
     if stream is not None:
         raise ValueError(f"DLPack has no streams on the CPU, but got stream={stream!r}.{here()}")
     if dl_device is not None and tuple(dl_device) != HOST:
         raise BufferError(f"An array can be exported only to the CPU, {HOST}, but got dl_device={dl_device}.{here()}")
-    if not copy and isinstance(self, Array) and not self._weak and current.get().trace is None:
+    if not copy and isinstance(self, Array) and not self._weak and current.get().trace is None and self.device == cpu:
         view = lent(self)
     elif copy is False:
-        raise BufferError(f"A ref, or a value inside a transform, cannot be exported with copy=False.{here()}")
+        raise BufferError(f"With copy=False, only an array on the CPU can be exported, outside any transform.{here()}")
     else:
         view = self.numpy()
     options: dict[str, Any] = {"max_version": max_version} if _NUMPY_HAS_VERSIONS else {}

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 from treadle.compiler.sublinear import SublinearMemoryConfig
 from treadle.core.array import Array
 from treadle.core.control import synchronize
+from treadle.core.residence import stream_for
 from treadle.core.submission import Owner
 from treadle.ir.errors import TraceError
 from treadle.ir.memo import Memo
@@ -98,7 +99,11 @@ class Jitted:
 
     def trace(self, *args: Any, **kwargs: Any) -> Program:
         """The program for these arguments, which may be `ShapeDtype`s. The program is not run."""
-        return self._program(Arguments(*self._marked(args, kwargs), describes=True))[0]
+        arguments = Arguments(*self._marked(args, kwargs), describes=True)
+        program, _ = self._program(arguments)
+        place = stream_for([*arguments.nodes, *(cell.root.value for cell in arguments.cells)])
+        program._device = place.device if place else None
+        return program
 
     def cache_info(self) -> CacheInfo:
         """How many calls found a trace, how many traces were made, and how many were compiled."""

@@ -14,7 +14,8 @@ from treadle.core import evaluation
 from treadle.core.array import wrap
 from treadle.core.cells import effect_token, is_masked, lane_salt, substituted
 from treadle.core.convert import as_written, number_kind
-from treadle.core.streams import default_stream
+from treadle.core.residence import stream_for
+from treadle.core.streams import default_device, default_stream
 from treadle.core.submission import Owner, call_at_once, deferred, executable_for, owners
 from treadle.core.writes import commit, start_reads
 from treadle.ir.dtypes import bool_
@@ -36,6 +37,7 @@ from treadle.rewrites.derived import types_of
 from treadle.rewrites.inlining import inline_calls
 from treadle.rewrites.nested import Pairs
 from treadle.runtime.backend import Executable
+from treadle.runtime.stream import Device, Stream
 
 _MOST_SIZES = 256
 
@@ -79,6 +81,8 @@ class Program:
         updates = tuple((closure.result_count + n, self._arrays + cell) for n, cell in enumerate(closure.written))
         self._template = Call((graph, updates), types_of(graph.outputs), predicate_of(graph))
         self._calls: Memo[tuple[Shape, ...], Call] = Memo(_MOST_SIZES)
+        #: Where the arguments were when it was last asked for, if they decided anything.
+        self._device: Device | None = None
         self._is_profiled = bool(owner and owner.profiler)
         self._has_budget = bool(owner and owner.sublinear and owner.sublinear.budget is not None)
         if owner:
@@ -129,7 +133,7 @@ class Program:
             return sizes
         call = self._at(sizes)
         if is_plain and self._has_budget and current.get().trace is None:
-            executable_for(*call.attrs, current.get().stream or default_stream())  # raises if it does not fit
+            executable_for(*call.attrs, self._stream(arguments.nodes))  # raises if it does not fit
         return self._calls.store(shapes, call) if is_plain else call
 
     def _at(self, sizes: Mapping[str, Size]) -> Call:
@@ -235,24 +239,30 @@ class Program:
         reads = {RefEffect("read", p) for p in refs if graph.inputs[p] in used and p not in hidden}
         return reads | {RefEffect("write", p) for _, p in updates if p not in hidden}
 
+    def _stream(self, arguments: Sequence[Node]) -> Stream:
+        """Where a call would run now."""
+        operands = [*arguments, *(cell.root.value for cell in self._captured if not cell.shared), *self._captures]
+        return current.get().stream or stream_for(operands, self._device) or default_stream(default_device())
+
     @cached_property
-    def _executable(self) -> Executable:
+    def _example(self) -> Call:
         """At the sizes of the example that was traced."""
-        universe = self._traced.universe
-        free = (
-            {name: size for name, size in universe.examples.items() if name not in universe.solved} if universe else {}
-        )
-        return executable_for(*self._at(free).attrs, default_stream())
+        universe = self._traced.universe or Universe()
+        return self._at({name: size for name, size in universe.examples.items() if name not in universe.solved})
+
+    @property
+    def _executable(self) -> Executable:
+        return executable_for(*self._example.attrs, self._stream(()))
 
     @property
     def peak_memory(self) -> int:
         """The most bytes that one call allocates beyond its inputs and parameters, if it is given none to reuse."""
         return self._executable.peak_memory
 
-    def explain(self, code: Literal["llvm", "assembly"] | None = None) -> str:
+    def explain(self, code: Literal["source", "llvm", "assembly"] | None = None) -> str:
         """The kernels and what is fused into each, the copies that remain and the memory. Then, if asked, the code."""
-        if code not in (None, "llvm", "assembly"):
-            raise ValueError(f'explain shows the code as "llvm" or "assembly", but got {code!r}.')
+        if code not in (None, "source", "llvm", "assembly"):
+            raise ValueError(f'explain shows the code as "source", "llvm" or "assembly", but got {code!r}.')
         return self._executable.explain(code)
 
     def dump(self, path: str | os.PathLike[str], optimize_for_inference: bool = False) -> None:

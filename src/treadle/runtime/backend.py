@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
@@ -10,6 +11,7 @@ from typing import TYPE_CHECKING
 from treadle.compiler.sublinear import SublinearMemoryConfig
 from treadle.ir.graph import Graph
 from treadle.rewrites.nested import Pairs
+from treadle.runtime.memory import Block, Space
 from treadle.runtime.profiler import Profiler
 
 if TYPE_CHECKING:
@@ -88,8 +90,15 @@ class Queue(ABC):
     def cancel(self, job: Job) -> None:
         """Ask a job to stop early, unless it is in its last phase."""
 
+    def copy(self, target: Block, source: Block, nbytes: int) -> None:
+        """For the job that is being run: copy, after all that it has done so far."""
+        ctypes.memmove(target.address, source.address, nbytes)
+
 
 class Backend(ABC):
+    #: Where its arrays live, unless that is the host's memory.
+    space: Space | None = None
+
     @abstractmethod
     def compile(self, graph: Graph, options: Options) -> Executable: ...
 

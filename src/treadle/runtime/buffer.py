@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from treadle.ir.dtypes import DType
+from treadle.ir.dtypes import DType, uint8
 from treadle.ir.node import NDArray
 from treadle.ir.sizes import Shape
-from treadle.runtime.memory import Block, allocator
+from treadle.runtime.memory import Block, Space, allocator
 
 if TYPE_CHECKING:
     from treadle.runtime.job import Job
@@ -27,19 +27,33 @@ class Buffer:
     with a single reference is one whose memory can be handed on.
     """
 
-    __slots__ = ("_token", "block", "job", "slot")
+    __slots__ = ("_token", "block", "job", "mirror", "slot")
 
     def __init__(self, block: Block, job: Job | None = None, slot: int = 0) -> None:
         self.block = block
         self.job = job
         self.slot = slot
+        #: A copy on the other device, if one was worth keeping.
+        self.mirror: Buffer | None = None
         self._token: object = None  # held by each view, so that they can be counted
 
     @classmethod
-    def copy_of(cls, array: NDArray, dtype: DType) -> Buffer:
-        buffer = cls(allocator.allocate(array.size * dtype.itemsize))
-        np.copyto(as_numpy(buffer.block, array.shape, dtype), array, casting="unsafe")
-        return buffer
+    def copy_of(cls, array: NDArray, dtype: DType, space: Space | None = None) -> Buffer:
+        block = allocator.allocate(array.size * dtype.itemsize, space)
+        if space is None:
+            np.copyto(as_numpy(block, array.shape, dtype), array, casting="unsafe")
+        else:
+            space.upload(block.owner, np.asarray(array, dtype, order="C").reshape(-1).view(uint8))
+        return cls(block)
+
+    def copied_to(self, space: Space | None) -> Buffer:
+        """The same value, or the same failure, on the other device. The caller has awaited it."""
+        source, target = self.block, allocator.allocate(self.block.nbytes, space)
+        if source.space is not None:
+            source.space.download(as_numpy(target, (source.nbytes,), uint8), source.owner)
+        elif space is not None:
+            space.upload(target.owner, as_numpy(source, (source.nbytes,), uint8))
+        return Buffer(target, self.job, self.slot)
 
     @classmethod
     def around(cls, array: NDArray) -> Buffer:
@@ -48,6 +62,8 @@ class Buffer:
 
     def view(self, shape: Shape, dtype: DType) -> NDArray:
         """A read-only view, which keeps the value from being overwritten. The caller has awaited it."""
+        if self.block.space is not None:
+            return self.copied_to(None).view(shape, dtype)
         if self._token is None:
             self._token = object()
         return _expose((self, self._token), self.block.address, shape, dtype, writable=False)
@@ -59,7 +75,7 @@ class Buffer:
 
     def share(self) -> None:
         """Note that another library has the memory. It is then never handed on, even by its last holder."""
-        self.block.pooled = False
+        self.block.pooled, self.mirror = False, None
         shared_blocks.add(self.block)
 
 

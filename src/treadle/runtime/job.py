@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import ctypes
 import threading
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
@@ -91,6 +90,10 @@ class Job:
         cause = Failure(error, self.thread)
         self.failures = self._roll_back(cause, self.failed_inputs(), steps_begun)
 
+    def lose(self, error: Exception) -> None:
+        """Fail as a whole, with no way to keep even the old values of refs."""
+        self.failures = dict.fromkeys(range(len(self.executable.output_bytes)), Failure(error, self.thread))
+
     def _spread(
         self, inputs: dict[int, Failure], checks: dict[Node, Failure], stop: Failure | None
     ) -> dict[int, Failure]:
@@ -118,7 +121,7 @@ class Job:
             if old in inputs:
                 failures[slot] = inputs[old]
             elif before is not after:
-                ctypes.memmove(after.address, before.address, executable.output_bytes[slot])
+                self.stream._queue.copy(after, before, executable.output_bytes[slot])
                 del failures[slot]
             elif executable.first_writes[slot] >= steps_begun:
                 del failures[slot]

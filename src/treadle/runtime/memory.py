@@ -1,4 +1,4 @@
-"""A pooled allocator of 64-byte aligned blocks, with exact counters.
+"""A pooled allocator of 64-byte aligned blocks on every device, with exact counters.
 
 A block returns to the pool when its last reference goes. No Python code runs at that moment, because
 an interrupt that landed in a finaliser would be swallowed. A weak reference only notes the fact, and
@@ -11,7 +11,7 @@ import contextlib
 import threading
 import weakref
 from collections import deque
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -20,15 +20,30 @@ from treadle.ir.node import NDArray
 from treadle.runtime.machine import usable_memory
 
 #: Memory and its aligned address.
-_Chunk = tuple[NDArray, int]
+_Chunk = tuple[Any, int]
+
+
+class Space(Protocol):
+    """The memory of a device other than the host. Copies are over when they return."""
+
+    def reserve(self, nbytes: int) -> Any:
+        """Memory that lasts while the result is held, or `MemoryError`."""
+
+    def upload(self, memory: Any, source: NDArray) -> None: ...
+
+    def download(self, target: NDArray, memory: Any) -> None: ...
 
 
 class Block:
-    """Memory that stays valid while this object lives. Only a `pooled` block is ever overwritten."""
+    """Memory that stays valid while this object lives. Only a `pooled` block is ever overwritten.
 
-    __slots__ = ("__weakref__", "address", "nbytes", "owner", "pooled")
+    In a `space`, the owner is what that reserved, and there is no address.
+    """
 
-    def __init__(self, owner: Any, address: int, nbytes: int, pooled: bool) -> None:
+    __slots__ = ("__weakref__", "address", "nbytes", "owner", "pooled", "space")
+
+    def __init__(self, owner: Any, address: int, nbytes: int, pooled: bool, space: Space | None = None) -> None:
+        self.space = space
         self.owner = owner
         self.address = address
         self.nbytes = nbytes
@@ -38,8 +53,8 @@ class Block:
 class _Lease(weakref.ref[Block]):
     __slots__ = ("terms",)
 
-    #: The bytes asked for, the size class, and the memory unless it is to be freed with its block.
-    terms: tuple[int, int, _Chunk | None]
+    #: The bytes asked for, the size class and space, and the memory unless it is to be freed with its block.
+    terms: tuple[int, tuple[int, Space | None], _Chunk | None]
 
 
 def _capacity(nbytes: int) -> int:
@@ -52,31 +67,35 @@ class Allocator:
     def __init__(self) -> None:
         self.lock = threading.RLock()
         self.active = 0  # bytes asked for by the blocks in use
+        self.remote = 0  # those of them that are not the host's
         self.peak = 0
         self.cached = 0
         self.physical = usable_memory()
         self.limit = self.physical * 4 // 5
         self.cache_limit = self.physical // 16
-        self._pool: dict[int, list[_Chunk]] = {}
+        self._pool: dict[tuple[int, Space | None], list[_Chunk]] = {}
         self._leases: set[_Lease] = set()
         self._ended: deque[_Lease] = deque()
         self._note_end: Any = self._ended.append
 
-    def allocate(self, nbytes: int) -> Block:
+    def allocate(self, nbytes: int, space: Space | None = None) -> Block:
         with self.lock:
             if self._ended:
                 self._take_back()
             capacity = _capacity(nbytes) if nbytes > ALIGNMENT else ALIGNMENT
-            spare = self._pool.get(capacity)
+            kind = capacity, space
+            spare = self._pool.get(kind)
             if spare:
                 self.cached -= capacity
                 chunk = spare.pop()
             else:
-                chunk = self._fresh(nbytes, capacity)
-            block = Block(chunk[0], chunk[1], nbytes, True)
+                chunk = self._fresh(nbytes, capacity) if space is None else self._fresh_in(space, capacity)
+            block = Block(chunk[0], chunk[1], nbytes, True, space)
             lease = _Lease(block, self._note_end)
-            lease.terms = (nbytes, capacity, chunk if capacity <= self.cache_limit else None)
+            lease.terms = (nbytes, kind, chunk if capacity <= self.cache_limit else None)
             self.active += nbytes
+            if space is not None:
+                self.remote += nbytes
             self._leases.add(lease)
             if self.active > self.peak:
                 self.peak = self.active
@@ -93,13 +112,20 @@ class Allocator:
         )
 
     def _fresh(self, nbytes: int, capacity: int) -> _Chunk:
-        self.require(nbytes, beside=self.active)
+        self.require(nbytes, beside=self.active - self.remote)
         for allowed in (self.limit - self.active - capacity, 0):
             self.trim(allowed)
             with contextlib.suppress(MemoryError):
                 memory = np.empty(capacity + ALIGNMENT, np.uint8)
                 return memory, -(-memory.ctypes.data // ALIGNMENT) * ALIGNMENT
         raise self._exhausted(nbytes)
+
+    def _fresh_in(self, space: Space, capacity: int) -> _Chunk:
+        self.trim(self.limit - self.active - capacity)
+        with contextlib.suppress(MemoryError):
+            return space.reserve(capacity), 0
+        self.trim(0)
+        return space.reserve(capacity), 0
 
     def collect(self) -> Allocator:
         """Take back the blocks that have gone, after which the counters are exact."""
@@ -111,13 +137,15 @@ class Allocator:
         ended = self._ended
         while ended:
             lease = ended[0]  # no calls until the count is right, so that no interrupt can come between
-            nbytes, capacity, chunk = lease.terms
+            nbytes, kind, chunk = lease.terms
             del ended[0]
             self.active -= nbytes
+            if kind[1] is not None:
+                self.remote -= nbytes
             self._leases.discard(lease)
             if chunk is not None:
-                self.cached += capacity
-                self._pool.setdefault(capacity, []).append(chunk)
+                self.cached += kind[0]
+                self._pool.setdefault(kind, []).append(chunk)
         if self.cached > self.cache_limit or self.active + self.cached > self.limit:
             self.trim(min(self.cache_limit, self.limit - self.active))
 
@@ -125,8 +153,8 @@ class Allocator:
         """Free cached memory, from the oldest size class on, until no more than `most` is left."""
         with self.lock:
             while self._pool and self.cached > most:
-                capacity = next(iter(self._pool))
-                self.cached -= capacity * len(self._pool.pop(capacity))
+                kind = next(iter(self._pool))
+                self.cached -= kind[0] * len(self._pool.pop(kind))
 
 
 allocator = Allocator()

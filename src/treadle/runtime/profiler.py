@@ -35,9 +35,10 @@ class Profiler:
         self.meters.append((summary, array("q", [0, 0, self.made, self.log.buffer_info()[0]])))
         return self.meters[-1][1]
 
-    def note(self, meter: array[int], start: int) -> None:
-        """Count a run that Python did, from `time.monotonic_ns()` until now."""
-        duration, entry = time.monotonic_ns() - start, 1 + 3 * (self.log[0] % LOG_ENTRIES)
+    def note(self, meter: array[int], start: int, duration: int | None = None) -> None:
+        """Count a run that Python saw to, from `time.monotonic_ns()` until now, or for so many nanoseconds."""
+        duration = time.monotonic_ns() - start if duration is None else duration
+        entry = 1 + 3 * (self.log[0] % LOG_ENTRIES)
         self.log[0] += 1
         self.log[entry : entry + 3] = array("q", [meter[Meter.NUMBER], start, duration])
         meter[Meter.CALLS] += 1

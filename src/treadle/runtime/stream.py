@@ -11,9 +11,9 @@ from dataclasses import dataclass
 
 from treadle.ir.node import edges_lock
 from treadle.runtime.backend import Backend, Executable
-from treadle.runtime.buffer import Buffer
+from treadle.runtime.buffer import Buffer, shared_blocks
 from treadle.runtime.job import Job
-from treadle.runtime.memory import Block, allocator
+from treadle.runtime.memory import Block, Space, allocator
 
 #: Submission waits when a stream has this many jobs, so that Python cannot run ahead without bound.
 _MOST_QUEUED = 8
@@ -90,7 +90,7 @@ def prepare(
     buffers = list(inputs)
     donated = _donated(job, spare) if spare else None
     for slot, nbytes in enumerate(executable.output_bytes):
-        block = (donated and donated.get(slot)) or allocator.allocate(nbytes)
+        block = (donated and donated.get(slot)) or _allocate(nbytes, stream._backend.space)
         blocks.append(block)
         buffers.append(Buffer(block, job, slot))
 
@@ -98,11 +98,39 @@ def prepare(
         # A stream runs one job at a time, so those in its queue can share a workspace.
         workspace = stream._workspace() if stream._workspace else None
         if workspace is None or workspace.nbytes < executable.workspace_bytes:
-            workspace = allocator.allocate(executable.workspace_bytes)
+            workspace = _allocate(executable.workspace_bytes, stream._backend.space)
             stream._workspace = weakref.ref(workspace)
         blocks.append(workspace)
     stream._queue.prepare(job)
     return job, list(map(buffers.__getitem__, executable.results))
+
+
+def _allocate(nbytes: int, space: Space | None) -> Block:
+    """A device's memory may be full of what queued jobs are about to give back."""
+    try:
+        return allocator.allocate(nbytes, space)
+    except MemoryError:
+        if space is None or not busy:
+            raise
+    for job in queued_jobs():
+        wait(job)
+    retire()
+    return allocator.allocate(nbytes, space)
+
+
+def brought_to(stream: Stream, buffer: Buffer, keeps: bool) -> Buffer:
+    """The value on the stream's device. If it `keeps` a copy that it makes, there will be no need for another."""
+    space = stream._backend.space
+    if buffer.block.space is space:
+        return buffer
+    if buffer.mirror is not None:
+        return buffer.mirror
+    if buffer.job is not None and not buffer.job.is_retired:
+        wait(buffer.job)
+    copy = buffer.copied_to(space)
+    if keeps and buffer.block not in shared_blocks:
+        buffer.mirror = copy
+    return copy
 
 
 def push(job: Job) -> None:

@@ -11,6 +11,8 @@ from treadle.core.array import Array, Operand, wrap, wrap_argument
 from treadle.core.cells import fetched
 from treadle.core.convert import as_argument, as_node, weak_kind
 from treadle.core.ref import Ref
+from treadle.core.residence import device_of, is_free, moved
+from treadle.core.streams import gpu
 from treadle.core.watch import watching
 from treadle.core.writes import write_ref
 from treadle.ir.dtypes import DEFAULT, KIND, is_float, is_inexact
@@ -85,10 +87,14 @@ class _Recording:
         """The results, the auxiliary data, and a function from the results' cotangents to the arguments'."""
         outputs, transposed = linearize(self.tape, len(self.results) + len(self._shadows))
         shadows, structure, types = list(self._shadows), self.argument_structure, self.argument_types
+        on_gpu = [device_of(source) == gpu for source in self.tape.sources]
 
         def pullback(cotangents: Sequence[Node | None]) -> Any:
             found = transposed([*cotangents, *map(fetched, shadows)])
-            return tree.unflatten(structure, _or_zeros(found, types))
+            pairs = zip(_or_zeros(found, types), on_gpu)  # a constant gradient has no operands to place it
+            return tree.unflatten(
+                structure, [wrap(moved(g._node, gpu)) if on and is_free(g._node) else g for g, on in pairs]
+            )
 
         return *self.finish(outputs), pullback
 

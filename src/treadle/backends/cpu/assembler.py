@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 from array import array
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING
 
 from treadle.backends.cpu import matmul, records
 from treadle.backends.cpu.blocking import Blocking, choose_blocking
-from treadle.backends.cpu.layout import Place, lay_out
 from treadle.backends.cpu.linker import Library
 from treadle.backends.cpu.loop_function import Address, Call, Choose, Inlined, LoopCode, Repeat, Share, Step
 from treadle.backends.cpu.nest_code import describe
-from treadle.backends.cpu.records import JOB_SLOT, MOST_OPERANDS, Kind
+from treadle.backends.cpu.records import JOB_SLOT, MOST_OPERANDS, SCRATCH_BYTES, SCRATCH_SLOT, Kind
 from treadle.backends.cpu.sort import SortCode
+from treadle.backends.places import Place, Places, bound, lay_out, lay_out_block, with_work
 from treadle.compiler.buffers import ALIGNMENT
 from treadle.compiler.control import Branch, Host, Loop, Region
 from treadle.compiler.costs import summarize, within
@@ -26,8 +26,6 @@ from treadle.runtime.backend import Options
 
 if TYPE_CHECKING:
     from treadle.backends.cpu.backend import Code, CpuBackend
-
-_Places = Mapping[Tensor, Place]
 
 #: The most stages to compile into one loop function.
 _MOST_INLINED = 200
@@ -83,11 +81,14 @@ class Assembler:
         meter = self.meters[len(self.steps)] = self.options.profiler.meter(summarize(kernel, self.value))
         return meter.buffer_info()[0]
 
-    def _lay_out(
-        self, schedule: Schedule, given: _Places, free: Place
-    ) -> tuple[_Places, dict[Kernel, Blocking], Place]:
+    def _lay_out(self, schedule: Schedule, given: Places, free: Place) -> tuple[Places, dict[Kernel, Blocking], Place]:
         blockings = {k: self._blocking(k) for k in schedule.kernels if not k.stages[0].stands_alone}
-        places, free = lay_out(schedule, given, blockings, free, self.value)
+        in_scratch: dict[Tensor, Place] = {}
+        after_packing = Place(SCRATCH_SLOT, matmul.SCRATCH_BYTES)
+        for kernel, blocking in blockings.items():
+            own, end = lay_out_block(schedule, kernel, blocking.block, after_packing, self.value)
+            in_scratch |= own if end <= SCRATCH_BYTES else {}
+        places, free = lay_out(schedule, given, in_scratch, free, self.value)
         self.workspace_bytes = max(self.workspace_bytes, free.offset)
         return places, blockings, free
 
@@ -96,7 +97,7 @@ class Assembler:
         panel = matmul.panel_vectors(target) * target.lanes(kernel.stages[0].target.dtype)
         return choose_blocking(kernel, self.value, self.backend.spread, panel)
 
-    def _kernel(self, kernel: Kernel, places: _Places, blockings: dict[Kernel, Blocking], free: Place) -> None:
+    def _kernel(self, kernel: Kernel, places: Places, blockings: dict[Kernel, Blocking], free: Place) -> None:
         first = kernel.stages[0]
         if isinstance(first, Loop):
             self._loop(kernel, first, places, free)
@@ -106,7 +107,7 @@ class Assembler:
             self.hosted[len(self.steps)] = (first.nodes[0], [places[tensor] for tensor, _ in first.accesses])
             self._meter(kernel)
             self.steps.append(self._table([Kind.HOST]))
-        elif stages := _with_work(kernel, places):
+        elif stages := with_work(kernel, places):
             blocking = blockings[kernel]
             self._launch(kernel, blocking, [self._stage(s, places, self.value(kernel.rows), blocking) for s in stages])
 
@@ -122,12 +123,12 @@ class Assembler:
     def _jump_always(self) -> array[int]:
         return self._jump(Place(JOB_SLOT), 0, 1)
 
-    def _body(self, region: Region, body: Schedule, places: _Places, free: Place) -> None:
-        inner, blockings, free = self._lay_out(body, _bound(region, body, places), free)
+    def _body(self, region: Region, body: Schedule, places: Places, free: Place) -> None:
+        inner, blockings, free = self._lay_out(body, bound(region, body, places), free)
         for kernel in body.kernels:
             self._kernel(kernel, inner, blockings, free)
 
-    def _branch(self, branch: Branch, places: _Places, free: Place) -> None:
+    def _branch(self, branch: Branch, places: Places, free: Place) -> None:
         exits = []
         for number, body in enumerate(branch.bodies[:-1]):
             skip = self._jump(places[branch.reads[0].tensor], -1, number)
@@ -138,7 +139,7 @@ class Assembler:
         for jump in exits:
             jump[records.Jump.TARGET] = len(self.steps)
 
-    def _loop(self, kernel: Kernel, loop: Loop, places: _Places, free: Place) -> None:
+    def _loop(self, kernel: Kernel, loop: Loop, places: Places, free: Place) -> None:
         (body,) = loop.bodies
         step_cycles, trips = self.value(loop.cycles_of(body)), self.value(loop.trips or 0)
         stages = list(within(body.stages))
@@ -154,16 +155,16 @@ class Assembler:
                 return
         self._as_steps(loop, places, free)
 
-    def _as_steps(self, loop: Loop, places: _Places, free: Place) -> None:
+    def _as_steps(self, loop: Loop, places: Places, free: Place) -> None:
         """Large carries that would be copied back go to and fro instead, in two rounds of the body."""
         (body,) = loop.bodies
-        inner, blockings, free = self._lay_out(body, _bound(loop, body, places), free)
+        inner, blockings, free = self._lay_out(body, bound(loop, body, places), free)
         large = {old: new for old, new in body.copied_back.items() if self.value(new.nbytes) > SMALL_BYTES}
         exchange = {inner[one]: inner[other] for pair in large.items() for one, other in (pair, pair[::-1])}
         exchanged = {tensor: exchange.get(place, place) for tensor, place in inner.items()}
         copies = [kernel for kernel in body.kernels if kernel.stages[0].target in large]
 
-        def run(kernels: Iterable[Kernel], places: _Places) -> None:
+        def run(kernels: Iterable[Kernel], places: Places) -> None:
             for kernel in kernels:
                 self._kernel(kernel, places, blockings, free)
 
@@ -176,7 +177,7 @@ class Assembler:
         run(copies, inner)  # after an odd number of steps
         exits[0][records.Jump.TARGET] = len(self.steps)
 
-    def _as_one_function(self, kernel: Kernel, loop: Loop, places: _Places, free: Place, tasks: int) -> None:
+    def _as_one_function(self, kernel: Kernel, loop: Loop, places: Places, free: Place, tasks: int) -> None:
         """Each task has its own temporaries, in a slot that stands for its part of the workspace."""
         slots = {_PRIVATE_SLOT: 0}
         sizes: list[Size] = []
@@ -190,13 +191,13 @@ class Assembler:
             sizes.extend(values)
             return first
 
-        def steps_of(region: Region, body: Schedule, outer: _Places, free: Place) -> tuple[Step, ...]:
+        def steps_of(region: Region, body: Schedule, outer: Places, free: Place) -> tuple[Step, ...]:
             nonlocal private_bytes
-            inner, free = lay_out(body, _bound(region, body, outer), {}, free, self.value)
+            inner, free = lay_out(body, bound(region, body, outer), {}, free, self.value)
             private_bytes = max(private_bytes, free.offset)
-            return tuple(step(stage, inner, free) for kernel in body.kernels for stage in _with_work(kernel, inner))
+            return tuple(step(stage, inner, free) for kernel in body.kernels for stage in with_work(kernel, inner))
 
-        def step(stage: Stage, places: _Places, free: Place) -> Step:
+        def step(stage: Stage, places: Places, free: Place) -> Step:
             if isinstance(stage, Region):
                 bodies = tuple(steps_of(stage, body, places, free) for body in stage.bodies)
                 if isinstance(stage, Loop):
@@ -228,7 +229,7 @@ class Assembler:
         operands = [free._replace(drift=-spacing), *map(Place, list(slots)[1:])]
         self._launch(kernel, Blocking(tasks, 1, tasks > 1), [self._call(library, 1, map(self.value, sizes), operands)])
 
-    def _operands(self, stage: Stage, places: _Places) -> list[Place]:
+    def _operands(self, stage: Stage, places: Places) -> list[Place]:
         operands = [
             places[tensor]._replace(offset=places[tensor].offset + self.value(at.offset) * tensor.dtype.itemsize)
             for tensor, at in stage.accesses
@@ -238,7 +239,7 @@ class Assembler:
             self.checks.append(stage.nodes[0])
         return operands
 
-    def _stage(self, stage: Stage, places: _Places, kernel_rows: int, blocking: Blocking) -> int:
+    def _stage(self, stage: Stage, places: Places, kernel_rows: int, blocking: Blocking) -> int:
         if isinstance(stage, Nest):
             code, parameters = describe(stage, self.backend.target, self.options.specialize)
             library, sizes = self._library(code), list(map(self.value, parameters))
@@ -265,19 +266,5 @@ class Trial(Assembler):
     def _library(self, code: Code) -> Library:
         return Library({"stage": 0})
 
-    def _stage(self, stage: Stage, places: _Places, kernel_rows: int, blocking: Blocking) -> int:
+    def _stage(self, stage: Stage, places: Places, kernel_rows: int, blocking: Blocking) -> int:
         return 0
-
-
-def _bound(region: Region, body: Schedule, places: _Places) -> _Places:
-    """The places of a body's inputs and outputs, which are tensors of the schedule around it."""
-    return {inner: places[outer] for inner, outer in region.bound(body).items()}
-
-
-def _with_work(kernel: Kernel, places: _Places) -> list[Stage]:
-    """The stages, less the copies of a tensor onto itself."""
-    return [
-        stage
-        for stage in kernel.stages
-        if not (isinstance(stage, Nest) and stage.is_copy and places[stage.target] == places[stage.reads[0].tensor])
-    ]

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import os
-from dataclasses import replace
-from functools import partial
 
 from treadle.backends.cpu.executable import CpuExecutable
 from treadle.backends.cpu.linker import Library, Linker
@@ -16,11 +14,11 @@ from treadle.backends.cpu.records import MOST_THREADS
 from treadle.backends.cpu.sort import SortCode
 from treadle.backends.cpu.target import host_target
 from treadle.backends.cpu.threads import CpuQueue, Runtime
-from treadle.compiler.schedule import Schedule, compile_graph, draft_of
-from treadle.compiler.sublinear import plan_for_memory
-from treadle.ir.graph import Graph
+from treadle.backends.scheduled import ScheduledBackend
+from treadle.compiler.kernels import Kernel
+from treadle.compiler.schedule import Schedule
 from treadle.ir.memo import Memo
-from treadle.runtime.backend import Backend, Executable, Options, Queue
+from treadle.runtime.backend import Executable, Options, Queue
 from treadle.runtime.code_cache import CodeCache, default_directory
 from treadle.runtime.machine import usable_cores
 
@@ -36,8 +34,9 @@ def _default_threads() -> int:
     return int(setting)
 
 
-class CpuBackend(Backend):
+class CpuBackend(ScheduledBackend):
     def __init__(self) -> None:
+        self.grouping = Kernel.welcomes
         self.target = host_target()
         self.linker = Linker(self.target, CodeCache(default_directory()))
         self.runtime = Runtime(self.linker, min(_default_threads(), MOST_THREADS))
@@ -49,16 +48,8 @@ class CpuBackend(Backend):
         """How many threads to cut work for. It allows for the user raising the count later."""
         return max(self.runtime.threads, usable_cores())
 
-    def compile(self, graph: Graph, options: Options) -> Executable:
-        return CpuExecutable(self.schedule(graph, options), options, self)
-
-    def schedule(self, graph: Graph, options: Options) -> Schedule:
-        if options.sublinear:
-            draft = partial(draft_of, updates=options.updates, donatable=options.donatable, atomic=options.atomic)
-            measure = partial(CpuExecutable, options=replace(options, profiler=None), backend=self, is_trial=True)
-            return plan_for_memory(graph, options.sublinear, draft, lambda schedule: measure(schedule).peak_memory)
-        plan = partial(compile_graph, graph, options.updates, options.donatable, options.atomic)
-        return graph.derive(("schedule", options.updates), plan) if options.sizes else plan()
+    def assemble(self, schedule: Schedule, options: Options, is_trial: bool = False) -> Executable:
+        return CpuExecutable(schedule, options, self, is_trial)
 
     def text_of(self, code: Code) -> str:
         return str(nest_module(code) if isinstance(code, NestCode) else code.module())

@@ -1,4 +1,4 @@
-"""Complex arithmetic on vectors. The rarer functions call the C library, whose branch cuts are the standard's."""
+"""Complex functions on vectors. The rarer ones call the C library, whose branch cuts are the standard's."""
 
 from __future__ import annotations
 
@@ -8,23 +8,8 @@ from functools import partial
 
 from treadle.backends.cpu.emitter import Variable
 from treadle.backends.cpu.values import Pair, Value
+from treadle.backends.formulas import COMPLEX_ARITHMETIC
 from treadle.ir.dtypes import complex128, float64
-
-
-def multiply(z: Pair, w: Pair) -> Value:
-    return Pair(z.real * w.real - z.imag * w.imag, z.real * w.imag + z.imag * w.real)
-
-
-def divide(z: Pair, w: Pair) -> Value:
-    """By the ratio of the divisor's parts (Smith, 1962), since their squares may overflow."""
-    is_flat = abs(w.real) >= abs(w.imag)
-    large, small = is_flat.select(w.real, w.imag), is_flat.select(w.imag, w.real)
-    x, y = is_flat.select(z.real, z.imag), is_flat.select(z.imag, z.real)
-    ratio = small / large
-    scale = large + small * ratio
-    imag = (y - x * ratio) / scale
-    quotient = Pair((x + y * ratio) / scale, is_flat.select(imag, (x * ratio - y) / scale))
-    return w.eq(0).select(Pair(z.real / abs(large), z.imag / abs(large)), quotient)
 
 
 def _is_moderate(z: Pair) -> Value:
@@ -91,13 +76,7 @@ _IN_C = ("sqrt", "log", "sin", "cos", "asin", "acos", "atan", "sinh", "cosh", "a
 FUNCTIONS: dict[str, Callable[..., Value]] = {
     "real": lambda z: z.real,
     "imag": lambda z: z.imag,
-    "neg": lambda z: Pair(-z.real, -z.imag),
-    "add": lambda z, w: Pair(z.real + w.real, z.imag + w.imag),
-    "sub": lambda z, w: Pair(z.real - w.real, z.imag - w.imag),
-    "eq": lambda z, w: z.real.eq(w.real) & z.imag.eq(w.imag),
-    "ne": lambda z, w: z.real.ne(w.real) | z.imag.ne(w.imag),
-    "mul": multiply,
-    "div": divide,
+    **COMPLEX_ARITHMETIC,
     "pow": power,
     "exp": exp,
     "expm1": expm1,

@@ -8,6 +8,8 @@ from enum import IntEnum
 SYNC_WORDS = 16
 MOST_THREADS = 1024
 MOST_OPERANDS = 512
+#: Each thread's own memory: first for packing matrices, and then for blocks of local tensors.
+SCRATCH_BYTES = 4 << 20
 
 
 class Job(IntEnum):

@@ -12,10 +12,9 @@ from collections.abc import Callable
 
 from treadle.backends.cpu import records
 from treadle.backends.cpu.executable import CpuExecutable
-from treadle.backends.cpu.layout import SCRATCH_BYTES
 from treadle.backends.cpu.linker import Linker
 from treadle.backends.cpu.native_queue import ENTRY_POINTS, Waited, runtime_module
-from treadle.backends.cpu.records import Shared, State
+from treadle.backends.cpu.records import SCRATCH_BYTES, Shared, State
 from treadle.runtime.backend import Queue
 from treadle.runtime.job import INTERRUPTED, Job
 from treadle.runtime.stream import queued_jobs
@@ -175,7 +174,10 @@ class CpuQueue(Queue):
             record[slot] = block.address
             slot += 1
         if job.sources:
-            sources = {source for _, source, _ in job.sources if source.record[_STATE] != State.CLEAN}
+            sources = {source for _, source, _ in job.sources if source.stream._backend is job.stream._backend}
+            if any(source.failures for _, source, _ in job.sources if source not in sources):  # which are done
+                record[records.Job.NEEDS_PYTHON] = True
+            sources = {source for source in sources if source.record[_STATE] != State.CLEAN}
             record.extend(map(_address, sources))
             record[records.Job.DEPENDENCY_COUNT] = len(sources)
             if any(source.stream is not job.stream for source in sources):

@@ -11,6 +11,7 @@ import struct
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from treadle.backends.formulas import bfloat16_bits, from_bfloat16_bits, rounded_to_odd
 from treadle.ir.dtypes import (
     KIND,
     UNSIGNED,
@@ -30,7 +31,6 @@ from treadle.ir.dtypes import (
     real_dtype,
     uint8,
     uint16,
-    uint32,
 )
 from treadle.ir.scalar import Scalar
 
@@ -197,34 +197,22 @@ class Value(Scalar):
     def to_memory(self, dtype: DType) -> Value:
         """The bits that an array of `dtype` holds for this value."""
         if dtype is float16:
-            return self._single_rounded_to_odd()._convert("fptrunc", float16).bitcast(uint16)
-        if dtype is bfloat16:  # in integers, since some processors' own instruction flushes subnormals
-            single = self._single_rounded_to_odd()
-            bits = single.bitcast(uint32)
-            nearest_even = bits + 0x7FFF + ((bits >> 16) & 1)
-            return (single.ne(single).select(bits | 0x400000, nearest_even) >> 16).cast(uint16)
+            return rounded_to_odd(self)._convert("fptrunc", float16).bitcast(uint16)
+        if dtype is bfloat16:
+            return bfloat16_bits(self)
         return self.cast(uint8) if dtype is bool_ else self
 
     def from_memory(self, dtype: DType) -> Value:
         if dtype is float16:
             return self.bitcast(float16)._convert("fpext", float32)
         if dtype is bfloat16:
-            return (self.cast(uint32) << 16).bitcast(float32)
+            return from_bfloat16_bits(self)
         return self.ne(0) if dtype is bool_ else self
 
     def from_word(self, dtype: DType) -> Value:
         """The element whose bits are the lowest of this int64."""
         bits = self.cast(UNSIGNED[dtype.itemsize])
         return bits.from_memory(dtype) if is_narrow(dtype) or dtype is bool_ else bits.bitcast(dtype)
-
-    def _single_rounded_to_odd(self) -> Value:
-        """A float32 that rounds on to the narrow float nearest to this value, which the nearest one may not."""
-        single = self.cast(float32)
-        if self.dtype is not float64:
-            return single
-        back, bits = single.cast(float64), single.bitcast(uint32)
-        truncated = (abs(back) > abs(self)).select(bits - 1, bits)
-        return back.eq(self).select(bits, truncated | 1).bitcast(float32)
 
     def shuffle(self, other: Value, lanes: Sequence[int]) -> Value:
         """The chosen lanes of this vector followed by another."""

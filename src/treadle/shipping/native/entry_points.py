@@ -11,7 +11,8 @@ from treadle.backends.cpu.values import Pointer, Value
 from treadle.compiler.buffers import ALIGNMENT
 from treadle.compiler.control import Loop
 from treadle.compiler.costs import within
-from treadle.compiler.schedule import Schedule, compile_graph
+from treadle.compiler.kernels import Kernel
+from treadle.compiler.schedule import Schedule, draft_of
 from treadle.compiler.stages import Product, Tensor
 from treadle.ir.dtypes import bool_, int64
 from treadle.shipping.native.interface import Interface
@@ -38,7 +39,8 @@ class EntryPoints:
         stages = list(within(schedule.stages))
         # Guards on values are checks like any other, but a loop may never end if it comes before one that is broken.
         may_not_end = any(isinstance(stage, Loop) and stage.trips is None for stage in stages)
-        self.predicate = compile_graph(interface.predicate) if interface.predicate and may_not_end else None
+        predicate = interface.predicate if may_not_end else None
+        self.predicate = draft_of(predicate, (), (), True, Kernel.welcomes).finished() if predicate else None
         stages += within(self.predicate.stages) if self.predicate else ()
         has_products = any(isinstance(stage, Product) for stage in stages)
         self._free: Count = aligned(matmul.SCRATCH_BYTES) if has_products else 0

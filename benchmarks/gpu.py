@@ -1,0 +1,97 @@
+"""Treadle on `td.gpu`, beside PyTorch and JAX on the same card. A peer that finds no card is left out.
+
+With `TREADLE_GPU=opencl:cpu` the peers use the CPU too, which tries this script and measures nothing of note.
+"""
+
+import os
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+
+import jax
+import numpy as np
+import torch
+from report import duration
+from workloads import normal
+
+import treadle as td
+
+ON_CPU = os.environ.get("TREADLE_GPU") == "opencl:cpu"
+SIDE = 512 if ON_CPU else 8192
+TURNS, CALLS = 9, 10
+ROWS = {
+    "elementwise": [((SIDE, SIDE), (SIDE,)), ((10 * SIDE + 1, 193), (193,))],
+    "softmax": [((4 * SIDE, 1024),), ((10 * SIDE + 1, 193),)],
+    "layer norm": [((4 * SIDE, 768), (768,), (768,)), ((10 * SIDE + 1, 193), (193,), (193,))],
+    "matmul": [((SIDE // 2, SIDE // 2),) * 2, ((1000, 1000),) * 2],
+}
+
+
+class Framework(NamedTuple):
+    functions: dict[str, Callable[..., Any]]
+    to_device: Callable[[np.ndarray], Any]
+    start: Callable[[Any], object]
+    wait: Callable[[Any], object]
+    to_host: Callable[[Any], np.ndarray] = np.asarray
+
+
+def compiled(jit: Callable[..., Any], xp: Any, softmax: Any, layer_norm: Any) -> dict[str, Callable[..., Any]]:
+    def chain(x: Any, b: Any) -> Any:
+        return xp.tanh(x * 0.5 + b) * xp.exp(-x * x) + x
+
+    return dict(zip(ROWS, map(jit, (chain, softmax, layer_norm, lambda a, b: a @ b))))
+
+
+def frameworks() -> dict[str, Framework]:
+    """All multiply in full float32."""
+    own = compiled(td.jit, td, td.nn.softmax, td.nn.layer_norm)
+    found = {"Treadle": Framework(own, lambda x: td.asarray(x, device=td.gpu), td.async_eval, td.eval)}
+    if ON_CPU or jax.default_backend() == "gpu":
+        jax.config.update("jax_default_matmul_precision", "highest")
+        functions = compiled(jax.jit, jax.numpy, jax.nn.softmax, lambda x, w, b: jax.nn.standardize(x) * w + b)
+        found["JAX"] = Framework(functions, jax.device_put, id, jax.block_until_ready)
+    if ON_CPU or torch.cuda.is_available():
+        device, wait = ("cpu", id) if ON_CPU else ("cuda", lambda _: torch.cuda.synchronize())
+        for name, jit in {"PyTorch": lambda f: f, "`torch.compile`": torch.compile(dynamic=False)}.items():
+            functions = compiled(
+                jit, torch, lambda x: x.softmax(-1), lambda x, w, b: torch.layer_norm(x, w.shape, w, b)
+            )
+            found[name] = Framework(
+                functions, lambda x: torch.tensor(x, device=device), id, wait, lambda x: x.cpu().numpy()
+            )
+    return found
+
+
+def seconds(framework: Framework, kind: str, operands: list[Any]) -> float:
+    """For one of several calls that are queued in a row."""
+    start = time.perf_counter()
+    for _ in range(CALLS):
+        framework.start(result := framework.functions[kind](*operands))
+    framework.wait(result)
+    return (time.perf_counter() - start) / CALLS
+
+
+def main() -> None:
+    try:
+        print(td.jit(td.negative).trace(td.ones(1, device=td.gpu)).explain().splitlines()[0], end="\n\n")
+    except RuntimeError as error:
+        sys.exit(str(error))
+    entered = frameworks()
+    print(f"| workload | {' | '.join(entered)} | ratio |\n|---|{'--:|' * (len(entered) + 1)}")
+    for kind, shapes in ((kind, shapes) for kind, sizes in ROWS.items() for shapes in sizes):
+        given = [(each, list(map(each.to_device, normal(*shapes)()))) for each in entered.values()]
+        ours, *others = (each.to_host(each.functions[kind](*operands)) for each, operands in given)
+        if any(abs(answer - ours).max() > 1e-4 * abs(ours).max() for answer in others):
+            sys.exit(f"The answers to {kind} differ.")
+        turns = [[seconds(each, kind, operands) for each, operands in given] for _ in range(TURNS)]
+        times = list(map(statistics.median, zip(*turns)))
+        ratio = f"{min(times[1:]) / times[0]:.2f}" if others else ""
+        print(f"| {kind} {'x'.join(map(str, shapes[0]))} | {' | '.join(map(duration, times))} | {ratio} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

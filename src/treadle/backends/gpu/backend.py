@@ -1,0 +1,61 @@
+"""The GPU backend."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections.abc import Mapping
+from typing import Any
+
+from treadle.backends.gpu.driver import Driver
+from treadle.backends.gpu.executable import GpuExecutable
+from treadle.backends.gpu.fallback import with_host_fallbacks
+from treadle.backends.gpu.grouping import shares_launch
+from treadle.backends.gpu.queue import GpuQueue
+from treadle.backends.scheduled import ScheduledBackend
+from treadle.compiler.schedule import Schedule
+from treadle.ir.graph import Graph
+from treadle.ir.memo import Memo
+from treadle.runtime.backend import Executable, Options, Queue
+
+
+class GpuBackend(ScheduledBackend):
+    def __init__(self, driver: Driver) -> None:
+        self.space = self.driver = driver
+        self.grouping = shares_launch
+        self._functions: Memo[str, Any] = Memo(4096)
+        self._queues: weakref.WeakSet[GpuQueue] = weakref.WeakSet()
+        self._building = threading.RLock()
+
+    def schedule(self, graph: Graph, options: Options) -> Schedule:
+        plain = with_host_fallbacks(graph)
+        return super().schedule(plain if plain is graph else graph.derive("with fallbacks", lambda: plain), options)
+
+    def assemble(self, schedule: Schedule, options: Options, is_trial: bool = False) -> Executable:
+        self.driver.require_usable()
+        return GpuExecutable(schedule, options, self, is_trial)
+
+    def functions(self, texts: Mapping[str, str]) -> dict[str, Any]:
+        """The kernels with these names and texts. Those that are new are built together."""
+        with self._building:
+            found = {name: self._functions.get(name) for name in texts}
+            if new := [name for name, function in found.items() if function is None]:
+                built = self.driver.build("\n".join([self.driver.prelude, *map(texts.__getitem__, new)]), new)
+                found |= {name: self._functions.store(name, function) for name, function in zip(new, built)}
+        return found
+
+    def new_queue(self) -> Queue:
+        self._queues.add(queue := GpuQueue(self.driver))
+        return queue
+
+    def set_num_threads(self, count: int) -> None:
+        """The device decides that."""
+
+    def pause(self) -> None:
+        self._building.acquire()
+        for queue in list(self._queues):
+            queue.worker.stop()
+
+    def resume(self, *, in_child: bool) -> None:
+        self.driver.is_inherited |= in_child
+        self._building.release()

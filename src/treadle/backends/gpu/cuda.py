@@ -1,0 +1,134 @@
+"""The driver for CUDA, through CuPy. `compiled` needs no card, and is the only part that runs without one."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import cupy
+import numpy as np
+from cupy.cuda import nvrtc, runtime
+
+from treadle.backends.gpu import dialects
+from treadle.backends.gpu.blas import Gemm
+from treadle.backends.gpu.dialects import GROUP
+from treadle.backends.gpu.driver import Address, Commands, Driver
+from treadle.ir.dtypes import float32
+from treadle.ir.errors import UnavailableError
+from treadle.ir.node import NDArray
+from treadle.runtime.code_cache import CodeCache, default_directory
+
+_OUT_OF_MEMORY = 2  # cudaErrorMemoryAllocation
+
+
+def compiled(text: str, capability: str) -> bytes:
+    """Machine code for a compute capability such as "90". CuPy's own way to compile would flush subnormals."""
+    program = nvrtc.createProgram(text, "treadle.cu", (), ())
+    try:
+        nvrtc.compileProgram(program, [f"--gpu-architecture=sm_{capability}", "--fmad=false", "--disable-warnings"])
+        return nvrtc.getCUBIN(program)
+    except nvrtc.NVRTCError as error:
+        raise RuntimeError(f"NVRTC failed with {error}:\n{nvrtc.getProgramLog(program)}") from None
+    finally:
+        nvrtc.destroyProgram(program)
+
+
+def _cublas() -> Any:
+    """None if the library is not installed."""
+    try:
+        from cupy.cuda import cublas
+    except ImportError:
+        return None
+    return cublas
+
+
+class CudaDriver(Driver):
+    """For the first device that `CUDA_VISIBLE_DEVICES` shows, which is every thread's current one."""
+
+    prelude = dialects.CUDA
+
+    def __init__(self) -> None:
+        try:
+            properties, self._version = runtime.getDeviceProperties(0), nvrtc.getVersion()
+        except RuntimeError as error:
+            raise UnavailableError(f"{error}. It needs a card, and a driver for CUDA 13.") from None
+        self.description = f"{properties['name'].decode()} (CUDA)"
+        self._capability = f"{properties['major']}{properties['minor']}"
+        self.units = properties["multiProcessorCount"]
+        self.threads = self.units * properties["maxThreadsPerMultiProcessor"]
+        self.has_blas = _cublas() is not None
+        self.transfers = self.new_commands()
+        self._cache = CodeCache(default_directory())
+
+    def new_commands(self) -> Commands:
+        return _CudaCommands()
+
+    def build(self, text: str, names: Sequence[str]) -> list[Any]:
+        key = f"NVRTC {self._version} {self._capability}\n{text}"
+        if (code := self._cache.load(key)) is None:
+            self._cache.store(key, code := compiled(text, self._capability))
+        module = cupy.cuda.Module()
+        module.load(code)
+        return [module.get_function(name) for name in names]
+
+    def allocate(self, nbytes: int) -> Any:
+        try:
+            return cupy.cuda.Memory(nbytes) if nbytes < 2**63 else None
+        except runtime.CUDARuntimeError as error:
+            if error.status != _OUT_OF_MEMORY:
+                raise
+            return None
+
+    def has_happened(self, event: Any) -> bool:
+        return bool(event.done)
+
+    def wait_for(self, event: Any) -> None:
+        event.synchronize()
+
+    def nanoseconds_between(self, first: Any, second: Any) -> int:
+        return int(cupy.cuda.get_elapsed_time(first, second) * 1e6)
+
+
+class _CudaCommands(Commands):
+    def __init__(self) -> None:
+        self._stream = cupy.cuda.Stream(non_blocking=True)
+
+    def launch(self, function: Any, groups: int, tables: Any, first_word: int, memories: Sequence[Any]) -> None:
+        words = (tables.ptr, first_word, *(memory.ptr for memory in memories))
+        function((groups,), (GROUP,), tuple(map(np.uint64, words)), stream=self._stream)
+
+    def multiply(self, gemm: Gemm, result: Address, first: Address, second: Address) -> None:
+        cublas, factors = _cublas(), np.array([1, 0], gemm.dtype)
+        routine = cublas.sgemmStridedBatched if gemm.dtype is float32 else cublas.dgemmStridedBatched
+        ops = [cublas.CUBLAS_OP_T if x.is_transposed else cublas.CUBLAS_OP_N for x in (gemm.first, gemm.second)]
+        a, b = ((_pointer(at), x.leading, x.batch_stride) for at, x in ((first, gemm.first), (second, gemm.second)))
+        c = _pointer(result), gemm.m, gemm.m * gemm.n
+        one, zero = factors.ctypes.data, factors[1:].ctypes.data
+        with self._stream:  # CuPy gives the thread's handle the thread's current stream
+            routine(cupy.cuda.get_cublas_handle(), *ops, gemm.m, gemm.n, gemm.k, one, *a, *b, zero, *c, gemm.count)
+
+    def copy(self, target: Any, source: Any, nbytes: int) -> None:
+        runtime.memcpyAsync(target.ptr, source.ptr, nbytes, runtime.memcpyDeviceToDevice, self._stream.ptr)
+
+    def clear(self, memory: Any, nbytes: int) -> None:
+        runtime.memsetAsync(memory.ptr, 0, nbytes, self._stream.ptr)
+
+    def write(self, target: Address, source: NDArray) -> None:
+        self._transfer(_pointer(target), source.ctypes.data, source.nbytes, runtime.memcpyHostToDevice)
+
+    def read(self, target: NDArray, source: Address) -> None:
+        self._transfer(target.ctypes.data, _pointer(source), target.nbytes, runtime.memcpyDeviceToHost)
+
+    def _transfer(self, target: int, source: int, nbytes: int, kind: int) -> None:
+        runtime.memcpyAsync(target, source, nbytes, kind, self._stream.ptr)
+        self._stream.synchronize()
+
+    def mark(self) -> Any:
+        return self._stream.record()
+
+    def follow(self, event: Any) -> None:
+        self._stream.wait_event(event)
+
+
+def _pointer(address: Address) -> int:
+    return int(address[0].ptr) + address[1]

@@ -1,0 +1,104 @@
+"""What the GPU backend needs of OpenCL or of CUDA."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+from treadle.backends.gpu.blas import Gemm
+from treadle.ir.node import NDArray
+
+#: What `reserve` gave, and an offset in bytes.
+Address = tuple[Any, int]
+
+
+class Commands(ABC):
+    """One of the device's queues. It runs what it is given in order, and only `write` and `read` wait for that."""
+
+    @abstractmethod
+    def launch(self, function: Any, groups: int, tables: Any, first_word: int, memories: Sequence[Any]) -> None: ...
+
+    def multiply(self, gemm: Gemm, result: Address, first: Address, second: Address) -> None:
+        """If the driver `has_blas`."""
+        raise NotImplementedError
+
+    @abstractmethod
+    def copy(self, target: Any, source: Any, nbytes: int) -> None: ...
+
+    @abstractmethod
+    def clear(self, memory: Any, nbytes: int) -> None: ...
+
+    @abstractmethod
+    def write(self, target: Address, source: NDArray) -> None:
+        """The array is contiguous, and not empty. So is that of `read`."""
+
+    @abstractmethod
+    def read(self, target: NDArray, source: Address) -> None: ...
+
+    @abstractmethod
+    def mark(self) -> Any:
+        """An event that happens once all that has been queued is done."""
+
+    @abstractmethod
+    def follow(self, event: Any) -> None:
+        """Hold back what is queued next until an event of another queue."""
+
+
+class Driver(ABC):
+    """It is also the `Space` of the device's memory."""
+
+    description: str
+    prelude: str
+    #: The device's multiprocessors or compute units, and the threads that keep them all busy.
+    units: int
+    threads: int
+    has_blas = False
+    #: For copies that are no job's.
+    transfers: Commands
+    #: A child of a fork has the handles, but not the driver's threads or its connection.
+    is_inherited = False
+
+    @abstractmethod
+    def new_commands(self) -> Commands: ...
+
+    @abstractmethod
+    def build(self, text: str, names: Sequence[str]) -> list[Any]:
+        """The functions of these names."""
+
+    @abstractmethod
+    def allocate(self, nbytes: int) -> Any:
+        """Memory that lasts while the result is held, or None if there is not enough."""
+
+    @abstractmethod
+    def has_happened(self, event: Any) -> bool: ...
+
+    @abstractmethod
+    def wait_for(self, event: Any) -> None: ...
+
+    @abstractmethod
+    def nanoseconds_between(self, first: Any, second: Any) -> int:
+        """Of two events that have happened."""
+
+    def require_usable(self) -> None:
+        if self.is_inherited:
+            raise RuntimeError(
+                'The GPU cannot be used after a fork from a process that had used it. Use the "spawn" start method.'
+            )
+
+    def reserve(self, nbytes: int) -> Any:
+        self.require_usable()
+        memory = self.allocate(nbytes)
+        if memory is None:
+            raise MemoryError(f"Cannot allocate {nbytes:,} bytes on the GPU, {self.description}.")
+        return memory
+
+    def upload(self, memory: Any, source: NDArray) -> None:
+        self.require_usable()
+        if source.size:
+            self.transfers.write((memory, 0), source)
+
+    def download(self, target: NDArray, memory: Any) -> None:
+        self.require_usable()
+        if target.size:
+            self.transfers.read(target, (memory, 0))

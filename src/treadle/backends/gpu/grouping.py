@@ -1,0 +1,25 @@
+"""Which stages share a launch. A work-group takes a block of rows through them all, as a thread does on the CPU."""
+
+from __future__ import annotations
+
+from treadle.compiler.kernels import Kernel
+from treadle.compiler.stages import Nest, Stage
+from treadle.ir.sizes import hint, product
+
+#: OpenCL promises a kernel 1,024 bytes of arguments.
+MOST_TENSORS = 120
+_MOST_STAGES = 24
+#: One work-group does this many points sooner than a second launch would start.
+TINY_POINTS = 1 << 13
+_ENOUGH_ROWS = 256
+
+
+def shares_launch(kernel: Kernel, stage: Stage) -> bool:
+    nests = [member for member in (*kernel.stages, stage) if isinstance(member, Nest)]
+    if len(nests) <= len(kernel.stages) or len(nests) > _MOST_STAGES:
+        return False
+    if len({tensor for nest in nests for tensor, _ in nest.accesses}) > MOST_TENSORS:
+        return False
+    if all(hint(product(nest.extents)) <= TINY_POINTS for nest in nests):
+        return True
+    return hint(kernel.rows_with(stage)) >= _ENOUGH_ROWS and not any(nest.collides or nest.is_tiled for nest in nests)

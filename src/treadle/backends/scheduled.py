@@ -1,0 +1,104 @@
+"""What the backends that follow a schedule have in common."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+
+from treadle.compiler.explain import explain
+from treadle.compiler.kernels import Grouping
+from treadle.compiler.schedule import SMALL_BYTES, Schedule, draft_of
+from treadle.compiler.stages import Nest
+from treadle.compiler.sublinear import plan_for_memory
+from treadle.ir.graph import Graph
+from treadle.ir.instances import node_with_sizes
+from treadle.ir.node import Bundle, NDArray, Node, Type
+from treadle.ir.sizes import Size, Terms, resolve
+from treadle.rewrites.interpreter import run_node
+from treadle.runtime.backend import Backend, Executable, Options
+
+#: About 50 ms on one core.
+_SHORT_CYCLES = 150_000_000
+
+
+class ScheduledBackend(Backend):
+    grouping: Grouping
+
+    @abstractmethod
+    def assemble(self, schedule: Schedule, options: Options, is_trial: bool = False) -> Executable:
+        """A trial has no code. It is only for learning what memory the schedule would take."""
+
+    def compile(self, graph: Graph, options: Options) -> Executable:
+        return self.assemble(self.schedule(graph, options), options)
+
+    def schedule(self, graph: Graph, options: Options) -> Schedule:
+        draft = partial(
+            draft_of,
+            updates=options.updates,
+            donatable=options.donatable,
+            atomic=options.atomic,
+            grouping=self.grouping,
+        )
+        if options.sublinear:
+            trial = partial(self.assemble, options=replace(options, profiler=None), is_trial=True)
+            return plan_for_memory(graph, options.sublinear, draft, lambda schedule: trial(schedule).peak_memory)
+        if options.sizes:
+            return graph.derive(("schedule", self, options.updates), lambda: draft(graph).finished())
+        return draft(graph).finished()
+
+
+class ScheduledExecutable(Executable):
+    """A schedule at particular sizes."""
+
+    def __init__(self, schedule: Schedule, options: Options) -> None:
+        self.schedule = schedule = replace(schedule, donors=dict(schedule.donors))
+        self.graph, self.options, self.results = schedule.graph, options, schedule.results
+        self._values: dict[Terms, int] = {}
+        self.output_bytes = [self.value(tensor.nbytes) for tensor in schedule.outputs]
+        self.last_phase = self._last_phase()
+        schedule.protect_refs(before=self.last_phase)
+        # An interrupt can make results pending again only while their inputs are whole. That is worth a
+        # buffer to lazy work, which may be all that stands for a model's state, and wherever one is small.
+        self.donors = {
+            slot: donor
+            for slot, donor in schedule.donors.items()
+            if schedule.spans[slot][0] >= self.last_phase or (options.atomic and self.output_bytes[slot] > SMALL_BYTES)
+        }
+        self.cycles = sum(self.value(kernel.cycles) for kernel in schedule.kernels)
+        self.is_short = self.cycles < _SHORT_CYCLES
+
+    def value(self, size: Size) -> int:
+        if isinstance(size, int):
+            return size
+        if size.terms not in self._values:
+            self._values[size.terms] = resolve(size, self.options.sizes)
+        return self._values[size.terms]
+
+    def _last_phase(self) -> int:
+        """The kernel from which there is little left to do but overwrite inputs, so that an interrupt waits."""
+        overwriting, remaining = {self.schedule.spans[slot][0] for slot in self.schedule.donors}, 0
+        for number, kernel in reversed(list(enumerate(self.schedule.kernels))):
+            if number not in overwriting or not all(isinstance(stage, Nest) for stage in kernel.stages):
+                remaining += self.value(kernel.cycles)
+            if remaining >= _SHORT_CYCLES:
+                return number + 1
+        return 0
+
+    def explain(self, code: str | None) -> str:
+        sizes = ", ".join(f"{name} = {size}" for name, size in self.options.sizes.items())
+        summary = explain(self.schedule, self.value, self.workspace_bytes, self.peak_memory)
+        return f"at {sizes}\n{summary}" if sizes else summary
+
+    def host_types(self, node: Node) -> tuple[list[Type], list[Type]]:
+        """Those of what a host step writes, and of what it reads."""
+        written = node.types if isinstance(node, Bundle) else [node.type]
+        first, second = (
+            [Type(tuple(map(self.value, shape)), dtype) for shape, dtype in types]
+            for types in (written, [x.type for x in node.inputs])
+        )
+        return first, second
+
+    def host_results(self, node: Node, operands: Sequence[NDArray]) -> list[NDArray]:
+        return run_node(node_with_sizes(node, self.options.sizes) if self.options.sizes else node, operands)

@@ -1,0 +1,64 @@
+"""Where each value is, or will be: on the stream that was named, or else where its operands are.
+
+A value that is made from numbers alone is *free*. It goes wherever it is needed, and by itself to the default device.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterable
+
+from treadle.core.streams import cpu, default_device_at, default_stream, gpu, gpu_in_use, stream
+from treadle.ir.graph import reachable
+from treadle.ir.leaves import constant
+from treadle.ir.node import Node, edges_lock
+from treadle.ir.scope import is_being_staged
+from treadle.ir.trace import library_state
+from treadle.primitives.views import identity
+from treadle.runtime.stream import Device, Stream
+
+#: For pending nodes, the device, or None for those that are free.
+_residences: weakref.WeakKeyDictionary[Node, Device | None] = weakref.WeakKeyDictionary()
+
+
+def _residence(node: Node) -> Device | None:
+    if node.data is not None:
+        return None if node.op is constant else cpu if node.data.block.space is None else gpu
+    if node not in _residences:
+        with edges_lock:
+            for x in reachable([node], lambda x: x.data is None and x not in _residences):
+                _residences[x] = x.scope.stream.device if x.scope.stream else _meeting_place(x.inputs)
+    return _residences[node] if node in _residences else _residence(node)
+
+
+def _meeting_place(operands: Iterable[Node]) -> Device | None:
+    """The random state and the like have no say, or one call on the GPU would draw all later ones there."""
+    found = {_residence(x) for x in operands if x not in library_state}
+    return gpu if gpu in found else cpu if cpu in found else None
+
+
+def is_free(node: Node) -> bool:
+    return bool(gpu_in_use) and _residence(node) is None
+
+
+def device_of(node: Node) -> Device:
+    return (_residence(node) or default_device_at(node.serial)) if gpu_in_use else cpu
+
+
+def stream_of(node: Node) -> Stream:
+    return node.scope.stream or default_stream(device_of(node))
+
+
+def stream_for(operands: Iterable[Node], beside: Device | None = None) -> Stream | None:
+    """That of an op on these and on others that are `beside` them, if they decide it."""
+    device = gpu if beside == gpu else (_meeting_place(operands) if gpu_in_use else None) or beside
+    return default_stream(device) if device else None
+
+
+def moved(node: Node, target: Stream | Device) -> Node:
+    """The same value on a device. A traced function runs on one device throughout, so there it stays as it is."""
+    device = target if isinstance(target, Device) else target.device
+    if is_being_staged() or (device_of(node) == device and (device == cpu or not is_free(node))):
+        return node
+    with stream(target):
+        return identity(node)
