@@ -98,6 +98,7 @@ def main() -> None:
     parser.add_argument("--text", type=Path, metavar="FILE", help="the text to learn (default: Python's manual)")
     parser.add_argument("--encoding", help="the file's encoding (default: detect it)")
     parser.add_argument("--steps", type=int, default=1000, help="training steps (default: %(default)s)")
+    parser.add_argument("--sample", type=int, default=400, help="characters to write afterwards (default: %(default)s)")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--device", choices=("cpu", "gpu"), default="cpu")
     arguments = parser.parse_args()
@@ -121,7 +122,7 @@ def main() -> None:
     loss = held_out_loss(model, held_out)
     print(f"Held-out loss: {loss:.3f} nats per character (guessing gives {np.log(len(alphabet)):.3f})")
     print(f"Speed: {speed:,.0f} tokens per second")
-    print("Sample:\n" + "".join(map(chr, alphabet[sample(model, held_out[0, :CONTEXT], 400)])))
+    print("Sample:\n" + "".join(map(chr, alphabet[sample(model, held_out[0, :CONTEXT], arguments.sample)])))
 
 
 if __name__ == "__main__":

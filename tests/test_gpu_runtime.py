@@ -310,10 +310,13 @@ def test_a_forked_child_keeps_the_cpu_and_is_refused_the_gpu():
     assert run_python(code).splitlines() == ["True [2.0, 2.0]", "[3.0, 3.0, 3.0]"]
 
 
-def test_the_demo_trains():
+def test_the_demo_trains(tmp_path):
+    (tmp_path / "text").write_text("the loom was worked by a treadle. " * 30)
+
     def held_out(device):
         script = Path(__file__).parents[1] / "examples" / "train_gpt.py"
-        output = subprocess.check_output([sys.executable, script, "--steps", "3", "--device", device], text=True)
+        options = ["--text", tmp_path / "text", "--steps", "3", "--sample", "2", "--device", device]
+        output = subprocess.check_output([sys.executable, script, *options], text=True)
         return float(output.split("Held-out loss: ")[1].split()[0])
 
     assert held_out("gpu") == pytest.approx(held_out("cpu"), abs=0.002)

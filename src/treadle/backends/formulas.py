@@ -62,8 +62,8 @@ def rounded_to_odd(x: S) -> S:
 
 def bfloat16_bits(x: S) -> S:
     """In integers, since some processors' own instruction flushes subnormals."""
-    single = rounded_to_odd(x)
-    bits: Any = single.bitcast(uint32)
+    single: Any = rounded_to_odd(x)
+    bits = single.bitcast(uint32)
     nearest_even = bits + 0x7FFF + ((bits >> 16) & 1)
     return (single.ne(single).select(bits | 0x400000, nearest_even) >> 16).cast(uint16)
 

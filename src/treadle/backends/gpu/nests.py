@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any
 
 from treadle.backends.gpu.dialects import GROUP
@@ -20,6 +21,8 @@ from treadle.primitives.reductions import starting_value
 _IN_FLIGHT = 4
 _LONG_MAP, _SHORT_BODY = 1 << 18, 64
 _TILE = 32
+#: The threads that first combine the totals of a whole work-group.
+_SECOND_ROUND = 16
 #: Primes, so that no stride gives every element to one owner.
 _OWNERS = (251, 61, 13, 3, 1)
 
@@ -203,13 +206,14 @@ class _Reduction(Work):
         return source.let("idx", f"{left} < {whole} ? {left} : {whole}")
 
     def _pool(self, source: Source, total: Term, member: str) -> None:
-        """Combine the team's totals by halves, into that of its first member."""
+        """Combine the team's totals into that of its first member, in one round or two."""
         totals = Pointer.at(source, total.dtype, source.shared("scratch", GROUP * total.dtype.itemsize), True)
         totals.store("lane", total)
         source.barrier()
-        with source.block(f"for (idx half_team = {self.team // 2}; half_team > 0; half_team /= 2)"):
-            with source.block(f"if ({member} < half_team)"):
-                total.assign(_combined(self.nest, total, totals.load("lane + half_team")))
+        for members, left in pairwise((self.team, _SECOND_ROUND, 1) if self.team == GROUP else (self.team, 1)):
+            with source.block(f"if ({member} < {left})"):
+                with source.loop(left, members, left) as other:
+                    total.assign(_combined(self.nest, total, totals.load(f"lane + {other}")))
                 totals.store("lane", total)
             source.barrier()
 

@@ -70,9 +70,7 @@ class ProductWork(Work):
                 _Fetcher(source, self, left, self.rows, row, 0, (x, y)),
                 _Fetcher(source, self, right, self.columns, column, 1, (x, y)),
             ]
-            source.do(f"{c_type(dtype)} totals[{each * each}];")
-            with source.loop(0, each * each) as i:
-                source.do(f"totals[{i}] = 0;")
+            source.do(f"{c_type(dtype)} totals[{each * each}] = {{0}};")
             with source.loop(0, source.size(stage.extents[-1]), _SIDE) as first:
                 for number, fetcher in enumerate(fetchers):
                     fetcher.fetch(f"({shared} + {number * tile})", first)

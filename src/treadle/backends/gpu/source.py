@@ -14,6 +14,7 @@ from treadle.ir.sizes import Size
 
 #: Indices are 32-bit if all stay below this, which leaves room for a loop's last step.
 _NARROW_REACH = 1 << 30
+_SHORT_LOOP = 8
 
 
 def c_type(dtype: DType) -> str:
@@ -90,6 +91,8 @@ class Source:
     @contextmanager
     def loop(self, start: str | int, stop: str | int, step: str | int = 1) -> Iterator[str]:
         counter = self.name()
+        if isinstance(stop, int) and stop <= _SHORT_LOOP:  # so that the arrays that it indexes can be registers
+            self.do("#pragma unroll")
         with self.block(f"for (idx {counter} = {start}; {counter} < {stop}; {counter} += {step})"):
             yield counter
 
