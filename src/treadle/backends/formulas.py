@@ -55,14 +55,15 @@ def rounded_to_odd(x: S) -> S:
     single = x.cast(float32)
     if x.dtype is not float64:
         return single
-    back, bits = single.cast(float64), single.bitcast(uint32)
+    back = single.cast(float64)
+    bits: Any = single.bitcast(uint32)
     truncated = (abs(back) > abs(x)).select(bits - 1, bits)
     return back.eq(x).select(bits, truncated | 1).bitcast(float32)
 
 
 def bfloat16_bits(x: S) -> S:
     """In integers, since some processors' own instruction flushes subnormals."""
-    single: Any = rounded_to_odd(x)
+    single = rounded_to_odd(x)
     bits = single.bitcast(uint32)
     nearest_even = bits + 0x7FFF + ((bits >> 16) & 1)
     return (single.ne(single).select(bits | 0x400000, nearest_even) >> 16).cast(uint16)
