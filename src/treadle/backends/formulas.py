@@ -55,9 +55,8 @@ def rounded_to_odd(x: S) -> S:
     single = x.cast(float32)
     if x.dtype is not float64:
         return single
-    back = single.cast(float64)
-    bits: Any = single.bitcast(uint32)
-    truncated = (abs(back) > abs(x)).select(bits - 1, bits)
+    back, bits = single.cast(float64), single.bitcast(uint32)
+    truncated: Any = (abs(back) > abs(x)).select(bits - 1, bits)
     return back.eq(x).select(bits, truncated | 1).bitcast(float32)
 
 

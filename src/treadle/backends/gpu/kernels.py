@@ -62,14 +62,17 @@ class KernelWriter:
 
 
 class LoopWriter(KernelWriter):
-    """A whole loop, and all that is nested in it, for one work-group to run with a barrier after each stage."""
+    """A whole loop, and all that is nested in it, for one work-group to run with a barrier after each stage.
+
+    A branch that is not taken keeps its barriers, and has no items. PoCL miscompiles a barrier under an `if`.
+    """
 
     #: How much of the workspace each work-group needs for its temporaries.
     own_bytes = 0
 
     def in_order(self, loop: Loop, places: Places, most: int) -> None:
         """Up to so many steps, after which the host may launch it again."""
-        self._repeat(loop, places, Place(OWN_SLOT), f"turn < {most}")
+        self._repeat(loop, places, Place(OWN_SLOT), "true", f"turn < {most}")
 
     def in_parallel(self, loop: Loop, places: Places) -> None:
         """The work-groups take the steps in turn, each with a counter of its own."""
@@ -79,7 +82,7 @@ class LoopWriter(KernelWriter):
             with self.source.section(), self.source.block("if (lane == 0)"):
                 self.source.do(f"{self.pointer(own[counter], int64).name}[0] = {step};")
             self.source.barrier()
-            self._body(loop, loop.bodies[0], own, Place(OWN_SLOT, 64))
+            self._body(loop, loop.bodies[0], own, Place(OWN_SLOT, 64), "true")
 
     def _agreed(self, expression: str) -> str:
         """What one thread makes of memory that others may be about to change."""
@@ -91,37 +94,37 @@ class LoopWriter(KernelWriter):
         source.barrier()
         return value
 
-    def _repeat(self, loop: Loop, places: Places, free: Place, *conditions: str) -> None:
+    def _repeat(self, loop: Loop, places: Places, free: Place, active: str, *conditions: str) -> None:
         """It also ends once a check in it has failed, as it otherwise might never."""
         source = self.source
         with source.section():
             checks = [f"!{self.pointer(place, int64).name}[0]" for place in self.faults.values()]
             flag = f"{self.pointer(places[loop.target], bool_).name}[0]"
             with source.block("for (i64 turn = 0;; turn++)"):
-                source.do(f"if (!{self._agreed(' && '.join([flag, *checks, *conditions]))}) break;")
-                self._body(loop, loop.bodies[0], places, free)
+                source.do(f"if (!{self._agreed(' && '.join([active, flag, *checks, *conditions]))}) break;")
+                self._body(loop, loop.bodies[0], places, free, "true")
 
-    def _choose(self, branch: Branch, places: Places, free: Place) -> None:
+    def _choose(self, branch: Branch, places: Places, free: Place, active: str) -> None:
         source, last = self.source, len(branch.bodies) - 1
         with source.section():
             index = self._agreed(f"{self.pointer(places[branch.reads[0].tensor], int64).name}[0]")
             for number, body in enumerate(branch.bodies):
-                with source.block(f"if ({index} == {number})" if number < last else f"if ((u64){index} >= {last})"):
-                    self._body(branch, body, places, free)
+                is_chosen = f"{index} == {number}" if number < last else f"(u64){index} >= {last}"
+                self._body(branch, body, places, free, source.let("bool", f"{active} && {is_chosen}"))
 
-    def _body(self, region: Region, body: Schedule, outer: Places, free: Place) -> None:
+    def _body(self, region: Region, body: Schedule, outer: Places, free: Place, active: str) -> None:
         source = self.source
         places, free = lay_out(body, bound(region, body, outer), {}, free, source.value)
         self.own_bytes = max(self.own_bytes, free.offset)
         for stage in (stage for kernel in body.kernels for stage in with_work(kernel, places)):
             if isinstance(stage, Loop):
-                self._repeat(stage, places, free)
+                self._repeat(stage, places, free, active)
             elif isinstance(stage, Branch):
-                self._choose(stage, places, free)
+                self._choose(stage, places, free, active)
             else:
                 with source.section():
                     work = self._work(stage)
-                    self.stage(stage, work, places, "0", source.size(work.items))
+                    self.stage(stage, work, places, "0", f"{active} ? {source.size(work.items)} : 0")
                 source.barrier()
 
     def _work(self, stage: Stage) -> Work:
