@@ -1,6 +1,7 @@
-"""Train a character-level GPT on a text, and let it write some more."""
+"""Train a character-level GPT on a text, and let it write some more. Under mpiexec, the ranks train together."""
 
 import argparse
+import os
 import sys
 import time
 from collections.abc import Callable
@@ -13,6 +14,7 @@ from tqdm import tqdm
 
 import treadle as td
 
+#: The windows of each rank, in each step.
 BATCH = 32
 CONTEXT = 64
 #: Every tenth piece of the text is held out, and each must hold a window.
@@ -28,7 +30,7 @@ def split_text(tokens: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def make_step(model: GPT, steps: int) -> Callable[[np.ndarray], td.Array]:
-    """Forward, backward, clipping and AdamW, as one compiled call."""
+    """Forward, backward, averaging over the ranks, clipping and AdamW, as one compiled call."""
     warmup, peak = max(steps // 20, 1), 4e-3
     rising, falling = td.optim.linear_schedule(0, peak, warmup), td.optim.cosine_decay(peak, steps, peak / 50)
     optimizer = td.optim.AdamW(
@@ -41,6 +43,7 @@ def make_step(model: GPT, steps: int) -> Callable[[np.ndarray], td.Array]:
     @td.jit
     def step(windows: td.Array) -> td.Array:
         loss, grads = td.nn.value_and_grad(model, model.loss)(windows)
+        loss, grads = td.distributed.average_gradients((loss, grads))
         optimizer.step(td.optim.clip_grad_norm(grads, 1.0)[0])
         return loss
 
@@ -48,16 +51,19 @@ def make_step(model: GPT, steps: int) -> Callable[[np.ndarray], td.Array]:
 
 
 def train(model: GPT, tokens: np.ndarray, steps: int, seed: int) -> float:
-    """Returns the tokens per second, leaving out the first step, which compiles."""
+    """Returns the tokens per second of all ranks, leaving out the first step, which compiles."""
+    group = td.distributed.init()
+    model.load_state_dict(td.distributed.broadcast(model.state_dict()))
     step, rng = make_step(model, steps), np.random.default_rng(seed)
     windows = np.lib.stride_tricks.sliding_window_view(tokens, CONTEXT + 1)
     times = [time.perf_counter()]
-    with tqdm(range(steps), desc="training", unit="step") as progress:
+    with tqdm(range(steps), desc="training", unit="step", disable=group.rank > 0) as progress:
         for _ in progress:
-            loss = step(windows[rng.integers(len(windows), size=BATCH)])
+            chosen = rng.integers(len(windows), size=(group.size, BATCH))  # the same on every rank
+            loss = step(windows[chosen[group.rank]])
             progress.set_postfix_str(f"loss {loss:.3f}", refresh=False)
             times.append(time.perf_counter())
-    return BATCH * CONTEXT / float(np.mean(np.diff(times[1:] if steps > 1 else times)))
+    return group.size * BATCH * CONTEXT / float(np.mean(np.diff(times[1:] if steps > 1 else times)))
 
 
 def held_out_loss(model: GPT, windows: np.ndarray) -> float:
@@ -106,9 +112,12 @@ def main() -> None:
         parser.error("--steps must be at least 1, and --seed at least 0")
     sys.stdout.reconfigure(errors="replace")  # the terminal may lack some of the text's characters
     try:
+        group = td.distributed.init()
+        if group.rank > 0:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         td.set_default_device(getattr(td, arguments.device))
         text = load_text(arguments)
-    except (TextError, RuntimeError) as error:
+    except (TextError, RuntimeError, ImportError) as error:
         sys.exit(f"error: {error}")
 
     alphabet, tokens = np.unique(np.frombuffer(text.encode("utf-32-le", "replace"), "<u4"), return_inverse=True)
@@ -119,9 +128,11 @@ def main() -> None:
     print(f"{len(text):,} characters, {len(alphabet)} distinct; a model of {size:,} parameters", flush=True)
 
     speed = train(model, training, arguments.steps, arguments.seed)
+    if group.rank > 0:
+        return
     loss = held_out_loss(model, held_out)
     print(f"Held-out loss: {loss:.3f} nats per character (guessing gives {np.log(len(alphabet)):.3f})")
-    print(f"Speed: {speed:,.0f} tokens per second")
+    print(f"Speed: {speed:,.0f} tokens per second" + (f" on {group.size} ranks" if group.size > 1 else ""))
     print("Sample:\n" + "".join(map(chr, alphabet[sample(model, held_out[0, :CONTEXT], arguments.sample)])))
 
 

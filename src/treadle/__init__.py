@@ -67,7 +67,7 @@ from treadle.transforms.jacobians import hessian, jacfwd, jacrev
 from treadle.transforms.naming import named_scope
 from treadle.transforms.vectorize import vmap
 
-from treadle import fft, kernel, linalg, nn, optim, random, tree  # isort: skip
+from treadle import distributed, fft, kernel, linalg, nn, optim, random, tree  # isort: skip
 
 __version__ = "0.1.0"
 
@@ -115,6 +115,7 @@ __all__ = [
     "debug_print",
     "default_device",
     "default_stream",
+    "distributed",
     "e",
     "eval",
     "fft",

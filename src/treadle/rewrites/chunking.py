@@ -20,6 +20,7 @@ from treadle.primitives.checks import clamp
 from treadle.primitives.elementwise import add
 from treadle.primitives.indexing import gather, scatter
 from treadle.primitives.views import empty, inverse_permutation, iota, size_value, transpose
+from treadle.rewrites.collective import collective_of
 from treadle.rewrites.derived import types_of
 from treadle.rewrites.guarding import muted
 from treadle.rewrites.scan import scan
@@ -79,7 +80,10 @@ def in_chunks(graph: Graph, levels: int) -> Graph:
 
 
 def _pairs(graph: Graph) -> dict[Node, tuple[Node, dict[int, int]]]:
-    """For some scans, the one that reverses it, and for each of that one's rows that only it reads, the result."""
+    """For some scans, the one that reverses it, and for each of that one's rows that only it reads, the result.
+
+    A scan with a collective is left whole: each process has its own plan, and all must repeat the same steps.
+    """
     users: defaultdict[Node, set[Node | None]] = defaultdict(set, {output: {None} for output in graph.outputs})
     for node in graph.body:
         for operand in node.inputs:
@@ -97,7 +101,7 @@ def _pairs(graph: Graph) -> dict[Node, tuple[Node, dict[int, int]]]:
                 source, number = path[-1].inputs[0], path[-1].attrs[0]
                 if source.op is scan and number >= source.attrs[2] and source.attrs[4] != node.attrs[4]:
                     stacks[source][position] = number
-        if forward := next((source for source in stacks if source not in taken), None):
+        if forward := next((source for source in stacks if source not in taken and not collective_of(source)), None):
             pairs[forward] = node, stacks[forward]
             taken.update((forward, node))
     return pairs

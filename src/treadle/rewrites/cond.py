@@ -20,6 +20,7 @@ from treadle.primitives.indexing import scatter_chain
 from treadle.primitives.logic import and_, eq, ge, lt, not_
 from treadle.primitives.views import empty, stop_gradient
 from treadle.rewrites.batching import Lanes, batch, batched_graph
+from treadle.rewrites.collective import collective_in
 from treadle.rewrites.cotangents import scattered
 from treadle.rewrites.derived import Linearized, or_zeros, scatter_by, types_of, union, with_tangents
 from treadle.rewrites.guarding import guarded, scattered_if, with_guard
@@ -149,6 +150,8 @@ class Cond(Nested):
         return pairs
 
     def pruned(self, inputs: Sequence[Node], attrs: tuple[Any, ...], used: Sequence[bool]) -> list[Node | None]:
+        if any(map(collective_in, attrs[0])):  # another process may use what this one does not
+            used = [True] * len(used)
         graphs = tuple(Graph(branch.inputs, list(compress(branch.outputs, used))) for branch in attrs[0])
         return scatter_by(used, self.apply(inputs, graphs, ()))
 

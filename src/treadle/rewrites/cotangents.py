@@ -8,6 +8,7 @@ from treadle.ir.sizes import hint, product
 from treadle.primitives.elementwise import add
 from treadle.primitives.indexing import scatter_add
 from treadle.primitives.views import broadcast, iota, pad, reshape, slice_
+from treadle.rewrites.collective import collective_of
 from treadle.rewrites.nested import Nested
 
 #: A padded cotangent is scattered if it fills no more than one part in this many.
@@ -30,7 +31,7 @@ def scattered(total: Node, sparse: Node) -> Node | None:
     base = sparse.inputs[0] if sparse.inputs else sparse
     if isinstance(base.op, Nested):
         is_worthwhile = sparse.data is None and hint(product(sparse.shape)) >= _LARGE
-        found = base.op.accumulated(base, sparse.attrs[0], total) if is_worthwhile else None
+        found = base.op.accumulated(base, sparse.attrs[0], total) if is_worthwhile and not collective_of(base) else None
         if found is None:
             return None
         total = found

@@ -265,7 +265,10 @@ class Immediate(Custom):
     def push_forward(
         self, node: Node, inputs: Sequence[Node], tangents: Sequence[Node | None]
     ) -> tuple[list[Node], list[Node | None]]:
-        raise no_forward_mode(node.attrs[1].__name__, node)
+        if any(tangents):
+            raise no_forward_mode(node.attrs[1].__name__, node)
+        count = len(node.attrs[0].outputs)
+        return list(inputs[len(inputs) - count :]), [None] * count
 
     def linearize(self, node: Node, inputs: Sequence[Node], active: Mask, wanted: Mask) -> tuple[list[Node], Pullback]:
         backward: Callable[[Sequence[Node], Sequence[Node | None]], list[Node | None]] = node.attrs[1]

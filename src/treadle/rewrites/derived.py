@@ -6,13 +6,15 @@ from collections.abc import Iterable, Sequence
 from itertools import compress
 from typing import NamedTuple, TypeVar
 
-from treadle.ir.graph import Graph, replay
-from treadle.ir.leaves import placeholder
+from treadle.ir.dtypes import int64
+from treadle.ir.graph import Graph, build_graph, replay
+from treadle.ir.leaves import constant, placeholder
 from treadle.ir.node import Bundle, Node, Type, next_serial
 from treadle.ir.scope import RECOMPUTED, closed_scope, current, entered
 from treadle.ir.sizes import hint, product
 from treadle.ir.trace import extract
 from treadle.primitives.views import is_differentiable, zeros_like
+from treadle.rewrites.collective import collective_in
 from treadle.rewrites.differentiation import Tape, linearize, push_forward
 from treadle.rewrites.guarding import muted
 
@@ -114,8 +116,8 @@ class Linearized:
         backward, values = self.backward(given), (*self.forward.inputs, *self.forward.outputs)
         needed = Graph(self.forward.inputs, [values[position] for position in backward.saved])
         with entered(current.get().named(RECOMPUTED)):
-            saved = replay(muted(needed), inputs)
-        return replay(backward.graph, [*cotangents, *saved])
+            operands = _with_results(cotangents, muted(needed), inputs)
+        return replay(backward.graph, operands)
 
     def _transpose(self, given: tuple[bool, ...]) -> tuple[Graph, list[Node], list[bool]]:
         with entered(closed_scope()):
@@ -128,6 +130,17 @@ class Linearized:
             lambda node: node.serial > start or _is_free(node),
         )
         return graph, used, [node is not None for node in scatter_by(self._active, derivatives)]
+
+
+def _with_results(cotangents: Sequence[Node], graph: Graph, inputs: Sequence[Node]) -> list[Node]:
+    """The cotangents and the graph's results. Its collectives come after what makes the former, and before any use."""
+    from treadle.rewrites.cond import cond  # which is written in terms of this module
+
+    if not collective_in(graph):
+        return [*cotangents, *replay(graph, inputs)]
+    operands, count = [*cotangents, *inputs], len(cotangents)
+    whole = build_graph(types_of(operands), lambda xs: [*xs[:count], *replay(graph, xs[count:])])
+    return cond.apply([constant(0, int64), *operands], (whole,), ())  # an only branch stays in one piece
 
 
 def _is_free(node: Node) -> bool:

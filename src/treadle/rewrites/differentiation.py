@@ -12,10 +12,12 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from treadle.ir.errors import TraceError
 from treadle.ir.graph import map_bodies, reachable
 from treadle.ir.node import Bundle, Node, edges_lock, reapply, result
-from treadle.ir.scope import Scope, current, entered, transformed
+from treadle.ir.scope import Scope, current, entered, is_being_staged, transformed
 from treadle.primitives.views import is_differentiable
+from treadle.rewrites.collective import collective_of
 from treadle.rewrites.cotangents import add_cotangents
 from treadle.rewrites.guarding import muted
 from treadle.rewrites.nested import Nested, Pullback
@@ -63,6 +65,9 @@ class Tape:
 
         `nested(node, a node like it, original inputs, new inputs)` records an active nested graph again.
         """
+        for step in self.steps:
+            if step.node.op is result and step.node.data is None:
+                _keep_in_step(step.inputs[0], [step.node])
         for step in _in_scope(self.steps, "jvp"):
             node = step.node
             inputs = [self.value(operand) for operand in step.inputs]
@@ -85,12 +90,27 @@ class Tape:
         first_is_used = self.first_is_used or node.has_run
         if node not in self.active and (first_is_used or inputs == step.inputs):
             return
+        if self.first_is_used and (collective := collective_of(node)):
+            raise TraceError(
+                f"jacfwd and hessian cannot go through {collective.name}, as they could not keep its derivative in "
+                f"order with other collectives. Use jacrev, or vmap over jvp.{node.place()}"
+            )
         second, quiet = copy.copy(node), map_bodies(node.attrs, muted)
         second.inputs = tuple(inputs)
         (second if first_is_used else node).attrs = quiet
         self.replaced[node] = (
             nested(node, second, step.inputs, inputs) if node in self.active else reapply(second, inputs)
         )
+        _keep_in_step(node, self.replaced[node])
+
+
+def _keep_in_step(node: Node, values: Sequence[Node | None]) -> None:
+    """Over real values, compute at once what comes of a node that holds a collective.
+
+    Which recordings of it run, and when, would otherwise depend on what this process happens to read.
+    """
+    if not is_being_staged() and (collective := collective_of(node)):
+        collective.complete(values)
 
 
 def _in_scope(steps: Iterable[_Step], *transforms: str) -> Iterator[_Step]:
@@ -173,7 +193,9 @@ def linearize(tape: Tape, count: int) -> tuple[list[Node], Pullback]:
                     assert isinstance(bundle, Bundle)
                     known.setdefault(bundle, [None] * len(bundle.types))[node.attrs[0]] = incoming
                 elif node in pullbacks:
-                    for operand, cotangent in zip(step.inputs, pullbacks[node](incoming), strict=True):
+                    outgoing = pullbacks[node](incoming)
+                    _keep_in_step(node, outgoing)
+                    for operand, cotangent in zip(step.inputs, outgoing, strict=True):
                         accumulate(operand, cotangent)
                 else:
                     out, inputs = tape.value(node), list(map(tape.value, step.inputs))

@@ -7,6 +7,7 @@ from functools import cache
 
 from treadle.ir.leaves import Leaf
 from treadle.ir.node import Primitive, result
+from treadle.rewrites.collective import Collective
 from treadle.rewrites.custom import Custom
 from treadle.rewrites.loops import independent_steps
 from treadle.shipping.sealed import sealed
@@ -24,5 +25,8 @@ def primitives() -> dict[str, Primitive]:
 
 
 def _is_storable(op: Primitive) -> bool:
-    """The compiler takes the independence of steps on trust, and a custom derivative is Python."""
-    return not isinstance(op, Leaf | Custom) and op not in (result, independent_steps)
+    """The compiler takes the independence of steps on trust, and a custom derivative is Python.
+
+    A collective belongs to the processes of one job.
+    """
+    return not isinstance(op, Leaf | Custom | Collective) and op not in (result, independent_steps)

@@ -13,6 +13,7 @@ from treadle.ir.node import Bundle, Node, reapply_with, result
 from treadle.ir.scope import Scope, entered, line_of
 from treadle.ir.universe import Universe
 from treadle.ir.verify import verify_application
+from treadle.rewrites.collective import Collective
 from treadle.rewrites.custom import Custom
 from treadle.shipping import limits, values
 from treadle.shipping.catalogue import primitives
@@ -51,6 +52,10 @@ class GraphWriter:
         op, attrs = node.op, node.attrs
         if isinstance(op, Custom) and op is not sealed:
             op, attrs = sealed, (attrs[0], getattr(attrs[1], "name", "A function"))
+        if isinstance(op, Collective):
+            raise GraphError(
+                f"{op.name} needs the other processes of this job. Move it out of the function.{node.place()}"
+            )
         if primitives().get(op.name) is not op:
             raise GraphError(f"{op.name} is not one of Treadle's own primitives.{node.place()}")
         named = {name: self._attribute(value) for name, value in zip(op.attr_names, attrs, strict=True)}
