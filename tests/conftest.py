@@ -26,6 +26,12 @@ def no_stray_errors():
     td.synchronize()
 
 
+@pytest.fixture
+def on_the_gpu():
+    with td.stream(td.gpu):
+        yield
+
+
 @pytest.fixture(params=["lazy", "jit"])
 def mode(request):
     """A decorator, so that a test runs both ways."""

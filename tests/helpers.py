@@ -2,6 +2,7 @@ import os
 import subprocess
 import sys
 import textwrap
+import traceback
 from functools import cache
 
 import numpy as np
@@ -63,3 +64,17 @@ def assert_agree(actual, wanted, tolerance, message):
         np.testing.assert_allclose(actual, wanted, rtol=0, atol=tolerance * scale, err_msg=message)
     else:
         np.testing.assert_array_equal(actual, wanted, err_msg=message)
+
+
+def check_seeds(check):
+    """For a script whose arguments are the first seed, the seed after the last, and perhaps "gpu"."""
+    td.set_default_device(getattr(td, [*sys.argv[3:], "cpu"][0]))
+    failed = []
+    for seed in range(int(sys.argv[1]), int(sys.argv[2])):
+        try:
+            check(seed)
+        except Exception:
+            failed.append(seed)
+            print(f"Seed {seed} failed.\n{traceback.format_exc(-4)}", flush=True)
+    print(f"Failed seeds: {failed}")
+    sys.exit(bool(failed))

@@ -9,11 +9,10 @@ change the course of a kernel.
 
 import math
 import random
-import sys
 from dataclasses import dataclass
 
 import numpy as np
-from helpers import assert_agree, reference
+from helpers import assert_agree, check_seeds, reference
 
 import treadle as td
 from treadle import kernel as tk
@@ -441,14 +440,4 @@ def check(seed):
 
 
 if __name__ == "__main__":
-    import traceback
-
-    failed = []
-    for number in range(int(sys.argv[1]), int(sys.argv[2])):
-        try:
-            check(number)
-        except Exception:
-            failed.append(number)
-            print(f"Seed {number} failed.\n{traceback.format_exc(-4)}", flush=True)
-    print(f"Failed seeds: {failed}")
-    sys.exit(bool(failed))
+    check_seeds(check)

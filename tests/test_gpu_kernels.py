@@ -9,13 +9,7 @@ import treadle as td
 from treadle.backends import load_backend
 from treadle.backends.gpu import source
 
-pytestmark = pytest.mark.gpu
-
-
-@pytest.fixture(autouse=True)
-def on_the_gpu():
-    with td.stream(td.gpu):
-        yield
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("on_the_gpu")]
 
 
 def explained(function, *operands, code=None):

@@ -17,6 +17,8 @@ from op_table.basics import attention
 import treadle as td
 from treadle.kernel import BlockSpec, ds, num_programs, program_id, when
 
+pytestmark = pytest.mark.any_device
+
 
 @pytest.fixture(params=[False, True], ids=["compiled", "interpreted"])
 def interpret(request):

@@ -117,6 +117,7 @@ def test_graphs_verify(op):
 
 
 @pytest.mark.parametrize("dtype", ["int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uint64"])
+@pytest.mark.any_device
 def test_integer_arithmetic_never_traps(dtype):
     info = np.iinfo(dtype)
     values = np.array([v for v in (info.min, -7, -1, 0, 1, 2, 7, 33, info.max) if v >= info.min], dtype)
@@ -129,6 +130,7 @@ def test_integer_arithmetic_never_traps(dtype):
 
 
 @pytest.mark.parametrize("name", ["add", "divide", "floor_divide", "remainder", "maximum", "minimum", "logaddexp"])
+@pytest.mark.any_device
 def test_special_floats(name, mode):
     x, y = np.meshgrid(*[np.array([np.nan, -np.inf, -6, -0.1, 0, 0.1, 1, 6, np.inf], np.float32)] * 2)
     with np.errstate(all="ignore"):
