@@ -54,6 +54,11 @@ def test_mpi_is_loaded_only_under_a_launcher():
     assert done.returncode and "pip install 'treadle[mpi]'" in done.stderr
 
 
+def test_an_exception_before_init_ends_the_job():
+    done = launch(2, *python_command("import os; 1 / int(os.environ['PMI_RANK']); td.distributed.init()"))
+    assert done.returncode and "raised ZeroDivisionError before it joined" in done.stderr
+
+
 def test_bad_arguments():
     for error, message, function in [
         (td.DTypeError, r"got str at \['name'\]", lambda: dist.all_sum({"name": "x"})),

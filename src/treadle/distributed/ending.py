@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import atexit
 import os
+import signal
 import sys
+from collections.abc import Callable
 from types import TracebackType
 
 from treadle.core import evaluation
@@ -12,25 +14,46 @@ from treadle.distributed import ordering
 from treadle.distributed.world import Intent, World
 from treadle.runtime import stream as streams
 
+_endings: list[Callable[[str], None]] = []
+
+
+def end_job_on_exception() -> None:
+    """Until the ranks are connected, only the launcher can end them, which it does when one dies of a signal."""
+
+    def die(reason: str) -> None:
+        print(f"Treadle: a rank {reason} before it joined the others, so the job ends.", file=sys.stderr, flush=True)
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    _on_exception(die)
+
 
 def guard(world: World) -> None:
     """From now on this process ends only together with the others. A forked child is none of the job's."""
-    process, show = os.getpid(), sys.excepthook
-
-    def on_exception(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
-        try:
-            show(kind, error, traceback)
-        finally:
-            if os.getpid() == process:
-                world.abort(f"rank {world.rank} raised {kind.__name__}, so the job ends.")
+    process = os.getpid()
 
     def on_exit() -> None:
         if os.getpid() == process and not world.is_finalized:
             _leave(world)
 
-    sys.excepthook = on_exception
+    _on_exception(lambda reason: world.abort(f"rank {world.rank} {reason}, so the job ends."))
     atexit.register(on_exit)  # mpi4py finalises MPI only after every such function
     ordering.watch_calls()
+
+
+def _on_exception(end: Callable[[str], None]) -> None:
+    """Call this after showing an uncaught exception, in place of whatever was given before."""
+    process, show = os.getpid(), sys.excepthook
+    _endings.append(end)
+
+    def hook(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
+        try:
+            show(kind, error, traceback)
+        finally:
+            if os.getpid() == process:
+                _endings[-1](f"raised {kind.__name__}")
+
+    sys.excepthook = hook
 
 
 def require_in_step(world: World) -> None:

@@ -40,9 +40,13 @@ def joined() -> World | None:
         return _join()
 
 
+def _launched() -> int | None:
+    return next((int(os.environ[name]) for name in _SIZE_VARIABLES if os.environ.get(name, "").isdecimal()), None)
+
+
 @cache
 def _join() -> World | None:
-    launched = next((int(os.environ[name]) for name in _SIZE_VARIABLES if os.environ.get(name, "").isdecimal()), None)
+    launched = _launched()
     if launched == 1 or not (launched or any(name in os.environ for name in _RANK_VARIABLES)):
         return None
     world = World()
@@ -65,3 +69,7 @@ def share_of_cores(affinities: Sequence[Set[int]], position: int, usable: int) -
     """The threads for one of a host's processes, given the cores that each may run on. None if it has its own."""
     sharers = sum(not cores.isdisjoint(affinities[position]) for cores in affinities)
     return max(usable // sharers, 1) if sharers > 1 else None
+
+
+if (_launched() or 1) > 1:
+    ending.end_job_on_exception()
