@@ -2,8 +2,10 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
+# With an NVIDIA card, the GPU's targets install what drives it.
+CARD := $(if $(shell command -v nvidia-smi),$(VENV)/.cuda)
 
-.PHONY: demo test test-peers lint bench clean
+.PHONY: demo test test-peers test-gpu lint bench bench-gpu clean
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/train_gpt.py $(ARGS)
@@ -14,6 +16,9 @@ test: $(VENV)/.test
 test-peers: $(VENV)/.peers
 	$(BIN)/python -m pytest -n 2 -m "peer or download" $(ARGS)
 
+test-gpu: $(VENV)/.test-gpu $(CARD)
+	$(BIN)/python -m pytest -n 2 -m "gpu or any_device" --device gpu $(ARGS)
+
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -23,8 +28,11 @@ lint: $(VENV)/.lint
 bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/run.py $(ARGS)
 ifeq ($(ARGS),)
-	for script in scaling sublinear startup decoding; do $(BIN)/python benchmarks/$$script.py || exit; done
+	for script in scaling sublinear startup decoding ranks; do $(BIN)/python benchmarks/$$script.py || exit; done
 endif
+
+bench-gpu: $(VENV)/.bench $(VENV)/.opencl $(CARD:%=%-peers)
+	$(BIN)/python benchmarks/gpu.py
 
 clean:
 	rm -rf $(VENV) .mypy_cache .ruff_cache .pytest_cache .import_linter_cache
