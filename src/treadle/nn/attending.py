@@ -29,7 +29,7 @@ __all__ = ["attention"]
 _LEAST_BAND, _MOST_BANDS = 128, 4
 #: Keeping scores for the backward pass is quicker than computing them again, so up to this many are kept.
 _MOST_SCORES = 1 << 25
-_QUERY_BLOCK = 128
+_QUERY_BLOCK = 256
 
 
 def attention(
