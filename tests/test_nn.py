@@ -103,8 +103,8 @@ def test_attention_in_bands_and_blocks(monkeypatch, mode, in_blocks, causal, mas
 
 def test_long_attention_takes_linear_memory():
     gradient = td.jit(td.grad(lambda *xs: nn.attention(*xs, causal=True, dropout_p=0.1).sum(), (0, 1, 2)))
-    short, long = (gradient.trace(*[td.ShapeDtype((1, 4, n, 64), td.float32)] * 3).peak_memory for n in (4096, 8192))
-    assert long < 2.2 * short < 4 * 4096**2 * 4
+    short, long = (gradient.trace(*[td.ShapeDtype((1, 4, n, 64), td.float32)] * 3).peak_memory for n in (8192, 16384))
+    assert long < 2.2 * short < 4 * 8192**2 * 4
 
 
 def test_cross_entropy_options():
