@@ -218,7 +218,7 @@ class Pad(Linear):
     name = "pad"
     attr_names = ("starts", "shape")
     is_fusible = True
-    cost = 2
+    cost = 4  # for the masks, so that it is stored if windows would read it many times
 
     def __call__(self, x: Node, starts: Sequence[Size], shape: Shape) -> Node:
         return x if same_shape(shape, x.shape) and _are_zero(starts) else self.bind((x,), tuple(starts), shape)
