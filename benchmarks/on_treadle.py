@@ -12,8 +12,9 @@ import treadle as td
 
 sys.path.append(str(Path(__file__).parents[1] / "examples"))
 import tiled_kernels
-from gpt import GPT, Config
 from resnet import ResNet18
+
+from treadle.demo.model import GPT, Config
 
 VARIANT = os.environ.get("BENCHMARK_FRAMEWORK", "").partition(".")[2]
 

@@ -1,6 +1,6 @@
 """The demo's training throughput on two ranks of one thread each, against one such rank.
 
-Run it as `python benchmarks/ranks.py`, with the extras `demo` and `mpi`. Each rank has a batch of its own.
+Run it as `python benchmarks/ranks.py`, with the extra `mpi`. Each rank has a batch of its own.
 """
 
 import argparse
@@ -12,10 +12,11 @@ import sys
 from pathlib import Path
 
 TRAINING = """
-import sys, numpy as np, treadle as td, train_gpt
-from gpt import GPT, Config
+import sys, numpy as np, treadle as td
+from treadle.demo import training
+from treadle.demo.model import GPT, Config
 tokens = np.random.default_rng(0).integers(100, size=100_000, dtype=np.int32)
-speed = train_gpt.train(GPT(Config(100, train_gpt.CONTEXT)), tokens, int(sys.argv[1]), seed=0)
+speed = training.train(GPT(Config(100, training.CONTEXT)), tokens, int(sys.argv[1]), seed=0)
 if td.distributed.init().rank == 0:
     print(speed)
 """
@@ -26,7 +27,6 @@ def tokens_per_second(mpiexec: str, ranks: int, steps: int) -> float:
     launcher = ["timeout", "600", mpiexec, "-launcher", "fork", "-iface", "lo", "-n", str(ranks)]
     done = subprocess.run(
         [*launcher, sys.executable, "-c", TRAINING, str(steps)],
-        cwd=Path(__file__).parents[1] / "examples",
         env=os.environ | {"TREADLE_NUM_THREADS": "1", "UCX_TLS": "self,sm", "FI_PROVIDER": "shm"},
         capture_output=True,
         text=True,

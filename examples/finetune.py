@@ -6,7 +6,6 @@ import os
 from pathlib import Path
 
 import numpy as np
-from corpus import TextError, read_text
 from gpt2 import DEFAULT_MODEL, GPT2, load_config, load_model, load_tokenizer
 from lora import add_adapters
 from pretrained import InputError, run
@@ -14,6 +13,7 @@ from tqdm import tqdm
 
 import treadle as td
 from treadle import nn
+from treadle.demo.corpus import TextError, read_text
 
 BATCH = 4
 CONTEXT = 64

@@ -4,11 +4,11 @@ import sys
 
 import numpy as np
 import pytest
-import train_gpt
-from corpus import TextError, python_manual, read_text
-from gpt import GPT, Config
 
 import treadle as td
+from treadle.demo import training
+from treadle.demo.corpus import TextError, python_manual, read_text
+from treadle.demo.model import GPT, Config
 from treadle.runtime import stream as streams
 
 WESTERN = "Le café était déjà fermé, naïve “quote” – so we walked on.\nIt rained all the way home.\n" * 20
@@ -17,7 +17,7 @@ JAPANESE = "吾輩は猫である。名前はまだ無い。\nどこで生れた
 
 
 def demo(*arguments):
-    return subprocess.run([sys.executable, train_gpt.__file__, *arguments], capture_output=True, encoding="utf-8")
+    return subprocess.run([sys.executable, "-m", "treadle", "demo", *arguments], capture_output=True, encoding="utf-8")
 
 
 @pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
@@ -60,13 +60,13 @@ def test_a_wrong_encoding_is_refused(tmp_path):
 def test_held_out_text_is_not_trained_on():
     paragraphs = python_manual().split("\n\n")
     assert len(paragraphs) == len(set(paragraphs))
-    for length in (train_gpt.SHORTEST_TEXT, 7777, 100_000):
-        training, held_out = train_gpt.split_text(np.arange(length))
-        assert held_out.size and not np.intersect1d(training, held_out).size
+    for length in (training.SHORTEST_TEXT, 7777, 100_000):
+        seen, held_out = training.split_text(np.arange(length))
+        assert held_out.size and not np.intersect1d(seen, held_out).size
 
 
 def test_the_whole_step_is_one_compiled_call(monkeypatch):
-    step = train_gpt.make_step(GPT(Config(11, 8, 16, 2, 1)), 10)
+    step = training.make_step(GPT(Config(11, 8, 16, 2, 1)), 10)
     windows, jobs, push = np.zeros((2, 9), np.int32), [], streams.push
     td.eval(step(windows))
     monkeypatch.setattr(streams, "push", lambda job: (jobs.append(job), push(job)))

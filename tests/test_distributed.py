@@ -8,7 +8,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import train_gpt
 from helpers import close, python_command, run_python
 
 import treadle as td
@@ -21,7 +20,7 @@ TESTS = Path(__file__).parent
 def launch(ranks, *command, **environment):
     """A job that hangs is ended by `timeout`, whose status no test expects."""
     mpiexec = shutil.which("mpiexec", path=Path(sys.executable).parent)
-    paths = filter(None, [os.environ.get("PYTHONPATH"), str(TESTS), str(TESTS.parent / "examples")])
+    paths = filter(None, [os.environ.get("PYTHONPATH"), str(TESTS)])
     own = {"UCX_TLS": "self,sm", "FI_PROVIDER": "shm", "TREADLE_NUM_THREADS": "", "PYTHONPATH": os.pathsep.join(paths)}
     done = subprocess.run(
         ["timeout", "-k", "5", "240", mpiexec, "-launcher", "fork", "-iface", "lo", "-n", str(ranks), *command],
@@ -128,19 +127,20 @@ if rank:
 
 
 TRAINING = """
-import sys, train_gpt
-from gpt import GPT, Config
+import sys
+from treadle.demo import training
+from treadle.demo.model import GPT, Config
 group = td.distributed.init()
-train_gpt.BATCH, train_gpt.CONTEXT = 8 // group.size, 8
+training.BATCH, training.CONTEXT = 8 // group.size, 8
 td.random.seed(group.rank)
 model = GPT(Config(11, 8, 16, 2, 1)).to(td.float64)
-train_gpt.train(model, np.random.default_rng(0).integers(11, size=500), 6, seed=0)
+training.train(model, np.random.default_rng(0).integers(11, size=500), 6, seed=0)
 td.save(f"{sys.argv[1]}/{group.rank}_of_{group.size}.npz", model.state_dict())
 """
 
 
 def test_two_ranks_match_one_process_on_the_doubled_batch(tmp_path):
-    subprocess.run([*python_command(TRAINING), tmp_path], check=True, cwd=TESTS.parent / "examples")
+    subprocess.run([*python_command(TRAINING), tmp_path], check=True)
     done = launch(2, *python_command(TRAINING), tmp_path)
     assert done.returncode == 0, done.stderr
     alone, first, second = (np.load(tmp_path / f"{name}.npz") for name in ("0_of_1", "0_of_2", "1_of_2"))
@@ -153,6 +153,7 @@ def test_two_ranks_match_one_process_on_the_doubled_batch(tmp_path):
 
 def test_the_demo_speaks_once(tmp_path):
     (tmp_path / "text").write_text("It rained all the way home.\n" * 40)
-    done = launch(2, sys.executable, train_gpt.__file__, "--text", tmp_path / "text", "--steps", "2", "--sample", "5")
+    options = ["--text", tmp_path / "text", "--steps", "2", "--sample", "5"]
+    done = launch(2, sys.executable, "-m", "treadle", "demo", *options)
     assert done.returncode == 0, done.stderr
     assert [done.stdout.count(word) for word in ("Text:", "Held-out loss:", "on 2 ranks", "Sample:")] == [1] * 4

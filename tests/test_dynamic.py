@@ -5,10 +5,10 @@ import math
 import numpy as np
 import pytest
 import scipy.special
-from gpt import GPT, Config
 from helpers import close, compiled_modules, normal, reference, same
 
 import treadle as td
+from treadle.demo.model import GPT, Config
 
 both_modes = pytest.mark.parametrize("symbolic", [True, False])
 

@@ -10,7 +10,6 @@ import finetune
 import generate
 import numpy as np
 import pytest
-from corpus import python_manual
 from generate import Writer, choose
 from gpt2 import DEFAULT_MODEL, Cache, load_model, load_tokenizer
 from helpers import close, compiled_modules, normal, same
@@ -21,6 +20,7 @@ from scripts import edit_config, refusal, run_script
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import treadle as td
+from treadle.demo.corpus import python_manual
 
 VOCABULARY, POSITIONS, WIDTH, HEADS, LAYERS = 256, 24, 16, 2, 2
 PROMPT = [40, 7, 200, 7, 93]

@@ -6,7 +6,6 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -314,9 +313,8 @@ def test_the_demo_trains(tmp_path):
     (tmp_path / "text").write_text("the loom was worked by a treadle. " * 30)
 
     def held_out(device):
-        script = Path(__file__).parents[1] / "examples" / "train_gpt.py"
         options = ["--text", tmp_path / "text", "--steps", "3", "--sample", "2", "--device", device]
-        output = subprocess.check_output([sys.executable, script, *options], text=True)
+        output = subprocess.check_output([sys.executable, "-m", "treadle", "demo", *options], text=True)
         return float(output.split("Held-out loss: ")[1].split()[0])
 
     assert held_out("gpu") == pytest.approx(held_out("cpu"), abs=0.002)

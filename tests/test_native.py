@@ -11,7 +11,6 @@ from pathlib import Path
 import native_programs
 import numpy as np
 import pytest
-from gpt import GPT, Config
 from helpers import close, normal, same
 from native_programs import WARNINGS, Built, expected_of, missing_tools, succeed
 
@@ -20,6 +19,7 @@ from treadle import kernel as tk
 from treadle import nn
 from treadle.backends.cpu.target import _PROCESSORS
 from treadle.backends.cpu.vector_math import FUNCTIONS
+from treadle.demo.model import GPT, Config
 
 
 def needing(target):

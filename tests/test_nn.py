@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 import scipy.signal
 import scipy.special
-from gpt import GPT, Config
 from helpers import close, normal, same
 
 import treadle as td
 from treadle import nn, optim
+from treadle.demo.model import GPT, Config
 
 
 class Tied(nn.Module):

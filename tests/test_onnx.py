@@ -2,7 +2,6 @@
 
 import sys
 
-import gpt
 import ml_dtypes
 import numpy as np
 import onnx
@@ -16,6 +15,7 @@ from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
 import treadle as td
 from treadle import nn
 from treadle.core.array import wrap
+from treadle.demo.model import GPT, Config
 from treadle.primitives.indexing import gather, scatter, scatter_add
 
 
@@ -51,7 +51,7 @@ def test_resnet(tmp_path):
 
 def test_transformer_of_any_batch_and_length():
     td.random.seed(0)
-    model = gpt.GPT(gpt.Config(50, context=16, width=32, heads=4, layers=2))
+    model = GPT(Config(50, context=16, width=32, heads=4, layers=2))
     session = load(td.jit(model).trace(td.ShapeDtype(("batch", "length"), td.int32)))
     assert [x.shape for x in (*session.get_inputs(), *session.get_outputs())] == [
         ["batch", "length"],

@@ -5,10 +5,12 @@ from __future__ import annotations
 import argparse
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import NoReturn
 
 from treadle.cli import commands
+from treadle.cli.demo import demo
 from treadle.cli.info import info
 from treadle.ir.scope import here
 
@@ -46,17 +48,27 @@ def _one_line(error: Exception) -> str:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = _Parser(prog="treadle", description="Inspect, run, profile and export dumped programs.")
+    parser = _Parser(prog="treadle", description="Run the demo, or inspect, run, profile and export dumped programs.")
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
-    functions = (commands.inspect, commands.run, commands.profile, commands.export, info)
-    inspect, run, profile, export, _ = parsers = [
-        subparsers.add_parser(function.__name__, help=function.__doc__, description=function.__doc__)
-        for function in functions
-    ]
-    for function, subparser in zip(functions, parsers):
+
+    def command(function: Callable[..., None]) -> argparse.ArgumentParser:
+        subparser = subparsers.add_parser(function.__name__, help=function.__doc__, description=function.__doc__)
         subparser.set_defaults(command=function)
-        if function is not info:
-            subparser.add_argument("dump", help="a file that dump wrote")
+        return subparser
+
+    train = command(demo)
+    train.add_argument("--text", type=Path, metavar="FILE", help="the text to learn (Python's manual)")
+    train.add_argument("--encoding", help="of the file; otherwise it is detected")
+    train.add_argument("--steps", type=int, default=1000, metavar="N", help="how many training steps (1000)")
+    train.add_argument("--sample", type=int, default=400, metavar="N", help="how many characters to write (400)")
+    train.add_argument("--seed", type=int, default=0, metavar="N")
+    train.add_argument("--device", choices=("cpu", "gpu"), default="cpu")
+
+    inspect, run = command(commands.inspect), command(commands.run)
+    profile, export = command(commands.profile), command(commands.export)
+    for subparser in (inspect, run, profile, export):
+        subparser.add_argument("dump", help="a file that dump wrote")
+    command(info)
 
     view = inspect.add_mutually_exclusive_group()
     view.add_argument("--graph", dest="view", action="store_const", const="graph", help="print the graph instead")

@@ -62,7 +62,7 @@ def _detect_encoding(data: bytes) -> str | None:
     if _is_western(data):
         return "cp1252"
     guess = charset_normalizer.from_bytes(data).best()
-    return guess and guess.encoding
+    return None if guess is None else guess.encoding
 
 
 def _decodes(data: bytes, encoding: str) -> bool:
