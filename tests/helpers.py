@@ -1,8 +1,10 @@
+import faulthandler
 import os
 import subprocess
 import sys
 import textwrap
 import traceback
+from contextlib import contextmanager
 from functools import cache
 
 import numpy as np
@@ -19,6 +21,16 @@ def _reference_stream():
 def reference():
     """A context in which work runs on the NumPy backend."""
     return td.stream(_reference_stream())
+
+
+@contextmanager
+def on_threads(count):
+    before = load_backend("cpu").runtime.threads
+    td.set_num_threads(count)
+    try:
+        yield
+    finally:
+        td.set_num_threads(before)
 
 
 def compiled_modules():
@@ -69,8 +81,10 @@ def assert_agree(actual, wanted, tolerance, message):
 def check_seeds(check):
     """For a script whose arguments are the first seed, the seed after the last, and perhaps "gpu"."""
     td.set_default_device(getattr(td, [*sys.argv[3:], "cpu"][0]))
+    faulthandler.enable()
     failed = []
     for seed in range(int(sys.argv[1]), int(sys.argv[2])):
+        print(seed, end="\r", file=sys.stderr, flush=True)  # in case it ends the process
         try:
             check(seed)
         except Exception:

@@ -1,7 +1,8 @@
 """Seeded random programs, run on the CPU backend and on the reference.
 
 `python tests/random_programs.py FIRST LAST` tries a range of seeds. To cover a new feature, add a
-generator marked `@step`, or a transform to `TRANSFORMS`.
+generator marked `@step`, or a transform to `TRANSFORMS`. A seed also picks the number of threads, and
+how the whole is run: as it is, with dynamic sizes, or from a dump.
 
 Rounding differs between the backends, so each value knows whether it is `exact` (the same bits on both).
 Only exact values reach an operation that jumps, such as a comparison.
@@ -9,10 +10,13 @@ Only exact values reach an operation that jumps, such as a comparison.
 
 import math
 import random
+import tempfile
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import reduce
 
 import numpy as np
-from helpers import assert_agree, check_seeds, reference
+from helpers import assert_agree, check_seeds, on_threads, reference
 
 import treadle as td
 from treadle.nn.convolution import conv1d, conv2d
@@ -59,6 +63,7 @@ class Program:
         self.dtype = self.rng.choice([td.float32, td.float32, td.float64])
         self.most = self.rng.choice([60, 3000, 300_000])
         self.unrolled = True
+        self.has_fixed_blocks = False
         self.values, self.steps, self.inputs = [], [], []
         with reference():
             self.new_input(self.shape())
@@ -77,10 +82,22 @@ class Program:
             if self.most // 300 <= math.prod(shape) <= self.most or 0 in shape:
                 return tuple(shape)
 
+    def draw(self, shape):
+        return np.asarray(self.numbers.integers(-32, 33, shape) / 16, self.dtype)
+
+    def resized_inputs(self):
+        """Inputs in which one of the sizes is another throughout. The steps may not take them."""
+        old = self.rng.choice([size for x in self.inputs for size in x.shape] or [0])
+        new = max(self.rng.choice([1, old // 2, old - 1, old + 1, old + 16, 2 * old]), 0)
+        shapes = [[new if size == old else size for size in x.shape] for x in self.inputs]
+        if self.has_fixed_blocks or max(map(math.prod, shapes)) > 4 * self.most:
+            return self.inputs
+        return list(map(self.draw, shapes))
+
     def new_input(self, shape):
         if math.prod(shape) > 2 * self.most:
             raise Unsuitable
-        self.inputs.append(np.asarray(self.numbers.integers(-32, 33, shape) / 16, self.dtype))
+        self.inputs.append(self.draw(shape))
         self.steps.append((None, [len(self.inputs) - 1], f"input {shape}"))
         self.values.append(Value(len(self.values), td.asarray(self.inputs[-1]), True))
         return self.values[-1]
@@ -210,6 +227,35 @@ def narrow(p, rng):
         lambda x: (td.stop_gradient(x).astype(dtype) * 1.3 + 0.1).astype(p.dtype),
         p.pick(is_exact_float),
     )
+
+
+#: Each keeps every bit in any dtype, and so does a sum of integers, which wraps.
+REARRANGING = {
+    "sort": lambda x, axis: td.sort(x, axis),
+    "max": lambda x, axis: td.maximum(x, td.pad(x, 1).max(axis, keepdims=True)[(slice(1),) * x.ndim]),
+    "cummin": td.cummin,
+    "roll": lambda x, axis: td.roll(x, 3, axis),
+    "turned": lambda x, axis: td.where(x > 0, x, td.flip(x, axis)).swapaxes(axis, -1),
+    "strided": lambda x, axis: td.concatenate([x[..., ::2], x[..., ::-3]], -1),
+    "padded": lambda x, axis: td.pad(x, (1, 2)),
+    "scattered": lambda x, axis: x.at[td.arange(len(x)) // 2].max(x),
+    "gathered": lambda x, axis: td.take_along_axis(x, td.argsort(td.flip(x, axis), axis), axis),
+}
+ON_WHOLE_NUMBERS = {
+    "sum": lambda x, axis: x.sum(axis, dtype=x.dtype),
+    "cumsum": lambda x, axis: td.cumsum(x, axis, dtype=x.dtype),
+    "gram": lambda x, axis: td.atleast_2d(x)[..., :40].mT @ td.atleast_2d(x)[..., :17],
+    "added": lambda x, axis: x.at[td.arange(len(x)) // 3].add(x),
+}
+
+
+@step(4)
+def in_another_dtype(p, rng):
+    x = p.pick(lambda value: is_exact_float(value) and value.ndim > 0)
+    dtype, axis = rng.choice([*INTEGERS, td.bool, td.float16, td.bfloat16]), rng.randrange(x.ndim)
+    name, op = rng.choice([*REARRANGING.items(), *(ON_WHOLE_NUMBERS.items() if dtype in INTEGERS else ())])
+    y = p.add(f"{name} {axis} in {dtype}", lambda x: op(td.stop_gradient(x * 48).astype(dtype), axis), x)
+    p.add("to float", lambda y: (y.astype(td.int64) % 7).astype(p.dtype), y)
 
 
 @step(3)
@@ -521,6 +567,7 @@ def kernel(p, rng):
         }
         return td.kernel.call(body, x, grid=steps, in_specs=[spec, None], out_specs=spec, **options)(x, weight)
 
+    p.has_fixed_blocks = True
     p.add(f"kernel {rows} {is_carried} {is_aliased}", run, x, p.partner(Value(-1, x.array[0], True)), exact=False)
 
 
@@ -581,30 +628,72 @@ def in_place(function):
     return run
 
 
-TRANSFORMS = [td.jit, td.jit, gradient, gradient, tangent, batched, in_place]
+TRANSFORMS = [td.jit, td.jit, gradient, gradient, gradient, tangent, batched, batched, in_place, td.checkpoint]
+
+
+def with_dynamic_lanes(function):
+    return td.jit(function, dynamic=True)
+
+
+def with_dynamic_sizes(function):
+    return td.jit(function, dynamic=True)
+
+
+def with_less_memory(function):
+    return td.jit(function, sublinear_memory_config=td.SublinearMemoryConfig())
+
+
+def from_a_dump(function):
+    def run(*inputs):
+        with tempfile.TemporaryDirectory() as folder:
+            td.jit(function).trace(*inputs).dump(f"{folder}/program")
+            return td.load_program(f"{folder}/program")(*inputs)
+
+    return run
+
+
+def plainly(function):
+    return function
+
+
+#: How the whole is run. The reference always runs it plainly.
+WAYS = [*[plainly] * 6, with_less_memory, with_dynamic_sizes, with_dynamic_sizes, with_dynamic_lanes, from_a_dump]
+
+
+def results(function, inputs):
+    outputs = function(*map(td.asarray, inputs))  # nothing else holds these, so they are donated
+    td.eval(outputs)
+    return [y.numpy() for y in outputs]
 
 
 def check(seed):
     """Raises AssertionError if the backends disagree."""
     program = Program(seed)
     transforms = program.rng.choices(TRANSFORMS, k=program.rng.choice([0, 1, 1, 2, 2, 3]))
-    names = [transform.__name__ for transform in transforms]
+    way, threads, calls = program.rng.choice(WAYS), program.rng.choice([1, 2, 2, 3, 5]), [program.inputs]
+    if way is with_dynamic_lanes:
+        transforms.append(td.vmap)
+        counts = (2, 5) if program.most < 10_000 else (2,)
+        calls = [[np.stack([x, -x, x / 2, x / 4, -x / 2][:lanes]) for x in program.inputs] for lanes in counts]
 
-    def run():
-        function = program
-        for transform in transforms:
-            function = transform(function)
-        outputs = function(*map(td.asarray, program.inputs))  # nothing else holds these, so they are donated
-        td.eval(outputs)
-        return [y.numpy() for y in outputs]
+    def transformed():
+        return reduce(lambda function, transform: transform(function), transforms, program)
 
     with reference():
-        expected = run()
+        expected = [results(transformed(), inputs) for inputs in calls]
+        if way is with_dynamic_sizes:  # it must be right whether the first trace serves or a guard asks for another
+            with suppress(ValueError, IndexError):
+                expected.append(results(transformed(), resized := program.resized_inputs()))
+                calls.append(resized)
+
     program.unrolled = False
-    tolerance = 1e-4 if program.dtype is td.float32 else 1e-11
-    for actual, wanted in zip(run(), expected, strict=True):
-        message = f"seed {seed}, under {names}:\n{program}"
-        assert_agree(actual, wanted, tolerance, message)
+    function, tolerance = way(transformed()), 1e-4 if program.dtype is td.float32 else 1e-11
+    names = [function.__name__ for function in (*transforms, way)]
+    with on_threads(threads):
+        for inputs, wanted in zip(calls, expected, strict=True):
+            message = f"seed {seed}, under {names}, on {threads} threads, of {[x.shape for x in inputs]}:\n{program}"
+            for pair in zip(results(function, inputs), wanted, strict=True):
+                assert_agree(*pair, tolerance, message)
 
 
 if __name__ == "__main__":

@@ -8,14 +8,18 @@ import random_programs
 from treadle.backends.cpu.target import host_target
 
 
-@pytest.mark.parametrize("seed", range(300))
+@pytest.mark.parametrize("seed", range(250))
 def test_backends_agree(seed):
     random_programs.check(seed)
 
 
-@pytest.mark.skipif(host_target().vector_bytes <= 32, reason="the other test is already no wider than AVX2")
-def test_backends_agree_on_avx2_with_three_threads():
-    environment = os.environ | {"TREADLE_CPU": "avx2", "TREADLE_NUM_THREADS": "3"}
-    command = [sys.executable, random_programs.__file__, "300", "380"]
+@pytest.mark.parametrize(
+    ("side", "processor", "first"), [("after", "", 250), ("before", "", 290), ("after", "avx2", 330)]
+)
+def test_backends_agree_between_guard_pages(side, processor, first):
+    if processor and host_target().vector_bytes <= 32:
+        pytest.skip("the other tests are already no wider than AVX2")
+    environment = os.environ | {"TREADLE_GUARD_PAGES": side, "TREADLE_CPU": processor}
+    command = [sys.executable, random_programs.__file__, str(first), str(first + 40)]
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr

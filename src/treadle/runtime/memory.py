@@ -17,6 +17,7 @@ import numpy as np
 
 from treadle.compiler.buffers import ALIGNMENT
 from treadle.ir.node import NDArray
+from treadle.runtime import guard_pages
 from treadle.runtime.machine import usable_memory
 
 #: Memory and its aligned address.
@@ -157,4 +158,20 @@ class Allocator:
                 self.cached -= kind[0] * len(self._pool.pop(kind))
 
 
-allocator = Allocator()
+class GuardingAllocator(Allocator):
+    """Each block on the host lies against a page that cannot be touched, and is unmapped once it has gone."""
+
+    def __init__(self, side: str) -> None:
+        super().__init__()
+        self._side = side
+
+    def _fresh(self, nbytes: int, capacity: int) -> _Chunk:
+        self.require(nbytes, beside=self.active - self.remote)
+        return guard_pages.guarded(nbytes, self._side)
+
+    def _take_back(self) -> None:
+        super()._take_back()
+        self.trim(0)
+
+
+allocator = GuardingAllocator(side) if (side := guard_pages.chosen_side()) else Allocator()

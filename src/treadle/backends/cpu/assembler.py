@@ -115,13 +115,13 @@ class Assembler:
         self.is_parallel |= blocking.is_parallel
         self.steps.append(self._table([Kind.LAUNCH, *blocking[:3], self._meter(kernel), len(stages), *stages]))
 
-    def _jump(self, unless: Place, mask: int, value: int) -> array[int]:
-        """A jump whose target the caller fills in. It is taken unless the masked word there has the value."""
-        self.steps.append(self._table([Kind.JUMP, 0, unless.slot, unless.offset, mask, value]))
+    def _jump(self, unless: Place, value: int, *, is_byte: bool = False) -> array[int]:
+        """A jump whose target the caller fills in. It is taken unless the word or the byte there has the value."""
+        self.steps.append(self._table([Kind.JUMP, 0, unless.slot, unless.offset, is_byte, value]))
         return self.tables[-1]
 
     def _jump_always(self) -> array[int]:
-        return self._jump(Place(JOB_SLOT), 0, 1)
+        return self._jump(Place(JOB_SLOT), 256, is_byte=True)
 
     def _body(self, region: Region, body: Schedule, places: Places, free: Place) -> None:
         inner, blockings, free = self._lay_out(body, bound(region, body, places), free)
@@ -131,7 +131,7 @@ class Assembler:
     def _branch(self, branch: Branch, places: Places, free: Place) -> None:
         exits = []
         for number, body in enumerate(branch.bodies[:-1]):
-            skip = self._jump(places[branch.reads[0].tensor], -1, number)
+            skip = self._jump(places[branch.reads[0].tensor], number)
             self._body(branch, body, places, free)
             exits.append(self._jump_always())
             skip[records.Jump.TARGET] = len(self.steps)
@@ -170,7 +170,7 @@ class Assembler:
 
         top, exits = len(self.steps), []
         for round_ in (inner, exchanged) if large else (inner,):
-            exits.append(self._jump(places[loop.target], 0xFF, 1))
+            exits.append(self._jump(places[loop.target], True, is_byte=True))
             run((kernel for kernel in body.kernels if kernel not in copies), round_)
         self._jump_always()[records.Jump.TARGET] = top
         exits[-1][records.Jump.TARGET] = len(self.steps)

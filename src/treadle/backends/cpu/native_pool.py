@@ -27,7 +27,7 @@ from treadle.backends.cpu.records import (
 )
 from treadle.backends.cpu.target import Target
 from treadle.backends.cpu.values import Pointer, Value
-from treadle.ir.dtypes import int32, int64
+from treadle.ir.dtypes import int32, int64, uint8
 from treadle.runtime.profiler import LOG_ENTRIES, Meter
 
 #: A helper looks for work this many times (a few tenths of a millisecond) before it sleeps.
@@ -50,6 +50,13 @@ def locked(f: Function, shared: Pointer) -> Iterator[None]:
 
 def _base(job: Pointer, slot: Value, scratch: Value) -> Value:
     return slot.eq(SCRATCH_SLOT).select(scratch, slot.eq(JOB_SLOT).select(job.address(), job[slot + Job.SLOTS]))
+
+
+def _tested(f: Function, jump: Pointer, address: Value) -> Value:
+    found = Variable(address.pointer(uint8).load().cast(int64))
+    with f.when(jump[Jump.IS_BYTE].eq(0)):
+        found.set(address.pointer(int64).load())
+    return found.get()
 
 
 class PoolEmitter:
@@ -139,8 +146,8 @@ class PoolEmitter:
             job[Job.STEPS_BEGUN] = job[Job.STEPS_BEGUN].at_least(step + 1)
             following = Variable(step + 1)
             with f.when(record[0].eq(Kind.JUMP)):
-                word = (_base(job, record[Jump.SLOT], scratch) + record[Jump.OFFSET]).pointer(int64).load()
-                following.set((word & record[Jump.MASK]).eq(record[Jump.VALUE]).select(step + 1, record[Jump.TARGET]))
+                found = _tested(f, record, _base(job, record[Jump.SLOT], scratch) + record[Jump.OFFSET])
+                following.set(found.eq(record[Jump.VALUE]).select(step + 1, record[Jump.TARGET]))
             with f.when(record[0].eq(Kind.LAUNCH)):
                 meter, start = record[Launch.METER], Variable(f.constant(0))
                 with f.when(meter.ne(0), rarely=True):

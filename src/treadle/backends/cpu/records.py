@@ -60,12 +60,12 @@ class Launch(IntEnum):
 
 
 class Jump(IntEnum):
-    """Go to the target, unless the word at `slots[slot] + offset`, masked, has the value."""
+    """Go to the target, unless the word or the byte at `slots[slot] + offset` has the value."""
 
     TARGET = 1
     SLOT = 2
     OFFSET = 3
-    MASK = 4
+    IS_BYTE = 4
     VALUE = 5
 
 
