@@ -171,3 +171,5 @@ __all__ = [
 ]  # fmt: skip
 __all__ += _ops.__all__
 __all__ += _storage.__all__
+
+_ops.advice.advise_on_names("treadle", "treadle.nn", "treadle.optim", "treadle.random")

@@ -6,9 +6,11 @@ advances a global state. That state is a `Ref`, so it works under `jit`, and lan
 
 from __future__ import annotations
 
+import functools
 import math
 import os
 from collections.abc import Callable
+from typing import Any, ParamSpec
 
 import numpy as np
 
@@ -24,6 +26,7 @@ from treadle.ir.node import edges_lock
 from treadle.ir.scope import here
 from treadle.ir.trace import Cell
 from treadle.ops import elementwise as ops
+from treadle.ops.advice import explained
 from treadle.ops.arguments import ArrayLike, DTypeLike, ShapeLike, as_axis, as_dtype, as_shape
 from treadle.ops.creation import arange, asarray
 from treadle.ops.cumulative import cummax, cumsum
@@ -57,6 +60,8 @@ __all__ = [
     "truncated_normal",
     "uniform",
 ]
+
+P = ParamSpec("P")
 
 
 def _initial_state() -> Ref:
@@ -103,10 +108,33 @@ def _unpacked(words: Array) -> Array:
     return stack([words >> 32, words], axis=-1).astype(uint32)
 
 
+def _keyed_by_name(function: Callable[P, Array]) -> Callable[P, Array]:
+    """Refuses a key in the first place, where JAX has it. Here it would pass for a shape, or for two items."""
+    name, first, checked = function.__name__, function.__code__.co_varnames[0], explained(function)
+
+    @functools.wraps(function)
+    def draw(*args: P.args, **options: P.kwargs) -> Array:
+        if args and "key" not in options and type(x := args[0]) is Array and (x.shape, x.dtype) == ((2,), uint32):
+            raise TypeError(f"{name} takes the key by name, and not first: {name}({first}, key=key).{here()}")
+        return checked(*args, **options)
+
+    return draw
+
+
+def _require_shape_first(name: str, shape: Any, low: Any, high: Any) -> None:
+    """Refuses NumPy's order, `(low, high, size)`, where the first two make a range and the last two do not."""
+    is_range = number_kind(shape) and number_kind(low) and shape < low
+    if is_range and (isinstance(high, tuple) or (number_kind(high) and high <= low)):
+        raise ValueError(
+            f"{name} takes the shape first, but got the shape {shape}, low={low} and high={high}. "
+            f"Write {name}(shape, low, high), with a tuple for the shape.{here()}"
+        )
+
+
 def _draw(name: str, shape: ShapeLike, key: ArrayLike | None) -> Array:
     """64 random bits for each element."""
-    if isinstance(shape, Array) and (shape.shape, shape.dtype) == ((2,), uint32):
-        raise TypeError(f"{name} takes the shape first, and the key by name: {name}(shape, key=key).{here()}")
+    if isinstance(shape, float):
+        raise DTypeError(f"{name} takes the shape first, but got {shape}. Write {name}(shape, ...).{here()}")
     sizes = as_shape(name, shape)
     return _encrypt(_packed(key), wrap(iota(math.prod(sizes))).astype(uint64).reshape(sizes))
 
@@ -116,6 +144,7 @@ def key(seed: ArrayLike) -> Array:
     return _unpacked(_word("key", seed))
 
 
+@explained
 def split(key: ArrayLike, n: int = 2) -> Array:
     """`n` new keys, stacked."""
     return _unpacked(_draw("split", n, asarray(key)))
@@ -151,6 +180,7 @@ def _dtype(name: str, dtype: DTypeLike, kinds: str, description: str) -> DType:
     return chosen
 
 
+@_keyed_by_name
 def bits(shape: ShapeLike = (), *, key: ArrayLike | None = None, dtype: DTypeLike = uint32) -> Array:
     """Uniformly random unsigned integers."""
     dtype = _dtype("bits", dtype, "u", "an unsigned")
@@ -165,6 +195,7 @@ def _fraction(words: Array, dtype: DType) -> Array:
     return top.astype(dtypes.accumulator(dtype)) * 2.0**-precision
 
 
+@_keyed_by_name
 def uniform(
     shape: ShapeLike = (),
     low: ArrayLike = 0.0,
@@ -174,6 +205,7 @@ def uniform(
     dtype: DTypeLike = float32,
 ) -> Array:
     """Uniform in `[low, high)`."""
+    _require_shape_first("uniform", shape, low, high)
     dtype = _dtype("uniform", dtype, "f", "a floating-point")
     fraction = _fraction(_draw("uniform", shape, key), dtype)
     low, high = (broadcast_to(asarray(bound, dtype), fraction.shape) for bound in (low, high))
@@ -181,6 +213,7 @@ def uniform(
     return ops.where((value >= high) & (low <= high), low, value)  # rounding can reach the end that is left out
 
 
+@_keyed_by_name
 def normal(shape: ShapeLike = (), *, key: ArrayLike | None = None, dtype: DTypeLike = float32) -> Array:
     """Normal with mean 0 and variance 1, by the Box-Muller transform."""
     dtype = _dtype("normal", dtype, "f", "a floating-point")
@@ -203,26 +236,31 @@ def _from_quantiles(
     return quantile(_open_fraction(name, shape, key)).astype(dtype)
 
 
+@_keyed_by_name
 def exponential(shape: ShapeLike = (), *, key: ArrayLike | None = None, dtype: DTypeLike = float32) -> Array:
     """With the density `exp(-x)`, above 0."""
     return _from_quantiles("exponential", shape, key, dtype, lambda u: -ops.log(u))
 
 
+@_keyed_by_name
 def gumbel(shape: ShapeLike = (), *, key: ArrayLike | None = None, dtype: DTypeLike = float32) -> Array:
     """With the distribution function `exp(-exp(-x))`."""
     return _from_quantiles("gumbel", shape, key, dtype, lambda u: -ops.log(-ops.log(u)))
 
 
+@_keyed_by_name
 def laplace(shape: ShapeLike = (), *, key: ArrayLike | None = None, dtype: DTypeLike = float32) -> Array:
     """With the density `exp(-abs(x)) / 2`."""
     return _from_quantiles("laplace", shape, key, dtype, lambda u: ops.sign(0.5 - u) * ops.log1p(-abs(2 * u - 1)))
 
 
+@_keyed_by_name
 def logistic(shape: ShapeLike = (), *, key: ArrayLike | None = None, dtype: DTypeLike = float32) -> Array:
     """With the distribution function `sigmoid(x)`."""
     return _from_quantiles("logistic", shape, key, dtype, lambda u: ops.log(u / (1 - u)))
 
 
+@_keyed_by_name
 def cauchy(shape: ShapeLike = (), *, key: ArrayLike | None = None, dtype: DTypeLike = float32) -> Array:
     """With the density `1 / (pi * (1 + x * x))`."""
     return _from_quantiles("cauchy", shape, key, dtype, lambda u: -ops.cos(math.pi * u) / ops.sin(math.pi * u))
@@ -252,6 +290,7 @@ def _from_log_tail(log_tail: Array) -> Array:
     return x
 
 
+@_keyed_by_name
 def truncated_normal(
     shape: ShapeLike = (),
     low: ArrayLike = -2.0,
@@ -277,6 +316,7 @@ def truncated_normal(
     return _from_quantiles("truncated_normal", shape, key, dtype, quantile)
 
 
+@_keyed_by_name
 def bernoulli(shape: ShapeLike = (), p: ArrayLike = 0.5, *, key: ArrayLike | None = None) -> Array:
     """True with probability `p`."""
     fraction = _fraction(_draw("bernoulli", shape, key), float32)
@@ -302,6 +342,7 @@ def _below(span: Array, words: Array) -> Array:
     return _high_product(span, words) + carry.astype(uint64)
 
 
+@_keyed_by_name
 def randint(
     shape: ShapeLike,
     low: ArrayLike,
@@ -311,6 +352,7 @@ def randint(
     dtype: DTypeLike = int32,
 ) -> Array:
     """Uniform integers in `[low, high)`."""
+    _require_shape_first("randint", shape, low, high)
     dtype = _dtype("randint", dtype, "iu", "an integer")
     if any(dtypes.is_float(asarray(bound).dtype) for bound in (low, high) if weak_kind(bound) != "i"):
         raise DTypeError(f"randint needs integer bounds.{here()}")
@@ -327,6 +369,7 @@ def randint(
     return broadcast_to(values, words.shape).astype(dtype)
 
 
+@_keyed_by_name
 def categorical(logits: ArrayLike, axis: int = -1, *, key: ArrayLike | None = None) -> Array:
     """For each row of unnormalised log-probabilities, an index drawn from it, by the Gumbel-max trick."""
     scores = moveaxis(logits, axis, -1)
@@ -346,6 +389,7 @@ def _shuffled(count: int, key: ArrayLike | None) -> Array:
     return argsort(_draw("permutation", count, key))
 
 
+@_keyed_by_name
 def permutation(x: ArrayLike, axis: int = 0, *, key: ArrayLike | None = None) -> Array:
     """The slices of an array along an axis in a random order. An integer stands for its `arange`."""
     items, count = _population("permutation", x, axis)
@@ -365,6 +409,7 @@ def _weighted(p: Array, sizes: tuple[int, ...], replace: bool, key: ArrayLike | 
     return searchsorted(totals[:-1] / totals[-1], _open_fraction("choice", sizes, key)) + refusal
 
 
+@_keyed_by_name
 def choice(
     x: ArrayLike,
     shape: ShapeLike = (),

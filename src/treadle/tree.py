@@ -8,7 +8,9 @@ import dataclasses
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-__all__ = ["Structure", "flatten", "leaves", "map", "register", "unflatten"]
+from treadle.ir.scope import here
+
+__all__ = ["flatten", "leaves", "map", "register", "unflatten"]
 
 _Split = Callable[[Any], tuple[Iterable[Any], Hashable]]
 _Join = Callable[[Any, list[Any]], Any]
@@ -25,9 +27,14 @@ class Structure(NamedTuple):
         """How to reach each leaf, such as `['weights'][0]`."""
         if self.kind is None:
             return [""]
-        fields = getattr(self.kind, "_fields", None) or getattr(self.kind, "__dataclass_fields__", None)
-        keys = self.metadata if issubclass(self.kind, dict) and isinstance(self.metadata, tuple) else None
-        steps = [f".{name}" for name in fields] if fields else [f"[{k!r}]" for k in keys or range(len(self.children))]
+        if dataclasses.is_dataclass(self.kind):
+            steps = [f".{field.name}" for field in dataclasses.fields(self.kind)]
+        elif issubclass(self.kind, dict) and isinstance(self.metadata, tuple):
+            steps = [f"[{key!r}]" for key in self.metadata]
+        else:
+            steps = [f".{name}" for name in getattr(self.kind, "_fields", ())]
+        if len(steps) != len(self.children):  # a sequence, or a class with rules of its own
+            steps = [f"[{position}]" for position in range(len(self.children))]
         return [step + path for step, child in zip(steps, self.children) for path in child.paths()]
 
     def key_orders(self) -> tuple[Any, ...]:
@@ -123,7 +130,7 @@ def register_leaf(kind: type) -> None:
 
 
 def flatten(tree: Any, *, is_leaf: Callable[[Any], bool] | None = None) -> tuple[list[Any], Structure]:
-    """The leaves, and the structure that `unflatten` needs."""
+    """The leaves, and the structure that `unflatten` needs, which can be compared, hashed and printed."""
     found: list[Any] = []
     return found, _flatten(tree, found, is_leaf)
 
@@ -143,9 +150,9 @@ def unflatten(structure: Structure, leaves: Iterable[Any]) -> Any:
     try:
         tree = _unflatten(structure, remaining)
     except StopIteration:
-        raise ValueError(f"unflatten got too few leaves for {structure}.") from None
+        raise ValueError(f"unflatten got too few leaves for {structure}.{here()}") from None
     if next(remaining, _LEAF) is not _LEAF:
-        raise ValueError(f"unflatten got too many leaves for {structure}.")
+        raise ValueError(f"unflatten got too many leaves for {structure}.{here()}")
     return tree
 
 
@@ -169,6 +176,8 @@ def map(function: Callable[..., Any], tree: Any, *others: Any, is_leaf: Callable
     for other in others:
         column, other_structure = flatten(other, is_leaf=is_leaf)
         if other_structure != structure:
-            raise ValueError(f"tree.map needs trees of one structure, but got {structure} and {other_structure}.")
+            raise ValueError(
+                f"tree.map needs trees of one structure, but got {structure} and {other_structure}.{here()}"
+            )
         columns.append(column)
     return unflatten(structure, [function(*row) for row in zip(*columns)])

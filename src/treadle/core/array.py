@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -10,10 +11,11 @@ import numpy as np
 from treadle.core.elements import fetch
 from treadle.core.evaluation import backlog, read, relieve
 from treadle.core.residence import device_of
-from treadle.ir.dtypes import DEFAULT, KIND, DType, is_integer
+from treadle.core.watch import watched
+from treadle.ir.dtypes import DEFAULT, KIND, DType, is_inexact, is_integer
 from treadle.ir.errors import DTypeError, ShapeError, TraceError
 from treadle.ir.node import NDArray, Node
-from treadle.ir.scope import current, here
+from treadle.ir.scope import current, here, is_being_staged
 from treadle.ir.sizes import product
 from treadle.ir.trace import Trace
 from treadle.runtime.stream import Device
@@ -21,6 +23,28 @@ from treadle.runtime.stream import Device
 _Method = Callable[..., "Array"]
 _Unary = Callable[[Any], "Array"]
 _Binary = Callable[[Any, Any], "Array"]
+
+#: For each trace, where Python first read a float that was being differentiated, and so made a constant of it.
+float_reads: weakref.WeakKeyDictionary[Trace, str] = weakref.WeakKeyDictionary()
+
+_FOR_A_BRANCH = "Python's if, while, and, or and not need a value. Their compiled forms are td.cond and td.while_loop."
+_FOR_A_COUNT = "Python needs the value of this integer. For a loop of a traced length, use td.fori_loop."
+_FOR_A_NUMBER = "A Python number needs a value. Keep it as an array, or print it with td.debug_print."
+_FOR_NUMPY = "NumPy needs a value. Use Treadle's functions, and to index a NumPy array, convert it with td.asarray."
+
+
+def _value(node: Node, advice: str) -> NDArray:
+    """`advice` is for a traced node, which has none."""
+    try:
+        value = read(node)
+    except TraceError as error:
+        if not is_being_staged():
+            raise
+        raise TraceError(f"{advice} {error}") from None
+    if node in watched and is_inexact(node.dtype) and (trace := current.get().trace) and trace not in float_reads:
+        for enclosing in trace.ancestry():
+            float_reads.setdefault(enclosing, here())
+    return value
 
 
 class Operand:
@@ -34,46 +58,56 @@ class Operand:
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The size of each axis."""
         return self._node.shape  # type: ignore[return-value]
 
     @property
     def dtype(self) -> DType:
+        """The type of the elements."""
         dtype = self._node.dtype
         return DEFAULT[KIND[dtype]] if self._weak else dtype
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return len(self.shape)
 
     @property
     def size(self) -> int:
+        """The number of elements. For that along one axis, use `shape[axis]`."""
         return product(self.shape)  # type: ignore[return-value]
 
     @property
     def itemsize(self) -> int:
+        """The bytes in one element."""
         return self.dtype.itemsize
 
     @property
     def nbytes(self) -> int:
+        """The bytes in all the elements."""
         return self.size * self.dtype.itemsize
 
     @property
     def device(self) -> Device:
+        """Where the value is, or will be computed."""
         return device_of(self._node)
 
     def numpy(self) -> NDArray:
         """The value as a new NumPy array. `np.asarray(x)` gives a read-only view, with no copy."""
-        return np.array(read(self._node), self.dtype)
+        return np.array(_value(self._node, _FOR_NUMPY), self.dtype)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray:
-        return np.array(read(self._node), self.dtype if dtype is None else dtype, copy=copy)
+        return np.array(_value(self._node, _FOR_NUMPY), self.dtype if dtype is None else dtype, copy=copy)
 
     def tolist(self) -> Any:
         """The value as nested lists of Python numbers."""
-        return read(self._node).tolist()
+        return _value(self._node, _FOR_A_NUMBER).tolist()
 
     def item(self) -> Any:
         """The only element, as a Python number."""
+        return self._item(_FOR_A_NUMBER)
+
+    def _item(self, advice: str) -> Any:
         if self.size != 1:
             raise ShapeError(
                 f"Only an array of one element can become a Python value, but this one has the shape "
@@ -81,10 +115,10 @@ class Operand:
             )
         node = self._node
         fetch(node)
-        return read(node).item()
+        return _value(node, advice).item()
 
     def __bool__(self) -> bool:
-        return bool(self.item())
+        return bool(self._item(_FOR_A_BRANCH))
 
     def __int__(self) -> int:
         return int(self.item())
@@ -98,7 +132,7 @@ class Operand:
     def __index__(self) -> int:
         if self.shape or not is_integer(self.dtype):
             raise DTypeError(f"An integer is needed here, but got an array of {self._node.type}.{here()}")
-        return int(self.item())
+        return int(self._item(_FOR_A_COUNT))
 
     def __len__(self) -> int:
         if not self.shape:
@@ -114,7 +148,7 @@ class Operand:
     def __repr__(self) -> str:
         name = type(self).__name__
         try:
-            text = np.array2string(np.asarray(self), separator=", ", prefix=f"{name}(")
+            text = np.array2string(np.asarray(read(self._node), self.dtype), separator=", ", prefix=f"{name}(")
         except TraceError:
             return f"{name}(traced, shape={self.shape}, dtype={self.dtype})"
         shape = f", shape={self.shape}" if self.size == 0 else ""
@@ -210,7 +244,7 @@ class Array(Operand):
     _owner: Trace | None
 
     def __init__(self, *args: object, **kwargs: object) -> None:
-        raise TypeError("Make an Array with td.asarray(value), or with a function such as td.zeros.")
+        raise TypeError(f"Make an Array with td.asarray(value), or with a function such as td.zeros.{here()}")
 
     if TYPE_CHECKING:
 

@@ -89,10 +89,20 @@ def as_node(value: Any, dtype: DType | None = None) -> Node:
     if isinstance(value, list | tuple | range):
         return _from_sequence(value, dtype)
     if isinstance(value, np.ma.MaskedArray) or not (hasattr(value, "__array__") or isinstance(value, memoryview)):
-        raise DTypeError(
-            f"An array, a number or a list of numbers is needed here, but got {type(value).__name__}.{here()}"
-        )
+        raise _not_an_array(value)
     return _from_numpy(np.asarray(value), dtype)
+
+
+def _not_an_array(value: object) -> DTypeError:
+    advice = ""
+    if callable(value):
+        advice = " A function, a method or a layer must be called first, as in x.sum() or nn.ReLU()(x)."
+    elif isinstance(value, Iterator):
+        advice = " Make a list of it first."
+    elif isinstance(value, dict):
+        advice = " To apply a function to each of its arrays, use td.tree.map."
+    found = type(value).__name__
+    return DTypeError(f"An array, a number or a list of numbers is needed here, but got {found}.{advice}{here()}")
 
 
 def as_argument(value: Any) -> tuple[Node, bool]:

@@ -17,6 +17,7 @@ from treadle.ir.scope import here
 from treadle.linalg.arguments import as_matrices, widened
 from treadle.linalg.singular import singular_values
 from treadle.linalg.solving import inverse
+from treadle.ops.advice import explained
 from treadle.ops.arguments import ArrayLike, Axes, as_axes
 
 _MATRIX_ORDERS = ("fro", "nuc", 1, -1, 2, -2, math.inf, -math.inf)
@@ -89,6 +90,7 @@ def matrix_norm(x: ArrayLike, /, *, keepdims: bool = False, ord: float | str = "
     return result if keepdims else result[..., 0, 0]
 
 
+@explained
 def norm(x: ArrayLike, /, ord: float | str | None = None, axis: Axes = None, keepdims: bool = False) -> Array:
     """NumPy's `norm`: of vectors along one axis, or of matrices along two. By default, the root of all squares."""
     (wide,), dtype = widened("norm", x)

@@ -13,6 +13,7 @@ from treadle.ir.errors import ShapeError
 from treadle.ir.scope import here
 from treadle.nn.module import Module, Parameter
 from treadle.ops import elementwise as ops
+from treadle.ops.advice import explained
 from treadle.ops.arguments import ArrayLike, Axes, DTypeLike, as_axes
 from treadle.ops.creation import asarray, full
 from treadle.ops.elementwise import sigmoid, tanh
@@ -139,6 +140,7 @@ def _shifted(name: str, x: ArrayLike, axis: Axes) -> tuple[Array, tuple[int, ...
     return x - finite_peak(x, axes), axes, dtype
 
 
+@explained
 def softmax(x: ArrayLike, axis: Axes = -1) -> Array:
     """`exp(x)`, scaled to sum to 1 along an axis."""
     shifted, axes, dtype = _shifted("softmax", x, axis)
@@ -146,6 +148,7 @@ def softmax(x: ArrayLike, axis: Axes = -1) -> Array:
     return (weights * (1 / weights.sum(axes, keepdims=True))).astype(dtype)
 
 
+@explained
 def log_softmax(x: ArrayLike, axis: Axes = -1) -> Array:
     """The logarithm of `softmax`, without underflow."""
     shifted, axes, dtype = _shifted("log_softmax", x, axis)

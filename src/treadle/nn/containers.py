@@ -24,8 +24,11 @@ class _Container(Module):
             self._list(name)
 
     def add_module(self, name: str, module: Any) -> None:
+        if isinstance(module, type) and issubclass(module, Module):
+            raise TypeError(f"{type(self).__name__} got a class. Make a module of it: {module.__name__}().{here()}")
         if not callable(module):
-            raise TypeError(f"{type(self).__name__} holds modules, but got {type(module).__name__}.{here()}")
+            advice = " Pass them one by one, as in Sequential(*layers)." if isinstance(module, list | tuple) else ""
+            raise TypeError(f"{type(self).__name__} holds modules, but got {type(module).__name__}.{advice}{here()}")
         super().add_module(name, module)
         self._list(name)
 
@@ -52,10 +55,12 @@ class ModuleList(_Container):
         self.extend(modules or ())
 
     def append(self, module: Any) -> Self:
+        """Add a module at the end."""
         self.add_module(next(name for name in map(str, count(len(self))) if name not in self._names), module)
         return self
 
     def extend(self, modules: Iterable[Module]) -> Self:
+        """Add modules at the end."""
         for module in list(modules):
             self.append(module)
         return self
@@ -66,6 +71,7 @@ class ModuleList(_Container):
         self.extend(modules)
 
     def insert(self, index: int, module: Any) -> None:
+        """Add a module before this position, and number them all afresh."""
         index = as_int("insert", index)
         *modules, last = self.append(module)
         self._renumber([*modules[:index], last, *modules[index:]])
@@ -113,19 +119,24 @@ class ModuleDict(_Container):
         self.update(modules or {})
 
     def update(self, modules: Mapping[str, Module] | Iterable[tuple[str, Module]]) -> None:
+        """Add modules, or replace those of the same names."""
         for name, module in dict(modules).items():
             self[name] = module
 
     def keys(self) -> KeysView[str]:
+        """The names."""
         return self._items().keys()
 
     def values(self) -> ValuesView[Any]:
+        """The modules."""
         return self._items().values()
 
     def items(self) -> ItemsView[str, Any]:
+        """The names with their modules."""
         return self._items().items()
 
     def pop(self, name: str) -> Any:
+        """Remove a module, and give it back."""
         module = self[name]
         delattr(self, name)
         return module

@@ -103,7 +103,14 @@ def _forward(rank: int) -> Convolution:
         `padding` is "valid", "same", an int, or for each axis an int or `(before, after)`.
         """
         given = _Operands(name, rank, x, w, bias)
-        return given.finish(conv(given.x, given.w, _geometry(name, given.w, stride, padding, dilation, groups)))
+        geometry = _geometry(name, given.w, stride, padding, dilation, groups)
+        channels, shape = given.w.shape[1] * geometry.groups, given.x.shape
+        if shape[1] != channels and shape[-1] == channels:
+            raise ShapeError(
+                f"{name} needs {channels} input channels on axis 1, but got the shape {shape}. "
+                f"If the channels are last, pass td.moveaxis(x, -1, {-1 - rank}).{here()}"
+            )
+        return given.finish(conv(given.x, given.w, geometry))
 
     return _named(function, name)
 

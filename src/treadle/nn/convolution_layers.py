@@ -68,7 +68,7 @@ class _Filters(Module):
     def _add_weights(self, first: int, second: int, bias: bool, dtype: DTypeLike) -> None:
         shape = (first, second // self.groups, *self.kernel_size)
         self.weight = uniform_parameter(shape, math.prod(shape[1:]), dtype)
-        self.bias = uniform_parameter(self.out_channels, math.prod(shape[1:]), dtype) if bias else None
+        self.bias = uniform_parameter((self.out_channels,), math.prod(shape[1:]), dtype) if bias else None
 
 
 class _Conv(_Filters):

@@ -43,7 +43,8 @@ def linear(x: ArrayLike, weight: ArrayLike, bias: ArrayLike = None) -> Array:
     x, weight = asarray(x), asarray(weight)
     if weight.ndim != 2 or x.shape[-1:] != weight.shape[1:]:
         raise ShapeError(
-            f"linear needs an input (..., in) and a weight (out, in), but got {x.shape} and {weight.shape}.{here()}"
+            f"linear needs an input (..., in) and a weight (out, in), but got {x.shape} and {weight.shape}. "
+            f"Flatten the input, or make in_features the size of its last axis.{here()}"
         )
     if bias is None:
         return x @ weight.T
@@ -57,7 +58,7 @@ def checked_indices(name: str, indices: ArrayLike, count: int, message: str) -> 
     """Integers that must lie in `range(count)`. `message` has `{}` where one that does not goes."""
     node = as_node(indices)
     if not dtypes.is_integer(node.dtype):
-        raise DTypeError(f"{name} needs integer indices, but got {node.dtype}.{here()}")
+        raise DTypeError(f"{name} needs integer indices, but got {node.dtype}. Convert with astype.{here()}")
     if count < 1 and 0 not in node.shape:
         raise IndexError(message.format("given") + here())
     return wrap(in_range(as_int64(node), 0, count - 1, "index", message))
@@ -111,7 +112,7 @@ def dropout(x: ArrayLike, p: float = 0.5, training: bool = True, *, key: ArrayLi
     return _dropped(x, p, x.shape, key) if training and p else x
 
 
-def uniform_parameter(shape: ShapeLike, fan_in: int, dtype: DTypeLike) -> Parameter:
+def uniform_parameter(shape: tuple[int, ...], fan_in: int, dtype: DTypeLike) -> Parameter:
     """Uniform within `1 / sqrt(fan_in)`, as most of PyTorch's weights and biases start."""
     bound = fan_in**-0.5 if fan_in else 0.0
     return Parameter(random.uniform(shape, -bound, bound, dtype=dtype))
@@ -123,7 +124,7 @@ class Linear(Module):
     def __init__(self, in_features: int, out_features: int, bias: bool = True, *, dtype: DTypeLike = float32) -> None:
         self.out_features, self.in_features = shape = as_shape("Linear", (out_features, in_features))
         self.weight = uniform_parameter(shape, in_features, dtype)
-        self.bias = uniform_parameter(out_features, in_features, dtype) if bias else None
+        self.bias = uniform_parameter(shape[:1], in_features, dtype) if bias else None
 
     def forward(self, x: ArrayLike) -> Array:
         return linear(x, self.weight, self.bias)

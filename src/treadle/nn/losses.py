@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import math
 from collections.abc import Callable
 from typing import Any, ClassVar
@@ -16,7 +15,8 @@ from treadle.nn.arguments import as_real, widened_real
 from treadle.nn.layers import checked_indices
 from treadle.nn.module import Module
 from treadle.ops import elementwise as ops
-from treadle.ops.arguments import ArrayLike
+from treadle.ops.advice import explained
+from treadle.ops.arguments import ArrayLike, as_choice
 from treadle.ops.creation import asarray, result_type
 from treadle.ops.index_parser import as_int64
 from treadle.ops.shapes import expand_dims, moveaxis
@@ -45,8 +45,7 @@ __all__ = [
 
 
 def _reduced(name: str, losses: Array, reduction: str, count: ArrayLike) -> Array:
-    if reduction not in ("mean", "sum", "none"):
-        raise ValueError(f'{name} needs reduction="mean", "sum" or "none", but got {reduction!r}.{here()}')
+    as_choice(name, "reduction", reduction, ("mean", "sum", "none"))
     return losses if reduction == "none" else losses.sum() if reduction == "sum" else losses.sum() / count
 
 
@@ -58,10 +57,17 @@ def _classes_last(
     scores = moveaxis(scores, axis, -1)
     if target.shape != (given if is_soft else scores.shape[:-1]):
         choice = ", or probabilities," if name == "cross_entropy" else ""
+        if target.shape == scores.shape[:-1]:
+            advice = "Convert class numbers with astype(td.int32)."
+        elif target.shape == given:
+            advice = f"For one-hot labels, pass labels.argmax({axis})."
+        elif target.shape == (*scores.shape[:-1], 1):
+            advice = "Remove their last axis, with squeeze(-1)."
+        else:
+            advice = "If the classes are last, pass axis=-1." if len(given) > 2 else "The scores come first."
         raise ShapeError(
             f"{name} needs integer labels of shape {scores.shape[:-1]}{choice} for scores {given} with the classes "
-            f"on axis {axis}, but got {target.dtype} of shape {target.shape}. "
-            f"If the classes are last, pass axis=-1.{here()}"
+            f"on axis {axis}, but got {target.dtype} of shape {target.shape}. {advice}{here()}"
         )
     weight = None if weight is None else asarray(weight, scores.dtype)
     if weight is not None and weight.shape != scores.shape[-1:]:
@@ -75,10 +81,10 @@ def _labelled_loss(
     name: str, scores: Array, labels: Array, weight: Array | None, ignore_index: int, reduction: str, smoothing: float
 ) -> Array:
     if not dtypes.is_integer(labels.dtype):
-        raise DTypeError(f"{name} needs integer labels, but got {labels.dtype}.{here()}")
+        raise DTypeError(f"{name} needs integer labels, but got {labels.dtype}. Convert with astype.{here()}")
     labels, classes = wrap(as_int64(labels._node)), scores.shape[-1]
     counted = labels != ignore_index
-    message = f"{name} got the label {{}}, but there are {classes} classes."
+    message = f"{name} got the label {{}}, but there are {classes} classes, which count from 0."
     chosen = wrap(iota(classes)) == expand_dims(
         checked_indices(name, ops.where(counted, labels, 0), classes, message), -1
     )
@@ -143,7 +149,10 @@ def _pointwise(
     """The shapes must be equal, since broadcasting here is nearly always a mistake."""
     (prediction, dtype), target = widened_real(name, prediction), as_real(name, target)
     if prediction.shape != target.shape:
-        raise ShapeError(f"{name} needs equal shapes, but got {prediction.shape} and {target.shape}.{here()}")
+        raise ShapeError(
+            f"{name} needs equal shapes, but got {prediction.shape} and {target.shape}. "
+            f"Reshape one, since broadcasting would compare other pairs.{here()}"
+        )
     losses = loss(prediction, target.astype(result_type(prediction, target)))
     if losses.shape != prediction.shape:
         raise ShapeError(f"{name} needs weights that broadcast to {prediction.shape}, not to {losses.shape}.{here()}")
@@ -242,15 +251,10 @@ class _Loss(Module):
 
     _function: ClassVar[Callable[..., Array]]
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        try:
-            bound = inspect.signature(type(self)._function).bind(None, None, *args, **kwargs)
-        except TypeError as error:
-            raise TypeError(f"{type(self).__name__} {error}.{here()}") from None
-        bound.apply_defaults()
-        _, _, *self._options = bound.arguments
-        for name in self._options:
-            (self.register_buffer if name.endswith("weight") else self.__setattr__)(name, bound.arguments[name])
+    def __init__(self, **options: Any) -> None:
+        self._options = tuple(options)
+        for name, value in options.items():
+            (self.register_buffer if name.endswith("weight") else self.__setattr__)(name, value)
 
     def forward(self, prediction: ArrayLike, target: ArrayLike) -> Array:
         return type(self)._function(prediction, target, **{name: getattr(self, name) for name in self._options})
@@ -261,11 +265,31 @@ class CrossEntropyLoss(_Loss):
 
     _function = cross_entropy
 
+    @explained
+    def __init__(
+        self,
+        weight: ArrayLike = None,
+        *,
+        ignore_index: int = -100,
+        reduction: str = "mean",
+        label_smoothing: float = 0.0,
+        axis: int | None = None,
+    ) -> None:
+        super().__init__(
+            weight=weight, ignore_index=ignore_index, reduction=reduction, label_smoothing=label_smoothing, axis=axis
+        )
+
 
 class NLLLoss(_Loss):
     """`nll_loss`."""
 
     _function = nll_loss
+
+    @explained
+    def __init__(
+        self, weight: ArrayLike = None, *, ignore_index: int = -100, reduction: str = "mean", axis: int | None = None
+    ) -> None:
+        super().__init__(weight=weight, ignore_index=ignore_index, reduction=reduction, axis=axis)
 
 
 class MSELoss(_Loss):
@@ -273,11 +297,19 @@ class MSELoss(_Loss):
 
     _function = mse_loss
 
+    @explained
+    def __init__(self, *, reduction: str = "mean") -> None:
+        super().__init__(reduction=reduction)
+
 
 class L1Loss(_Loss):
     """`l1_loss`."""
 
     _function = l1_loss
+
+    @explained
+    def __init__(self, *, reduction: str = "mean") -> None:
+        super().__init__(reduction=reduction)
 
 
 class HuberLoss(_Loss):
@@ -285,11 +317,19 @@ class HuberLoss(_Loss):
 
     _function = huber_loss
 
+    @explained
+    def __init__(self, reduction: str = "mean", delta: float = 1.0) -> None:
+        super().__init__(reduction=reduction, delta=delta)
+
 
 class SmoothL1Loss(_Loss):
     """`smooth_l1_loss`."""
 
     _function = smooth_l1_loss
+
+    @explained
+    def __init__(self, *, reduction: str = "mean", beta: float = 1.0) -> None:
+        super().__init__(reduction=reduction, beta=beta)
 
 
 class BCELoss(_Loss):
@@ -297,14 +337,26 @@ class BCELoss(_Loss):
 
     _function = binary_cross_entropy
 
+    @explained
+    def __init__(self, weight: ArrayLike = None, *, reduction: str = "mean") -> None:
+        super().__init__(weight=weight, reduction=reduction)
+
 
 class BCEWithLogitsLoss(_Loss):
     """`binary_cross_entropy_with_logits`."""
 
     _function = binary_cross_entropy_with_logits
 
+    @explained
+    def __init__(self, weight: ArrayLike = None, *, reduction: str = "mean", pos_weight: ArrayLike = None) -> None:
+        super().__init__(weight=weight, reduction=reduction, pos_weight=pos_weight)
+
 
 class KLDivLoss(_Loss):
     """`kl_div`."""
 
     _function = kl_div
+
+    @explained
+    def __init__(self, *, reduction: str = "mean", log_target: bool = False) -> None:
+        super().__init__(reduction=reduction, log_target=log_target)

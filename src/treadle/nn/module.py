@@ -2,22 +2,26 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
+from types import FunctionType
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar
 
 from treadle.core import control
 from treadle.core.array import Array
-from treadle.core.convert import as_written
 from treadle.core.ref import Ref
 from treadle.core.streams import as_stream
 from treadle.ir.dtypes import is_float, is_inexact
-from treadle.ir.errors import DTypeError, ShapeError, TraceError
+from treadle.ir.errors import DTypeError, TraceError
 from treadle.ir.node import Node
 from treadle.ir.scope import current, entered, here
 from treadle.ir.trace import Cell, Setting, Trace
+from treadle.nn.state import IncompatibleKeys, load_refs
+from treadle.ops import foreign
+from treadle.ops.advice import attribute_advice
 from treadle.ops.arguments import DTypeLike, as_dtype
-from treadle.ops.conversion import from_dlpack
 from treadle.ops.creation import astype
+from treadle.ops.operators import is_array_like
 from treadle.program.signature import Stateful
 from treadle.runtime.stream import Device
 
@@ -43,6 +47,7 @@ class Parameter(Ref):
         self._requires_grad.write(bool(flag) and is_inexact(self.dtype))
 
     def requires_grad_(self, flag: bool = True) -> Self:
+        """Set `requires_grad`, and give the parameter back."""
         self.requires_grad = flag
         return self
 
@@ -65,13 +70,6 @@ class _Retired(Cell):
             "This function was traced with a parameter or a buffer that Module.to has converted since. "
             f"Convert the module first, or apply td.jit again.{here()}"
         )
-
-
-class IncompatibleKeys(NamedTuple):
-    """The names that `load_state_dict` passed over."""
-
-    missing_keys: list[str]
-    unexpected_keys: list[str]
 
 
 class Guarded(Generic[T]):
@@ -99,7 +97,20 @@ class Module(Stateful):
     _unsaved: frozenset[str] = frozenset()  # the buffers that a state leaves out
     _optional: ClassVar[tuple[str, ...]] = ()  # the refs that a state may lack
 
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        for name, value in vars(cls).items():
+            if isinstance(value, Module | Parameter):
+                raise TypeError(
+                    f"{cls.__name__}.{name} belongs to the class, and would be neither trained nor saved. "
+                    f"Assign self.{name} in __init__.{here()}"
+                )
+        if isinstance(call := vars(cls).get("__call__"), FunctionType):
+            cls.__call__ = _following_members(call)  # type: ignore[method-assign]
+
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        if (args or kwargs) and cls.__init__ is object.__init__:
+            raise TypeError(f"{cls.__name__} got arguments, but defines no __init__.{here()}")
         module = super().__new__(cls)  # here, so that a subclass need not call __init__
         vars(module).update(_training=Setting(True), _revision=Setting(0))
         module._label = cls.__name__
@@ -107,7 +118,7 @@ class Module(Stateful):
 
     def __setattr__(self, name: str, value: Any) -> None:
         old = vars(self).get(name)
-        if isinstance(old, Ref) and not isinstance(value, Ref) and hasattr(value, "shape"):
+        if isinstance(old, Ref) and is_array_like(value) and not any(_members(name, value)):
             raise TypeError(
                 f"{name} is a {type(old).__name__}, and an array in its place would be neither trained nor saved. "
                 f"To change its value, write `module.{name}[...] = value`.{here()}"
@@ -116,8 +127,17 @@ class Module(Stateful):
             if isinstance(member, Module):
                 member._label = path
         if value is not old and any(any(_members(name, side)) for side in (old, value)):
-            self._revision.value += 1
+            self._revise(old)
         super().__setattr__(name, value)
+
+    if not TYPE_CHECKING:
+        __getattr__ = attribute_advice(foreign.MODULE)
+
+    def _revise(self, lost: Any) -> None:
+        """A trace that went by a method other than `forward` has seen only the modules which that called."""
+        for _, member in (("", self), *_members("", lost)):
+            if isinstance(member, Module):
+                member._revision.value += 1
 
     def __copy__(self) -> Self:
         """With the same members, but a mode and options of its own."""
@@ -127,11 +147,16 @@ class Module(Stateful):
         return twin
 
     def __delattr__(self, name: str) -> None:
+        old = vars(self).get(name)
         super().__delattr__(name)
-        self._revision.value += 1
+        self._revise(old)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        raise NotImplementedError(f"{type(self).__name__} must define forward.")
+        """What calling the module computes."""
+        raise NotImplementedError(
+            f"{type(self).__name__} was called, but has no forward. Define forward(self, x), or to apply "
+            f"modules in turn, use nn.Sequential.{here()}"
+        )
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         self._revision.read()
@@ -242,7 +267,7 @@ class Module(Stateful):
     def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> IncompatibleKeys:
         """Write these values in place. If anything is wrong with them, nothing is written."""
         optional = self._dotted(lambda module: module._optional)
-        refs = {name: ref for name, ref in self._saved_refs().items() if name in state or name not in optional}
+        refs = {name: ref for name, ref in self._saved_refs().items() if name not in optional or name in state}
         return load_refs(type(self).__name__, refs, state, strict)
 
     def to(self, *targets: Any, device: Device | None = None, dtype: DTypeLike = None) -> Self:
@@ -309,6 +334,17 @@ class Module(Stateful):
         return "\n".join(lines)
 
 
+def _following_members(call: Callable[..., Any]) -> Callable[..., Any]:
+    """A subclass's own `__call__`, whose traces must go out of date as those of `forward` do."""
+
+    @functools.wraps(call)
+    def __call__(self: Module, /, *args: Any, **kwargs: Any) -> Any:
+        self._revision.read()
+        return call(self, *args, **kwargs)
+
+    return __call__
+
+
 def _members(name: str, value: Any) -> Iterator[tuple[str, Module | Ref]]:
     if isinstance(value, Module | Ref):
         yield name, value
@@ -324,29 +360,3 @@ def _first_names(members: Iterable[tuple[str, Any]], kind: type) -> dict[str, An
         if isinstance(member, kind):
             found.setdefault(id(member), (name, member))
     return dict(found.values())
-
-
-def load_refs(owner: str, refs: Mapping[str, Ref], state: Mapping[str, Any], strict: bool) -> IncompatibleKeys:
-    """Write values into refs by name, after checking all of them."""
-    missing, unexpected = sorted(refs.keys() - state.keys()), sorted(state.keys() - refs.keys())
-    if strict and (missing or unexpected):
-        raise StateKeyError(f"The state does not fit {owner}: it lacks {missing}, and has {unexpected} too many.")
-    values = {name: checked_value(name, ref, state[name]) for name, ref in refs.items() if name in state}
-    for name, value in values.items():
-        refs[name]._cell.write(value)
-    return IncompatibleKeys(missing, unexpected)
-
-
-def checked_value(name: str, ref: Ref, value: Any) -> Node:
-    if hasattr(value, "detach"):  # a PyTorch tensor, which gives NumPy neither a parameter nor bfloat16
-        value = from_dlpack(value.detach(), copy=True)
-    node = as_written(value, ref.dtype)
-    if node.shape != ref.shape:
-        raise ShapeError(f"{name} has the shape {ref.shape}, but got a value of shape {node.shape}.{here()}")
-    return node
-
-
-class StateKeyError(KeyError, ValueError):
-    """The names in a state are not those that were expected."""
-
-    __str__ = ValueError.__str__

@@ -14,6 +14,7 @@ from treadle.ir.scope import here
 from treadle.nn.arguments import widened_real
 from treadle.nn.module import Guarded, Module, Parameter
 from treadle.ops import elementwise as ops
+from treadle.ops.advice import explained
 from treadle.ops.arguments import ArrayLike, Axes, DTypeLike, ShapeLike, as_int, as_shape
 from treadle.ops.creation import asarray, ones, zeros
 from treadle.ops.shapes import stop_gradient
@@ -39,6 +40,8 @@ __all__ = [
 
 def _normalized(name: str, x: ArrayLike, weight: ArrayLike, bias: ArrayLike, eps: float) -> Array:
     x, dtype = widened_real(name, x)
+    if type(weight) is int or (isinstance(weight, tuple | list) and all(type(size) is int for size in weight)):
+        raise TypeError(f"{name} takes no shape, but got {weight}. Write {name}(x, weight), with an array.{here()}")
     rank = None
     weight, bias = (None if term is None else asarray(term) for term in (weight, bias))
     for term in (term for term in (weight, bias) if term is not None):
@@ -67,6 +70,7 @@ def rms_norm(x: ArrayLike, weight: ArrayLike = None, eps: float | None = None) -
     return _normalized("rms_norm", x, weight, None, default if eps is None else eps)
 
 
+@explained
 def normalize(x: ArrayLike, p: float = 2.0, axis: Axes = 1, eps: float = 1e-12) -> Array:
     """Divide by the `p`-norm along an axis, or by `eps` if that is more."""
     if not p > 0:

@@ -5,14 +5,23 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from treadle.core.array import Operand
 from treadle.core.writes import write_ref
-from treadle.ir.scope import current
+from treadle.ir.scope import current, here
 from treadle.ir.trace import Trace
-from treadle.nn.module import Module, StateKeyError, checked_value
-from treadle.transforms import autodiff
+from treadle.nn.module import Module
+from treadle.nn.state import StateKeyError, checked_value
+from treadle.ops.advice import explained, warn
+from treadle.transforms.autodiff import value_and_gradients
 from treadle.transforms.leaves import require_callable
 
+_UNUSED = (
+    "Every gradient is zero, since the loss does not vary with any trainable parameter of this model. "
+    "Call the model inside the function that is differentiated, with no argmax or stop_gradient after it."
+)
 
+
+@explained
 def value_and_grad(
     model: Module, function: Callable[..., Any], has_aux: bool = False
 ) -> Callable[..., tuple[Any, Any]]:
@@ -21,12 +30,16 @@ def value_and_grad(
     The gradients are a dict, keyed like `model.parameters()`.
     """
     if not isinstance(model, Module):
-        raise TypeError(f"nn.value_and_grad needs a Module and then a function, but got {type(model).__name__}.")
+        raise TypeError(
+            f"nn.value_and_grad needs a Module and then a function, but got {type(model).__name__}. "
+            f"To differentiate by a function's arguments, use td.value_and_grad.{here()}"
+        )
     require_callable("nn.value_and_grad", function)
 
     def differentiated(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
         trainable = {name: ref for name, ref in model.parameters().items() if ref.requires_grad}
-        return autodiff.value_and_grad(lambda _: function(*args, **kwargs), has_aux=has_aux)(trainable)
+        value, (grads,) = value_and_gradients(lambda _: function(*args, **kwargs), [trainable], has_aux, _UNUSED)
+        return value, grads
 
     return differentiated
 
@@ -35,7 +48,9 @@ def functional_call(module: Module, state: Mapping[str, Any], *args: Any, **kwar
     """Call the module with these values in place of its own, and leave it as it was."""
     refs = module._refs()
     if unknown := sorted(state.keys() - refs.keys()):
-        raise StateKeyError(f"{type(module).__name__} has no parameter or buffer named {unknown}.")
+        raise StateKeyError(f"{type(module).__name__} has no parameter or buffer named {unknown}.{here()}")
+    if len(args) == 1 and isinstance(args[0], tuple) and len(args[0]) == 1 and isinstance(args[0][0], Operand):
+        warn("functional_call passes this tuple on as one argument. Write functional_call(module, state, x).")
     values = {refs[name]._cell: checked_value(name, refs[name], value) for name, value in state.items()}
     own = {ref._cell for ref in refs.values()}
     trace = Trace("functional_call", staged=False)

@@ -1,5 +1,6 @@
 """The NumPy-style functions, composed from primitives."""
 
+from treadle.ops import advice as advice
 from treadle.ops import (
     contraction,
     conveniences,

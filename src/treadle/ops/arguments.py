@@ -25,6 +25,13 @@ ShapeLike: TypeAlias = int | Sequence[int]
 Place: TypeAlias = Stream | Device | None
 
 _MOST_ELEMENTS = 2**60
+#: For a function that is given a second array where its axis belongs.
+_FOR_TWO_ARRAYS = {
+    "max": " For the larger of two arrays, use td.maximum.",
+    "min": " For the smaller of two arrays, use td.minimum.",
+    "concatenate": " Pass the arrays as one list.",
+    "stack": " Pass the arrays as one list.",
+}
 
 
 def as_int(name: str, value: Any) -> int:
@@ -33,7 +40,11 @@ def as_int(name: str, value: Any) -> int:
     except TraceError:
         raise
     except TypeError:
-        raise DTypeError(f"{name} needs an integer, but got {value!r}.{here()}") from None
+        if hasattr(value, "shape") and not isinstance(value, float):
+            found = f"an array of {value.dtype} and the shape {value.shape}.{_FOR_TWO_ARRAYS.get(name, '')}"
+        else:
+            found = f"{value!r}." + (" For a whole quotient, use //." if isinstance(value, float) else "")
+        raise DTypeError(f"{name} needs an integer, but got {found}{here()}") from None
 
 
 def as_size(name: str, value: Any) -> int:
@@ -46,7 +57,7 @@ def as_size(name: str, value: Any) -> int:
 
 
 def as_ints(name: str, values: Any, each: Callable[[str, Any], int] = as_int) -> tuple[int, ...]:
-    is_many = isinstance(values, Iterable) and getattr(values, "ndim", 1) != 0
+    is_many = isinstance(values, Iterable) and getattr(values, "ndim", 1) == 1
     return tuple([each(name, value) for value in (values if is_many else [values])])
 
 
@@ -63,7 +74,8 @@ def as_dtype(dtype: DTypeLike) -> DType:
     try:
         return dtypes.canonical(dtype)
     except DTypeError as error:
-        raise DTypeError(f"{error}{here()}") from None
+        advice = " A shape is one argument, as in td.zeros((2, 3))." if isinstance(dtype, int) else ""
+        raise DTypeError(f"{error}{advice}{here()}") from None
 
 
 def as_axis(name: str, axis: Any, x: Node, extra: int = 0) -> int:

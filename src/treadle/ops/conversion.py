@@ -14,6 +14,7 @@ from treadle.ir.dtypes import DType, int64, uint64
 from treadle.ir.errors import DTypeError
 from treadle.ir.leaves import constant
 from treadle.ir.scope import current, here, is_being_staged
+from treadle.ops.advice import explained
 from treadle.ops.arguments import ArrayLike, DTypeLike, Place, as_dtype, placed
 from treadle.ops.dlpack import view_of
 from treadle.ops.sharing import borrowed, detached, obstacle
@@ -51,6 +52,7 @@ def _without_copy(value: Any, dtype: DType | None, device: Device | None) -> Arr
     raise ValueError(f"asarray cannot avoid a copy, because {reason}. Leave out copy=False.{here()}")
 
 
+@explained
 def asarray(
     value: ArrayLike,
     /,
@@ -79,6 +81,7 @@ def asarray(
         return wrap(node if target is None else moved(node, target))
 
 
+@explained
 def array(
     value: ArrayLike,
     /,

@@ -15,6 +15,7 @@ from treadle.ir.leaves import constant
 from treadle.ir.node import Node
 from treadle.ir.scope import current, here
 from treadle.ir.sizes import Symbolic, product
+from treadle.ops.advice import explained
 from treadle.ops.arguments import ArrayLike, DTypeLike, Place, ShapeLike, as_choice, as_dtype, as_int, as_shape, made_on
 from treadle.ops.conversion import asarray as asarray
 from treadle.ops.conversion import astype as astype
@@ -47,6 +48,7 @@ def _optional(dtype: DTypeLike, default: DType | None = None) -> Any:
     return default if dtype is None else as_dtype(dtype)
 
 
+@explained
 def full(
     shape: ShapeLike, fill_value: ArrayLike, dtype: DTypeLike = None, *, device: Place = None, stream: Place = None
 ) -> Array:
@@ -55,11 +57,13 @@ def full(
         return wrap(broadcast.bind([as_node(fill_value, _optional(dtype))], as_shape("full", shape)))
 
 
+@explained
 def zeros(shape: ShapeLike, dtype: DTypeLike = None, *, device: Place = None, stream: Place = None) -> Array:
     """An array of zeros."""
     return full(as_shape("zeros", shape), 0, _optional(dtype, float32), device=device, stream=stream)
 
 
+@explained
 def ones(shape: ShapeLike, dtype: DTypeLike = None, *, device: Place = None, stream: Place = None) -> Array:
     """An array of ones."""
     return full(as_shape("ones", shape), 1, _optional(dtype, float32), device=device, stream=stream)
@@ -147,6 +151,7 @@ def arange(
         return wrap(cast.to(ramp, dtype))
 
 
+@explained
 def linspace(
     start: ArrayLike,
     stop: ArrayLike,

@@ -8,6 +8,7 @@ from treadle.ir.errors import AxisError
 from treadle.ir.node import Node
 from treadle.ir.scope import here
 from treadle.ir.sizes import product
+from treadle.ops.advice import explained
 from treadle.ops.arguments import ArrayLike, DTypeLike, as_axis
 from treadle.ops.reductions import _total_dtype
 from treadle.primitives import cumulative
@@ -42,11 +43,13 @@ def _required_axis(name: str, x: ArrayLike, axis: int | None) -> int | None:
     return axis
 
 
+@explained
 def cumsum(x: ArrayLike, /, axis: int | None = None, dtype: DTypeLike = None) -> Array:
     """The sum of each element and those before it. Floats are added in double precision."""
     return _totals(cumulative.cumulative_sum, x, axis, dtype)
 
 
+@explained
 def cumprod(x: ArrayLike, /, axis: int | None = None, dtype: DTypeLike = None) -> Array:
     """The product of each element and those before it."""
     return _totals(cumulative.cumulative_product, x, axis, dtype)

@@ -14,6 +14,7 @@ from treadle.ir.dtypes import bool_
 from treadle.ir.node import Node
 from treadle.ir.scope import here
 from treadle.ops import formulas
+from treadle.ops.advice import explained
 from treadle.ops.arguments import ArrayLike, Place
 from treadle.ops.formulas import in_float32, logical, rounding
 from treadle.ops.shortcuts import binary_shortcut, unary_shortcut
@@ -237,6 +238,7 @@ def where(condition: ArrayLike, x: ArrayLike, y: ArrayLike, /, *, stream: Place 
         return wrap(select(as_node(condition, bool_), *promote("where", (x, y))))
 
 
+@explained
 def clip(x: ArrayLike, /, min: ArrayLike = None, max: ArrayLike = None, *, stream: Place = None) -> Array:
     """Limit the values to a range, either end of which may be None."""
     x = positive(x, stream=stream)

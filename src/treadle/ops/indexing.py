@@ -158,6 +158,9 @@ class At:
     def __getitem__(self, index: Any) -> At:
         return At(self._array, index)
 
+    def __setitem__(self, index: Any, value: Any) -> None:
+        raise TypeError(f"x.at cannot be assigned into. Write x = x.at[index].set(value), or x[index] = value.{here()}")
+
     def get(self, *, mode: str | None = None, fill_value: ArrayLike = None) -> Array:
         """`x[index]`. The fill is by default NaN, the least signed integer, the greatest unsigned one, or True."""
         x = as_node(self._array)

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import functools
 import math
+import opcode
 import sys
 from collections.abc import Callable
-from types import ModuleType
+from types import FrameType, ModuleType
 from typing import Any
 
 from treadle.core.array import Array, Operand, wrap
@@ -14,7 +15,7 @@ from treadle.core.convert import as_node
 from treadle.core.ref import Ref
 from treadle.core.writes import note_read, write_ref
 from treadle.ir.dtypes import int64
-from treadle.ir.errors import TraceError
+from treadle.ir.errors import AxisError, TraceError
 from treadle.ir.scope import current, here
 from treadle.ir.sizes import Symbolic
 from treadle.ops import (
@@ -24,6 +25,7 @@ from treadle.ops import (
     diagonals,
     dlpack,
     elementwise,
+    foreign,
     indexing,
     products,
     reductions,
@@ -31,6 +33,7 @@ from treadle.ops import (
     shapes,
     sorting,
 )
+from treadle.ops.advice import attribute_advice, explained, warn
 from treadle.ops.arguments import Place, as_axis, as_choice
 from treadle.ops.datatypes import API_VERSIONS
 from treadle.ops.indexing import At, get_item, set_item
@@ -69,6 +72,19 @@ _FUNCTIONS = {
     products: ("dot",),
 }
 _NUMPY_OPTIONS = ("out", "dtype", "kind", "order", "stable")
+_ASSIGNMENTS = (opcode.opmap["STORE_SUBSCR"], opcode.opmap.get("STORE_SLICE"))
+
+
+class _Unnamed:
+    """Finds the reference count that `__setitem__` sees of an object which nothing else holds."""
+
+    count = 0
+
+    def __setitem__(self, index: None, value: None) -> None:
+        _Unnamed.count = sys.getrefcount(self)
+
+
+_Unnamed()[None] = None
 
 
 def _assign_to_array(self: Array, index: Any, value: Any) -> None:
@@ -79,6 +95,14 @@ def _assign_to_array(self: Array, index: Any, value: Any) -> None:
             f"state, keep it in a td.Ref. For a changed copy, use x.at[index].set(value).{here()}"
         )
     self._node, self._weak = wrap(set_item(as_node(self), index, value))._node, False
+    if sys.getrefcount(self) == _Unnamed.count and _is_lost(self, sys._getframe(1)):
+        warn("This writes to a temporary array, since there are no views. For x[i][j] = v, write x[i, j] = v.")
+
+
+def _is_lost(array: Array, caller: FrameType) -> bool:
+    """Whether it is the target of an assignment statement, and no local, which Python 3.14 does not count."""
+    is_statement = caller.f_code.co_code[caller.f_lasti] in _ASSIGNMENTS
+    return is_statement and not any(value is array for value in caller.f_locals.values())
 
 
 def _assign_to_ref(self: Ref, index: Any, value: Any) -> None:
@@ -102,16 +126,21 @@ def _in_place(operator: Operator) -> Operator:
     return method
 
 
-def _spread(function: Callable[..., Array]) -> Callable[..., Array]:
-    """A method that takes a shape or axes either as one argument or as several."""
+def _reshape(self: Operand, /, *shape: Any, order: str = "C", **options: Any) -> Array:
+    """The same elements in another shape, which is given as one argument or as several. One size may be -1."""
+    as_choice("reshape", "order", order, ("C",))
+    return shapes.reshape(self, *((shape,) if len(shape) > 1 else shape), **options)
 
-    @functools.wraps(function)
-    def method(self: Operand, *args: Any, order: str = "C", **kwargs: Any) -> Array:
-        if order != "C":
-            raise ValueError(f'Only order="C" is supported, but got {order!r}.{here()}')
-        return function(self, *((args,) if len(args) > 1 else args), **kwargs)
 
-    return method
+def _transpose(self: Operand, /, *axes: Any, **options: Any) -> Array:
+    """Reorder the axes, which are given as one argument or as several. By default, reverse them."""
+    result = shapes.transpose(self, *((axes,) if len(axes) > 1 else axes), **options)
+    if len(axes) == 2 and axes[0] % 2 == 0:
+        warn(
+            f"As in NumPy, transpose{axes} gives the new order of all axes, and so changes nothing. "
+            "To exchange two, use swapaxes or x.T."
+        )
+    return result
 
 
 def _as_numpy_calls(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -147,10 +176,13 @@ def _copied(self: Array, memo: object = None) -> Array:
     return wrap(detached(self._node), self._weak)
 
 
-def _flatten(self: Operand, start_axis: int = 0, end_axis: int = -1) -> Array:
+@explained
+def flatten(self: Operand, start_axis: int = 0, end_axis: int = -1) -> Array:
     """Merge a run of axes, by default all, into one."""
     shape = self.shape or (1,)
     first, last = (as_axis("flatten", axis, as_node(self), not self.shape) for axis in (start_axis, end_axis))
+    if first > last:
+        raise AxisError(f"flatten needs start_axis to come first, but got {start_axis} and {end_axis}.{here()}")
     return shapes.reshape(self, (*shape[:first], math.prod(shape[first : last + 1]), *shape[last + 1 :]))
 
 
@@ -171,6 +203,7 @@ def _attach() -> None:
         "__abs__": unary_operator(arithmetic.abs_),
         "__invert__": unary_operator(logic.not_),
         "__hash__": None,
+        "__getattr__": attribute_advice(foreign.ARRAY, has_functions=True),
         "__array_ufunc__": array_ufunc,
         "__array_function__": array_function,
         "__round__": lambda self, ndigits=0: conveniences.round(self, ndigits),
@@ -184,15 +217,15 @@ def _attach() -> None:
         "real": property(elementwise.real),
         "imag": property(elementwise.imag),
         "argsort": _as_numpy_calls(sorting.argsort),
-        "at": property(At),
+        "at": property(At, doc="`x.at[index].set(value)` and its kin, which give a changed copy."),
         "astype": conversion.astype,
         "copy": conversion.copy,
         "ravel": shapes.ravel,
-        "reshape": _spread(shapes.reshape),
-        "transpose": _spread(shapes.transpose),
+        "reshape": _reshape,
+        "transpose": _transpose,
         "swapaxes": shapes.swapaxes,
         "squeeze": shapes.squeeze,
-        "flatten": _flatten,
+        "flatten": flatten,
     }
     methods |= {name: _as_numpy_calls(getattr(module, name)) for module, names in _FUNCTIONS.items() for name in names}
     methods |= {f"__{op.name}__": binary_operator(op) for op in _COMPARISONS}

@@ -12,8 +12,9 @@ from treadle.core.array import Operand
 from treadle.core.watch import is_differentiated
 from treadle.ir.dtypes import bfloat16
 from treadle.ir.errors import TraceError
-from treadle.ir.scope import here
+from treadle.ir.scope import here, is_being_staged
 from treadle.ops import elementwise, products
+from treadle.ops.advice import public_name
 
 #: What NumPy's operators call when an array of ours is on their right.
 _OPERATORS: dict[str, Callable[..., Any]] = {
@@ -34,23 +35,37 @@ _OPERATORS: dict[str, Callable[..., Any]] = {
 def array_ufunc(self: Operand, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
     if method == "__call__" and not options and ufunc.__name__ in _OPERATORS:
         return _OPERATORS[ufunc.__name__](*inputs)
-    args, kwargs = tree.map(lambda x: np.asarray(x) if isinstance(x, Operand) else x, (inputs, options))
-    return _unless_constant(ufunc.__name__, getattr(ufunc, method)(*args, **kwargs), (inputs, options))
+
+    def apply() -> Any:
+        args, kwargs = tree.map(lambda x: np.asarray(x) if isinstance(x, Operand) else x, (inputs, options))
+        return getattr(ufunc, method)(*args, **kwargs)
+
+    return _by_numpy(ufunc.__name__, apply, (inputs, options))
 
 
 def array_function(self: Operand, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
     implementation = getattr(function, "_implementation", None)
     if implementation is None:
         return NotImplemented
-    return _unless_constant(function.__name__, implementation(*args, **kwargs), (args, kwargs))
+    return _by_numpy(function.__name__, lambda: implementation(*args, **kwargs), (args, kwargs))
 
 
-def _unless_constant(name: str, results: Any, arguments: Any) -> Any:
+def _by_numpy(name: str, apply: Callable[[], Any], arguments: Any) -> Any:
+    try:
+        results = apply()
+    except TraceError:
+        if not is_being_staged():
+            raise
+        raise TraceError(f"np.{name} needs values, which a traced array lacks. {_instead(name)}.{here()}") from None
     arrays = [x for x in tree.leaves(results) if isinstance(x, np.ndarray | np.generic)]
     gives_floats = any(x.dtype.kind in "fc" or x.dtype == bfloat16 for x in arrays)
     if gives_floats and is_differentiated([x._node for x in tree.leaves(arguments) if isinstance(x, Operand)]):
         raise TraceError(
-            f"np.{name} would treat a value that is being differentiated as a constant. Use Treadle's own "
-            f"function, or call np.asarray on the value first if that is what you mean.{here()}"
+            f"np.{name} would treat a value that is being differentiated as a constant. {_instead(name)}, "
+            f"or call np.asarray on the value first if that is what you mean.{here()}"
         )
     return results
+
+
+def _instead(name: str) -> str:
+    return "Use " + (public_name(name) or "Treadle's own functions")

@@ -16,6 +16,7 @@ from treadle.ir.errors import DTypeError, ShapeError
 from treadle.ir.node import Node
 from treadle.ir.scope import here
 from treadle.ops import elementwise
+from treadle.ops.advice import explained
 from treadle.ops.arguments import ArrayLike, Axes, DTypeLike, as_axes, as_axis, as_dtype, sizes_of
 from treadle.primitives import views
 from treadle.primitives.arithmetic import mul
@@ -98,6 +99,7 @@ def _reduced(
     return cast.to(reduction.combine(reduction(cast.to(chosen, wide), axes), start), x.dtype)
 
 
+@explained
 def sum(
     x: ArrayLike,
     /,
@@ -114,6 +116,7 @@ def sum(
     return _finish(_reduced("sum", reduce_sum, node, axes, initial, where), axes, keepdims)
 
 
+@explained
 def prod(
     x: ArrayLike,
     /,
@@ -165,6 +168,7 @@ def _extreme(
     return _finish(_reduced(name, reduction, node, axes, initial, where), axes, keepdims)
 
 
+@explained
 def max(
     x: ArrayLike, /, axis: Axes = None, *, keepdims: bool = False, initial: ArrayLike = None, where: ArrayLike = None
 ) -> Array:
@@ -172,6 +176,7 @@ def max(
     return _extreme("max", reduce_max, x, axis, keepdims, initial, where)
 
 
+@explained
 def min(
     x: ArrayLike, /, axis: Axes = None, *, keepdims: bool = False, initial: ArrayLike = None, where: ArrayLike = None
 ) -> Array:
@@ -179,6 +184,7 @@ def min(
     return _extreme("min", reduce_min, x, axis, keepdims, initial, where)
 
 
+@explained
 def any(x: ArrayLike, /, axis: Axes = None, *, keepdims: bool = False, where: ArrayLike = None) -> Array:
     """Whether some element is true."""
     node = as_node(x, bool_)
@@ -186,6 +192,7 @@ def any(x: ArrayLike, /, axis: Axes = None, *, keepdims: bool = False, where: Ar
     return _finish(reduce_max(_masked("any", node, where, False), axes), axes, keepdims)
 
 
+@explained
 def all(x: ArrayLike, /, axis: Axes = None, *, keepdims: bool = False, where: ArrayLike = None) -> Array:
     """Whether every element is true."""
     node = as_node(x, bool_)
@@ -203,16 +210,19 @@ def _position(name: str, reduction: Reduction, x: ArrayLike, axis: int | None, k
     return _finish(reduce_min(select(found, numbers, 2**63 - 1), axes), axes, keepdims)
 
 
+@explained
 def argmax(x: ArrayLike, /, axis: int | None = None, *, keepdims: bool = False) -> Array:
     """The first position of the largest element, or of NaN."""
     return _position("argmax", reduce_max, x, axis, keepdims)
 
 
+@explained
 def argmin(x: ArrayLike, /, axis: int | None = None, *, keepdims: bool = False) -> Array:
     """The first position of the smallest element, or of NaN."""
     return _position("argmin", reduce_min, x, axis, keepdims)
 
 
+@explained
 def mean(
     x: ArrayLike, /, axis: Axes = None, *, dtype: DTypeLike = None, keepdims: bool = False, where: ArrayLike = None
 ) -> Array:
@@ -227,6 +237,7 @@ def mean(
     return (total / count).astype(result)
 
 
+@explained
 def var(x: ArrayLike, /, axis: Axes = None, *, correction: float = 0, ddof: float = 0, keepdims: bool = False) -> Array:
     """The variance. `correction`, or `ddof` as NumPy calls it, is taken from the count. If none is left, NaN."""
     wide, result = widened("var", x)
@@ -238,6 +249,7 @@ def var(x: ArrayLike, /, axis: Axes = None, *, correction: float = 0, ddof: floa
     return variance.astype(dtypes.real_dtype(result))
 
 
+@explained
 def std(x: ArrayLike, /, axis: Axes = None, *, correction: float = 0, ddof: float = 0, keepdims: bool = False) -> Array:
     """The standard deviation."""
     wide, result = widened("std", x)
@@ -251,6 +263,7 @@ def finite_peak(x: Array, axes: tuple[int, ...]) -> Array:
     return elementwise.where(elementwise.isfinite(peak), peak, 0)
 
 
+@explained
 def logsumexp(x: ArrayLike, /, axis: Axes = None, *, keepdims: bool = False) -> Array:
     """`log(sum(exp(x)))`, without overflow."""
     wide, result = widened("logsumexp", x)

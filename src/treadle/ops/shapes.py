@@ -15,6 +15,7 @@ from treadle.core.convert import as_argument, as_node, promote, stack_nodes
 from treadle.ir.errors import AxisError, ShapeError
 from treadle.ir.node import Node
 from treadle.ir.scope import here
+from treadle.ops.advice import explained
 from treadle.ops.arguments import (
     ArrayLike,
     Axes,
@@ -60,6 +61,7 @@ __all__ = [
 ]
 
 
+@explained
 def reshape(x: ArrayLike, /, shape: ShapeLike, *, copy: bool | None = None) -> Array:
     """The same elements in another shape, one of whose sizes may be -1. `copy=True` is as in `asarray`."""
     node, sizes = as_node(x), as_ints("reshape", shape, as_size)
@@ -75,6 +77,7 @@ def ravel(x: ArrayLike, /) -> Array:
     return wrap(views.reshape(node, (math.prod(sizes_of(node)),)))
 
 
+@explained
 def permute_dims(x: ArrayLike, /, axes: Sequence[int] | None = None) -> Array:
     """Reorder the axes. By default, reverse them."""
     node = as_node(x)
@@ -111,6 +114,7 @@ def moveaxis(x: ArrayLike, source: Axes, destination: Axes, /) -> Array:
     return wrap(views.transpose(node, order))
 
 
+@explained
 def expand_dims(x: ArrayLike, /, axis: int | Sequence[int] = 0) -> Array:
     """Insert axes of size 1."""
     node = as_node(x)
@@ -120,6 +124,7 @@ def expand_dims(x: ArrayLike, /, axis: int | Sequence[int] = 0) -> Array:
     return wrap(views.reshape(node, tuple(shape)))
 
 
+@explained
 def squeeze(x: ArrayLike, /, axis: Axes = None) -> Array:
     """Remove these axes of size 1, or all such."""
     node = as_node(x)
@@ -154,6 +159,7 @@ def flipped(x: Node, axis: int) -> Node:
     return views.slice_.along(x, axis, x.shape[axis] - 1, x.shape[axis], -1)
 
 
+@explained
 def flip(x: ArrayLike, /, axis: Axes = None) -> Array:
     """Reverse the order along these axes, or along all."""
     node = as_node(x)
@@ -180,6 +186,7 @@ def _parts(name: str, arrays: Sequence[ArrayLike]) -> list[Node]:
     return parts
 
 
+@explained
 def concat(arrays: Sequence[ArrayLike], /, axis: int | None = 0) -> Array:
     """Join along an axis. With None, flatten first."""
     parts = _parts("concatenate", arrays)
@@ -191,12 +198,14 @@ def concat(arrays: Sequence[ArrayLike], /, axis: int | None = 0) -> Array:
 concatenate = concat
 
 
+@explained
 def stack(arrays: Sequence[ArrayLike], /, axis: int = 0) -> Array:
     """Join along a new axis."""
     parts = _parts("stack", arrays)
     return wrap(stack_nodes(parts, as_axis("stack", axis, parts[0], 1)))
 
 
+@explained
 def split(x: ArrayLike, /, indices_or_sections: int | Sequence[int], axis: int = 0) -> list[Array]:
     """Cut into this many equal parts, or at these positions."""
     node = as_node(x)
@@ -226,11 +235,13 @@ def _triangle(name: str, x: ArrayLike, k: int, keeps: Elementwise) -> Array:
     return wrap(select(against_diagonal(name, keeps, rows, columns, k), node, 0))
 
 
+@explained
 def tril(x: ArrayLike, /, k: int = 0) -> Array:
     """Zero what is above the `k`th diagonal."""
     return _triangle("tril", x, k, le)
 
 
+@explained
 def triu(x: ArrayLike, /, k: int = 0) -> Array:
     """Zero what is below the `k`th diagonal."""
     return _triangle("triu", x, k, ge)

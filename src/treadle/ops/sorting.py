@@ -11,6 +11,7 @@ from treadle.ir.errors import DTypeError, ShapeError
 from treadle.ir.node import Node
 from treadle.ir.scope import here
 from treadle.ir.sizes import product
+from treadle.ops.advice import explained
 from treadle.ops.arguments import ArrayLike, as_axis, as_int, sizes_of
 from treadle.ops.indexing import take
 from treadle.primitives.elementwise import add, select
@@ -42,16 +43,19 @@ def _order(name: str, x: ArrayLike, axis: int | None, descending: bool) -> tuple
     return node, move_axis(sorting_order(move_axis(node, axis, last), descending), last, axis), axis
 
 
+@explained
 def argsort(x: ArrayLike, /, axis: int | None = -1, *, descending: bool = False, stable: bool = True) -> Array:
     """The positions that sort an axis, or the flattened array. It is always stable."""
     return wrap(_order("argsort", x, axis, descending)[1])
 
 
+@explained
 def sort(x: ArrayLike, /, axis: int | None = -1, *, descending: bool = False, stable: bool = True) -> Array:
     """The values in order along an axis, or flattened. It is always stable."""
     return wrap(gather_along(*_order("sort", x, axis, descending)))
 
 
+@explained
 def top_k(x: ArrayLike, /, k: int, axis: int = -1, *, largest: bool = True) -> TopK:
     """The `k` largest values along an axis, the largest first, and their positions."""
     (node, order, axis), k = _order("top_k", x, axis, largest), as_int("top_k", k)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from treadle.core.array import Array, Operand
 from treadle.core.ref import Ref
@@ -12,8 +12,11 @@ from treadle.ir.dtypes import accumulator, float64, int64, is_complex
 from treadle.ir.errors import DTypeError, ShapeError
 from treadle.ir.scope import here
 from treadle.ir.trace import Cell, Setting
-from treadle.nn.module import StateKeyError, load_refs
+from treadle.nn.module import Parameter
+from treadle.nn.state import StateKeyError, load_refs
 from treadle.ops import elementwise as ops
+from treadle.ops import foreign
+from treadle.ops.advice import attribute_advice, explained
 from treadle.ops.creation import asarray, zeros, zeros_like
 from treadle.ops.shapes import stack
 from treadle.optim.schedules import Schedule
@@ -109,7 +112,10 @@ class Optimizer(Stateful):
         for group in [{"params": params}] if is_one_group else params:
             self._add_group(group, lr, defaults)
         if not self._entries:
-            raise ValueError(f"{type(self).__name__} got no parameters.{here()}")
+            raise ValueError(
+                f"{type(self).__name__} got no parameters. A module's are the td.nn.Parameter(value) and the layers "
+                f"that its __init__ assigns to self. A plain array is not one.{here()}"
+            )
         if len({entry.parameter._cell for entry in self._entries.values()}) < len(self._entries):
             raise ValueError(f"{type(self).__name__} got the same parameter under two names.{here()}")
         self._compiled_step = _compiled(weakref.ref(self))
@@ -117,7 +123,12 @@ class Optimizer(Stateful):
     def __setattr__(self, name: str, value: Any) -> None:
         if any(name in group.options for group in vars(self).get("_groups", ())):
             raise AttributeError(f"{name} is fixed when the optimiser is made. Only lr can be changed.{here()}")
+        if name == "learning_rate":
+            raise AttributeError(f"Assigning learning_rate would change nothing. Use optimizer.lr.{here()}")
         super().__setattr__(name, value)
+
+    if not TYPE_CHECKING:
+        __getattr__ = attribute_advice(foreign.OPTIMIZER)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_compiled_step"}
@@ -187,13 +198,18 @@ class Optimizer(Stateful):
         for rate in self._rates():
             rate.set(value)
 
+    @explained
     def step(self, grads: Mapping[str, Any]) -> None:
         """Update the parameters that have a gradient here. If a gradient failed, nothing changes."""
-        if not isinstance(grads, Mapping):
-            raise TypeError(f"step needs a dict of gradients by name, but got {type(grads).__name__}.{here()}")
+        if not isinstance(grads, Mapping) or isinstance(next(iter(grads.values()), None), Parameter):
+            found = "the parameters" if isinstance(grads, Mapping) else type(grads).__name__
+            raise TypeError(f"step needs a dict of gradients by name, but got {found}. {foreign.GRADIENTS}{here()}")
         own = {name: grads[name] for name in self._entries if grads.get(name) is not None}
         if grads and not own:
-            raise StateKeyError(f"None of the gradients {list(grads)} is for a parameter of this optimiser.{here()}")
+            raise StateKeyError(
+                f"None of the gradients {list(grads)} is for a parameter of this optimiser. "
+                f"Give it the parameters under the names that the differentiated model has for them.{here()}"
+            )
         self._compiled_step(own, tuple([self._entries[name].parameter._cell for name in own]))
 
     def _step(self, grads: dict[str, Array]) -> None:

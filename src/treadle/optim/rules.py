@@ -8,6 +8,7 @@ from treadle.core.array import Array
 from treadle.core.ref import Ref
 from treadle.ir.scope import here
 from treadle.ops import elementwise as ops
+from treadle.ops.advice import explained
 from treadle.optim.optimizer import Optimizer, Parameters
 from treadle.optim.schedules import Schedule
 
@@ -15,6 +16,7 @@ from treadle.optim.schedules import Schedule
 class SGD(Optimizer):
     """Stochastic gradient descent, with optional momentum."""
 
+    @explained
     def __init__(
         self,
         params: Parameters,
@@ -58,6 +60,7 @@ class SGD(Optimizer):
 class Adam(Optimizer):
     """Adam (Kingma and Ba, 2015). Its `weight_decay` is added to the gradient."""
 
+    @explained
     def __init__(
         self,
         params: Parameters,
@@ -105,6 +108,7 @@ class Adam(Optimizer):
 class AdamW(Adam):
     """Adam with the weight decay applied to the weights directly (Loshchilov and Hutter, 2019)."""
 
+    @explained
     def __init__(
         self,
         params: Parameters,
@@ -123,6 +127,7 @@ class AdamW(Adam):
 class RMSprop(Optimizer):
     """Divides the gradient by its running root mean square, or with `centered` by its running deviation."""
 
+    @explained
     def __init__(
         self,
         params: Parameters,
@@ -169,6 +174,7 @@ class RMSprop(Optimizer):
 class Adagrad(Optimizer):
     """Divides the gradient by the root of the sum of its squares so far."""
 
+    @explained
     def __init__(
         self,
         params: Parameters,

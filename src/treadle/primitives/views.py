@@ -71,7 +71,10 @@ class Reshape(View):
     def infer(self, inputs: Sequence[Node], shape: Shape) -> tuple[Shape, DType]:
         (x,) = inputs
         if product(shape) != product(x.shape) or not all(require(0, size) for size in shape):
-            raise ShapeError(f"reshape must keep the number of elements, but got {x.shape} -> {shape}.")
+            raise ShapeError(
+                f"reshape must keep the number of elements, but got {x.shape} -> {shape}. "
+                "One size may be -1, which stands for what the others leave."
+            )
         return shape, x.dtype
 
     def reference(self, node: Node, x: NDArray) -> NDArray:
@@ -104,7 +107,9 @@ class Transpose(View):
     def infer(self, inputs: Sequence[Node], axes: tuple[int, ...]) -> tuple[Shape, DType]:
         (x,) = inputs
         if sorted(axes) != list(range(len(x.shape))):
-            raise ShapeError(f"transpose needs each axis of {x.shape} once, but got {axes}.")
+            raise ShapeError(
+                f"transpose needs each axis of {x.shape} once, but got {axes}. To exchange two, use swapaxes."
+            )
         return tuple([x.shape[axis] for axis in axes]), x.dtype
 
     def reference(self, node: Node, x: NDArray) -> NDArray:

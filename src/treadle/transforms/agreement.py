@@ -17,6 +17,9 @@ from treadle.ir.trace import Closure, stage
 from treadle.rewrites.derived import types_of
 from treadle.transforms.leaves import numeric_leaves
 
+_KEEP_SHAPE = "Start it at its final shape, and fill it with x.at[i].set(value). To collect values, use scan's y."
+_KEEP_DTYPE = "Start it in the dtype that the body gives, or convert the result with astype."
+
 
 class Leaves:
     """A tree as nodes, where Python numbers are still weak."""
@@ -61,7 +64,8 @@ def agreed_types(name: str, returned: Mapping[str, Leaves]) -> tuple[list[Type],
             ):
                 raise _mismatch(best, leaves, position)(
                     f"The branches of {name} must agree, but result{path} is {best.described(position)} from "
-                    f"{best_label} and {leaves.described(position)} from {label}.{here()}"
+                    f"{best_label} and {leaves.described(position)} from {label}. "
+                    f"Make them alike, with astype or td.broadcast_to.{here()}"
                 )
         types.append(Type(shape, dtype))
         weak.append(best.weak[position])
@@ -125,7 +129,8 @@ class Carry(Leaves):
                 path = self.structure.paths()[position]
                 raise _mismatch(self, returned, position)(
                     f"The body of {self.name} must keep the type of its carry, but carry{self._path(path)} goes from "
-                    f"{self.described(position)} to {returned.described(position)}.{here()}"
+                    f"{self.described(position)} to {returned.described(position)}. "
+                    f"{_KEEP_SHAPE if old.shape != new.shape else _KEEP_DTYPE}{here()}"
                 )
             if adopts:
                 changes[position] = (new.dtype, is_weak)

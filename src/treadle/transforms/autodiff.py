@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from treadle import tree
-from treadle.core.array import Array, Operand, wrap, wrap_argument
+from treadle.core.array import Array, Operand, float_reads, wrap, wrap_argument
 from treadle.core.cells import fetched
 from treadle.core.convert import as_argument, as_node, weak_kind
 from treadle.core.ref import Ref
@@ -21,6 +21,7 @@ from treadle.ir.leaves import constant
 from treadle.ir.node import Node, Type
 from treadle.ir.scope import current, here
 from treadle.ir.trace import Cell, Trace
+from treadle.ops.advice import warn
 from treadle.ops.arguments import as_ints
 from treadle.primitives.elementwise import cast
 from treadle.primitives.views import full
@@ -63,14 +64,22 @@ class _Recording:
                 extras = [trace.overlay[cell] for cell in (*self._shadows, *self._written)]
                 extras += [as_node(leaf) for leaf in self._aux if isinstance(leaf, Operand)]
             self.tape = Tape([*sources, *self._shadows.values()], [*self.results, *extras], trace.start)
+        #: What to warn of if no argument turns out to have a derivative.
+        self.if_constant: str | None = None
+        if place := float_reads.get(trace):
+            self.if_constant = (
+                f"The gradient is zero, since Python read a value{place[1:]}, which made a constant of it. "
+                "Compute with arrays and Treadle's functions, and not with float, item, math or NumPy."
+            )
 
     def _differentiable(self, leaf: Any) -> tuple[Node, bool]:
         node, weak = as_argument(leaf) if is_numeric(leaf) else (None, False)
         if node is None or not is_inexact(node.dtype):
             found = getattr(leaf, "dtype", type(leaf).__name__)
+            advice = "Write 3.0 for 3, convert an array with astype, or leave it out of what is differentiated."
+            advice = "For a module, use td.nn.value_and_grad(model, f)." if callable(leaf) else advice
             raise DTypeError(
-                f"{self.transform} differentiates with respect to floats, but got {found}. Convert it with "
-                f"astype, or leave it out of what is differentiated. For a module, use nn.value_and_grad.{here()}"
+                f"{self.transform} differentiates with respect to floats, but got {found}. {advice}{here()}"
             )
         return node, weak
 
@@ -87,10 +96,12 @@ class _Recording:
         """The results, the auxiliary data, and a function from the results' cotangents to the arguments'."""
         outputs, transposed = linearize(self.tape, len(self.results) + len(self._shadows))
         shadows, structure, types = list(self._shadows), self.argument_structure, self.argument_types
-        on_gpu = [device_of(source) == gpu for source in self.tape.sources]
+        on_gpu, if_constant = [device_of(source) == gpu for source in self.tape.sources], self.if_constant
 
         def pullback(cotangents: Sequence[Node | None]) -> Any:
             found = transposed([*cotangents, *map(fetched, shadows)])
+            if if_constant and types and not any(found[: len(types)]):
+                warn(if_constant)
             pairs = zip(_or_zeros(found, types), on_gpu)  # a constant gradient has no operands to place it
             return tree.unflatten(
                 structure, [wrap(moved(g._node, gpu)) if on and is_free(g._node) else g for g, on in pairs]
@@ -194,7 +205,10 @@ def partially(
     """The function of the chosen arguments alone, and those arguments."""
     numbers = as_ints("argnums", argnums)
     if any(not -len(args) <= n < len(args) for n in numbers) or len({n % len(args) for n in numbers}) < len(numbers):
-        raise TypeError(f"{transform} has argnums={argnums}, but got {len(args)} positional arguments.{here()}")
+        raise TypeError(
+            f"{transform} has argnums={argnums}, but got {len(args)} positional arguments. "
+            f"Pass what is differentiated by position.{here()}"
+        )
 
     def of_chosen(*chosen: Any) -> Any:
         merged = list(args)
@@ -213,23 +227,33 @@ def value_and_grad(
     The value must be a floating-point scalar. With several `argnums`, the gradient is a tuple.
     """
     require_callable("grad", function)
+    if callable(argnums):
+        raise TypeError(f"grad got a function for argnums. For a module, use td.nn.value_and_grad(model, f).{here()}")
 
     @functools.wraps(function, updated=())
     def differentiated(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
-        run = _Recording("grad", *partially("grad", function, argnums, args, kwargs), has_aux)
-        seed = constant(1, _scalar_result(run).dtype)
-        value, aux, transposed = run.reverse()
-        gradients = transposed([seed])
-        return (value, aux) if has_aux else value, gradients if isinstance(argnums, Sequence) else gradients[0]
+        value, gradients = value_and_gradients(*partially("grad", function, argnums, args, kwargs), has_aux)
+        return value, gradients if isinstance(argnums, Sequence) else gradients[0]
 
     return differentiated
 
 
+def value_and_gradients(
+    function: Callable[..., Any], primals: Sequence[Any], has_aux: bool, if_constant: str | None = None
+) -> tuple[Any, tuple[Any, ...]]:
+    """The value with any aux, and a gradient for each primal. `if_constant` is a warning for when none has any."""
+    run = _Recording("grad", function, primals, has_aux)
+    run.if_constant = run.if_constant or if_constant
+    seed = constant(1, _scalar_result(run).dtype)
+    value, aux, transposed = run.reverse()
+    return (value, aux) if has_aux else value, transposed([seed])
+
+
 def _scalar_result(run: _Recording) -> Node:
     if run.result_structure.kind is not None:
+        advice = "To return more beside it, pass has_aux=True." if run.results else "Does it lack a return?"
         raise ShapeError(
-            f"grad needs a function that returns one scalar, but it returned {run.result_structure}. "
-            f"To return more beside it, pass has_aux=True.{here()}"
+            f"grad needs a function that returns one scalar, but it returned {run.result_structure}. {advice}{here()}"
         )
     (node,) = run.results
     if node.shape:
@@ -238,7 +262,10 @@ def _scalar_result(run: _Recording) -> Node:
             f"Reduce it with sum or mean, or use vjp.{here()}"
         )
     if not is_float(node.dtype):
-        raise DTypeError(f"grad needs a function that returns a real float, but it returned {node.dtype}.{here()}")
+        raise DTypeError(
+            f"grad needs a function that returns a real float, but it returned {node.dtype}. "
+            f"A count has no derivative, and a complex number needs td.real or abs.{here()}"
+        )
     return node
 
 

@@ -143,7 +143,10 @@ def _row(ref: Ref, index: Node) -> Ref:
 
 def _length(shapes: list[tuple[int, ...]], length: int | None) -> int:
     if () in shapes:
-        raise ShapeError(f"scan needs xs with a first axis to go along, but got the shapes {shapes}.{here()}")
+        raise ShapeError(
+            f"scan needs xs with a first axis to go along, but got the shapes {shapes}. "
+            f"A list is a tree, so convert one with td.asarray. For a number of steps, pass length=.{here()}"
+        )
     lengths = [shape[0] for shape in shapes] + ([] if length is None else [as_size("scan", length)])
     if not lengths or lengths[0] < 0 or any(other != lengths[0] for other in lengths):
         raise ShapeError(f"scan needs one length, but got xs of shapes {shapes} and length={length}.{here()}")
@@ -201,8 +204,8 @@ def fori_loop(lo: ArrayLike, hi: ArrayLike, body_fn: Callable[[Array, Any], Any]
 
     start = (asarray(lo, dtype), init)
     if is_counted:
-        return _scan("fori_loop", lambda both, _: (step(both), None), start, None, hi - lo if hi >= lo else 0, False)[
-            0
-        ][1]
+        count = hi - lo if hi >= lo else 0
+        (_, carry), _ = _scan("fori_loop", lambda both, _: (step(both), None), start, None, count, False)
+        return carry
     limit = asarray(hi, dtype)  # which raises if the counter could never reach it
     return _while("fori_loop", lambda both: both[0] < limit, step, start)[1]

@@ -18,9 +18,10 @@ class Environment:
     """The cells and captured values of some closures. Those that are only read come first."""
 
     def __init__(self, *closures: Closure) -> None:
-        self.written = list(dict.fromkeys(c.cells[position] for c in closures for position in c.written))
+        written = dict.fromkeys(c.cells[position] for c in closures for position in c.written)
         needed = dict.fromkeys(x for closure in closures for x in closure.needs)
-        self.constants: list[Cell | Node] = [x for x in needed if x not in set(self.written)]
+        self.written = list(written)
+        self.constants: list[Cell | Node] = [x for x in needed if x not in written]
 
     def read(self) -> tuple[list[Node], list[Node]]:
         """The present values of the constants, and of the cells that are written."""

@@ -57,7 +57,10 @@ def spread_prefix(what: str, prefix: Any, structure: tree.Structure) -> list[Any
             return [next(remaining)] * count(whole)
         same_kind = part.kind is whole.kind or {part.kind, whole.kind} == {list, tuple}
         if not same_kind or part.metadata != whole.metadata or len(part.children) != len(whole.children):
-            raise ValueError(f"{what} must mirror the structure {structure}, but it is {prefix!r}.{here()}")
+            raise ValueError(
+                f"{what} must mirror the structure {structure}, but it is {prefix!r}. "
+                f"Give one entry for each part, or one for all.{here()}"
+            )
         return [value for pair in zip(part.children, whole.children) for value in spread(*pair)]
 
     return spread(outline, structure)

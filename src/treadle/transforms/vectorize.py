@@ -13,23 +13,28 @@ from treadle.core.convert import as_node
 from treadle.core.ref import Ref, ref_to
 from treadle.core.writes import write_ref
 from treadle.ir.dtypes import uint64
-from treadle.ir.errors import ShapeError, TraceError
+from treadle.ir.errors import AxisError, DTypeError, ShapeError, TraceError
 from treadle.ir.leaves import placeholder
 from treadle.ir.node import Node, Type
 from treadle.ir.scope import here
 from treadle.ir.sizes import Size
 from treadle.ir.trace import Cell, stage
+from treadle.ops.advice import explained
 from treadle.ops.arguments import as_axis
 from treadle.primitives.elementwise import cast
 from treadle.primitives.threefry import threefry
 from treadle.primitives.views import iota, move_axis, with_batch
 from treadle.rewrites.batching import Lanes, batch
 from treadle.rewrites.custom import UNBATCHED_WRITE
-from treadle.transforms.leaves import flatten_results, require_callable, spread_prefix
+from treadle.transforms.leaves import flatten_results, is_numeric, require_callable, spread_prefix
 
 __all__ = ["vmap"]
 
+_UNMAPPED = "For an argument that all lanes share, put None in in_axes, as in in_axes=(0, None)."
+_SHARED_RESULT = "vmap has out_axes=None for a result that differs from lane to lane."
 
+
+@explained
 def vmap(function: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callable[..., Any]:
     """A function that applies this one to each slice of its arguments, all at once.
 
@@ -53,6 +58,17 @@ def _apply(function: Callable[..., Any], structure: tree.Structure, leaves: list
     return function(*args, **kwargs)
 
 
+def _mapped(leaf: Any) -> Node:
+    if not is_numeric(leaf):
+        raise DTypeError(f"vmap maps over arrays, but got {type(leaf).__name__}. {_UNMAPPED}{here()}")
+    node = as_node(leaf)
+    if not node.shape:
+        raise AxisError(
+            f"vmap cannot map over a scalar. {_UNMAPPED} A list is a tree, so convert one with td.asarray.{here()}"
+        )
+    return node
+
+
 class _Batched:
     def __init__(self, leaves: list[Any], axes: list[Any]) -> None:
         self.leaves = leaves
@@ -60,7 +76,7 @@ class _Batched:
         self.values: dict[int, Node] = {}  # with the lanes first
         for position, axis in enumerate(axes):
             if axis is not None:
-                node = as_node(leaves[position])
+                node = _mapped(leaves[position])
                 self.axes[position] = as_axis("vmap", axis, node)
                 self.values[position] = move_axis(node, self.axes[position], 0)
         sizes = [node.shape[0] for node in self.values.values()]
@@ -68,7 +84,7 @@ class _Batched:
             raise ValueError(f"vmap needs at least one array to map over, but in_axes names none.{here()}")
         if any(size != sizes[0] for size in sizes):
             found = ", ".join(f"axis {self.axes[p]} of {as_node(leaves[p]).shape}" for p in self.values)
-            raise ShapeError(f"vmap needs the mapped axes to have one size, but got {found}.{here()}")
+            raise ShapeError(f"vmap needs the mapped axes to have one size, but got {found}. {_UNMAPPED}{here()}")
         self.size: Size = sizes[0]
 
     def run(self, function: Callable[[list[Any]], Any], out_axes: Any) -> Any:
@@ -131,6 +147,3 @@ class _Batched:
             return node
         node = with_batch(node, is_mapped, self.size)
         return move_axis(node, 0, as_axis("vmap", axis, node))
-
-
-_SHARED_RESULT = "vmap has out_axes=None for a result that differs from lane to lane."

@@ -1,0 +1,92 @@
+"""Saying what to write instead, where Python's own error would not, or where there would be no error at all."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import sys
+import warnings
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, ParamSpec, TypeVar
+
+from treadle.ir.scope import PACKAGE, here
+from treadle.ops import foreign
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_NAMESPACES = ("treadle", "treadle.nn", "treadle.random", "treadle.linalg", "treadle.optim", "treadle.nn.init")
+
+
+def warn(message: str) -> None:
+    """For what has a result by Treadle's rules, but hardly the one that was meant. It points at the user's line."""
+    frame, level = sys._getframe(), 1
+    while frame.f_code.co_filename.startswith(PACKAGE) and frame.f_back is not None:
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message + here(), stacklevel=level)
+
+
+def public_name(name: str) -> str | None:
+    """How users spell something of this name, such as `td.nn.relu`, if there is any."""
+    for namespace in _NAMESPACES:
+        if name in getattr(sys.modules.get(namespace), "__all__", ()):
+            return f"td{namespace.removeprefix('treadle')}.{name}"
+    return None
+
+
+def _missing(owner: str, name: str, advice: str) -> AttributeError:
+    # Given a name, Python would add a guess of its own.
+    return AttributeError(f"{owner} has no attribute {name!r}. {advice}{here()}", name=None)
+
+
+def attribute_advice(table: Mapping[str, str], *, has_functions: bool = False) -> Callable[[Any, str], Any]:
+    """A class's `__getattr__`. With `has_functions`, a function of the name may do what the method would."""
+
+    def __getattr__(self: Any, name: str) -> Any:
+        advice = table.get(name)
+        if not advice and has_functions and name[:1] != "_" and (function := public_name(name)):
+            advice = f"It is a function here: {function}(x)."
+        if advice and not hasattr(type(self), name):
+            raise _missing(type(self).__name__, name, advice)
+        return object.__getattribute__(self, name)  # which raises Python's error, or again that of a property
+
+    return __getattr__
+
+
+def advise_on_names(*namespaces: str) -> None:
+    """Give each module a `__getattr__`. A type checker does not see it, and so goes on reporting what is missing."""
+
+    def missing(namespace: str, name: str) -> Any:
+        advice = foreign.NAMESPACE.get(name) or ((found := public_name(name)) and f"It is {found}.")
+        if advice:
+            raise _missing(f"td{namespace.removeprefix('treadle')}", name, advice)
+        raise AttributeError(f"module {namespace!r} has no attribute {name!r}")
+
+    for namespace in namespaces:
+        vars(sys.modules[namespace])["__getattr__"] = functools.partial(missing, namespace)
+
+
+def explained(function: Callable[P, T]) -> Callable[P, T]:
+    """For a function whose namesakes take other arguments. A call that does not fit is told what would."""
+
+    @functools.wraps(function)
+    def call(*args: P.args, **options: P.kwargs) -> T:
+        try:
+            return function(*args, **options)
+        except TypeError as error:
+            if error.__traceback__ and error.__traceback__.tb_next:  # it was raised inside
+                raise
+            raise TypeError(f"{str(error).rstrip('.?')}. {_repair(function, len(args), options)}{here()}") from None
+
+    return call
+
+
+def _repair(function: Callable[..., Any], count: int, options: Collection[str]) -> str:
+    parameters = inspect.signature(function).parameters
+    advice = [foreign.REQUIRED.get(name) for name in list(parameters)[count:] if name not in options]
+    for option in options:
+        if option not in parameters:
+            names = [name for name in foreign.RENAMED_OPTIONS.get(option, ()) if name in parameters]
+            advice.append(f"Write {names[0]}= for {option}=." if names else foreign.OPTIONS.get(option))
+    bare = [parameter.replace(annotation=parameter.empty) for name, parameter in parameters.items() if name != "self"]
+    return " ".join(dict.fromkeys(filter(None, advice))) or f"It takes {inspect.Signature(bare)}."
