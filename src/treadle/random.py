@@ -27,13 +27,13 @@ from treadle.ir.scope import here
 from treadle.ir.trace import Cell
 from treadle.ops import elementwise as ops
 from treadle.ops.advice import explained
-from treadle.ops.arguments import ArrayLike, DTypeLike, ShapeLike, as_axis, as_dtype, as_shape
-from treadle.ops.creation import arange, asarray
+from treadle.ops.arguments import ArrayLike, DTypeLike, ShapeLike, as_axis, as_dtype, as_shape, refusal
+from treadle.ops.conversion import asarray
+from treadle.ops.creation import arange
 from treadle.ops.cumulative import cummax, cumsum
 from treadle.ops.indexing import take
 from treadle.ops.shapes import broadcast_to, moveaxis, stack
 from treadle.ops.sorting import argsort, searchsorted
-from treadle.primitives.checks import in_range
 from treadle.primitives.threefry import threefry
 from treadle.primitives.views import iota
 from treadle.runtime.buffer import Buffer
@@ -323,11 +323,6 @@ def bernoulli(shape: ShapeLike = (), p: ArrayLike = 0.5, *, key: ArrayLike | Non
     return fraction < broadcast_to(p, fraction.shape)
 
 
-def _refusal(is_unusable: Array, message: str) -> Array:
-    """Zero, to add to what must not be used if the condition holds. Computing it then raises ValueError."""
-    return wrap(in_range(as_node(is_unusable, int64), 0, 0, "value", message))
-
-
 def _high_product(x: Array, y: Array) -> Array:
     """The upper 64 bits of a product of uint64s."""
     half = 2**32 - 1
@@ -363,7 +358,7 @@ def randint(
     if not (number_kind(low) and number_kind(high)):
         is_unusable = (first != low) | (last != high - 1) | ops.greater_equal(low, high)
         message = f"randint needs low < high, with the range between them within {dtype}."
-        span = span + _refusal(is_unusable, message).astype(uint64)
+        span = span + refusal(is_unusable, message).astype(uint64)
     offsets = _below(span, words) if dtype.itemsize == 8 else words % span
     values = first.astype(uint64) + ops.where(span == 0, words, offsets)
     return broadcast_to(values, words.shape).astype(dtype)
@@ -399,14 +394,14 @@ def permutation(x: ArrayLike, axis: int = 0, *, key: ArrayLike | None = None) ->
 def _weighted(p: Array, sizes: tuple[int, ...], replace: bool, key: ArrayLike | None) -> Array:
     wanted = min(math.prod(sizes), 1) if replace else math.prod(sizes)
     is_unusable = (p < 0).any() | ~ops.isfinite(p.sum()) | ((p > 0).sum(dtype=int64) < wanted)
-    refusal = _refusal(is_unusable, f"choice needs finite weights, none negative, and at least {wanted} above 0.")
+    zero = refusal(is_unusable, f"choice needs finite weights, none negative, and at least {wanted} above 0.")
     if not replace:  # a race, in which each item arrives after a wait whose rate is its weight
         order = argsort(ops.log(exponential(p.shape, key=key, dtype=float64)) - ops.log(p))
-        return order[:wanted].reshape(sizes) + refusal
+        return order[:wanted].reshape(sizes) + zero
     totals = cumsum(p)
     # A sum that is added up in blocks may change in its last bit across a weight of 0.
     totals = cummax(ops.where(p > 0, totals, 0))
-    return searchsorted(totals[:-1] / totals[-1], _open_fraction("choice", sizes, key)) + refusal
+    return searchsorted(totals[:-1] / totals[-1], _open_fraction("choice", sizes, key)) + zero
 
 
 @_keyed_by_name

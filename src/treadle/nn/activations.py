@@ -15,7 +15,8 @@ from treadle.nn.module import Module, Parameter
 from treadle.ops import elementwise as ops
 from treadle.ops.advice import explained
 from treadle.ops.arguments import ArrayLike, Axes, DTypeLike, as_axes
-from treadle.ops.creation import asarray, full
+from treadle.ops.conversion import asarray
+from treadle.ops.creation import full
 from treadle.ops.elementwise import sigmoid, tanh
 from treadle.ops.reductions import finite_peak, widened
 from treadle.ops.shapes import split

@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from typing import Any, TypeVar
+
 from treadle.core.array import Array
 from treadle.ir.dtypes import DType, is_complex
 from treadle.ir.errors import DTypeError, ShapeError
 from treadle.ir.scope import here
 from treadle.ops.arguments import ArrayLike
-from treadle.ops.creation import asarray
+from treadle.ops.conversion import asarray
 from treadle.ops.reductions import widened
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 
 def as_real(name: str, x: ArrayLike) -> Array:
@@ -38,3 +43,9 @@ def as_channels(name: str, x: ArrayLike, rank: int) -> Array:
 def along(vector: Array, axis: int) -> Array:
     """Shaped to broadcast along an axis that is counted from the end."""
     return vector.reshape(vector.shape + (1,) * (-1 - axis))
+
+
+def named(function: F, name: str) -> F:
+    """One of the functions that a factory makes for each rank."""
+    function.__name__ = function.__qualname__ = name
+    return function

@@ -15,7 +15,8 @@ from treadle.nn.arguments import widened_real
 from treadle.nn.layers import dropout
 from treadle.ops import elementwise as ops
 from treadle.ops.arguments import ArrayLike
-from treadle.ops.creation import arange, asarray, diagonal_numbers
+from treadle.ops.conversion import asarray
+from treadle.ops.creation import arange, diagonal_numbers
 from treadle.ops.index_parser import ds
 from treadle.ops.reductions import finite_peak
 from treadle.ops.shapes import concatenate

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any, Protocol
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from treadle.core.array import Array, wrap
 from treadle.core.convert import promote
@@ -11,6 +11,7 @@ from treadle.ir.dtypes import DType, accumulator
 from treadle.ir.errors import ShapeError
 from treadle.ir.node import Node
 from treadle.ir.scope import here
+from treadle.nn.arguments import named
 from treadle.ops.arguments import ArrayLike, as_int, as_ints, sizes_of
 from treadle.primitives.convolution import Geometry, conv, conv_transposed
 from treadle.primitives.elementwise import add, cast
@@ -27,8 +28,16 @@ def per_axis(name: str, option: str, value: PerAxis, rank: int, least: int = 1) 
     return numbers * (rank // len(numbers))
 
 
-def padding_pairs(name: str, padding: Any, rank: int) -> tuple[tuple[int, int], ...]:
-    """(before, after) for each axis, from an int, or an int or a pair for each. One axis may take a bare pair."""
+def padding_pairs(
+    name: str, padding: Any, taps: Sequence[int], strides: Sequence[int], dilations: Sequence[int]
+) -> tuple[tuple[int, int], ...]:
+    """(before, after) for each axis, from a word, an int, or an int or a pair for each. One axis may take a pair."""
+    rank = len(taps)
+    if isinstance(padding, str):
+        if padding != "valid" and (padding != "same" or max(strides) > 1):
+            raise ValueError(f'{name} takes padding="valid", or "same" with no stride, but got {padding!r}.{here()}')
+        reaches = [d * (count - 1) * (padding == "same") for d, count in zip(dilations, taps)]
+        padding = [(reach // 2, reach - reach // 2) for reach in reaches]
     entries = list(padding) if isinstance(padding, tuple | list) else [padding]
     if rank == 1 and len(entries) == 2:
         entries = [entries]
@@ -41,14 +50,10 @@ def padding_pairs(name: str, padding: Any, rank: int) -> tuple[tuple[int, int], 
 def _geometry(name: str, w: Node, stride: PerAxis, padding: Any, dilation: PerAxis, groups: int) -> Geometry:
     rank = len(w.shape) - 2
     strides, dilations = per_axis(name, "stride", stride, rank), per_axis(name, "dilation", dilation, rank)
-    if isinstance(padding, str):
-        if padding != "valid" and (padding != "same" or max(strides) > 1):
-            raise ValueError(f'{name} takes padding="valid", or "same" with no stride, but got {padding!r}.{here()}')
-        reaches = [d * (taps - 1) * (padding == "same") for d, taps in zip(dilations, sizes_of(w)[2:])]
-        padding = [(reach // 2, reach - reach // 2) for reach in reaches]
+    pairs = padding_pairs(name, padding, sizes_of(w)[2:], strides, dilations)
     if as_int(name, groups) < 1:
         raise ValueError(f"{name} needs at least one group, but got {groups}.{here()}")
-    return Geometry(strides, padding_pairs(name, padding, rank), dilations, as_int(name, groups))
+    return Geometry(strides, pairs, dilations, as_int(name, groups))
 
 
 class _Operands:
@@ -73,20 +78,7 @@ class _Operands:
         return wrap(cast.to(y if self.is_batched else reshape(y, y.shape[1:]), self.dtype))
 
 
-class Convolution(Protocol):
-    def __call__(
-        self,
-        x: ArrayLike,
-        w: ArrayLike,
-        bias: ArrayLike = None,
-        stride: PerAxis = 1,
-        padding: Any = 0,
-        *args: Any,
-        **options: Any,
-    ) -> Array: ...
-
-
-def _forward(rank: int) -> Convolution:
+def _forward(rank: int) -> Callable[..., Array]:
     name = f"conv{rank}d"
 
     def function(
@@ -112,10 +104,10 @@ def _forward(rank: int) -> Convolution:
             )
         return given.finish(conv(given.x, given.w, geometry))
 
-    return _named(function, name)
+    return named(function, name)
 
 
-def _transposed(rank: int) -> Convolution:
+def _transposed(rank: int) -> Callable[..., Array]:
     name = f"conv_transpose{rank}d"
 
     def function(
@@ -148,12 +140,7 @@ def _transposed(rank: int) -> Convolution:
             return given.finish(full((images, outputs * groups, *space), 0, given.x.dtype))
         return given.finish(conv_transposed(given.x, given.w, space, geometry))
 
-    return _named(function, name)
-
-
-def _named(function: Any, name: str) -> Convolution:
-    function.__name__ = function.__qualname__ = name
-    return function
+    return named(function, name)
 
 
 conv1d, conv2d, conv3d = map(_forward, (1, 2, 3))

@@ -52,18 +52,9 @@ class _Filters(Module):
         if not isinstance(padding, str):
             self.padding = tuple(before if before == after else (before, after) for before, after in pairs)
 
-    def _reaches(self) -> list[int]:
-        """How far the last tap lies from the first, along each axis."""
-        return [dilation * (taps - 1) for dilation, taps in zip(self.dilation, self.kernel_size)]
-
     def _pairs(self) -> tuple[tuple[int, int], ...]:
         """The padding as (before, after) for each axis."""
-        name, padding = type(self).__name__, self.padding
-        if not isinstance(padding, str):
-            return padding_pairs(name, padding, self._rank)
-        if padding != "valid" and (padding != "same" or max(self.stride) > 1):
-            raise ValueError(f'{name} takes padding="valid", or "same" with no stride, but got {padding!r}.{here()}')
-        return tuple((n // 2, n - n // 2) if padding == "same" else (0, 0) for n in self._reaches())
+        return padding_pairs(type(self).__name__, self.padding, self.kernel_size, self.stride, self.dilation)
 
     def _add_weights(self, first: int, second: int, bias: bool, dtype: DTypeLike) -> None:
         shape = (first, second // self.groups, *self.kernel_size)
@@ -131,8 +122,8 @@ class _ConvTranspose(_Filters):
     def _padding_to(self, x: ArrayLike, output_size: PerAxis) -> list[int]:
         name, rank = type(self).__name__, self._rank
         x, wanted = as_channels(name, x, rank), as_ints(name, output_size)
-        axes = zip(x.shape[-rank:], self.stride, self._reaches(), self._pairs())
-        least = [(size - 1) * stride + reach + 1 - sum(pair) for size, stride, reach, pair in axes]
+        axes = zip(x.shape[-rank:], self.stride, self.dilation, self.kernel_size, self._pairs())
+        least = [(size - 1) * stride + gap * (taps - 1) + 1 - sum(pair) for size, stride, gap, taps, pair in axes]
         extras = [size - low for size, low in zip(wanted[-rank:], least)]
         if len(wanted) not in (rank, x.ndim) or not all(0 <= n < stride for n, stride in zip(extras, self.stride)):
             most = [low + stride - 1 for low, stride in zip(least, self.stride)]

@@ -14,7 +14,7 @@ from treadle.ir.scope import here
 from treadle.nn.module import Guarded, Module, Parameter
 from treadle.ops import elementwise as ops
 from treadle.ops.arguments import ArrayLike, DTypeLike, ShapeLike, as_axis, as_int, as_ints, as_shape
-from treadle.ops.creation import asarray
+from treadle.ops.conversion import asarray
 from treadle.ops.index_parser import as_int64
 from treadle.ops.reductions import widened
 from treadle.ops.shapes import expand_dims, stop_gradient

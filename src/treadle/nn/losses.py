@@ -17,7 +17,8 @@ from treadle.nn.module import Module
 from treadle.ops import elementwise as ops
 from treadle.ops.advice import explained
 from treadle.ops.arguments import ArrayLike, as_choice
-from treadle.ops.creation import asarray, result_type
+from treadle.ops.conversion import asarray
+from treadle.ops.datatypes import result_type
 from treadle.ops.index_parser import as_int64
 from treadle.ops.shapes import expand_dims, moveaxis
 from treadle.primitives.views import iota

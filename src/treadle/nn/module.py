@@ -20,7 +20,7 @@ from treadle.nn.state import IncompatibleKeys, load_refs
 from treadle.ops import foreign
 from treadle.ops.advice import attribute_advice
 from treadle.ops.arguments import DTypeLike, as_dtype
-from treadle.ops.creation import astype
+from treadle.ops.conversion import astype
 from treadle.ops.operators import is_array_like
 from treadle.program.signature import Stateful
 from treadle.runtime.stream import Device

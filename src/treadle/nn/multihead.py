@@ -16,7 +16,8 @@ from treadle.nn.layers import Linear, linear, require_probability
 from treadle.nn.module import Guarded, Module, Parameter
 from treadle.ops import elementwise as ops
 from treadle.ops.arguments import ArrayLike, DTypeLike, as_ints
-from treadle.ops.creation import asarray, diagonal_numbers, zeros
+from treadle.ops.conversion import asarray
+from treadle.ops.creation import diagonal_numbers, zeros
 from treadle.ops.repetition import pad
 from treadle.ops.shapes import broadcast_to, concatenate, split
 

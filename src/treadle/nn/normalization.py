@@ -16,7 +16,8 @@ from treadle.nn.module import Guarded, Module, Parameter
 from treadle.ops import elementwise as ops
 from treadle.ops.advice import explained
 from treadle.ops.arguments import ArrayLike, Axes, DTypeLike, ShapeLike, as_int, as_shape
-from treadle.ops.creation import asarray, ones, zeros
+from treadle.ops.conversion import asarray
+from treadle.ops.creation import ones, zeros
 from treadle.ops.shapes import stop_gradient
 
 __all__ = [

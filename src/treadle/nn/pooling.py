@@ -14,12 +14,13 @@ from treadle.ir import dtypes
 from treadle.ir.errors import ShapeError
 from treadle.ir.scope import here
 from treadle.ir.sizes import at_most
-from treadle.nn.arguments import along, as_channels, as_real
+from treadle.nn.arguments import along, as_channels, as_real, named
 from treadle.nn.convolution import per_axis
 from treadle.nn.module import Module
 from treadle.ops import elementwise as ops
 from treadle.ops.arguments import ArrayLike, ShapeLike
-from treadle.ops.creation import arange, asarray
+from treadle.ops.conversion import asarray
+from treadle.ops.creation import arange
 from treadle.ops.indexing import take
 from treadle.ops.reductions import widened
 from treadle.ops.repetition import pad
@@ -184,11 +185,6 @@ def _largest(name: str, x: Array, plan: list[_Windows], return_indices: bool) ->
     return (x, places.astype(dtypes.int64)) if return_indices else x
 
 
-def _named(function: Callable[..., Any], name: str) -> Callable[..., Any]:
-    function.__name__ = function.__qualname__ = name
-    return function
-
-
 def _max_pool(rank: int) -> Callable[..., Any]:
     name = f"max_pool{rank}d"
 
@@ -210,7 +206,7 @@ def _max_pool(rank: int) -> Callable[..., Any]:
         plan = _sliding(name, x, rank, kernel_size, stride, padding, dilation, ceil_mode)
         return _largest(name, x, plan, return_indices)
 
-    return _named(function, name)
+    return named(function, name)
 
 
 def _avg_pool(rank: int) -> Callable[..., Array]:
@@ -233,7 +229,7 @@ def _avg_pool(rank: int) -> Callable[..., Array]:
         plan = _sliding(name, x, rank, kernel_size, stride, padding, 1, ceil_mode)
         return _average(name, x, plan, count_include_pad, divisor_override)
 
-    return _named(function, name)
+    return named(function, name)
 
 
 def _adaptive_max_pool(rank: int) -> Callable[..., Any]:
@@ -244,7 +240,7 @@ def _adaptive_max_pool(rank: int) -> Callable[..., Any]:
         x = as_channels(name, x, rank)
         return _largest(name, x, _adaptive(name, x, rank, output_size), return_indices)
 
-    return _named(function, name)
+    return named(function, name)
 
 
 def _adaptive_avg_pool(rank: int) -> Callable[..., Array]:
@@ -255,7 +251,7 @@ def _adaptive_avg_pool(rank: int) -> Callable[..., Array]:
         x = as_channels(name, x, rank)
         return _average(name, x, _adaptive(name, x, rank, output_size))
 
-    return _named(function, name)
+    return named(function, name)
 
 
 max_pool1d, max_pool2d, max_pool3d = map(_max_pool, (1, 2, 3))

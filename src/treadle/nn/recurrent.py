@@ -12,8 +12,10 @@ from treadle.ir.scope import here
 from treadle.nn.activations import relu
 from treadle.nn.layers import dropout, linear, require_probability, uniform_parameter
 from treadle.nn.module import Guarded, Module
-from treadle.ops.arguments import ArrayLike, DTypeLike, as_ints
-from treadle.ops.creation import asarray, result_type, zeros
+from treadle.ops.arguments import ArrayLike, DTypeLike, as_choice, as_ints
+from treadle.ops.conversion import asarray
+from treadle.ops.creation import zeros
+from treadle.ops.datatypes import result_type
 from treadle.ops.elementwise import sigmoid, tanh
 from treadle.ops.shapes import concatenate, split, stack
 from treadle.transforms.control_flow import scan
@@ -61,9 +63,8 @@ class _Recurrence(Module):
         rows = self._gates * self.hidden_size
         bias = (rows,) if self.bias else None
         projection = (self.proj_size, self.hidden_size) if self.proj_size else None
-        for name, shape in (
-            _Weights((rows, inputs), (rows, self._widths()[0]), bias, bias, projection)._asdict().items()
-        ):
+        shapes = _Weights((rows, inputs), (rows, self._widths()[0]), bias, bias, projection)
+        for name, shape in shapes._asdict().items():
             setattr(self, name + suffix, shape and uniform_parameter(shape, self.hidden_size, dtype))
 
     def _weights(self, suffix: str, dtype: DType) -> _Weights:
@@ -104,12 +105,6 @@ def _final(state: State, dtype: DType) -> Any:
 class _Plain(_Recurrence):
     _gates = 1
     nonlinearity: str
-
-    def _choose(self, nonlinearity: str) -> None:
-        if nonlinearity not in ("tanh", "relu"):
-            name = type(self).__name__
-            raise ValueError(f'{name} needs nonlinearity="tanh" or "relu", but got {nonlinearity!r}.{here()}')
-        self.nonlinearity = nonlinearity
 
     def _step(self, state: State, from_input: Array, from_state: Array) -> State:
         total = from_input + from_state
@@ -231,7 +226,7 @@ class RNN(_Plain, _Layers):
         *,
         dtype: DTypeLike = float32,
     ) -> None:
-        self._choose(nonlinearity)
+        self.nonlinearity = as_choice(type(self).__name__, "nonlinearity", nonlinearity, ("tanh", "relu"))
         super().__init__(input_size, hidden_size, num_layers, bias, batch_first, dropout, bidirectional, dtype=dtype)
 
 
@@ -258,7 +253,7 @@ class RNNCell(_Plain, _Cell):
         *,
         dtype: DTypeLike = float32,
     ) -> None:
-        self._choose(nonlinearity)
+        self.nonlinearity = as_choice(type(self).__name__, "nonlinearity", nonlinearity, ("tanh", "relu"))
         super().__init__(input_size, hidden_size, bias, dtype=dtype)
 
 

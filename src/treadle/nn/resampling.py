@@ -16,7 +16,8 @@ from treadle.nn.convolution import per_axis
 from treadle.nn.module import Module
 from treadle.ops import elementwise as ops
 from treadle.ops.arguments import ArrayLike, ShapeLike, as_int
-from treadle.ops.creation import arange, asarray
+from treadle.ops.conversion import asarray
+from treadle.ops.creation import arange
 from treadle.ops.indexing import take
 from treadle.ops.reductions import widened
 from treadle.ops.shapes import moveaxis

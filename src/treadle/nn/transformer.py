@@ -18,7 +18,8 @@ from treadle.nn.module import Module
 from treadle.nn.multihead import MultiheadAttention
 from treadle.nn.normalization import LayerNorm
 from treadle.ops.arguments import ArrayLike, DTypeLike, as_choice, as_dtype, as_shape
-from treadle.ops.creation import asarray, diagonal_numbers
+from treadle.ops.conversion import asarray
+from treadle.ops.creation import diagonal_numbers
 from treadle.ops.elementwise import where
 
 __all__ = [

@@ -9,12 +9,15 @@ from contextlib import AbstractContextManager
 from typing import Any, TypeAlias
 
 from treadle.core import streams
+from treadle.core.array import Array, wrap
+from treadle.core.convert import as_node
 from treadle.ir import dtypes
 from treadle.ir.dtypes import DType
 from treadle.ir.errors import AxisError, DTypeError, ShapeError, TraceError
 from treadle.ir.node import Node
 from treadle.ir.scope import current, here
 from treadle.ir.sizes import Symbolic, simplest
+from treadle.primitives.checks import in_range
 from treadle.runtime.stream import Device, Stream
 
 #: An `Array`, a `Ref`, a NumPy array, a Python number or nested lists of them.
@@ -100,6 +103,16 @@ def as_choice(name: str, option: str, value: Any, choices: Sequence[str]) -> str
     if not isinstance(value, str) or value not in choices:
         raise ValueError(f"{name} needs {option} to be one of {tuple(choices)}, but got {value!r}.{here()}")
     return value
+
+
+def require_order(name: str, dtype: DType) -> None:
+    if dtypes.is_complex(dtype):
+        raise DTypeError(f"{name} needs values that have an order, but got {dtype}. Use abs or real.{here()}")
+
+
+def refusal(is_unusable: ArrayLike, message: str) -> Array:
+    """Zero, to add to what must not be used if the condition holds. Computing it then raises ValueError."""
+    return wrap(in_range(as_node(is_unusable, dtypes.int64), 0, 0, "value", message))
 
 
 def placed(device: Place, stream: Place = None) -> AbstractContextManager[None]:

@@ -17,9 +17,8 @@ from treadle.ir.scope import current, here
 from treadle.ir.sizes import Symbolic, product
 from treadle.ops.advice import explained
 from treadle.ops.arguments import ArrayLike, DTypeLike, Place, ShapeLike, as_choice, as_dtype, as_int, as_shape, made_on
-from treadle.ops.conversion import asarray as asarray
-from treadle.ops.conversion import astype as astype
-from treadle.ops.datatypes import result_type as result_type
+from treadle.ops.conversion import asarray
+from treadle.ops.datatypes import result_type
 from treadle.primitives.arithmetic import div, floor, mul, sub
 from treadle.primitives.elementwise import Elementwise, add, cast, select
 from treadle.primitives.logic import eq, le

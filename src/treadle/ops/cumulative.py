@@ -10,7 +10,7 @@ from treadle.ir.scope import here
 from treadle.ir.sizes import product
 from treadle.ops.advice import explained
 from treadle.ops.arguments import ArrayLike, DTypeLike, as_axis
-from treadle.ops.reductions import _total_dtype
+from treadle.ops.reductions import total_dtype
 from treadle.primitives import cumulative
 from treadle.primitives.cumulative import Cumulative
 from treadle.primitives.elementwise import cast
@@ -30,7 +30,7 @@ def _along(name: str, x: ArrayLike, axis: int | None) -> tuple[Node, int]:
 
 def _totals(op: Cumulative, x: ArrayLike, axis: int | None, dtype: DTypeLike, include_initial: bool = False) -> Array:
     node, axis = _along(op.name, x, axis)
-    totals = op(cast.to(node, _total_dtype(node.dtype, dtype)), axis)
+    totals = op(cast.to(node, total_dtype(node.dtype, dtype)), axis)
     if include_initial:
         initial = full(replaced(totals.shape, axis, 1), starting_value(op.combine, totals.dtype), totals.dtype)
         totals = concatenate([initial, totals], axis)

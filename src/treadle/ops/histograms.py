@@ -9,16 +9,15 @@ import numpy as np
 from treadle.core.array import Array, wrap
 from treadle.core.convert import as_node, promote
 from treadle.ir import dtypes
-from treadle.ir.dtypes import DType, float64, int64
-from treadle.ir.errors import DTypeError, ShapeError
+from treadle.ir.dtypes import DType, float64
+from treadle.ir.errors import ShapeError
 from treadle.ir.scope import here
-from treadle.ops.arguments import ArrayLike
+from treadle.ops.arguments import ArrayLike, refusal, require_order
 from treadle.ops.creation import arange
 from treadle.ops.elementwise import isfinite, where
 from treadle.ops.searching import bincount
 from treadle.ops.shapes import ravel, stop_gradient
 from treadle.ops.sorting import searchsorted
-from treadle.primitives.checks import in_range
 from treadle.primitives.sorting import sort_keys
 
 __all__ = ["digitize", "histogram"]
@@ -26,7 +25,7 @@ __all__ = ["digitize", "histogram"]
 
 def _provided(edges: Array, condition: Array, message: str) -> Array:
     """The edges, which raise `ValueError` when they are read unless the condition holds."""
-    return where(wrap(in_range((~condition).astype(int64)._node, 0, 0, "value", message)) == 0, edges, 0)
+    return where(refusal(~condition, message) == 0, edges, 0)
 
 
 def _even_edges(values: Array, count: int, bounds: Sequence[ArrayLike] | None) -> Array:
@@ -59,8 +58,7 @@ def _given_edges(values: Array, bins: ArrayLike) -> Array:
 
 def _exact_dtype(dtype: DType) -> DType:
     """A float that keeps values of this dtype apart. In float32, neighbouring timestamps would be equal."""
-    if dtypes.is_complex(dtype):
-        raise DTypeError(f"histogram needs values that have an order, but got {dtype}.{here()}")
+    require_order("histogram", dtype)
     return dtypes.accumulator(dtype) if dtypes.is_float(dtype) else float64
 
 
@@ -99,8 +97,7 @@ def digitize(x: ArrayLike, /, bins: ArrayLike, right: bool = False) -> Array:
     A bin includes its lower edge, or with `right` its upper one.
     """
     nodes = promote("digitize", (x, bins), compares=True)
-    if dtypes.is_complex(nodes[0].dtype):
-        raise DTypeError(f"digitize needs values that have an order, but got {nodes[0].dtype}.{here()}")
+    require_order("digitize", nodes[0].dtype)
     values, edges = (wrap(sort_keys(node)) for node in nodes)
     if edges.ndim != 1:
         raise ShapeError(f"digitize needs a vector of edges, but got the shape {edges.shape}.{here()}")

@@ -17,7 +17,7 @@ from treadle.ir.node import Node
 from treadle.ir.scope import here
 from treadle.ops import elementwise
 from treadle.ops.advice import explained
-from treadle.ops.arguments import ArrayLike, Axes, DTypeLike, as_axes, as_axis, as_dtype, sizes_of
+from treadle.ops.arguments import ArrayLike, Axes, DTypeLike, as_axes, as_axis, as_dtype, require_order, sizes_of
 from treadle.primitives import views
 from treadle.primitives.arithmetic import mul
 from treadle.primitives.complex import complex_, real_part
@@ -49,7 +49,7 @@ def _finish(node: Node, axes: tuple[int, ...], keepdims: bool) -> Array:
     return wrap(node)
 
 
-def _total_dtype(own: DType, chosen: DTypeLike) -> DType:
+def total_dtype(own: DType, chosen: DTypeLike) -> DType:
     if chosen is not None:
         return as_dtype(chosen)
     return own if dtypes.is_inexact(own) or own.itemsize >= 4 else dtypes.DEFAULT["u" if KIND[own] == "u" else "i"]
@@ -112,7 +112,7 @@ def sum(
 ) -> Array:
     """The sum. Booleans and short integers are summed in 32 bits."""
     node = as_node(x)
-    axes, node = as_axes("sum", axis, node), cast.to(node, _total_dtype(node.dtype, dtype))
+    axes, node = as_axes("sum", axis, node), cast.to(node, total_dtype(node.dtype, dtype))
     return _finish(_reduced("sum", reduce_sum, node, axes, initial, where), axes, keepdims)
 
 
@@ -129,7 +129,7 @@ def prod(
 ) -> Array:
     """The product."""
     node = as_node(x)
-    axes, dtype = as_axes("prod", axis, node), _total_dtype(node.dtype, dtype)
+    axes, dtype = as_axes("prod", axis, node), total_dtype(node.dtype, dtype)
     node = _masked("prod", cast.to(cast.to(node, dtype), dtypes.accumulator(dtype)), where, 1)
     for a in axes:
         node = _product_by_halves(node, a)
@@ -151,8 +151,7 @@ def _product_by_halves(x: Node, axis: int) -> Node:
 
 def require_elements(name: str, x: Node, axes: tuple[int, ...]) -> None:
     """Refuse what has no largest element."""
-    if dtypes.is_complex(x.dtype):
-        raise DTypeError(f"{name} needs values that have an order, but got {x.dtype}. Use abs or real.{here()}")
+    require_order(name, x.dtype)
     if _count(x, axes) == 0:
         raise ShapeError(f"{name} has no answer for an empty axis, but got the shape {x.shape}.{here()}")
 
@@ -240,6 +239,8 @@ def mean(
 @explained
 def var(x: ArrayLike, /, axis: Axes = None, *, correction: float = 0, ddof: float = 0, keepdims: bool = False) -> Array:
     """The variance. `correction`, or `ddof` as NumPy calls it, is taken from the count. If none is left, NaN."""
+    if correction and ddof:
+        raise ValueError(f"correction and ddof are one option, but got {correction} and {ddof}. Pass one.{here()}")
     wide, result = widened("var", x)
     axes = as_axes("var", axis, wide._node)
     deviation = wide - mean(wide, axes, keepdims=True)
@@ -280,5 +281,5 @@ def allclose(x: ArrayLike, y: ArrayLike, /, rtol: float = 1e-5, atol: float = 1e
 
 def array_equal(x: ArrayLike, y: ArrayLike, /) -> Array:
     """Whether the shapes and all the elements are equal."""
-    first, second = promote("array_equal", (x, y))
+    first, second = promote("array_equal", (x, y), compares=True)
     return all(wrap(eq(first, second)) if first.shape == second.shape else False)

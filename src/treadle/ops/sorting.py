@@ -6,13 +6,13 @@ from typing import Literal, NamedTuple
 
 from treadle.core.array import Array, wrap
 from treadle.core.convert import as_node, promote
-from treadle.ir.dtypes import int64, is_complex
-from treadle.ir.errors import DTypeError, ShapeError
+from treadle.ir.dtypes import int64
+from treadle.ir.errors import ShapeError
 from treadle.ir.node import Node
 from treadle.ir.scope import here
 from treadle.ir.sizes import product
 from treadle.ops.advice import explained
-from treadle.ops.arguments import ArrayLike, as_axis, as_int, sizes_of
+from treadle.ops.arguments import ArrayLike, as_axis, as_choice, as_int, require_order, sizes_of
 from treadle.ops.indexing import take
 from treadle.primitives.elementwise import add, select
 from treadle.primitives.indexing import gather, gather_along
@@ -28,15 +28,10 @@ class TopK(NamedTuple):
     indices: Array
 
 
-def _ordered(name: str, x: Node) -> Node:
-    if is_complex(x.dtype):
-        raise DTypeError(f"{name} needs values that have an order, but got {x.dtype}.{here()}")
-    return x
-
-
 def _order(name: str, x: ArrayLike, axis: int | None, descending: bool) -> tuple[Node, Node, int]:
     """The array, the positions that sort it, and the axis."""
-    node = _ordered(name, as_node(x))
+    node = as_node(x)
+    require_order(name, node.dtype)
     if axis is None:
         node, axis = reshape(node, (product(node.shape),)), 0
     axis, last = as_axis(name, axis, node), len(node.shape) - 1
@@ -69,11 +64,12 @@ def searchsorted(
     x1: ArrayLike, x2: ArrayLike, /, side: Literal["left", "right"] = "left", sorter: ArrayLike = None
 ) -> Array:
     """Where each of `x2` would go in the sorted vector `x1`: before any equal values, or on their right."""
-    table, queries = (sort_keys(_ordered("searchsorted", x)) for x in promote("searchsorted", (x1, x2), compares=True))
+    nodes = promote("searchsorted", (x1, x2), compares=True)
+    require_order("searchsorted", nodes[0].dtype)
+    table, queries = map(sort_keys, nodes)
     if len(table.shape) != 1:
         raise ShapeError(f"searchsorted needs a vector to search in, but got the shape {table.shape}.{here()}")
-    if side not in ("left", "right"):
-        raise ValueError(f'searchsorted needs side="left" or "right", but got {side!r}.{here()}')
+    as_choice("searchsorted", "side", side, ("left", "right"))
     if sorter is not None:
         table = take(wrap(table), sorter)._node
     precedes, (remaining,), found = lt if side == "left" else le, sizes_of(table), full(queries.shape, 0, int64)

@@ -12,11 +12,10 @@ from treadle.ir.dtypes import DType, bool_, complex128, float64, int64
 from treadle.ir.errors import ShapeError
 from treadle.ir.scope import here
 from treadle.ops import elementwise, reductions, shapes
-from treadle.ops.arguments import ArrayLike, Axes, as_axes, as_axis, as_choice, as_int
+from treadle.ops.arguments import ArrayLike, Axes, as_axes, as_axis, as_choice, as_int, refusal
 from treadle.ops.elementwise import isfinite, isnan, where
 from treadle.ops.reductions import widened
 from treadle.ops.sorting import searchsorted, sort
-from treadle.primitives.checks import in_range
 from treadle.primitives.indexing import gather
 from treadle.primitives.views import broadcast, replaced
 
@@ -82,11 +81,10 @@ def _quantile(name: str, x: ArrayLike, q: ArrayLike, whole: int, axis: Axes, met
     ordered = shapes.moveaxis(sort(lines), -1, 0)
 
     share = wrap(as_node(q, float64)) / whole
-    is_outside = ~((share >= 0) & (share <= 1))
-    zero = in_range(is_outside.astype(int64)._node, 0, 0, "value", f"{name} needs q from 0 to {whole}.")
+    zero = refusal(~((share >= 0) & (share <= 1)), f"{name} needs q from 0 to {whole}.")
     position = _METHODS[as_choice(name, "method", method, list(_METHODS))](share * (count - 1))
     # The last position is the end of the last interval, so that it has a derivative too.
-    below = elementwise.clip(position.astype(int64), 0, max(count - 2, 0)) + wrap(zero)
+    below = elementwise.clip(position.astype(int64), 0, max(count - 2, 0)) + zero
     fraction = (position - below).astype(values.dtype).reshape(share.shape + (1,) * len(kept))
     found = where(isnan(ordered[-1]), math.nan, _between(_at(ordered, below), _at(ordered, below + 1), fraction))
     return (shapes.expand_dims(found, [share.ndim + a for a in axes]) if keepdims else found).astype(result)

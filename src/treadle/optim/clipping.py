@@ -10,7 +10,8 @@ from treadle.ir.scope import here
 from treadle.nn.module import Parameter
 from treadle.ops import elementwise as ops
 from treadle.ops.arguments import ArrayLike
-from treadle.ops.creation import asarray, zeros
+from treadle.ops.conversion import asarray
+from treadle.ops.creation import zeros
 from treadle.ops.reductions import widened
 
 

@@ -17,7 +17,8 @@ from treadle.nn.state import StateKeyError, load_refs
 from treadle.ops import elementwise as ops
 from treadle.ops import foreign
 from treadle.ops.advice import attribute_advice, explained
-from treadle.ops.creation import asarray, zeros, zeros_like
+from treadle.ops.conversion import asarray
+from treadle.ops.creation import zeros, zeros_like
 from treadle.ops.shapes import stack
 from treadle.optim.schedules import Schedule
 from treadle.program.jit import jit
@@ -80,6 +81,15 @@ class _Entry(NamedTuple):
     steps: Ref  # how many times it has been updated, which is fewer than the optimiser's if it was frozen
 
 
+class Moment(NamedTuple):
+    """What a rule knows of one parameter's step. `rate` and `step`, which counts from 1, are float64 scalars."""
+
+    rate: Array
+    step: Array
+    state: dict[str, Ref]
+    options: dict[str, Any]
+
+
 def _components(x: Array) -> Array:
     """The real numbers that the rules work on: at least float32, and two for each complex number."""
     return stack([ops.real(x), ops.imag(x)]) if is_complex(x.dtype) else x.astype(accumulator(x.dtype))
@@ -98,7 +108,7 @@ def _compiled(reference: weakref.ref[Optimizer]) -> Callable[..., None]:
 
 
 class Optimizer(Stateful):
-    """Updates parameters in place. A subclass names its state in `_slots`, and defines `_update`.
+    """The base of the optimisers, which update parameters in place.
 
     `params` is `model.parameters()`, or a list of groups. A group is a dict with such a mapping under
     "params", and any options in which it differs.
@@ -162,18 +172,14 @@ class Optimizer(Stateful):
                 raise ValueError(f"{type(self).__name__} needs {option} to be at least 0, but got {value}.{here()}")
 
     def _slots(self, options: dict[str, Any]) -> tuple[str, ...]:
+        """The names of the state that each parameter has."""
         return ()
 
-    def _update(
-        self,
-        value: Array,
-        grad: Array,
-        rate: Array,
-        step: Array,
-        state: dict[str, Ref],
-        options: dict[str, Any],
-    ) -> Array:
-        """A parameter's next value. `rate` and `step`, which counts from 1, are float64 scalars."""
+    def _decayed(self, value: Array, grad: Array, rate: Array, decay: float) -> tuple[Array, Array]:
+        return value, grad + decay * value
+
+    def _update(self, value: Array, grad: Array, now: Moment) -> Array:
+        """A parameter's next value, given one to which any weight decay has been applied."""
         raise NotImplementedError
 
     @property
@@ -227,7 +233,9 @@ class Optimizer(Stateful):
             # The gradient at a complex number is the conjugate of the direction in which the loss rises.
             slope = _components(ops.conj(grad.astype(accumulator(parameter.dtype))))
             rate = group.rate.at(self._steps[...])
-            value = self._update(value, slope, rate, steps.astype(float64), state, group.options)
+            if decay := group.options.get("weight_decay"):
+                value, slope = self._decayed(value, slope, rate, decay)
+            value = self._update(value, slope, Moment(rate, steps.astype(float64), state, group.options))
             parameter[...] = value[0] + 1j * value[1] if is_complex(parameter.dtype) else value
         self._steps += 1
 

@@ -5,11 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 from treadle.core.array import Array
-from treadle.core.ref import Ref
 from treadle.ir.scope import here
 from treadle.ops import elementwise as ops
 from treadle.ops.advice import explained
-from treadle.optim.optimizer import Optimizer, Parameters
+from treadle.optim.optimizer import Moment, Optimizer, Parameters
 from treadle.optim.schedules import Schedule
 
 
@@ -38,17 +37,8 @@ class SGD(Optimizer):
     def _slots(self, options: dict[str, Any]) -> tuple[str, ...]:
         return ("momentum_buffer",) if options["momentum"] else ()
 
-    def _update(
-        self,
-        value: Array,
-        grad: Array,
-        rate: Array,
-        step: Array,
-        state: dict[str, Ref],
-        options: dict[str, Any],
-    ) -> Array:
-        if options["weight_decay"]:
-            grad = grad + options["weight_decay"] * value
+    def _update(self, value: Array, grad: Array, now: Moment) -> Array:
+        rate, step, state, options = now
         if momentum := options["momentum"]:
             velocity = state["momentum_buffer"]
             share = 1 - options["dampening"] * (step > 1).astype(grad.dtype)  # the first gradient is taken whole
@@ -80,20 +70,8 @@ class Adam(Optimizer):
     def _slots(self, options: dict[str, Any]) -> tuple[str, ...]:
         return ("exp_avg", "exp_avg_sq") + ("max_exp_avg_sq",) * bool(options["amsgrad"])
 
-    def _decayed(self, value: Array, grad: Array, rate: Array, decay: float) -> tuple[Array, Array]:
-        return value, grad + decay * value
-
-    def _update(
-        self,
-        value: Array,
-        grad: Array,
-        rate: Array,
-        step: Array,
-        state: dict[str, Ref],
-        options: dict[str, Any],
-    ) -> Array:
-        if options["weight_decay"]:
-            value, grad = self._decayed(value, grad, rate, options["weight_decay"])
+    def _update(self, value: Array, grad: Array, now: Moment) -> Array:
+        rate, step, state, options = now
         (first, second), mean, square = options["betas"], state["exp_avg"], state["exp_avg_sq"]
         mean[...] = first * mean + (1 - first) * grad
         square[...] = second * square + (1 - second) * (grad * grad)
@@ -146,17 +124,8 @@ class RMSprop(Optimizer):
         wanted = {"square_avg": True, "grad_avg": options["centered"], "momentum_buffer": options["momentum"]}
         return tuple(slot for slot, is_wanted in wanted.items() if is_wanted)
 
-    def _update(
-        self,
-        value: Array,
-        grad: Array,
-        rate: Array,
-        step: Array,
-        state: dict[str, Ref],
-        options: dict[str, Any],
-    ) -> Array:
-        if options["weight_decay"]:
-            grad = grad + options["weight_decay"] * value
+    def _update(self, value: Array, grad: Array, now: Moment) -> Array:
+        rate, _, state, options = now
         alpha, square = options["alpha"], state["square_avg"]
         square[...] = alpha * square + (1 - alpha) * (grad * grad)
         spread = square[...]
@@ -198,17 +167,8 @@ class Adagrad(Optimizer):
     def _slots(self, options: dict[str, Any]) -> tuple[str, ...]:
         return ("sum",)
 
-    def _update(
-        self,
-        value: Array,
-        grad: Array,
-        rate: Array,
-        step: Array,
-        state: dict[str, Ref],
-        options: dict[str, Any],
-    ) -> Array:
-        if options["weight_decay"]:
-            grad = grad + options["weight_decay"] * value
+    def _update(self, value: Array, grad: Array, now: Moment) -> Array:
+        rate, step, state, options = now
         total = state["sum"]
         total += grad * grad
         step_size = (rate / (1 + (step - 1) * options["lr_decay"])).astype(value.dtype)

@@ -11,7 +11,7 @@ from treadle.ir.dtypes import float64
 from treadle.ir.scope import here
 from treadle.ops import elementwise as ops
 from treadle.ops.arguments import ArrayLike
-from treadle.ops.creation import asarray
+from treadle.ops.conversion import asarray
 
 Schedule = Callable[[ArrayLike], ArrayLike]
 

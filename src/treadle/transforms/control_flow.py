@@ -21,7 +21,9 @@ from treadle.ir.sizes import Symbolic
 from treadle.ir.trace import Closure, stage
 from treadle.ops import elementwise
 from treadle.ops.arguments import ArrayLike, as_size, sizes_of
-from treadle.ops.creation import asarray, result_type, zeros
+from treadle.ops.conversion import asarray
+from treadle.ops.creation import zeros
+from treadle.ops.datatypes import result_type
 from treadle.ops.index_parser import as_int64
 from treadle.primitives.elementwise import cast
 from treadle.primitives.views import iota, reshape

@@ -12,7 +12,8 @@ from treadle.core.array import Array
 from treadle.ir.dtypes import is_float
 from treadle.ir.errors import DTypeError
 from treadle.ir.scope import here
-from treadle.ops.creation import asarray, eye
+from treadle.ops.conversion import asarray
+from treadle.ops.creation import eye
 from treadle.transforms.autodiff import linearized, partially, vjp
 from treadle.transforms.leaves import require_callable
 from treadle.transforms.vectorize import vmap
