@@ -127,3 +127,20 @@ def test_trees():
     assert list(doubled) == ["b", "a"]
     with pytest.raises(ValueError, match="one structure"):
         td.tree.map(max, [1], (1,))
+
+
+@pytest.mark.parametrize(
+    "pair",
+    [
+        (np.array([2**24 + 1], np.int32), np.array([2**24], np.float32)),
+        (np.array([2**64 - 1], np.uint64), np.array([-1], np.int64)),
+        (np.array([7], np.uint64), np.array([7], np.int8)),
+        (np.int8(44), 300),
+    ],
+)
+def test_array_equal_compares_integers_exactly(pair):
+    assert td.array_equal(*pair).item() == np.array_equal(*pair)
+
+
+def test_what_is_no_number_is_in_no_array():
+    assert [value in td.arange(3) for value in (2, 3, None)] == [value in np.arange(3) for value in (2, 3, None)]

@@ -89,7 +89,7 @@ def test_other_dtypes_and_empty_operands():
 @pytest.mark.parametrize(
     ("options", "complaint"),
     [
-        ({"w": (4, 2, 3, 3)}, "for 3 input channels"),
+        ({"w": (4, 2, 3, 3)}, "needs 2 input channels"),
         ({"w": (4, 1, 3, 3), "groups": 3}, "multiple of the groups"),
         ({"w": (4, 3, 3)}, "4 axes"),
         ({"dilation": 4}, "spans 9 elements"),

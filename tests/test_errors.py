@@ -17,6 +17,8 @@ MISTAKES = [
     (lambda: A.reshape(4, -1), td.ShapeError, "reshape", "(2, 3) -> (4, -1)"),
     (lambda: A.reshape(-2, -3), td.ShapeError, "reshape"),
     (lambda: A.transpose(0), td.ShapeError, "transpose", "(2, 3)"),
+    (lambda: A[:1, :1].flatten(1, 0), td.AxisError, "flatten", "1 and 0"),
+    (lambda: A.var(correction=1, ddof=2), ValueError, "one option"),
     (lambda: A.sum(2), td.AxisError, "sum", "axis 2", "(2, 3)"),
     (lambda: A.sum((0, -2)), td.AxisError, "twice"),
     (lambda: A[:0].max(), td.ShapeError, "max", "empty"),

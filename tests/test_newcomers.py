@@ -124,6 +124,7 @@ FROM_NUMPY = [
     (lambda: td.exp(X.sum), td.DTypeError, "got method", "x.sum()"),
     (lambda: td.jit(lambda x: np.exp(x))(X), td.TraceError, "np.exp needs values", "td.exp"),
     (lambda: td.vmap(lambda x: np.concatenate([x, x]))(X), td.TraceError, "np.concatenate", "td.concatenate"),
+    (lambda: td.jit(lambda x: np.linalg.norm(x))(X), td.TraceError, "np.linalg.norm needs", "td.linalg.norm"),
     (lambda: td.grad(lambda x: np.tanh(x))(1.0), td.TraceError, "as a constant", "td.tanh"),
     (lambda: td.jit(lambda i: np.arange(3)[i])(LABELS), td.TraceError, "NumPy needs a value", "td.asarray"),
     (lambda: td.jit(lambda x: x if x.sum() > 0 else -x)(X), td.TraceError, "Python's if", "td.cond"),
@@ -166,6 +167,7 @@ FROM_JAX_AND_MLX = [
 
 WITH_DATA = [
     (lambda: CONV(td.ones((2, 8, 8, 3))), td.ShapeError, "3 input channels on axis 1", "td.moveaxis(x, -1, -3)"),
+    (lambda: nn.Conv2d(1, 2, 3)(td.ones((4, 8, 8))), td.ShapeError, "1 input channels on axis 0", "x[:, None]"),
     (lambda: MODEL(td.ones((2, 4, 4))), td.ShapeError, "(2, 4, 4) and (3, 3)", "Flatten the input"),
     (lambda: nn.cross_entropy(X, LABELS * 1.0), td.ShapeError, "float32 of shape (2,)", "astype(td.int32)"),
     (lambda: nn.cross_entropy(X, nn.one_hot(LABELS, 3)), td.ShapeError, "int32 of shape (2, 3)", "argmax(1)"),
@@ -182,7 +184,8 @@ SUSPECT = [
     (lambda: X.transpose(-2, -1), UserWarning, "changes nothing", "swapaxes"),
     (assign_into_a_row, UserWarning, "temporary array", "x[i, j] = v"),
     (assign_into_a_row_of_a_ref, UserWarning, "temporary array", "x[i, j] = v"),
-    (lambda: td.grad(lambda x: math.sin(x))(1.0), UserWarning, "gradient is zero", "Treadle's functions"),
+    (lambda: td.grad(lambda x: math.exp(x) * x)(1.0), UserWarning, "math module makes a constant", "td.exp"),
+    (lambda: td.grad(lambda x: float(x) ** 2)(1.0), UserWarning, "gradient is zero", "Treadle's functions"),
     (lambda: td.grad(lambda x: np.asarray(x * x).sum())(V), UserWarning, "Python read a value", "NumPy"),
     (lambda: nn.value_and_grad(MODEL, lambda: MODEL(X).sum().item())(), UserWarning, "gradient is zero", "item"),
     (differentiate_a_finished_loss, UserWarning, "Every gradient is zero", "Call the model inside"),
@@ -211,6 +214,7 @@ def test_what_is_meant_draws_no_warning():
         assert (local.tolist(), held["array"].tolist()) == ([[1, 1], [0, 0]], [3, 2])
         assert (X.transpose((0, 1)).shape, X.transpose(1, 0).shape) == ((2, 3), (3, 2))
         assert td.grad(lambda x: x if x > 0 else 0.0)(-1.0).item() == 0
+        assert td.grad(lambda x: x * math.pi if math.isfinite(x) else x)(1.0).item() == np.float32(math.pi)
         assert td.grad(lambda x: x * x if float(x) > 0 else x)(3.0).item() == 6
 
 

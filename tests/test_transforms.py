@@ -1,3 +1,4 @@
+import dataclasses
 import itertools
 import math
 import threading
@@ -181,3 +182,13 @@ def test_state_made_on_first_use_is_not_frozen_into_the_trace():
 
 def test_assignment_through_a_traced_mask():
     assert td.jit(lambda x: x.at[x < 0].set(0))(td.asarray([1, -2])).tolist() == [1, 0]
+
+
+def test_a_registered_dataclass_may_have_more_leaves_than_fields():
+    @dataclasses.dataclass
+    class Row:
+        items: list
+
+    td.tree.register(Row, lambda row: (row.items, None), lambda _, items: Row(items))
+    chosen = td.cond(td.asarray(False), lambda: Row([1.0, 2.0]), lambda: Row([3.0, 4.0]))
+    assert [item.item() for item in chosen.items] == [3, 4]

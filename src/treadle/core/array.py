@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import weakref
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -11,6 +12,7 @@ import numpy as np
 from treadle.core.elements import fetch
 from treadle.core.evaluation import backlog, read, relieve
 from treadle.core.residence import device_of
+from treadle.core.warning import warn
 from treadle.core.watch import watched
 from treadle.ir.dtypes import DEFAULT, KIND, DType, is_inexact, is_integer
 from treadle.ir.errors import DTypeError, ShapeError, TraceError
@@ -27,9 +29,9 @@ _Binary = Callable[[Any, Any], "Array"]
 #: For each trace, where Python first read a float that was being differentiated, and so made a constant of it.
 float_reads: weakref.WeakKeyDictionary[Trace, str] = weakref.WeakKeyDictionary()
 
-_FOR_A_BRANCH = "Python's if, while, and, or and not need a value. Their compiled forms are td.cond and td.while_loop."
-_FOR_A_COUNT = "Python needs the value of this integer. For a loop of a traced length, use td.fori_loop."
-_FOR_A_NUMBER = "A Python number needs a value. Keep it as an array, or print it with td.debug_print."
+_FOR_A_BRANCH = "Python's if and while need a value. Their compiled forms are td.cond and td.while_loop."
+_FOR_A_COUNT = "A size, an axis or a range needs the value of this integer. For a traced range, use td.fori_loop."
+_FOR_A_NUMBER = "A Python number needs a value. To print a traced one, use td.debug_print."
 _FOR_NUMPY = "NumPy needs a value. Use Treadle's functions, and to index a NumPy array, convert it with td.asarray."
 
 
@@ -45,6 +47,11 @@ def _value(node: Node, advice: str) -> NDArray:
         for enclosing in trace.ancestry():
             float_reads.setdefault(enclosing, here())
     return value
+
+
+def _is_for_math(names: tuple[str, ...]) -> bool:
+    """Whether code that uses these names can have no other reason to take a float than to compute with `math`."""
+    return "math" in names and {"float", "isnan", "isinf", "isfinite", "isclose"}.isdisjoint(names)
 
 
 class Operand:
@@ -124,7 +131,10 @@ class Operand:
         return int(self.item())
 
     def __float__(self) -> float:
-        return float(self.item())
+        value = float(self.item())
+        if watched and self._node in watched and _is_for_math(sys._getframe(1).f_code.co_names):
+            warn("The math module makes a constant of a value that is being differentiated. Use td.exp and its kin.")
+        return value
 
     def __complex__(self) -> complex:
         return complex(self.item())
@@ -143,7 +153,8 @@ class Operand:
         return (self[position] for position in range(len(self)))
 
     def __contains__(self, value: object) -> bool:
-        return bool((self == value).any())
+        matches = self == value
+        return isinstance(matches, Array) and bool(matches.any())
 
     def __repr__(self) -> str:
         name = type(self).__name__

@@ -159,32 +159,37 @@ def log_softmax(x: ArrayLike, axis: Axes = -1) -> Array:
 class _Activation(Module):
     _function: ClassVar[Callable[..., Array]]
 
-    def __init__(self, inplace: bool = False) -> None:
-        """`inplace` changes nothing: the input keeps its value, and the compiler reuses memory where it can."""
+    def __init__(self) -> None:
+        pass
 
     def forward(self, x: ArrayLike) -> Array:
         return type(self)._function(x)
 
 
-class ReLU(_Activation):
+class _InPlace(_Activation):
+    def __init__(self, inplace: bool = False) -> None:
+        """`inplace` changes nothing: the input keeps its value, and the compiler reuses memory where it can."""
+
+
+class ReLU(_InPlace):
     """`relu`."""
 
     _function = relu
 
 
-class ReLU6(_Activation):
+class ReLU6(_InPlace):
     """`relu6`."""
 
     _function = relu6
 
 
-class SiLU(_Activation):
+class SiLU(_InPlace):
     """`silu`."""
 
     _function = silu
 
 
-class Mish(_Activation):
+class Mish(_InPlace):
     """`mish`."""
 
     _function = mish
@@ -202,13 +207,13 @@ class Tanh(_Activation):
     _function = tanh
 
 
-class Hardsigmoid(_Activation):
+class Hardsigmoid(_InPlace):
     """`hardsigmoid`."""
 
     _function = hardsigmoid
 
 
-class Hardswish(_Activation):
+class Hardswish(_InPlace):
     """`hardswish`."""
 
     _function = hardswish

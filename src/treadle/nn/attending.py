@@ -14,6 +14,7 @@ from treadle.ir.scope import here
 from treadle.nn.arguments import widened_real
 from treadle.nn.layers import dropout
 from treadle.ops import elementwise as ops
+from treadle.ops.advice import explained
 from treadle.ops.arguments import ArrayLike
 from treadle.ops.conversion import asarray
 from treadle.ops.creation import arange, diagonal_numbers
@@ -33,6 +34,7 @@ _MOST_SCORES = 1 << 25
 _QUERY_BLOCK = 256
 
 
+@explained
 def attention(
     q: ArrayLike,
     k: ArrayLike,

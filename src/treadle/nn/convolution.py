@@ -11,6 +11,7 @@ from treadle.ir.dtypes import DType, accumulator
 from treadle.ir.errors import ShapeError
 from treadle.ir.node import Node
 from treadle.ir.scope import here
+from treadle.ir.sizes import Size
 from treadle.nn.arguments import named
 from treadle.ops.arguments import ArrayLike, as_int, as_ints, sizes_of
 from treadle.primitives.convolution import Geometry, conv, conv_transposed
@@ -70,6 +71,19 @@ class _Operands:
         self.is_batched = len(images.shape) == rank + 2
         self.x = images if self.is_batched else reshape(images, (1, *images.shape))
 
+    def require_channels(self, count: Size) -> None:
+        shape = self.x.shape if self.is_batched else self.x.shape[1:]
+        if self.x.shape[1] != count:
+            advice = "Make in_channels match the input."
+            if shape[-1] == count:
+                advice = f"If the channels are last, pass td.moveaxis(x, -1, {-1 - self.rank})."
+            elif count == 1 and not self.is_batched:
+                advice = "If this is a batch with no axis of channels, pass x[:, None]."
+            raise ShapeError(
+                f"{self.name} needs {count} input channels on axis {int(self.is_batched)} for the filters "
+                f"{self.w.shape}, but got the shape {shape}. {advice}{here()}"
+            )
+
     def finish(self, y: Node) -> Array:
         for bias in self.bias:
             if bias.shape != y.shape[1:2]:
@@ -96,12 +110,7 @@ def _forward(rank: int) -> Callable[..., Array]:
         """
         given = _Operands(name, rank, x, w, bias)
         geometry = _geometry(name, given.w, stride, padding, dilation, groups)
-        channels, shape = given.w.shape[1] * geometry.groups, given.x.shape
-        if shape[1] != channels and shape[-1] == channels:
-            raise ShapeError(
-                f"{name} needs {channels} input channels on axis 1, but got the shape {shape}. "
-                f"If the channels are last, pass td.moveaxis(x, -1, {-1 - rank}).{here()}"
-            )
+        given.require_channels(given.w.shape[1] * geometry.groups)
         return given.finish(conv(given.x, given.w, geometry))
 
     return named(function, name)

@@ -305,7 +305,7 @@ class _BatchNorm(_ChannelNorm):
         if x.ndim not in self._ranks or x.shape[1] != self.num_features:
             raise ShapeError(
                 f"{type(self).__name__} needs {' or '.join(map(str, self._ranks))} axes, with {self.num_features} "
-                f"channels on axis 1, but got the shape {x.shape}.{here()}"
+                f"channels on axis 1, but got the shape {x.shape}. If they are last, use td.moveaxis(x, -1, 1).{here()}"
             )
         if not self.training and self.running_mean is not None:
             return batch_norm(x, self.running_mean, self.running_var, self.weight, self.bias, eps=self.eps)

@@ -65,10 +65,11 @@ class _Recurrence(Module):
         projection = (self.proj_size, self.hidden_size) if self.proj_size else None
         shapes = _Weights((rows, inputs), (rows, self._widths()[0]), bias, bias, projection)
         for name, shape in shapes._asdict().items():
-            setattr(self, name + suffix, shape and uniform_parameter(shape, self.hidden_size, dtype))
+            if shape or name != "weight_hr":
+                setattr(self, name + suffix, shape and uniform_parameter(shape, self.hidden_size, dtype))
 
     def _weights(self, suffix: str, dtype: DType) -> _Weights:
-        refs = (getattr(self, name + suffix) for name in _Weights._fields)
+        refs = (getattr(self, name + suffix, None) for name in _Weights._fields)
         return _Weights(*(None if ref is None else ref.astype(dtype) for ref in refs))
 
     def _advance(self, weights: _Weights, state: State, from_input: Array) -> State:

@@ -6,12 +6,13 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from treadle.core.array import Operand
+from treadle.core.warning import warn
 from treadle.core.writes import write_ref
 from treadle.ir.scope import current, here
 from treadle.ir.trace import Trace
 from treadle.nn.module import Module
 from treadle.nn.state import StateKeyError, checked_value
-from treadle.ops.advice import explained, warn
+from treadle.ops.advice import explained
 from treadle.transforms.autodiff import value_and_gradients
 from treadle.transforms.leaves import require_callable
 

@@ -5,28 +5,19 @@ from __future__ import annotations
 import functools
 import inspect
 import sys
-import warnings
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, ParamSpec, TypeVar
 
-from treadle.ir.scope import PACKAGE, here
+from treadle.ir.scope import here
 from treadle.ops import foreign
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_NAMESPACES = ("treadle", "treadle.nn", "treadle.random", "treadle.linalg", "treadle.optim", "treadle.nn.init")
+_NAMESPACES = ("treadle", *(f"treadle.{name}" for name in ("nn", "random", "linalg", "fft", "optim", "nn.init")))
 
 
-def warn(message: str) -> None:
-    """For what has a result by Treadle's rules, but hardly the one that was meant. It points at the user's line."""
-    frame, level = sys._getframe(), 1
-    while frame.f_code.co_filename.startswith(PACKAGE) and frame.f_back is not None:
-        frame, level = frame.f_back, level + 1
-    warnings.warn(message + here(), stacklevel=level)
-
-
-def public_name(name: str) -> str | None:
+def _public_name(name: str) -> str | None:
     """How users spell something of this name, such as `td.nn.relu`, if there is any."""
     for namespace in _NAMESPACES:
         if name in getattr(sys.modules.get(namespace), "__all__", ()):
@@ -44,7 +35,7 @@ def attribute_advice(table: Mapping[str, str], *, has_functions: bool = False) -
 
     def __getattr__(self: Any, name: str) -> Any:
         advice = table.get(name)
-        if not advice and has_functions and name[:1] != "_" and (function := public_name(name)):
+        if not advice and has_functions and name[:1] != "_" and (function := _public_name(name)):
             advice = f"It is a function here: {function}(x)."
         if advice and not hasattr(type(self), name):
             raise _missing(type(self).__name__, name, advice)
@@ -57,7 +48,7 @@ def advise_on_names(*namespaces: str) -> None:
     """Give each module a `__getattr__`. A type checker does not see it, and so goes on reporting what is missing."""
 
     def missing(namespace: str, name: str) -> Any:
-        advice = foreign.NAMESPACE.get(name) or ((found := public_name(name)) and f"It is {found}.")
+        advice = foreign.NAMESPACE.get(name) or ((found := _public_name(name)) and f"It is {found}.")
         if advice:
             raise _missing(f"td{namespace.removeprefix('treadle')}", name, advice)
         raise AttributeError(f"module {namespace!r} has no attribute {name!r}")
@@ -76,7 +67,8 @@ def explained(function: Callable[P, T]) -> Callable[P, T]:
         except TypeError as error:
             if error.__traceback__ and error.__traceback__.tb_next:  # it was raised inside
                 raise
-            raise TypeError(f"{str(error).rstrip('.?')}. {_repair(function, len(args), options)}{here()}") from None
+            cause = str(error).replace(".__init__()", "").rstrip(".?")
+            raise TypeError(f"{cause}. {_repair(function, len(args), options)}{here()}") from None
 
     return call
 

@@ -111,6 +111,7 @@ def _ramp(count: int, start: Any, step: Any, wide: DType) -> Node:
     return ramp if number_kind(start) and start == 0 else add(ramp, reshape(as_node(start, wide), ()))
 
 
+@explained
 def arange(
     start: float,
     /,

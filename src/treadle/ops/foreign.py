@@ -75,7 +75,7 @@ ARRAY = _each(
     {
         "backward grad grad_fn requires_grad requires_grad_ retain_grad": GRADIENTS,
         "detach": "Use td.stop_gradient(x). To read the value, x.numpy() is enough.",
-        "data value": "x stands for its value. To change a parameter or a ref, write x[...] = value.",
+        "data value get set assign": "x stands for its value. To change a parameter or a ref, write x[...] = value.",
         "view view_as": "Use x.reshape(shape).",
         "clone": "Use x.copy().",
         "contiguous": "The compiler chooses the layout, so leave this call out.",
@@ -83,6 +83,7 @@ ARRAY = _each(
         "to": "Use x.astype(dtype) or x.to_device(device).",
         "float double half bfloat16 long int bool type type_as": "Use x.astype(dtype), as in x.astype(td.float32).",
         "dim": "Use x.ndim.",
+        "values indices": "max and min give only the values. For their positions, use argmax and argmin.",
         "numel": "Use x.size.",
         "t": "Use x.T.",
         "expand expand_as": "Use td.broadcast_to(x, shape).",
@@ -147,6 +148,8 @@ RENAMED_OPTIONS = {
     "diagonal": ("k",),
     "unbiased": ("correction",),
     "learning_rate": ("lr",),
+    "is_causal": ("causal",),
+    "attn_mask": ("mask",),
 }
 
 #: Keywords that have no counterpart.

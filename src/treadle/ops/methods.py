@@ -13,6 +13,7 @@ from typing import Any
 from treadle.core.array import Array, Operand, wrap
 from treadle.core.convert import as_node
 from treadle.core.ref import Ref
+from treadle.core.warning import warn
 from treadle.core.writes import note_read, write_ref
 from treadle.ir.dtypes import int64
 from treadle.ir.errors import AxisError, TraceError
@@ -33,7 +34,7 @@ from treadle.ops import (
     shapes,
     sorting,
 )
-from treadle.ops.advice import attribute_advice, explained, warn
+from treadle.ops.advice import attribute_advice, explained
 from treadle.ops.arguments import Place, as_axis, as_choice
 from treadle.ops.datatypes import API_VERSIONS
 from treadle.ops.indexing import At, get_item, set_item

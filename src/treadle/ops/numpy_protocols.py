@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -14,7 +15,6 @@ from treadle.ir.dtypes import bfloat16
 from treadle.ir.errors import TraceError
 from treadle.ir.scope import here, is_being_staged
 from treadle.ops import elementwise, products
-from treadle.ops.advice import public_name
 
 #: What NumPy's operators call when an array of ours is on their right.
 _OPERATORS: dict[str, Callable[..., Any]] = {
@@ -47,7 +47,8 @@ def array_function(self: Operand, function: Any, types: Any, args: Any, kwargs: 
     implementation = getattr(function, "_implementation", None)
     if implementation is None:
         return NotImplemented
-    return _by_numpy(function.__name__, lambda: implementation(*args, **kwargs), (args, kwargs))
+    name = f"{function.__module__}.{function.__name__}".removeprefix("numpy.")
+    return _by_numpy(name, lambda: implementation(*args, **kwargs), (args, kwargs))
 
 
 def _by_numpy(name: str, apply: Callable[[], Any], arguments: Any) -> Any:
@@ -68,4 +69,6 @@ def _by_numpy(name: str, apply: Callable[[], Any], arguments: Any) -> Any:
 
 
 def _instead(name: str) -> str:
-    return "Use " + (public_name(name) or "Treadle's own functions")
+    namespace, _, function = f"treadle.{name}".rpartition(".")
+    has_namesake = function in getattr(sys.modules.get(namespace), "__all__", ())
+    return f"Use td.{name}" if has_namesake else "Use Treadle's own functions"

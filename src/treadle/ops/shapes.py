@@ -222,7 +222,7 @@ def split(x: ArrayLike, /, indices_or_sections: int | Sequence[int], axis: int =
     return [wrap(views.slice_.along(node, axis, span.start, span.length)) for span in spans]
 
 
-def unstack(x: ArrayLike, /, axis: int = 0) -> tuple[Array, ...]:
+def unstack(x: ArrayLike, /, *, axis: int = 0) -> tuple[Array, ...]:
     """The slices along an axis, without it."""
     return tuple(moveaxis(x, axis, 0))
 

@@ -13,6 +13,7 @@ from treadle.core.convert import as_argument, as_node, weak_kind
 from treadle.core.ref import Ref
 from treadle.core.residence import device_of, is_free, moved
 from treadle.core.streams import gpu
+from treadle.core.warning import warn
 from treadle.core.watch import watching
 from treadle.core.writes import write_ref
 from treadle.ir.dtypes import DEFAULT, KIND, is_float, is_inexact
@@ -21,7 +22,6 @@ from treadle.ir.leaves import constant
 from treadle.ir.node import Node, Type
 from treadle.ir.scope import current, here
 from treadle.ir.trace import Cell, Trace
-from treadle.ops.advice import warn
 from treadle.ops.arguments import as_ints
 from treadle.primitives.elementwise import cast
 from treadle.primitives.views import full
