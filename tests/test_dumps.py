@@ -158,7 +158,7 @@ def test_sizes_and_their_guards(reloaded):
     same(product(three, three), three * three)
     with pytest.raises(td.ShapeError, match="should be"):
         product(three, one)
-    with pytest.raises(td.ShapeError, match="another kind"):
+    with pytest.raises(td.ShapeError, match="leaf 1 should be an array of float32 and rank 1"):
         product(three, three.astype(np.float64))
     branched = reloaded(
         td.jit(lambda x: x * len(x.shape) * x.shape[0] if x.shape[0] > 2 else x, dynamic=True).trace(three)
@@ -217,7 +217,7 @@ def test_trees(reloaded):
     }
     assert (type(batch).__name__, pair.count.item()) == ("Batch", 1)
     assert loaded(Batch(td.zeros(2)), pair._replace(total=td.asarray(5.0)))[1].total.item() == 5
-    with pytest.raises(td.ShapeError, match="another kind"):
+    with pytest.raises(td.ShapeError, match=r"should be \(\(Batch"):
         loaded(pair, pair)
 
 

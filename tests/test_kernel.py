@@ -2,9 +2,11 @@
 
 import copy
 import functools
+import math
 import os
 import subprocess
 import sys
+from fractions import Fraction
 
 import numpy as np
 import pytest
@@ -544,3 +546,18 @@ def test_random_kernels_on_three_threads():
     command = [sys.executable, random_kernels.__file__, "0", "40"]
     done = subprocess.run(command, env=os.environ | {"TREADLE_NUM_THREADS": "3"}, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.int8, np.uint64])
+def test_cdiv_does_not_wrap_around(dtype):
+    limits = np.iinfo(dtype)
+    numbers = [limits.min, 0, 5, 6, limits.max]
+    expected = [math.ceil(Fraction(n, 3)) for n in numbers]
+    assert [td.kernel.cdiv(n, 3) for n in numbers] == expected
+    for convert in (np.asarray, td.asarray):
+        same(td.kernel.cdiv(convert(np.array(numbers, dtype)), 3), np.array(expected, dtype))
+
+
+def test_an_output_cannot_have_a_named_size():
+    with pytest.raises(td.ShapeError, match="out_shape needs numbers for its sizes, but got the name 'n'"):
+        td.kernel.call(lambda out: None, td.ShapeDtype("n", td.float32))

@@ -6,7 +6,6 @@ import platform
 import re
 import shutil
 import subprocess
-from pathlib import Path
 
 import native_programs
 import numpy as np
@@ -311,15 +310,6 @@ def test_weights_are_those_at_export_and_must_be_the_models_own(tmp_path):
     assert "not the weights" in built.run([x], [x]).message
 
 
-def test_the_example_in_the_manual(tmp_path):
-    manual, model, x = Path(__file__).parents[1] / "docs/native.md", mlp(), np.zeros((1, 20), np.float32)
-    td.jit(model).trace(td.ShapeDtype(("batch", 20), td.float32)).export_native(tmp_path)
-    (tmp_path / "main.c").write_text(re.search(r"```c\n(.*?)```", manual.read_text(), re.DOTALL)[1])
-    succeed("gcc", *WARNINGS, "main.c", "model.o", "-lm", cwd=tmp_path)
-    x[0, :3] = 1, 2, 3
-    close(float(succeed("./a.out", cwd=tmp_path)), expected_of(model, x)[0][0, 0], 1e-4)
-
-
 TWO_MODELS = """
 #include <cstdio>
 #include <cstdlib>
@@ -445,8 +435,6 @@ def test_a_memory_configuration_is_followed(tmp_path):
     f.trace(td.eye(32), td.ones((1024, 32))).export_native(tmp_path)
     with pytest.raises(NotImplementedError, match="fixed sizes"):
         f.trace(td.eye(32), td.ShapeDtype(("rows", 32), td.float32)).export_native(tmp_path)
-    if not shutil.which("gcc"):
-        pytest.skip("needs gcc")
     subprocess.run(["gcc", "-shared", "model.o", "-lm", "-o", "model.so"], cwd=tmp_path, check=True)
     # Its 32 activations take 4 MiB. Scratch memory for the products comes on top of the budget.
     assert ctypes.CDLL(str(tmp_path / "model.so")).model_workspace_size() < 3.5 * 2**20

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import pickle
 import shutil
 import subprocess
 import threading
@@ -136,6 +137,54 @@ def test_parameters():
         with pytest.raises(error):
             program.parameters = {"0.bias": [5, 5], name: value}
     assert program([1, 1]).item() == 103
+
+
+def test_a_function_that_calls_a_program_sees_a_replaced_array():
+    weight = td.asarray([1.0, 2.0])
+    program = td.jit(lambda x: x * weight).trace(weight)
+    inner = td.jit(program)
+    outer = td.jit(lambda x: td.fori_loop(0, 2, lambda _, y: inner(y), x))
+    for value in ([1, 2], [3, 4], [5, 6]):
+        program.parameters["p0"] = value
+        assert [f(td.ones(2)).tolist() for f in (inner, outer, outer)] == [value, *[np.square(value).tolist()] * 2]
+    assert outer.cache_info().traces == 3
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [(0j, complex(0, -0.0)), (frozenset([1]), frozenset([1.0])), (range(0, 3, 2), range(0, 4, 2)), ((1,), (True,))],
+)
+def test_static_values_that_are_equal_but_not_the_same(first, second):
+    f = td.jit(lambda value: sum(repr(value).encode()), static_argnums=0)
+    assert first == second
+    assert [f(x).item() for x in (first, second)] == [f.__wrapped__(x) for x in (first, second)]
+    assert f.cache_info().traces == 2
+
+
+@td.jit
+def doubled(x):
+    return 2 * x
+
+
+def test_a_jitted_function_that_has_run_can_be_pickled():
+    layer = td.nn.Linear(2, 1)
+    layer.compiled, layer.doubled, x = td.jit(layer.forward), doubled, td.ones(2)
+    expected = layer.doubled(layer.compiled(x)).item()
+    copied = pickle.loads(pickle.dumps(layer))
+    copied.bias[...] += 1
+    assert copied.doubled(copied.compiled(x)).item() == pytest.approx(expected + 2)
+    assert layer.doubled(layer.compiled(x)).item() == expected
+
+
+def test_a_program_says_what_it_takes():
+    program = td.jit(lambda x, rate, *, total: x * rate + total).trace(td.ones(2), 0.5, total=td.Ref(0.0))
+    for args, kwargs, cause in [
+        ((td.ones(2), 0.5, td.Ref(0.0)), {}, r"should be \(\(\*, \*\), {'total': \*}\)"),
+        ((td.ones(2), 1), {"total": td.Ref(0.0)}, "leaf 1 should be a Python float"),
+        ((td.ones(2), 0.5), {"total": td.ones(())}, "leaf 2 should be a ref"),
+    ]:
+        with pytest.raises(td.ShapeError, match=cause):
+            program(*args, **kwargs)
 
 
 def test_a_program_serves_many_threads():

@@ -343,10 +343,11 @@ def test_a_changed_byte_raises_nothing_but_our_error(tmp_path, kind):
 def test_a_refused_value_leaves_the_old_file(tmp_path):
     path = tmp_path / "x.npz"
     td.save(path, "old")
-    loop = []
+    loop, fielded = [], dataclasses.make_dataclass("Fielded", ["width"], bases=(td.nn.Module,))
     loop.append(loop)
     for value, error, message in [
         ({"a": [td.nn.ReLU()]}, TypeError, r"ReLU at \['a'\]\[0\]. Save its state_dict"),
+        (fielded(2), TypeError, "Fielded. Save its state_dict"),
         ({"a": np.array([{}])}, td.DTypeError, "object"),
         (np.ma.masked_array([1]), TypeError, "MaskedArray"),
         ({b"key": 1}, TypeError, "keys"),

@@ -65,6 +65,11 @@ def call(
                 f"{option} needs a td.ShapeDtype(shape, dtype) or an array for each operand, "
                 f"but got {described!r}.{here()}"
             )
+        if names := [size for x in tree.leaves(described) for size in x.shape if isinstance(size, str)]:
+            raise ShapeError(
+                f"{option} needs numbers for its sizes, but got the name {names[0]!r}. "
+                f"Take the size from an array's shape.{here()}"
+            )
     pairs = (input_output_aliases or {}).items()
     aliases = {as_int("input_output_aliases", old): as_int("input_output_aliases", new) for old, new in pairs}
     # The kernel keeps no array that only stood for its shape.

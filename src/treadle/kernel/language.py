@@ -98,4 +98,6 @@ def when(pred: ArrayLike) -> Callable[[Callable[[], Any]], None]:
 
 def cdiv(dividend: Any, divisor: Any) -> Any:
     """The quotient, rounded up: how many blocks cover an axis."""
+    if hasattr(dividend, "dtype") or hasattr(divisor, "dtype"):  # where negating could wrap around
+        return dividend // divisor + (dividend % divisor != 0)
     return -(-dividend // divisor)

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import copy
 import functools
 import inspect
-import os
+import sys
 import threading
 import warnings
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -22,7 +21,6 @@ from treadle.ir.errors import TraceError
 from treadle.ir.memo import Memo
 from treadle.ir.node import Node
 from treadle.ir.scope import current, here, line_of, user_source
-from treadle.ir.sizes import Symbolic
 from treadle.ir.trace import Cell, usable
 from treadle.ops.arguments import as_ints
 from treadle.program.options import JitOptions
@@ -31,6 +29,7 @@ from treadle.program.program import Call, GuardError, Program, record_chosen
 from treadle.program.signature import Arguments, Static
 from treadle.program.tracing import trace
 from treadle.runtime.profiler import Profiler
+from treadle.storage.atomic import PathLike
 from treadle.transforms.leaves import name_of, require_callable
 
 _MOST_SIGNATURES = 256
@@ -44,6 +43,8 @@ class RetraceWarning(UserWarning):
 
 
 class CacheInfo(NamedTuple):
+    """How many calls found a trace, how many traces were made, and how many were compiled."""
+
     hits: int
     traces: int
     compiles: int
@@ -91,11 +92,12 @@ class Jitted:
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else MethodType(self, instance)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Jitted:
-        """With no traces, since a copied method has other refs to capture."""
-        return Jitted(
-            copy.deepcopy(self._function, memo), [*self._static_numbers], [*self._static_names], self._options
-        )
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        """By name if it has taken its function's, and else with no traces: a copied method has other refs."""
+        name = getattr(self, "__qualname__", "")
+        if getattr(sys.modules.get(self.__module__), name, None) is self:
+            return name
+        return Jitted, (self._function, [*self._static_numbers], [*self._static_names], self._options)
 
     def trace(self, *args: Any, **kwargs: Any) -> Program:
         """The program for these arguments, which may be `ShapeDtype`s. The program is not run."""
@@ -106,7 +108,7 @@ class Jitted:
         return program
 
     def cache_info(self) -> CacheInfo:
-        """How many calls found a trace, how many traces were made, and how many were compiled."""
+        """The counts of `hits`, `traces` and `compiles` so far."""
         return CacheInfo(self._hits, self._traces, self._owner.compiles)
 
     def _marked(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -127,7 +129,7 @@ class Jitted:
             found, reason = self._among_dynamic(self._dynamic.get(family, ()), arguments)
             program, _ = found = found or self._traced(arguments, pinned, reason)
             if not _is_ephemeral(program):
-                if not any(isinstance(size, Symbolic) for shape, _ in arguments.types for size in shape):
+                if not arguments.open_sizes:
                     self._calls.store(key, [found, *self._calls.get(key, ())][:_MOST_VARIANTS])
                 if program._traced.universe and program not in self._dynamic.get(family, ()):
                     self._dynamic.store(family, [program, *self._dynamic.get(family, ())][:_MOST_VARIANTS])
@@ -148,7 +150,7 @@ class Jitted:
         self, programs: Sequence[Program], arguments: Arguments
     ) -> tuple[tuple[Program, Call] | None, str | None]:
         """A trace that serves these sizes, or else why the latest does not."""
-        if any(isinstance(size, Symbolic) for shape, _ in arguments.types for size in shape):
+        if arguments.open_sizes:
             return None, None
         calls = [(program, program._call_for(arguments)) for program in programs if program._holds()]
         found = self._served([(program, call) for program, call in calls if isinstance(call, Call)], arguments)
@@ -167,10 +169,8 @@ class Jitted:
         program = Program(traced, self._owner)
         if not _is_ephemeral(program):
             self._note(str(arguments), reason)
-        is_named = any(
-            isinstance(size, Symbolic) and not size.universe for shape, _ in arguments.types for size in shape
-        )
-        call = program._call_for(arguments) if not is_named else program._template
+        is_named = any(not size.universe for size in arguments.open_sizes)
+        call = program._template if is_named else program._call_for(arguments)
         assert isinstance(call, Call), call
         return program, call
 
@@ -190,7 +190,7 @@ class Jitted:
             code, _ = source = user_source()
             warnings.warn_explicit(message, RetraceWarning, code.co_filename, line_of(source))
 
-    def dump(self, path: str | os.PathLike[str], optimize_for_inference: bool = False) -> None:
+    def dump(self, path: PathLike, optimize_for_inference: bool = False) -> None:
         """`Program.dump`, of the trace that the latest call, or `trace`, used."""
         if self._latest is None:
             raise ValueError(f"{self!r} has no trace to dump. Call it, or its trace method, first.")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from treadle.core.array import Array, wrap
 from treadle.core.cells import lane_salt
@@ -11,9 +11,19 @@ from treadle.core.convert import as_written
 from treadle.core.writes import write_ref
 from treadle.ir.errors import ShapeError
 from treadle.ir.node import Node
-from treadle.ir.scope import here
-from treadle.ir.trace import Cell
+from treadle.ir.scope import current, here
+from treadle.ir.trace import Cell, Setting
 from treadle.program.signature import living
+
+
+class Held(NamedTuple):
+    """A ref or an array that a program captured, with its value at one moment."""
+
+    #: None if it is no parameter: one of the library's cells, or a frozen array.
+    name: str | None
+    #: None for an array.
+    cell: Cell | None
+    value: Node
 
 
 def is_own(need: Cell | Node) -> bool:
@@ -34,10 +44,15 @@ def names_for(needs: Sequence[Cell | Node]) -> list[str | None]:
 
 
 class Parameters(Mapping[str, Array]):
-    """Assigning to a ref's name writes the ref. Assigning to an array's replaces it, for this program alone."""
+    """A program's captured refs and arrays, by name.
 
-    def __init__(self, names: Sequence[str | None], cells: Sequence[Cell], captures: list[Node]) -> None:
-        self._cells, self._captures = cells, captures
+    Assigning to a ref's name writes the ref. Assigning to an array's replaces it, for this program alone.
+    """
+
+    def __init__(
+        self, names: Sequence[str | None], cells: Sequence[Cell], captures: list[Node], edition: Setting[int]
+    ) -> None:
+        self._cells, self._captures, self._edition = cells, captures, edition
         self._positions = {name: position for position, name in enumerate(names) if name is not None}
 
     def __iter__(self) -> Iterator[str]:
@@ -67,6 +82,8 @@ class Parameters(Mapping[str, Array]):
                 write_ref(self._cells[position], node)
             else:
                 self._captures[position] = node
+                if not ((trace := current.get().trace) and trace.staging):  # or that trace would never serve again
+                    self._edition.value += 1
 
     def __repr__(self) -> str:
         return f"<parameters {', '.join(f'{name}: {self[name]._node.type}' for name in self)}>"

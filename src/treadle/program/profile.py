@@ -6,7 +6,8 @@ import json
 import os
 from typing import Any
 
-from treadle.storage.atomic import atomic_write
+from treadle.storage.atomic import PathLike, atomic_write
+from treadle.storage.files import as_path
 
 
 class Profile(dict[str, Any]):
@@ -29,7 +30,7 @@ class Profile(dict[str, Any]):
 
     __str__ = table
 
-    def save(self, path: str | os.PathLike[str]) -> None:
+    def save(self, path: PathLike) -> None:
         """Write it as JSON, which Perfetto and chrome://tracing open as a timeline."""
-        with atomic_write(path) as file:
+        with atomic_write(as_path("save", path)) as file:
             file.write(json.dumps(self).encode())

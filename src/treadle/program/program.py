@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -26,11 +25,11 @@ from treadle.ir.memo import Memo
 from treadle.ir.node import Node, Type, edges_lock, next_serial
 from treadle.ir.scope import Source, current, here, user_source
 from treadle.ir.sizes import Shape, Size
-from treadle.ir.trace import Cell
+from treadle.ir.trace import Cell, Setting
 from treadle.ir.universe import Universe
 from treadle.program.examples import predicate_of
-from treadle.program.parameters import Parameters, names_for
-from treadle.program.signature import Arguments, Slot
+from treadle.program.parameters import Held, Parameters, names_for
+from treadle.program.signature import Arguments, Form, Slot
 from treadle.program.tracing import Traced
 from treadle.rewrites.call import call
 from treadle.rewrites.derived import types_of
@@ -38,6 +37,7 @@ from treadle.rewrites.inlining import inline_calls
 from treadle.rewrites.nested import Pairs
 from treadle.runtime.backend import Executable
 from treadle.runtime.stream import Device, Stream
+from treadle.storage.atomic import PathLike
 
 _MOST_SIZES = 256
 
@@ -74,6 +74,8 @@ class Program:
         closure, graph = traced.closure, traced.closure.graph
         self._passed = len(traced.stand_ins)
         self._captured, self._captures = closure.cells[self._passed :], list(closure.captures)
+        #: Changes when an array is replaced, so that a jitted function which calls this is traced again.
+        self._edition = Setting(0)
         #: The stand-ins, if a backward rule uses one: its shadow must then become that of the caller's ref.
         self._shadowed = traced.stand_ins if any(cell.shadow_in_use for cell in traced.stand_ins) else ()
         self._result_count, self._structure = closure.result_count, traced.result_structure
@@ -84,7 +86,7 @@ class Program:
         #: Where the arguments were when it was last asked for, if they decided anything.
         self._device: Device | None = None
         self._is_profiled = bool(owner and owner.profiler)
-        self._has_budget = bool(owner and owner.sublinear and owner.sublinear.budget is not None)
+        self._memory_config = owner.sublinear if owner else None
         if owner:
             owners[graph] = owner
 
@@ -92,7 +94,7 @@ class Program:
         traced, arguments = self._traced, Arguments(args, kwargs)
         if arguments.form != traced.form:
             arguments = self._conformed(args, kwargs)
-        found = self._call_for(arguments) if arguments.form == traced.form else _mismatch(traced.form[1], arguments)
+        found = self._call_for(arguments) if arguments.form == traced.form else _mismatch(traced.form, arguments.form)
         if isinstance(found, str):
             raise GuardError(f"{self!r} cannot take ({arguments}): {found}.{here()}")
         if self._writes_masked(arguments):
@@ -109,15 +111,15 @@ class Program:
 
     def _conformed(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
         """With lists of numbers and Python numbers as arrays, wherever the trace has an array."""
-        structure, slots = self._traced.form
+        form = self._traced.form
         leaves, found = tree.flatten((args, kwargs), is_leaf=_is_numbers)
-        if len(leaves) != len(slots) or found != (structure or tree.flatten(((0,) * len(slots), {}))[1]):
+        if found != form.whole:
             return Arguments(args, kwargs)
         leaves = [
             wrap(as_written(leaf, slot.dtype))
             if isinstance(slot, Slot) and not slot.is_weak and (_is_numbers(leaf) or number_kind(leaf))
             else leaf
-            for leaf, slot in zip(leaves, slots)
+            for leaf, slot in zip(leaves, form.leaves)
         ]
         return Arguments(*tree.unflatten(found, leaves))
 
@@ -132,7 +134,8 @@ class Program:
         if isinstance(sizes, str):
             return sizes
         call = self._at(sizes)
-        if is_plain and self._has_budget and current.get().trace is None:
+        has_budget = self._memory_config is not None and self._memory_config.budget is not None
+        if is_plain and has_budget and current.get().trace is None:
             executable_for(*call.attrs, self._stream(arguments.nodes))  # raises if it does not fit
         return self._calls.store(shapes, call) if is_plain else call
 
@@ -174,6 +177,8 @@ class Program:
         return substituted(cells, dict(zip(self._shadowed, passed))) if self._shadowed else cells
 
     def _record(self, found: Call, nodes: list[Node], passed: Sequence[Cell], origin: Source) -> Any:
+        if self._captures:
+            self._edition.read()
         if self._closure.cells:
             self._prepare(cells := self._cells(passed))
             return self._results(self._take_turn(found, nodes, cells, origin))
@@ -219,13 +224,23 @@ class Program:
     @property
     def parameters(self) -> Parameters:
         """The captured refs and arrays by name. They can be assigned to, one at a time or as a dict."""
-        if self._names is None:
-            self._names = names_for([*self._captured, *self._captures])
-        return Parameters(self._names, self._captured, self._captures)
+        return Parameters(self._parameter_names(), self._captured, self._captures, self._edition)
 
     @parameters.setter
     def parameters(self, values: Mapping[str, Any]) -> None:
         self.parameters.update(values)
+
+    def _parameter_names(self) -> Sequence[str | None]:
+        if self._names is None:
+            self._names = names_for([*self._captured, *self._captures])
+        return self._names
+
+    def _held(self) -> list[Held]:
+        """The graph's inputs after those that are passed. A call in another thread is wholly before this, or after."""
+        names = self._parameter_names()
+        with edges_lock:
+            values = [*(cell.read() for cell in self._captured), *self._captures]
+        return list(map(Held, names, [*self._captured, *[None] * len(self._captures)], values))
 
     @property
     def effects(self) -> set[RefEffect]:
@@ -247,8 +262,7 @@ class Program:
     @cached_property
     def _example(self) -> Call:
         """At the sizes of the example that was traced."""
-        universe = self._traced.universe or Universe()
-        return self._at({name: size for name, size in universe.examples.items() if name not in universe.solved})
+        return self._at(self._traced.free_sizes)
 
     @property
     def _executable(self) -> Executable:
@@ -265,7 +279,7 @@ class Program:
             raise ValueError(f'explain shows the code as "source", "llvm" or "assembly", but got {code!r}.')
         return self._executable.explain(code)
 
-    def dump(self, path: str | os.PathLike[str], optimize_for_inference: bool = False) -> None:
+    def dump(self, path: PathLike, optimize_for_inference: bool = False) -> None:
         """Write one file, which `load_program` runs without the function's source.
 
         `optimize_for_inference` freezes the parameters, and folds what depends only on them.
@@ -274,13 +288,13 @@ class Program:
 
         dump(self, path, optimize_for_inference)
 
-    def export_native(self, directory: str | os.PathLike[str], name: str = "model", target: str | None = None) -> None:
+    def export_native(self, directory: PathLike, name: str = "model", target: str | None = None) -> None:
         """Write an object file, a C header and the weights, for a C program to link and run with no Python."""
         from treadle.shipping.native import export_native
 
         export_native(self, directory, name, target)
 
-    def export_onnx(self, path: str | os.PathLike[str]) -> None:
+    def export_onnx(self, path: PathLike) -> None:
         """Write an ONNX model. It needs the `onnx` extra."""
         from treadle.shipping.onnx import export_onnx
 
@@ -306,13 +320,16 @@ def record_chosen(choose: Callable[[], tuple[Program, Call]], arguments: Argumen
                 return program._results(program._take_turn(found, arguments.nodes, cells, user_source()))
 
 
-def _mismatch(slots: Sequence[Any], arguments: Arguments) -> str:
-    given = arguments.form[1]
-    for number, (wanted, found) in enumerate(zip(slots, given) if len(slots) == len(given) else ()):
-        if wanted != found and isinstance(wanted, Slot):
-            kind = "a Python number" if wanted.is_weak else "an array" if wanted.ref is None else "a ref"
-            return f"leaf {number} is of another kind than {kind} of {wanted.dtype} and rank {wanted.rank}"
-    return "its arguments are of another kind"
+def _mismatch(wanted: Form, given: Form) -> str:
+    if wanted.whole != given.whole:
+        return f"its positional and keyword arguments should be {wanted.whole}, with a star for each leaf"
+    number, slot = next((n, x) for n, (x, y) in enumerate(zip(wanted.leaves, given.leaves)) if x != y)
+    if not isinstance(slot, Slot):
+        return f"leaf {number} should be the module or the static value that it was traced with"
+    if slot.is_weak:
+        return f"leaf {number} should be a Python {type(slot.dtype.type().item()).__name__}"
+    kind = "an array" if slot.ref is None else "a ref, shared as it was in the trace,"
+    return f"leaf {number} should be {kind} of {slot.dtype} and rank {slot.rank}"
 
 
 def _is_numbers(value: Any) -> bool:

@@ -18,7 +18,7 @@ from treadle.ir.errors import DTypeError, ShapeError
 from treadle.ir.leaves import placeholder
 from treadle.ir.node import Node, Type
 from treadle.ir.scope import here
-from treadle.ir.sizes import symbol
+from treadle.ir.sizes import Symbolic, symbol
 from treadle.ir.trace import Cell
 from treadle.ops.arguments import as_dtype, as_shape
 from treadle.transforms.leaves import is_numeric
@@ -30,13 +30,9 @@ class ShapeDtype:
     __slots__ = ("dtype", "shape")
 
     def __init__(self, shape: Any, dtype: Any) -> None:
-        sizes = (
-            shape
-            if isinstance(shape, tuple | list)
-            else [shape]
-            if isinstance(shape, str)
-            else as_shape("ShapeDtype", shape)
-        )
+        sizes = [shape] if isinstance(shape, str) else shape
+        if not isinstance(sizes, tuple | list):
+            sizes = as_shape("ShapeDtype", sizes)
         if bad := [size for size in sizes if isinstance(size, str) and not (size.isidentifier() and size.isascii())]:
             raise ShapeError(f"A size's name must be an identifier, such as 'batch', but got {bad[0]!r}.{here()}")
         numbers = iter(as_shape("ShapeDtype", [size for size in sizes if not isinstance(size, str)]))
@@ -107,12 +103,14 @@ def _strict_key(value: Any) -> Any:
     hash(value)
     if isinstance(value, tuple):
         return type(value), tuple(map(_strict_key, value))
+    if isinstance(value, frozenset):
+        return type(value), frozenset(map(_strict_key, value))
     if isinstance(value, Ref):
         return value._cell
     if dataclasses.is_dataclass(value) and type(value).__eq__ is not object.__eq__:
         fields = (getattr(value, field.name) for field in dataclasses.fields(value) if field.compare)
         return value, tuple(_strict_key(x) for x in fields if isinstance(x, Hashable))
-    return type(value), repr(value) if isinstance(value, float | np.floating) else value
+    return type(value), repr(value) if isinstance(value, float | complex | np.inexact | range) else value
 
 
 class Slot(NamedTuple):
@@ -130,6 +128,18 @@ class Form(NamedTuple):
 
     structure: tree.Structure | None  # of (args, kwargs), or None for plain positional leaves
     leaves: tuple[Slot | Hashable, ...]
+
+    @property
+    def whole(self) -> tree.Structure:
+        """Of (args, kwargs), for plain positional leaves too."""
+        return self.structure or tree.flatten(((0,) * len(self.leaves), {}))[1]
+
+    @property
+    def passed(self) -> list[int]:
+        """The leaves that become inputs: each array, and then the first mention of each ref."""
+        slots = [(n, slot.ref) for n, slot in enumerate(self.leaves) if isinstance(slot, Slot)]
+        refs = {ref: n for n, ref in reversed(slots) if ref is not None}
+        return [n for n, ref in slots if ref is None] + sorted(refs.values())
 
 
 class Arguments:
@@ -171,6 +181,11 @@ class Arguments:
     def types(self) -> list[Type]:
         """Of the arrays, and then of the distinct refs."""
         return [node.type for node in self.nodes] + [cell.type for cell in self.cells]
+
+    @property
+    def open_sizes(self) -> list[Symbolic]:
+        """Those that are not numbers: names in a `ShapeDtype`, or the sizes of a dynamic trace around this call."""
+        return [size for shape, _ in self.types for size in shape if isinstance(size, Symbolic)]
 
     @property
     def form(self) -> Form:

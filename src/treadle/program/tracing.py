@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from treadle import tree
 from treadle.compiler.algebra import with_real_algebra
@@ -18,13 +18,21 @@ from treadle.ir.instances import with_sizes
 from treadle.ir.leaves import placeholder
 from treadle.ir.node import Node, Type
 from treadle.ir.scope import current, here
-from treadle.ir.sizes import Size, Symbolic, names_in
+from treadle.ir.sizes import Size, Symbolic, names_in, simplest
 from treadle.ir.trace import Cell, Closure, stage
 from treadle.ir.universe import Universe
 from treadle.program.examples import Examples, at_pinned_sizes
 from treadle.program.options import JitOptions
 from treadle.program.signature import Arguments, Form, ShapeDtype, Stateful, Static
 from treadle.transforms.leaves import flatten_results, name_of
+
+
+class SizeGuard(NamedTuple):
+    """That a size is not negative, or else that it is not zero."""
+
+    size: Size
+    is_natural: bool
+    text: str
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,6 +51,24 @@ class Traced:
     pinned: list[Cell] | None
     #: The named sizes in the graph, if it is dynamic.
     universe: Universe | None
+
+    @property
+    def free_sizes(self) -> dict[str, int]:
+        """The names that a call must give values to, each with its example."""
+        universe = self.universe or Universe()
+        return {name: size for name, size in universe.examples.items() if name not in universe.solved}
+
+    @property
+    def size_guards(self) -> list[SizeGuard]:
+        """What those values must meet, beyond being at least 1."""
+        universe, guards = self.universe or Universe(), {}
+        for sizes, is_natural in ((universe.naturals, True), (universe.nonzero, False)):
+            for size in map(simplest, sizes):
+                if isinstance(size, Symbolic):
+                    guards[size.terms, is_natural] = SizeGuard(
+                        size, is_natural, f"{size} {'>=' if is_natural else '!='} 0"
+                    )
+        return list(guards.values())
 
 
 def trace(function: Callable[..., Any], arguments: Arguments, options: JitOptions, pinned: bool) -> Traced:
@@ -107,7 +133,7 @@ def trace(function: Callable[..., Any], arguments: Arguments, options: JitOption
 def _generalized(arguments: Arguments, options: JitOptions, pinned: bool) -> tuple[Universe | None, list[Type]]:
     """The types to trace with, and the universe of any named sizes in them."""
     outer = current.get().trace
-    named = [size for shape, _ in arguments.types for size in shape if isinstance(size, Symbolic) and not size.universe]
+    named = [size for size in arguments.open_sizes if not size.universe]
     if not named and (not options.dynamic or (outer and outer.universe)):
         return None, arguments.types
     universe = Universe(guards_python=options.guards)

@@ -1,7 +1,7 @@
 """Compiled code on disk, shared between processes.
 
 An entry is named by the hash of its key, and holds a checksum followed by the payload. It appears by
-an atomic rename, so there are no locks. The cache only ever saves time: any trouble counts as a miss.
+an atomic rename, so no reader waits. The cache only ever saves time: any trouble counts as a miss.
 """
 
 from __future__ import annotations
@@ -9,15 +9,16 @@ from __future__ import annotations
 import hashlib
 import os
 import re
-import tempfile
 from contextlib import suppress
 from pathlib import Path
+
+from treadle.runtime.partial_files import replacing
 
 DEFAULT_LIMIT = 256 << 20
 
 _DIGEST_BYTES = 32
 #: Eviction touches these names only, since the directory may be one that the user keeps other things in.
-_OURS = re.compile(r"[0-9a-f]{64}\.code(\.\w+\.partial)?")
+_OURS = re.compile(r"[0-9a-f]{64}\.code")
 
 
 def default_directory() -> Path | None:
@@ -59,13 +60,8 @@ class CodeCache:
         name = _name(key)
         with suppress(OSError):
             self.directory.mkdir(mode=0o700, parents=True, exist_ok=True)
-            descriptor, partial = tempfile.mkstemp(".partial", f"{name}.", self.directory)
-            try:
-                with open(descriptor, "wb") as file:
-                    file.write(_checksum(name, payload) + payload)
-                os.replace(partial, self.directory / name)
-            finally:
-                Path(partial).unlink(missing_ok=True)
+            with replacing(str(self.directory / name), 0o600) as file:
+                file.write(_checksum(name, payload) + payload)
             self._allowance -= _DIGEST_BYTES + len(payload)
             if self._allowance < 0:
                 self._evict(self.directory)

@@ -7,13 +7,10 @@ from typing import Any
 
 from treadle import tree
 from treadle.core import evaluation
-from treadle.core.submission import Owner, owners
 from treadle.ir.errors import GraphError
 from treadle.ir.graph import Graph, replay
-from treadle.ir.node import Node, edges_lock
+from treadle.ir.node import Node
 from treadle.ir.scope import Scope, entered, here
-from treadle.ir.sizes import Size, Symbolic, simplest
-from treadle.ir.universe import Universe
 from treadle.primitives.views import zeros_like
 from treadle.program.program import Program
 from treadle.program.signature import Slot
@@ -27,7 +24,7 @@ from treadle.storage.atomic import PathLike, atomic_write
 from treadle.storage.files import as_path
 
 
-def dump(program: Program, path: PathLike, optimize_for_inference: bool = False) -> None:
+def dump(program: Program, path: PathLike, optimize_for_inference: bool) -> None:
     """If anything fails, the old file stays as it was."""
     path = as_path("dump", path)
     try:
@@ -65,10 +62,12 @@ def _describe(program: Program) -> tuple[dict[str, Any], dict[str, Node]]:
     writer = GraphWriter()
     graph = writer.write(_restricted(closure.graph, kept, outputs))
     args, kwargs = _arguments(program)
-    memory = owners.get(closure.graph, Owner()).sublinear
+    memory, guards = program._memory_config, traced.size_guards
     return {
         "name": traced.name,
-        **_sizes(traced.universe or Universe()),
+        "sizes": traced.free_sizes,
+        "at_least_zero": [values.encode(guard.size) for guard in guards if guard.is_natural],
+        "not_zero": [values.encode(guard.size) for guard in guards if not guard.is_natural],
         **({"sublinear_memory": {k: v and int(v) for k, v in asdict(memory).items()}} if memory else {}),
         "arguments": trees.encode(args),
         "keywords": trees.encode(kwargs),
@@ -82,22 +81,18 @@ def _describe(program: Program) -> tuple[dict[str, Any], dict[str, Node]]:
 def _parameters(program: Program) -> tuple[list[dict[str, Any] | None], dict[str, Node]]:
     """The role of each captured cell and array. A shadow has none, since only a custom derivative needs it."""
     own = {cell: role for role, cell in OWN_CELLS.items()}
-    names, cells = program.parameters._positions, program._captured
-    name_at = {position: name for name, position in names.items()}
+    held = program._held()
+    taken = {name for name, _, _ in held}
+    unnamed = (f"c{number}" for number in range(2 * len(held)) if f"c{number}" not in taken)
     roles: list[dict[str, Any] | None] = []
     tensors: dict[str, Node] = {}
-    with edges_lock:  # so that every ref is as the same call left it
-        for position, cell in enumerate(cells):
-            if position in name_at:
-                tensors[name_at[position]] = cell.read()
-                roles.append({"role": "state", "tensor": name_at[position]})
-            else:
-                roles.append(None if cell.original else {"role": own[cell]})
-    unnamed = (name for number in range(2 * len(program._closure.needs)) if (name := f"c{number}") not in names)
-    for position, node in enumerate(program._captures, len(cells)):
-        name = name_at.get(position) or next(unnamed)
-        tensors[name] = node
-        roles.append({"role": "parameter" if position in name_at else "constant", "tensor": name})
+    for name, cell, value in held:
+        if cell and name is None:
+            roles.append(None if cell.original else {"role": own[cell]})
+        else:
+            tensor = next(unnamed) if name is None else name
+            roles.append({"role": "state" if cell else "constant" if name is None else "parameter", "tensor": tensor})
+            tensors[tensor] = value
     return roles, tensors
 
 
@@ -114,21 +109,12 @@ def _restricted(graph: Graph, inputs: list[int], outputs: list[int]) -> Graph:
 
 def _arguments(program: Program) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """With the number of an input for each leaf. A module is part of the program now, like a static argument."""
-    structure, slots = program._traced.form
+    form = program._traced.form
     arrays, module = iter(range(program._arrays)), object()
     leaves = [
         module if not isinstance(slot, Slot) else next(arrays) if slot.ref is None else program._arrays + slot.ref
-        for slot in slots
+        for slot in form.leaves
     ]
-    args, kwargs = (leaves, {}) if structure is None else tree.unflatten(structure, leaves)
+    args, kwargs = tree.unflatten(form.whole, leaves)
     kept = tuple(x for x in args if x is not module), {name: x for name, x in kwargs.items() if x is not module}
     return tree.map(lambda leaf: None if leaf is module else leaf, kept)
-
-
-def _sizes(universe: Universe) -> dict[str, Any]:
-    def distinct(sizes: list[Size]) -> list[Any]:
-        guards = {size.terms: size for size in map(simplest, sizes) if isinstance(size, Symbolic)}
-        return list(map(values.encode, guards.values()))
-
-    free = {name: example for name, example in universe.examples.items() if name not in universe.solved}
-    return {"sizes": free, "at_least_zero": distinct(universe.naturals), "not_zero": distinct(universe.nonzero)}

@@ -8,10 +8,10 @@ from dataclasses import replace
 from typing import Any
 
 from treadle.core import evaluation
-from treadle.core.submission import Owner, owners
+from treadle.core.submission import Owner
 from treadle.ir.dtypes import is_float
 from treadle.ir.graph import Graph, has_effect, replay, rewrite
-from treadle.ir.node import Bundle, Node, edges_lock, reapply
+from treadle.ir.node import Bundle, Node, reapply
 from treadle.ir.scope import Scope, entered
 from treadle.ir.sizes import Symbolic, hint, product, same, same_shape
 from treadle.primitives.arithmetic import div, mul, neg, sub
@@ -32,9 +32,8 @@ def for_inference(program: Program) -> Program:
     closure, graph = program._closure, rewrite(program._closure.graph, _without_calls)
     first, cells = program._arrays, closure.cells
     kept = [n for n, cell in enumerate(cells) if n < program._passed or n in closure.written or is_own(cell)]
-    with edges_lock:
-        fixed = {graph.inputs[first + n]: cell.read() for n, cell in enumerate(cells) if n not in kept}
-    fixed |= zip(graph.inputs[first + len(cells) :], program._captures)
+    held = dict(enumerate(program._held(), program._passed))
+    fixed = {graph.inputs[first + n]: x.value for n, x in held.items() if n not in kept}
 
     varying = [*graph.inputs[:first], *(graph.inputs[first + n] for n in kept)]
     graph = _Scales(Graph([*varying, *fixed], graph.outputs), len(varying)).folded
@@ -44,9 +43,8 @@ def for_inference(program: Program) -> Program:
     closure = replace(
         closure, graph=graph, cells=tuple([cells[n] for n in kept]), captures=(*constants,), written=written, unused=()
     )
-    name_at = {program._passed + position: name for name, position in program.parameters._positions.items()}
-    names = [name_at.get(n) for n in kept[program._passed :]] + [None] * len(constants)
-    owner = Owner(sublinear=owners.get(program._closure.graph, Owner()).sublinear)
+    names = [held[n].name for n in kept[program._passed :]] + [None] * len(constants)
+    owner = Owner(sublinear=program._memory_config)
     return type(program)(replace(program._traced, closure=closure, original=graph), owner, names)
 
 

@@ -46,10 +46,8 @@ class LoadedProgram(Program):
     """It knows named tuples and dataclasses only by the names of their fields."""
 
     def _conformed(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
-        structure, slots = self._traced.form
-        if structure is not None:
-            args, kwargs = trees.conformed((args, kwargs), tree.unflatten(structure, range(len(slots))))
-        return super()._conformed(args, kwargs)
+        form = self._traced.form
+        return super()._conformed(*trees.conformed((args, kwargs), tree.unflatten(form.whole, range(len(form.leaves)))))
 
 
 class _Role(NamedTuple):

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections import OrderedDict, defaultdict
 from functools import cache
 from operator import itemgetter
 from typing import Any, ClassVar, Self
 
-from treadle import tree
 from treadle.ir.errors import GraphError
 from treadle.ir.universe import Universe
 from treadle.shipping import limits, values
+from treadle.storage.structure import record_fields
 
 
 class Record(tuple[Any, ...]):
@@ -46,14 +45,6 @@ def _record_class(name: str, fields: tuple[str, ...]) -> type[Record]:
     return type(name, (Record,), {**members, "_fields": fields, "__slots__": ()})
 
 
-def _fields_of(value: Any) -> dict[str, Any] | None:
-    if isinstance(value, tuple) and hasattr(value, "_fields"):
-        return dict(zip(value._fields, value))
-    if dataclasses.is_dataclass(type(value)) and tree.rules_for(type(value)):
-        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    return None
-
-
 def encode(value: Any) -> Any:
     kind = type(value)
     if value is None or kind is int:
@@ -63,7 +54,7 @@ def encode(value: Any) -> Any:
     if kind in (dict, defaultdict, OrderedDict):
         items = [[values.encode(key), encode(child)] for key, child in value.items()]
         return {"ordered_dict" if kind is OrderedDict else "dict": items}
-    if (fields := _fields_of(value)) is not None:
+    if (fields := record_fields(value)) is not None:
         return {"record": [kind.__name__, [[field, encode(child)] for field, child in fields.items()]]}
     raise GraphError(f"It takes or gives a {kind.__name__}, which only Python can rebuild. Use a dataclass or a dict.")
 
@@ -99,7 +90,7 @@ def decode(data: Any, count: int, depth: int = 0) -> Any:
 def conformed(value: Any, like: Any) -> Any:
     """The value, with a record wherever `like` has one, and it has anything with fields or keys of those names."""
     if isinstance(like, Record):
-        fields = value if isinstance(value, dict) else _fields_of(value)
+        fields = value if isinstance(value, dict) else record_fields(value)
         if fields is not None and fields.keys() == set(like._fields):
             return type(like)(*(conformed(fields[name], child) for name, child in zip(like._fields, like)))
     elif isinstance(like, dict):

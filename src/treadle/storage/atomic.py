@@ -9,6 +9,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import IO, TypeAlias
 
+from treadle.runtime.partial_files import replacing
+
 PathLike: TypeAlias = str | os.PathLike[str]
 
 
@@ -16,25 +18,19 @@ PathLike: TypeAlias = str | os.PathLike[str]
 def atomic_write(path: PathLike) -> Iterator[IO[bytes]]:
     """A new file that takes the place of `path`, or of what that links to, if the block ends normally."""
     target = os.path.realpath(path)
-    folder = os.path.dirname(target)
-    temporary = os.path.join(folder, f".treadle-{os.urandom(8).hex()}.tmp")
     try:
         old = _replaceable(target)
-        mode = 0o666 if old is None else 0o600
-        with open(temporary, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+        with replacing(target, 0o666 if old is None else 0o600) as file:
             if old is not None:
                 _inherit(file.fileno(), old)
             yield file
             file.flush()
             os.fsync(file.fileno())
-        os.replace(temporary, target)
-    except BaseException as error:
-        with suppress(OSError):
-            os.unlink(temporary)
-        if isinstance(error, OSError) and error.errno and error.filename in (None, temporary, target):
+    except OSError as error:
+        if error.errno and error.filename in (None, target):
             raise OSError(error.errno, error.strerror, os.fspath(path)) from None
         raise
-    _sync_folder(folder)
+    _sync_folder(os.path.dirname(target))
 
 
 def _replaceable(target: str) -> os.stat_result | None:

@@ -18,6 +18,7 @@ from treadle.ir.errors import DTypeError
 from treadle.ir.scope import here
 from treadle.storage.elements import FormatError, native
 from treadle.storage.safetensors_format import METADATA
+from treadle.tree import rules_for
 
 VERSION = 1
 #: The description's key in a safetensors file's metadata, and its array's name in an .npz.
@@ -62,7 +63,7 @@ class _Describer:
     def describe(self, value: Any, path: _Path) -> Any:
         if len(path) > _MOST_DEPTH:
             raise ValueError(f"save got a tree that is more than {_MOST_DEPTH} deep, or contains itself.{here()}")
-        if (fields := _fields(value)) is not None:
+        if (fields := value if isinstance(value, Mapping) else record_fields(value)) is not None:
             return {"dict": [[_key(key), self._field(child, (*path, key))] for key, child in fields.items()]}
         if isinstance(value, list | tuple):
             kind = "list" if isinstance(value, list) else "tuple"
@@ -87,13 +88,13 @@ class _Describer:
         return name
 
 
-def _fields(value: Any) -> Mapping[Any, Any] | None:
-    """The contents of what is stored as a dict. A class cannot be stored without pickle."""
+def record_fields(value: Any) -> dict[str, Any] | None:
+    """Those of a named tuple or a dataclass. A module is neither, since its fields need not hold its weights."""
     if isinstance(value, tuple) and hasattr(value, "_fields"):
         return dict(zip(value._fields, value))
-    if dataclasses.is_dataclass(type(value)):
+    if dataclasses.is_dataclass(type(value)) and rules_for(type(value)):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    return value if isinstance(value, Mapping) else None
+    return None
 
 
 def _literal(value: str | complex | None) -> Any:

@@ -14,7 +14,6 @@ from treadle.backends.cpu.target import host_target, named_target
 from treadle.compiler.control import Host
 from treadle.compiler.costs import within
 from treadle.compiler.schedule import Schedule
-from treadle.core.submission import Owner, owners
 from treadle.ir.scope import here
 from treadle.program.program import Program
 from treadle.runtime.backend import Options
@@ -22,14 +21,18 @@ from treadle.shipping.native.entry_points import EntryPoints
 from treadle.shipping.native.header import header_for
 from treadle.shipping.native.interface import Interface
 from treadle.storage.atomic import PathLike, atomic_write
+from treadle.storage.files import as_path
 
 
-def export_native(program: Program, directory: PathLike, name: str = "model", target: str | None = None) -> None:
+def export_native(program: Program, directory: PathLike, name: str, target: str | None) -> None:
     if not (isinstance(name, str) and re.fullmatch("[A-Za-z][A-Za-z0-9_]*", name)):
         raise ValueError(f'export_native needs a name that suits C, such as "my_model", but got {name!r}.{here()}')
-    folder, machine = Path(directory), host_target() if target is None else named_target(target)
+    folder, machine = (
+        Path(as_path("export_native", directory)),
+        host_target() if target is None else named_target(target),
+    )
     interface = Interface(program, name)
-    backend, config = load_backend("cpu"), owners.get(interface.graph, Owner()).sublinear
+    backend, config = load_backend("cpu"), program._memory_config
     assert isinstance(backend, CpuBackend)
     if config and interface.sizes:
         raise NotImplementedError(

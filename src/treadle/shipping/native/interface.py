@@ -8,15 +8,17 @@ from treadle import random
 from treadle.core import evaluation
 from treadle.core.cells import effect_token, lane_salt
 from treadle.ir.errors import ShapeError
-from treadle.ir.node import Node, Type, edges_lock
+from treadle.ir.node import Type
 from treadle.ir.scope import here
-from treadle.ir.sizes import Size, Symbolic, names_in, simplest, symbol, terms_of
+from treadle.ir.sizes import names_in, symbol, terms_of
 from treadle.ir.trace import Cell
 from treadle.program.program import Program
-from treadle.program.signature import Form, Slot
+from treadle.program.signature import Form
+from treadle.program.tracing import SizeGuard
 from treadle.shipping.native.weights import Weights
 
 RANDOM_STATE = "(random state)"
+_OWN_NAMES: dict[Cell | None, str] = {random._state._cell: RANDOM_STATE, lane_salt: "(random salt)"}
 
 
 class Argument(NamedTuple):
@@ -25,14 +27,6 @@ class Argument(NamedTuple):
     path: str
     type: Type
     is_written: bool
-
-
-class Guard(NamedTuple):
-    """That a size is not negative, or else that it is not zero."""
-
-    size: Size
-    is_natural: bool
-    text: str
 
 
 class Interface:
@@ -63,41 +57,19 @@ class Interface:
         self.weights = Weights()
         #: For each input that is among the weights, its offset there.
         self.offsets = {
-            position: self.weights.add(name, evaluation.read(node), position in written)
-            for position, (name, node) in enumerate(_captured(program), passed)
+            position: self.weights.add(name or _OWN_NAMES.get(cell, ""), evaluation.read(value), position in written)
+            for position, (name, cell, value) in enumerate(program._held(), passed)
             if position not in self.blanks
         }
 
         sizes = (size for argument in self.inputs for size in argument.type.shape)
         self.sizes = list(dict.fromkeys(name for size in sizes for name in sorted(names_in(terms_of(size)))))
-        self.guards = [Guard(symbol(name) - 1, True, f"{name} >= 1") for name in self.sizes]
-        if universe := traced.universe:
-            if missing := universe.examples.keys() - universe.solved.keys() - set(self.sizes):
-                raise ShapeError(f"export_native cannot export {program!r}: no axis gives {min(missing)}.{here()}")
-            guards = [Guard(simplest(size), True, f"{size} >= 0") for size in universe.naturals]
-            guards += [Guard(simplest(size), False, f"{size} != 0") for size in universe.nonzero]
-            self.guards += {guard.text: guard for guard in guards if isinstance(guard.size, Symbolic)}.values()
+        if missing := traced.free_sizes.keys() - set(self.sizes):
+            raise ShapeError(f"export_native cannot export {program!r}: no axis gives {min(missing)}.{here()}")
+        self.guards = [SizeGuard(symbol(name) - 1, True, f"{name} >= 1") for name in self.sizes] + traced.size_guards
 
 
 def _paths(form: Form) -> list[str]:
     """Of the arrays among the arguments, and then of the distinct refs."""
-    if form.structure is None:
-        paths = [f"args[{position}]" for position in range(len(form.leaves))]
-    else:
-        parts = zip(("args", "kwargs"), form.structure.children)
-        paths = [name + path for name, part in parts for path in part.paths()]
-    slots = [(slot.ref, path) for slot, path in zip(form.leaves, paths) if isinstance(slot, Slot)]
-    refs = {ref: path for ref, path in slots if ref is not None}
-    return [*(path for ref, path in slots if ref is None), *refs.values()]
-
-
-def _captured(program: Program) -> list[tuple[str, Node]]:
-    """The name and the present value of each captured ref, and then of each captured array."""
-    own: dict[Cell | Node, str] = {random._state._cell: RANDOM_STATE, lane_salt: "(random salt)"}
-    names = {position: name for name, position in program.parameters._positions.items()}
-    needs: list[Cell | Node] = [*program._captured, *program._captures]
-    with edges_lock:  # so that a call in another thread is wholly before this, or wholly after
-        return [
-            (names.get(position) or own.get(need, ""), need.read() if isinstance(need, Cell) else need)
-            for position, need in enumerate(needs)
-        ]
+    paths = [name + path for name, part in zip(("args", "kwargs"), form.whole.children) for path in part.paths()]
+    return [paths[n] for n in form.passed]

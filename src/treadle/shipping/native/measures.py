@@ -12,7 +12,7 @@ from treadle.backends.cpu.values import Pointer, Value
 from treadle.ir.dtypes import bool_, int64
 from treadle.ir.scope import here
 from treadle.ir.sizes import Size, Terms, evaluate, terms_of
-from treadle.shipping.native.interface import Guard
+from treadle.program.tracing import SizeGuard
 from treadle.shipping.native.statuses import TOO_LARGE
 
 Count: TypeAlias = "int | Measured"
@@ -78,7 +78,7 @@ class Measures:
             self._table[self.slots.setdefault(count, len(self.slots))] = count.value
         return table[self.slots[count]]
 
-    def require(self, guard: Guard, status: int) -> None:
+    def require(self, guard: SizeGuard, status: int) -> None:
         value = self._value(self.of(guard.size))
         self._fail_if(value < 0 if guard.is_natural else value.eq(0), status)
 

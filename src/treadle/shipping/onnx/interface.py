@@ -9,9 +9,9 @@ from treadle import tree
 from treadle.ir.dtypes import int64
 from treadle.ir.errors import ShapeError
 from treadle.ir.scope import here
-from treadle.ir.sizes import Shape, Size, Symbolic, names_in, simplest
-from treadle.ir.universe import Universe
-from treadle.program.signature import Form, Slot
+from treadle.ir.sizes import Shape, Symbolic, names_in, simplest
+from treadle.program.signature import Form
+from treadle.program.tracing import SizeGuard
 from treadle.shipping.onnx.builder import Builder
 from treadle.shipping.onnx.tensors import Tensor
 
@@ -23,19 +23,18 @@ def _dotted(path: str) -> str:
 
 def argument_names(form: Form) -> list[str]:
     """Of the arrays, and then of the distinct refs."""
-    structure = form.structure or tree.flatten(((0,) * len(form.leaves), {}))[1]
-    positional, keywords = structure.children
+    positional, keywords = form.whole.children
     names = [f"input{_dotted(path)}" for path in positional.paths()] + [_dotted(path)[1:] for path in keywords.paths()]
-    slots = [(name, slot) for name, slot in zip(names, form.leaves) if isinstance(slot, Slot)]
-    refs = {slot.ref: name for name, slot in reversed(slots) if slot.ref is not None}
-    return [name for name, slot in slots if slot.ref is None] + [refs[number] for number in sorted(refs)]
+    return [names[n] for n in form.passed]
 
 
 def result_names(structure: tree.Structure) -> list[str]:
     return [f"output{_dotted(path)}" for path in structure.paths()]
 
 
-def read_sizes(builder: Builder, inputs: Sequence[Tensor], shapes: Sequence[Shape], universe: Universe) -> list[Tensor]:
+def read_sizes(
+    builder: Builder, inputs: Sequence[Tensor], shapes: Sequence[Shape], guards: Sequence[SizeGuard]
+) -> list[Tensor]:
     """Finds each named size as `Universe.match` does. Gives an alarm for each guard that a runtime does not check."""
     builder.label = "sizes"
     axes = [
@@ -59,10 +58,5 @@ def read_sizes(builder: Builder, inputs: Sequence[Tensor], shapes: Sequence[Shap
 
     broken = {f"{what} to be {size}": actual.ne(builder.size(size)) for what, actual, size in demands}
     broken |= {f"{name} >= 1": size < 1 for name, size in builder.named_sizes.items()}
-    broken |= {f"{size} >= 0": builder.size(size) < 0 for size in _unsettled(universe.naturals)}
-    broken |= {f"{size} != 0": builder.size(size).eq(0) for size in _unsettled(universe.nonzero)}
+    broken |= {x.text: builder.size(x.size) < 0 if x.is_natural else builder.size(x.size).eq(0) for x in guards}
     return [builder.alarm(flag, f"The trace needs {demand}.") for demand, flag in broken.items()]
-
-
-def _unsettled(guards: Sequence[Size]) -> list[Symbolic]:
-    return [size for size in map(simplest, guards) if isinstance(size, Symbolic)]

@@ -17,7 +17,7 @@ from treadle.ir.node import NDArray, Node
 from treadle.ir.scope import here
 from treadle.ir.sizes import product
 from treadle.ir.trace import Cell
-from treadle.ir.universe import Universe
+from treadle.program.parameters import Held
 from treadle.program.program import Program
 from treadle.shipping.onnx.builder import Builder, described
 from treadle.shipping.onnx.interface import argument_names, read_sizes, result_names
@@ -49,14 +49,14 @@ def serialized(program: Program) -> bytes:
 
 def _main_graph(builder: Builder, program: Program) -> onnx.GraphProto:
     traced, closure, graph = program._traced, program._closure, program.optimized_graph
-    needs: list[Cell | Node] = [*program._captured, *program._captures]
-    passed = len(graph.inputs) - len(needs)
+    held = program._held()
+    passed = len(graph.inputs) - len(held)
     _require_small(traced.name, graph.inputs[passed:])
 
     # A pinned trace has no inputs for the refs that were passed. It has captured them.
-    wanted = [*argument_names(traced.form)[:passed], *_parameter_names(program, needs)]
+    wanted = [*argument_names(traced.form)[:passed], *map(_name_of, held)]
     names = [builder.unique(name) for name in wanted]
-    builder.initializers.update(zip(names[passed:], map(_value_of, needs)))
+    builder.initializers.update(zip(names[passed:], map(_value_of, held)))
     first_cell = len(graph.inputs) - len(closure.needs)
     written = dict(zip(closure.written, range(closure.result_count, len(graph.outputs))))
     tokens = [output for cell, output in written.items() if closure.cells[cell] is effect_token]
@@ -68,7 +68,7 @@ def _main_graph(builder: Builder, program: Program) -> onnx.GraphProto:
         raise ValueError(f"export_onnx needs a result or a written ref, but {traced.name} has neither.{here()}")
 
     inputs = [Tensor(builder, name, x.dtype) for name, x in zip(names, graph.inputs)]
-    alarms = read_sizes(builder, inputs, [x.shape for x in graph.inputs], traced.universe or Universe())
+    alarms = read_sizes(builder, inputs, [x.shape for x in graph.inputs], traced.size_guards)
     builder.label = "inputs"
     values = translate(builder, graph, [x.converted(accumulator(x.dtype)) for x in inputs])
     builder.label = "outputs"
@@ -89,17 +89,15 @@ def _is_state(cell: Cell) -> bool:
     return cell is not effect_token and cell.original is None
 
 
-def _parameter_names(program: Program, needs: list[Cell | Node]) -> list[str]:
+def _name_of(held: Held) -> str:
     """The random state is the only one of the library's own cells that a caller has to know of."""
-    given = program.parameters._positions
-    names = {position: name for name, position in given.items()}
-    return [names.get(n, "random_state" if need is random._state._cell else "internal") for n, need in enumerate(needs)]
+    return held.name or ("random_state" if held.cell is random._state._cell else "internal")
 
 
-def _value_of(need: Cell | Node) -> NDArray:
-    if need is effect_token:
+def _value_of(held: Held) -> NDArray:
+    if held.cell is effect_token:
         return np.zeros((), effect_token.type.dtype)
-    return wrap(need.read() if isinstance(need, Cell) else need).numpy()
+    return wrap(held.value).numpy()
 
 
 def _require_small(name: str, parameters: tuple[Node, ...]) -> None:

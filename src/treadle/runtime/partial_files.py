@@ -1,0 +1,68 @@
+"""Writing a file under another name until it is whole, and removing those that killed processes left.
+
+A writer holds a lock on its partial file, which the system drops however the process ends. So one with no lock
+is abandoned. Some network file systems keep locks to one host, so another host's must be old as well.
+"""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import re
+import time
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import IO
+
+from treadle.ir.memo import Memo
+
+_PARTIAL = re.compile(r"\.treadle-(?P<host>[0-9a-f]{8})-[0-9a-f]{16}\.tmp")
+_OLD_SECONDS = 24 * 60 * 60
+
+#: By process and folder. Once is enough, or writing many files to one folder would take quadratic time.
+_swept: Memo[tuple[int, str], None] = Memo(1024)
+
+
+@contextmanager
+def replacing(target: str, mode: int) -> Iterator[IO[bytes]]:
+    """A new file with these permissions, less the umask, which is renamed to `target` if the block ends normally."""
+    folder, host = os.path.dirname(target), f"{zlib.crc32(os.fsencode(os.uname().nodename)):08x}"
+    if (os.getpid(), folder) not in _swept:
+        _sweep(folder, host)
+        _swept.store((os.getpid(), folder), None)
+    while True:
+        partial = os.path.join(folder, f".treadle-{host}-{os.urandom(8).hex()}.tmp")
+        try:
+            with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+                with suppress(OSError):  # where there are no locks, nothing is swept either
+                    fcntl.flock(file, fcntl.LOCK_EX)
+                if not os.path.exists(partial):  # another process swept it up before it was locked
+                    continue
+                yield file
+                file.flush()
+                os.replace(partial, target)
+                return
+        except BaseException as error:
+            with suppress(OSError):
+                os.unlink(partial)
+            if isinstance(error, OSError) and error.filename == partial:
+                raise OSError(error.errno, error.strerror, target) from None
+            raise
+
+
+def _sweep(folder: str, host: str) -> None:
+    with suppress(OSError):
+        for found in filter(None, map(_PARTIAL.fullmatch, os.listdir(folder))):
+            with suppress(OSError):
+                _remove_if_abandoned(os.path.join(folder, found[0]), found["host"] == host)
+
+
+def _remove_if_abandoned(path: str, is_local: bool) -> None:
+    descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        if is_local or time.time() - os.fstat(descriptor).st_mtime > _OLD_SECONDS:
+            os.unlink(path)
+    finally:
+        os.close(descriptor)
