@@ -70,7 +70,7 @@ def test_products_in_the_terms_of_blas(monkeypatch):
     def multiply(commands, gemm, result, *operands):
         def read(address, matrix, rows, columns):
             strides = (matrix.batch_stride, *(1, matrix.leading)[:: -1 if matrix.is_transposed else 1])
-            shape = gemm.count, rows, columns
+            shape = gemm.batches, rows, columns
             assert matrix.leading >= (columns if matrix.is_transposed else rows)
             commands.read(flat := np.empty(1 + np.dot(np.subtract(shape, 1), strides), gemm.dtype), address)
             return np.lib.stride_tricks.as_strided(flat, shape, np.multiply(strides, flat.itemsize))

@@ -44,9 +44,8 @@ def lay_out_block(schedule: Schedule, kernel: Kernel, block: int, free: Place, v
                 spans[tensor] = (spans.get(tensor, (position,))[0], position)
     row_bytes = {tensor: value(tensor.nbytes) // max(value(kernel.rows), 1) for tensor in spans}
     offsets, total = pack((tensor, row_bytes[tensor] * block, *span) for tensor, span in spans.items())
-    return {
-        t: Place(free.slot, free.offset + offset, row_bytes[t]) for t, offset in offsets.items()
-    }, free.offset + total
+    places = {tensor: Place(free.slot, free.offset + at, row_bytes[tensor]) for tensor, at in offsets.items()}
+    return places, free.offset + total
 
 
 def bound(region: Region, body: Schedule, places: Places) -> Places:

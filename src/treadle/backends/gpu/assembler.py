@@ -6,8 +6,9 @@ from collections.abc import Sequence
 
 from treadle.backends.gpu import steps
 from treadle.backends.gpu.blas import gemm_for
+from treadle.backends.gpu.dialects import GROUP
 from treadle.backends.gpu.driver import Driver
-from treadle.backends.gpu.grouping import MOST_TENSORS, TINY_POINTS
+from treadle.backends.gpu.grouping import MOST_TENSORS
 from treadle.backends.gpu.kernels import SHARED_SLOT, KernelWriter, LoopWriter
 from treadle.backends.gpu.nests import nest_work
 from treadle.backends.gpu.products import ProductWork
@@ -28,10 +29,14 @@ from treadle.runtime.backend import Options
 
 #: The most shared memory for the values that pass between the stages of a kernel.
 _SHARED_BYTES = 16 << 10
+#: What a work-group does of the largest stage in a kernel of several.
+_BLOCK_POINTS = 4 * GROUP
 #: The most stages in a loop that stays on the device, and the most steps of it in one launch.
 _MOST_RESIDENT, _STEPS_AT_ONCE = 64, 4096
 #: The work-groups to each compute unit that hide each other's waiting.
 _GROUPS_PER_UNIT = 4
+#: Drivers count the work-groups of a launch, or even its threads, in 31 bits.
+_MOST_GROUPS = (1 << 31) // GROUP - 1
 
 
 class Assembler:
@@ -88,7 +93,7 @@ class Assembler:
         if isinstance(first, Product | Sort):
             groups = _GROUPS_PER_UNIT * self.driver.units
             works = sort_work(first, value, groups) if isinstance(first, Sort) else [ProductWork(first, value)]
-            return [self._by_rows([(first, work)], places, value(work.items), work.share) for work in works]
+            return [self._by_rows([(first, work)], places, *_in_blocks(value(work.items), work.share)) for work in works]
         pairs = self._nests(with_work(kernel, places), is_alone=len(kernel.stages) == 1)
         rows, block = self._blocking(kernel)
         return [self._by_rows(pairs, places, rows, block)] if pairs and rows else []
@@ -100,11 +105,11 @@ class Assembler:
         """How many rows the kernel has here, and how many of them one work-group takes."""
         value, works = self.value, [work for _, work in self._nests(kernel.stages, len(kernel.stages) == 1)]
         if len(works) == 1:
-            return value(works[0].items), works[0].share
+            return _in_blocks(value(works[0].items), works[0].share)
         if any(stage.collides for stage in kernel.stages if isinstance(stage, Nest)):
             return 1, 1
         rows, points = value(kernel.rows), max(value(product(stage.extents)) for stage in kernel.stages)
-        return rows, max(rows if points <= TINY_POINTS // 8 else TINY_POINTS // 8 * rows // points, 1)
+        return _in_blocks(rows, rows if points <= _BLOCK_POINTS else _BLOCK_POINTS * rows // points)
 
     def _in_shared_memory(self, schedule: Schedule, kernel: Kernel) -> Places:
         if len(kernel.stages) == 1:
@@ -163,6 +168,11 @@ class Assembler:
         source.words[1] = own_bytes = max(writer.own_bytes, ALIGNMENT)
         self.workspace_bytes = max(self.workspace_bytes, free.offset + (groups or 1) * own_bytes)
         return self._launch(source, groups or 1, bool(writer.faults))
+
+
+def _in_blocks(rows: int, wanted: int) -> tuple[int, int]:
+    """The rows, and how many of them each work-group must take."""
+    return rows, max(wanted, -(-rows // _MOST_GROUPS), 1)
 
 
 def _aligned(nbytes: int) -> int:

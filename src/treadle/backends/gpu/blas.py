@@ -21,13 +21,13 @@ class Matrix(NamedTuple):
 
 
 class Gemm(NamedTuple):
-    """`count` products of an `m` by `k` matrix and a `k` by `n` one, whose results follow each other."""
+    """`batches` products of an `m` by `k` matrix and a `k` by `n` one, whose results follow each other."""
 
     dtype: DType
     m: int
     n: int
     k: int
-    count: int  # type: ignore[assignment]
+    batches: int
     first: Matrix
     second: Matrix
 

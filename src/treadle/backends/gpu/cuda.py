@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import cupy
 import numpy as np
-from cupy.cuda import nvrtc, runtime
+from cupy.cuda import driver, nvrtc, runtime
 
 from treadle.backends.gpu import dialects
 from treadle.backends.gpu.blas import Gemm
@@ -18,7 +19,8 @@ from treadle.ir.errors import UnavailableError
 from treadle.ir.node import NDArray
 from treadle.runtime.code_cache import CodeCache, default_directory
 
-_OUT_OF_MEMORY = 2  # cudaErrorMemoryAllocation
+#: The status, from both the runtime and the driver.
+_OUT_OF_MEMORY = 2
 
 
 def compiled(text: str, capability: str) -> bytes:
@@ -42,10 +44,23 @@ def _cublas() -> Any:
     return cublas
 
 
+@contextmanager
+def _making() -> Iterator[None]:
+    """What is made belongs to the thread's current device, which another library may have changed."""
+    try:
+        with cupy.cuda.Device(0):
+            yield
+    except (runtime.CUDARuntimeError, driver.CUDADriverError) as error:
+        if error.status != _OUT_OF_MEMORY:
+            raise
+        raise MemoryError(f"The GPU has too little memory: {error}") from None
+
+
 class CudaDriver(Driver):
-    """For the first device that `CUDA_VISIBLE_DEVICES` shows, which is every thread's current one."""
+    """For the first device that `CUDA_VISIBLE_DEVICES` shows, which is the current one of a stream's thread."""
 
     prelude = dialects.CUDA
+    error = runtime.CUDARuntimeError
 
     def __init__(self) -> None:
         try:
@@ -54,30 +69,31 @@ class CudaDriver(Driver):
             raise UnavailableError(f"{error}. It needs a card, and a driver for CUDA 13.") from None
         self.description = f"{properties['name'].decode()} (CUDA)"
         self._capability = f"{properties['major']}{properties['minor']}"
+        if int(self._capability) not in nvrtc.getSupportedArchs():
+            raise UnavailableError(f"this NVRTC cannot compile for {self.description}, which is sm_{self._capability}.")
         self.units = properties["multiProcessorCount"]
         self.threads = self.units * properties["maxThreadsPerMultiProcessor"]
+        self.largest_allocation = properties["totalGlobalMem"]
         self.has_blas = _cublas() is not None
         self.transfers = self.new_commands()
         self._cache = CodeCache(default_directory())
 
     def new_commands(self) -> Commands:
-        return _CudaCommands()
+        with _making():
+            return _CudaCommands()
 
     def build(self, text: str, names: Sequence[str]) -> list[Any]:
         key = f"NVRTC {self._version} {self._capability}\n{text}"
         if (code := self._cache.load(key)) is None:
             self._cache.store(key, code := compiled(text, self._capability))
-        module = cupy.cuda.Module()
-        module.load(code)
-        return [module.get_function(name) for name in names]
+        with _making():
+            module = cupy.cuda.Module()
+            module.load(code)
+            return [module.get_function(name) for name in names]  # each of which keeps the module loaded
 
     def allocate(self, nbytes: int) -> Any:
-        try:
-            return cupy.cuda.Memory(nbytes) if nbytes < 2**63 else None
-        except runtime.CUDARuntimeError as error:
-            if error.status != _OUT_OF_MEMORY:
-                raise
-            return None
+        with _making():
+            return cupy.cuda.Memory(nbytes)
 
     def has_happened(self, event: Any) -> bool:
         return bool(event.done)
@@ -105,7 +121,7 @@ class _CudaCommands(Commands):
         c = _pointer(result), gemm.m, gemm.m * gemm.n
         one, zero = factors.ctypes.data, factors[1:].ctypes.data
         with self._stream:  # CuPy gives the thread's handle the thread's current stream
-            routine(cupy.cuda.get_cublas_handle(), *ops, gemm.m, gemm.n, gemm.k, one, *a, *b, zero, *c, gemm.count)
+            routine(cupy.cuda.get_cublas_handle(), *ops, gemm.m, gemm.n, gemm.k, one, *a, *b, zero, *c, gemm.batches)
 
     def copy(self, target: Any, source: Any, nbytes: int) -> None:
         runtime.memcpyAsync(target.ptr, source.ptr, nbytes, runtime.memcpyDeviceToDevice, self._stream.ptr)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 from treadle.backends.gpu.blas import Gemm
@@ -50,9 +51,12 @@ class Driver(ABC):
 
     description: str
     prelude: str
+    #: What the library raises when the device fails.
+    error: type[Exception]
     #: The device's multiprocessors or compute units, and the threads that keep them all busy.
     units: int
     threads: int
+    largest_allocation: int
     has_blas = False
     #: For copies that are no job's.
     transfers: Commands
@@ -68,10 +72,11 @@ class Driver(ABC):
 
     @abstractmethod
     def allocate(self, nbytes: int) -> Any:
-        """Memory that lasts while the result is held, or None if there is not enough."""
+        """Memory that lasts while the result is held, or `MemoryError`."""
 
     @abstractmethod
-    def has_happened(self, event: Any) -> bool: ...
+    def has_happened(self, event: Any) -> bool:
+        """It never does if the device has failed. Waiting for it then raises `error`."""
 
     @abstractmethod
     def wait_for(self, event: Any) -> None: ...
@@ -88,10 +93,10 @@ class Driver(ABC):
 
     def reserve(self, nbytes: int) -> Any:
         self.require_usable()
-        memory = self.allocate(nbytes)
-        if memory is None:
-            raise MemoryError(f"Cannot allocate {nbytes:,} bytes on the GPU, {self.description}.")
-        return memory
+        if nbytes <= self.largest_allocation:
+            with suppress(MemoryError):
+                return self.allocate(nbytes)
+        raise MemoryError(f"Cannot allocate {nbytes:,} bytes on the GPU, {self.description}.")
 
     def upload(self, memory: Any, source: NDArray) -> None:
         self.require_usable()

@@ -58,6 +58,5 @@ class GpuExecutable(ScheduledExecutable):
     def explain(self, code: str | None) -> str:
         hosted = dict.fromkeys(s.nodes[0].op_name for s in within(self.schedule.stages) if isinstance(s, Host))
         parts = [f"on {self.driver.description}", f"falls back to the host: {', '.join(hosted) or 'nothing'}"]
-        return "\n".join(
-            [*parts, super().explain(code), *([self.driver.prelude, *self._code.texts.values()] * bool(code))]
-        )
+        source = [self.driver.prelude, *self._code.texts.values()] if code else []
+        return "\n".join([*parts, super().explain(code), *source])

@@ -10,7 +10,7 @@ from treadle.ir.sizes import hint, product
 MOST_TENSORS = 120
 _MOST_STAGES = 24
 #: One work-group does this many points sooner than a second launch would start.
-TINY_POINTS = 1 << 13
+_TINY_POINTS = 1 << 13
 _ENOUGH_ROWS = 256
 
 
@@ -20,6 +20,6 @@ def shares_launch(kernel: Kernel, stage: Stage) -> bool:
         return False
     if len({tensor for nest in nests for tensor, _ in nest.accesses}) > MOST_TENSORS:
         return False
-    if all(hint(product(nest.extents)) <= TINY_POINTS for nest in nests):
+    if all(hint(product(nest.extents)) <= _TINY_POINTS for nest in nests):
         return True
     return hint(kernel.rows_with(stage)) >= _ENOUGH_ROWS and not any(nest.collides or nest.is_tiled for nest in nests)

@@ -130,7 +130,7 @@ class LoopWriter(KernelWriter):
     def _work(self, stage: Stage) -> Work:
         if isinstance(stage, Nest):
             return nest_work(stage, self.source.value, GROUP, is_alone=False)
-        assert isinstance(stage, Product | Sort)
-        return (
-            ProductWork(stage, self.source.value) if isinstance(stage, Product) else RowSort(stage, self.source.value)
-        )
+        if isinstance(stage, Product):
+            return ProductWork(stage, self.source.value)
+        assert isinstance(stage, Sort)
+        return RowSort(stage, self.source.value)

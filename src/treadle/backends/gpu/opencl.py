@@ -35,6 +35,7 @@ def _find_device(on_cpu: bool) -> Any:
 
 class OpenClDriver(Driver):
     prelude = dialects.OPENCL
+    error = cl.Error
 
     def __init__(self, on_cpu: bool) -> None:
         self.device = device = _find_device(on_cpu)
@@ -42,6 +43,7 @@ class OpenClDriver(Driver):
         self.description = f"{device.name.strip()} (OpenCL)"
         self.units = device.max_compute_units
         self.threads = self.units * (8 if on_cpu else 1024)
+        self.largest_allocation = device.max_mem_alloc_size
         #: A kernel's arguments are part of the kernel, which all queues share.
         self.launching = threading.Lock()
         self.transfers = self.new_commands()
@@ -50,27 +52,25 @@ class OpenClDriver(Driver):
         return _OpenClCommands(self)
 
     def build(self, text: str, names: Sequence[str]) -> list[Any]:
-        rounds = self.device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
-        program = cl.Program(self.context, text).build(
-            ["-w", *["-cl-fp32-correctly-rounded-divide-sqrt"] * bool(rounds)]
-        )
+        options = ["-w"]
+        if self.device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
+            options.append("-cl-fp32-correctly-rounded-divide-sqrt")
+        program = cl.Program(self.context, text).build(options)
         return [cl.Kernel(program, name) for name in names]
 
     def allocate(self, nbytes: int) -> Any:
         """A buffer is only a promise until it is first used, so this uses it."""
-        if nbytes > self.device.max_mem_alloc_size:
-            return None
         try:
             memory = cl.Buffer(self.context, cl.mem_flags.READ_WRITE, nbytes)
             self.transfers.write((memory, 0), np.zeros(1, np.uint8))
         except cl.Error as error:
             if not error.what.is_out_of_memory():
                 raise
-            return None
+            raise MemoryError(str(error)) from None
         return memory
 
     def has_happened(self, event: Any) -> bool:
-        return bool(event.command_execution_status <= cl.command_execution_status.COMPLETE)
+        return bool(event.command_execution_status == cl.command_execution_status.COMPLETE)
 
     def wait_for(self, event: Any) -> None:
         event.wait()

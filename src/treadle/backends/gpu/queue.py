@@ -7,7 +7,7 @@ import weakref
 from queue import SimpleQueue
 from typing import Any
 
-from treadle.backends.gpu.driver import Commands, Driver
+from treadle.backends.gpu.driver import Driver
 from treadle.backends.gpu.executable import GpuExecutable
 from treadle.backends.gpu.steps import Run, Stopped
 from treadle.runtime.backend import Queue
@@ -22,6 +22,8 @@ class _Record:
         self.issued = threading.Event()
         #: The device's event for the end of that work.
         self.end: Any = None
+        #: Whether the device has failed, so that there is no end to wait for.
+        self.is_lost = False
 
 
 class _Worker:
@@ -59,6 +61,7 @@ class _Worker:
             record.end = self.commands.mark()
         except Exception as error:  # the device is lost, and all that was on it
             job.lose(error)
+            record.is_lost = True
         record.run.memories.clear()
         record.issued.set()
 
@@ -66,7 +69,7 @@ class _Worker:
         for _, source, _ in job.sources:
             if isinstance(source.record, _Record) and source.stream is not job.stream:
                 source.record.issued.wait()
-                if source.record.end is not None:
+                if not source.record.is_lost:
                     self.commands.follow(source.record.end)
         causes = job.failed_inputs().values()
         interrupted = INTERRUPTED in causes
@@ -86,13 +89,12 @@ class GpuQueue(Queue):
     def __init__(self, driver: Driver) -> None:
         driver.require_usable()
         self._driver, self.worker = driver, _Worker(driver)
-        self._commands: Commands = self.worker.commands
         weakref.finalize(self, self.worker.jobs.put, None).atexit = False
 
     def prepare(self, job: Job) -> None:
         assert isinstance(job.executable, GpuExecutable)
         self._driver.require_usable()
-        job.record = _Record(Run(job.executable, self._commands, job.blocks))
+        job.record = _Record(Run(job.executable, self.worker.commands, job.blocks))
         self.worker.start()
 
     def push(self, job: Job) -> None:
@@ -103,17 +105,21 @@ class GpuQueue(Queue):
 
     def is_done(self, job: Job) -> bool:
         record: _Record = job.record
-        return record.issued.is_set() and (record.end is None or self._driver.has_happened(record.end))
+        return record.issued.is_set() and (record.is_lost or self._driver.has_happened(record.end))
 
     def wait(self, job: Job) -> None:
         record: _Record = job.record
         record.issued.wait()
-        if record.end is not None:
-            self._driver.wait_for(record.end)
+        if not record.is_lost:
+            try:
+                self._driver.wait_for(record.end)
+            except self._driver.error as error:
+                job.lose(error)
+                record.is_lost = True
 
     def cancel(self, job: Job) -> None:
         job.record.run.is_cancelled = True
 
     def copy(self, target: Block, source: Block, nbytes: int) -> None:
         if nbytes:
-            self._commands.copy(target.owner, source.owner, nbytes)
+            self.worker.commands.copy(target.owner, source.owner, nbytes)
