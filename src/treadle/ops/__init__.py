@@ -1,5 +1,7 @@
 """The NumPy-style functions, composed from primitives."""
 
+from typing import TYPE_CHECKING
+
 from treadle.ops import advice as advice
 from treadle.ops import (
     contraction,
@@ -49,26 +51,28 @@ from treadle.ops.stacking import *
 from treadle.ops.statistics import *
 from treadle.ops.vectors import *
 
-__all__: list[str] = []
-__all__ += contraction.__all__
-__all__ += conveniences.__all__
-__all__ += conversion.__all__
-__all__ += covariance.__all__
-__all__ += creation.__all__
-__all__ += cumulative.__all__
-__all__ += datatypes.__all__
-__all__ += diagonals.__all__
-__all__ += elementwise.__all__
-__all__ += histograms.__all__
-__all__ += indexing.__all__
-__all__ += products.__all__
-__all__ += reductions.__all__
-__all__ += repetition.__all__
-__all__ += searching.__all__
-__all__ += sets.__all__
-__all__ += shapes.__all__
-__all__ += signals.__all__
-__all__ += sorting.__all__
-__all__ += stacking.__all__
-__all__ += statistics.__all__
-__all__ += vectors.__all__
+# A type checker cannot add these lists up. It would find this one empty, and then see no function in `td`.
+if not TYPE_CHECKING:
+    __all__ = []
+    __all__ += contraction.__all__
+    __all__ += conveniences.__all__
+    __all__ += conversion.__all__
+    __all__ += covariance.__all__
+    __all__ += creation.__all__
+    __all__ += cumulative.__all__
+    __all__ += datatypes.__all__
+    __all__ += diagonals.__all__
+    __all__ += elementwise.__all__
+    __all__ += histograms.__all__
+    __all__ += indexing.__all__
+    __all__ += products.__all__
+    __all__ += reductions.__all__
+    __all__ += repetition.__all__
+    __all__ += searching.__all__
+    __all__ += sets.__all__
+    __all__ += shapes.__all__
+    __all__ += signals.__all__
+    __all__ += sorting.__all__
+    __all__ += stacking.__all__
+    __all__ += statistics.__all__
+    __all__ += vectors.__all__
