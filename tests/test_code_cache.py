@@ -1,6 +1,9 @@
+import ctypes
 import dataclasses
+import gc
 import os
 import subprocess
+import weakref
 
 import pytest
 from helpers import python_command, run_python
@@ -93,3 +96,16 @@ def test_it_stays_within_its_limit_and_keeps_what_is_used(tmp_path):
         assert cache.load("0") == bytes(1000)
     assert (cache.load("1"), cache.load("99")) == (None, bytes([99]) * 1000)
     assert (tmp_path / "notes.txt").exists()
+
+
+def test_an_engine_goes_with_its_last_library(tmp_path, monkeypatch):
+    monkeypatch.setattr("treadle.backends.cpu.linker._LIBRARIES_PER_ENGINE", 2)
+    linker, libraries, engines = Linker(host_target(), CodeCache(tmp_path)), [], []
+    for number in range(5):
+        libraries.append(linker.link(f"define i64 @stage() {{ ret i64 {number} }}", ["stage"]))
+        engines.append(weakref.ref(linker._engine))
+    libraries[0].cycle = libraries[0]
+    del libraries[:3]
+    gc.collect()
+    assert [engine() is not None for engine in engines] == [False, False, True, True, True]
+    assert [ctypes.CFUNCTYPE(ctypes.c_int64)(library.address("stage"))() for library in libraries] == [3, 4]

@@ -69,10 +69,11 @@ class Assembler:
             raise MemoryError("Cannot work on an array whose size does not fit in 64 bits.") from None
         return self.tables[-1].buffer_info()[0]
 
-    def _library(self, code: Code) -> Library:
+    def _function(self, code: Code) -> int:
+        """Its address."""
         if code not in self.libraries:  # the backend may link it anew, while our tables point into the old one
             self.libraries[code] = self.backend.library(code)
-        return self.libraries[code]
+        return self.libraries[code].address("stage")
 
     def _meter(self, kernel: Kernel) -> int:
         """The address of counters for the next step, or 0."""
@@ -207,8 +208,8 @@ class Assembler:
             if isinstance(stage, Nest):
                 code, values = describe(stage, self.backend.target, True)
                 return Inlined(code, addresses, parameters(values))
-            library, words = self._routine(stage, None)
-            return Call(addresses, parameters([library.address("stage"), stage.rows, *words]))
+            function, words = self._routine(stage, None)
+            return Call(addresses, parameters([function, stage.rows, *words]))
 
         running, *counters = loop.targets[:2]
         if tasks == 1:
@@ -223,11 +224,11 @@ class Assembler:
             )
         assert isinstance(outermost, Repeat | Share)
         cancelled = address(Place(JOB_SLOT, 8 * records.Job.IS_CANCELLED)) if self._may_cancel else None
-        library = self._library(LoopCode(outermost, len(slots), cancelled))
+        function = self._function(LoopCode(outermost, len(slots), cancelled))
         spacing = private_bytes + (_TASK_GAP if tasks > 1 else 0)
         self.workspace_bytes = max(self.workspace_bytes, free.offset + tasks * spacing)
         operands = [free._replace(drift=-spacing), *map(Place, list(slots)[1:])]
-        self._launch(kernel, Blocking(tasks, 1, tasks > 1), [self._call(library, 1, map(self.value, sizes), operands)])
+        self._launch(kernel, Blocking(tasks, 1, tasks > 1), [self._call(function, 1, map(self.value, sizes), operands)])
 
     def _operands(self, stage: Stage, places: Places) -> list[Place]:
         operands = [
@@ -242,29 +243,29 @@ class Assembler:
     def _stage(self, stage: Stage, places: Places, kernel_rows: int, blocking: Blocking) -> int:
         if isinstance(stage, Nest):
             code, parameters = describe(stage, self.backend.target, self.options.specialize)
-            library, sizes = self._library(code), list(map(self.value, parameters))
+            function, sizes = self._function(code), list(map(self.value, parameters))
         else:
-            library, sizes = self._routine(stage, blocking.group_columns)
-        return self._call(library, self.value(stage.rows) // max(kernel_rows, 1), sizes, self._operands(stage, places))
+            function, sizes = self._routine(stage, blocking.group_columns)
+        return self._call(function, self.value(stage.rows) // max(kernel_rows, 1), sizes, self._operands(stage, places))
 
-    def _call(self, library: Library, scale: int, sizes: Iterable[int], operands: Sequence[Place]) -> int:
+    def _call(self, function: int, scale: int, sizes: Iterable[int], operands: Sequence[Place]) -> int:
         assert len(operands) <= MOST_OPERANDS
         words = [word for operand in operands for word in operand]
-        return self._table([library.address("stage"), scale, self._table(sizes), len(operands), *words])
+        return self._table([function, scale, self._table(sizes), len(operands), *words])
 
-    def _routine(self, stage: Stage, group_columns: int | None) -> tuple[Library, list[int]]:
+    def _routine(self, stage: Stage, group_columns: int | None) -> tuple[int, list[int]]:
         """The function and the sizes of a product or a sort."""
         if not isinstance(stage, Product):
-            return self._library(SortCode()), [self.value(stage.extents[1])]
+            return self._function(SortCode()), [self.value(stage.extents[1])]
         code = matmul.ProductCode(stage.target.dtype, self.backend.target, bool(stage.left_loops))
-        return self._library(code), list(map(self.value, matmul.sizes_of(stage, group_columns, self.value)))
+        return self._function(code), list(map(self.value, matmul.sizes_of(stage, group_columns, self.value)))
 
 
 class Trial(Assembler):
     """Lays out memory just as the real one would, and compiles nothing."""
 
-    def _library(self, code: Code) -> Library:
-        return Library({"stage": 0})
+    def _function(self, code: Code) -> int:
+        return 0
 
     def _stage(self, stage: Stage, places: Places, kernel_rows: int, blocking: Blocking) -> int:
         return 0

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import itertools
 import threading
+import weakref
 from collections.abc import Collection, Sequence
-from functools import cache
 from typing import Any
 
 import llvmlite
@@ -19,23 +18,24 @@ _PASSES = ("sroa", "simplify_cfg")
 #: Level 0 can abort the process on masked AVX-512 loads.
 _MACHINE = {"opt": 2, "reloc": "pic", "codemodel": "small"}
 
-_numbers = itertools.count()
-
-
-@cache
-def _engine() -> Any:
-    """One for the process, since it must outlive every library."""
-    return llvm.create_lljit_compiler(suppress_errors=True)
+#: An engine keeps some kilobytes for each library that it has ever held, so it is replaced after this many.
+_LIBRARIES_PER_ENGINE = 256
 
 
 class Library:
     """Linked code, which is unloaded when this object goes."""
 
-    def __init__(self, tracker: Any) -> None:
+    def __init__(self, tracker: Any, engine: Any) -> None:
         self._tracker = tracker
+        # The engine must outlive the code, though the garbage collector takes a cycle apart in any order.
+        weakref.finalize(self, _unload, tracker, engine).atexit = False
 
     def address(self, name: str) -> int:
         return int(self._tracker[name])
+
+
+def _unload(tracker: Any, engine: Any) -> None:
+    tracker.close()
 
 
 class Linker:
@@ -53,6 +53,9 @@ class Linker:
         self._machine = llvm.Target.from_triple(target.triple).create_target_machine(
             cpu=target.cpu, features=target.features, **_MACHINE
         )
+        self._passes = llvm.create_new_module_pass_manager()
+        for name in _PASSES:
+            getattr(self._passes, f"add_{name}_pass")()
         self._settings = repr((llvmlite.__version__, llvm.llvm_version_info, target, _PASSES, _MACHINE))
 
     def link(self, text: str, names: Sequence[str]) -> Library:
@@ -66,8 +69,10 @@ class Linker:
             builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
             for name in names:
                 builder.export_symbol(name)
+            if self.linked % _LIBRARIES_PER_ENGINE == 0:
+                self._engine = llvm.create_lljit_compiler(suppress_errors=True)
             self.linked += 1
-            return Library(builder.link(_engine(), f"treadle{next(_numbers)}"))
+            return Library(builder.link(self._engine, f"treadle{self.linked}"), self._engine)
 
     def object_file(self, texts: Sequence[str], names: Collection[str]) -> bytes:
         """These modules as one, for another program to link. It shows no symbols but `names`."""
@@ -93,8 +98,6 @@ class Linker:
         module.triple = self.target.triple
         module.data_layout = str(self._machine.target_data)
         module.verify()
-        passes = llvm.create_new_module_pass_manager()
-        for name in _PASSES:
-            getattr(passes, f"add_{name}_pass")()
-        passes.run(module, llvm.create_pass_builder(self._machine, llvm.create_pipeline_tuning_options(2)))
+        # A builder cannot be used twice, and llvmlite never frees 1.5 kB of each.
+        self._passes.run(module, llvm.create_pass_builder(self._machine, llvm.create_pipeline_tuning_options(2)))
         return module
