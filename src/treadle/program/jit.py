@@ -123,20 +123,31 @@ class Jitted:
     def _program(self, arguments: Arguments, pinned: bool = False) -> tuple[Program, Call]:
         identities = tuple(arguments.cells) if pinned else ()
         key = (arguments.key, *identities) if pinned else arguments.key
-        found = self._served(self._calls.get(key, ()), arguments)
-        if found is None:
-            family = (arguments.form, arguments.structure and arguments.structure.key_orders(), identities)
-            found, reason = self._among_dynamic(self._dynamic.get(family, ()), arguments)
-            program, _ = found = found or self._traced(arguments, pinned, reason)
-            if not _is_ephemeral(program):
-                if not arguments.open_sizes:
-                    self._calls.store(key, [found, *self._calls.get(key, ())][:_MOST_VARIANTS])
-                if program._traced.universe and program not in self._dynamic.get(family, ()):
-                    self._dynamic.store(family, [program, *self._dynamic.get(family, ())][:_MOST_VARIANTS])
+        found = self._served(self._calls.get(key, ()), arguments) or self._added(key, arguments, identities, pinned)
         if arguments.cells and found[0]._needs_pinning(arguments):
             return self._program(arguments, pinned=True)
         if not _is_ephemeral(found[0]):
             self._latest = found[0]
+        return found
+
+    def _added(
+        self, key: Hashable, arguments: Arguments, identities: tuple[Cell, ...], pinned: bool
+    ) -> tuple[Program, Call]:
+        """The call for a signature that has none, kept for the next time."""
+        family = (arguments.form, arguments.structure and arguments.structure.key_orders(), identities)
+        reused, reason = self._among_dynamic(self._dynamic.get(family, ()), arguments)
+        kept = self._kept
+        program, _ = found = reused or self._traced(arguments, pinned)
+        if _is_ephemeral(program):
+            return found
+        if self._kept != kept and (rival := self._served(self._calls.get(key, ()), arguments)):
+            return rival  # which another thread traced meanwhile
+        if not arguments.open_sizes:
+            self._calls.store(key, [found, *self._calls.get(key, ())][:_MOST_VARIANTS])
+        if program._traced.universe and program not in self._dynamic.get(family, ()):
+            self._dynamic.store(family, [program, *self._dynamic.get(family, ())][:_MOST_VARIANTS])
+        if not reused:
+            self._note(str(arguments), reason)
         return found
 
     def _served(self, known: Iterable[tuple[Program, Call]], arguments: Arguments) -> tuple[Program, Call] | None:
@@ -159,7 +170,7 @@ class Jitted:
             raise GuardError(f"{self!r} keeps its first trace, which cannot take ({arguments}): {reason}.{here()}")
         return found, reason
 
-    def _traced(self, arguments: Arguments, pinned: bool, reason: str | None) -> tuple[Program, Call]:
+    def _traced(self, arguments: Arguments, pinned: bool) -> tuple[Program, Call]:
         traced = trace(self._function, arguments, self._options, pinned)
         self._traces += 1
         if _adopt(traced.closure.escaped):  # state that is made on first use is outside state now
@@ -167,8 +178,6 @@ class Jitted:
             self._traces += 1
         traced.closure.escaped.clear()
         program = Program(traced, self._owner)
-        if not _is_ephemeral(program):
-            self._note(str(arguments), reason)
         is_named = any(not size.universe for size in arguments.open_sizes)
         call = program._template if is_named else program._call_for(arguments)
         assert isinstance(call, Call), call
