@@ -144,3 +144,14 @@ def test_array_equal_compares_integers_exactly(pair):
 
 def test_what_is_no_number_is_in_no_array():
     assert [value in td.arange(3) for value in (2, 3, None)] == [value in np.arange(3) for value in (2, 3, None)]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "value", "most"), [("uint8", 255, 16_843_009), ("int16", -32768, 65_535), ("uint16", 65535, 65_537)]
+)
+def test_sums_of_short_integers_never_wrap(dtype, value, most):
+    total = td.jit(td.sum, dynamic=True)
+    for count, bits in ((most, 32), (most + 2, 64)):
+        x = td.full(count, value, dtype)
+        for found in (x.sum(), total(x), x.cumsum()[-1], td.bincount(td.zeros(count, td.int32), x)[0]):
+            assert (found.item(), 8 * found.itemsize) == (count * value, bits)

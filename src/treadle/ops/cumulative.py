@@ -30,7 +30,8 @@ def _along(name: str, x: ArrayLike, axis: int | None) -> tuple[Node, int]:
 
 def _totals(op: Cumulative, x: ArrayLike, axis: int | None, dtype: DTypeLike, include_initial: bool = False) -> Array:
     node, axis = _along(op.name, x, axis)
-    totals = op(cast.to(node, total_dtype(node.dtype, dtype)), axis)
+    terms = node.shape[axis] if op is cumulative.cumulative_sum else 1
+    totals = op(cast.to(node, total_dtype(node.dtype, dtype, terms)), axis)
     if include_initial:
         initial = full(replaced(totals.shape, axis, 1), starting_value(op.combine, totals.dtype), totals.dtype)
         totals = concatenate([initial, totals], axis)

@@ -15,6 +15,7 @@ from treadle.ir.dtypes import KIND, DType, Number, bool_
 from treadle.ir.errors import DTypeError, ShapeError
 from treadle.ir.node import Node
 from treadle.ir.scope import here
+from treadle.ir.sizes import Size
 from treadle.ops import elementwise
 from treadle.ops.advice import explained
 from treadle.ops.arguments import ArrayLike, Axes, DTypeLike, as_axes, as_axis, as_dtype, require_order, sizes_of
@@ -49,10 +50,15 @@ def _finish(node: Node, axes: tuple[int, ...], keepdims: bool) -> Array:
     return wrap(node)
 
 
-def total_dtype(own: DType, chosen: DTypeLike) -> DType:
+def total_dtype(own: DType, chosen: DTypeLike, count: Size = 1) -> DType:
+    """Booleans and short integers get 32 bits, or 64 if a sum of `count` of them might not fit in 32."""
     if chosen is not None:
         return as_dtype(chosen)
-    return own if dtypes.is_inexact(own) or own.itemsize >= 4 else dtypes.DEFAULT["u" if KIND[own] == "u" else "i"]
+    if dtypes.is_inexact(own) or own.itemsize >= 4:
+        return own
+    usual, (low, high) = dtypes.DEFAULT["u" if KIND[own] == "u" else "i"], dtypes.bounds(own)
+    fits = count <= int(dtypes.bounds(usual)[1]) // int(-low or high)
+    return usual if fits else dtypes.uint64 if KIND[own] == "u" else dtypes.int64
 
 
 def widened(name: str, x: ArrayLike) -> tuple[Array, DType]:
@@ -110,9 +116,10 @@ def sum(
     initial: ArrayLike = None,
     where: ArrayLike = None,
 ) -> Array:
-    """The sum. Booleans and short integers are summed in 32 bits."""
+    """The sum. Booleans and short integers are summed in 32 bits, or in 64 if there are enough to need them."""
     node = as_node(x)
-    axes, node = as_axes("sum", axis, node), cast.to(node, total_dtype(node.dtype, dtype))
+    axes = as_axes("sum", axis, node)
+    node = cast.to(node, total_dtype(node.dtype, dtype, _count(node, axes)))
     return _finish(_reduced("sum", reduce_sum, node, axes, initial, where), axes, keepdims)
 
 

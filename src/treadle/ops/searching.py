@@ -167,7 +167,7 @@ def bincount(x: ArrayLike, /, weights: ArrayLike = None, minlength: int = 0, *, 
     if size is None:
         size = result_size("bincount", None, reductions.max(wrap(node)) + 1) if node.shape != (0,) else 0
     size = max(as_shape("bincount", (size, minlength)))
-    return wrap(_totals(node, as_node(wrap(added), reductions.total_dtype(added.dtype, None)), size))
+    return wrap(_totals(node, as_node(wrap(added), reductions.total_dtype(added.dtype, None, *node.shape)), size))
 
 
 def repeat(
