@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import NamedTuple, TypeVar
 
 from treadle.compiler.buffers import pack
 from treadle.compiler.control import Region
+from treadle.compiler.costs import Value
 from treadle.compiler.kernels import Kernel
 from treadle.compiler.schedule import Schedule
 from treadle.compiler.stages import Nest, Stage, Tensor
-from treadle.ir.sizes import Size
 
 
 class Place(NamedTuple):
@@ -22,7 +22,8 @@ class Place(NamedTuple):
 
 
 Places = Mapping[Tensor, Place]
-Value = Callable[[Size], int]
+#: A place, or what an exporter has for one while the sizes are open.
+P = TypeVar("P")
 
 
 def lay_out(schedule: Schedule, given: Places, in_blocks: Places, free: Place, value: Value) -> tuple[Places, Place]:
@@ -48,12 +49,12 @@ def lay_out_block(schedule: Schedule, kernel: Kernel, block: int, free: Place, v
     return places, free.offset + total
 
 
-def bound(region: Region, body: Schedule, places: Places) -> Places:
+def bound(region: Region, body: Schedule, places: Mapping[Tensor, P]) -> dict[Tensor, P]:
     """The places of a body's inputs and outputs, which are tensors of the schedule around it."""
     return {inner: places[outer] for inner, outer in region.bound(body).items()}
 
 
-def with_work(kernel: Kernel, places: Places) -> list[Stage]:
+def with_work(kernel: Kernel, places: Mapping[Tensor, P]) -> list[Stage]:
     """The stages, less the copies of a tensor onto itself."""
     return [
         stage

@@ -16,10 +16,10 @@ from treadle.backends.gpu.sort import sort_work
 from treadle.backends.gpu.source import Source
 from treadle.backends.gpu.steps import Step
 from treadle.backends.gpu.work import Work
-from treadle.backends.places import Place, Places, Value, bound, lay_out, lay_out_block, with_work
+from treadle.backends.places import Place, Places, bound, lay_out, lay_out_block, with_work
 from treadle.compiler.buffers import ALIGNMENT
 from treadle.compiler.control import Branch, Host, Loop, Region
-from treadle.compiler.costs import summarize, within
+from treadle.compiler.costs import Value, summarize, within
 from treadle.compiler.kernels import SMALL_CYCLES, Kernel
 from treadle.compiler.schedule import Schedule
 from treadle.compiler.stages import Nest, Product, Sort, Stage, Tensor
@@ -93,7 +93,9 @@ class Assembler:
         if isinstance(first, Product | Sort):
             groups = _GROUPS_PER_UNIT * self.driver.units
             works = sort_work(first, value, groups) if isinstance(first, Sort) else [ProductWork(first, value)]
-            return [self._by_rows([(first, work)], places, *_in_blocks(value(work.items), work.share)) for work in works]
+            return [
+                self._by_rows([(first, work)], places, *_in_blocks(value(work.items), work.share)) for work in works
+            ]
         pairs = self._nests(with_work(kernel, places), is_alone=len(kernel.stages) == 1)
         rows, block = self._blocking(kernel)
         return [self._by_rows(pairs, places, rows, block)] if pairs and rows else []

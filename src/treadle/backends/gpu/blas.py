@@ -6,7 +6,7 @@ import math
 from itertools import pairwise
 from typing import NamedTuple
 
-from treadle.backends.places import Value
+from treadle.compiler.costs import Value
 from treadle.compiler.stages import Product
 from treadle.ir.dtypes import DType
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from treadle.backends.gpu.source import Source, c_type
 from treadle.backends.gpu.terms import Pointer
 from treadle.backends.gpu.work import Work
-from treadle.backends.places import Value
+from treadle.compiler.costs import Value
 from treadle.compiler.stages import PANEL_BYTES, Loops, Product
 from treadle.ir.dtypes import float32
 from treadle.ir.sizes import Shape, Size, product, strides_of

@@ -11,7 +11,7 @@ from treadle.backends.gpu.dialects import GROUP
 from treadle.backends.gpu.source import Source
 from treadle.backends.gpu.terms import Pointer
 from treadle.backends.gpu.work import Work
-from treadle.backends.places import Value
+from treadle.compiler.costs import Value
 from treadle.compiler.stages import Sort
 
 #: A longer row takes a launch for each pass, unless there are enough rows to fill the device.

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from treadle.backends.gpu.dialects import GROUP
-from treadle.backends.places import Value
+from treadle.compiler.costs import Value
 from treadle.ir.dtypes import KIND, DType, bool_
 from treadle.ir.sizes import Size
 

@@ -12,6 +12,7 @@ from treadle.backends.cpu.nest_emitter import nest_module
 from treadle.backends.cpu.sort import SortCode
 from treadle.backends.cpu.target import Target
 from treadle.backends.cpu.values import Pointer, Value
+from treadle.backends.places import bound, with_work
 from treadle.compiler.control import Branch, Loop, Region
 from treadle.compiler.kernels import Kernel
 from treadle.compiler.schedule import Schedule
@@ -77,7 +78,7 @@ class Steps:
                 self._kernel(kernel, places)
 
     def _body(self, region: Region, body: Schedule, places: Places, free: Count) -> None:
-        self.schedule(body, {inner: places[outer] for inner, outer in region.bound(body).items()}, free)
+        self.schedule(body, bound(region, body, places), free)
 
     def _branch(self, branch: Branch, places: Places, free: Count) -> None:
         index, last = self.address(places[branch.reads[0].tensor]).pointer(int64).load(), len(branch.bodies) - 1
@@ -86,7 +87,7 @@ class Steps:
                 self._body(branch, body, places, free)
 
     def _kernel(self, kernel: Kernel, places: Places) -> None:
-        stages = [stage for stage in kernel.stages if not _copies_in_place(stage, places)]
+        stages = with_work(kernel, places)
         rows, block = self.measures.of(kernel.rows), block_of(kernel, self.measures)
         if block == rows:
             for stage in stages:
@@ -134,7 +135,3 @@ class Steps:
         for position, value in enumerate(values):
             self._words[length][position] = value
         return self._words[length]
-
-
-def _copies_in_place(stage: Stage, places: Places) -> bool:
-    return isinstance(stage, Nest) and stage.is_copy and places[stage.target] == places[stage.reads[0].tensor]
