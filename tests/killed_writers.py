@@ -122,8 +122,9 @@ def kill_at_each_step(name, folder):
     for count in itertools.count(1):
         trial.reset()
         if not was_killed(forked(lambda count=count: (kill_after(count), trial.writers[1](folder)))):
-            return trial.finish()
+            break
         trial.judge()
+    return trial.finish()
 
 
 def kill_at_random(name, count, folder):

@@ -1,5 +1,6 @@
 """Treadle: lazy, differentiable arrays that compile to vectorised, threaded native code."""
 
+import typing as _typing
 from math import e, inf, nan, pi
 
 from treadle import ops as _ops
@@ -169,7 +170,8 @@ __all__ = [
     "vmap",
     "while_loop",
 ]  # fmt: skip
-__all__ += _ops.__all__
-__all__ += _storage.__all__
+if not _typing.TYPE_CHECKING:
+    __all__ += _ops.__all__
+    __all__ += _storage.__all__
 
 _ops.advice.advise_on_names("treadle", "treadle.nn", "treadle.optim", "treadle.random")

@@ -34,7 +34,9 @@ def reachable(roots: Iterable[Node], inside: Callable[[Node], bool]) -> list[Nod
 
 
 class Graph:
-    """A pure function from `inputs` to `outputs`, whose nodes belong to it alone."""
+    """A pure function from `inputs` to `outputs`, whose nodes belong to it alone. Only `__all__` is public."""
+
+    __all__ = ("inputs", "nodes", "outputs", "to_dot")
 
     def __init__(self, inputs: Sequence[Node], outputs: Sequence[Node], unused: Sequence[Node] = ()) -> None:
         self.inputs = tuple(inputs)

@@ -37,7 +37,7 @@ class Type(NamedTuple):
 
 
 class Node:
-    """One value: a primitive applied to other nodes.
+    """One value: a primitive applied to other nodes. Only the members in `__all__` are public.
 
     What a node stands for never changes. Evaluation fills `data` and then drops `inputs`.
 
@@ -45,6 +45,7 @@ class Node:
     everywhere: an `inputs` tuple belongs to one node alone, and nothing holds a node in passing.
     """
 
+    __all__ = ("dtype", "inputs", "op_name", "op_type", "shape", "source")
     __slots__ = (
         "__weakref__",
         "attrs",
