@@ -14,11 +14,11 @@ from treadle.ir.loops import Affine, Counter, Expression
 from treadle.ir.node import Node
 from treadle.ir.sizes import TYPICAL_SIZE, Shape, Size, at_most, exact_quotient, hint, product, strides_of
 
-#: How many elements one partial result covers, when vector lanes run along the reduction and across it.
-#: Either way a lane adds about 64 terms in a row, which keeps long sums accurate. These depend on
-#: nothing but the sizes, so results do not depend on the number of threads.
-_CHUNK_ALONG = 4096
-_CHUNK_ACROSS = 64
+#: The most elements that are reduced whole, and how many one partial result covers otherwise, when vector lanes run
+#: along the reduction and across it. Even with AVX2, a lane then adds 64 terms in a row, which keeps long sums
+#: accurate. These depend on nothing but the sizes, so results do not depend on the number of threads.
+_CHUNKS_ALONG = 8192, 2048
+_CHUNKS_ACROSS = 128, 64
 _LONG_SIZE = 1 << 16
 
 
@@ -115,10 +115,10 @@ def _runs_along_reduction(nest: Nest) -> bool:
 def split_reduction(nest: Nest) -> list[Nest]:
     """A long reduction as one nest for partial results, and more to combine them."""
     free = len(nest.extents) - nest.reduced
-    limit = _CHUNK_ALONG if nest.along_reduction else _CHUNK_ACROSS
+    whole, limit = _CHUNKS_ALONG if nest.along_reduction else _CHUNKS_ACROSS
     # A named size may be long, which only a row that lanes share can bear unsplit.
     length = partial(hint, typical=TYPICAL_SIZE if nest.along_reduction and free else _LONG_SIZE)
-    if nest.is_running or length(product(nest.extents[free:])) <= 2 * limit:
+    if nest.is_running or length(product(nest.extents[free:])) <= whole:
         return [nest]
     axis = len(nest.extents) - 1
     while length(product(nest.extents[axis:])) <= limit:
