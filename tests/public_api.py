@@ -88,7 +88,7 @@ def members(cls, public_classes):
         if is_special and name != "__call__":
             yield name, None
         elif is_special or not name.startswith("_"):
-            yield name, parameters(member)[1:] if inspect.isfunction(member) else None
+            yield name, parameters(member.__get__(cls)) if inspect.isfunction(member) else None
 
 
 def named_values(prefix, module):

@@ -61,7 +61,7 @@ def test_every_op_and_its_gradient_at_dynamic_sizes(op, reloaded):
 @pytest.mark.parametrize("optimize", [False, True])
 def test_random_programs(seed, optimize, reloaded):
     function = random_programs.Program(seed)
-    xs = function.inputs
+    xs = [td.asarray(x) for x in function.inputs]
     if seed % 3:
         function = [random_programs.batched, random_programs.in_place][seed % 3 - 1](function)
     program = td.jit(lambda x: function(x, *xs[1:])).trace(xs[0])

@@ -60,4 +60,6 @@ def test_writing_and_finding_the_last_elements():
 def test_counts_that_are_never_stored():
     assert td.ones(SIZE).mean().item() == pytest.approx(1, rel=1e-6)
     assert td.ones((2**16 + 1, 2**15 + 1), td.bool).sum().item() == (2**16 + 1) * (2**15 + 1)
-    assert td.arange(SIZE)[-1].item() == SIZE - 1
+    assert td.arange(SIZE, dtype=td.int64)[-1].item() == SIZE - 1
+    with pytest.raises(OverflowError, match="does not fit in int32"):
+        td.arange(SIZE)

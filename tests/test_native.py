@@ -81,7 +81,7 @@ def test_transformer_at_any_batch_and_length(build):
     too_long = built.run([np.zeros((1, 41), np.int32)], [np.zeros(0, np.float32)], [1, 41])
     assert too_long.status != 0 and re.search("guard .*40", too_long.message)
     unknown = built.run([np.full((1, 2), 50, np.int32)], [np.zeros((1, 2, 50), np.float32)], [1, 2])
-    assert unknown.status not in (0, too_long.status) and "gpt.py:" in unknown.message
+    assert unknown.status not in (0, too_long.status) and "in jit(GPT)/GPT/tokens" in unknown.message
 
 
 def test_control_flow_and_its_gradient(build):

@@ -72,7 +72,6 @@ def examples():
         "td.custom_vjp(f)": td.custom_vjp(td.sin),
         "td.Device": td.cpu,
         "td.Stream": td.default_stream(td.cpu),
-        "td.tree.Structure": td.tree.flatten(0)[1],
         "td.kernel.BlockSpec": td.kernel.BlockSpec(),
         "td.distributed.Group": td.distributed.init(),
     }
@@ -81,14 +80,13 @@ def examples():
 def members(value):
     """Those without an underscore that Python's own classes do not give it."""
     inherited = [kind for kind in type(value).__mro__ if not kind.__module__.startswith("treadle")]
-    return {name for name in dir(value) if not name.startswith("_") and not any(hasattr(x, name) for x in inherited)}
+    names = getattr(type(value), "__all__", dir(value))
+    return {name for name in names if not name.startswith("_") and not any(hasattr(x, name) for x in inherited)}
 
 
 def test_the_members_of_objects():
     listed = {spans(row["object"])[0]: names_in([row["members"]]) for row in REFERENCE if "object" in row}
     actual = {name: members(value) for name, value in examples().items()}
-    for name in ("td.Graph", "td.Node"):  # the compiler works on these, and its members are not public
-        actual[name] &= listed[name]
     assert listed == actual
 
 

@@ -1,5 +1,6 @@
 """Computing values again: by hand, automatically, to a budget, and in loops."""
 
+import gc
 import re
 import sys
 
@@ -34,6 +35,7 @@ def arguments(batch=BATCH):
 def measured(function, *args):
     """The results, and the most memory that the call took."""
     td.eval(args)
+    gc.collect()  # or what an earlier test left might be freed meanwhile
     before = td.get_active_memory()
     td.reset_peak_memory()
     results = function(*args)
