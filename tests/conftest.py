@@ -1,5 +1,6 @@
 import itertools
 import os
+import signal
 
 import pytest
 
@@ -9,6 +10,11 @@ from treadle.backends import load_backend
 
 def pytest_addoption(parser):
     parser.addoption("--device", choices=("cpu", "gpu"), default="cpu", help="the default device of every test")
+
+
+def pytest_configure():
+    """A shell's background job ignores Ctrl-C, and so would the processes that the tests interrupt."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session", autouse=True)

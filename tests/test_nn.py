@@ -437,3 +437,19 @@ def test_bad_arguments_name_the_fault_and_the_line(call, error, message):
     with pytest.raises(error, match=message) as raised:
         call()
     assert "(test_nn.py:" in str(raised.value)
+
+
+def test_registering_resetting_and_loading_in_part():
+    norm = nn.BatchNorm1d(2)
+    norm.register_parameter("extra", nn.Parameter(td.ones(2)))
+    with pytest.raises(TypeError, match=r"needs an nn\.Parameter"):
+        norm.register_parameter("plain", td.ones(2))
+    norm(normal(5, 2))
+    norm.reset_running_stats()
+    assert [ref.tolist() for ref in norm.buffers().values()] == [[0, 0], [1, 1], 0]
+    passed_over = norm.load_state_dict(nn.BatchNorm1d(2).state_dict() | {"other": td.ones(1)}, strict=False)
+    assert (passed_over.missing_keys, passed_over.unexpected_keys) == (["extra"], ["other"])
+
+
+def test_the_mask_of_what_follows():
+    same(nn.Transformer.generate_square_subsequent_mask(3), np.triu(np.full((3, 3), -np.inf, np.float32), 1))
