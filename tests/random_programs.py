@@ -468,6 +468,7 @@ def loop_over_a_ref(p, rng):
             ref[i] = advance(ref[i - 1], ref[0], weight)
 
         if p.unrolled:
+            ref[0]  # a compiled loop traces its body even for no steps, and so refuses an empty array
             for i in range(len(x)):
                 update(i, None)
         elif among_xs:
@@ -666,6 +667,16 @@ def results(function, inputs):
     return [y.numpy() for y in outputs]
 
 
+def sensitivity(function, inputs, number):
+    """How far a result of the reference moves, as a share of its largest value, if the inputs move by their last bit.
+
+    That is seldom much, but the third derivative of the sine of a large sum has few good digits.
+    """
+    with reference():
+        before, after = (results(function, xs)[number] for xs in (inputs, [np.nextafter(x, 9) for x in inputs]))
+    return np.abs(after - before).max() / max(np.abs(before).max(), 1) if before.dtype.kind == "f" else 0
+
+
 def check(seed):
     """Raises AssertionError if the backends disagree."""
     program = Program(seed)
@@ -692,8 +703,12 @@ def check(seed):
     with on_threads(threads):
         for inputs, wanted in zip(calls, expected, strict=True):
             message = f"seed {seed}, under {names}, on {threads} threads, of {[x.shape for x in inputs]}:\n{program}"
-            for pair in zip(results(function, inputs), wanted, strict=True):
-                assert_agree(*pair, tolerance, message)
+            for number, pair in enumerate(zip(results(function, inputs), wanted, strict=True)):
+                try:
+                    assert_agree(*pair, tolerance, message)
+                except AssertionError:
+                    doubt = sensitivity(transformed(), inputs, number)
+                    assert_agree(*pair, tolerance + min(doubt, 20 * tolerance), message)
 
 
 if __name__ == "__main__":
