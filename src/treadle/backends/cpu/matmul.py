@@ -23,6 +23,8 @@ _THIN_SLAB, _THICK_SLAB = 512, 2048
 _BAND = 516
 #: Rows that are far apart defeat the hardware's prefetcher.
 _ROWS_AHEAD = 16
+#: The steps in one turn of the inner loop, where a tile is so narrow that counting them would cost.
+_UNROLLED_STEPS = 4
 #: Added to a packed row, so that rows spread over the cache's sets.
 _ROW_PADDING = 64
 _PACKED_BYTES = 64 * _THICK_SLAB + 4096
@@ -220,8 +222,8 @@ class _ProductEmitter:
             tiles.set(turn + 1)
             wanted = (following + turn.at_most(lines) * 64).pointer(self.dtype)
             wanted_stride = (turn < lines).select(following_stride, 0)
-            with f.loop(0, depth) as k:
-                (wanted + k * wanted_stride).prefetch()
+
+            def step(k: Value) -> None:
                 line_of_panel = panel.pointer(self.dtype) + k * (vectors * lanes)
                 b = [(line_of_panel + j * lanes).load(lanes) for j in range(vectors)]
                 column = tables[k + _BAND] if self.by_tables else k
@@ -229,6 +231,16 @@ class _ProductEmitter:
                     a = a_row[column].spread(lanes)
                     for b_part, total in zip(b, row_totals):
                         total.set(a.apply("fmuladd", b_part, total.get()))
+
+            unrolled = f.constant(0)
+            if height == 6 and vectors < 4:
+                unrolled = (turn < lines).select(0, depth & -_UNROLLED_STEPS)
+                with f.loop(0, unrolled, _UNROLLED_STEPS) as k:
+                    for j in range(_UNROLLED_STEPS):
+                        step(k + j)
+            with f.loop(unrolled, depth) as k:
+                (wanted + k * wanted_stride).prefetch()
+                step(k)
 
             def write(last_mask: Value | None) -> None:
                 places = [
