@@ -44,6 +44,8 @@ def test_derivatives(name):
 
 @pytest.mark.parametrize("name", "abs sqrt exp log sinh cosh tanh asinh acosh atanh acos isnan isinf isfinite".split())
 def test_special_values_and_branch_cuts(name):
+    if name in ("asinh", "acosh") and np.isnan(np.errstate(all="ignore")(np.acosh)(complex(0, np.nan)).imag):
+        pytest.skip("this NumPy follows an older C standard at NaN")
     values = [np.nan, np.inf, -np.inf, 0.0, -0.0, 1.0, -1.0, 2.5, -2.5, 200.0]
     z = np.array([complex(x, y) for x in values for y in values])
     with np.errstate(all="ignore"):

@@ -102,6 +102,7 @@ def test_only_what_asked_to_share_sees_a_write():
     assert (shared.tolist(), source.tolist()) == ([9, 1, 1, 1], [1, 1, 1, 1])
 
 
+@pytest.mark.skipif(np.lib.NumpyVersion(np.__version__) < "2.2.5", reason="this NumPy makes every import read-only")
 def test_a_consumers_write_changes_the_exported_array_alone():
     x = td.asarray(np.ones(3, np.float32))
     twin, ref, pending, captures = td.asarray(x), td.Ref(x), x * 2, td.jit(lambda: x + 0)
