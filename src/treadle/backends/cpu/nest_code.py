@@ -65,7 +65,7 @@ def describe(nest: Nest, target: Target, specialize: bool) -> tuple[NestCode, li
     varying = [real_dtype(tensor.dtype) for tensor, at in nest.accesses if vector_axis in index_dependencies(at, axes)]
     lanes = target.lanes(max([float32, *varying], key=lambda dtype: dtype.itemsize))
     cost = sum(step.detail[0].cost for step in nest.body if step.kind == "apply")
-    unroll = 1 if cost > 100 else 2 if cost > 12 or not nest.reduced else 4
+    unroll = _unroll(cost, bool(nest.reduced), target)
     if vector_axis is not None and isinstance(extent := extents[vector_axis], int):
         lanes = min(lanes, 1 << (max(extent, 2) - 1).bit_length())
         while unroll > 1 and unroll * lanes > extent:
@@ -88,6 +88,15 @@ def describe(nest: Nest, target: Target, specialize: bool) -> tuple[NestCode, li
         target.vector_bytes == 64,
     )
     return code, parameters
+
+
+def _unroll(cost: int, is_reduction: bool, target: Target) -> int:
+    """A reduction, or the polynomial of an elementary function, is a chain of steps that each wait for the last."""
+    if cost > 100:
+        return 1
+    if cost > 12:
+        return 2 if target.vector_bytes == 64 else 4
+    return 4 if is_reduction else 2
 
 
 def _vector_axis(nest: Nest, axes: list[set[int]]) -> int | None:
