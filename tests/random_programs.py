@@ -468,7 +468,6 @@ def loop_over_a_ref(p, rng):
             ref[i] = advance(ref[i - 1], ref[0], weight)
 
         if p.unrolled:
-            ref[0]  # a compiled loop traces its body even for no steps, and so refuses an empty array
             for i in range(len(x)):
                 update(i, None)
         elif among_xs:
@@ -668,13 +667,13 @@ def results(function, inputs):
 
 
 def sensitivity(function, inputs, number):
-    """How far a result of the reference moves, as a share of its largest value, if the inputs move by their last bit.
+    """How far a result of the reference moves, as a share of its largest value, if the inputs move in their last bits.
 
     That is seldom much, but the third derivative of the sine of a large sum has few good digits.
     """
     with reference():
-        before, after = (results(function, xs)[number] for xs in (inputs, [np.nextafter(x, 9) for x in inputs]))
-    return np.abs(after - before).max() / max(np.abs(before).max(), 1) if before.dtype.kind == "f" else 0
+        before, *moved = (results(function, [x + n * np.spacing(x) for x in inputs])[number] for n in (0, 1, -4, 16))
+    return np.abs(np.array(moved) - before).max() / max(np.abs(before).max(), 1) if before.dtype.kind == "f" else 0
 
 
 def check(seed):
@@ -694,7 +693,10 @@ def check(seed):
         expected = [results(transformed(), inputs) for inputs in calls]
         if way is with_dynamic_sizes:  # it must be right whether the first trace serves or a guard asks for another
             with suppress(ValueError, IndexError):
-                expected.append(results(transformed(), resized := program.resized_inputs()))
+                wanted = results(transformed(), resized := program.resized_inputs())
+                program.unrolled = False  # a loop's body must fit them even if it has no steps
+                td.jit(program).trace(*resized)
+                expected.append(wanted)
                 calls.append(resized)
 
     program.unrolled = False
