@@ -319,3 +319,15 @@ def test_checkpoint_lets_the_search_into_a_branch():
     program = td.jit(gradient, sublinear_memory_config=td.SublinearMemoryConfig()).trace(w, x)
     assert program.peak_memory < 100 * x.nbytes
     np.testing.assert_allclose(program(w, x), gradient(w, x), rtol=1e-4)
+
+
+def test_a_checkpointed_step_that_reads_a_block_is_computed_again_only_once():
+    def loss(x, w):
+        step = td.checkpoint(lambda start: td.tanh(x[td.ds(start, 64)] @ w).sum())
+        return td.scan(lambda total, start: (total + step(start), None), 0.0, td.arange(0, 256, 64))[0]
+
+    x, w = normal(256, 32) / 4, normal(32, 512) / 4
+    program = td.jit(td.grad(loss, (0, 1))).trace(x, w)
+    slope = 1 - np.tanh(x @ w) ** 2
+    td.tree.map(close, program(x, w), (slope @ w.T, x.T @ slope))
+    assert [node.op_type for node in program.optimized_graph.nodes()].count("tanh") == 1

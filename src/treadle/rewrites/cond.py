@@ -12,9 +12,9 @@ from treadle.ir.errors import ShapeError
 from treadle.ir.graph import Graph, build_graph, replay
 from treadle.ir.leaves import placeholder
 from treadle.ir.loops import Lowering
-from treadle.ir.node import NDArray, Node, Type
+from treadle.ir.node import Bundle, NDArray, Node, Type
 from treadle.ir.scope import closed_scope, current, entered
-from treadle.ir.sizes import Size
+from treadle.ir.sizes import Size, hint, product
 from treadle.primitives.elementwise import select
 from treadle.primitives.indexing import scatter_chain
 from treadle.primitives.logic import and_, eq, ge, lt, not_
@@ -131,6 +131,8 @@ class Cond(Nested):
     def accumulated(self, node: Node, position: int, total: Node) -> Node | None:
         graphs = []
         for branch in node.attrs[0]:
+            if _shared_work(branch, position) > hint(product(total.shape)):
+                return None  # doing that twice would cost more than adding all of the result
             with entered(closed_scope()):
                 inputs = [placeholder(*x.type) for x in (total, *branch.inputs)]
                 output = scattered(inputs[0], replay(branch, inputs[1:])[position])
@@ -164,6 +166,13 @@ cond = Cond()
 
 def _bases(branch: Graph) -> list[Node]:
     return [lineage(output)[0] for output in branch.outputs]
+
+
+def _shared_work(branch: Graph, position: int) -> int:
+    """The elements that are computed both for this result and for another."""
+    others = [output for n, output in enumerate(branch.outputs) if n != position]
+    shared = set(Graph(branch.inputs, others).body).intersection(Graph(branch.inputs, [branch.outputs[position]]).body)
+    return sum(hint(product(x.shape)) for x in shared if x.inputs and not (x.op.is_view or isinstance(x, Bundle)))
 
 
 def _without_branching(node: Node) -> Graph:
