@@ -274,7 +274,10 @@ def check_refusals():
     def body(x, out):
         out[...] = dist.all_sum(x[...])
 
+    summed = td.custom_jvp(lambda x: dist.all_sum(x))
+    summed.defjvp(lambda xs, ts: (summed(*xs), dist.all_sum(ts[0])))
     for message, function in {
+        "Use custom_vjp": td.grad(lambda x: summed(x).sum()),
         "lanes of a vmap": td.vmap(lambda x: td.cond(x > 0, dist.all_sum, td.sin, x)),
         "symbolic=False": td.jit(dist.all_sum, symbolic=False),
         "in a kernel": td.kernel.call(body, td.ShapeDtype((2,), td.float32)),

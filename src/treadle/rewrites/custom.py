@@ -22,6 +22,7 @@ from treadle.primitives.reductions import sum_to
 from treadle.primitives.views import Linear, with_batch, zeros_like
 from treadle.rewrites.batching import Lanes, batched_graph
 from treadle.rewrites.call import call, linearized_call
+from treadle.rewrites.collective import collective_of
 from treadle.rewrites.derived import or_zeros, scatter_by, types_of, union
 from treadle.rewrites.guarding import guarded
 from treadle.rewrites.loops import Mask
@@ -66,6 +67,11 @@ class Rules:
 
     def require(self, node: Node, inputs: Sequence[Node], active: Mask) -> Graph:
         if any(a and not c for a, c in zip(active, self.covered(inputs, self.arguments))):
+            if not self.shadows and (collective := collective_of(node)):  # it is the order of effects that is active
+                raise TraceError(
+                    f"{self.name} has a custom derivative that cannot keep {collective.name} in order with other "
+                    f"collectives. Use custom_vjp, and put jit outside grad.{node.place()}"
+                )
             raise closed_over(self.name, node.place())
         if self.forward is None:
             assert self.problem is not None
