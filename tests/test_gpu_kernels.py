@@ -195,3 +195,17 @@ def test_loops_on_the_device_and_from_the_host(width):
         lambda s: s[0].max() > 1, lambda s: (s[0] / 2, s[1] + 1), (td.full((width, 2000), 1000.0), 0)
     )
     assert halved[1].item() == 10
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_branch_straight_after_a_barrier_is_each_threads_own(dtype):
+    """In a grid, the bounds of a small product's result are tested once for all steps, which leaves only the branch."""
+
+    def body(x, w, out):
+        out[...] = td.sin(x[...] @ w[...])
+
+    rng = np.random.default_rng(0)
+    x, w = rng.normal(size=(32, 5)).astype(dtype), rng.normal(size=(5, 5)).astype(dtype)
+    rows = td.kernel.BlockSpec((4, 5), lambda i: (i, 0))
+    call = td.kernel.call(body, td.ShapeDtype(x.shape, dtype), grid=(8,), in_specs=[rows, None], out_specs=rows)
+    close(call(x, w), np.sin(x.astype(np.float64) @ w))

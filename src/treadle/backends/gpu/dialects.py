@@ -22,7 +22,12 @@ OPENCL = f"""
 #define LANE get_local_id(0)
 #define GROUP_NUMBER get_group_id(0)
 #define GROUP_COUNT get_num_groups(0)
+#ifdef POCL_DEVICE_ADDRESS_BITS
+// PoCL assumes that all threads agree on a branch that directly follows a barrier. This keeps the two apart.
+#define BARRIER barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE); __asm__ volatile("")
+#else
 #define BARRIER barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE)
+#endif
 #define EXCHANGE atomic_xchg
 #define f32_with_bits as_float
 #define f64_with_bits as_double
