@@ -11,7 +11,7 @@ Only exact values reach an operation that jumps, such as a comparison.
 import math
 import random
 import tempfile
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import reduce
 
@@ -676,6 +676,18 @@ def sensitivity(function, inputs, number):
     return np.abs(np.array(moved) - before).max() / max(np.abs(before).max(), 1) if before.dtype.kind == "f" else 0
 
 
+@contextmanager
+def unless_it_does_not_fit():
+    """Passes over a mistake of shape or index. A bad index fails at each of its uses, and each failure raises once."""
+    try:
+        yield
+    except (ValueError, IndexError):
+        while True:
+            with suppress(IndexError):
+                td.synchronize()
+                return
+
+
 def check(seed):
     """Raises AssertionError if the backends disagree."""
     program = Program(seed)
@@ -692,7 +704,7 @@ def check(seed):
     with reference():
         expected = [results(transformed(), inputs) for inputs in calls]
         if way is with_dynamic_sizes:  # it must be right whether the first trace serves or a guard asks for another
-            with suppress(ValueError, IndexError):
+            with unless_it_does_not_fit():
                 wanted = results(transformed(), resized := program.resized_inputs())
                 program.unrolled = False  # a loop's body must fit them even if it has no steps
                 td.jit(program).trace(*resized)

@@ -38,6 +38,15 @@ def test_an_error_that_nothing_reads_surfaces_once(later):
     later()
 
 
+def test_separate_failures_each_surface_once():
+    first, second = failing(), td.ones(3)[td.asarray([7])]
+    with pytest.raises(IndexError, match="Index 5"):
+        td.eval(first, second)
+    with pytest.raises(IndexError, match="Index 7"):
+        td.synchronize()
+    td.synchronize()
+
+
 @pytest.mark.parametrize("snapshot_is_held", [False, True])
 def test_a_bad_label_leaves_the_model_optimizer_and_random_state(snapshot_is_held):
     model = nn.Sequential(nn.Linear(8, 300), nn.Dropout(0.1), nn.Linear(300, 3))
