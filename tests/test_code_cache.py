@@ -109,3 +109,21 @@ def test_an_engine_goes_with_its_last_library(tmp_path, monkeypatch):
     gc.collect()
     assert [engine() is not None for engine in engines] == [False, False, True, True, True]
     assert [ctypes.CFUNCTYPE(ctypes.c_int64)(library.address("stage"))() for library in libraries] == [3, 4]
+
+
+def test_code_is_linked_beside_large_arrays():
+    """The only free page above 2.5 GiB of address space tempts a linker to put code and constants far apart."""
+    script = """
+    import ctypes, mmap
+    x = td.arange(64.0)
+    td.eval(td.sin(x))
+    def address(pages):
+        return ctypes.addressof(ctypes.c_char.from_buffer(pages))
+    large, holes = mmap.mmap(-1, 5 << 29, flags=mmap.MAP_PRIVATE), []
+    while address(page := mmap.mmap(-1, mmap.PAGESIZE, flags=mmap.MAP_PRIVATE)) > address(large):
+        holes.append(page)
+    for function in ("exp", "tanh", "log1p", "cos"):
+        holes.pop().close()
+        print(np.allclose(getattr(td, function)(x / 64), getattr(np, function)(np.arange(64) / 64)))
+    """
+    assert run_python(script).split() == ["True"] * 4

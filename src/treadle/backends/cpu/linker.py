@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import sys
 import threading
 import weakref
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import llvmlite
@@ -18,6 +19,9 @@ _PASSES = ("sroa", "simplify_cfg")
 #: Level 0 can abort the process on masked AVX-512 loads.
 _MACHINE = {"opt": 2, "reloc": "pic", "codemodel": "small"}
 
+#: JITLink lays a library's code and constants side by side. The older linker maps them separately, and aborts the
+#: process if large arrays have left them more than 2 GiB apart.
+_ENGINE = {"use_jit_link": True, "suppress_errors": True}
 #: An engine keeps some kilobytes for each library that it has ever held, so it is replaced after this many.
 _LIBRARIES_PER_ENGINE = 256
 
@@ -34,8 +38,9 @@ class Library:
         return int(self._tracker[name])
 
 
-def _unload(tracker: Any, engine: Any) -> None:
-    tracker.close()
+def _unload(tracker: Any, engine: Any, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+    if not is_finalizing():  # by when llvmlite may be gone, and so may this module's names
+        tracker.close()
 
 
 class Linker:
@@ -53,6 +58,7 @@ class Linker:
         self._machine = llvm.Target.from_triple(target.triple).create_target_machine(
             cpu=target.cpu, features=target.features, **_MACHINE
         )
+        self._engine = llvm.create_lljit_compiler(**_ENGINE)
         self._passes = llvm.create_new_module_pass_manager()
         for name in _PASSES:
             getattr(self._passes, f"add_{name}_pass")()
@@ -69,10 +75,11 @@ class Linker:
             builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
             for name in names:
                 builder.export_symbol(name)
-            if self.linked % _LIBRARIES_PER_ENGINE == 0:
-                self._engine = llvm.create_lljit_compiler(suppress_errors=True)
-            self.linked += 1
-            return Library(builder.link(self._engine, f"treadle{self.linked}"), self._engine)
+            number, self.linked = self.linked, self.linked + 1
+            if number and number % _LIBRARIES_PER_ENGINE == 0:
+                self._engine = llvm.create_lljit_compiler(**_ENGINE)
+            engine = self._engine
+            return Library(builder.link(engine, f"treadle{number}"), engine)
 
     def object_file(self, texts: Sequence[str], names: Collection[str]) -> bytes:
         """These modules as one, for another program to link. It shows no symbols but `names`."""
