@@ -5,9 +5,11 @@ from __future__ import annotations
 import builtins
 import collections
 import dataclasses
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+import functools
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from treadle.ir.keys import value_key
 from treadle.ir.scope import here
 
 __all__ = ["flatten", "leaves", "map", "register", "unflatten"]
@@ -37,10 +39,10 @@ class Structure(NamedTuple):
             steps = [f"[{position}]" for position in range(len(self.children))]
         return [step + path for step, child in zip(steps, self.children) for path in child.paths()]
 
-    def key_orders(self) -> tuple[Any, ...]:
-        """The order and spelling of each dict's keys, which equality ignores."""
-        own = (repr(self.metadata.order),) if isinstance(self.metadata, _Keys) else ()
-        return own + tuple([child.key_orders() for child in self.children if child.children])
+    def details(self) -> tuple[Any, ...]:
+        """What equality ignores and code can see: the order and spelling of dicts' keys, and records' attributes."""
+        own = (self.metadata.details(),) if isinstance(self.metadata, _Keys | _Attributes) else ()
+        return own + tuple([child.details() for child in self.children if child.kind])
 
     def __repr__(self) -> str:
         if self.kind is None:
@@ -62,6 +64,48 @@ class _Keys(tuple[Any, ...]):
 
     order: Sequence[Any]
 
+    def details(self) -> Hashable:
+        return repr(self.order)
+
+
+class _Attributes(tuple[()]):
+    """What a dataclass or a named tuple holds beside its fields. It is carried along, and equality ignores it."""
+
+    values: dict[str, Any]
+
+    def details(self) -> Hashable:
+        return value_key(self.values)
+
+
+def _attributes_of(tree: Any, fields: Collection[str]) -> Hashable:
+    """An array is left out, lest one that was computed from the fields be used with other leaves.
+
+    Reading it then raises. Where the class has a value of that name, it would not, so there the array is kept.
+    """
+    own = getattr(tree, "__dict__", None)
+    if not own or own.keys() <= set(fields):
+        return ()
+    kind, attributes = type(tree), _Attributes()
+    attributes.values = {
+        name: value
+        for name, value in own.items()
+        if name not in fields
+        and not isinstance(getattr(kind, name, None), functools.cached_property)
+        and (hasattr(kind, name) or not _holds_arrays(value))
+    }
+    return attributes if attributes.values else ()
+
+
+def _holds_arrays(value: Any) -> bool:
+    items = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
+    return (hasattr(value, "__array__") and not isinstance(value, Hashable)) or any(builtins.map(_holds_arrays, items))
+
+
+def _with_attributes(tree: Any, attributes: Hashable) -> Any:
+    if isinstance(attributes, _Attributes):
+        vars(tree).update(attributes.values)
+    return tree
+
 
 def _split_dict(tree: dict[Any, Any]) -> tuple[Iterable[Any], Hashable]:
     try:
@@ -81,13 +125,17 @@ def _join_dict(keys: _Keys, children: list[Any]) -> dict[Any, Any]:
 def _dataclass_rules(kind: type) -> tuple[_Split, _Join]:
     names = [field.name for field in dataclasses.fields(kind)]
 
-    def join(_: Any, children: list[Any]) -> Any:
+    def join(attributes: Hashable, children: list[Any]) -> Any:
         tree: Any = object.__new__(kind)  # __post_init__ has run once, and may not expect other leaves
         for name, child in zip(names, children):
             object.__setattr__(tree, name, child)
-        return tree
+        return _with_attributes(tree, attributes)
 
-    return lambda tree: ([getattr(tree, name) for name in names], None), join
+    return lambda tree: ([getattr(tree, name) for name in names], _attributes_of(tree, names)), join
+
+
+def _named_tuple_rules(kind: type) -> tuple[_Split, _Join]:
+    return lambda tree: (tree, _attributes_of(tree, ())), lambda rest, fields: _with_attributes(kind(*fields), rest)
 
 
 #: How to take each type apart and put it together. None marks a leaf.
@@ -110,7 +158,7 @@ _RULES: dict[type, tuple[_Split, _Join] | None] = {
 def rules_for(kind: type) -> tuple[_Split, _Join] | None:
     if kind not in _RULES:
         if issubclass(kind, tuple) and hasattr(kind, "_fields"):
-            _RULES[kind] = (lambda tree: (tree, None), lambda _, children: kind(*children))
+            _RULES[kind] = _named_tuple_rules(kind)
         else:
             _RULES[kind] = _dataclass_rules(kind) if dataclasses.is_dataclass(kind) else None
     return _RULES[kind]

@@ -7,14 +7,13 @@ import weakref
 from collections.abc import Hashable
 from typing import Any, NamedTuple, Self
 
-import numpy as np
-
 from treadle import tree
 from treadle.core.array import Array
 from treadle.core.convert import as_argument
 from treadle.core.ref import Ref
 from treadle.ir.dtypes import DType
 from treadle.ir.errors import DTypeError, ShapeError
+from treadle.ir.keys import Identity, value_key
 from treadle.ir.leaves import placeholder
 from treadle.ir.node import Node, Type
 from treadle.ir.scope import here
@@ -71,17 +70,6 @@ class Stateful:
 living: weakref.WeakValueDictionary[int, Stateful] = weakref.WeakValueDictionary()
 
 
-class _Identity:
-    def __init__(self, value: object) -> None:
-        self.value = value
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Identity) and other.value is self.value
-
-    def __hash__(self) -> int:
-        return id(self.value)
-
-
 class Static:
     """A value that the function sees as it is, and is traced again for."""
 
@@ -109,8 +97,9 @@ def _strict_key(value: Any) -> Any:
         return value._cell
     if dataclasses.is_dataclass(value) and type(value).__eq__ is not object.__eq__:
         fields = (getattr(value, field.name) for field in dataclasses.fields(value) if field.compare)
-        return value, tuple(_strict_key(x) for x in fields if isinstance(x, Hashable))
-    return type(value), repr(value) if isinstance(value, float | complex | np.inexact | range) else value
+        attributes = tree.flatten(value, is_leaf=lambda x: x is not value)[1].details()
+        return value, tuple(_strict_key(x) for x in fields if isinstance(x, Hashable)), attributes
+    return value_key(value)
 
 
 class Slot(NamedTuple):
@@ -156,7 +145,7 @@ class Arguments:
         key: list[Hashable] = []
         if kwargs or any(map(tree.rules_for, map(type, args))):
             self.leaves, self.structure = tree.flatten((args, kwargs))
-            key += self.structure, self.structure.key_orders()
+            key += self.structure, self.structure.details()
         for leaf in self.leaves:
             if type(leaf) is Array and leaf._node.scope.trace is None:
                 node, weak = leaf._node, leaf._weak
@@ -164,7 +153,7 @@ class Arguments:
                 key.append(self._ref_key(leaf._cell))
                 continue
             elif isinstance(leaf, Static | Stateful):
-                key.append((leaf.key() if isinstance(leaf, Static) else _Identity(leaf),))
+                key.append((leaf.key() if isinstance(leaf, Static) else Identity(leaf),))
                 continue
             else:
                 node, weak = _traced(leaf, describes)
