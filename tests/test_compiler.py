@@ -9,6 +9,7 @@ from treadle.backends import load_backend
 from treadle.compiler.buffers import pack
 from treadle.ir.errors import GraphError
 from treadle.ir.graph import Graph, build_graph
+from treadle.ir.interrupts import atomically
 from treadle.ir.leaves import placeholder
 from treadle.ir.node import Type, edges_lock
 from treadle.ir.sizes import at_most, common_factor, exact_quotient, resolve, symbol
@@ -135,8 +136,8 @@ def test_one_graph_with_named_sizes_runs_at_any_size_on_the_same_kernels():
         x, w = normal(*sizes, 5), normal(5, 8)
         with edges_lock:
             buffers = [Buffer.copy_of(array, td.float32) for array in (x, w)]
-            job, (result,) = streams.prepare(td.default_stream(), executable, buffers, None)
-            streams.push(job)
+            job, (result,), writes = streams.prepare(td.default_stream(), executable, buffers, None)
+            atomically(writes)
         streams.wait(job)
         y = np.tanh(x.astype(np.float64) @ w)
         close(result.view((8,), td.float32), 2 * (y - y.max(2, keepdims=True)).sum((0, 1)))

@@ -67,9 +67,9 @@ def test_held_out_text_is_not_trained_on():
 
 def test_the_whole_step_is_one_compiled_call(monkeypatch):
     step = training.make_step(GPT(Config(11, 8, 16, 2, 1)), 10)
-    windows, jobs, push = np.zeros((2, 9), np.int32), [], streams.push
+    windows, jobs, prepare = np.zeros((2, 9), np.int32), [], streams.prepare
     td.eval(step(windows))
-    monkeypatch.setattr(streams, "push", lambda job: (jobs.append(job), push(job)))
+    monkeypatch.setattr(streams, "prepare", lambda *job: jobs.append(job) or prepare(*job))
     td.eval(step(windows))
     assert len(jobs) == 1
 

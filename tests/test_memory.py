@@ -1,8 +1,9 @@
 import gc
+import weakref
 
 import numpy as np
 import pytest
-from helpers import same
+from helpers import run_python, same
 
 import treadle as td
 
@@ -169,3 +170,62 @@ def test_memory_levels_off_over_many_lengths():
 
     early, late = run(range(1, 1200)), run(range(1200, 3600))
     assert late < early * 1.05
+
+
+def into_a_total(state, value):
+    state["total"] = state["total"] + value
+
+
+def into_a_ref(state, value):
+    state["ref"] += value
+
+
+def into_a_row(state, value):
+    state["rows"][len(state["list"]) % 4] = value
+
+
+def into_a_list(state, value):
+    state["list"].append(value)
+
+
+@pytest.mark.parametrize("keep", [into_a_total, into_a_ref, into_a_row, into_a_list])
+@pytest.mark.parametrize("wrap", [td.jit, lambda f: lambda x: f(td.asarray(x))], ids=["jit", "lazy"])
+def test_no_loop_keeps_its_batches_for_ever(keep, wrap):
+    state = {"total": td.zeros(()), "ref": td.Ref(0.0), "rows": td.zeros(4), "list": []}
+    batch, mean, rise = np.ones(MEGABYTE, np.float32), wrap(lambda x: (x * x).mean()), peak_from_now()
+    for _ in range(200):
+        keep(state, mean(batch))
+    total = state["total"] + state["ref"] + state["rows"][0] * 200 + sum(state["list"])
+    assert total.item() == 200
+    assert rise() < 280 * MEGABYTE
+
+
+def test_no_loop_keeps_borrowed_batches_for_ever():
+    batches, means = [], []
+    for _ in range(200):
+        batch = np.ones(MEGABYTE, np.float32)
+        batches.append(weakref.ref(batch))
+        means.append(td.from_dlpack(batch).mean())
+        assert sum(batch() is not None for batch in batches) < 70
+    assert sum(means).item() == 200
+
+
+def test_growth_that_pending_work_does_not_cause_starts_none():
+    x = evaluated(td.ones(20_000))
+    outer, rise = x[:, None] * x, peak_from_now()
+    kept = [evaluated(td.zeros(8 * MEGABYTE) + n) for n in range(10)]
+    assert (outer + 1)[0, 0].shape == () and rise() < 11 * kept[0].nbytes
+
+
+def test_a_limit_on_address_space_is_named():
+    script = """
+    import resource
+    td.eval(td.ones(9) + 1)
+    size = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+    resource.setrlimit(resource.RLIMIT_AS, (size + 2**29, resource.RLIM_INFINITY))
+    try:
+        td.eval(td.ones(2**28) + 1)
+    except MemoryError as error:
+        print(error)
+    """
+    assert "address space (ulimit -v)" in run_python(script)

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from collections import deque
 from contextlib import suppress
 
 from treadle.ir.graph import Graph
 from treadle.ir.instances import with_sizes
+from treadle.ir.interrupts import Write
+from treadle.ir.node import edges_lock
 from treadle.ir.sizes import hint, product
 from treadle.rewrites.inlining import inline_calls
 from treadle.rewrites.interpreter import Interpreter, Stopped
@@ -16,47 +19,56 @@ from treadle.runtime.job import Job
 
 
 class ReferenceQueue(Queue):
-    """Runs each job as it is pushed."""
+    """Has no thread. Whoever starts it, or waits for it, runs its jobs. A job's record says whether it is done."""
 
-    def prepare(self, job: Job) -> None:
+    def __init__(self) -> None:
+        self._jobs: deque[Job] = deque()
+
+    def prepare(self, job: Job) -> Write:
         job.record = False
+        return self._jobs.append, job
 
-    def push(self, job: Job) -> None:
-        if job.record:
-            return
-        try:
-            self._run(job)
-        except MemoryError as error:
-            job.abandon(MemoryError(str(error)), 0)
-        except BaseException:
-            job.settle({}, 0, interrupted=True)
-            job.record = True
-            raise
-        job.record = True
+    def start(self) -> None:
+        with edges_lock:
+            while self._jobs:
+                self.wait(self._jobs[0])
+
+    def wait(self, job: Job) -> None:
+        """No job writes over an input, so a signal handler may run again one that it has interrupted."""
+        with edges_lock:
+            while not job.record:
+                head = self._jobs[0]
+                try:
+                    self._run(head)
+                except MemoryError as error:
+                    head.abandon(MemoryError(str(error)), 0)
+                except BaseException:
+                    if not head.record:
+                        head.settle({}, 0, interrupted=True)
+                    raise
+                finally:
+                    if not head.record:
+                        head.record = True
+                        del self._jobs[0]
 
     def _run(self, job: Job) -> None:
         graph, interpret = job.executable.graph, Interpreter(job.executable.options.atomic)
+        arrays = [as_numpy(block, *node.type) for block, node in zip(job.blocks, graph.inputs + graph.outputs)]
         for _, source, _ in job.sources:
             streams.wait(source)
-        arrays = [as_numpy(block, *node.type) for block, node in zip(job.blocks, graph.inputs + graph.outputs)]
-        if not (job.executable.options.atomic and job.failed_inputs()):
+        if not job.record and not (job.executable.options.atomic and job.failed_inputs()):
             with suppress(Stopped):
                 results = interpret(graph, arrays[: len(graph.inputs)])
                 for output, value in zip(arrays[len(graph.inputs) :], results):
                     output[...] = value
-        job.settle(interpret.faults, 1)
-
-    def start(self) -> None:
-        """Every job has run already."""
+        if not job.record:
+            job.settle(interpret.faults, 1)
 
     def is_done(self, job: Job) -> bool:
-        return True
-
-    def wait(self, job: Job) -> None:
-        """Every job has run already."""
+        return bool(job.record)
 
     def cancel(self, job: Job) -> None:
-        """Every job has run already."""
+        """An exception stops the job that is running, and no other is waiting for long."""
 
 
 class ReferenceBackend(Backend):

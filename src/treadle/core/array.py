@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
+from treadle.core.backlog import backlog
 from treadle.core.elements import fetch
-from treadle.core.evaluation import backlog, read, relieve
+from treadle.core.evaluation import read
 from treadle.core.residence import device_of
 from treadle.core.warning import warn
 from treadle.core.watch import watched
@@ -272,7 +273,7 @@ def wrap(node: Node, weak: bool = False) -> Array:
     array._weak = weak
     array._owner = current.get().trace
     if node.depth > backlog.depth:
-        relieve(node)
+        backlog.relieve(node, array)
     return array
 
 

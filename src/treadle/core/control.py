@@ -1,17 +1,14 @@
-"""The user's hold on evaluation, memory and threads, and what happens at a fork and at exit."""
+"""The user's hold on evaluation, memory and threads."""
 
 from __future__ import annotations
 
-import atexit
 import operator
-import os
-import sys
 from typing import Any
 
 from treadle import tree
-from treadle.core import evaluation
+from treadle.core import evaluation, process
 from treadle.core.array import Array, Operand
-from treadle.core.streams import as_stream, backend_of, backends, cpu
+from treadle.core.streams import as_stream, backend_of, cpu
 from treadle.core.submission import deferred
 from treadle.core.watch import is_differentiated
 from treadle.ir.errors import TraceError
@@ -20,6 +17,8 @@ from treadle.ir.scope import current, here
 from treadle.runtime import stream as streams
 from treadle.runtime.job import unreported
 from treadle.runtime.memory import Allocator, allocator
+
+process.install_hooks()
 
 
 def _nodes(trees: tuple[Any, ...]) -> list[Node]:
@@ -115,47 +114,3 @@ def set_num_threads(count: int) -> None:
     with edges_lock:
         evaluation.drain()
         backend_of(cpu).set_num_threads(count)
-
-
-def _before_fork() -> None:
-    """A child has only the thread that forked, so no other may be in the middle of anything."""
-    edges_lock.acquire()
-    try:
-        evaluation.drain()
-    finally:
-        for backend in backends.values():
-            backend.pause()
-        allocator.lock.acquire()
-
-
-def _after_fork(*, in_child: bool) -> None:
-    allocator.lock.release()
-    for backend in backends.values():
-        backend.resume(in_child=in_child)
-    if in_child:
-        unreported.clear()  # the parent will hear of them
-    edges_lock.release()
-
-
-def _at_exit() -> None:
-    """Finish the work that has effects, drop the rest, and mention errors that nobody saw."""
-    with edges_lock:
-        for job in streams.queued_jobs():
-            if not job.executable.options.updates:
-                job.stream._queue.cancel(job)
-        if deferred:
-            evaluation.compute([])
-        evaluation.drain()
-        for backend in backends.values():
-            backend.pause()
-            backend.resume(in_child=False)
-    for failure in list(unreported):
-        print(f"Treadle: work whose result was never read failed with {failure.report()!r}", file=sys.stderr)
-
-
-os.register_at_fork(
-    before=_before_fork,
-    after_in_parent=lambda: _after_fork(in_child=False),
-    after_in_child=lambda: _after_fork(in_child=True),
-)
-atexit.register(_at_exit)

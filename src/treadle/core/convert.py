@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from treadle.core.array import Operand
-from treadle.core.evaluation import backlog
+from treadle.core.backlog import backlog
 from treadle.core.streams import default_device, gpu, gpu_in_use
 from treadle.ir import dtypes
 from treadle.ir.dtypes import DEFAULT, KIND, KIND_RANK, DType, Number

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from treadle.core.submission import deferred
 from treadle.core.watch import watched
-from treadle.ir.node import NDArray, Node, edges_lock
+from treadle.ir.node import NDArray, Node, edges_lock, holds_edges_lock
 from treadle.primitives.indexing import gather
 from treadle.primitives.views import reshape, slice_
 from treadle.runtime.buffer import Buffer
@@ -12,10 +12,12 @@ from treadle.runtime.buffer import Buffer
 
 def fetch(node: Node) -> None:
     """If a node of one element is only an index into ready data, evaluate it by copying that element."""
-    if node.data is None and node.scope.trace is None and not watched and not deferred:
+    if node.data is None and node.scope.trace is None and not (watched or deferred or holds_edges_lock()):
         with edges_lock:
             if node.data is None and (element := _indexed(node)) is not None:
-                node.data, node.inputs, node.depth = Buffer.copy_of(element, node.dtype), (), 0
+                buffer = Buffer.copy_of(element, node.dtype)
+                if node.data is None:  # still, whatever a signal handler has done
+                    node.data, node.inputs, node.depth = buffer, (), 0
 
 
 def _indexed(node: Node) -> NDArray | None:

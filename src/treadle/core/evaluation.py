@@ -1,93 +1,45 @@
-"""Computing nodes: waiting for them, starting them, or noticing that it is time to."""
+"""Computing nodes: starting them, and waiting for them."""
 
 from __future__ import annotations
 
 import threading
 from collections.abc import Sequence
-from contextlib import suppress
-from operator import attrgetter
 
-from treadle.core.submission import deferred, submit, submit_deferred
-from treadle.ir.node import NDArray, Node, edges_lock, result
-from treadle.ir.scope import current, is_being_staged
-from treadle.ir.sizes import hint, product
+from treadle.core.backlog import backlog
+from treadle.core.submission import Submission, deferred
+from treadle.ir.node import NDArray, Node, edges_lock
+from treadle.ir.scope import current
 from treadle.runtime import stream as streams
 from treadle.runtime.buffer import Buffer
-from treadle.runtime.job import INTERRUPTED, Job, unreported
-from treadle.runtime.memory import allocator
-
-
-class Backlog:
-    """When pending work is started unasked, so that a loop which never evaluates stays bounded.
-
-    That is when a chain of operations grows long, or much sooner if memory has grown meanwhile, since
-    the chain may be what is holding it.
-    """
-
-    USUAL_DEPTH = 512
-    LADEN_DEPTH = 8
-    LADEN_BYTES = 256 << 20
-
-    def __init__(self) -> None:
-        self.depth = self.USUAL_DEPTH
-        self.floor = 0  # the least active memory since the last relief
-
-    def note_memory(self) -> None:
-        if allocator.active < self.floor:
-            self.floor = allocator.active
-        elif allocator.active > self.floor + self.LADEN_BYTES:
-            self.depth = self.LADEN_DEPTH
-
-
-backlog = Backlog()
-
-
-def relieve(node: Node) -> None:
-    """Start on the operands of a node that is deeper than the backlog allows.
-
-    The node itself stays pending: its operand is often about to lose its last name, and can then be donated.
-    """
-    if is_being_staged():
-        return
-    operands = (node.inputs[0] if node.op is result else node).inputs
-    deepest = max(operands, key=attrgetter("depth"), default=node)
-    if node.depth <= Backlog.USUAL_DEPTH:
-        if hint(product(deepest.shape)) * deepest.dtype.itemsize > (allocator.active - backlog.floor) // 4:
-            return
-    elif deepest.op.is_view and node.depth <= 2 * Backlog.USUAL_DEPTH:
-        return  # storing a view saves nothing
-    with suppress(MemoryError):  # it may only ever be read through a reduction or a slice
-        start([deepest])
-    node.depth, backlog.depth, backlog.floor = 1, Backlog.USUAL_DEPTH, allocator.active
-
-
-def _submit(nodes: Sequence[Node], jobs: list[Job]) -> None:
-    with edges_lock:
-        if deferred:
-            submit_deferred(jobs)
-        submit(nodes, jobs)
-    backlog.note_memory()
+from treadle.runtime.job import INTERRUPTED, unreported
 
 
 def start(nodes: Sequence[Node]) -> None:
     """Begin the nodes, and any deferred calls, in the background."""
-    jobs: list[Job] = []
-    try:
-        _submit(nodes, jobs)
-    finally:
-        for job in jobs:
-            streams.start(job)
+    Submission().start(nodes)
+    backlog.note_memory()
+
+
+def start_deferred() -> None:
+    """Begin the calls that came before one that is about to be recorded. Call it before taking the edges lock."""
+    if deferred and current.get().trace is None:
+        start(())
 
 
 def compute(nodes: Sequence[Node]) -> None:
     """Finish the nodes and any deferred calls. Raises the error of the first node that failed."""
-    jobs: list[Job] = []
-    _submit(nodes, jobs)
-    if jobs:
+    submission = Submission()
+    submission.submit(nodes)
+    jobs = submission.jobs
+    try:
+        backlog.note_memory()
         for job in jobs if len(streams.busy) > 1 else ():
             streams.start(job)
         for job in jobs:
             streams.wait(job)
+    except BaseException:  # from a signal handler, just before or after a wait
+        streams.stop_long_work()
+        raise
     failure = None
     for node in nodes:
         buffer: Buffer | None = node.data

@@ -7,6 +7,7 @@ kernels any shapes.
 from __future__ import annotations
 
 from collections import Counter
+from itertools import compress
 from sys import getrefcount
 from typing import Any, NamedTuple
 
@@ -43,21 +44,24 @@ class Structure(NamedTuple):
 _structures: Memo[tuple[Any, ...], Structure] = Memo(512)
 
 
-def walk(roots: list[Node], stream: Stream) -> tuple[list[Node], tuple[Any, ...] | None]:
-    """The distinct, pending roots and all that they need, with a key for the structure.
+def walk(roots: list[Node], stream: Stream) -> tuple[list[Node], list[bool], tuple[Any, ...] | None]:
+    """The distinct roots and all that they need, which of those are pending, and a key for the structure.
 
-    There is no key if some of the work belongs to another stream.
+    There is no key if some of the work belongs to another stream. All that follows goes by this snapshot, since
+    a signal handler may evaluate a node at any time.
     """
-    nodes = roots.copy()
+    nodes, is_pending = roots.copy(), []
     positions = {node: position for position, node in enumerate(nodes)}
     key: list[Any] = [stream._backend, len(nodes)]
     append = key.append
     scope, is_local = None, True
     for node in nodes:
         if node.data is not None:
+            is_pending.append(False)
             append(node.shape)
             append(node.dtype)
             continue
+        is_pending.append(True)
         if node.scope is not scope and node.inputs:
             scope = node.scope
             is_local = is_local and (scope.stream or default_stream()) is stream
@@ -74,15 +78,15 @@ def walk(roots: list[Node], stream: Stream) -> tuple[list[Node], tuple[Any, ...]
                 append(None)
     if gpu_in_use:
         is_local = all(stream_of(x) is stream or is_free(x) for x in nodes if x.data is None and x.inputs)
-    return nodes, tuple(key) if is_local else None
+    return nodes, is_pending, tuple(key) if is_local else None
 
 
-def structure_of(nodes: list[Node], key: tuple[Any, ...]) -> Structure | None:
+def structure_of(nodes: list[Node], is_pending: list[bool], key: tuple[Any, ...]) -> Structure | None:
     """None if the nodes include a call, which runs as a program of its own."""
     structure = _structures.get(key)
     if structure is not None:
         return structure
-    pending = [node for node in nodes if node.data is None]
+    pending = list(compress(nodes, is_pending))
     require_values(pending)
     if any(node.op is result for node in pending):
         return None
@@ -96,23 +100,30 @@ def require_values(nodes: list[Node]) -> None:
             raise unreadable(node)
 
 
-def make_plan(nodes: list[Node], roots: int, held: tuple[bool, ...], stream: Stream) -> Plan:
+def make_plan(nodes: list[Node], is_pending: list[bool], roots: int, held: tuple[bool, ...], stream: Stream) -> Plan:
     """Compute the roots, and whatever else is `held`, lest it be computed over and over.
 
     A held view is free to compute again, so what it views is kept instead.
     """
-    wanted = set(nodes[:roots])
+    pending = set(compress(nodes, is_pending))
+    wanted = pending.intersection(nodes[:roots])
     reachable = {node for node, is_held in zip(nodes, held) if is_held}
     for node in sorted(nodes, key=by_serial, reverse=True):
-        if node in reachable and node.data is None and node not in wanted:
+        if node in reachable and node in pending and node not in wanted:
             if node.op.is_view:
                 reachable.update(node.inputs)
             elif node.inputs:
                 wanted.add(node)
-    inputs = [position for position, node in enumerate(nodes) if node.data is not None]
+    inputs = [position for position, node in enumerate(nodes) if node not in pending]
     outputs = [position for position, node in enumerate(nodes) if node in wanted]
     unreachable = [nodes[position] not in reachable for position in inputs]
-    graph, _ = extract([nodes[p] for p in inputs], [nodes[p] for p in outputs], lambda node: node.data is None)
+    graph, _ = extract([nodes[p] for p in inputs], [nodes[p] for p in outputs], pending.__contains__)
     donatable = [position for position, goes in enumerate(unreachable) if goes]
     options = Options(atomic=False, donatable=donatable, specialize=False)
     return Plan(stream._backend.compile(graph, options), inputs, outputs, unreachable)
+
+
+def held_from_outside(nodes: list[Node], known: list[int]) -> list[bool]:
+    """Whether each node has more references than the list's and the number that are `known`."""
+    counts = list(map(getrefcount, nodes))
+    return [count > SOLE_REFERENCE + own for count, own in zip(counts, known)]

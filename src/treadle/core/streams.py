@@ -9,6 +9,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from treadle.backends import load_backend
 from treadle.ir.errors import UnavailableError
+from treadle.ir.interrupts import collector_paused, handlers_postponed
 from treadle.ir.node import edges_lock, next_serial
 from treadle.ir.scope import Scope, current, entered, here
 from treadle.runtime.backend import Backend
@@ -60,8 +61,10 @@ def set_default_device(device: Device) -> None:
 
 
 def backend_of(device: Device) -> Backend:
-    with edges_lock:
-        if _checked(device) not in backends:
+    if _checked(device) in backends:
+        return backends[device]
+    with handlers_postponed(), collector_paused(), edges_lock:  # which would meet half an import
+        if device not in backends:
             name = os.environ.get("TREADLE_BACKEND") or "cpu"
             if name not in ("cpu", "reference"):
                 raise ValueError(f'TREADLE_BACKEND must be "cpu" or "reference", but it is "{name}".')
@@ -77,10 +80,8 @@ def new_stream(device: Device = cpu) -> Stream:
 
 def default_stream(device: Device = cpu) -> Stream:
     """The stream that the device's work goes to unless another is named."""
-    if device is not cpu or "cpu" not in _default_streams:
-        with edges_lock:
-            if _checked(device).kind not in _default_streams:
-                _default_streams[device.kind] = new_stream(device)
+    if (device is not cpu or "cpu" not in _default_streams) and _checked(device).kind not in _default_streams:
+        _default_streams.setdefault(device.kind, new_stream(device))
     return _default_streams[device.kind]
 
 

@@ -3,6 +3,9 @@
 Reference counts tell which nodes and buffers the user can still reach. A count can only be too high,
 which costs a buffer and is never wrong, so long as no local variable is mistaken for the graph's own
 reference: the counts are taken first, before any loop names a node.
+
+A signal handler or a finaliser may start a submission of its own in the middle of another (`ir/interrupts.py`).
+So a job is prepared without changing anything, and is dropped if some of its work has been submitted meanwhile.
 """
 
 from __future__ import annotations
@@ -29,8 +32,9 @@ from treadle.ir.dtypes import float32
 from treadle.ir.errors import TraceError
 from treadle.ir.graph import Graph, bodies, build_graph, by_serial, reachable
 from treadle.ir.instances import Instance
+from treadle.ir.interrupts import Write, atomically
 from treadle.ir.leaves import given, placeholder
-from treadle.ir.node import Bundle, Node, Type, edges_lock, reapply, result
+from treadle.ir.node import Bundle, Node, Type, edges_lock, holds_edges_lock, reapply, result
 from treadle.ir.scope import Scope, Source, current, entered
 from treadle.primitives.views import identity
 from treadle.rewrites import call as calls
@@ -61,21 +65,166 @@ owners: weakref.WeakKeyDictionary[Graph, Owner] = weakref.WeakKeyDictionary()
 #: Results up to this size are not worth waiting for a donation for.
 _TINY_BYTES = 4096
 
+#: Nodes that were evaluated in the middle of a walk over the graph, and so still have their edges.
+_uncut: list[weakref.ref[Node]] = []
+
 _DEAD: weakref.ref[Node] = weakref.ref(placeholder((), float32))
-_data = operator.attrgetter("data")
+_data, _has_run = operator.attrgetter("data"), operator.attrgetter("has_run")
 
 
-def submit_deferred(jobs: list[Job]) -> None:
-    while deferred:
-        call = deferred[0]
+class Submission:
+    """The jobs for one request. It `is_nested` if its thread held the edges lock already."""
+
+    __slots__ = ("is_nested", "jobs")
+
+    def __init__(self) -> None:
+        self.jobs: list[Job] = []
+        self.is_nested = holds_edges_lock()
+
+    def submit(self, roots: Sequence[Node]) -> None:
+        """Queue the deferred calls, and then give every root its buffer."""
+        with edges_lock:
+            while deferred:
+                self._deferred_call(deferred[0])
+            self._nodes(roots)
+            if _uncut and not self.is_nested:
+                _cut_edges()
+
+    def start(self, roots: Sequence[Node]) -> list[Job]:
+        """Submit, and have the streams' workers begin."""
+        try:
+            self.submit(roots)
+        finally:
+            for job in self.jobs:
+                streams.start(job)
+        return self.jobs
+
+    def _deferred_call(self, call: Bundle) -> None:
         try:
             if not call.has_run:
-                _submit_call(call, jobs)
+                self._call(call)
         except (MemoryError, TraceError, AssertionError, RuntimeError) as error:
             # It will never start, and must not hold up all that follows. Anything else is a signal's doing.
-            _revoke(call, call.results)
+            if not call.has_run:
+                _revoke(call, call.results)
             Failure(error, threading.current_thread())
-        deferred.popleft()
+        if deferred and deferred[0] is call:
+            del deferred[0]
+
+    def _nodes(self, roots: Sequence[Node]) -> None:
+        groups: dict[Stream, dict[Node, None]] = {}
+        for root in roots:
+            if root.data is None:
+                call = root.inputs[0] if root.op is result else None
+                if isinstance(call, Bundle) and all(map(_data, call.inputs)):
+                    self._ready_call(call)
+                else:
+                    groups.setdefault(stream_of(root), {})[root] = None
+        for stream, group in groups.items():
+            while pending := [root for root in group if root.data is None]:
+                if not self._segment(pending, stream):
+                    self._prerequisites(pending)
+
+    def _prerequisites(self, roots: list[Node]) -> None:
+        """Submit the calls that the roots need, and the values that cross from one stream to another.
+
+        They go oldest first, so each finds those before it done, and this never nests.
+        """
+        remaining = sorted(_boundaries(roots), key=by_serial, reverse=True)
+        while remaining:
+            node = remaining.pop()
+            if not isinstance(node, Bundle):
+                self._nodes([node])
+            elif not node.has_run:
+                self._call(node)
+
+    def _segment(self, roots: list[Node], stream: Stream) -> bool:
+        """Submit the roots as one fused program, or some of their work. False if they have prerequisites."""
+        nodes, is_pending, key = plans.walk(roots, stream)
+        counts = list(map(getrefcount, nodes))
+        structure = plans.structure_of(nodes, is_pending, key) if key else None
+        if structure is None:
+            return False
+        held = tuple(map(operator.gt, counts, structure.references))
+        if gpu_in_use and (guests := _held_elsewhere(compress(nodes, held), stream)):
+            self._nodes(guests)
+            return True
+        watchers = watchers_of(nodes) if watched else None
+        if watchers:  # the backward pass will want these, and they are too dear to compute again
+            held = tuple([is_held or (x in watchers and not x.op.is_fusible) for x, is_held in zip(nodes, held)])
+        plan = structure.plans.get(held)
+        if plan is None:
+            plan = structure.plans.store(held, plans.make_plan(nodes, is_pending, len(roots), held, stream))
+
+        buffers = [nodes[position].data for position in plan.inputs]
+        spare = _spare(buffers, plan.unreachable) if plan.executable.donors and not watchers else None
+        outputs: list[Node | None] = [nodes[position] for position in plan.outputs]
+        if gpu_in_use:
+            spare = _bring(buffers, spare, stream, _TINY_BYTES)
+        writes = self._writes(stream, plan.executable, buffers, spare, outputs, watchers)
+        atomically(writes, unless=map(_data, compress(nodes, is_pending)))
+        return True
+
+    def _call(self, call: Bundle) -> None:
+        if not all(map(_data, call.inputs)):
+            self._nodes(call.inputs)
+        self._ready_call(call)
+
+    def _ready_call(self, call: Bundle) -> None:
+        counts = list(map(getrefcount, call.inputs))
+        stream = stream_of(call)
+        body, updates = call.attrs if call.op is calls.call else (_graph_of(call), ())
+        executable = body.derived.get((stream._backend, updates)) or executable_for(body, updates, stream)
+        outputs = list(map(operator.call, call.results))
+        watchers = watchers_of([call, *filter(None, outputs)]) if watched else None
+
+        buffers = list(map(_data, call.inputs))
+        spare = None
+        if SOLE_REFERENCE in counts and not watchers:
+            spare = _spare(buffers, [count == SOLE_REFERENCE for count in counts])
+        if gpu_in_use:
+            spare = _bring(buffers, spare, stream, math.inf)
+        writes = self._writes(stream, executable, buffers, spare, outputs, watchers)
+        atomically([(setattr, call, "has_run", True), *writes], unless=map(_has_run, (call,)))
+
+    def _writes(
+        self,
+        stream: Stream,
+        executable: Executable,
+        buffers: list[Buffer],
+        spare: list[bool] | None,
+        outputs: list[Node | None],
+        watchers: Mapping[Node, Watchers] | None,
+    ) -> list[Write]:
+        """Those that queue the executable's job, if it needs one, and give the outputs their buffers."""
+        results: list[Buffer] | None = None
+        writes: list[Write] = []
+        if executable.is_instant and spare is None and not streams.busy:
+            results = streams.run_instantly(executable, buffers)
+        if results is None:
+            job, results, writes = streams.prepare(stream, executable, buffers, spare)
+            if streams.may_be_interrupted(job):
+                job.undo = _undoing(outputs)
+            writes.append((self.jobs.append, job))
+        cuts: list[Write] = []  # which come last, since they free nodes
+        for node, buffer in zip(outputs, results):
+            if node is not None:
+                writes += (setattr, node, "data", buffer), (setattr, node, "depth", 0)
+                if watchers and node in watchers:
+                    writes.append((operator.setitem, watched, node, watchers[node]))
+                elif self.is_nested:
+                    writes.append((_uncut.append, weakref.ref(node)))
+                else:
+                    cuts.append((setattr, node, "inputs", ()))
+        return writes + cuts
+
+
+def _cut_edges() -> None:
+    references = _uncut.copy()
+    del _uncut[: len(references)]
+    for reference in references:
+        if (node := reference()) and node.data is not None:
+            node.inputs = ()
 
 
 def _revoke(call: Bundle, results: Sequence[weakref.ref[Node]]) -> None:
@@ -94,41 +243,13 @@ def _undoing(nodes: list[Node | None]) -> Callable[[], None]:
         return partial(_revoke, call, list(call.results))
 
     def undo() -> None:
+        if isinstance(call, Bundle):
+            call.has_run = False
         for reference, inputs in edges:
             if node := reference():
                 node.inputs, node.data = tuple(inputs), None
 
     return undo
-
-
-def submit(roots: Sequence[Node], jobs: list[Job]) -> None:
-    """Give every root its buffer, and add the jobs that will fill them to `jobs`."""
-    groups: dict[Stream, dict[Node, None]] = {}
-    for root in roots:
-        if root.data is None:
-            call = root.inputs[0] if root.op is result else None
-            if isinstance(call, Bundle) and all(map(_data, call.inputs)):
-                _run_call(call, jobs)
-            else:
-                groups.setdefault(stream_of(root), {})[root] = None
-    for stream, group in groups.items():
-        if not _run_segment([root for root in group if root.data is None], stream, jobs):
-            _submit_prerequisites(list(group), jobs)
-            _run_segment([root for root in group if root.data is None], stream, jobs)
-
-
-def _submit_prerequisites(roots: list[Node], jobs: list[Job]) -> None:
-    """Submit the calls that the roots need, and the values that cross from one stream to another.
-
-    They go oldest first, so each finds those before it done, and this never nests.
-    """
-    remaining = sorted(_boundaries(roots), key=by_serial, reverse=True)
-    while remaining:
-        node = remaining.pop()
-        if not isinstance(node, Bundle):
-            submit([node], jobs)
-        elif not node.has_run:
-            _submit_call(node, jobs)
 
 
 def _boundaries(roots: list[Node]) -> set[Node]:
@@ -142,40 +263,6 @@ def _boundaries(roots: list[Node]) -> set[Node]:
     return found
 
 
-def _submit_call(call: Bundle, jobs: list[Job]) -> None:
-    if not all(map(_data, call.inputs)):
-        submit(call.inputs, jobs)
-    _run_call(call, jobs)
-
-
-def _run_segment(roots: list[Node], stream: Stream, jobs: list[Job]) -> bool:
-    """Submit the roots as one fused program, unless they need a call or another stream first."""
-    if not roots:
-        return True
-    nodes, key = plans.walk(roots, stream)
-    counts = list(map(getrefcount, nodes))
-    structure = plans.structure_of(nodes, key) if key else None
-    if structure is None:
-        return False
-    held = tuple(map(operator.gt, counts, structure.references))
-    if gpu_in_use and (guests := _held_elsewhere(compress(nodes, held), stream)):
-        submit(guests, jobs)
-        del nodes, guests
-        return _run_segment([root for root in roots if root.data is None], stream, jobs)
-    watchers = watchers_of(nodes) if watched else None
-    if watchers:  # the backward pass will want these, and they are too dear to compute again
-        held = tuple([is_held or (x in watchers and not x.op.is_fusible) for x, is_held in zip(nodes, held)])
-    plan = structure.plans.get(held) or structure.plans.store(held, plans.make_plan(nodes, len(roots), held, stream))
-
-    buffers = [nodes[position].data for position in plan.inputs]
-    spare = _spare(buffers, plan.unreachable) if plan.executable.donors and not watchers else None
-    outputs: list[Node | None] = [nodes[position] for position in plan.outputs]
-    if gpu_in_use:
-        spare = _bring(buffers, spare, stream, _TINY_BYTES)
-    _run(stream, plan.executable, buffers, spare, outputs, watchers, jobs)
-    return True
-
-
 def _held_elsewhere(held: Iterable[Node], stream: Stream) -> list[Node]:
     """Free values that would be stored on this device, though the user has them on the other."""
     guests = []
@@ -185,23 +272,6 @@ def _held_elsewhere(held: Iterable[Node], stream: Stream) -> list[Node]:
         if node.data is None and node.inputs and is_free(node) and stream_of(node).device != stream.device:
             guests.append(node)
     return guests
-
-
-def _run_call(call: Bundle, jobs: list[Job]) -> None:
-    counts = list(map(getrefcount, call.inputs))
-    stream = stream_of(call)
-    body, updates = call.attrs if call.op is calls.call else (_graph_of(call), ())
-    executable = body.derived.get((stream._backend, updates)) or executable_for(body, updates, stream)
-    outputs = list(map(operator.call, call.results))
-    watchers = watchers_of([call, *filter(None, outputs)]) if watched else None
-
-    buffers = list(map(_data, call.inputs))
-    spare = None
-    if SOLE_REFERENCE in counts and not watchers:
-        spare = _spare(buffers, [count == SOLE_REFERENCE for count in counts])
-    if gpu_in_use:
-        spare = _bring(buffers, spare, stream, math.inf)
-    _run(stream, executable, buffers, spare, outputs, watchers, jobs)
 
 
 def call_at_once(body: Graph, inputs: Sequence[Node], types: Sequence[Type], origin: Source) -> list[Node] | None:
@@ -266,43 +336,3 @@ def _bring(buffers: list[Buffer], spare: list[bool] | None, stream: Stream, most
         if spare and buffers[position] is not buffer:
             spare[position] = False
     return spare
-
-
-def _run(
-    stream: Stream,
-    executable: Executable,
-    buffers: list[Buffer],
-    spare: list[bool] | None,
-    outputs: list[Node | None],
-    watchers: Mapping[Node, Watchers] | None,
-    jobs: list[Job],
-) -> None:
-    job = results = None
-    if executable.is_instant and spare is None and not streams.busy:
-        results = streams.run_instantly(executable, buffers)
-    if results is None:
-        job, results = streams.prepare(stream, executable, buffers, spare)
-        if streams.may_be_interrupted(job):
-            job.undo = _undoing(outputs)
-        jobs.append(job)
-    _attach(outputs, results, watchers, job)
-
-
-def _attach(
-    nodes: list[Node | None], results: list[Buffer], watchers: Mapping[Node, Watchers] | None, job: Job | None
-) -> None:
-    """Give the nodes their buffers and push the job. Half of that would lose values, so an interrupt waits."""
-    try:
-        for node, buffer in zip(nodes, results):
-            if node is not None:
-                node.data = buffer
-                node.depth = 0
-                if watchers and node in watchers:
-                    watched[node] = watchers[node]
-                else:
-                    node.inputs = ()
-        if job is not None:
-            streams.push(job)
-    except BaseException:  # whatever a signal handler raised
-        _attach(nodes, results, watchers, job)
-        raise

@@ -5,24 +5,29 @@ from __future__ import annotations
 import weakref
 from collections.abc import Sequence
 from functools import lru_cache
-from itertools import islice
-from typing import Any, cast
+from itertools import islice, repeat
+from operator import attrgetter, is_not
+from typing import Any
 
 from treadle.core import evaluation
+from treadle.core.backlog import backlog
 from treadle.core.submission import deferred
 from treadle.ir.graph import Graph, build_graph, has_effect, reachable
-from treadle.ir.node import Bundle, Node, Primitive, Type, edges_lock, result
+from treadle.ir.interrupts import atomically
+from treadle.ir.node import Node, Primitive, Type, edges_lock, result
 from treadle.ir.scope import Scope, Source, current, entered
 from treadle.ir.sizes import hint, product
 from treadle.ir.trace import Cell
 from treadle.rewrites.call import call
 from treadle.rewrites.nested import Pairs
+from treadle.runtime import stream as streams
 
 #: For the nodes that have been asked about, whether they may fail or print.
 _risks: weakref.WeakKeyDictionary[Node, bool] = weakref.WeakKeyDictionary()
 #: For each large ref, the parts of it that have been read and may not have been computed.
 _reads: weakref.WeakKeyDictionary[Cell, list[weakref.ref[Node]]] = weakref.WeakKeyDictionary()
 _LARGE_BYTES = 64 << 10
+_value = attrgetter("value")
 
 
 def note_read(cell: Cell, part: Node) -> None:
@@ -47,12 +52,16 @@ def write_ref(cell: Cell, value: Node) -> None:
         cell.write(value)
         return
     start_reads(cell)
-    if value.data is None and value.op is result and _old_value(value):
-        commit([cell], [value])  # a call that was recorded inside a transform
-        return
-    if not _may_fail(value):
+    with edges_lock:
+        if value.data is None and value.op is result and _old_value(value):
+            commit([cell], [value], value.inputs[0])  # a call that was recorded inside a transform
+            return
+        may_fail = _may_fail(value)
+    if not may_fail:
         cell.write(value)
+        backlog.relieve(value, cell)
         return
+    evaluation.start_deferred()
     with edges_lock:
         old = cell.read()
         chain = _update_chain(old, value)
@@ -64,27 +73,38 @@ def write_ref(cell: Cell, value: Node) -> None:
 
 def record_call(body: Graph, inputs: Sequence[Node], updates: Pairs, cells: Sequence[Cell]) -> list[Node]:
     """Outside any trace, record a call that writes cells. It is sure to run, and rolls them back if it fails."""
-    if deferred:
-        evaluation.start(())
+    evaluation.start_deferred()
+    for cell in cells:
+        start_reads(cell)
     with edges_lock:
-        for cell in cells:
-            start_reads(cell)
         results = call.apply(inputs, body, updates)
-        commit(cells, [results[new] for new, _ in updates])
+        commit(cells, [results[new] for new, _ in updates], results[0].inputs[0])
     return results
 
 
-def commit(cells: Sequence[Cell], values: Sequence[Node]) -> None:
-    """Write the results of one call: all of them, whatever interrupt may come."""
-    try:
+def commit(
+    cells: Sequence[Cell], values: Sequence[Node], call: Node | None = None, expected: Sequence[Node] = ()
+) -> bool:
+    """Write all the cells in one step, and defer the call that computes their values, if there is one.
+
+    Nothing is written, and the result is false, if the cells no longer hold the values that were `expected`.
+    """
+    if current.get().trace is not None:
         for cell, value in zip(cells, values):
             cell.write(value)
-        if values and current.get().trace is None:
-            deferred.append(cast(Bundle, values[0].inputs[0]))
-    except BaseException:
-        if current.get().trace is None:
-            commit(cells, values)
-        raise
+        return True
+    old = expected or list(map(_value, cells))  # held, so that no write frees them
+    writes = zip(repeat(setattr), cells, repeat("value"), values)
+    deferral = [(deferred.append, call)] if call and cells else []
+    if not atomically([*writes, *deferral], unless=map(is_not, expected, map(_value, cells))):
+        return False
+    del old
+    for cell, value in zip(cells, values):
+        cell.note_write(value)
+    if call and streams.exiting.is_set():
+        evaluation.compute(())
+        evaluation.raise_unreported()
+    return True
 
 
 def _update_chain(old: Node, value: Node) -> list[Node]:
@@ -115,13 +135,13 @@ def _update(
 
 
 def _may_fail(value: Node) -> bool:
-    with edges_lock:
-        for node in reachable([value], lambda node: node.data is None and node not in _risks):
-            if node.op is result and (old := _old_value(node)):
-                _risks[node] = _is_risky(old)  # a call rolls its refs back
-            else:
-                _risks[node] = has_effect(node) or any(map(_is_risky, node.inputs))
-        return _is_risky(value)
+    """The caller holds the edges lock."""
+    for node in reachable([value], lambda node: node.data is None and node not in _risks):
+        if node.op is result and (old := _old_value(node)):
+            _risks[node] = _is_risky(old)  # a call rolls its refs back
+        else:
+            _risks[node] = has_effect(node) or any(map(_is_risky, node.inputs))
+    return _is_risky(value)
 
 
 def _old_value(node: Node) -> Node | None:

@@ -104,6 +104,7 @@ def _start(op: Exchange, nodes: Sequence[Node], terms: Terms) -> list[Node]:
     """Outside any transform it starts at once, so that no rank waits for another to read a result."""
     cells = [effect_token, baton]
     body = interned(build_graph([cell.type for cell in cells] + [x.type for x in nodes], lambda xs: op(xs, terms)))
+    evaluation.start_deferred()
     with edges_lock:
         results = record_call(body, [*(cell.read() for cell in cells), *nodes], ((0, 0), (1, 1)), cells)
     evaluation.start(())

@@ -46,10 +46,10 @@ class _Baton(Shadow):
         super().__init__(original)
         self.original = _Turn(self)
 
-    def write(self, value: Node) -> None:
+    def note_write(self, value: Node) -> None:
         if value.op is result and current.get().trace is None:
             _unchecked.append(value)
-        super().write(value)
+        super().note_write(value)
 
 
 baton = effect_token.shadow(_Baton)

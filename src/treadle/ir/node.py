@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeAlias
 
 import numpy as np
@@ -26,6 +26,8 @@ next_serial = itertools.count().__next__
 
 #: Evaluation cuts a node's edges. This lock is held for that, and for any walk that must not see it.
 edges_lock = threading.RLock()
+#: Whether this thread holds it, as it may when a signal handler or a finaliser has interrupted such a walk.
+holds_edges_lock: Callable[[], bool] = edges_lock._is_owned  # type: ignore[attr-defined]
 
 
 class Type(NamedTuple):
@@ -110,14 +112,11 @@ class Node:
 class Bundle(Node):
     """An application with several results, each of which is read by a `result` node."""
 
-    __slots__ = ("results", "types")
+    __slots__ = ("has_run", "results", "types")
 
     types: Sequence[Type]
     results: list[weakref.ref[Node]]
-
-    @property
-    def has_run(self) -> bool:
-        return any((node := reference()) and node.data for reference in self.results)
+    has_run: bool  # whether it has been handed to a stream
 
 
 class Primitive:
@@ -242,7 +241,7 @@ class Compound(Primitive):
         depth += _COMPOUND_DEPTH
         scope = current.get()
         bundle = Bundle(self, inputs, attrs, (), _NO_DTYPE, scope, origin, depth)
-        bundle.types = types
+        bundle.types, bundle.has_run = types, False
         bundle.results = []  # held weakly, so that an unused result frees its buffer
         nodes: list[Node] = []
         for shape, dtype in types:

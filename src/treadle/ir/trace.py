@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from treadle.ir.errors import TraceError
 from treadle.ir.graph import Graph, reachable, replay
+from treadle.ir.interrupts import collector_paused, handlers_outside
 from treadle.ir.leaves import Leaf, constant, parameter, placeholder
 from treadle.ir.node import Node, Type, edges_lock, next_serial, reapply
+from treadle.ir.observations import Observations
 from treadle.ir.scope import ROOT, Scope, current, entered, here
 from treadle.ir.universe import Universe
 
@@ -46,6 +48,7 @@ class Trace:
         #: Values that were recorded and dropped, such as that of a function under `grad`.
         self.unused: list[Node] = []
         self.guards: dict[Setting[Any], Any] = {}
+        self.observations = Observations()
         #: The dynamic sizes in use, here or in a trace around this one.
         self.universe: Universe | None = self.parent.universe if self.parent else None
         #: Where values may be read, what stands for a node outside the trace, given whether Python will look at it.
@@ -54,8 +57,13 @@ class Trace:
     @contextmanager
     def recording(self, names: tuple[str, ...]) -> Iterator[None]:
         try:
-            with entered(Scope(names, current.get().stream, self)):
-                yield
+            with ExitStack() as stack:
+                if self.parent is None:  # code that interrupts the function must not be recorded with it
+                    stack.enter_context(handlers_outside())
+                if self.staging is self:
+                    stack.enter_context(collector_paused())
+                with entered(Scope(names, current.get().stream, self)):
+                    yield
         finally:
             self.live = False
             self.overlay, self.written, self.imported, self.on_shadow = {}, {}, {}, None
@@ -69,6 +77,12 @@ class Trace:
         while trace is not None:
             yield trace
             trace = trace.parent
+
+
+def observers() -> list[Observations]:
+    """Those of the `jit` traces in progress, which are kept and so can go stale."""
+    trace = current.get().trace
+    return [outer.observations for outer in trace.ancestry() if outer.transform == "jit"] if trace else []
 
 
 class Cell:
@@ -135,8 +149,7 @@ class Cell:
 
     def write(self, value: Node) -> None:
         trace = current.get().trace
-        if self.shared:
-            library_state.add(value)
+        self.note_write(value)
         if trace is None:
             self.value = value
             return
@@ -144,6 +157,11 @@ class Cell:
             self.read()  # a written cell is an input too, whose buffer the new value takes over
         trace.overlay[self] = value
         trace.written[self] = None
+
+    def note_write(self, value: Node) -> None:
+        """Hears of each new value, whether `write` stores it or a call stores it along with those of other cells."""
+        if self.shared:
+            library_state.add(value)
 
 
 class Setting(Generic[T]):
@@ -165,6 +183,19 @@ class Setting(Generic[T]):
         self.value = value
 
 
+class Escaped(NamedTuple):
+    """The cells that a traced function made and kept. They are unusable until they are given their first values.
+
+    The graph takes the closure's arguments and cells, and then `captures`. It returns those values, and then new ones
+    for the library's cells that making them has `advanced`, such as the random state.
+    """
+
+    cells: list[Cell]
+    advanced: list[Cell]
+    graph: Graph
+    captures: list[Node]
+
+
 @dataclass(frozen=True, eq=False)
 class Closure:
     """A traced function as a pure graph.
@@ -178,10 +209,10 @@ class Closure:
     captures: tuple[Node, ...]
     written: tuple[int, ...]
     guards: tuple[tuple[Setting[Any], Any], ...]
-    #: The cells that the function made and kept, with their first values. They are unusable as they are.
-    escaped: dict[Cell, Node]
+    escaped: Escaped | None
     #: Nodes of the graph that no output needs, but which a reader of it would expect to see.
     unused: tuple[Node, ...]
+    observations: Observations = field(default_factory=Observations)
 
     @property
     def needs(self) -> list[Cell | Node]:
@@ -219,13 +250,25 @@ def stage(
         written = tuple(position for position, cell in enumerate(cells) if cell in trace.written)
         outputs += [trace.overlay[cells[position]] for position in written]
         inputs += trace.imported.values()
+        shared = {x: (trace.imported[x], trace.overlay[x]) for x in cells if x.shared and x in trace.written}
     whole, captures = extract(inputs, [*outputs, *trace.unused], trace.owns)
     graph, unused = Graph(whole.inputs, whole.outputs[: len(outputs)]), whole.outputs[len(outputs) :]
     trace.unused.clear()
-    escaped = {cell: cell.value for cell in trace.made}
-    for cell, first in escaped.items():
-        cell.value = Node(placeholder, (), (), *cell.type, Scope(trace=trace), first.origin, 0)
-    return Closure(graph, cells, tuple(captures), written, tuple(trace.guards.items()), escaped, unused)
+    escaped = _escaped(trace, inputs, shared) if trace.made else None
+    trace.observations.close()
+    guards = tuple(trace.guards.items())
+    return Closure(graph, cells, tuple(captures), written, guards, escaped, unused, trace.observations)
+
+
+def _escaped(trace: Trace, inputs: Sequence[Node], shared: dict[Cell, tuple[Node, Node]]) -> Escaped:
+    """`shared` has the first and last values of the library's cells that the trace wrote."""
+    made = list(trace.made)
+    used = set(reachable([cell.value for cell in made], trace.owns))
+    advanced = [cell for cell, (first, _) in shared.items() if first in used]
+    graph, captures = extract(inputs, [*(cell.value for cell in made), *(shared[x][1] for x in advanced)], trace.owns)
+    for cell in made:
+        cell.value = Node(placeholder, (), (), *cell.type, Scope(trace=trace), cell.value.origin, 0)
+    return Escaped(made, advanced, graph, captures)
 
 
 def extract(

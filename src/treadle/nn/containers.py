@@ -34,14 +34,12 @@ class _Container(Module):
 
     def _list(self, name: str) -> None:
         self._names = self._names if name in self._names else (*self._names, name)
-        self._revision.value += 1  # a plain function is no member, and would go unnoticed
 
     def __delattr__(self, name: str) -> None:
         super().__delattr__(name)
         self._names = tuple(other for other in self._names if other != name)
 
     def _items(self) -> dict[str, Any]:
-        self._revision.read()
         return {name: getattr(self, name) for name in self._names}
 
     def __len__(self) -> int:

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from types import FunctionType
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar
 
 from treadle.core import control
@@ -13,9 +11,11 @@ from treadle.core.ref import Ref
 from treadle.core.streams import as_stream
 from treadle.ir.dtypes import is_float, is_inexact
 from treadle.ir.errors import DTypeError, TraceError
+from treadle.ir.leaves import placeholder
 from treadle.ir.node import Node
 from treadle.ir.scope import current, entered, here
-from treadle.ir.trace import Cell, Setting, Trace
+from treadle.ir.trace import Cell, Setting, Trace, observers
+from treadle.nn.members import found_in, observe_contents
 from treadle.nn.state import IncompatibleKeys, load_refs
 from treadle.ops import foreign
 from treadle.ops.advice import attribute_advice
@@ -105,14 +105,12 @@ class Module(Stateful):
                     f"{cls.__name__}.{name} belongs to the class, and would be neither trained nor saved. "
                     f"Assign self.{name} in __init__.{here()}"
                 )
-        if isinstance(call := vars(cls).get("__call__"), FunctionType):
-            cls.__call__ = _following_members(call)  # type: ignore[method-assign]
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         if (args or kwargs) and cls.__init__ is object.__init__:
             raise TypeError(f"{cls.__name__} got arguments, but defines no __init__.{here()}")
         module = super().__new__(cls)  # here, so that a subclass need not call __init__
-        vars(module).update(_training=Setting(True), _revision=Setting(0))
+        object.__getattribute__(module, "__dict__").update(_training=Setting(True), _revision=Setting(0))
         module._label = cls.__name__
         return module
 
@@ -127,17 +125,18 @@ class Module(Stateful):
             if isinstance(member, Module):
                 member._label = path
         if value is not old and any(any(_members(name, side)) for side in (old, value)):
-            self._revise(old)
+            self._revision.value += 1
+        for observer in observers():
+            observer.note_assignment(vars(self), name)
         super().__setattr__(name, value)
 
     if not TYPE_CHECKING:
         __getattr__ = attribute_advice(foreign.MODULE)
 
-    def _revise(self, lost: Any) -> None:
-        """A trace that went by a method other than `forward` has seen only the modules which that called."""
-        for _, member in (("", self), *_members("", lost)):
-            if isinstance(member, Module):
-                member._revision.value += 1
+        def __getattribute__(self, name: str) -> Any:
+            if (trace := current.get().trace) and trace.staging:
+                _observe(object.__getattribute__(self, "__dict__"), name)
+            return object.__getattribute__(self, name)
 
     def __copy__(self) -> Self:
         """With the same members, but a mode and options of its own."""
@@ -147,9 +146,8 @@ class Module(Stateful):
         return twin
 
     def __delattr__(self, name: str) -> None:
-        old = vars(self).get(name)
         super().__delattr__(name)
-        self._revise(old)
+        self._revision.value += 1
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """What calling the module computes."""
@@ -159,14 +157,16 @@ class Module(Stateful):
         )
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        self._revision.read()
         with entered(current.get().named(self._label)):
             return self.forward(*args, **kwargs)
 
     def _own_members(self) -> Iterator[tuple[str, Module | Ref]]:
-        self._revision.read()
+        watchers = observers()
         for name, value in vars(self).items():
-            yield from _members(name, value)
+            members = list(_members(name, value))
+            if watchers and isinstance(value, list | tuple | dict) and (members or not value):
+                _observe(vars(self), name)  # a member may be put into it
+            yield from members
 
     def _walk(self, prefix: str = "", above: tuple[Module, ...] = ()) -> Iterator[tuple[str, Module | Ref]]:
         """Every module and ref below this one, under each of its names. A module's refs come first."""
@@ -273,7 +273,7 @@ class Module(Stateful):
     def to(self, *targets: Any, device: Device | None = None, dtype: DTypeLike = None) -> Self:
         """Move the parameters and buffers to a device, or convert the floating-point ones to a dtype, or both.
 
-        They stay the same objects, so ties hold and optimisers follow. A jitted function that calls the
+        They stay the same objects, so ties hold and optimisers follow. A jitted function that uses the
         module is traced again. Anything else that was traced with the old values raises.
         """
         for target in targets:
@@ -298,7 +298,7 @@ class Module(Stateful):
         for ref, value in converted:
             old, ref._cell = ref._cell, Cell(value._node)
             old.__class__ = _Retired
-            del old.value  # old traces hold the cell, and would keep its memory
+            old.value = placeholder(*old.type)  # old traces hold the cell, and would keep its memory
         return self
 
     @property
@@ -334,23 +334,22 @@ class Module(Stateful):
         return "\n".join(lines)
 
 
-def _following_members(call: Callable[..., Any]) -> Callable[..., Any]:
-    """A subclass's own `__call__`, whose traces must go out of date as those of `forward` do."""
-
-    @functools.wraps(call)
-    def __call__(self: Module, /, *args: Any, **kwargs: Any) -> Any:
-        self._revision.read()
-        return call(self, *args, **kwargs)
-
-    return __call__
+_MEMBERS = (Module, Ref)
+#: Module's own private names, which no trace need follow.
+_MACHINERY = frozenset(name for name in (*dir(Module), *Module.__annotations__) if name.startswith("_"))
 
 
 def _members(name: str, value: Any) -> Iterator[tuple[str, Module | Ref]]:
-    if isinstance(value, Module | Ref):
-        yield name, value
-    elif isinstance(value, list | tuple | dict):
-        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from _members(f"{name}.{key}", item)
+    return found_in(name, value, _MEMBERS)
+
+
+def _observe(attributes: dict[str, Any], name: str) -> None:
+    """A trace holds only while the module has the same members, and this attribute the same value."""
+    attributes["_revision"].read()
+    if name not in _MACHINERY and not isinstance(value := attributes.get(name), _MEMBERS):
+        for observer in observers():
+            if observer.note_item(attributes, name):
+                observe_contents(observer, value, _MEMBERS)
 
 
 def _first_names(members: Iterable[tuple[str, Any]], kind: type) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from treadle.core.convert import as_written
 from treadle.core.ref import Ref
+from treadle.core.writes import commit
 from treadle.ir.errors import ShapeError
 from treadle.ir.node import Node
 from treadle.ir.scope import here
@@ -34,8 +35,7 @@ def load_refs(owner: str, refs: Mapping[str, Ref], state: Mapping[str, Any], str
             f"It must be flat, with the names that state_dict() gives.{here()}"
         )
     values = {name: checked_value(name, ref, state[name]) for name, ref in refs.items() if name in state}
-    for name, value in values.items():
-        refs[name]._cell.write(value)
+    commit([refs[name]._cell for name in values], list(values.values()))
     return IncompatibleKeys(missing, unexpected)
 
 

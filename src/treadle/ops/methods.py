@@ -11,6 +11,7 @@ from types import FrameType, ModuleType
 from typing import Any
 
 from treadle.core.array import Array, Operand, wrap
+from treadle.core.backlog import backlog
 from treadle.core.convert import as_node
 from treadle.core.ref import Ref
 from treadle.core.warning import warn
@@ -95,7 +96,8 @@ def _assign_to_array(self: Array, index: Any, value: Any) -> None:
             f"Inside {trace.transform}, an argument or a captured array cannot be assigned into. To change "
             f"state, keep it in a td.Ref. For a changed copy, use x.at[index].set(value).{here()}"
         )
-    self._node, self._weak = wrap(set_item(as_node(self), index, value))._node, False
+    self._node, self._weak = set_item(as_node(self), index, value), False
+    backlog.relieve(self._node, self)
     if sys.getrefcount(self) == _Unnamed.count and _is_lost(self, sys._getframe(1)):
         warn("This writes to a temporary array, since there are no views. For x[i][j] = v, write x[i, j] = v.")
 
@@ -107,7 +109,7 @@ def _is_lost(array: Array, caller: FrameType) -> bool:
 
 
 def _assign_to_ref(self: Ref, index: Any, value: Any) -> None:
-    write_ref(self._cell, wrap(set_item(self._node, index, value))._node)
+    write_ref(self._cell, set_item(self._node, index, value))
 
 
 def _read_from_ref(self: Ref, index: Any) -> Array:

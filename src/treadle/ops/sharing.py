@@ -7,6 +7,7 @@ from sys import getrefcount
 import numpy as np
 
 from treadle.core.array import Array
+from treadle.core.backlog import backlog
 from treadle.core.convert import as_node
 from treadle.core.evaluation import compute, drain, read
 from treadle.core.plans import SOLE_REFERENCE
@@ -32,6 +33,7 @@ def borrowed(source: NDArray) -> Node:
     node = given(source.shape, as_dtype(source.dtype))
     node.data = Buffer.around(source)
     node.data.share()
+    backlog.note_borrowed(source.nbytes)
     return node
 
 

@@ -12,8 +12,8 @@ from sys import _getframe
 from typing import Any
 
 from treadle.core.array import Array, new_object
+from treadle.core.backlog import backlog
 from treadle.core.convert import scalar_node, scalars
-from treadle.core.evaluation import backlog, relieve
 from treadle.ir.dtypes import DType, float32, float64
 from treadle.ir.node import Node
 from treadle.ir.scope import PACKAGE, current, user_source
@@ -29,7 +29,7 @@ def _recorded(op: Elementwise, inputs: tuple[Node, ...], like: Node, dtype: DTyp
     array._weak = False
     array._owner = scope.trace
     if depth >= backlog.depth:
-        relieve(array._node)
+        backlog.relieve(array._node, array)
     return array
 
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from treadle.core.array import Array, Operand
 from treadle.core.ref import Ref
+from treadle.core.warning import warn
 from treadle.ir.dtypes import accumulator, float64, int64, is_complex
 from treadle.ir.errors import DTypeError, ShapeError
 from treadle.ir.scope import here
@@ -216,7 +217,17 @@ class Optimizer(Stateful):
                 f"None of the gradients {list(grads)} is for a parameter of this optimiser. "
                 f"Give it the parameters under the names that the differentiated model has for them.{here()}"
             )
+        if len(own) < len(self._entries) and (strangers := sorted(grads.keys() - self._entries.keys(), key=str)):
+            self._warn_of_misspelling(strangers, [name for name in self._entries if name not in grads])
         self._compiled_step(own, tuple([self._entries[name].parameter._cell for name in own]))
+
+    def _warn_of_misspelling(self, strangers: list[str], absent: list[str]) -> None:
+        """Other names alone may be for another optimiser, and absent ones alone for parameters that are left out."""
+        if missed := [name for name in absent if getattr(self._entries[name].parameter, "requires_grad", True)]:
+            warn(
+                f"step got no gradient for {missed}, which stay as they are, but got one for {strangers}, which "
+                "name no parameter of this optimiser. If that is meant, pass None for the former."
+            )
 
     def _step(self, grads: dict[str, Array]) -> None:
         for name, grad in grads.items():

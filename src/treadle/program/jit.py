@@ -9,6 +9,7 @@ import threading
 import warnings
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from types import MethodType
 from typing import Any, NamedTuple
 
@@ -17,17 +18,20 @@ from treadle.core.array import Array
 from treadle.core.control import synchronize
 from treadle.core.residence import stream_for
 from treadle.core.submission import Owner
-from treadle.ir.errors import TraceError
+from treadle.core.warning import warn
+from treadle.ir.graph import replay
+from treadle.ir.instances import with_sizes
+from treadle.ir.leaves import placeholder
 from treadle.ir.memo import Memo
 from treadle.ir.node import Node
-from treadle.ir.scope import current, here, line_of, user_source
-from treadle.ir.trace import Cell, usable
+from treadle.ir.scope import current, here, is_being_staged, line_of, user_source
+from treadle.ir.trace import Cell
 from treadle.ops.arguments import as_ints
 from treadle.program.options import JitOptions
 from treadle.program.profile import Profile
 from treadle.program.program import Call, GuardError, Program, record_chosen
 from treadle.program.signature import Arguments, Static
-from treadle.program.tracing import trace
+from treadle.program.tracing import Traced, trace
 from treadle.runtime.profiler import Profiler
 from treadle.storage.atomic import PathLike
 from treadle.transforms.leaves import name_of, require_callable
@@ -134,7 +138,7 @@ class Jitted:
         self, key: Hashable, arguments: Arguments, identities: tuple[Cell, ...], pinned: bool
     ) -> tuple[Program, Call]:
         """The call for a signature that has none, kept for the next time."""
-        family = (arguments.form, arguments.structure and arguments.structure.key_orders(), identities)
+        family = (arguments.form, arguments.structure and arguments.structure.details(), identities)
         reused, reason = self._among_dynamic(self._dynamic.get(family, ()), arguments)
         kept = self._kept
         program, _ = found = reused or self._traced(arguments, pinned)
@@ -173,10 +177,10 @@ class Jitted:
     def _traced(self, arguments: Arguments, pinned: bool) -> tuple[Program, Call]:
         traced = trace(self._function, arguments, self._options, pinned)
         self._traces += 1
-        if _adopt(traced.closure.escaped):  # state that is made on first use is outside state now
+        if _adopt(traced, arguments):  # state that is made on first use is outside state now
             traced = trace(self._function, arguments, self._options, pinned)
             self._traces += 1
-        traced.closure.escaped.clear()
+        traced = replace(traced, closure=replace(traced.closure, escaped=None))
         program = Program(traced, self._owner)
         is_named = any(not size.universe for size in arguments.open_sizes)
         call = program._template if is_named else program._call_for(arguments)
@@ -194,7 +198,7 @@ class Jitted:
                     f"the arguments changed from ({earlier}) to ({arguments}). For changing shapes, try dynamic=True"
                 )
             else:
-                cause = "a value that Python read has changed, or a module's mode or members"
+                cause = "a value that Python read has changed, or a module's mode or attributes"
             message = f"{self!r} has been traced {self._kept} times. The last retrace was because {cause}."
             code, _ = source = user_source()
             warnings.warn_explicit(message, RetraceWarning, code.co_filename, line_of(source))
@@ -203,6 +207,11 @@ class Jitted:
         """`Program.dump`, of the trace that the latest call, or `trace`, used."""
         if self._latest is None:
             raise ValueError(f"{self!r} has no trace to dump. Call it, or its trace method, first.")
+        if not self._latest._holds():
+            warn(
+                f"{self!r} dumps the trace of its latest call, but a module's mode or attributes have changed since. "
+                "To dump it as it is now, call it again first, or dump what its trace method gives."
+            )
         self._latest.dump(path, optimize_for_inference)
 
     def get_profile(self) -> Profile:
@@ -216,15 +225,33 @@ class Jitted:
         return f"<jit({name_of(self._function)})>"
 
 
-def _adopt(escaped: dict[Cell, Node]) -> bool:
-    """Give escaped refs their first values again, if there are any and none of those was traced."""
-    try:
-        values = list(map(usable, escaped.values()))
-    except TraceError:
+def _adopt(traced: Traced, arguments: Arguments) -> bool:
+    """Give escaped refs their first values, if there are any and these arguments are enough to compute them."""
+    closure = traced.closure
+    if closure.escaped is None:
         return False
-    for cell, value in zip(escaped, values):
-        cell.value = value
-    return bool(values)
+    cells, advanced, graph, captures = closure.escaped
+    callers = dict(zip(traced.stand_ins, arguments.cells))
+    inputs = [*arguments.nodes, *(callers.get(cell, cell).read() for cell in closure.cells), *captures]
+    if universe := traced.universe:
+        graph = with_sizes(graph, universe.examples)
+    used = {*graph.outputs, *(operand for node in graph.body for operand in node.inputs)}
+    if any(own in used and _is_described(given) for own, given in zip(graph.inputs, inputs)):
+        return False
+    values = replay(graph, inputs)
+    outer = current.get().trace
+    for cell, value in zip(cells, values):
+        cell.value, cell.type = value, value.type
+        if outer and outer.staging:
+            outer.staging.made.add(cell)
+    for cell, value in zip(advanced, values[len(cells) :]):
+        cell.write(value)
+    return True
+
+
+def _is_described(node: Node) -> bool:
+    """Whether it stands for a `ShapeDtype`, and so will never have a value."""
+    return node.op is placeholder and not is_being_staged()
 
 
 def _is_ephemeral(program: Program) -> bool:

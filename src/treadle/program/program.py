@@ -25,7 +25,7 @@ from treadle.ir.memo import Memo
 from treadle.ir.node import Node, Type, edges_lock, next_serial
 from treadle.ir.scope import Source, current, here, user_source
 from treadle.ir.sizes import Shape, Size
-from treadle.ir.trace import Cell, Setting
+from treadle.ir.trace import Cell, Setting, observers
 from treadle.ir.universe import Universe
 from treadle.program.examples import predicate_of
 from treadle.program.parameters import Held, Parameters, names_for
@@ -162,8 +162,13 @@ class Program:
         return bool(self._passed) and (len(set(roots)) < len(roots) or not captured.isdisjoint(roots))
 
     def _holds(self) -> bool:
-        """Whether the settings that the trace read are as they were."""
-        return all(setting.read() == value for setting, value in self._closure.guards)
+        """Whether the settings and attributes that the trace read are as they were."""
+        closure = self._closure
+        if not (all(setting.read() == value for setting, value in closure.guards) and closure.observations.hold()):
+            return False
+        for observer in observers():
+            observer.include(closure.observations)
+        return True
 
     def _admits(self, found: Call, nodes: Sequence[Node], passed: Sequence[Cell]) -> bool:
         """Whether the values that the trace read would be as they were. Finding out has no effects."""
@@ -181,26 +186,31 @@ class Program:
             self._edition.read()
         if self._closure.cells:
             self._prepare(cells := self._cells(passed))
-            return self._results(self._take_turn(found, nodes, cells, origin))
-        if deferred and current.get().trace is None:
-            evaluation.start(())
+            while (results := self._take_turn(found, nodes, cells, origin)) is None:
+                pass
+            return self._results(results)
+        if deferred:
+            evaluation.start_deferred()
         inputs, (attrs, types, _) = (*nodes, *self._captures), found
         results = call_at_once(attrs[0], inputs, types, origin) or call.record(inputs, attrs, types, origin)
         return self._results(results)
 
     def _prepare(self, cells: Sequence[Cell]) -> None:
         """Start the work that still needs the old values of these refs, so that they can be overwritten."""
-        if deferred and current.get().trace is None:
-            evaluation.start(())
+        evaluation.start_deferred()
         for position in self._closure.written:
             start_reads(cells[position])
 
-    def _take_turn(self, found: Call, nodes: list[Node], cells: Sequence[Cell], origin: Source) -> Sequence[Node]:
+    def _take_turn(self, found: Call, nodes: list[Node], cells: Sequence[Cell], origin: Source) -> list[Node] | None:
+        """Record a call that uses refs. None if a signal handler has written one that the call would write."""
+        written = self._closure.written
         with edges_lock:  # calls that write the same ref take turns
-            inputs = (*nodes, *[cell.read() for cell in cells], *self._captures)
-            results = call.record(inputs, found.attrs, found.types, origin)
-            commit([cells[position] for position in self._closure.written], results[self._result_count :])
-        return results
+            old = [cell.read() for cell in cells]
+            results = call.record((*nodes, *old, *self._captures), found.attrs, found.types, origin)
+            if not written:
+                return results
+            new, expected = results[self._result_count :], [old[position] for position in written]
+            return results if commit([cells[p] for p in written], new, new[0].inputs[0], expected) else None
 
     def _results(self, results: Sequence[Node]) -> Any:
         if self._is_profiled and not self._closure.written and current.get().trace is None:
@@ -316,8 +326,10 @@ def record_chosen(choose: Callable[[], tuple[Program, Call]], arguments: Argumen
         cells = program._cells(arguments.cells)
         program._prepare(cells)
         with edges_lock:
-            if all(cell.root.value.serial < start for cell in cells):
-                return program._results(program._take_turn(found, arguments.nodes, cells, user_source()))
+            is_current = all(cell.root.value.serial < start for cell in cells)
+            results = program._take_turn(found, arguments.nodes, cells, user_source()) if is_current else None
+        if results is not None:
+            return program._results(results)
 
 
 def _mismatch(wanted: Form, given: Form) -> str:

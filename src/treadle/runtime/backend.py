@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from treadle.compiler.sublinear import SublinearMemoryConfig
 from treadle.ir.graph import Graph
+from treadle.ir.interrupts import Write
 from treadle.rewrites.nested import Pairs
 from treadle.runtime.memory import Block, Space
 from treadle.runtime.profiler import Profiler
@@ -68,12 +69,8 @@ class Queue(ABC):
     """Runs jobs in order. A job also waits for its `sources`, wherever they run."""
 
     @abstractmethod
-    def prepare(self, job: Job) -> None:
-        """Do all that can fail, ahead of `push`."""
-
-    @abstractmethod
-    def push(self, job: Job) -> None:
-        """Add a job, unless it has been added. It need not start before `start` or `wait`."""
+    def prepare(self, job: Job) -> Write:
+        """Do all that can fail, and give the write that queues the job. It need not start before `start` or `wait`."""
 
     @abstractmethod
     def start(self) -> None:

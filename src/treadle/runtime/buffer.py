@@ -11,7 +11,7 @@ import numpy as np
 from treadle.ir.dtypes import DType, uint8
 from treadle.ir.node import NDArray
 from treadle.ir.sizes import Shape
-from treadle.runtime.memory import Block, Space, allocator
+from treadle.runtime.memory import Block, Space, address_of, allocator
 
 if TYPE_CHECKING:
     from treadle.runtime.job import Job
@@ -58,7 +58,7 @@ class Buffer:
     @classmethod
     def around(cls, array: NDArray) -> Buffer:
         """A buffer that reads a contiguous array, and never changes it."""
-        return cls(Block(array, array.ctypes.data, array.nbytes, False))
+        return cls(Block(array, address_of(array), array.nbytes, False))
 
     def view(self, shape: Shape, dtype: DType) -> NDArray:
         """A read-only view, which keeps the value from being overwritten. The caller has awaited it."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+import resource
 from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
@@ -48,3 +49,14 @@ def usable_memory(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("
     for group in _control_groups(root, membership):
         limits += _numbers(group / "memory.max") or _numbers(group / "memory.limit_in_bytes")
     return min(limits)
+
+
+def process_limits() -> str:
+    """For an error message, the limits on this process's memory that its shell or its scheduler has set."""
+    kinds = {resource.RLIMIT_AS: "address space (ulimit -v)", resource.RLIMIT_DATA: "data (ulimit -d)"}
+    limits = {name: resource.getrlimit(kind)[0] for kind, name in kinds.items()}
+    return " ".join(
+        f"The limit on this process's {name} is {limit:,} bytes."
+        for name, limit in limits.items()
+        if limit != resource.RLIM_INFINITY
+    )

@@ -3,6 +3,9 @@
 A block returns to the pool when its last reference goes. No Python code runs at that moment, because
 an interrupt that landed in a finaliser would be swallowed. A weak reference only notes the fact, and
 the allocator catches up before it does or says anything.
+
+A signal handler may allocate too, and may run at any call. So no call comes between a change to the pool and the
+change to its counter.
 """
 
 from __future__ import annotations
@@ -10,7 +13,7 @@ from __future__ import annotations
 import contextlib
 import threading
 import weakref
-from collections import deque
+from collections import defaultdict, deque
 from typing import Any, Protocol
 
 import numpy as np
@@ -18,7 +21,7 @@ import numpy as np
 from treadle.compiler.buffers import ALIGNMENT
 from treadle.ir.node import NDArray
 from treadle.runtime import guard_pages
-from treadle.runtime.machine import usable_memory
+from treadle.runtime.machine import process_limits, usable_memory
 
 #: Memory and its aligned address.
 _Chunk = tuple[Any, int]
@@ -52,10 +55,17 @@ class Block:
 
 
 class _Lease(weakref.ref[Block]):
-    __slots__ = ("terms",)
+    __slots__ = ()
+    __hash__, __eq__ = object.__hash__, object.__eq__  # as itself, and so even once its block has gone
 
-    #: The bytes asked for, the size class and space, and the memory unless it is to be freed with its block.
-    terms: tuple[int, tuple[int, Space | None], _Chunk | None]
+
+#: The bytes asked for, the size class and space, and the memory unless it is to be freed with its block.
+_Terms = tuple[int, tuple[int, Space | None], _Chunk | None]
+
+
+def address_of(array: NDArray) -> int:
+    """Not by `array.ctypes`, which imports a module, as a finaliser at exit cannot."""
+    return array.__array_interface__["data"][0]
 
 
 def _capacity(nbytes: int) -> int:
@@ -74,8 +84,8 @@ class Allocator:
         self.physical = usable_memory()
         self.limit = self.physical * 4 // 5
         self.cache_limit = self.physical // 16
-        self._pool: dict[tuple[int, Space | None], list[_Chunk]] = {}
-        self._leases: set[_Lease] = set()
+        self._pool: defaultdict[tuple[int, Space | None], list[_Chunk]] = defaultdict(list)
+        self._leases: dict[_Lease, _Terms] = {}
         self._ended: deque[_Lease] = deque()
         self._note_end: Any = self._ended.append
 
@@ -87,17 +97,17 @@ class Allocator:
             kind = capacity, space
             spare = self._pool.get(kind)
             if spare:
+                chunk = spare[-1]
+                del spare[-1]
                 self.cached -= capacity
-                chunk = spare.pop()
             else:
                 chunk = self._fresh(nbytes, capacity) if space is None else self._fresh_in(space, capacity)
             block = Block(chunk[0], chunk[1], nbytes, True, space)
-            lease = _Lease(block, self._note_end)
-            lease.terms = (nbytes, kind, chunk if capacity <= self.cache_limit else None)
+            terms = (nbytes, kind, chunk if capacity <= self.cache_limit else None)
+            self._leases[_Lease(block, self._note_end)] = terms
             self.active += nbytes
             if space is not None:
                 self.remote += nbytes
-            self._leases.add(lease)
             if self.active > self.peak:
                 self.peak = self.active
         return block
@@ -118,8 +128,15 @@ class Allocator:
             self.trim(allowed)
             with contextlib.suppress(MemoryError):
                 memory = np.empty(capacity + ALIGNMENT, np.uint8)
-                return memory, -(-memory.ctypes.data // ALIGNMENT) * ALIGNMENT
-        raise self._exhausted(nbytes)
+                return memory, -(-address_of(memory) // ALIGNMENT) * ALIGNMENT
+        raise self._refused(nbytes)
+
+    def _refused(self, nbytes: int) -> MemoryError:
+        """The error for a request that physical memory could have met."""
+        return MemoryError(
+            f"Cannot allocate {nbytes:,} bytes: the system refused them, with arrays taking {self.collect().active:,}. "
+            f"{process_limits() or 'Other programs may have the rest of its memory.'}"
+        )
 
     def _fresh_in(self, space: Space, capacity: int) -> _Chunk:
         self.trim(self.limit - self.active - capacity)
@@ -137,25 +154,28 @@ class Allocator:
     def _take_back(self) -> None:
         ended = self._ended
         while ended:
-            lease = ended[0]  # no calls until the count is right, so that no interrupt can come between
-            nbytes, kind, chunk = lease.terms
-            del ended[0]
+            lease = ended[0]
+            nbytes, kind, chunk = self._leases[lease]
+            del ended[0], self._leases[lease]
             self.active -= nbytes
             if kind[1] is not None:
                 self.remote -= nbytes
-            self._leases.discard(lease)
             if chunk is not None:
+                self._pool[kind] += [chunk]
                 self.cached += kind[0]
-                self._pool.setdefault(kind, []).append(chunk)
         if self.cached > self.cache_limit or self.active + self.cached > self.limit:
             self.trim(min(self.cache_limit, self.limit - self.active))
 
     def trim(self, most: int) -> None:
         """Free cached memory, from the oldest size class on, until no more than `most` is left."""
         with self.lock:
-            while self._pool and self.cached > most:
-                kind = next(iter(self._pool))
-                self.cached -= kind[0] * len(self._pool.pop(kind))
+            for kind in list(self._pool) if self.cached > most else ():
+                spare = self._pool[kind]
+                while spare and self.cached > most:
+                    del spare[-1]
+                    self.cached -= kind[0]
+                if not spare and kind in self._pool and self._pool[kind] is spare:
+                    del self._pool[kind]
 
 
 class GuardingAllocator(Allocator):

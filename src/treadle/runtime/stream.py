@@ -8,7 +8,9 @@ import weakref
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
+from operator import setitem
 
+from treadle.ir.interrupts import Write
 from treadle.ir.node import edges_lock
 from treadle.runtime.backend import Backend, Executable
 from treadle.runtime.buffer import Buffer, shared_blocks
@@ -31,6 +33,8 @@ class Device:
 
 #: The streams that hold jobs.
 busy: dict[Stream, None] = {}
+#: Set once the process has begun to end. No thread may start then, and no work may be left for later.
+exiting = threading.Event()
 
 
 class Stream:
@@ -71,8 +75,11 @@ def run_instantly(executable: Executable, inputs: list[Buffer]) -> list[Buffer] 
 
 def prepare(
     stream: Stream, executable: Executable, inputs: Sequence[Buffer], spare: Sequence[bool] | None
-) -> tuple[Job, list[Buffer]]:
-    """A job and its results. Nothing else can read the `spare` inputs. The caller holds the edges lock."""
+) -> tuple[Job, list[Buffer], list[Write]]:
+    """A job, its results and the writes that queue it, until which it may simply be dropped.
+
+    Nothing else can read the `spare` inputs. The caller holds the edges lock.
+    """
     if busy:
         _make_room(stream, executable)
     job = Job(executable, stream)
@@ -85,6 +92,8 @@ def prepare(
                 buffer.job = None
             else:
                 job.sources.append((position, source, buffer.slot))
+                if source.stream is not stream:
+                    start(source)
 
     job.may_fail = executable.graph.can_fail or any(source.may_fail for _, source, _ in job.sources)
     buffers = list(inputs)
@@ -101,8 +110,8 @@ def prepare(
             workspace = _allocate(executable.workspace_bytes, stream._backend.space)
             stream._workspace = weakref.ref(workspace)
         blocks.append(workspace)
-    stream._queue.prepare(job)
-    return job, list(map(buffers.__getitem__, executable.results))
+    writes = [(stream._jobs.append, job), (setitem, busy, stream, None), stream._queue.prepare(job)]
+    return job, list(map(buffers.__getitem__, executable.results)), writes
 
 
 def _allocate(nbytes: int, space: Space | None) -> Block:
@@ -133,35 +142,28 @@ def brought_to(stream: Stream, buffer: Buffer, keeps: bool) -> Buffer:
     return copy
 
 
-def push(job: Job) -> None:
-    """Queue a prepared job. Doing so twice is harmless, so an interrupted caller can simply repeat it."""
-    stream = job.stream
-    if not stream._jobs or stream._jobs[-1] is not job:
-        stream._jobs.append(job)
-    busy[stream] = None
-    stream._queue.push(job)
-    for _, source, _ in job.sources:
-        if source.stream is not stream:
-            source.stream._queue.start()
-
-
 def start(job: Job) -> None:
     job.stream._queue.start()
 
 
 def wait(job: Job) -> None:
-    """Wait for a job. An interrupt also stops the long work that this thread has asked for."""
+    """Wait for a job. An exception from a signal handler also stops the long work that this thread has asked for."""
     try:
         job.stream._queue.wait(job)
-    except KeyboardInterrupt:
-        stopped = [queued for queued in queued_jobs() if queued.undo and queued.thread is threading.current_thread()]
-        for queued in stopped:
-            queued.stream._queue.cancel(queued)
-        for queued in stopped:
-            queued.stream._queue.wait(queued)
-        with edges_lock:
-            retire()
+    except BaseException:
+        stop_long_work()
         raise
+
+
+def stop_long_work() -> None:
+    """Cancel this thread's long jobs, and undo them as far as they can be."""
+    stopped = [job for job in queued_jobs() if job.undo and job.thread is threading.current_thread()]
+    for job in stopped:
+        job.stream._queue.cancel(job)
+    for job in stopped:
+        job.stream._queue.wait(job)
+    with edges_lock:
+        retire()
 
 
 def may_be_interrupted(job: Job) -> bool:
@@ -177,13 +179,13 @@ def retire() -> None:
     """Let go of the memory of the jobs that are done. The caller holds the edges lock."""
     for stream in list(busy):
         jobs, is_done = stream._jobs, stream._queue.is_done
-        while jobs and is_done(jobs[0]):
-            job = jobs[0]
+        while jobs and is_done(job := jobs[0]):
             if job.undo and job.can_undo:
                 job.undo()
-            job.is_retired, job.undo, job.blocks, job.sources = True, None, [], []
-            del jobs[0]
-        if not jobs:
+            if not job.is_retired:  # by a signal handler, since it was found
+                del jobs[0]
+                job.is_retired, job.undo, job.blocks, job.sources = True, None, [], []
+        if not jobs and stream in busy:
             del busy[stream]
 
 
@@ -192,16 +194,18 @@ def _make_room(stream: Stream, executable: Executable) -> None:
     needed = sum(executable.output_bytes) + executable.workspace_bytes
     while busy:
         if len(stream._jobs) >= _MOST_QUEUED:
-            wait(stream._jobs[0])
+            oldest = list(stream._jobs)[:1]
         elif allocator.collect().active + needed > allocator.limit:
-            wait(next(iter(busy))._jobs[0])
+            oldest = queued_jobs()[:1]
         else:
             break
+        for job in oldest:
+            wait(job)
         retire()
 
 
 def _donated(job: Job, spare: Sequence[bool]) -> dict[int, Block]:
     """The inputs' blocks that outputs can take. Earlier jobs of this stream are done with them in time."""
-    elsewhere = {b for other in busy if other is not job.stream for queued in other._jobs for b in queued.blocks}
+    elsewhere = {block for queued in queued_jobs() if queued.stream is not job.stream for block in queued.blocks}
     offered = {slot: job.blocks[donor] for slot, donor in job.executable.donors.items() if spare[donor]}
     return {slot: block for slot, block in offered.items() if block.pooled and block not in elsewhere}

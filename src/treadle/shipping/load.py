@@ -154,7 +154,7 @@ def _program(
             raise GraphError(f"It cannot write {graph.outputs[results[-1]].type} to input {n}.")
 
     graph = Graph([graph.inputs[n] for n in (*arrays, *cells, *captures)], [graph.outputs[n] for n in results])
-    closure = Closure(graph, tuple(cells.values()), tuple(captures.values()), tuple(written), (), {}, ())
+    closure = Closure(graph, tuple(cells.values()), tuple(captures.values()), tuple(written), (), None, ())
     stand_ins = tuple([cells[n] for n in refs])
     sizes = universe if universe.examples else None
     traced = Traced(description["name"], closure, graph, form, structure, stand_ins, None, sizes)

@@ -11,7 +11,7 @@ import numpy as np
 from treadle import tree
 from treadle.core import control
 from treadle.core.array import Array, wrap
-from treadle.core.evaluation import backlog
+from treadle.core.backlog import backlog
 from treadle.ir.dtypes import DType, canonical
 from treadle.ir.leaves import given
 from treadle.ir.node import NDArray

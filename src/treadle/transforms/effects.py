@@ -20,6 +20,7 @@ from treadle.primitives.logic import eq
 
 
 def _checked(holds: Node, message: str) -> Node:
+    evaluation.start_deferred()
     with edges_lock:
         token = effects.check(effect_token.read(), holds, message)
         write_ref(effect_token, token)
@@ -51,6 +52,7 @@ def debug_print(fmt: str, /, *arrays: ArrayLike, **named: ArrayLike) -> None:
         effects.format_values(fmt, tuple(named), blanks)
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         raise ValueError(f"debug_print cannot fill in {fmt!r} from {len(nodes)} values: {error}{here()}") from None
+    evaluation.start_deferred()
     with edges_lock:
         operands = [effect_token.read(), scalar_node(True, bool_), *nodes]
         write_ref(effect_token, effects.debug_print.bind(operands, fmt, tuple(named)))

@@ -23,6 +23,7 @@ class Waited(IntEnum):
     DONE = 0
     NOT_YET = 1
     NEEDS_WORKER = 2
+    NEEDS_PYTHON = 3  # the head does, and the caller must `finish` it
 
 
 #: The exported functions, and how many arguments each takes.
@@ -34,7 +35,7 @@ ENTRY_POINTS = {
     "signal": 3,
     "finish": 2,
     "serve": 1,
-    "await": 2,
+    "await": 3,
 }
 
 
@@ -84,8 +85,7 @@ class _QueueEmitter:
     def emit_push(self) -> None:
         f, queue, shared = self.on_queue("push")
         job = f.parameters[1].pointer(int64)
-        with locked(f, shared), f.when(job[Job.IS_PUSHED].eq(0)):
-            job[Job.IS_PUSHED] = 1
+        with locked(f, shared):
             last_link = (queue[Queue.TAIL].pointer(int64) + Job.NEXT).address()
             link = queue[Queue.HEAD].eq(0).select((queue + Queue.HEAD).address(), last_link)
             link.pointer(int64)[0] = job.address()
@@ -145,16 +145,20 @@ class _QueueEmitter:
             f.call(self.finish, queue, State.CLEAN)
 
     def emit_await(self) -> None:
-        """`await(queue, job)`: wait a while for a job, and run the short ones before it on this thread."""
+        """`await(queue, job, is_alone)`: wait a while for a job, and run the short ones before it on this thread.
+
+        With `is_alone` there is no worker to leave the others to, so it runs them all.
+        """
         f, queue, shared = self.on_queue("await")
         state = f.parameters[1].pointer(int64) + Job.STATE
-        deadline = f.array(int64, 2)
+        is_alone, deadline = f.parameters[2].ne(0), f.array(int64, 2)
         may_run, outcome = Variable(f.constant(0)), Variable(f.constant(Waited.DONE))
 
         def look() -> None:
             head = queue[Queue.HEAD].pointer(int64)
-            runnable = queue[Queue.IS_BUSY].eq(0) & head[Job.IS_SHORT].ne(0) & head[Job.NEEDS_PYTHON].eq(0)
-            f.either(runnable, claim, lambda: f.either(queue[Queue.IS_STARTED].eq(0), give_up, sleep))
+            is_plain = head[Job.IS_SHORT].ne(0) & head[Job.NEEDS_PYTHON].eq(0)
+            runnable = queue[Queue.IS_BUSY].eq(0) & (is_plain | is_alone)
+            f.either(runnable, claim, lambda: f.either(queue[Queue.IS_STARTED].ne(0) | is_alone, sleep, give_up))
 
         def claim() -> None:
             queue[Queue.IS_BUSY] = 1
@@ -181,4 +185,6 @@ class _QueueEmitter:
                 f.either(queue[Queue.HEAD].eq(0), give_up, look)
             with f.when(may_run.get().ne(0)):
                 troubled = f.call(self.attempt, queue).ne(0)
+                with f.when(troubled & is_alone):
+                    f.give(Waited.NEEDS_PYTHON)
                 f.call(self.finish, queue, troubled.select(f.constant(State.PENDING), State.CLEAN))

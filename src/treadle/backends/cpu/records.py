@@ -17,17 +17,16 @@ class Job(IntEnum):
 
     STATE = 0
     NEXT = 1
-    IS_PUSHED = 2
-    NEEDS_PYTHON = 3
-    IS_CANCELLED = 4
-    HAS_FAULT = 5
-    STEP = 6
-    DEPENDENCY_COUNT = 7
-    IS_SHORT = 8  # a waiting thread may run it, instead of the worker
-    DEPENDENCIES_AT = 9
-    PROGRAM = 10
-    STEPS_BEGUN = 11  # one more than the furthest step that has run at all
-    SLOTS = 12
+    NEEDS_PYTHON = 2
+    IS_CANCELLED = 3
+    HAS_FAULT = 4
+    STEP = 5
+    DEPENDENCY_COUNT = 6
+    IS_SHORT = 7  # a waiting thread may run it, instead of the worker
+    DEPENDENCIES_AT = 8
+    PROGRAM = 9
+    STEPS_BEGUN = 10  # one more than the furthest step that has run at all
+    SLOTS = 11
 
 
 class State(IntEnum):

@@ -9,18 +9,21 @@ import threading
 import weakref
 from array import array
 from collections.abc import Callable
+from functools import partial
 
 from treadle.backends.cpu import records
 from treadle.backends.cpu.executable import CpuExecutable
 from treadle.backends.cpu.linker import Linker
 from treadle.backends.cpu.native_queue import ENTRY_POINTS, Waited, runtime_module
 from treadle.backends.cpu.records import SCRATCH_BYTES, Shared, State
+from treadle.ir.interrupts import Write, collector_paused, handlers_postponed
 from treadle.runtime.backend import Queue
 from treadle.runtime.job import INTERRUPTED, Job
-from treadle.runtime.stream import queued_jobs
+from treadle.runtime.stream import exiting, queued_jobs
 
 # Plain ints, since these are on the path of every call.
 _STATE, _SLOTS = int(records.Job.STATE), int(records.Job.SLOTS)
+_MAX_WORKER_THREADS = 4
 
 
 class _Pages:
@@ -38,6 +41,19 @@ class _Pages:
         return self.address + 8 * word
 
 
+def _started(work: Callable[[], None], name: str) -> threading.Thread | None:
+    """A new thread, unless the process is ending or the system will give no more."""
+    if exiting.is_set():
+        return None
+    thread = threading.Thread(target=work, name=name, daemon=True)
+    with handlers_postponed():
+        try:
+            thread.start()
+        except RuntimeError:
+            return None
+    return thread
+
+
 class Runtime:
     """The native functions, the record that all queues share, and the pool's helper threads."""
 
@@ -46,10 +62,10 @@ class Runtime:
         self.native = {name: self._function(ctypes.CFUNCTYPE, name) for name in ENTRY_POINTS}
         #: These never wait for long, and giving up the GIL for them could cost far more.
         self.push, self.signal, self._run = (self._function(ctypes.PYFUNCTYPE, n) for n in ("push", "signal", "run"))
+        self.push.restype = None  # type: ignore[attr-defined]  # as a `Write` must
         self._scratch = _Pages(SCRATCH_BYTES)
         self.shared = _Pages(8 * Shared.WORDS)
         self.threads = threads
-        self.lock = threading.RLock()
         self.helpers: list[threading.Thread] = []
         self.workers: weakref.WeakSet[_Worker] = weakref.WeakSet()
         self.reset()
@@ -61,7 +77,6 @@ class Runtime:
         """Make the locks anew, as after a fork, when a thread that no longer exists may hold them."""
         for field in (Shared.MUTEX, Shared.PROGRESS, Shared.POOL_WAKE):
             self.native["initialize"](self.shared.at(field), field == Shared.MUTEX)
-        self.lock = threading.RLock()
 
     def run_instantly(self, blank_record: array[int], addresses: list[int]) -> None:
         record = blank_record[:]
@@ -71,11 +86,8 @@ class Runtime:
     def start_helpers(self) -> None:
         """Called with the edges lock held. Until there are helpers, launches run alone."""
         for number in range(len(self.helpers) + 1, self.threads):
-            scratch = _Pages(SCRATCH_BYTES)
-            helper = threading.Thread(target=self._help, args=(number, scratch), name="treadle-pool", daemon=True)
-            try:
-                helper.start()
-            except RuntimeError:  # the system will give no more, and the others take this one's share
+            helper = _started(partial(self._help, number, _Pages(SCRATCH_BYTES)), "treadle-pool")
+            if helper is None:  # the others take this one's share
                 self.threads = number
                 break
             self.helpers.append(helper)
@@ -102,41 +114,51 @@ class _Worker:
         self.record.words[records.Queue.SCRATCH] = self.scratch.address
         self.record.words[records.Queue.SHARED] = runtime.shared.address
         runtime.native["initialize"](self.record.at(records.Queue.WAKE), False)
-        self.thread: threading.Thread | None = None
+        #: As a rule there is one. More are harmless, since only one at a time can claim the first job.
+        self.threads: list[threading.Thread] = []
+        #: The thread that is doing the Python part of the first job, if any is.
+        self.attendant: int | None = None
         runtime.workers.add(self)
 
-    def signal(self, flag: int) -> None:
-        self.runtime.signal(self.runtime.shared.address, self.record.at(flag), self.record.at(records.Queue.WAKE))
+    def signaller(self, flag: int) -> Callable[[], object]:
+        """Sets a flag and wakes the thread, with no Python code, and so even while the interpreter is taken apart."""
+        shared, record = self.runtime.shared, self.record
+        return partial(self.runtime.signal, shared.address, record.at(flag), record.at(records.Queue.WAKE))
 
-    def start(self) -> None:
-        if self.thread is None:
-            with self.runtime.lock:
-                if self.thread is None:
-                    thread = threading.Thread(target=self._serve, name="treadle-stream", daemon=True)
-                    thread.start()
-                    self.thread = thread
-        self.signal(records.Queue.IS_STARTED)
+    def add_thread(self) -> None:
+        if len(self.threads) < _MAX_WORKER_THREADS and (thread := _started(self._serve, "treadle-stream")):
+            self.threads.append(thread)
+
+    def start(self) -> bool:
+        """Returns whether there is a thread to do the work."""
+        if not self.threads:
+            self.add_thread()
+        if not self.threads:
+            return False
+        self.signaller(records.Queue.IS_STARTED)()
+        return True
 
     def stop(self) -> None:
-        if self.thread is not None:
-            self.signal(records.Queue.IS_CLOSED)
-            self.thread.join()
-            self.thread = None
+        self.signaller(records.Queue.IS_CLOSED)()
+        while self.threads:
+            self.threads.pop().join()
         self.record.words[records.Queue.IS_CLOSED] = self.record.words[records.Queue.IS_STARTED] = 0
 
     def _serve(self) -> None:
-        native = self.runtime.native
-        while address := native["serve"](self.record.address):
-            state = self._attend(next(job for job in queued_jobs() if _address(job) == address))
-            native["finish"](self.record.address, state)
+        while self.runtime.native["serve"](self.record.address):
+            self.attend()
 
-    def _attend(self, job: Job) -> State:
-        """Take a job that needs Python as far as it should go."""
-        try:
-            self._drive(job)
-        except Exception as error:  # from a host step
-            job.abandon(error, job.record[records.Job.STEPS_BEGUN])
-        return State.SPOILED if job.failures else State.CLEAN
+    def attend(self) -> None:
+        """Take the first job, which needs Python, as far as it should go."""
+        self.attendant = threading.get_ident()
+        with collector_paused():  # a finaliser that computed would wait for this very job
+            job = next(job for job in queued_jobs() if _address(job) == self.record.words[records.Queue.HEAD])
+            try:
+                self._drive(job)
+            except Exception as error:  # from a host step
+                job.abandon(error, job.record[records.Job.STEPS_BEGUN])
+            self.attendant = None
+            self.runtime.native["finish"](self.record.address, State.SPOILED if job.failures else State.CLEAN)
 
     def _drive(self, job: Job) -> None:
         executable, record, causes = job.executable, job.record, job.failed_inputs().values()
@@ -164,9 +186,10 @@ class CpuQueue(Queue):
         self._worker = _Worker(runtime)
         self._address = self._worker.record.address
         self._await = runtime.native["await"]
-        weakref.finalize(self, self._worker.signal, records.Queue.IS_CLOSED).atexit = False
+        close = self._worker.signaller(records.Queue.IS_CLOSED)
+        weakref.finalize(self, lambda worker: close(), self._worker).atexit = False
 
-    def prepare(self, job: Job) -> None:
+    def prepare(self, job: Job) -> Write:
         executable: CpuExecutable = job.executable  # type: ignore[assignment]
         record = job.record = executable.blank_record[:]
         slot = _SLOTS
@@ -184,9 +207,7 @@ class CpuQueue(Queue):
                 record[records.Job.IS_SHORT] = False  # it may have to wait for long work
         if executable.is_parallel and len(self._runtime.helpers) + 1 < self._runtime.threads:
             self._runtime.start_helpers()
-
-    def push(self, job: Job) -> None:
-        self._runtime.push(self._address, job.record.buffer_info()[0])
+        return self._runtime.push, self._address, record.buffer_info()[0]
 
     def start(self) -> None:
         self._worker.start()
@@ -195,9 +216,27 @@ class CpuQueue(Queue):
         return bool(job.record[_STATE])
 
     def wait(self, job: Job) -> None:
-        while outcome := self._await(self._address, job.record.buffer_info()[0]):
-            if outcome == Waited.NEEDS_WORKER:
-                self.start()
+        worker, was_idle = self._worker, False
+        while outcome := self._await(self._address, job.record.buffer_info()[0], False):
+            if worker.attendant == threading.get_ident():
+                raise RuntimeError("Code that interrupts a compiled call cannot wait for work behind that call.")
+            is_idle = outcome == Waited.NOT_YET and not worker.record.words[records.Queue.IS_BUSY]
+            if is_idle and was_idle:  # a finaliser has held up the thread between two jobs
+                worker.add_thread()
+            if outcome == Waited.NEEDS_WORKER and not worker.start():
+                self._run_alone(job)
+            was_idle = is_idle
+
+    def _run_alone(self, job: Job) -> None:
+        """Do the worker's part, since there can be none."""
+        for earlier in list(job.stream._jobs):
+            for _, source, _ in earlier.sources:
+                source.stream._queue.wait(source)
+            while outcome := self._await(self._address, _address(earlier), True):
+                if outcome == Waited.NEEDS_PYTHON:
+                    self._worker.attend()
+            if earlier is job:
+                break
 
     def cancel(self, job: Job) -> None:
         job.record[records.Job.IS_CANCELLED] = 1

@@ -10,6 +10,7 @@ from typing import Any
 from treadle.backends.gpu.driver import Driver
 from treadle.backends.gpu.executable import GpuExecutable
 from treadle.backends.gpu.steps import Run, Stopped
+from treadle.ir.interrupts import Write, collector_paused, handlers_postponed
 from treadle.runtime.backend import Queue
 from treadle.runtime.job import INTERRUPTED, Job
 from treadle.runtime.memory import Block
@@ -36,9 +37,10 @@ class _Worker:
 
     def start(self) -> None:
         if self.thread is None:
-            thread = threading.Thread(target=self._serve, name="treadle-gpu-stream", daemon=True)
-            thread.start()
-            self.thread = thread
+            with handlers_postponed():
+                thread = threading.Thread(target=self._serve, name="treadle-gpu-stream", daemon=True)
+                thread.start()
+                self.thread = thread
 
     def stop(self) -> None:
         if self.thread is not None:
@@ -48,7 +50,7 @@ class _Worker:
 
     def _serve(self) -> None:
         while job := self.jobs.get():
-            if not job.record.issued.is_set():  # an interrupted push is repeated
+            with collector_paused():  # a finaliser that computed would wait for this very thread
                 self._attend(job, job.record)
             del job
 
@@ -91,14 +93,12 @@ class GpuQueue(Queue):
         self._driver, self.worker = driver, _Worker(driver)
         weakref.finalize(self, self.worker.jobs.put, None).atexit = False
 
-    def prepare(self, job: Job) -> None:
+    def prepare(self, job: Job) -> Write:
         assert isinstance(job.executable, GpuExecutable)
         self._driver.require_usable()
         job.record = _Record(Run(job.executable, self.worker.commands, job.blocks))
         self.worker.start()
-
-    def push(self, job: Job) -> None:
-        self.worker.jobs.put(job)
+        return self.worker.jobs.put, job
 
     def start(self) -> None:
         """A job starts when it is pushed."""

@@ -1,0 +1,144 @@
+"""Starting pending work unasked, so that a loop which never evaluates stays bounded.
+
+Pending work costs in two ways. A long chain of operations takes long to compile, so it is cut by its depth. And any
+pending node keeps its operands alive, as `losses.append(f(batch))` keeps every batch. So once memory has grown a
+little, each new pending value is noted, and once it has grown a lot, those that keep more than they take are computed.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections import Counter
+from contextlib import suppress
+from operator import attrgetter
+from typing import Any
+
+from treadle.core.plans import held_from_outside
+from treadle.core.submission import Submission
+from treadle.ir.graph import by_serial, reachable
+from treadle.ir.node import Bundle, Node, edges_lock, holds_edges_lock, result
+from treadle.ir.scope import is_being_staged
+from treadle.ir.sizes import hint, product
+from treadle.ir.trace import Cell
+from treadle.runtime import stream as streams
+from treadle.runtime.memory import allocator
+
+MAX_DEPTH = 512
+#: The growth in memory from which pending values are noted, and that at which they are computed.
+SUSPECT_BYTES = 8 << 20
+MAX_BYTES = 256 << 20
+#: After this many notes, they stop unless pending values explain the growth.
+_PATIENCE = 1024
+
+
+class Backlog:
+    def __init__(self) -> None:
+        #: A new value that is deeper than this must be shown to `relieve`.
+        self.depth = MAX_DEPTH
+        self._floor = 0  # the least active memory since the last relief
+        self._borrowed = 0  # the bytes of other libraries' memory that arrays have been given since then
+        self._holders: list[weakref.ref[Any]] = []  # arrays and cells
+        self._next_review = _PATIENCE
+
+    @property
+    def _growth(self) -> int:
+        return allocator.active - self._floor + self._borrowed
+
+    def note_memory(self) -> None:
+        if allocator.active < self._floor:
+            self._floor = allocator.active
+        elif allocator.active + self._borrowed > self._floor + SUSPECT_BYTES:
+            self.depth = 0
+
+    def note_borrowed(self, nbytes: int) -> None:
+        self._borrowed += nbytes
+        self.note_memory()
+
+    def relieve(self, node: Node, holder: Any) -> None:
+        """Hear of a new value, and of the array or the cell that holds it.
+
+        The node itself stays pending: its operand is often about to lose its last name, and can then be donated.
+        """
+        if node.depth <= self.depth or is_being_staged() or holds_edges_lock():
+            return
+        if node.depth > MAX_DEPTH:
+            _cut_chain(node)
+        if not self.depth:
+            self.note_memory()
+            if self._growth > MAX_BYTES or len(self._holders) > self._next_review:
+                self._review()
+            self._holders.append(weakref.ref(holder))
+
+    def _review(self) -> None:
+        """Compute the values that memory is kept for, if there is too much of it. Stop noting if there are none."""
+        with edges_lock:
+            holders = {_held_by(holder): holder for reference in self._holders if (holder := reference()) is not None}
+            self._holders = [weakref.ref(holder) for node, holder in holders.items() if node.data is None]
+            roots, saved = _worth_computing([node for node in holders if node.data is None])
+        del holders
+        self._next_review = _PATIENCE + 2 * len(self._holders)
+        is_guilty, is_full = 8 * saved > self._growth, self._growth > MAX_BYTES
+        if is_guilty and is_full:
+            _compute_in_turn(roots)
+        if is_full or not is_guilty:
+            self._floor, self._borrowed = allocator.collect().active, 0
+        if not is_guilty:
+            self.depth, self._holders, self._next_review = MAX_DEPTH, [], _PATIENCE
+
+
+backlog = Backlog()
+
+
+def _held_by(holder: Any) -> Node:
+    return holder.value if isinstance(holder, Cell) else holder._node
+
+
+def _cut_chain(node: Node) -> None:
+    with edges_lock:
+        operands = (node.inputs[0] if node.op is result and node.inputs else node).inputs
+        deepest = max(operands, key=attrgetter("depth"), default=node)
+    if deepest.op.is_view and node.depth <= 2 * MAX_DEPTH:
+        return  # storing a view saves nothing
+    with suppress(MemoryError):  # it may only ever be read through a reduction or a slice
+        Submission().start([deepest])
+    node.depth = 1
+
+
+def _worth_computing(roots: list[Node]) -> tuple[list[Node], float]:
+    """The roots that would free more bytes than they take if they were computed, and how many more in all.
+
+    What several pending nodes keep alive is shared out among them.
+    """
+    pending = reachable(roots, lambda node: node.data is None)
+    uses = Counter(operand for node in pending for operand in node.inputs)
+    ready = [node for node in uses if node.data is not None]
+    is_held = held_from_outside(ready, [uses[node] + 1 for node in ready])
+    kept: dict[Node, float] = {node: _nbytes(node) for node, held in zip(ready, is_held) if not held}
+    for node in pending:
+        kept[node] = sum(kept.get(operand, 0) / uses[operand] for operand in node.inputs)
+    savings = {root: saved for root in roots if (saved := kept.get(root, 0) - _stored_bytes(root)) > 0}
+    return list(savings), sum(savings.values())
+
+
+def _nbytes(node: Node) -> int:
+    return hint(product(node.shape)) * node.dtype.itemsize
+
+
+def _stored_bytes(node: Node) -> float:
+    """A call stores all its results together, as they share what it keeps alive."""
+    call = node.inputs[0] if node.op is result else None
+    if not isinstance(call, Bundle):
+        return _nbytes(node)
+    sizes = [_nbytes(other) for reference in call.results if (other := reference())]
+    return sum(sizes) / len(sizes)
+
+
+def _compute_in_turn(nodes: list[Node]) -> None:
+    """One at a time, so that those of one structure share a plan. An error is left for a reader to raise."""
+    nodes.sort(key=by_serial, reverse=True)
+    while nodes:
+        with suppress(MemoryError):
+            for job in Submission().start([nodes.pop()]):
+                streams.wait(job)
+    with edges_lock:
+        streams.retire()

@@ -1,0 +1,73 @@
+"""The Python state that a trace looked at, so that a later call can tell whether the trace is stale."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Hashable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from treadle.ir.keys import value_key
+
+#: Gives the present value of one piece of state. It is written in C, since each call of a program runs them all.
+Probe = Callable[[], Any]
+
+_MISSING = object()
+_PLAIN = (bool, int, float, complex, str, bytes, np.generic, np.dtype)
+
+
+class Observations:
+    """Each piece of state has a key, such as the id of its owner and its name."""
+
+    def __init__(self) -> None:
+        self._seen: dict[Hashable, tuple[Probe, Any]] = {}
+        self._assigned: set[Hashable] = set()
+        self._probes: list[Probe] = []
+        self._values: list[Any] = []
+
+    def __bool__(self) -> bool:
+        return bool(self._seen)
+
+    def note(self, key: Hashable, probe: Probe) -> bool:
+        """Remember what the probe gives now. Returns whether that is news."""
+        if key in self._seen or key in self._assigned:
+            return False
+        self._seen[key] = probe, probe()
+        return True
+
+    def note_item(self, table: dict[Any, Any], name: Hashable) -> bool:
+        """The same, for an item of a dict, or its absence."""
+        return self.note((id(table), name), partial(dict.get, table, name, _MISSING))
+
+    def note_assignment(self, table: dict[Any, Any], name: Hashable) -> None:
+        """What the trace reads there from now on is its own doing."""
+        self._assigned.add((id(table), name))
+
+    def close(self) -> None:
+        """Forget whatever the function itself has changed, such as a count of its calls. It would never hold again."""
+        self._seen = {key: (probe, old) for key, (probe, old) in self._seen.items() if _is_same(probe(), old)}
+        self._probes, self._values = [x for x, _ in self._seen.values()], [x for _, x in self._seen.values()]
+        self._assigned.clear()
+
+    def hold(self) -> bool:
+        """Whether all is as it was. Only after `close`."""
+        if all(map(operator.is_, map(operator.call, self._probes), self._values)):
+            return True
+        now = list(map(operator.call, self._probes))
+        if is_same := all(map(_is_same, now, self._values)):
+            self._values = now
+        return is_same
+
+    def include(self, other: Observations) -> None:
+        """For a trace that calls the program of the other."""
+        for key, (probe, _) in other._seen.items():
+            self.note(key, probe)
+
+
+def _is_same(new: Any, old: Any) -> bool:
+    """A list or a dict is itself alone, since the trace may have gone on to look at its items."""
+    if isinstance(new, tuple) and type(new) is type(old):
+        return len(new) == len(old) and all(map(_is_same, new, old))
+    return new is old or (isinstance(new, _PLAIN) and value_key(new) == value_key(old))
