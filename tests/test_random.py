@@ -147,3 +147,28 @@ def test_choice_follows_its_weights():
 def test_choice_refuses_what_it_cannot_draw(options, message, mode):
     with pytest.raises(ValueError, match=message):
         mode(lambda: td.random.choice(3, key=KEY, **options))().tolist()
+
+
+def test_bernoulli_uses_more_than_24_bits():
+    words = td.random.bits(4, key=KEY, dtype=td.uint64).numpy() / 2.0**64
+    assert td.random.bernoulli(p=words + 1e-15, key=KEY).all()
+    assert not td.random.bernoulli(p=words - 1e-15, key=KEY).any()
+    assert td.random.bernoulli(p=[-1, 0, np.nan, 1, 2, np.inf], key=KEY).tolist() == [False] * 3 + [True] * 3
+
+
+def test_tails_where_the_top_24_bits_are_all_alike():
+    first_word = td.vmap(lambda seed: td.random.bits((), key=td.random.key(seed), dtype=td.uint64))
+    assert (first_word(td.asarray([14620119, 219431357])) >> 40).tolist() == [0, 2**24 - 1]
+    low, high = td.random.key(14620119), td.random.key(219431357)
+    assert not td.random.bernoulli(p=1e-12, key=low)
+    assert td.nn.dropout(1.0, 1e-12, key=low) == 1
+    assert not td.random.bernoulli(p=1 - 2.0**-25, key=high)
+    assert abs(td.random.normal(key=high)) > np.sqrt(-2 * np.log(2.0**-24))
+
+
+@pytest.mark.parametrize("name", ["uniform", "truncated_normal", "randint"])
+def test_parameters_give_a_draw_its_shape(name):
+    draw, low, high = getattr(td.random, name), [[0], [1]], [2, 3, 4]
+    assert draw((), low, high, key=KEY).tolist() == draw((2, 3), low, high, key=KEY).tolist()
+    with pytest.raises(td.ShapeError, match=rf"{name} needs parameters that broadcast to the shape \(3,\)"):
+        draw(3, low, high)

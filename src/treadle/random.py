@@ -27,7 +27,7 @@ from treadle.ir.scope import here
 from treadle.ir.trace import Cell
 from treadle.ops import elementwise as ops
 from treadle.ops.advice import explained
-from treadle.ops.arguments import ArrayLike, DTypeLike, ShapeLike, as_axis, as_dtype, as_shape, refusal
+from treadle.ops.arguments import ArrayLike, DTypeLike, ShapeLike, as_axis, as_dtype, as_shape, refusal, require_kind
 from treadle.ops.conversion import asarray
 from treadle.ops.creation import arange
 from treadle.ops.cumulative import cummax, cumsum
@@ -35,7 +35,7 @@ from treadle.ops.indexing import take
 from treadle.ops.shapes import broadcast_to, moveaxis, stack
 from treadle.ops.sorting import argsort, searchsorted
 from treadle.primitives.threefry import threefry
-from treadle.primitives.views import iota
+from treadle.primitives.views import broadcast_shapes, iota
 from treadle.runtime.buffer import Buffer
 
 __all__ = [
@@ -131,11 +131,31 @@ def _require_shape_first(name: str, shape: Any, low: Any, high: Any) -> None:
         )
 
 
-def _draw(name: str, shape: ShapeLike, key: ArrayLike | None) -> Array:
-    """64 random bits for each element."""
+def _sizes(name: str, shape: ShapeLike | None, *parameters: Array) -> tuple[int, ...]:
+    """The shape of a draw, to which its parameters must broadcast. None and `()` stand for their own."""
     if isinstance(shape, float):
         raise DTypeError(f"{name} takes the shape first, but got {shape}. Write {name}(shape, ...).{here()}")
-    sizes = as_shape(name, shape)
+    sizes = () if shape is None else as_shape(name, shape)
+    common: Any = sizes
+    for parameter in parameters:
+        common = broadcast_shapes(common, parameter.shape)
+        if common is None or (sizes and common != sizes):
+            target = f"to the shape {sizes}" if sizes else "together"
+            found = " and ".join(str(x.shape) for x in parameters)
+            raise ShapeError(f"{name} needs parameters that broadcast {target}, but got {found}.{here()}")
+    return sizes or common
+
+
+def _real(name: str, x: ArrayLike, dtype: DType) -> Array:
+    """A parameter of a distribution. Python numbers go straight to the dtype."""
+    if weak_kind(x) in (None, "c") and not isinstance(x, list | tuple):
+        require_kind(name, "biuf", asarray(x).dtype)
+    return asarray(x, dtype)
+
+
+def _draw(name: str, shape: ShapeLike | None, key: ArrayLike | None) -> Array:
+    """64 random bits for each element."""
+    sizes = _sizes(name, shape)
     return _encrypt(_packed(key), wrap(iota(math.prod(sizes))).astype(uint64).reshape(sizes))
 
 
@@ -174,14 +194,15 @@ def set_state(state: ArrayLike) -> None:
 
 
 def _dtype(name: str, dtype: DTypeLike, kinds: str, description: str) -> DType:
-    chosen = as_dtype(dtype)
+    """None stands for the default dtype of the first of the kinds."""
+    chosen = dtypes.DEFAULT[kinds[0]] if dtype is None else as_dtype(dtype)
     if dtypes.KIND[chosen] not in kinds:
         raise DTypeError(f"{name} needs {description} dtype, but got {chosen}.{here()}")
     return chosen
 
 
 @_keyed_by_name
-def bits(shape: ShapeLike = (), *, key: ArrayLike | None = None, dtype: DTypeLike = uint32) -> Array:
+def bits(shape: ShapeLike | None = (), *, key: ArrayLike | None = None, dtype: DTypeLike = uint32) -> Array:
     """Uniformly random unsigned integers."""
     dtype = _dtype("bits", dtype, "u", "an unsigned")
     words = _draw("bits", shape, key)
@@ -197,7 +218,7 @@ def _fraction(words: Array, dtype: DType) -> Array:
 
 @_keyed_by_name
 def uniform(
-    shape: ShapeLike = (),
+    shape: ShapeLike | None = (),
     low: ArrayLike = 0.0,
     high: ArrayLike = 1.0,
     *,
@@ -207,29 +228,35 @@ def uniform(
     """Uniform in `[low, high)`."""
     _require_shape_first("uniform", shape, low, high)
     dtype = _dtype("uniform", dtype, "f", "a floating-point")
-    fraction = _fraction(_draw("uniform", shape, key), dtype)
-    low, high = (broadcast_to(asarray(bound, dtype), fraction.shape) for bound in (low, high))
+    low, high = _real("uniform", low, dtype), _real("uniform", high, dtype)
+    fraction = _fraction(_draw("uniform", _sizes("uniform", shape, low, high), key), dtype)
+    low, high = broadcast_to(low, fraction.shape), broadcast_to(high, fraction.shape)
     value = ops.maximum(low * (1 - fraction) + high * fraction, ops.minimum(low, high)).astype(dtype)
     return ops.where((value >= high) & (low <= high), low, value)  # rounding can reach the end that is left out
 
 
 @_keyed_by_name
-def normal(shape: ShapeLike = (), *, key: ArrayLike | None = None, dtype: DTypeLike = float32) -> Array:
+def normal(shape: ShapeLike | None = (), *, key: ArrayLike | None = None, dtype: DTypeLike = float32) -> Array:
     """Normal with mean 0 and variance 1, by the Box-Muller transform."""
     dtype = _dtype("normal", dtype, "f", "a floating-point")
     wide, words = dtypes.accumulator(dtype), _draw("normal", shape, key)
     more = _encrypt(words, words) if wide is float64 else words << 32
-    radius = ops.sqrt(-2 * ops.log(1 - _fraction(words, wide)))
+    chance = 1 - _fraction(words, wide)  # that the radius is larger
+    if wide is float32:  # 24 bits would end the tails at 5.8, so the 16 that go unused divide the last step
+        high, low = (words >> 32).astype(int32), words.astype(int32)
+        spare = ((high & 0xFF) << 8) | (low & 0xFF)
+        chance = ops.where(chance == 2.0**-24, (spare + 1).astype(float32) * 2.0**-40, chance)
+    radius = ops.sqrt(-2 * ops.log(chance))
     return (radius * ops.cos(2 * math.pi * _fraction(more, wide))).astype(dtype)
 
 
-def _open_fraction(name: str, shape: ShapeLike, key: ArrayLike | None) -> Array:
+def _open_fraction(name: str, shape: ShapeLike | None, key: ArrayLike | None) -> Array:
     """A float64 in (0, 1), which is as likely to be `u` as `1 - u`."""
     return ((_draw(name, shape, key) >> 12).astype(int64).astype(float64) + 0.5) * 2.0**-52
 
 
 def _from_quantiles(
-    name: str, shape: ShapeLike, key: ArrayLike | None, dtype: DTypeLike, quantile: Callable[[Array], Array]
+    name: str, shape: ShapeLike | None, key: ArrayLike | None, dtype: DTypeLike, quantile: Callable[[Array], Array]
 ) -> Array:
     """In float64 whatever the dtype, so that the tails reach as far as they should."""
     dtype = _dtype(name, dtype, "f", "a floating-point")
@@ -237,31 +264,31 @@ def _from_quantiles(
 
 
 @_keyed_by_name
-def exponential(shape: ShapeLike = (), *, key: ArrayLike | None = None, dtype: DTypeLike = float32) -> Array:
+def exponential(shape: ShapeLike | None = (), *, key: ArrayLike | None = None, dtype: DTypeLike = float32) -> Array:
     """With the density `exp(-x)`, above 0."""
     return _from_quantiles("exponential", shape, key, dtype, lambda u: -ops.log(u))
 
 
 @_keyed_by_name
-def gumbel(shape: ShapeLike = (), *, key: ArrayLike | None = None, dtype: DTypeLike = float32) -> Array:
+def gumbel(shape: ShapeLike | None = (), *, key: ArrayLike | None = None, dtype: DTypeLike = float32) -> Array:
     """With the distribution function `exp(-exp(-x))`."""
     return _from_quantiles("gumbel", shape, key, dtype, lambda u: -ops.log(-ops.log(u)))
 
 
 @_keyed_by_name
-def laplace(shape: ShapeLike = (), *, key: ArrayLike | None = None, dtype: DTypeLike = float32) -> Array:
+def laplace(shape: ShapeLike | None = (), *, key: ArrayLike | None = None, dtype: DTypeLike = float32) -> Array:
     """With the density `exp(-abs(x)) / 2`."""
     return _from_quantiles("laplace", shape, key, dtype, lambda u: ops.sign(0.5 - u) * ops.log1p(-abs(2 * u - 1)))
 
 
 @_keyed_by_name
-def logistic(shape: ShapeLike = (), *, key: ArrayLike | None = None, dtype: DTypeLike = float32) -> Array:
+def logistic(shape: ShapeLike | None = (), *, key: ArrayLike | None = None, dtype: DTypeLike = float32) -> Array:
     """With the distribution function `sigmoid(x)`."""
     return _from_quantiles("logistic", shape, key, dtype, lambda u: ops.log(u / (1 - u)))
 
 
 @_keyed_by_name
-def cauchy(shape: ShapeLike = (), *, key: ArrayLike | None = None, dtype: DTypeLike = float32) -> Array:
+def cauchy(shape: ShapeLike | None = (), *, key: ArrayLike | None = None, dtype: DTypeLike = float32) -> Array:
     """With the density `1 / (pi * (1 + x * x))`."""
     return _from_quantiles("cauchy", shape, key, dtype, lambda u: -ops.cos(math.pi * u) / ops.sin(math.pi * u))
 
@@ -292,7 +319,7 @@ def _from_log_tail(log_tail: Array) -> Array:
 
 @_keyed_by_name
 def truncated_normal(
-    shape: ShapeLike = (),
+    shape: ShapeLike | None = (),
     low: ArrayLike = -2.0,
     high: ArrayLike = 2.0,
     *,
@@ -302,7 +329,7 @@ def truncated_normal(
     """`normal`, given that it lies in `[low, high]`. Either bound may be infinite, or far out in a tail."""
     if number_kind(low) and number_kind(high) and not low <= high:
         raise ValueError(f"truncated_normal needs low <= high, but got {low} and {high}.{here()}")
-    low, high = asarray(low, float64), asarray(high, float64)
+    low, high = _real("truncated_normal", low, float64), _real("truncated_normal", high, float64)
 
     def quantile(u: Array) -> Array:
         above, below = (
@@ -311,16 +338,17 @@ def truncated_normal(
         )
         size = _from_log_tail(ops.where(above < below, above, below))
         value = ops.clip(ops.where(above < below, size, -size), low, high)
-        return broadcast_to(ops.where(low <= high, value, math.nan), u.shape)
+        return ops.where(low <= high, value, math.nan)
 
-    return _from_quantiles("truncated_normal", shape, key, dtype, quantile)
+    return _from_quantiles("truncated_normal", _sizes("truncated_normal", shape, low, high), key, dtype, quantile)
 
 
 @_keyed_by_name
-def bernoulli(shape: ShapeLike = (), p: ArrayLike = 0.5, *, key: ArrayLike | None = None) -> Array:
-    """True with probability `p`."""
-    fraction = _fraction(_draw("bernoulli", shape, key), float32)
-    return fraction < broadcast_to(p, fraction.shape)
+def bernoulli(shape: ShapeLike | None = (), p: ArrayLike = 0.5, *, key: ArrayLike | None = None) -> Array:
+    """True with probability `p`, which is rounded down to a multiple of 2**-62."""
+    p = _real("bernoulli", p, float64)
+    words = _draw("bernoulli", _sizes("bernoulli", shape, p), key)
+    return (words >> 2).astype(int64) < (p * 2.0**62).astype(int64)
 
 
 def _high_product(x: Array, y: Array) -> Array:
@@ -339,7 +367,7 @@ def _below(span: Array, words: Array) -> Array:
 
 @_keyed_by_name
 def randint(
-    shape: ShapeLike,
+    shape: ShapeLike | None,
     low: ArrayLike,
     high: ArrayLike,
     *,
@@ -349,26 +377,28 @@ def randint(
     """Uniform integers in `[low, high)`."""
     _require_shape_first("randint", shape, low, high)
     dtype = _dtype("randint", dtype, "iu", "an integer")
-    if any(dtypes.is_float(asarray(bound).dtype) for bound in (low, high) if weak_kind(bound) != "i"):
+    if any(dtypes.is_inexact(asarray(bound).dtype) for bound in (low, high) if weak_kind(bound) != "i"):
         raise DTypeError(f"randint needs integer bounds.{here()}")
     if number_kind(low) and number_kind(high) and low >= high:
         raise ValueError(f"randint needs low < high, but got {low} and {high}.{here()}")
+    low, high = (asarray(bound) if isinstance(bound, list | tuple) else bound for bound in (low, high))
     first, last = asarray(low, dtype), asarray(high - 1, dtype)
-    words, span = _draw("randint", shape, key), last.astype(uint64) - first.astype(uint64) + 1
+    words = _draw("randint", _sizes("randint", shape, first, last), key)
+    span = last.astype(uint64) - first.astype(uint64) + 1
     if not (number_kind(low) and number_kind(high)):
         is_unusable = (first != low) | (last != high - 1) | ops.greater_equal(low, high)
         message = f"randint needs low < high, with the range between them within {dtype}."
         span = span + refusal(is_unusable, message).astype(uint64)
     offsets = _below(span, words) if dtype.itemsize == 8 else words % span
     values = first.astype(uint64) + ops.where(span == 0, words, offsets)
-    return broadcast_to(values, words.shape).astype(dtype)
+    return values.astype(dtype)
 
 
 @_keyed_by_name
 def categorical(logits: ArrayLike, axis: int = -1, *, key: ArrayLike | None = None) -> Array:
     """For each row of unnormalised log-probabilities, an index drawn from it, by the Gumbel-max trick."""
     scores = moveaxis(logits, axis, -1)
-    return (scores.astype(float64) + gumbel(scores.shape, key=key, dtype=float64)).argmax(-1)
+    return (_real("categorical", scores, float64) + gumbel(scores.shape, key=key, dtype=float64)).argmax(-1)
 
 
 def _population(name: str, x: ArrayLike, axis: int) -> tuple[Array, int]:
@@ -407,7 +437,7 @@ def _weighted(p: Array, sizes: tuple[int, ...], replace: bool, key: ArrayLike | 
 @_keyed_by_name
 def choice(
     x: ArrayLike,
-    shape: ShapeLike = (),
+    shape: ShapeLike | None = (),
     replace: bool = True,
     p: ArrayLike = None,
     axis: int = 0,
@@ -415,14 +445,14 @@ def choice(
     key: ArrayLike | None = None,
 ) -> Array:
     """Slices of an array along an axis, drawn evenly or in proportion to `p`. An integer stands for its `arange`."""
-    (items, count), sizes = _population("choice", x, axis), as_shape("choice", shape)
+    (items, count), sizes = _population("choice", x, axis), _sizes("choice", shape)
     wanted = math.prod(sizes)
     if count < (1 if replace else max(wanted, 1)):
         raise ValueError(f"choice cannot draw {wanted} from {count} with replace={replace}.{here()}")
     if p is None:
         chosen = randint(sizes, 0, count, key=key, dtype=int64) if replace else _shuffled(count, key)[:wanted]
         return take(items, chosen.reshape(sizes), axis)
-    weights = asarray(p, float64)
+    weights = _real("choice", p, float64)
     if weights.shape != (count,):
         raise ShapeError(f"choice needs a weight for each of {count} items, but got the shape {weights.shape}.{here()}")
     return take(items, _weighted(weights, sizes, replace, key), axis)

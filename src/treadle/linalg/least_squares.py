@@ -14,9 +14,9 @@ from treadle.ir.scope import here
 from treadle.linalg.arguments import adjoint, as_columns, as_matrices, require_matrices, widened
 from treadle.linalg.bases import outside
 from treadle.linalg.factors import Factors
-from treadle.linalg.norms import squared_magnitude
 from treadle.linalg.singular import singular_values, thin_svd
 from treadle.ops.arguments import ArrayLike
+from treadle.ops.centring import squared_magnitude
 from treadle.primitives.views import broadcast_shapes
 
 

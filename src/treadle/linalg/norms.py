@@ -19,13 +19,9 @@ from treadle.linalg.singular import singular_values
 from treadle.linalg.solving import inverse
 from treadle.ops.advice import explained
 from treadle.ops.arguments import ArrayLike, Axes, as_axes
+from treadle.ops.centring import root, squared_magnitude
 
 _MATRIX_ORDERS = ("fro", "nuc", 1, -1, 2, -2, math.inf, -math.inf)
-
-
-def squared_magnitude(x: Array) -> Array:
-    """Unlike `abs(x) ** 2`, it has the right second derivative at zero."""
-    return ops.real(x * ops.conj(x))
 
 
 def _extreme(name: str, x: Array, axes: tuple[int, ...], sign: float) -> Array:
@@ -37,28 +33,38 @@ def _extreme(name: str, x: Array, axes: tuple[int, ...], sign: float) -> Array:
     return x.sum(axes, keepdims=True)
 
 
-def _vector_norm(name: str, x: Array, axes: tuple[int, ...], order: Any) -> Array:
-    """The axes stay."""
-    if not isinstance(order, Real) or math.isnan(order):
-        raise ValueError(f"{name} needs a number for the order of a vector norm, but got {order!r}.{here()}")
-    power, magnitude = float(order), abs(x)
+def factored_norm(name: str, x: Array, axes: tuple[int, ...], power: float) -> tuple[Array, Array | int]:
+    """The norm of `x / scale`, and a scale that keeps its powers within the dtype's range. The axes stay."""
+    magnitude = abs(x)
     if math.isinf(power):
-        return _extreme(name, magnitude, axes, power)
-    if power in (0, 1):
-        return (magnitude if power else (x != 0).astype(magnitude.dtype)).sum(axes, keepdims=True)
-    scale: Any = 1
-    if abs(power) > 1 and x.size != 0:
+        return _extreme(name, magnitude, axes, power), 1
+    if power == 0:
+        return (x != 0).astype(magnitude.dtype).sum(axes, keepdims=True), 1
+    scale: Array | int = 1
+    if x.size != 0:
         # Only where the powers could leave the dtype's range, so that everywhere else no rounding is added.
         peak = ops.stop_gradient(_extreme(name, magnitude, axes, power))
-        limit = float(np.finfo(peak.dtype).max) ** (0.5 / abs(power))
+        limit = float(np.finfo(peak.dtype).max) ** (0.5 / max(abs(power), 1))
         is_extreme = ((peak > limit) & (peak < math.inf)) | ((peak < 1 / limit) & (peak > 0))
         scale = ops.where(is_extreme, peak, 1)
-    total = (squared_magnitude(x / scale) if power == 2 else (magnitude / scale) ** power).sum(axes, keepdims=True)
+    if power == 2:
+        return root(squared_magnitude(x / scale).sum(axes, keepdims=True)), scale
+    total = ((magnitude / scale) ** power).sum(axes, keepdims=True)
     if power < 0:
-        return total ** (1 / power) * scale
+        return total ** (1 / power), scale
     # As with `abs`, the derivative at zero is zero.
-    safe = ops.where(total == 0, 1, total)
-    return ops.where(total == 0, 0, ops.sqrt(safe) if power == 2 else safe ** (1 / power)) * scale
+    return ops.where(total == 0, 0, ops.where(total == 0, 1, total) ** (1 / power)), scale
+
+
+def _vector_norm(name: str, x: Array, axes: tuple[int, ...], order: Any) -> Array:
+    """The axes stay."""
+    order = 2 if order is None else order
+    if not isinstance(order, Real) or math.isnan(order):
+        raise ValueError(f"{name} needs a number for the order of a vector norm, but got {order!r}.{here()}")
+    if order == 1:  # which overflows only if the result does
+        return abs(x).sum(axes, keepdims=True)
+    scaled, scale = factored_norm(name, x, axes, float(order))
+    return scaled * scale
 
 
 def _matrix_norm(name: str, a: Array, order: Any) -> Array:
@@ -75,7 +81,7 @@ def _matrix_norm(name: str, a: Array, order: Any) -> Array:
     return _extreme(name, abs(a).sum(-2 if abs(sign) == 1 else -1, keepdims=True), (-2, -1), sign)
 
 
-def vector_norm(x: ArrayLike, /, *, axis: Axes = None, keepdims: bool = False, ord: float = 2) -> Array:
+def vector_norm(x: ArrayLike, /, *, axis: Axes = None, keepdims: bool = False, ord: float | None = 2) -> Array:
     """`sum(abs(x) ** ord) ** (1 / ord)`, or its limit at either infinity. Order 0 counts what is not zero."""
     (wide,), dtype = widened("vector_norm", x)
     axes = as_axes("vector_norm", axis, as_node(wide))
@@ -83,10 +89,10 @@ def vector_norm(x: ArrayLike, /, *, axis: Axes = None, keepdims: bool = False, o
     return result if keepdims else result.squeeze(axes)
 
 
-def matrix_norm(x: ArrayLike, /, *, keepdims: bool = False, ord: float | str = "fro") -> Array:
+def matrix_norm(x: ArrayLike, /, *, keepdims: bool = False, ord: float | str | None = "fro") -> Array:
     """The norm of each matrix. `ord` is "fro", "nuc", or 1, 2 or infinity with either sign."""
     a, dtype = as_matrices("matrix_norm", x)
-    result = _matrix_norm("matrix_norm", a, ord).astype(dtypes.real_dtype(dtype))
+    result = _matrix_norm("matrix_norm", a, "fro" if ord is None else ord).astype(dtypes.real_dtype(dtype))
     return result if keepdims else result[..., 0, 0]
 
 
@@ -96,7 +102,7 @@ def norm(x: ArrayLike, /, ord: float | str | None = None, axis: Axes = None, kee
     (wide,), dtype = widened("norm", x)
     axes = as_axes("norm", axis, as_node(wide))
     if ord is None or len(axes) == 1:
-        result = _vector_norm("norm", wide, axes, 2 if ord is None else ord)
+        result = _vector_norm("norm", wide, axes, ord)
     elif len(axes) == 2:
         result = ops.moveaxis(_matrix_norm("norm", ops.moveaxis(wide, axes, (-2, -1)), ord), (-2, -1), axes)
     else:

@@ -6,13 +6,14 @@ from collections.abc import Sequence
 from itertools import pairwise
 
 from treadle import ops
-from treadle.core.array import Array
+from treadle.core.array import Array, wrap
 from treadle.ir.errors import ShapeError
 from treadle.ir.scope import here
 from treadle.ir.sizes import hint
 from treadle.linalg.arguments import identity_like, require_matrices, widened
 from treadle.linalg.solving import inverse
 from treadle.ops.arguments import ArrayLike, DTypeLike, as_int
+from treadle.ops.reductions import as_terms
 
 
 def diagonal(x: ArrayLike, /, *, offset: int = 0) -> Array:
@@ -23,7 +24,7 @@ def diagonal(x: ArrayLike, /, *, offset: int = 0) -> Array:
 
 def trace(x: ArrayLike, /, *, offset: int = 0, dtype: DTypeLike = None) -> Array:
     """The sum of that diagonal."""
-    require_matrices("trace", a := ops.asarray(x))
+    require_matrices("trace", a := wrap(as_terms(x, dtype)))
     return ops.sum(diagonal(a, offset=offset), -1, dtype=dtype)
 
 

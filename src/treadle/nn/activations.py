@@ -11,6 +11,7 @@ from treadle.ir import dtypes
 from treadle.ir.dtypes import float32
 from treadle.ir.errors import ShapeError
 from treadle.ir.scope import here
+from treadle.nn.arguments import as_real, widened_real
 from treadle.nn.module import Module, Parameter
 from treadle.ops import elementwise as ops
 from treadle.ops.advice import explained
@@ -58,43 +59,51 @@ __all__ = [
 
 def relu(x: ArrayLike) -> Array:
     """`max(x, 0)`, with a derivative of 0 at 0."""
-    x = asarray(x)
+    x = as_real("relu", x)
     return ops.where(x <= 0, 0, x)
 
 
 def relu6(x: ArrayLike) -> Array:
     """`x` limited to `[0, 6]`, with a derivative of 0 at both ends."""
-    x = relu(x)
+    x = relu(as_real("relu6", x))
     return ops.where(x >= 6, 6, x)
 
 
 def leaky_relu(x: ArrayLike, negative_slope: ArrayLike = 0.01) -> Array:
     """`x` where it is positive, and `negative_slope * x` elsewhere."""
-    x, dtype = widened("leaky_relu", x)
+    x, dtype = widened_real("leaky_relu", x)
     return ops.where(x > 0, x, x * negative_slope).astype(dtype)
 
 
 def elu(x: ArrayLike, alpha: float = 1.0) -> Array:
     """`x` where it is positive, and `alpha * (exp(x) - 1)` elsewhere."""
-    x, dtype = widened("elu", x)
+    x, dtype = widened_real("elu", x)
     return ops.where(x > 0, x, alpha * ops.expm1(ops.where(x > 0, 0, x))).astype(dtype)
 
 
 def softplus(x: ArrayLike, beta: float = 1.0, threshold: float = 20.0) -> Array:
-    """`log(1 + exp(beta * x)) / beta`, or just `x` where `beta * x` is above the threshold."""
-    x, dtype = widened("softplus", x)
-    return ops.where(beta * x > threshold, x, ops.logaddexp(beta * x, 0) / beta).astype(dtype)
+    """`log(1 + exp(beta * x)) / beta`, or just `x` where `beta * x` is above the threshold.
+
+    At 20 the two agree to float32's precision. In float64 that threshold stands for 40, where they agree to its.
+    """
+    x, dtype = widened_real("softplus", x)
+    if x.dtype is dtypes.float64 and isinstance(threshold, int | float) and threshold == 20:
+        threshold = 40
+    # `x` itself is one term, so that rounding in `beta * x / beta` leaves no step at the threshold.
+    scaled = beta * x
+    excess = ops.log1p(ops.exp(ops.where(scaled > 0, -scaled, scaled))) / beta
+    return ops.where(scaled > threshold, x, ops.where(scaled > 0, x, 0) + excess).astype(dtype)
 
 
 def logsigmoid(x: ArrayLike) -> Array:
     """The logarithm of `sigmoid`, without underflow."""
-    x, dtype = widened("logsigmoid", x)
+    x, dtype = widened_real("logsigmoid", x)
     return (-ops.logaddexp(-x, 0)).astype(dtype)
 
 
 def gelu(x: ArrayLike, approximate: str = "none") -> Array:
     """`x` times the normal distribution function of `x`, exactly or by the "tanh" approximation."""
-    x, dtype = widened("gelu", x)
+    x, dtype = widened_real("gelu", x)
     if approximate == "none":
         squashed = ops.erf(x * math.sqrt(0.5))
     elif approximate == "tanh":
@@ -112,19 +121,19 @@ def silu(x: ArrayLike) -> Array:
 
 def mish(x: ArrayLike) -> Array:
     """`x * tanh(softplus(x))`."""
-    x, dtype = widened("mish", x)
+    x, dtype = widened_real("mish", x)
     return (x * tanh(softplus(x))).astype(dtype)
 
 
 def hardsigmoid(x: ArrayLike) -> Array:
     """`relu6(x + 3) / 6`."""
-    x, dtype = widened("hardsigmoid", x)
+    x, dtype = widened_real("hardsigmoid", x)
     return (relu6(x + 3) / 6).astype(dtype)
 
 
 def hardswish(x: ArrayLike) -> Array:
     """`x * hardsigmoid(x)`."""
-    x, dtype = widened("hardswish", x)
+    x, dtype = widened_real("hardswish", x)
     return (x * hardsigmoid(x)).astype(dtype)
 
 
@@ -244,7 +253,7 @@ class PReLU(Module):
 
     def __init__(self, num_parameters: int = 1, init: float = 0.25, *, dtype: DTypeLike = float32) -> None:
         self.num_parameters = num_parameters
-        self.weight = Parameter(full((num_parameters,), init, dtype))
+        self.weight = Parameter(full((num_parameters,), init, float32 if dtype is None else dtype))
 
     def forward(self, x: ArrayLike) -> Array:
         x, count = asarray(x), self.num_parameters

@@ -6,10 +6,10 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from treadle.core.array import Array
-from treadle.ir.dtypes import DType, is_complex
-from treadle.ir.errors import DTypeError, ShapeError
+from treadle.ir.dtypes import DType
+from treadle.ir.errors import ShapeError
 from treadle.ir.scope import here
-from treadle.ops.arguments import ArrayLike
+from treadle.ops.arguments import ArrayLike, require_kind
 from treadle.ops.conversion import asarray
 from treadle.ops.reductions import widened
 
@@ -19,14 +19,15 @@ F = TypeVar("F", bound=Callable[..., Any])
 def as_real(name: str, x: ArrayLike) -> Array:
     """For what would otherwise give a complex array a meaningless result."""
     x = asarray(x)
-    if is_complex(x.dtype):
-        raise DTypeError(f"{name} needs real numbers, but got {x.dtype}. Use td.real, td.imag or abs.{here()}")
+    require_kind(name, "biuf", x.dtype)
     return x
 
 
 def widened_real(name: str, x: ArrayLike) -> tuple[Array, DType]:
     """As real floats of at least 32 bits, and the dtype to give the result."""
-    return widened(name, as_real(name, x))
+    x, dtype = widened(name, x)
+    require_kind(name, "f", dtype)
+    return x, dtype
 
 
 def as_channels(name: str, x: ArrayLike, rank: int) -> Array:

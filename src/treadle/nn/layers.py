@@ -10,6 +10,7 @@ from treadle.core.convert import as_node
 from treadle.ir import dtypes
 from treadle.ir.dtypes import float32, int32
 from treadle.ir.errors import DTypeError, ShapeError
+from treadle.ir.node import Node
 from treadle.ir.scope import here
 from treadle.nn.module import Guarded, Module, Parameter
 from treadle.ops import elementwise as ops
@@ -54,11 +55,16 @@ def linear(x: ArrayLike, weight: ArrayLike, bias: ArrayLike = None) -> Array:
     return x @ weight.T + bias
 
 
-def checked_indices(name: str, indices: ArrayLike, count: int, message: str) -> Array:
-    """Integers that must lie in `range(count)`. `message` has `{}` where one that does not goes."""
+def _as_indices(name: str, indices: ArrayLike) -> Node:
     node = as_node(indices)
     if not dtypes.is_integer(node.dtype):
         raise DTypeError(f"{name} needs integer indices, but got {node.dtype}. Convert with astype.{here()}")
+    return node
+
+
+def checked_indices(name: str, indices: ArrayLike, count: int, message: str) -> Array:
+    """Integers that must lie in `range(count)`. `message` has `{}` where one that does not goes."""
+    node = _as_indices(name, indices)
     if count < 1 and 0 not in node.shape:
         raise IndexError(message.format("given") + here())
     return wrap(in_range(as_int64(node), 0, count - 1, "index", message))
@@ -69,9 +75,11 @@ def one_hot(labels: ArrayLike, num_classes: int = -1, *, dtype: DTypeLike = int3
 
     By default the classes go up to the largest label, which needs their values and so cannot be compiled.
     """
-    (count,) = as_shape("one_hot", (int(asarray(labels).max()) + 1 if num_classes == -1 else num_classes,))
+    if num_classes == -1:
+        num_classes = int(wrap(_as_indices("one_hot", labels)).max()) + 1
+    (count,) = as_shape("one_hot", (num_classes,))
     labels = checked_indices("one_hot", labels, count, f"one_hot got the label {{}}, but there are {count} classes.")
-    return (wrap(iota(count)) == expand_dims(labels, -1)).astype(dtype)
+    return (wrap(iota(count)) == expand_dims(labels, -1)).astype(int32 if dtype is None else dtype)
 
 
 def _padding_row(name: str, padding_idx: int, count: int) -> int:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import partial
 from typing import Any, ClassVar
 
 from treadle.core.array import Array
@@ -11,11 +12,13 @@ from treadle.ir import dtypes
 from treadle.ir.dtypes import float32, int64
 from treadle.ir.errors import ShapeError
 from treadle.ir.scope import here
+from treadle.linalg.norms import factored_norm
 from treadle.nn.arguments import widened_real
 from treadle.nn.module import Guarded, Module, Parameter
 from treadle.ops import elementwise as ops
 from treadle.ops.advice import explained
-from treadle.ops.arguments import ArrayLike, Axes, DTypeLike, ShapeLike, as_int, as_shape
+from treadle.ops.arguments import ArrayLike, Axes, DTypeLike, ShapeLike, as_axes, as_int, as_shape
+from treadle.ops.centring import centred, mean_magnitude, safe_scale
 from treadle.ops.conversion import asarray
 from treadle.ops.creation import ones, zeros
 from treadle.ops.shapes import stop_gradient
@@ -39,6 +42,20 @@ __all__ = [
 ]
 
 
+def _scale_beside(eps: float, size: Array) -> Array:
+    """A scale for values whose squares are added to `eps`. Beside any usual one, what underflows is negligible."""
+    if isinstance(eps, float) and eps > 2.0**-48:
+        return safe_scale(size, grows=False)
+    return safe_scale(ops.maximum(size, abs(eps) ** 0.5).astype(size.dtype))
+
+
+def _inverse_deviation(variance: Array, scale: Array, eps: float) -> Array:
+    """What to multiply scaled values by, given their variance."""
+    # With no variance, `eps` is all there is. It is scaled after its root is taken, lest it underflow.
+    inner, outer = ops.where(variance == 0, 1, scale), ops.where(variance == 0, scale, 1)
+    return ops.rsqrt(variance + eps * inner * inner) / outer
+
+
 def _normalized(name: str, x: ArrayLike, weight: ArrayLike, bias: ArrayLike, eps: float) -> Array:
     x, dtype = widened_real(name, x)
     if type(weight) is int or (isinstance(weight, tuple | list) and all(type(size) is int for size in weight)):
@@ -49,10 +66,13 @@ def _normalized(name: str, x: ArrayLike, weight: ArrayLike, bias: ArrayLike, eps
         rank = term.ndim if rank is None else rank
         if term.shape != x.shape[x.ndim - rank :]:
             raise ShapeError(f"{name} needs weights like the last axes of {x.shape}, but got {term.shape}.{here()}")
-    axes = range(-(rank or 1), 0)
+    axes = as_axes(name, range(-(rank or 1), 0), x._node)
     if name == "layer_norm":
-        x = x - x.mean(axes, keepdims=True)
-    x = x * ops.rsqrt((x * x).mean(axes, keepdims=True) + eps)
+        _, x, scale = centred(x, axes, partial(_scale_beside, eps))
+    else:
+        scale = _scale_beside(eps, mean_magnitude(x, axes))
+        x = x * scale
+    x = x * _inverse_deviation((x * x).mean(axes, keepdims=True), scale, eps)
     x = x if weight is None else x * weight
     return (x if bias is None else x + bias).astype(dtype)
 
@@ -77,13 +97,8 @@ def normalize(x: ArrayLike, p: float = 2.0, axis: Axes = 1, eps: float = 1e-12) 
     if not p > 0:
         raise ValueError(f"normalize needs p above 0, but got {p}.{here()}")
     x, dtype = widened_real("normalize", x)
-    if p == math.inf:
-        norm = abs(x).max(axis, keepdims=True)
-    else:
-        total = (abs(x) ** p).sum(axis, keepdims=True)
-        base = ops.where(total == 0, 1, total)  # a root has no derivative at 0
-        norm = ops.where(total == 0, 0, ops.sqrt(base) if p == 2 else base ** (1 / p))
-    return (x / ops.maximum(norm, eps)).astype(dtype)
+    norm, scale = factored_norm("normalize", x, as_axes("normalize", axis, x._node), p)
+    return (x / scale / ops.maximum(norm, eps / scale)).astype(dtype)
 
 
 def _per_channel(name: str, x: Array, **terms: ArrayLike) -> list[Any]:
@@ -133,9 +148,8 @@ def batch_norm(
     if not training:
         if mean is None or variance is None:
             raise ValueError(f"batch_norm needs running statistics, or else training=True.{here()}")
-        scale = gain * ops.rsqrt(variance + eps)
-        shift = -mean * scale if bias is None else bias - mean * scale
-        return (x * scale + shift).astype(dtype)
+        scaled = (x - mean) * (gain * ops.rsqrt(variance + eps))
+        return (scaled if bias is None else scaled + bias).astype(dtype)
     _require_refs("batch_norm", running_mean, running_var)
     axes, count = (0, *range(2, x.ndim)), x.shape[0] * math.prod(x.shape[2:])
     if count < 2:
@@ -143,12 +157,11 @@ def batch_norm(
             f"In training, batch_norm needs several values for each channel, but got the shape {x.shape}. "
             f"Use a larger batch, or call eval() first.{here()}"
         )
-    mean = x.mean(axes, keepdims=True)
-    centred = x - mean
-    variance = (centred * centred).mean(axes, keepdims=True)
+    mean, deviations, scale = centred(x, axes, partial(_scale_beside, eps))
+    variance = (deviations * deviations).mean(axes, keepdims=True)
     _follow(running_mean, mean, momentum)
-    _follow(running_var, variance * count / (count - 1), momentum)
-    scaled = centred * (gain * ops.rsqrt(variance + eps))
+    _follow(running_var, variance * count / (count - 1) / scale / scale, momentum)
+    scaled = deviations * (gain * _inverse_deviation(variance, scale, eps))
     return (scaled if bias is None else scaled + bias).astype(dtype)
 
 

@@ -17,7 +17,7 @@ from treadle.nn.layers import Dropout, Linear
 from treadle.nn.module import Module
 from treadle.nn.multihead import MultiheadAttention
 from treadle.nn.normalization import LayerNorm
-from treadle.ops.arguments import ArrayLike, DTypeLike, as_choice, as_dtype, as_shape
+from treadle.ops.arguments import ArrayLike, DTypeLike, as_choice, as_shape
 from treadle.ops.conversion import asarray
 from treadle.ops.creation import diagonal_numbers
 from treadle.ops.elementwise import where
@@ -246,4 +246,5 @@ class Transformer(Module):
     def generate_square_subsequent_mask(sz: int, *, dtype: DTypeLike = float32) -> Array:
         """A mask to add, which hides from each of `sz` positions those after it."""
         rows, columns = as_shape("generate_square_subsequent_mask", (sz, sz))
-        return where(wrap(diagonal_numbers(rows, columns)) > 0, -math.inf, 0.0).astype(as_dtype(dtype))
+        mask = where(wrap(diagonal_numbers(rows, columns)) > 0, -math.inf, 0.0)
+        return mask if dtype is None else mask.astype(dtype)

@@ -18,6 +18,7 @@ from treadle.ir.node import Node
 from treadle.ir.scope import current, here
 from treadle.ir.sizes import Symbolic, simplest
 from treadle.primitives.checks import in_range
+from treadle.primitives.elementwise import wrong_kind
 from treadle.runtime.stream import Device, Stream
 
 #: An `Array`, a `Ref`, a NumPy array, a Python number or nested lists of them.
@@ -103,6 +104,12 @@ def as_choice(name: str, option: str, value: Any, choices: Sequence[str]) -> str
     if not isinstance(value, str) or value not in choices:
         raise ValueError(f"{name} needs {option} to be one of {tuple(choices)}, but got {value!r}.{here()}")
     return value
+
+
+def require_kind(name: str, kinds: str, dtype: DType) -> None:
+    """Refuse a dtype in the name of the function that the user called, before some op inside it does."""
+    if dtypes.KIND[dtype] not in kinds:
+        raise DTypeError(wrong_kind(name, kinds, str(dtype), dtype) + here())
 
 
 def require_order(name: str, dtype: DType) -> None:

@@ -9,6 +9,7 @@ from treadle.ir.errors import ShapeError
 from treadle.ir.scope import here
 from treadle.ops import elementwise, shapes
 from treadle.ops.arguments import ArrayLike
+from treadle.ops.centring import Scaling, centred, safe_scale, variance_scale
 from treadle.ops.diagonals import diagonal
 from treadle.ops.statistics import losslessly
 from treadle.primitives.complex import complex_
@@ -16,8 +17,10 @@ from treadle.primitives.complex import complex_
 __all__ = ["corrcoef", "cov"]
 
 
-def _scatter_matrix(name: str, x: ArrayLike, y: ArrayLike, rowvar: bool) -> tuple[Array, int, DType]:
-    """The summed products of the variables' deviations, the number of observations, and the result's dtype."""
+def _scatter_matrix(
+    name: str, x: ArrayLike, y: ArrayLike, rowvar: bool, scaling: Scaling
+) -> tuple[Array, Array, int, DType]:
+    """The summed products of the scaled deviations, a column of scales, the number of observations, and the dtype."""
     given, dtype = losslessly(name, x) if y is None else losslessly(name, x, y)
     rows = [part.reshape(1, part.size) if part.ndim < 2 else part if rowvar else part.T for part in given]
     if any(part.ndim != 2 or part.shape[1] != rows[0].shape[1] for part in rows):
@@ -26,8 +29,8 @@ def _scatter_matrix(name: str, x: ArrayLike, y: ArrayLike, rowvar: bool) -> tupl
             f"{[part.shape for part in given]}. With rowvar=False, the variables are the columns.{here()}"
         )
     variables = shapes.concat(rows)
-    deviations = variables - variables.mean(1, keepdims=True)
-    return deviations @ elementwise.conj(deviations).T, variables.shape[1], dtype
+    _, deviations, scale = centred(variables, (1,), scaling)
+    return deviations @ elementwise.conj(deviations).T, scale, variables.shape[1], dtype
 
 
 def cov(
@@ -37,14 +40,14 @@ def cov(
 
     The divisor is the number of observations less `ddof`, which by default is 1, or 0 with `bias`.
     """
-    products, count, dtype = _scatter_matrix("cov", x, y, rowvar)
+    products, scale, count, dtype = _scatter_matrix("cov", x, y, rowvar, variance_scale)
     freedom = count - ((0 if bias else 1) if ddof is None else ddof)
-    return (products / (freedom if freedom > 0 else float("nan"))).squeeze().astype(dtype)
+    return (products / (freedom if freedom > 0 else float("nan")) / (scale * scale.T)).squeeze().astype(dtype)
 
 
 def corrcoef(x: ArrayLike, /, y: ArrayLike = None, rowvar: bool = True) -> Array:
     """Pearson's correlations of the same variables as in `cov`. Those of a constant are NaN."""
-    products, _, dtype = _scatter_matrix("corrcoef", x, y, rowvar)
+    products, _, _, dtype = _scatter_matrix("corrcoef", x, y, rowvar, safe_scale)
     spread = elementwise.sqrt(diagonal(products).real)
     ratios = products / spread[:, None] / spread
     if dtypes.is_complex(dtype):

@@ -116,13 +116,14 @@ def arange(
     start: float,
     /,
     stop: float | None = None,
-    step: float = 1,
+    step: float | None = 1,
     dtype: DTypeLike = None,
     *,
     device: Place = None,
     stream: Place = None,
 ) -> Array:
     """`start`, `start + step` and so on, up to but not including `stop`."""
+    step = 1 if step is None else step
     given = (0, start, step) if stop is None else (start, stop, step)
     start, stop, step = (_real_number("arange", x) for x in given)
     if any(isinstance(x, Symbolic) for x in (start, stop)) and not any(isinstance(x, float) for x in given):
@@ -131,11 +132,16 @@ def arange(
             scalar_node(stop - 1, dtype if dtypes.is_integer(dtype) else int64)  # raises if it does not fit
             return wrap(cast.to(_ramp(count, start, step, int64), dtype))
     start, stop, step = (int(x) if isinstance(x, Symbolic) else x for x in (start, stop, step))
-    if step == 0 or not all(map(math.isfinite, (start, stop, step))):
-        raise ValueError(f"arange needs finite numbers and a step other than 0, but got {start, stop, step}.{here()}")
+    if step == 0 or math.isnan(step) or not (math.isfinite(start) and math.isfinite(stop)):
+        raise ValueError(
+            f"arange needs finite ends and a step other than 0 or NaN, but got {start, stop, step}.{here()}"
+        )
     is_whole = not any(isinstance(x, float) for x in (start, stop, step))
     steps = -((start - stop) // step) if is_whole else (stop - start) / step
-    (count,) = as_shape("arange", math.ceil(min(max(steps, 0), 2**63)))
+    has_start = stop > start if step > 0 else stop < start  # even if the step is so long that `steps` is 0
+    (count,) = as_shape("arange", math.ceil(min(max(steps, 1), 2**63)) if has_start else 0)
+    if math.isinf(step):  # it is never taken, and 0 times it would be NaN
+        step, given = 1.0, (*given[:2], 1.0)
     dtype = _optional(dtype, int32 if is_whole else float32)
     ends = (start, start + (count - 1) * step) if count else ()
     for end in ends if dtypes.is_integer(dtype) else ():
@@ -185,12 +191,15 @@ def logspace(
     /,
     num: int = 50,
     *,
-    base: float = 10.0,
+    base: ArrayLike = 10.0,
     dtype: DTypeLike = None,
     endpoint: bool = True,
 ) -> Array:
     """`base` to the powers that `linspace` gives."""
     own = linspace(start, stop, 0).dtype
+    if not weak_kind(base):  # its axes line up with those of the ends, and not with the new one
+        base = asarray(base, result_type(asarray(base), float64))
+        start = asarray(start, result_type(own, float64)) + zeros(base.shape)
     exponents = linspace(start, stop, num, dtype=result_type(own, float64), endpoint=endpoint)
     return (base**exponents).astype(_optional(dtype, own))
 

@@ -10,7 +10,7 @@ from treadle.ir.scope import here
 from treadle.ir.sizes import product
 from treadle.ops.advice import explained
 from treadle.ops.arguments import ArrayLike, DTypeLike, as_axis
-from treadle.ops.reductions import total_dtype
+from treadle.ops.reductions import as_terms, total_dtype
 from treadle.primitives import cumulative
 from treadle.primitives.cumulative import Cumulative
 from treadle.primitives.elementwise import cast
@@ -29,7 +29,7 @@ def _along(name: str, x: ArrayLike, axis: int | None) -> tuple[Node, int]:
 
 
 def _totals(op: Cumulative, x: ArrayLike, axis: int | None, dtype: DTypeLike, include_initial: bool = False) -> Array:
-    node, axis = _along(op.name, x, axis)
+    node, axis = _along(op.name, wrap(as_terms(x, dtype)), axis)
     terms = node.shape[axis] if op is cumulative.cumulative_sum else 1
     totals = op(cast.to(node, total_dtype(node.dtype, dtype, terms)), axis)
     if include_initial:
@@ -38,8 +38,8 @@ def _totals(op: Cumulative, x: ArrayLike, axis: int | None, dtype: DTypeLike, in
     return wrap(totals)
 
 
-def _required_axis(name: str, x: ArrayLike, axis: int | None) -> int | None:
-    if axis is None and len(shape := as_node(x).shape) > 1:
+def _required_axis(name: str, x: ArrayLike, axis: int | None, dtype: DTypeLike) -> int | None:
+    if axis is None and len(shape := as_terms(x, dtype).shape) > 1:
         raise AxisError(f"{name} needs an axis, since the array has the shape {shape}.{here()}")
     return axis
 
@@ -70,11 +70,13 @@ def cumulative_sum(
     x: ArrayLike, /, *, axis: int | None = None, dtype: DTypeLike = None, include_initial: bool = False
 ) -> Array:
     """As `cumsum`, optionally with a 0 in front. Only a vector needs no axis."""
-    return _totals(cumulative.cumulative_sum, x, _required_axis("cumulative_sum", x, axis), dtype, include_initial)
+    axis = _required_axis("cumulative_sum", x, axis, dtype)
+    return _totals(cumulative.cumulative_sum, x, axis, dtype, include_initial)
 
 
 def cumulative_prod(
     x: ArrayLike, /, *, axis: int | None = None, dtype: DTypeLike = None, include_initial: bool = False
 ) -> Array:
     """As `cumprod`, optionally with a 1 in front. Only a vector needs no axis."""
-    return _totals(cumulative.cumulative_product, x, _required_axis("cumulative_prod", x, axis), dtype, include_initial)
+    axis = _required_axis("cumulative_prod", x, axis, dtype)
+    return _totals(cumulative.cumulative_product, x, axis, dtype, include_initial)

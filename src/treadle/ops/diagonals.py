@@ -41,4 +41,4 @@ def diag(x: ArrayLike, /, k: int = 0) -> Array:
 
 def trace(x: ArrayLike, /, offset: int = 0, axis1: int = 0, axis2: int = 1, dtype: DTypeLike = None) -> Array:
     """The sum of a diagonal."""
-    return reductions.sum(diagonal(x, offset, axis1, axis2), -1, dtype=dtype)
+    return reductions.sum(diagonal(wrap(reductions.as_terms(x, dtype)), offset, axis1, axis2), -1, dtype=dtype)

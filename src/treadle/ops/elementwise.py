@@ -15,7 +15,7 @@ from treadle.ir.node import Node
 from treadle.ir.scope import here
 from treadle.ops import formulas
 from treadle.ops.advice import explained
-from treadle.ops.arguments import ArrayLike, Place
+from treadle.ops.arguments import ArrayLike, Place, require_kind
 from treadle.ops.formulas import in_float32, logical, rounding
 from treadle.ops.shortcuts import binary_shortcut, unary_shortcut
 from treadle.primitives import arithmetic, logic, transcendental
@@ -109,24 +109,35 @@ class Binary(Protocol):
     def __call__(self, x: ArrayLike, y: ArrayLike, /, *, stream: Place = None) -> Array: ...
 
 
-def _unary(name: str, summary: str, build: Callable[[Node], Node], least_kind: str = "b") -> Unary:
+def _applied(name: str, build: Callable[..., Node], operands: list[Node], kinds: str | None) -> Array:
+    """A primitive knows which kinds of dtype it takes. A formula takes all, unless `kinds` says otherwise."""
+    require_kind(name, kinds or getattr(build, "kinds", "biufc"), operands[0].dtype)
+    return wrap(build(*operands))
+
+
+def _unary(
+    name: str, summary: str, build: Callable[[Node], Node], least_kind: str = "b", kinds: str | None = None
+) -> Unary:
     def function(x: ArrayLike, /, *, stream: Place = None) -> Array:
         if stream is not None:
             with on(stream):
                 return function(x)
-        return wrap(build(*promote(name, (x,), least_kind)))
+        return _applied(name, build, promote(name, (x,), least_kind), kinds)
 
     function.__name__ = function.__qualname__ = name
     function.__doc__ = summary
     return unary_shortcut(build, function)
 
 
-def _binary(name: str, summary: str, build: Callable[[Node, Node], Node], least_kind: str = "b") -> Binary:
+def _binary(
+    name: str, summary: str, build: Callable[[Node, Node], Node], least_kind: str = "b", kinds: str | None = None
+) -> Binary:
     def function(x: ArrayLike, y: ArrayLike, /, *, stream: Place = None) -> Array:
         if stream is not None:
             with on(stream):
                 return function(x, y)
-        return wrap(build(*promote(name, (x, y), least_kind, compares=getattr(build, "result", None) is bool_)))
+        operands = promote(name, (x, y), least_kind, compares=getattr(build, "result", None) is bool_)
+        return _applied(name, build, operands, kinds)
 
     function.__name__ = function.__qualname__ = name
     function.__doc__ = summary
@@ -169,7 +180,7 @@ round = _unary("round", "Round to the nearest integer, and halves to the even on
 isnan = _unary("isnan", "Whether it is NaN.", formulas.isnan)
 isinf = _unary("isinf", "Whether it is infinite.", formulas.isinf)
 isfinite = _unary("isfinite", "Whether it is finite.", formulas.isfinite)
-signbit = _unary("signbit", "Whether its sign is negative, as that of -0.0 is.", formulas.signbit, "f")
+signbit = _unary("signbit", "Whether its sign is negative, as that of -0.0 is.", formulas.signbit, "f", "f")
 real = _unary("real", "The real part.", real_part)
 imag = _unary("imag", "The imaginary part.", formulas.imag)
 conj = _unary("conj", "The complex conjugate.", conjugate)
@@ -185,7 +196,7 @@ floor_divide = _binary("floor_divide", "`x // y`. An integer divided by 0 gives 
 remainder = _binary("remainder", "`x % y`, which has the sign of `y`.", arithmetic.remainder)
 maximum = _binary("maximum", "The larger, or NaN if either is.", arithmetic.maximum)
 minimum = _binary("minimum", "The smaller, or NaN if either is.", arithmetic.minimum)
-logaddexp = _binary("logaddexp", "`log(exp(x) + exp(y))`, without overflow.", in_float32(formulas.logaddexp), "f")
+logaddexp = _binary("logaddexp", "`log(exp(x) + exp(y))`, without overflow.", in_float32(formulas.logaddexp), "f", "f")
 atan2 = _binary("atan2", "The angle of the point whose ordinate is `x` and abscissa `y`.", transcendental.atan2, "f")
 hypot = _binary("hypot", "`sqrt(x**2 + y**2)`, without overflow.", transcendental.hypot, "f")
 copysign = _binary("copysign", "The size of `x` with the sign of `y`.", arithmetic.copysign, "f")
@@ -229,7 +240,12 @@ def pow(x: ArrayLike, y: ArrayLike, /, *, stream: Place = None) -> Array:
 
 def divmod(x: ArrayLike, y: ArrayLike, /, *, stream: Place = None) -> tuple[Array, Array]:
     """`(x // y, x % y)`."""
-    return floor_divide(x, y, stream=stream), remainder(x, y, stream=stream)
+    with on(stream):
+        operands = promote("divmod", (x, y))
+        quotient, rest = (
+            _applied("divmod", op, operands, None) for op in (arithmetic.floor_divide, arithmetic.remainder)
+        )
+        return quotient, rest
 
 
 def where(condition: ArrayLike, x: ArrayLike, y: ArrayLike, /, *, stream: Place = None) -> Array:
@@ -242,6 +258,8 @@ def where(condition: ArrayLike, x: ArrayLike, y: ArrayLike, /, *, stream: Place 
 def clip(x: ArrayLike, /, min: ArrayLike = None, max: ArrayLike = None, *, stream: Place = None) -> Array:
     """Limit the values to a range, either end of which may be None."""
     x = positive(x, stream=stream)
+    if min is not None or max is not None:
+        require_kind("clip", "biuf", x.dtype)
     if dtypes.is_integer(x.dtype):  # a Python int beyond every value of the dtype limits nothing
         low, high = dtypes.bounds(x.dtype)
         min, max = (None if type(min) is int and min < low else min), (None if type(max) is int and max > high else max)

@@ -203,9 +203,11 @@ def take(x: ArrayLike, indices: ArrayLike, /, axis: int | None = None) -> Array:
     return wrap(get_item(node, (*[slice(None)] * before, indices)))
 
 
-def take_along_axis(x: ArrayLike, indices: ArrayLike, /, axis: int = -1) -> Array:
-    """For each position on the other axes, the elements at `indices` along this one."""
+def take_along_axis(x: ArrayLike, indices: ArrayLike, /, axis: int | None = -1) -> Array:
+    """For each position on the other axes, the elements at `indices` along this one. With None, flatten `x` first."""
     node, chosen = as_node(x), as_node(indices)
+    if axis is None:
+        node, axis = wrap(node).flatten()._node, 0
     _refuse_mask("take_along_axis", chosen)
     axis, rank = as_axis("take_along_axis", axis, node), len(node.shape)
     others = [shape[:axis] + shape[axis + 1 :] for shape in (node.shape, chosen.shape)]

@@ -19,6 +19,7 @@ from treadle.ir.sizes import Size
 from treadle.ops import elementwise
 from treadle.ops.advice import explained
 from treadle.ops.arguments import ArrayLike, Axes, DTypeLike, as_axes, as_axis, as_dtype, require_order, sizes_of
+from treadle.ops.centring import Scaling, centred, root, safe_scale, squared_magnitude, variance_scale
 from treadle.primitives import views
 from treadle.primitives.arithmetic import mul
 from treadle.primitives.complex import complex_, real_part
@@ -59,6 +60,14 @@ def total_dtype(own: DType, chosen: DTypeLike, count: Size = 1) -> DType:
     usual, (low, high) = dtypes.DEFAULT["u" if KIND[own] == "u" else "i"], dtypes.bounds(own)
     fits = count <= int(dtypes.bounds(usual)[1]) // int(-low or high)
     return usual if fits else dtypes.uint64 if KIND[own] == "u" else dtypes.int64
+
+
+def as_terms(x: ArrayLike, dtype: DTypeLike) -> Node:
+    """What is to be totalled in `dtype`. Python numbers go straight to one of 64 bits, and so lose nothing."""
+    is_plain = isinstance(x, list | tuple | range) or weak_kind(x)
+    if is_plain and dtype is not None and as_dtype(dtype) in (dtypes.int64, dtypes.float64, dtypes.complex128):
+        return promote("asarray", (x, wrap(views.full((), 0, as_dtype(dtype)))))[0]
+    return as_node(x)
 
 
 def widened(name: str, x: ArrayLike) -> tuple[Array, DType]:
@@ -117,7 +126,7 @@ def sum(
     where: ArrayLike = None,
 ) -> Array:
     """The sum. Booleans and short integers are summed in 32 bits, or in 64 if there are enough to need them."""
-    node = as_node(x)
+    node = as_terms(x, dtype)
     axes = as_axes("sum", axis, node)
     node = cast.to(node, total_dtype(node.dtype, dtype, _count(node, axes)))
     return _finish(_reduced("sum", reduce_sum, node, axes, initial, where), axes, keepdims)
@@ -135,7 +144,7 @@ def prod(
     where: ArrayLike = None,
 ) -> Array:
     """The product."""
-    node = as_node(x)
+    node = as_terms(x, dtype)
     axes, dtype = as_axes("prod", axis, node), total_dtype(node.dtype, dtype)
     node = _masked("prod", cast.to(cast.to(node, dtype), dtypes.accumulator(dtype)), where, 1)
     for a in axes:
@@ -232,8 +241,11 @@ def argmin(x: ArrayLike, /, axis: int | None = None, *, keepdims: bool = False) 
 def mean(
     x: ArrayLike, /, axis: Axes = None, *, dtype: DTypeLike = None, keepdims: bool = False, where: ArrayLike = None
 ) -> Array:
-    """The average, which is NaN for no elements."""
-    wide, result = widened("mean", x if dtype is None else wrap(as_node(x, as_dtype(dtype))))
+    """The average, which is NaN for no elements. An integer `dtype` truncates the elements, and then their average."""
+    x = x if dtype is None else wrap(as_node(x, as_dtype(dtype)))
+    if dtype is not None and not dtypes.is_inexact(x.dtype):
+        return mean(x, axis, dtype=dtypes.float64, keepdims=keepdims, where=where).astype(x.dtype)
+    wide, result = widened("mean", x)
     axes = as_axes("mean", axis, wide._node)
     mask = None if where is None else wrap(_mask("mean", where, wide._node))
     total = sum(wide, axes, keepdims=keepdims, where=mask)
@@ -243,26 +255,32 @@ def mean(
     return (total / count).astype(result)
 
 
+def _scaled_variance(
+    name: str, x: ArrayLike, axis: Axes, correction: float, ddof: float, scaling: Scaling
+) -> tuple[Array, Array, tuple[int, ...], DType]:
+    """The variance of `x` times a scale, that scale, the axes, which both keep, and the dtype to give the result."""
+    if correction and ddof:
+        raise ValueError(f"correction and ddof are one option, but got {correction} and {ddof}. Pass one.{here()}")
+    wide, result = widened(name, x)
+    axes = as_axes(name, axis, wide._node)
+    _, deviations, scale = centred(wide, axes, scaling)
+    freedom = _count(wide._node, axes) - (correction or ddof)
+    variance = sum(squared_magnitude(deviations), axes, keepdims=True) / (freedom if freedom > 0 else math.nan)
+    return variance, scale, axes, dtypes.real_dtype(result)
+
+
 @explained
 def var(x: ArrayLike, /, axis: Axes = None, *, correction: float = 0, ddof: float = 0, keepdims: bool = False) -> Array:
     """The variance. `correction`, or `ddof` as NumPy calls it, is taken from the count. If none is left, NaN."""
-    if correction and ddof:
-        raise ValueError(f"correction and ddof are one option, but got {correction} and {ddof}. Pass one.{here()}")
-    wide, result = widened("var", x)
-    axes = as_axes("var", axis, wide._node)
-    deviation = wide - mean(wide, axes, keepdims=True)
-    squares = deviation.real**2 + deviation.imag**2 if dtypes.is_complex(result) else elementwise.square(deviation)
-    freedom = _count(wide._node, axes) - (correction or ddof)
-    variance = sum(squares, axes, keepdims=keepdims) / (freedom if freedom > 0 else math.nan)
-    return variance.astype(dtypes.real_dtype(result))
+    variance, scale, axes, dtype = _scaled_variance("var", x, axis, correction, ddof, variance_scale)
+    return _finish(cast.to((variance / (scale * scale))._node, dtype), axes, keepdims)
 
 
 @explained
 def std(x: ArrayLike, /, axis: Axes = None, *, correction: float = 0, ddof: float = 0, keepdims: bool = False) -> Array:
-    """The standard deviation."""
-    wide, result = widened("std", x)
-    variance = var(wide, axis, correction=correction, ddof=ddof, keepdims=keepdims)
-    return elementwise.sqrt(variance).astype(dtypes.real_dtype(result))
+    """The standard deviation, even where the variance would overflow or underflow."""
+    variance, scale, axes, dtype = _scaled_variance("std", x, axis, correction, ddof, safe_scale)
+    return _finish(cast.to((root(variance) / scale)._node, dtype), axes, keepdims)
 
 
 def finite_peak(x: Array, axes: tuple[int, ...]) -> Array:

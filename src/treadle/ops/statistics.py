@@ -12,7 +12,18 @@ from treadle.ir.dtypes import DType, bool_, complex128, float64, int64
 from treadle.ir.errors import ShapeError
 from treadle.ir.scope import here
 from treadle.ops import elementwise, reductions, shapes
-from treadle.ops.arguments import ArrayLike, Axes, as_axes, as_axis, as_choice, as_int, refusal
+from treadle.ops.arguments import (
+    ArrayLike,
+    Axes,
+    as_axes,
+    as_axis,
+    as_choice,
+    as_int,
+    refusal,
+    require_kind,
+    require_order,
+)
+from treadle.ops.centring import Scaling, centred, root, safe_scale, squared_magnitude, variance_scale
 from treadle.ops.elementwise import isfinite, isnan, where
 from treadle.ops.reductions import widened
 from treadle.ops.sorting import searchsorted, sort
@@ -114,7 +125,10 @@ def median(x: ArrayLike, /, axis: Axes = None, *, keepdims: bool = False) -> Arr
 
 def ptp(x: ArrayLike, /, axis: Axes = None, *, keepdims: bool = False) -> Array:
     """The largest element less the smallest."""
-    return reductions.max(x, axis, keepdims=keepdims) - reductions.min(x, axis, keepdims=keepdims)
+    node = as_node(x)
+    require_kind("ptp", "iuf", node.dtype)
+    reductions.require_elements("ptp", node, as_axes("ptp", axis, node))
+    return wrap(node).max(axis, keepdims=keepdims) - wrap(node).min(axis, keepdims=keepdims)
 
 
 def average(x: ArrayLike, /, axis: Axes = None, weights: ArrayLike = None, *, keepdims: bool = False) -> Array:
@@ -175,29 +189,34 @@ def nanmean(x: ArrayLike, /, axis: Axes = None, *, keepdims: bool = False) -> Ar
     return (nansum(values, axis, keepdims=keepdims) / count).astype(result)
 
 
-def _nanvar(name: str, x: ArrayLike, axis: Axes, ddof: float, keepdims: bool) -> tuple[Array, DType]:
+def _nanvar(
+    name: str, x: ArrayLike, axis: Axes, ddof: float, keepdims: bool, scaling: Scaling
+) -> tuple[Array, Array, DType]:
+    """The variance of `x` times a scale, that scale, and the dtype to give the result."""
     (values,), result = losslessly(name, x)
-    is_known = ~isnan(values)
-    deviations = where(is_known, values - nanmean(values, axis, keepdims=True), 0)
-    squares = (deviations * elementwise.conj(deviations)).real.sum(axis, keepdims=keepdims)
-    freedom = reductions.sum(is_known, axis, dtype=int64, keepdims=keepdims).astype(squares.dtype) - ddof
-    return where(freedom > 0, squares / where(freedom > 0, freedom, 1), math.nan), dtypes.real_dtype(result)
+    is_known, axes = ~isnan(values), as_axes(name, axis, values._node)
+    _, deviations, scale = centred(values, axes, scaling, is_known)
+    squares = squared_magnitude(deviations).sum(axes, keepdims=keepdims)
+    freedom = reductions.sum(is_known, axes, dtype=int64, keepdims=keepdims).astype(squares.dtype) - ddof
+    variance = where(freedom > 0, squares / where(freedom > 0, freedom, 1), math.nan)
+    return variance, scale.reshape(variance.shape), dtypes.real_dtype(result)
 
 
 def nanvar(x: ArrayLike, /, axis: Axes = None, *, ddof: float = 0, keepdims: bool = False) -> Array:
     """The variance of the elements that are not NaN, or NaN if there are no more than `ddof`."""
-    variance, dtype = _nanvar("nanvar", x, axis, ddof, keepdims)
-    return variance.astype(dtype)
+    variance, scale, dtype = _nanvar("nanvar", x, axis, ddof, keepdims, variance_scale)
+    return (variance / (scale * scale)).astype(dtype)
 
 
 def nanstd(x: ArrayLike, /, axis: Axes = None, *, ddof: float = 0, keepdims: bool = False) -> Array:
     """The square root of `nanvar`."""
-    variance, dtype = _nanvar("nanstd", x, axis, ddof, keepdims)
-    return elementwise.sqrt(variance).astype(dtype)
+    variance, scale, dtype = _nanvar("nanstd", x, axis, ddof, keepdims, safe_scale)
+    return (root(variance) / scale).astype(dtype)
 
 
 def _without_nan(reduce: Callable[..., Array], worst: float, x: ArrayLike, axis: Axes, keepdims: bool) -> Array:
     values = wrap(as_node(x))
+    require_order(f"nan{reduce.__name__}", values.dtype)
     if not dtypes.is_float(values.dtype):
         return reduce(values, axis, keepdims=keepdims)
     best = reduce(where(isnan(values), worst, values), axis, keepdims=keepdims)

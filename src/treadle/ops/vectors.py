@@ -7,7 +7,7 @@ from treadle.core.convert import promote
 from treadle.ir import dtypes
 from treadle.ir.errors import ShapeError
 from treadle.ir.scope import here
-from treadle.ops.arguments import ArrayLike, as_axis
+from treadle.ops.arguments import ArrayLike, as_axis, require_kind
 from treadle.ops.shapes import moveaxis, stack
 from treadle.primitives.views import broadcast_shapes
 
@@ -17,6 +17,7 @@ __all__ = ["cross"]
 def cross(x1: ArrayLike, x2: ArrayLike, /, *, axis: int = -1) -> Array:
     """The cross product of vectors of three elements along `axis`. The other axes broadcast."""
     first, second = promote("cross", (x1, x2))
+    require_kind("cross", "iufc", first.dtype)
     wide = dtypes.accumulator(first.dtype)
     a, b = (moveaxis(wrap(x).astype(wide), as_axis("cross", axis, x), -1) for x in (first, second))
     if a.shape[-1] != 3 or b.shape[-1] != 3 or broadcast_shapes(a.shape, b.shape) is None:

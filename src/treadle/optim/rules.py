@@ -74,7 +74,7 @@ class Adam(Optimizer):
         rate, step, state, options = now
         (first, second), mean, square = options["betas"], state["exp_avg"], state["exp_avg_sq"]
         mean[...] = first * mean + (1 - first) * grad
-        square[...] = second * square + (1 - second) * (grad * grad)
+        square[...] = second * square + (1 - second) * grad * grad  # in this order, it overflows last
         if options["amsgrad"]:
             peak = state["max_exp_avg_sq"]
             peak[...], square = ops.maximum(peak, square), peak
@@ -127,7 +127,7 @@ class RMSprop(Optimizer):
     def _update(self, value: Array, grad: Array, now: Moment) -> Array:
         rate, _, state, options = now
         alpha, square = options["alpha"], state["square_avg"]
-        square[...] = alpha * square + (1 - alpha) * (grad * grad)
+        square[...] = alpha * square + (1 - alpha) * grad * grad
         spread = square[...]
         if options["centered"]:
             mean = state["grad_avg"]

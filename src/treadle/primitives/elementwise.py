@@ -25,6 +25,14 @@ Partial = Callable[..., Node] | None
 _KIND_NAMES = {"b": "boolean", "i": "integer", "f": "floating-point", "c": "complex"}
 
 
+def wrong_kind(name: str, kinds: str, found: str, dtype: DType) -> str:
+    """Why a function of these kinds refuses operands of this dtype, which are described as `found`."""
+    if dtypes.is_complex(dtype) and "c" not in kinds and "f" in kinds:
+        return f"{name} needs real numbers, but got {found}. Use td.real, td.imag or abs."
+    wanted = " or ".join(word for kind, word in _KIND_NAMES.items() if kind in kinds)
+    return f"{name} needs {wanted} operands, but got {found}. Convert with astype."
+
+
 class Elementwise(Primitive):
     """A function of operands of one dtype, which broadcast against each other."""
 
@@ -63,9 +71,7 @@ class Elementwise(Primitive):
     def result_dtype(self, operands: Sequence[DType], /, *attrs: Any, **_: Any) -> DType:
         first = operands[0]
         if KIND[first] not in self.kinds or operands.count(first) != len(operands):
-            kinds = " or ".join(name for kind, name in _KIND_NAMES.items() if kind in self.kinds)
-            found = " and ".join(map(str, operands))
-            raise DTypeError(f"{self.name} needs {kinds} operands, but got {found}. Convert with astype.")
+            raise DTypeError(wrong_kind(self.name, self.kinds, " and ".join(map(str, operands)), first))
         return first if self.result is None else self.result
 
     def reference(self, node: Node, /, *arrays: Any, **_: Any) -> Any:

@@ -1,0 +1,95 @@
+"""Shifting and scaling values, so that the sums of their squares neither overflow nor drown in rounding.
+
+Scales are powers of two, which round nothing, and are 1 for data of ordinary size.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from treadle.core.array import Array, wrap
+from treadle.ir import dtypes
+from treadle.ops.elementwise import clip, sqrt, where
+from treadle.primitives.views import full, slice_, stop_gradient
+
+#: Chooses a scale, given the mean magnitude of the values.
+Scaling = Callable[[Array], Array]
+
+
+class Centred(NamedTuple):
+    """Values as `mean + deviations / scale`. The mean and the scale keep the reduced axes."""
+
+    mean: Array
+    deviations: Array
+    scale: Array
+
+
+def safe_scale(size: Array, *, grows: bool = True) -> Array:
+    """A scale for values of about this size, after which their squares are far from either end of the dtype's range.
+
+    In float32 it is 1 for sizes from 2**-24 to 2**24, and takes steps of 2**48 beyond. Unless it `grows`, it is
+    at most 1.
+    """
+    reach = 3 * np.finfo(size.dtype).maxexp // 16
+    scale = wrap(full((), 1, size.dtype))
+    for steps in (1, 2):
+        limit, factor = 2.0 ** ((2 * steps - 1) * reach), 2.0 ** (2 * steps * reach)
+        scale = where(size > limit, 1 / factor, scale)
+        if grows:
+            scale = where(size < 1 / limit, factor, scale)
+    return scale
+
+
+def variance_scale(size: Array) -> Array:
+    """A scale for a result that is itself a mean of squares, and so needs room only for their sum.
+
+    Derivatives are divided by its square on their way back, so a smaller one would make them overflow.
+    """
+    return clip(safe_scale(size, grows=False), 2.0**-20)
+
+
+def _detached(x: Array) -> Array:
+    return wrap(stop_gradient(x._node))
+
+
+def _first(x: Array, axes: tuple[int, ...]) -> Array:
+    """The first element along some axes, unless they are empty."""
+    shape = [1 if axis in axes and size != 0 else size for axis, size in enumerate(x.shape)]
+    return wrap(slice_(x._node, (0,) * x.ndim, (1,) * x.ndim, shape))
+
+
+def mean_magnitude(x: Array, axes: tuple[int, ...], known: Array | None = None) -> Array:
+    """With no derivative, and with the axes kept. If its sum overflows, infinity gets the least scale, which fits."""
+    return abs(_detached(x)).mean(axes, keepdims=True, where=known)
+
+
+def centred(x: Array, axes: tuple[int, ...], scaling: Scaling, known: Array | None = None) -> Centred:
+    """The deviations from the mean over some axes, which count from the front. Those that are not `known` are 0.
+
+    A mean is rounded in proportion to the values, which may be far more than their spread. So a pivot that is near
+    them is subtracted first, which is exact, and leaves a mean of the size of the spread. A constant leaves zeros.
+    """
+    size = mean_magnitude(x, axes, known)
+    scale = scaling(size)
+    scaled = x * scale
+    if known is None:
+        first = _first(_detached(x), axes)
+        pivot = where(abs(first) <= 2 * size, first, 0) * scale  # an outlier would round the other values away
+    else:
+        pivot = _detached(scaled).mean(axes, keepdims=True, where=known)
+    shifted = scaled - pivot
+    rest = shifted.mean(axes, keepdims=True, where=known)
+    return Centred((pivot + rest) / scale, shifted - rest if known is None else where(known, shifted - rest, 0), scale)
+
+
+def squared_magnitude(x: Array) -> Array:
+    """Unlike `abs(x) ** 2`, it has the right second derivative at zero."""
+    return x.real * x.real + x.imag * x.imag if dtypes.is_complex(x.dtype) else x * x
+
+
+def root(x: Array) -> Array:
+    """The square root of a sum of squares. As with `abs`, the derivative at zero is zero."""
+    return where(x == 0, 0, sqrt(where(x == 0, 1, x)))
