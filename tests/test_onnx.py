@@ -77,6 +77,14 @@ def test_gradient_of_a_network(dtype):
     agrees(load(td.jit(gradient).trace(*xs)), gradient, *xs)
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_layer_norm_of_constant_offset_and_huge_rows(dynamic):
+    x = np.stack([np.full(768, 17.1), 1e4 + normal(768) / 100, normal(768) * 1e25]).astype(np.float32)
+    deviations = x - x.mean(1, np.float64, keepdims=True)
+    (y,) = exported(lambda x: nn.layer_norm(x, eps=1e-12), x, dynamic=dynamic)
+    close(y, deviations / np.sqrt(deviations.var(1, keepdims=True) + 1e-12))
+
+
 def test_branches():
     def function(index, x):
         return td.switch(index, [lambda x, n=n: td.cond(x[0] > 0, lambda: x * n, lambda: x - n) for n in range(70)], x)

@@ -52,7 +52,8 @@ def _scale_beside(eps: float, size: Array) -> Array:
 def _inverse_deviation(variance: Array, scale: Array, eps: float) -> Array:
     """What to multiply scaled values by, given their variance."""
     # With no variance, `eps` is all there is. It is scaled after its root is taken, lest it underflow.
-    inner, outer = ops.where(variance == 0, 1, scale), ops.where(variance == 0, scale, 1)
+    is_constant = variance == 0
+    inner, outer = ops.where(is_constant, 1, scale), ops.where(is_constant, scale, 1)
     return ops.rsqrt(variance + eps * inner * inner) / outer
 
 

@@ -141,7 +141,7 @@ def arange(
     has_start = stop > start if step > 0 else stop < start  # even if the step is so long that `steps` is 0
     (count,) = as_shape("arange", math.ceil(min(max(steps, 1), 2**63)) if has_start else 0)
     if math.isinf(step):  # it is never taken, and 0 times it would be NaN
-        step, given = 1.0, (*given[:2], 1.0)
+        step, given = 1.0, (given[0], given[1], 1.0)
     dtype = _optional(dtype, int32 if is_whole else float32)
     ends = (start, start + (count - 1) * step) if count else ()
     for end in ends if dtypes.is_integer(dtype) else ():
