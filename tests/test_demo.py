@@ -39,7 +39,7 @@ def test_encodings_and_line_ends(tmp_path, text, encoding, line_end):
 @pytest.mark.parametrize(
     ("data", "message"),
     [(b"", "is empty"), (b"\xef\xbb\xbf \r\n", "is empty"), (b"short", "too short"), (None, "Cannot read"),
-     (np.random.default_rng(0).bytes(5000), "does not look like text")],
+     (np.random.default_rng(0).bytes(5000), "--encoding")],
     ids=["empty", "blank", "short", "missing", "binary"],
 )  # fmt: skip
 def test_unusable_files_get_one_clear_line(tmp_path, data, message):
@@ -55,6 +55,21 @@ def test_a_wrong_encoding_is_refused(tmp_path):
     (tmp_path / "text").write_bytes(WESTERN.encode("cp1252"))
     with pytest.raises(TextError, match="not valid utf-8"):
         read_text(tmp_path / "text", "utf-8")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+def test_the_whole_file_decides_its_encoding(tmp_path, encoding):
+    text = "It rained all the way home.\n" * 10_000 + "The café charged £5.\n"
+    (tmp_path / "text").write_text(text, encoding)
+    assert read_text(tmp_path / "text")[0] == text
+
+
+def test_a_named_encoding_is_trusted(tmp_path):
+    text = "\x1b[31mčervená\x1b[0m\n" * 20
+    (tmp_path / "text").write_text(text, "iso8859-2")
+    assert read_text(tmp_path / "text", "iso8859-2") == (text, "iso8859-2")
+    with pytest.raises(TextError, match="--encoding needs the name"):
+        read_text(tmp_path / "text", "czech")
 
 
 def test_held_out_text_is_not_trained_on():
