@@ -48,6 +48,28 @@ def test_run(inputs):
         close(out["sums.0"], X.sum(0))
 
 
+@pytest.mark.parametrize("number", ["-1e-3", "-1E+2", "-.5", "-2.", "-3", "-1_000", "-inf", "-Infinity", "-nan"])
+def test_options_may_stand_among_inputs_and_numbers_may_be_negative(number):
+    td.jit(lambda x, gain: x * gain).trace(X, 1.0).dump("scale")
+    for line in (
+        *("scale -o y.npy x.npy N", "scale x.npy -o y.npy N", "scale x.npy N -o y.npy", "-o y.npy scale x.npy N"),
+        *("-o y.npy -- scale x.npy N", "scale -o y.npy -- x.npy N", "scale x.npy --output=y.npy -- N"),
+    ):
+        np.save("y.npy", 0)
+        assert main(["run", *line.replace("N", number).split()]) == 0
+        np.testing.assert_array_equal(np.load("y.npy"), X * float(number))
+    assert main(["profile", "scale", "--repeat", "1", "x.npy", "-o", "profile.json", number]) == 0
+
+
+def test_a_number_must_fit_its_argument(capsys):
+    td.jit(lambda z, n: z * n).trace(1j, 1).dump("complex")
+    assert main(["run", "complex", "-1-2j", "-o", "y.npy", "-2e0"]) == 0
+    assert np.load("y.npy") == 2 + 4j
+    for inputs in (["complex", "1", "-inf"], ["model", "x.npy", "-1j"]):
+        assert main(["run", *inputs]) == 1
+        assert "must be" in capsys.readouterr().err
+
+
 def test_run_as_a_module():
     subprocess.run([sys.executable, "-m", "treadle", "run", "sine", "x.npy", "-o", "y.npy"], check=True)
     close(np.load("y.npy"), np.sin(X))
@@ -98,7 +120,8 @@ def test_an_error_is_one_line(arguments, cause, capsys, tmp_path):
     assert error.startswith("treadle: ") and cause in error
 
 
-def test_a_mistake_in_usage_is_one_line(capsys):
+@pytest.mark.parametrize("arguments", ["run", "run sine -o y.npy x.npy --fast", "run sine -x", "inspect sine -1"])
+def test_a_mistake_in_usage_is_one_line(arguments, capsys):
     with pytest.raises(SystemExit, match="2"):
-        main(["run"])
+        main(arguments.split())
     assert capsys.readouterr().err.count("\n") == 1

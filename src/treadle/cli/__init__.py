@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import argparse
 import os
+import re
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from treadle.cli import commands
 from treadle.cli.demo import demo
@@ -15,11 +16,31 @@ from treadle.cli.info import info
 from treadle.ir.scope import here
 
 _INPUTS = "an .npy file or a number for each argument, or .npz files of them"
+_NEGATIVE_NUMBER = re.compile(r"-(\.?\d|inf|nan)", re.IGNORECASE)
 
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: {message}. See {self.prog} --help.\n")
+
+
+class _CommandParser(_Parser):
+    """Options may stand between the inputs, and a negative number is an input however it is spelled."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self._negative_number_matcher = _NEGATIVE_NUMBER
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        # argparse fills `inputs` only once, and leaves over whatever follows the next option. Its own cure,
+        # `parse_intermixed_args`, does not work with subcommands, and loses a leading "--".
+        namespace, rest = super().parse_known_args(args, namespace)
+        if "inputs" not in namespace:
+            return namespace, rest
+        end = rest.index("--") if "--" in rest else len(rest)
+        unknown = [word for word in rest[:end] if word.startswith("-") and not _NEGATIVE_NUMBER.match(word)]
+        namespace.inputs = [*namespace.inputs, *rest[:end], *rest[end + 1 :]]
+        return namespace, unknown
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -49,7 +70,7 @@ def _one_line(error: Exception) -> str:
 
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="treadle", description="Run the demo, or inspect, run, profile and export dumped programs.")
-    subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
+    subparsers = parser.add_subparsers(required=True, metavar="COMMAND", parser_class=_CommandParser)
 
     def command(function: Callable[..., None]) -> argparse.ArgumentParser:
         subparser = subparsers.add_parser(function.__name__, help=function.__doc__, description=function.__doc__)

@@ -11,8 +11,8 @@ import numpy as np
 from treadle import tree
 from treadle.core.array import Array
 from treadle.core.ref import Ref
-from treadle.ir.dtypes import KIND
-from treadle.ir.node import Type
+from treadle.ir.dtypes import KIND, DType
+from treadle.ir.node import NDArray, Type
 from treadle.ir.sizes import resolve
 from treadle.ops.creation import ones
 from treadle.program.program import Program
@@ -93,7 +93,7 @@ def made_up(program: Program, settings: Sequence[str]) -> tuple[tuple[Any, ...],
 
 
 def _read(text: str) -> Any:
-    for parse in () if os.path.exists(text) else (int, float):
+    for parse in () if os.path.exists(text) else (int, float, complex):
         try:
             return parse(text)
         except ValueError:
@@ -109,14 +109,21 @@ def _passed(program: Program, values: dict[int, Any]) -> tuple[tuple[Any, ...], 
     return _call_with(program, [leaves[n] for n in sorted(leaves)])
 
 
+def _holds(dtype: DType, number: NDArray) -> bool:
+    """Whether a dtype holds a number: exactly if it is an integer's, and otherwise after rounding."""
+    if number.ndim or number.dtype not in KIND:
+        return False
+    if KIND[number.dtype] == "c":
+        return KIND[dtype] == "c"
+    with np.errstate(invalid="ignore"):
+        return KIND[dtype] in "fc" or bool(number.astype(dtype) == number)
+
+
 def _converted(value: Any, argument: Argument) -> Any:
     """An array must have the very dtype. A number takes it, if that does not change its kind for a lower one."""
     dtype, is_number = argument.type.dtype, argument.slot.is_weak or not isinstance(value, Array)
     array = np.asarray(value)
-    if is_number:
-        fits = not array.ndim and array.dtype in KIND and (KIND[dtype] in "fc" or array.astype(dtype) == array)
-    else:
-        fits = array.dtype == dtype
+    fits = _holds(dtype, array) if is_number else array.dtype == dtype
     if not fits or array.ndim != argument.slot.rank:
         raise ValueError(f"Input {argument.name} must be {argument}, but is {Type(array.shape, array.dtype)}.")
     if not is_number:
