@@ -13,9 +13,9 @@ from typing import IO, Any
 import numpy as np
 
 from treadle.ir.node import NDArray
+from treadle.storage.diagnosis import START_BYTES, diagnosis
 from treadle.storage.elements import Allocate, FormatError, little_endian
-from treadle.storage.files import diagnosis
-from treadle.storage.numpy_formats import NPY_MAGIC, ZIP_MAGICS
+from treadle.storage.numpy_formats import NPY_MAGIC, ZIP_MAGICS, check_npz
 from treadle.storage.safetensors_format import is_safetensors, read_safetensors, write_safetensors
 
 VERSION = 1
@@ -31,8 +31,10 @@ def write_dump(file: IO[bytes], text: str, tensors: Mapping[str, NDArray]) -> No
 
 def read_dump(file: IO[bytes], allocate: Allocate = np.empty) -> tuple[str, dict[str, NDArray]]:
     """The description and the tensors, if they are as they were written."""
-    start = file.read(64)
+    start = file.read(START_BYTES)
     if not is_safetensors(start):
+        if start.startswith(ZIP_MAGICS):
+            check_npz(file)
         raise FormatError(_NO_PROGRAM if start.startswith((NPY_MAGIC, *ZIP_MAGICS)) else diagnosis(start))
     tensors, metadata = read_safetensors(file, allocate)
     if metadata.keys().isdisjoint((VERSION_KEY, GRAPH_KEY, CHECKSUM_KEY)):

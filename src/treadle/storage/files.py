@@ -19,20 +19,11 @@ from treadle.ir.scope import here
 from treadle.runtime.buffer import Buffer, as_numpy
 from treadle.runtime.memory import Block, allocator
 from treadle.storage.atomic import PathLike, atomic_write
+from treadle.storage.diagnosis import START_BYTES, diagnosis
 from treadle.storage.elements import FormatError
 from treadle.storage.numpy_formats import NPY_MAGIC, ZIP_MAGICS, read_npy, read_npz, write_npy, write_npz
 from treadle.storage.safetensors_format import is_safetensors, read_safetensors, write_safetensors
 from treadle.storage.structure import STRUCTURE, as_storable, put_together, take_apart
-
-#: How the files that are most often mistaken for weights begin.
-_FOREIGN: dict[bytes | tuple[bytes, ...], str] = {
-    b"version https://git-lfs": "It is a Git LFS pointer, not the data. Fetch that with `git lfs pull`.",
-    b"<": "It is HTML or XML, perhaps the error page of a failed download.",
-    (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05"): "It is a pickle. Treadle never unpickles.",
-    b"\x1f\x8b": "It is compressed with gzip. Unpack it first.",
-    b"\x89HDF": "It is an HDF5 file, which Treadle does not read.",
-    b"GGUF": "It is a GGUF file, which Treadle does not read.",
-}
 
 
 def save(path: PathLike, value: Any) -> None:
@@ -84,7 +75,7 @@ def _single_array(path: str, value: Any) -> Any:
 
 
 def _read(file: IO[bytes]) -> Any:
-    start = file.read(64)
+    start = file.read(START_BYTES)
     size = file.seek(0, os.SEEK_END)
     file.seek(0)
     memory = Memory()
@@ -98,15 +89,6 @@ def _read(file: IO[bytes]) -> Any:
     if start.startswith(NPY_MAGIC):
         return memory.adopt(read_npy(file, size, memory.allocate))
     raise FormatError(diagnosis(start))
-
-
-def diagnosis(start: bytes) -> str:
-    if len(start) <= 8:
-        return f"It is truncated: it has only {len(start)} bytes." if start else "It is empty."
-    for magic, cause in _FOREIGN.items():
-        if start.lstrip().startswith(magic):
-            return cause
-    return f"It is not a .safetensors, .npy or .npz file, or is damaged: it begins with {start[:16]!r}."
 
 
 class Memory:

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Mapping
-from typing import IO
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import IO, TYPE_CHECKING
 
 import numpy as np
 from numpy.lib import format as npy
 
 from treadle.ir import dtypes
 from treadle.ir.node import NDArray
+from treadle.storage.diagnosis import zip_diagnosis
 from treadle.storage.elements import (
     Allocate,
     FormatError,
@@ -21,6 +23,9 @@ from treadle.storage.elements import (
     require_size,
     write_elements,
 )
+
+if TYPE_CHECKING:
+    from zipfile import ZipFile
 
 NPY_MAGIC = b"\x93NUMPY"
 _ZIP_END = b"PK\x05\x06"
@@ -76,25 +81,39 @@ def write_npz(file: IO[bytes], arrays: Mapping[str, NDArray]) -> None:
 
 def read_npz(file: IO[bytes], allocate: Allocate = np.empty) -> dict[str, NDArray]:
     import zipfile
-    import zlib
 
     arrays = {}
+    with _opened(file) as archive:
+        for info in archive.infolist():
+            if info.header_offset < 0:
+                raise zipfile.BadZipFile("a member starts before the file does")
+            if info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+                raise FormatError(f"It is compressed by zip method {info.compress_type}, which .npz does not use.")
+            with archive.open(info) as member:
+                try:
+                    arrays[info.filename.removesuffix(".npy")] = read_npy(member, info.file_size, allocate)
+                except FormatError as error:
+                    raise FormatError(f"{error} The member is {info.filename!r}.") from None
+    return arrays
+
+
+def check_npz(file: IO[bytes]) -> None:
+    """Raise if a zip archive is of another kind, without reading its members."""
+    with _opened(file):
+        pass
+
+
+@contextmanager
+def _opened(file: IO[bytes]) -> Iterator[ZipFile]:
+    import zipfile
+    import zlib
+
     try:
         with zipfile.ZipFile(file) as archive:
             _check_members(archive.namelist(), _declared_count(file))
-            for info in archive.infolist():
-                if info.header_offset < 0:
-                    raise zipfile.BadZipFile("a member starts before the file does")
-                if info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
-                    raise FormatError(f"It is compressed by zip method {info.compress_type}, which .npz does not use.")
-                with archive.open(info) as member:
-                    try:
-                        arrays[info.filename.removesuffix(".npy")] = read_npy(member, info.file_size, allocate)
-                    except FormatError as error:
-                        raise FormatError(f"{error} The member is {info.filename!r}.") from None
+            yield archive
     except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, UnicodeError) as error:
         raise FormatError(f"It is a truncated or damaged zip archive ({error}).") from None
-    return arrays
 
 
 def _declared_count(file: IO[bytes]) -> int | None:
@@ -106,12 +125,7 @@ def _declared_count(file: IO[bytes]) -> int | None:
 
 
 def _check_members(names: list[str], declared: int | None) -> None:
-    if any(name.endswith("/data.pkl") for name in names):
-        raise FormatError(
-            "It is a PyTorch checkpoint, which is a pickle. Treadle never unpickles: "
-            "convert it with safetensors.torch.save_file."
-        )
-    if others := [name for name in names if not name.endswith(".npy")]:
-        raise FormatError(f"It is a zip archive, but not an .npz: its member {others[0]!r} is not an array.")
+    if cause := zip_diagnosis(names):
+        raise FormatError(cause)
     if len(set(names)) != (len(names) if declared is None else declared):
         raise FormatError("It is a damaged zip archive: members are missing or repeated.")
