@@ -2,7 +2,9 @@
 
 import array
 import copy
+import ctypes
 import gc
+import itertools
 import pickle
 import weakref
 
@@ -10,6 +12,7 @@ import einops.array_api
 import numpy as np
 import pytest
 import scipy.optimize
+import scipy.sparse
 from helpers import close, normal, same
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
@@ -52,6 +55,40 @@ class Producer:
 
     def __dlpack_device__(self):
         return self.device
+
+
+class Elsewhere:
+    """An array on a Metal device, whose library can copy it to the CPU."""
+
+    def __init__(self, x):
+        self.x = x
+
+    def __dlpack__(self, *, stream=None, max_version=None, dl_device=None, copy=None):
+        assert dl_device == (1, 0) and copy is not False
+        return self.x.__dlpack__(max_version=max_version, copy=True)
+
+    def __dlpack_device__(self):
+        return 8, 0
+
+
+@pytest.mark.parametrize(("convert", "error"), [(td.from_dlpack, BufferError), (td.asarray, ValueError)])
+def test_a_source_on_another_device_is_asked_for_a_copy(convert, error):
+    for source in (normal(2, 3), td.ones(2, td.bfloat16)):
+        same(convert(Elsewhere(source)), np.asarray(source))
+        with pytest.raises(error, match=r"cannot avoid a copy, because it is on the DLPack device \(8, 0\)"):
+            convert(Elsewhere(source), copy=False)
+
+
+@pytest.mark.parametrize("dtype", [td.float32, td.bfloat16], ids=str)
+def test_an_exported_copy_is_flagged(dtype):
+    def flags(x, copy):
+        capsule = x.__dlpack__(max_version=(1, 0), copy=copy)
+        signature = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+        tensor = signature(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor_versioned")
+        return ctypes.c_uint64.from_address(tensor + 24).value  # after the version, the context and the deleter
+
+    x, is_copied = td.ones(2, dtype), 2
+    assert [flags(x, None), flags(x, False), flags(x, True), flags(td.Ref(x), None)] == [0, 0, is_copied, is_copied]
 
 
 def test_bfloat16_goes_through_dlpack():
@@ -181,6 +218,66 @@ def test_dlpack_with_torch_shares_both_ways(name):
     assert (back.dtype, back.tolist(), back.data_ptr()) == (tensor.dtype, tensor.flip(1).tolist(), address(y))
     back.zero_()
     assert not y.any()
+
+
+def loaded(value):
+    model = td.nn.Linear(1, 2)
+    model.load_state_dict({"bias": value}, strict=False)
+    return model.bias
+
+
+WAYS_IN = [td.asarray, td.from_dlpack, td.Ref, lambda x: td.zeros(2) + x, td.jit(lambda x: x * 1), loaded]
+
+
+@pytest.mark.peer
+def test_torchs_lazy_views_give_their_values(tmp_path):
+    import torch
+
+    z = torch.tensor([1 + 2j, 3 - 4j])
+    for view in (z.conj().imag, torch._neg_view(z.real.contiguous()), torch._efficientzerotensor(2), z.conj()):
+        for convert in WAYS_IN[:-1] if view.is_complex() else WAYS_IN:
+            assert convert(view).tolist() == view.clone().tolist()
+        td.save(tmp_path / "view.npy", view)
+        assert td.load(tmp_path / "view.npy").tolist() == view.clone().tolist()
+        with pytest.raises(BufferError, match="lazy view"):
+            td.from_dlpack(view, copy=False)
+        with pytest.raises(ValueError, match="lazy view"):
+            td.asarray(view, copy=False)
+
+
+@pytest.mark.parametrize("convert", WAYS_IN)
+def test_memory_that_is_not_the_value(convert):
+    assert convert(np.array([1, 2], ">f4")).tolist() == [1, 2]
+    assert (convert(np.array([2, 0], np.uint8).view(bool)) + 0).tolist() == [1, 0]
+    with pytest.raises(td.DTypeError, match="with filled"):
+        convert(np.ma.array([1.0, 2.0], mask=[False, True]))
+
+
+def test_a_hidden_mask_and_a_sparse_array_are_refused():
+    class Variable:
+        def __init__(self, mask):
+            self.mask = mask
+
+        def __array__(self, dtype=None, copy=None):
+            return np.ma.array([1.0, 2.0], mask=self.mask)
+
+    assert td.asarray(Variable(False)).tolist() == [1, 2]
+    with pytest.raises(td.DTypeError, match="with filled"):
+        td.asarray(Variable([False, True]))
+    with pytest.raises(td.DTypeError, match="with toarray"):
+        td.asarray(scipy.sparse.eye_array(2))
+
+
+@pytest.mark.parametrize("kind", [td.asarray, td.Ref])
+def test_raw_bytes(kind):
+    for dtype, shape in itertools.product((td.bool, td.uint8, td.int32, td.float64), [(), (1,), (0, 2), (2, 3)]):
+        source = np.asarray(counting(shape, int) + 3, dtype).T
+        assert bytes(kind(source)) == bytes(source)
+    assert bytes(kind(td.ones(1, td.bfloat16))) == np.uint16(0x3F80).tobytes()
+    assert bytearray(kind(np.array([1, 2], np.uint8))) == b"\1\2"
+    with pytest.warns(UserWarning, match=r"bytearray\(bytes\(x\)\)"):
+        narrowed = bytearray(kind([1, 2]))
+    assert narrowed == b"\1\2"
 
 
 @pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])

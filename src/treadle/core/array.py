@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import sys
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
 from treadle.core.backlog import backlog
+from treadle.core.callsite import callee
 from treadle.core.elements import fetch
+from treadle.core.escapes import TO_ARRAY, TO_NUMBER, check_escape
 from treadle.core.evaluation import read
 from treadle.core.residence import device_of
 from treadle.core.warning import warn
@@ -48,11 +50,6 @@ def _value(node: Node, advice: str) -> NDArray:
         for enclosing in trace.ancestry():
             float_reads.setdefault(enclosing, here())
     return value
-
-
-def _is_for_math(names: tuple[str, ...]) -> bool:
-    """Whether code that uses these names can have no other reason to take a float than to compute with `math`."""
-    return "math" in names and {"float", "isnan", "isinf", "isfinite", "isclose"}.isdisjoint(names)
 
 
 class Operand:
@@ -102,18 +99,32 @@ class Operand:
 
     def numpy(self) -> NDArray:
         """The value as a new NumPy array. `np.asarray(x)` gives a read-only view, with no copy."""
-        return np.array(_value(self._node, _FOR_NUMPY), self.dtype)
+        return np.array(self._exported(_FOR_NUMPY), self.dtype)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray:
-        return np.array(_value(self._node, _FOR_NUMPY), self.dtype if dtype is None else dtype, copy=copy)
+        return np.array(self._exported(_FOR_NUMPY, TO_ARRAY), self.dtype if dtype is None else dtype, copy=copy)
 
     def tolist(self) -> Any:
         """The value as nested lists of Python numbers."""
-        return _value(self._node, _FOR_A_NUMBER).tolist()
+        return self._exported(_FOR_A_NUMBER).tolist()
+
+    def _exported(self, advice: str, conversions: Collection[object] | None = None) -> NDArray:
+        """The value, for a method that gives it to its caller."""
+        value = _value(self._node, advice)
+        if watched:
+            check_escape(self._node, sys._getframe(2), conversions)
+        return value
 
     def item(self) -> Any:
         """The only element, as a Python number."""
-        return self._item(_FOR_A_NUMBER)
+        return self._number()
+
+    def _number(self, conversions: Collection[object] | None = None) -> Any:
+        """The only element, for a method that gives it to its caller."""
+        value = self._item(_FOR_A_NUMBER)
+        if watched:
+            check_escape(self._node, sys._getframe(2), conversions)
+        return value
 
     def _item(self, advice: str) -> Any:
         if self.size != 1:
@@ -132,18 +143,25 @@ class Operand:
         return int(self.item())
 
     def __float__(self) -> float:
-        value = float(self.item())
-        if watched and self._node in watched and _is_for_math(sys._getframe(1).f_code.co_names):
-            warn("The math module makes a constant of a value that is being differentiated. Use td.exp and its kin.")
-        return value
+        return float(self._number(TO_NUMBER))
 
     def __complex__(self) -> complex:
-        return complex(self.item())
+        return complex(self._number(TO_NUMBER))
 
     def __index__(self) -> int:
-        if self.shape or not is_integer(self.dtype):
+        if not self._is_index():
+            # `bytearray` tries this first, and then iterates. It does not look for `__bytes__`.
+            if self.itemsize > 1 and is_integer(self.dtype) and callee(sys._getframe(1)) is bytearray:
+                warn("bytearray(x) makes one byte of each element. For the raw bytes, write bytearray(bytes(x)).")
             raise DTypeError(f"An integer is needed here, but got an array of {self._node.type}.{here()}")
         return int(self._item(_FOR_A_COUNT))
+
+    def _is_index(self) -> bool:
+        return not self.shape and is_integer(self.dtype)
+
+    def __bytes__(self) -> bytes:
+        """The raw bytes, in row-major order. As in NumPy, a lone integer gives that many zeros instead."""
+        return bytes(int(self)) if self._is_index() else np.asarray(self).tobytes()
 
     def __len__(self) -> int:
         if not self.shape:

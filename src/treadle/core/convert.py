@@ -10,6 +10,7 @@ import numpy as np
 
 from treadle.core.array import Operand
 from treadle.core.backlog import backlog
+from treadle.core.foreign_arrays import has_stray_bits, to_numpy
 from treadle.core.streams import default_device, gpu, gpu_in_use
 from treadle.ir import dtypes
 from treadle.ir.dtypes import DEFAULT, KIND, KIND_RANK, DType, Number
@@ -88,9 +89,9 @@ def as_node(value: Any, dtype: DType | None = None) -> Node:
         return scalar_node(value, DEFAULT[kind] if dtype is None else dtype)
     if isinstance(value, list | tuple | range):
         return _from_sequence(value, dtype)
-    if isinstance(value, np.ma.MaskedArray) or not (hasattr(value, "__array__") or isinstance(value, memoryview)):
+    if not (hasattr(value, "__array__") or isinstance(value, memoryview)):
         raise _not_an_array(value)
-    return _from_numpy(np.asarray(value), dtype)
+    return _from_numpy(to_numpy(value), dtype)
 
 
 def _not_an_array(value: object) -> DTypeError:
@@ -101,6 +102,8 @@ def _not_an_array(value: object) -> DTypeError:
         advice = " Make a list of it first."
     elif isinstance(value, dict):
         advice = " To apply a function to each of its arrays, use td.tree.map."
+    elif hasattr(value, "toarray"):
+        advice = " Make a sparse array dense first, with toarray."
     found = type(value).__name__
     return DTypeError(f"An array, a number or a list of numbers is needed here, but got {found}.{advice}{here()}")
 
@@ -124,6 +127,8 @@ def _from_numpy(array: NDArray, dtype: DType | None) -> Node:
         own = dtypes.canonical(array.dtype)
     except DTypeError as error:
         raise DTypeError(f"{error}{here()}") from None
+    if own is dtypes.bool_ and has_stray_bits(array):
+        array = array.view(np.uint8).astype(bool)
     # To a lower kind, NumPy would neither saturate nor refuse, as `cast` does.
     converts = dtype is not None and KIND_RANK[KIND[own]] <= KIND_RANK[KIND[dtype]]
     node = given(array.shape, dtype if converts and dtype is not None else own)
@@ -134,7 +139,7 @@ def _from_numpy(array: NDArray, dtype: DType | None) -> Node:
     return node if dtype is None else cast.to(node, dtype)
 
 
-def _leaf_types(items: Sequence[Any], depth: int = 0) -> Iterator[type]:
+def leaf_types(items: Sequence[Any], depth: int = 0) -> Iterator[type]:
     if depth > _MOST_AXES:
         raise ShapeError(f"A list is nested more than {_MOST_AXES} deep, or contains itself.{here()}")
     kinds = set(map(type, items))
@@ -142,12 +147,12 @@ def _leaf_types(items: Sequence[Any], depth: int = 0) -> Iterator[type]:
     if any(issubclass(kind, list | tuple | range) for kind in kinds):
         for item in items:
             if isinstance(item, list | tuple | range):
-                yield from _leaf_types(item, depth + 1)
+                yield from leaf_types(item, depth + 1)
 
 
 def _plain_dtype(items: Sequence[Any]) -> DType | None:
     """The default dtype for nested lists, if they hold nothing but Python numbers."""
-    kinds = set(_leaf_types(items))
+    kinds = set(leaf_types(items))
     if not all(issubclass(kind, int | float | complex) for kind in kinds):
         return None
     if any(issubclass(kind, complex) for kind in kinds):
@@ -166,7 +171,7 @@ def _from_sequence(items: Sequence[Any], dtype: DType | None) -> Node:
         except ValueError as error:
             raise ShapeError(f"This list does not make an array of {dtype}: {error}{here()}") from None
         return _from_numpy(array, dtype)
-    first, *others = set(_leaf_types(items))
+    first, *others = set(leaf_types(items))
     if issubclass(first, np.generic) and not others:
         return _from_numpy(np.array(items), dtype)
     parts = promote("asarray", items) if dtype is None else [as_node(item, dtype) for item in items]

@@ -16,7 +16,7 @@ from treadle.ir.leaves import constant
 from treadle.ir.scope import current, here, is_being_staged
 from treadle.ops.advice import explained
 from treadle.ops.arguments import ArrayLike, DTypeLike, Place, as_dtype, placed
-from treadle.ops.dlpack import view_of
+from treadle.ops.dlpack import copy_reason, to_host
 from treadle.ops.sharing import borrowed, detached, obstacle
 from treadle.primitives.views import identity
 from treadle.runtime.stream import Device
@@ -26,12 +26,14 @@ __all__ = ["array", "asarray", "astype", "copy", "from_dlpack"]
 _USUAL = (Operand, np.ndarray, np.generic, int, float, complex, list, tuple, range)
 
 
-def _opened(value: Any) -> Any:
+def _opened(value: Any, copy: bool | None) -> Any:
     """A NumPy view of what offers its memory by DLPack or the buffer protocol. Anything else is left as it is."""
     if isinstance(value, _USUAL):
         return value
     if hasattr(value, "__dlpack__"):
-        return view_of(value)
+        if copy is False and (reason := copy_reason(value)):
+            raise ValueError(_needs_copy("asarray", reason))
+        return to_host(value)
     try:
         return np.asarray(memoryview(value))
     except TypeError:
@@ -49,7 +51,11 @@ def _without_copy(value: Any, dtype: DType | None, device: Device | None) -> Arr
         return value if isinstance(value, Array) and not value._weak else wrap(as_node(value))
     elif not (reason := obstacle(value)):
         return wrap(borrowed(value))
-    raise ValueError(f"asarray cannot avoid a copy, because {reason}. Leave out copy=False.{here()}")
+    raise ValueError(_needs_copy("asarray", reason))
+
+
+def _needs_copy(name: str, reason: str | None) -> str:
+    return f"{name} cannot avoid a copy, because {reason}. Leave out copy=False.{here()}"
 
 
 @explained
@@ -68,7 +74,7 @@ def asarray(
     `copy=True` gives an array that no write to shared memory can change. A lone Python int that is too
     large for int32 takes 64 bits.
     """
-    value, dtype = _opened(value), None if dtype is None else as_dtype(dtype)
+    value, dtype = _opened(value, copy), None if dtype is None else as_dtype(dtype)
     if dtype is None and type(value) is int and not -(2**31) <= value < 2**31:
         dtype = int64 if value < 2**63 else uint64
     with placed(device, stream):
@@ -113,7 +119,7 @@ def astype(
 
 
 def from_dlpack(x: Any, /, *, device: Place = None, copy: bool | None = None) -> Array:
-    """An array that shares the memory of another library's, or a copy if that is not contiguous.
+    """An array that shares the memory of another library's, or a copy if that is not contiguous or not on the CPU.
 
     Treadle never writes to that memory. What the other library writes shows in the array, and may show in
     results that were recorded from it and have not been evaluated.
@@ -122,8 +128,10 @@ def from_dlpack(x: Any, /, *, device: Place = None, copy: bool | None = None) ->
         return asarray(x, device=device, copy=copy)
     if not hasattr(x, "__dlpack__"):
         raise DTypeError(f"from_dlpack needs an object with __dlpack__, but got {type(x).__name__}.{here()}")
-    view = view_of(x)
-    reason = obstacle(view)
+    if copy is False and (reason := copy_reason(x)):
+        raise BufferError(_needs_copy("from_dlpack", reason))
+    view = to_host(x)
+    reason = "it has a mask" if isinstance(view, np.ma.MaskedArray) else obstacle(view)
     if reason and copy is False:
-        raise BufferError(f"from_dlpack cannot avoid a copy, because {reason}. Leave out copy=False.{here()}")
+        raise BufferError(_needs_copy("from_dlpack", reason))
     return asarray(view, device=device, copy=bool(copy or reason))

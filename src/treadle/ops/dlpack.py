@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import ctypes
+import sys
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from treadle.core.array import Array, Operand
+from treadle.core.escapes import TO_ARRAY, check_escape
+from treadle.core.foreign_arrays import is_lazy_view, resolved
 from treadle.core.streams import cpu
 from treadle.ir.dtypes import bfloat16, uint16
 from treadle.ir.node import NDArray
@@ -22,7 +25,6 @@ _UNSIGNED, _BRAIN_FLOAT = 1, 4
 #: Where the `DLTensor` is in each kind of capsule, and where its type code is in that.
 _TENSOR_OFFSETS = {b"dltensor": 0, b"dltensor_versioned": 32}
 _CODE_OFFSET = 20
-_NUMPY_HAS_VERSIONS = np.lib.NumpyVersion(np.__version__) >= "2.1.0"
 
 _name_of = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
 _address_in = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
@@ -57,12 +59,13 @@ def to_capsule(
     if dl_device is not None and tuple(dl_device) != HOST:
         raise BufferError(f"An array can be exported only to the CPU, {HOST}, but got dl_device={dl_device}.{here()}")
     if not copy and isinstance(self, Array) and not self._weak and current.get().trace is None and self.device == cpu:
-        view = lent(self)
+        view, copy = lent(self), False
     elif copy is False:
         raise BufferError(f"With copy=False, only an array on the CPU can be exported, outside any transform.{here()}")
     else:
-        view = self.numpy()
-    options: dict[str, Any] = {"max_version": max_version} if _NUMPY_HAS_VERSIONS else {}
+        view, copy = np.asarray(self), True  # NumPy makes the copy, and flags the capsule as one
+        check_escape(self._node, sys._getframe(1), TO_ARRAY)
+    options: dict[str, Any] = {"max_version": max_version, "copy": copy}
     if view.dtype != bfloat16:
         return view.__dlpack__(**options)
     capsule = view.view(uint16).__dlpack__(**options)
@@ -75,10 +78,12 @@ class _Relay:
     """A producer as NumPy should see it."""
 
     producer: Any
+    #: What to ask of it, beside NumPy's own options.
+    request: dict[str, Any]
     is_bfloat16: bool = False
 
     def __dlpack__(self, **options: Any) -> Any:
-        capsule = self.producer.__dlpack__(**options)
+        capsule = self.producer.__dlpack__(**options | self.request)
         self.is_bfloat16 = _relabel(capsule, _BRAIN_FLOAT, _UNSIGNED)
         return capsule
 
@@ -86,13 +91,37 @@ class _Relay:
         return HOST
 
 
-def view_of(producer: Any) -> NDArray:
-    """The memory of another library's array."""
+def copy_reason(producer: Any) -> str | None:
+    """Why `to_host` can give only a copy of another library's array, if so."""
+    if not _is_on_host(producer):
+        return f"it is on the DLPack device {_device(producer)}, and not the CPU"
+    return "it is a lazy view, whose memory does not hold its value" if is_lazy_view(producer) else None
+
+
+def to_host(producer: Any) -> NDArray:
+    """The value of another library's array: its own memory, unless there is a `copy_reason`."""
     if isinstance(producer, np.ndarray):
         return producer
-    device = producer.__dlpack_device__()
-    if device[0] not in (HOST[0], _PINNED_HOST):
-        raise BufferError(f"Only CPU memory can be imported, but this is on {device}. Move it to the CPU.{here()}")
-    relay: Any = _Relay(producer)
+    if _is_on_host(producer):
+        return _imported(resolved(producer))
+    try:
+        return _imported(resolved(producer), dl_device=HOST, copy=True)
+    except (BufferError, TypeError, ValueError, RuntimeError) as error:  # libraries differ in how they decline
+        raise BufferError(
+            f"This array is on the DLPack device {_device(producer)}, and its library gave no copy on the CPU "
+            f"({error}). Move it to the CPU first.{here()}"
+        ) from error
+
+
+def _device(producer: Any) -> tuple[int, ...]:
+    return tuple(map(int, producer.__dlpack_device__()))
+
+
+def _is_on_host(producer: Any) -> bool:
+    return _device(producer)[0] in (HOST[0], _PINNED_HOST)
+
+
+def _imported(producer: Any, **request: Any) -> NDArray:
+    relay: Any = _Relay(producer, request)
     view = np.from_dlpack(relay)
     return view.view(bfloat16) if relay.is_bfloat16 else view

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from treadle.core.array import Operand, wrap
-from treadle.core.convert import as_node, weak_kind
+from treadle.core.convert import as_node, leaf_types, promote, stack_nodes, weak_kind
 from treadle.core.evaluation import read
 from treadle.ir import dtypes
 from treadle.ir.dtypes import bool_, int64
@@ -115,8 +116,8 @@ def _classified(item: Any) -> Any:
     """An int, a NumPy array, a node of integers, or whatever else may stand in an index."""
     if item is None or item is Ellipsis or isinstance(item, slice | DynamicSlice | Symbolic) or type(item) is int:
         return item
-    if isinstance(item, list) and any(isinstance(element, Operand) for element in item):
-        item = wrap(as_node(item))
+    if isinstance(item, list | tuple) and _holds_arrays(item):
+        item = wrap(_stacked(item))
     if isinstance(item, Operand):
         node = as_node(item, int64) if weak_kind(item) == "i" else as_node(item)
         if node.dtype is bool_:
@@ -130,6 +131,21 @@ def _classified(item: Any) -> Any:
             return int(array) if array.ndim == 0 and array.dtype != bool_ else array
         found = array.dtype if array.ndim else type(item).__name__
     raise IndexTypeError(f"An index must be integers, booleans, a slice, None or ..., but got {found}.{here()}")
+
+
+def _holds_arrays(items: Sequence[Any]) -> bool:
+    return any(issubclass(kind, Operand | Symbolic) for kind in leaf_types(items))
+
+
+def _stacked(item: Any) -> Node:
+    """Nested sequences as one array. Integers meet in int64, so that each keeps its value whatever the others are."""
+    if isinstance(item, list | tuple) and _holds_arrays(item):
+        parts = [_stacked(part) for part in item]
+        return stack_nodes(promote("An index", list(map(wrap, parts))), 0)
+    if weak_kind(item) == "i":
+        return _positions(item if isinstance(item, Size) else as_node(item, int64))
+    node = as_node(item)
+    return as_int64(node) if dtypes.is_integer(node.dtype) else node
 
 
 def _mask(node: Node) -> Any:

@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
 from typing import Any, NamedTuple
 
 from treadle.core.array import Array, Operand, wrap
+from treadle.core.callsite import discards_result, final_receiver
 from treadle.core.convert import as_node, as_written, scalar_node, weak_kind
+from treadle.core.warning import warn
 from treadle.ir.dtypes import KIND, bool_, bounds, int32, int64, is_inexact, is_integer
 from treadle.ir.errors import DTypeError, ShapeError, TraceError
 from treadle.ir.node import Node
 from treadle.ir.scope import here
-from treadle.ir.sizes import Size
+from treadle.ir.sizes import Size, product
 from treadle.ops.arguments import ArrayLike, as_axis, as_shape, as_size, sizes_of
 from treadle.ops.index_parser import ParsedIndex, Span, Window, as_int64, ds, parse_index
 from treadle.primitives.arithmetic import maximum, minimum
@@ -145,29 +148,58 @@ def set_item(x: Node, index: Any, value: ArrayLike, op: Scatter = scatter, mode:
     return op(x, updates, positions, (drops or not mode) and not parsed.arrays_shape, drops)
 
 
+def _flat_positions(x: Node, indices: Sequence[Any], mode: str | None) -> Node:
+    """Where each element of `x[i][j]...` lies in the flattened array. One to drop or fill lies past its end."""
+    size = product(x.shape)
+    positions = reshape(iota(size), x.shape)
+    for index in indices:
+        if mode is None:
+            positions = get_item(positions, index)
+        else:
+            positions = get_leniently(positions, index, "clip" if mode == "clip" else "fill", size)
+    return positions
+
+
 @dataclass(frozen=True)
 class At:
     """`x.at[index]`: functional updates, which give a new array and leave `x` as it is.
 
     A position out of range is an error, unless `mode` says to "clip" it, or to "drop" or "fill" it.
+    `x.at[i][j]` selects the elements that `x[i][j]` reads.
     """
 
     _array: Operand
-    _index: Any = Ellipsis
+    _indices: tuple[Any, ...] = ()
+
+    __iter__ = None  # Python would otherwise index it for ever
 
     def __getitem__(self, index: Any) -> At:
-        return At(self._array, index)
+        return At(self._array, self._indices if index is Ellipsis else (*self._indices, index))
 
     def __setitem__(self, index: Any, value: Any) -> None:
         raise TypeError(f"x.at cannot be assigned into. Write x = x.at[index].set(value), or x[index] = value.{here()}")
 
     def get(self, *, mode: str | None = None, fill_value: ArrayLike = None) -> Array:
         """`x[index]`. The fill is by default NaN, the least signed integer, the greatest unsigned one, or True."""
+        x, index = self._target(mode)
+        return wrap(get_item(x, index) if mode is None else get_leniently(x, index, mode, fill_value))
+
+    def _target(self, mode: str | None) -> tuple[Node, Any]:
+        """The array, which is flattened if there are several indices, and one index into it."""
         x = as_node(self._array)
-        return wrap(get_item(x, self._index) if mode is None else get_leniently(x, self._index, mode, fill_value))
+        if len(self._indices) > 1:
+            return reshape(x, (product(x.shape),)), wrap(_flat_positions(x, self._indices, mode))
+        return x, self._indices[0] if self._indices else Ellipsis
 
     def _updated(self, op: Scatter, value: ArrayLike, mode: str | None) -> Array:
-        return wrap(set_item(as_node(self._array), self._index, value, op, mode))
+        updated = reshape(set_item(*self._target(mode), value, op, mode), self._array.shape)
+        caller = sys._getframe(2)
+        if discards_result(caller if isinstance(self._array, Array) else final_receiver(caller)):
+            warn(
+                "This update is lost: x.at[index] gives a changed copy, even of a ref, and nothing uses that. "
+                "To write, use x[index] = value or x[index] += value, or keep the result."
+            )
+        return wrap(updated)
 
     def set(self, value: ArrayLike, *, mode: str | None = None) -> Array:
         """With the selected elements replaced. Of duplicate indices, the last wins."""

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import math
-import opcode
 import sys
 from collections.abc import Callable
 from types import FrameType, ModuleType
@@ -12,6 +11,7 @@ from typing import Any
 
 from treadle.core.array import Array, Operand, wrap
 from treadle.core.backlog import backlog
+from treadle.core.callsite import is_assignment
 from treadle.core.convert import as_node
 from treadle.core.ref import Ref
 from treadle.core.warning import warn
@@ -74,7 +74,6 @@ _FUNCTIONS = {
     products: ("dot",),
 }
 _NUMPY_OPTIONS = ("out", "dtype", "kind", "order", "stable")
-_ASSIGNMENTS = (opcode.opmap["STORE_SUBSCR"], opcode.opmap.get("STORE_SLICE"))
 
 
 class _Unnamed:
@@ -104,8 +103,7 @@ def _assign_to_array(self: Array, index: Any, value: Any) -> None:
 
 def _is_lost(array: Array, caller: FrameType) -> bool:
     """Whether it is the target of an assignment statement, and no local, which Python 3.14 does not count."""
-    is_statement = caller.f_code.co_code[caller.f_lasti] in _ASSIGNMENTS
-    return is_statement and not any(value is array for value in caller.f_locals.values())
+    return is_assignment(caller) and not any(value is array for value in caller.f_locals.values())
 
 
 def _assign_to_ref(self: Ref, index: Any, value: Any) -> None:

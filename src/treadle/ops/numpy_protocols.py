@@ -10,6 +10,7 @@ import numpy as np
 
 from treadle import tree
 from treadle.core.array import Operand
+from treadle.core.escapes import needs_derivatives, warn_of_escape
 from treadle.core.watch import is_differentiated
 from treadle.ir.dtypes import bfloat16
 from treadle.ir.errors import TraceError
@@ -58,14 +59,23 @@ def _by_numpy(name: str, apply: Callable[[], Any], arguments: Any) -> Any:
         if not is_being_staged():
             raise
         raise TraceError(f"np.{name} needs values, which a traced array lacks. {_instead(name)}.{here()}") from None
-    arrays = [x for x in tree.leaves(results) if isinstance(x, np.ndarray | np.generic)]
-    gives_floats = any(x.dtype.kind in "fc" or x.dtype == bfloat16 for x in arrays)
-    if gives_floats and is_differentiated([x._node for x in tree.leaves(arguments) if isinstance(x, Operand)]):
+    leaves = tree.leaves(arguments)
+    writes_floats = results is None and _has_floats(leaves[:1])  # as `np.copyto` and `np.add.at` do
+    if not (writes_floats or _has_floats(tree.leaves(results))):
+        return results
+    if needs_derivatives() and is_differentiated([x._node for x in leaves if isinstance(x, Operand)]):
+        if writes_floats:
+            warn_of_escape(f"np.{name}")
+            return None
         raise TraceError(
             f"np.{name} would treat a value that is being differentiated as a constant. {_instead(name)}, "
             f"or call np.asarray on the value first if that is what you mean.{here()}"
         )
     return results
+
+
+def _has_floats(leaves: list[Any]) -> bool:
+    return any(isinstance(x, np.ndarray | np.generic) and (x.dtype.kind in "fc" or x.dtype == bfloat16) for x in leaves)
 
 
 def _instead(name: str) -> str:

@@ -10,6 +10,7 @@ from treadle.core.array import Array
 from treadle.core.backlog import backlog
 from treadle.core.convert import as_node
 from treadle.core.evaluation import compute, drain, read
+from treadle.core.foreign_arrays import has_stray_bits
 from treadle.core.plans import SOLE_REFERENCE
 from treadle.ir.graph import reachable
 from treadle.ir.leaves import given
@@ -25,6 +26,8 @@ def obstacle(source: NDArray) -> str | None:
         return "it is not contiguous in row-major order"
     if not source.dtype.isnative:
         return "its byte order is not this machine's"
+    if has_stray_bits(source):
+        return "its booleans are not all stored as 0 or 1"
     return None if source.flags.aligned else "it is not aligned"
 
 

@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from treadle.core.foreign_arrays import to_numpy
 from treadle.ir.errors import DTypeError
 from treadle.ir.scope import here
 from treadle.storage.elements import FormatError, native
@@ -50,7 +51,7 @@ def as_storable(value: Any, path: _Path = ()) -> Any:
             "save stores arrays, numbers, strings and None, in dicts, lists and tuples, "
             f"but got {type(value).__name__}{place}.{repair}{here()}"
         )
-    array = value if isinstance(getattr(value, "dtype", None), np.dtype) else np.asarray(value)
+    array = value if isinstance(getattr(value, "dtype", None), np.dtype) else to_numpy(value)
     if native(array.dtype) is None:
         raise DTypeError(f"save needs one of Treadle's dtypes, but got an array of {array.dtype}{place}.{here()}")
     return array

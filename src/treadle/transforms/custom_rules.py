@@ -10,6 +10,7 @@ from typing import Any
 from treadle import tree
 from treadle.core.array import wrap
 from treadle.core.cells import from_shadow, lane_salt, shadow_of, to_shadow
+from treadle.core.escapes import derivative_supplied
 from treadle.core.watch import is_differentiated
 from treadle.ir.dtypes import is_inexact
 from treadle.ir.errors import TraceError
@@ -199,7 +200,7 @@ def immediate_vjp(call: CustomCall, rules: tuple[Rule, Rule] | None) -> Any:
     is_needed = is_differentiated(call.nodes)
     if is_needed and rules is None:
         raise _missing(call, "defvjp")
-    with _inside_rule(call):
+    with _inside_rule(call), derivative_supplied():
         returned = call.invoke(rules[0] if rules and is_needed else call.function, arguments)
     result, kept = call.pair("forward rule", returned, "(result, residuals)") if is_needed else (returned, None)
     outputs, structure = flatten_results(call.name, result)
