@@ -11,6 +11,7 @@ from treadle.ir.node import Node, Type
 from treadle.ir.scope import is_being_staged
 from treadle.ir.sizes import Size
 from treadle.rewrites.batching import Lanes, batched_graph
+from treadle.rewrites.cotangents import widened
 from treadle.rewrites.derived import Linearized, scatter_by, with_tangents
 from treadle.rewrites.guarding import guarded
 from treadle.rewrites.nested import Nested, Pairs, Pullback
@@ -21,6 +22,7 @@ class Call(Nested):
 
     name = "call"
     attr_names = ("body", "updates")
+    takes_wide_cotangents = True
 
     def infer_results(self, inputs: Sequence[Node], body: Graph, updates: Pairs) -> list[Type]:
         expected, given = [x.type for x in body.inputs], [x.type for x in inputs]
@@ -69,7 +71,7 @@ def linearized_call(
 
     def pullback(cotangents: Sequence[Node | None]) -> list[Node | None]:
         backward = linearized.backward(tuple(cotangent is not None for cotangent in cotangents))
-        operands = [*filter(None, cotangents), *(saved[position] for position in backward.saved)]
+        operands = [*map(widened, filter(None, cotangents)), *(saved[position] for position in backward.saved)]
         if is_being_staged():  # it would be inlined anyway, and this way its sparse cotangents show
             return scatter_by(backward.nonzero, replay(backward.graph, operands))
         return scatter_by(backward.nonzero, call.apply(operands, backward.graph, ()))

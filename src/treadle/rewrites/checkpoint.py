@@ -29,7 +29,7 @@ class Checkpoint(Call):
             def build() -> Graph:
                 return build_graph(types_of(operands), lambda xs: linearized.again(xs[:count], xs[count:], is_given))
 
-            graph = linearized.forward.derive(("again", is_given), build)
+            graph = linearized.forward.derive(("again", is_given, *(x.dtype for x in operands[count:])), build)
             # As the only branch of a cond it stays whole: it waits for the cotangents, and shares no work.
             results = (
                 cond.apply([constant(0, int64), *operands], (graph,), ())

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import partial
 from itertools import compress
+from operator import attrgetter
 from typing import Any
 
 from treadle.ir.dtypes import int64, is_inexact
@@ -15,13 +16,13 @@ from treadle.ir.loops import Lowering
 from treadle.ir.node import Bundle, NDArray, Node, Type
 from treadle.ir.scope import closed_scope, current, entered
 from treadle.ir.sizes import Size, hint, product
-from treadle.primitives.elementwise import select
+from treadle.primitives.elementwise import cast, select
 from treadle.primitives.indexing import scatter_chain
 from treadle.primitives.logic import and_, eq, ge, lt, not_
 from treadle.primitives.views import empty, stop_gradient
 from treadle.rewrites.batching import Lanes, batch, batched_graph
 from treadle.rewrites.collective import collective_in
-from treadle.rewrites.cotangents import scattered
+from treadle.rewrites.cotangents import scattered, widened
 from treadle.rewrites.derived import Linearized, or_zeros, scatter_by, types_of, union, with_tangents
 from treadle.rewrites.guarding import guarded, scattered_if, with_guard
 from treadle.rewrites.nested import Nested, Pairs, Pullback, Run, lineage
@@ -36,6 +37,7 @@ class Cond(Nested):
 
     name = "cond"
     attr_names = ("branches", "shared")
+    takes_wide_cotangents = True
 
     def infer_results(self, inputs: Sequence[Node], branches: tuple[Graph, ...], shared: Pairs) -> list[Type]:
         index, *operands = types_of(inputs)
@@ -103,14 +105,16 @@ class Cond(Nested):
             needs = [[values[position] for position in b.saved] for b, values in zip(backwards, saved)]
             kept = list(dict.fromkeys(x for need in needs for x in need))
             nonzero = union(*(backward.nonzero for backward in backwards))
+            # A cotangent is wide if any branch makes it so.
+            choices = zip(operands, *(scatter_by(b.nonzero, b.graph.outputs) for b in backwards))
+            dtypes = [max((x.dtype for x in xs if x), key=attrgetter("itemsize")) for xs in compress(choices, nonzero)]
 
             def transposed(number: int) -> Graph:
                 def body(xs: list[Node]) -> list[Node]:
                     values = dict(zip(kept, xs[len(given) :]))
-                    found = replay(
-                        backwards[number].graph, [*xs[: len(given)], *map(values.__getitem__, needs[number])]
-                    )
-                    return or_zeros(scatter_by(backwards[number].nonzero, found), operands, nonzero)
+                    arguments = [*map(widened, xs[: len(given)]), *map(values.__getitem__, needs[number])]
+                    found = scatter_by(backwards[number].nonzero, replay(backwards[number].graph, arguments))
+                    return list(map(cast.to, or_zeros(found, operands, nonzero), dtypes))
 
                 return build_graph(types_of([*given, *kept]), body)
 

@@ -1,13 +1,20 @@
-"""Adding cotangents, so that the derivative of reading one row costs one row."""
+"""Adding cotangents, so that a long sum stays accurate and the derivative of reading one row costs one row.
+
+A sum in bfloat16 stops growing at 256 times its terms, and one in float16 at 2,048. So the cotangent of such a value
+may be *wide*, that is, float32. It is from its first addition on, across calls and the steps of loops, and it is
+rounded only for a rule that computes with it.
+"""
 
 from __future__ import annotations
 
+from treadle.ir.dtypes import accumulator
 from treadle.ir.leaves import constant
-from treadle.ir.node import Node
+from treadle.ir.node import Node, result
 from treadle.ir.sizes import hint, product
-from treadle.primitives.elementwise import add
-from treadle.primitives.indexing import scatter_add
-from treadle.primitives.views import broadcast, iota, pad, reshape, slice_
+from treadle.primitives.arithmetic import sub
+from treadle.primitives.elementwise import add, cast, select
+from treadle.primitives.indexing import concatenate, scatter, scatter_add
+from treadle.primitives.views import broadcast, full, iota, pad, reshape, slice_
 from treadle.rewrites.collective import collective_of
 from treadle.rewrites.nested import Nested
 
@@ -15,18 +22,40 @@ from treadle.rewrites.nested import Nested
 _SPARSE = 8
 #: The elements from which it pays to run part of a branch or a loop again, in order to scatter.
 _LARGE = 8192
+#: Besides views, the primitives whose pullbacks only pass a cotangent on, in whatever dtype it has.
+_ROUTING = frozenset([add, sub, select, scatter, scatter_add, concatenate, pad])
+
+
+def widened(cotangent: Node) -> Node:
+    return cast.to(cotangent, accumulator(cotangent.dtype))
+
+
+def empty_sum(x: Node) -> Node:
+    """The zeros from which a sum of cotangents of `x` starts."""
+    return full(x.shape, 0, accumulator(x.dtype))
+
+
+def rounded_for(node: Node, operand: Node, cotangent: Node) -> Node:
+    """The cotangent of a node with this first operand, in a dtype that its pullback takes."""
+    if cotangent.dtype is node.dtype:
+        return cotangent
+    op = operand.op if node.op is result else node.op
+    takes_wide = op.takes_wide_cotangents if isinstance(op, Nested) else op.is_view or op in _ROUTING
+    return cotangent if takes_wide else cast.to(cotangent, node.dtype)
 
 
 def add_cotangents(total: Node, addend: Node) -> Node:
-    """`total + addend`. If either is mostly zeros by construction, it is scattered into the other."""
+    """`total + addend`, wide. If either is mostly zeros by construction, it is scattered into the other."""
+    total, addend = widened(total), widened(addend)
     return scattered(total, addend) or scattered(addend, total) or add(total, addend)
 
 
 def scattered(total: Node, sparse: Node) -> Node | None:
-    """`total + sparse` by scattering, if the second is mostly zeros by construction."""
+    """`total + sparse` by scattering, if the second is mostly zeros by construction. The first must be wide."""
     scatters = []
-    while sparse.op is scatter_add and sparse.inputs:
-        scatters.append(sparse)
+    while sparse.op in (scatter_add, cast) and sparse.inputs and accumulator(sparse.inputs[0].dtype) is total.dtype:
+        if sparse.op is scatter_add:
+            scatters.append(sparse)
         sparse = sparse.inputs[0]
     base = sparse.inputs[0] if sparse.inputs else sparse
     if isinstance(base.op, Nested):
@@ -40,7 +69,8 @@ def scattered(total: Node, sparse: Node) -> Node | None:
     elif not is_zero(sparse):
         return None
     for node in reversed(scatters):
-        total = scatter_add.bind([total, *node.inputs[1:]], *node.attrs)
+        _, updates, *indices = node.inputs
+        total = scatter_add.bind([total, widened(updates), *indices], *node.attrs)
     return total
 
 

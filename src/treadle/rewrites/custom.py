@@ -136,6 +136,7 @@ class Custom(Nested):
 
 class CustomJvp(Custom):
     name = "custom_jvp"
+    takes_wide_cotangents = True
 
     def push_forward(
         self, node: Node, inputs: Sequence[Node], tangents: Sequence[Node | None]

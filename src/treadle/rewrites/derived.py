@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from itertools import compress
 from typing import NamedTuple, TypeVar
 
-from treadle.ir.dtypes import int64
+from treadle.ir.dtypes import accumulator, int64
 from treadle.ir.graph import Graph, build_graph, replay
 from treadle.ir.leaves import constant, placeholder
 from treadle.ir.node import Bundle, Node, Type, next_serial
@@ -15,6 +15,7 @@ from treadle.ir.sizes import hint, product
 from treadle.ir.trace import extract
 from treadle.primitives.views import is_differentiable, zeros_like
 from treadle.rewrites.collective import collective_in
+from treadle.rewrites.cotangents import widened
 from treadle.rewrites.differentiation import Tape, linearize, push_forward
 from treadle.rewrites.guarding import muted
 
@@ -74,7 +75,7 @@ def dependents(graph: Graph, active: tuple[bool, ...]) -> list[bool]:
 
 
 class Backward(NamedTuple):
-    """Takes the given cotangents and then the `saved` values, and returns the `nonzero` cotangents."""
+    """Takes the given cotangents, wide, and then the `saved` values, and returns the `nonzero` cotangents."""
 
     graph: Graph
     saved: list[int]  # positions among the forward graph's inputs and then its outputs
@@ -116,13 +117,13 @@ class Linearized:
         backward, values = self.backward(given), (*self.forward.inputs, *self.forward.outputs)
         needed = Graph(self.forward.inputs, [values[position] for position in backward.saved])
         with entered(current.get().named(RECOMPUTED)):
-            operands = _with_results(cotangents, muted(needed), inputs)
+            operands = _with_results(list(map(widened, cotangents)), muted(needed), inputs)
         return replay(backward.graph, operands)
 
     def _transpose(self, given: tuple[bool, ...]) -> tuple[Graph, list[Node], list[bool]]:
         with entered(closed_scope()):
             start = next_serial()
-            cotangents = _like(compress(self._outputs, given))
+            cotangents = [placeholder(x.shape, accumulator(x.dtype)) for x in compress(self._outputs, given)]
             derivatives = self._pullback(list(compress(scatter_by(given, cotangents), self._wanted)))
         graph, used = extract(
             cotangents,

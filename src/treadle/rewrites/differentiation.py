@@ -18,7 +18,7 @@ from treadle.ir.node import Bundle, Node, edges_lock, reapply, result
 from treadle.ir.scope import Scope, current, entered, is_being_staged, transformed
 from treadle.primitives.views import is_differentiable
 from treadle.rewrites.collective import collective_of
-from treadle.rewrites.cotangents import add_cotangents
+from treadle.rewrites.cotangents import add_cotangents, rounded_for
 from treadle.rewrites.guarding import muted
 from treadle.rewrites.nested import Nested, Pullback
 
@@ -149,7 +149,7 @@ def push_forward(tape: Tape, tangents: Sequence[Node], again: bool = False) -> t
 
 
 def linearize(tape: Tape, count: int) -> tuple[list[Node], Pullback]:
-    """The tape's outputs, and the pullback from the first `count` of them to its sources."""
+    """The tape's outputs, and the pullback from the first `count` of them to its sources. Cotangents may be wide."""
     # A nested graph must know which of its results get a cotangent: a zero one could turn into NaN.
     needed = tape.active.intersection(tape.outputs[:count])
     wanted: dict[Node, set[int]] = {}
@@ -188,12 +188,13 @@ def linearize(tape: Tape, count: int) -> tuple[list[Node], Pullback]:
                 node, incoming = step.node, known.pop(step.node, None)
                 if incoming is None:
                     continue
+                given = incoming if node in pullbacks else rounded_for(node, step.inputs[0], incoming)
                 if node.op is result:
                     (bundle,) = step.inputs
                     assert isinstance(bundle, Bundle)
-                    known.setdefault(bundle, [None] * len(bundle.types))[node.attrs[0]] = incoming
+                    known.setdefault(bundle, [None] * len(bundle.types))[node.attrs[0]] = given
                 elif node in pullbacks:
-                    outgoing = pullbacks[node](incoming)
+                    outgoing = pullbacks[node](given)
                     _keep_in_step(node, outgoing)
                     for operand, cotangent in zip(step.inputs, outgoing, strict=True):
                         accumulate(operand, cotangent)
@@ -201,7 +202,7 @@ def linearize(tape: Tape, count: int) -> tuple[list[Node], Pullback]:
                     out, inputs = tape.value(node), list(map(tape.value, step.inputs))
                     for position, operand in enumerate(step.inputs):
                         if operand in needed:
-                            cotangent = node.op.vjp(out, inputs, incoming, position)
+                            cotangent = node.op.vjp(out, inputs, given, position)
                             _name_coefficients(cotangent, incoming, out)
                             accumulate(operand, cotangent)
         return [known.get(source) for source in tape.sources]

@@ -96,6 +96,7 @@ class While(Nested):
 
     attr_names = ("body", "constants", "shared", "trips")
     has_effect = True  # it may never end
+    takes_wide_cotangents = True
 
     def __init__(self, name: str) -> None:
         self.name = name

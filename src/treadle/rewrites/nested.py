@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any, ClassVar, TypeAlias
 
 from treadle.ir.graph import Graph
 from treadle.ir.node import Compound, NDArray, Node, result
@@ -11,6 +11,7 @@ from treadle.ir.sizes import Size
 from treadle.primitives.indexing import Scatter
 
 #: From the cotangents of the wanted results to those of the active operands. None stands for zero.
+#: Those that it gives may be wide (see `cotangents.py`).
 Pullback: TypeAlias = Callable[[Sequence[Node | None]], list[Node | None]]
 #: Runs a graph on NumPy arrays. The `reference` of a nested primitive is given one, ahead of its operands.
 Run: TypeAlias = Callable[[Graph, Sequence[NDArray]], list[NDArray]]
@@ -19,6 +20,9 @@ Pairs: TypeAlias = tuple[tuple[int, int], ...]
 
 
 class Nested(Compound):
+    #: Whether its pullback takes float32 for the cotangent of a float16 or bfloat16 result.
+    takes_wide_cotangents: ClassVar[bool] = False
+
     def inlined(self, attrs: tuple[Any, ...]) -> Graph | None:
         """The graph that can simply stand in its place, once nothing is left to differentiate."""
         return None

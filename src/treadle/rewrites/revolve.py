@@ -21,8 +21,8 @@ from treadle.primitives.arithmetic import div, maximum, minimum, mul, sub
 from treadle.primitives.elementwise import add, cast, select
 from treadle.primitives.indexing import gather, scatter
 from treadle.primitives.logic import eq, ge, gt, lt
-from treadle.primitives.views import empty, full, zeros_like
-from treadle.rewrites.cotangents import add_cotangents
+from treadle.primitives.views import empty, full
+from treadle.rewrites.cotangents import add_cotangents, empty_sum, widened
 from treadle.rewrites.derived import Linearized, dependents, or_zeros, scatter_by, types_of
 from treadle.rewrites.guarding import muted
 from treadle.rewrites.loops import Mask, spread_over_carries, while_
@@ -69,9 +69,9 @@ class Revolve:
     def pullback(self, cotangents: Sequence[Node | None]) -> list[Node | None]:
         zero = constant(0, int64)
         stacks = [scatter(empty((self.depth, *x.shape), x.dtype), x, [zero], True) for x in self.start]
-        totals = [zeros_like(x) for x in compress(self.constants, self.summed)]
+        totals = map(empty_sum, compress(self.constants, self.summed))
         carries = [gt(self.steps, 0), sub(self.steps, 1), zero, full((self.depth,), 0, int64), *stacks]
-        derivatives = [*totals, *or_zeros(cotangents, self.results, self.wanted)]
+        derivatives = [*totals, *map(widened, or_zeros(cotangents, self.results, self.wanted))]
         count, operands = len(self.constants), [*self.constants, *carries, *derivatives]
 
         def build() -> Graph:
@@ -92,7 +92,7 @@ class Revolve:
         nonzero = self.linearized.backward(self.wanted).nonzero
         found = scatter_by(nonzero, self.linearized.again([*constants, *state], incoming, self.wanted))
         totals = list(map(add_cotangents, totals, filter(None, found[: len(constants)])))
-        outgoing = or_zeros(found[len(constants) :], state, self.wanted)
+        outgoing = map(widened, or_zeros(found[len(constants) :], state, self.wanted))
         return [ge(target, 1), sub(target, 1), maximum(sub(top, 1), 0), positions, *stacks, *totals, *outgoing]
 
     def _push(self, constants: list[Node], carries: list[Node]) -> list[Node]:

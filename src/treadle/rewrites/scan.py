@@ -16,12 +16,12 @@ from treadle.ir.leaves import constant
 from treadle.ir.node import NDArray, Node, Type
 from treadle.ir.scope import current, entered
 from treadle.ir.sizes import Size, require
-from treadle.primitives.elementwise import add
+from treadle.primitives.elementwise import add, cast
 from treadle.primitives.indexing import gather, scatter, scatter_add
 from treadle.primitives.logic import ge, lt
-from treadle.primitives.views import empty, move_axis, size_value, with_batch, zeros_like
+from treadle.primitives.views import empty, move_axis, size_value, with_batch
 from treadle.rewrites.batching import Lanes, batched_graph
-from treadle.rewrites.cotangents import add_cotangents, is_zero
+from treadle.rewrites.cotangents import add_cotangents, empty_sum, is_zero, widened
 from treadle.rewrites.derived import Linearized, dependents, or_zeros, scatter_by, types_of, with_tangents
 from treadle.rewrites.guarding import with_guard
 from treadle.rewrites.loops import (
@@ -41,6 +41,7 @@ class Scan(Nested):
 
     name = "scan"
     attr_names = ("body", "constants", "carries", "length", "reverse")
+    takes_wide_cotangents = True
 
     def infer_results(
         self, inputs: Sequence[Node], body: Graph, constants: int, carries: int, length: Size, reverse: bool
@@ -112,7 +113,7 @@ class Scan(Nested):
         if position >= carries or chain[-1] is not body.inputs[start] or not is_zero(node.inputs[start]):
             return None
         uses = Counter([operand for x in body.body for operand in x.inputs] + list(body.outputs))
-        if any(uses[x] != 1 for x in chain):
+        if any(uses[x] != 1 for x in chain) or total.dtype is not chain[0].dtype:
             return None
         return self.apply([*node.inputs[:start], total, *node.inputs[start + 1 :]], *node.attrs)[position]
 
@@ -189,7 +190,7 @@ class _Reversal:
         constants, carries, nonzero = self.constants, self.carries, self.backward.nonzero
         given = or_zeros(cotangents, self.results, self.wanted)
         carried = sum(self.wanted[:carries])
-        totals = [zeros_like(x) for x in compress(self.inputs[:constants], nonzero)]
+        totals = list(map(empty_sum, compress(self.inputs[:constants], nonzero)))
 
         def step(xs: list[Node]) -> list[Node]:
             remaining = iter(xs)
@@ -197,12 +198,14 @@ class _Reversal:
                 [next(remaining) for _ in x] for x in (self.fixed, totals, given, self.stacks)
             )
             saved = [(fixed if is_fixed else rows).pop(0) for is_fixed in self.is_fixed]
-            found = scatter_by(nonzero, replay(self.backward.graph, [*incoming, *saved]))
+            found = scatter_by(nonzero, replay(self.backward.graph, [*map(widened, incoming), *saved]))
             of_carries = or_zeros(found[constants : constants + carries], self.results[:carries], self.wanted[:carries])
             sums = list(map(add_cotangents, sums, filter(None, found[:constants])))
-            return [*sums, *of_carries, *filter(None, found[constants + carries :])]
+            first_row = constants + carries
+            of_rows = [cast.to(row, x.dtype) for row, x in zip(found[first_row:], self.inputs[first_row:]) if row]
+            return [*sums, *map(widened, of_carries), *of_rows]
 
-        whole, sliced = [*self.fixed, *totals, *given[:carried]], [*given[carried:], *self.stacks]
+        whole, sliced = [*self.fixed, *totals, *map(widened, given[:carried])], [*given[carried:], *self.stacks]
         body = build_graph([*types_of(whole), *(Type(x.shape[1:], x.dtype) for x in sliced)], step)
         results = scan.apply(
             [*whole, *sliced], body, len(self.fixed), len(totals) + carried, self.length, not self.reverse

@@ -30,6 +30,7 @@ _TINY_BLOCK = 64
 class Kernel(Nested):
     name = "kernel"
     attr_names = ("graphs", "roles", "blocks", "grid", "interpret")
+    takes_wide_cotangents = True
 
     def __call__(self, launch: Launch, inputs: Sequence[Node]) -> list[Node]:
         return self.apply(inputs, *launch.attrs)

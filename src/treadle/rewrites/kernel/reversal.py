@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from itertools import compress
 
+from treadle.ir.dtypes import DType, accumulator, is_narrow
 from treadle.ir.graph import Graph, build_graph, reachable, replay
-from treadle.ir.node import Node
+from treadle.ir.node import Node, Type
 from treadle.ir.sizes import hint, product
 from treadle.primitives.arithmetic import sub
+from treadle.primitives.elementwise import cast
 from treadle.primitives.views import empty, zeros_like
-from treadle.rewrites.cotangents import add_cotangents
+from treadle.rewrites.cotangents import add_cotangents, widened
 from treadle.rewrites.derived import Linearized, dependents, scatter_by, types_of
 from treadle.rewrites.guarding import muted
+from treadle.rewrites.kernel.index_maps import survey
 from treadle.rewrites.kernel.launch import Launch, Role, Tiling, index_map
 from treadle.rewrites.loops import Mask
 
@@ -80,10 +84,19 @@ class Reversal:
         rank = len(self.launch.grid)
         return Tiling("out", (None,) * rank + x.shape, index_map(rank, lambda ids: [*ids, *[0] * len(x.shape)]))
 
+    def _cotangent_dtype(self, position: int) -> DType:
+        """Wide, if several steps add to one block of the operand's cotangent."""
+        dtype, grid = self.inputs[position].dtype, self.launch.grid
+        if not is_narrow(dtype) or 0 in grid:
+            return dtype
+        is_revisited = survey(self.launch.tilings[position].index_map, grid).visited < math.prod(grid)
+        return accumulator(dtype) if is_revisited else dtype
+
     def pullback(self, cotangents: Sequence[Node | None]) -> list[Node | None]:
         launch, rank = self.launch, len(self.launch.grid)
         read = [position for position, tiling in enumerate(launch.tilings) if not tiling.is_state]
         summed = [position for position in read if self.backward.nonzero[rank + position]]
+        dtypes = {position: self._cotangent_dtype(position) for position in (*self.carried, *summed)}
         inputs = [
             *self.forward.inputs[:rank],
             *(self.forward.inputs[rank + position] for position in read),
@@ -96,9 +109,11 @@ class Reversal:
         def step(xs: list[Node]) -> list[Node]:
             residuals = replay(muted(Graph(inputs, self.residuals)), [*backwards(xs), *xs[rank : len(inputs)]])
             incoming, totals = xs[len(inputs) : len(xs) - len(summed)], xs[len(xs) - len(summed) :]
-            found = scatter_by(self.backward.nonzero, replay(self.backward.graph, [*incoming, *residuals]))[rank:]
+            arguments = [*map(widened, incoming), *residuals]
+            found = scatter_by(self.backward.nonzero, replay(self.backward.graph, arguments))[rank:]
             outgoing = [found[position] or zeros_like(x) for position, x in zip(self.carried, incoming)]
-            return outgoing + list(map(add_cotangents, totals, filter(None, map(found.__getitem__, summed))))
+            outgoing += map(add_cotangents, totals, filter(None, map(found.__getitem__, summed)))
+            return list(map(cast.to, outgoing, dtypes.values()))
 
         def turned(tiling: Tiling, role: Role) -> Tiling:
             own = tiling.index_map
@@ -109,17 +124,15 @@ class Reversal:
 
         tilings = [turned(launch.tilings[position], "in") for position in read]
         tilings += [turned(self._one_for_each_step(x), "in") for x in self.saved]
-        for position in (*self.carried, *summed):
+        for position in dtypes:
             tiling = launch.tilings[position]
             role: Role = "shared" if tiling.role == "shared" else "out" if self.active[position] else "scratch"
             tilings.append(turned(tiling, role))
         given = dict(zip(launch.results, cotangents))
         operands = [*(self.inputs[position] for position in read), *self.stacks]
-        operands += [given.get(position) or zeros_like(self.inputs[position]) for position in (*self.carried, *summed)]
-        types = types_of([*inputs, *(launch.blocks[position] for position in (*self.carried, *summed))])
-        body = self.backward.graph.derive("kernel", lambda: build_graph(types, step))
+        operands += [cast.to(given.get(p) or zeros_like(self.inputs[p]), dtype) for p, dtype in dtypes.items()]
+        types = types_of(inputs) + [Type(launch.blocks[p].shape, dtype) for p, dtype in dtypes.items()]
+        body = self.backward.graph.derive(("kernel", *dtypes.values()), lambda: build_graph(types, step))
         results = self.apply(launch._replace(body=body, tilings=tuple(tilings)), operands)
-        positions = [
-            p for p, tiling in zip((*self.carried, *summed), tilings[len(inputs) - rank :]) if tiling.is_result
-        ]
+        positions = [p for p, tiling in zip(dtypes, tilings[len(inputs) - rank :]) if tiling.is_result]
         return list(map(dict(zip(positions, results)).get, range(len(self.inputs))))
