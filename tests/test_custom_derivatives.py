@@ -262,3 +262,140 @@ def test_an_untaken_lane_fails_no_check_in_a_rule(gradient):
     scale.defvjp(lambda x, i: (x, i), lambda i, ct: (ct * table[i], None))
     lanes = td.vmap(lambda x, i: td.cond(i < 3, lambda: scale(x, i), lambda: x))
     assert gradient(lambda x: lanes(x, td.asarray([0, 9, 1])).sum())(td.ones(3)).tolist() == [5, 1, 6]
+
+
+def tripling(kind):
+    """The square of a ref's value, with a rule that gives three times its slope."""
+    f = kind(lambda ref: ref[...] ** 2)
+    if kind is td.custom_vjp:
+        f.defvjp(lambda ref: (f(ref), ref[...]), lambda x, ct: (6 * x * ct,))
+    else:
+        f.defjvp(lambda primals, tangents: (f(*primals), 6 * primals[0] * tangents[0]))
+    return f
+
+
+every_kind = pytest.mark.parametrize("kind", [td.custom_vjp, td.custom_jvp])
+
+
+@every_stack
+@every_kind
+def test_a_rule_gives_the_slope_of_a_ref(gradient, kind):
+    f, xs = tripling(kind), td.asarray([1.0, 2])
+
+    def rewritten(x):
+        ref = td.Ref(x)
+        first = f(ref)
+        ref[...] = 10 * x
+        return first + f(ref) + ref
+
+    assert gradient(lambda x: f(td.Ref(x)))(2.0).item() == 12
+    assert gradient(f)(td.Ref(2.0)).item() == 12
+    assert gradient(rewritten)(2.0).item() == 12 + 1200 + 10
+    assert gradient(gradient(lambda x: f(td.Ref(x))))(2.0).item() == 6
+    assert gradient(lambda xs: td.vmap(f)(td.Ref(xs)).sum())(xs).tolist() == [6, 12]
+    assert gradient(lambda xs: td.scan(lambda t, row: (t + f(row), None), 0.0, td.Ref(xs))[0])(xs).tolist() == [6, 12]
+    guarded = td.vmap(lambda x: td.cond(x > 1, lambda: f(td.Ref(x)), lambda: x))
+    assert gradient(lambda xs: guarded(xs).sum())(xs).tolist() == [1, 12]
+
+
+def test_a_rule_gives_the_slope_of_a_parameter(mode):
+    layer, f = td.nn.Linear(1, 1), tripling(td.custom_vjp)
+    _, grads = mode(td.nn.value_and_grad(layer, lambda: f(layer.bias).sum()))()
+    close(grads["bias"], 6 * layer.bias.numpy())
+
+
+@every_stack
+def test_what_a_rule_does_not_cover_of_a_ref(gradient):
+    def closing_over(x):
+        f = td.custom_vjp(lambda ref: ref * x)
+        f.defvjp(lambda ref: (ref * x, None), lambda _, ct: (ct,))
+        return f(td.Ref(x))
+
+    with pytest.raises(td.TraceError, match="not among its arguments"):
+        gradient(closing_over)(2.0)
+    f = td.custom_vjp(lambda x, ref: x)
+    f.defvjp(lambda x, ref: (x, None), lambda _, ct: (ct, 0.0))
+    with pytest.warns(UserWarning, match=r"None or float32\[2\] for its ref"):
+        assert gradient(f)(1.0, td.Ref(td.ones(2))).item() == 1
+
+
+def test_a_traced_rule_does_not_cover_a_write_to_a_differentiated_ref():
+    def square(ref):
+        ref[...] = ref**2
+        return ref[...]
+
+    f = td.custom_vjp(square)
+    f.defvjp(lambda ref: (square(ref), None), lambda _, ct: (7 * ct,))
+    assert td.jit(td.grad(lambda x: f(td.Ref(x))))(3.0).item() == 7
+    with pytest.raises(td.TraceError, match="what it writes to a ref"):
+        td.jit(td.grad(lambda x: f(ref := td.Ref(x)) + ref))(3.0)
+
+
+@every_stack
+@pytest.mark.parametrize("outer", [td.grad, td.jacfwd, lambda f: td.jit(td.grad(f))])
+@pytest.mark.parametrize("rule", ["plain", "calls itself", "backward", "jvp"])
+def test_a_rule_may_use_a_value_of_an_outer_derivative(gradient, outer, rule):
+    def function(y):
+        f = (td.custom_jvp if rule == "jvp" else td.custom_vjp)(lambda x: x)
+        if rule == "jvp":
+            f.defjvp(lambda primals, tangents: (f(*primals), tangents[0] * y**2))
+        elif rule == "backward":
+            f.defvjp(lambda x: (f(x), None), lambda _, ct: (ct * y**2,))
+        else:
+            f.defvjp(lambda x: (x if rule == "plain" else f(x), y), lambda y, ct: (ct * y**2,))
+        return gradient(lambda x: f(x) ** 2)(5.0) + f(1.0)
+
+    assert outer(function)(3.0).item() == 2 * 5 * 2 * 3
+
+
+def nested(inner, style):
+    """The same function, whose rules call themselves and differentiate `inner`."""
+    if style == "made afresh":
+        return lambda x: nested(inner, "vjp")(x)
+    f = (td.custom_jvp if style == "jvp" else td.custom_vjp)(lambda x: inner(x))
+    if style == "jvp":
+        f.defjvp(lambda primals, tangents: (f(*primals), td.jvp(inner, primals, tangents)[1]))
+    elif style == "pullback":
+        f.defvjp(lambda x: (f(x), td.vjp(inner, x)[1]), lambda pullback, ct: pullback(ct))
+    else:
+        f.defvjp(lambda x: (f(x), x), lambda x, ct: td.vjp(inner, x)[1]((ct * np.ones(2, np.float32)).mean()))
+    return f
+
+
+@pytest.mark.parametrize("style", ["vjp", "pullback", "jvp", "made afresh"])
+def test_nested_rules_are_traced_a_few_times(style):
+    traces = 0
+
+    def function(x):
+        nonlocal traces
+        traces += 1
+        return td.sin(x * np.ones(2, np.float32)).mean()
+
+    for _ in range(4):
+        function = nested(function, style)
+    close(td.jit(td.grad(function))(1.0), np.cos(1))
+    assert traces <= 1 + 4 * 4
+    close(td.jit(td.vmap(td.grad(td.grad(td.grad(function)))))(td.ones(2)), [-np.cos(1)] * 2)
+
+
+@every_stack
+def test_nested_rules_follow_pythons_state(gradient):
+    scale = None
+    inner = td.custom_vjp(lambda x: x)
+    inner.defvjp(lambda x: (inner(x), td.asarray(scale)), lambda scale, ct: (ct * scale,))
+
+    def chain(x):
+        nonlocal scale
+        for factor in (2.0, 3.0, 5.0):
+            scale = factor
+            x = inner(x)
+        return x
+
+    assert gradient(nested(nested(chain, "vjp"), "pullback"))(1.0).item() == 30
+
+
+@every_stack
+def test_nondiff_argnums_count_from_the_end_too(gradient):
+    f = td.custom_vjp(lambda x, op: op(x), nondiff_argnums=-1)
+    f.defvjp(lambda x, op: (f(x, op), x), lambda op, x, ct: (ct * op(x),))
+    assert gradient(lambda x: f(x, td.square))(3.0).item() == 9

@@ -38,7 +38,7 @@ from treadle.ir.node import Bundle, Node, Type, edges_lock, holds_edges_lock, re
 from treadle.ir.scope import Scope, Source, current, entered
 from treadle.primitives.views import identity
 from treadle.rewrites import call as calls
-from treadle.rewrites.nested import Pairs
+from treadle.rewrites.nested import Nested, Pairs
 from treadle.runtime import stream as streams
 from treadle.runtime.backend import Executable, Options
 from treadle.runtime.buffer import Buffer
@@ -297,6 +297,8 @@ def call_at_once(body: Graph, inputs: Sequence[Node], types: Sequence[Type], ori
 
 def _graph_of(bundle: Bundle) -> Graph:
     """A branch or a loop as a program of its own."""
+    if isinstance(bundle.op, Nested) and (body := bundle.op.inlined(bundle.attrs)):
+        return body  # keeping a custom function's rules with its body would keep their arrays, in a cycle
     types = tuple(x.type for x in bundle.inputs)
 
     def build() -> Graph:

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
-from treadle.ir.graph import by_serial, reachable
+from treadle.ir.graph import by_serial
 from treadle.ir.node import Bundle, Node, edges_lock
 from treadle.ir.scope import current
 from treadle.primitives.views import identity, is_differentiable
+from treadle.rewrites.differentiation import differentiated_inputs
 
 Watchers = frozenset[object]
 
@@ -59,9 +60,15 @@ def is_differentiated(nodes: Sequence[Node], apart_from: Collection[Node] = ()) 
     """Whether a differentiation around the caller reaches any of the nodes, other than through `apart_from`."""
     if not watched or current.get().trace is None:
         return False
+    pending, seen = list(nodes), set(apart_from)
     with edges_lock:
-        ancestors = reachable(nodes, lambda node: node not in apart_from and _passes_derivatives(node))
-        return any(node in _sources for node in ancestors)
+        while pending:
+            if (node := pending.pop()) not in seen:
+                if node in _sources:
+                    return True
+                seen.add(node)
+                pending += differentiated_inputs(node)
+    return False
 
 
 def _passes_derivatives(node: Node) -> bool:

@@ -20,7 +20,7 @@ from treadle.ir.trace import Cell, Closure, stage
 from treadle.kernel.blocks import BlockCell, BlockRef
 from treadle.kernel.language import in_step
 from treadle.kernel.specs import accepts, tiled
-from treadle.ops.arguments import as_int, as_shape
+from treadle.ops.arguments import as_position, as_shape
 from treadle.primitives.views import full
 from treadle.program.jit import jit
 from treadle.program.signature import ShapeDtype
@@ -71,20 +71,16 @@ def call(
                 f"Take the size from an array's shape.{here()}"
             )
     pairs = (input_output_aliases or {}).items()
-    aliases = {as_int("input_output_aliases", old): as_int("input_output_aliases", new) for old, new in pairs}
+    aliases = {as_position("input_output_aliases", old): as_position("input_output_aliases", new) for old, new in pairs}
     # The kernel keeps no array that only stood for its shape.
     outputs, scratch = tree.map(lambda x: ShapeDtype(x.shape, x.dtype), (out_shape, tuple(scratch_shapes)))
-    recipe = _Recipe(body, outputs, sizes, in_specs, out_specs, scratch, aliases, bool(interpret))
-
-    def run(*inputs: Any) -> Any:
-        return _Tracing(recipe, inputs).results()
-
-    run.__name__ = run.__qualname__ = name_of(body)
-    return jit(run)
+    return jit(_Recipe(body, outputs, sizes, in_specs, out_specs, scratch, aliases, bool(interpret)))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class _Recipe:
+    """A kernel, as a function of its inputs."""
+
     body: Callable[..., object]
     out_shape: Any
     grid: tuple[int, ...]
@@ -93,6 +89,13 @@ class _Recipe:
     scratch_shapes: tuple[Any, ...]
     aliases: dict[int, int]
     interpret: bool
+
+    @property
+    def __name__(self) -> str:
+        return name_of(self.body)
+
+    def __call__(self, *inputs: Any) -> Any:
+        return _Tracing(self, inputs).results()
 
 
 class _Tracing:

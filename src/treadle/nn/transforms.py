@@ -14,7 +14,7 @@ from treadle.nn.module import Module
 from treadle.nn.state import StateKeyError, checked_value
 from treadle.ops.advice import explained
 from treadle.transforms.autodiff import value_and_gradients
-from treadle.transforms.leaves import require_callable
+from treadle.transforms.transformed import Transformed
 
 _UNUSED = (
     "Every gradient is zero, since the loss does not vary with any trainable parameter of this model. "
@@ -35,14 +35,22 @@ def value_and_grad(
             f"nn.value_and_grad needs a Module and then a function, but got {type(model).__name__}. "
             f"To differentiate by a function's arguments, use td.value_and_grad.{here()}"
         )
-    require_callable("nn.value_and_grad", function)
+    return _ValueAndGrad(model, function, has_aux)
 
-    def differentiated(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
-        trainable = {name: ref for name, ref in model.parameters().items() if ref.requires_grad}
-        value, (grads,) = value_and_gradients(lambda _: function(*args, **kwargs), [trainable], has_aux, _UNUSED)
+
+class _ValueAndGrad(Transformed):
+    __slots__ = ("_has_aux", "_model")
+
+    def __init__(self, model: Module, function: Callable[..., Any], has_aux: bool) -> None:
+        super().__init__("nn.value_and_grad", function)
+        self._model, self._has_aux = model, has_aux
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        trainable = {name: ref for name, ref in self._model.parameters().items() if ref.requires_grad}
+        value, (grads,) = value_and_gradients(
+            lambda _: self._function(*args, **kwargs), [trainable], self._has_aux, _UNUSED
+        )
         return value, grads
-
-    return differentiated
 
 
 def functional_call(module: Module, state: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:

@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 from treadle.core import streams
 from treadle.core.array import Array, wrap
 from treadle.core.convert import as_node
+from treadle.core.warning import warn
 from treadle.ir import dtypes
 from treadle.ir.dtypes import DType
 from treadle.ir.errors import AxisError, DTypeError, ShapeError, TraceError
@@ -36,6 +37,13 @@ _FOR_TWO_ARRAYS = {
     "concatenate": " Pass the arrays as one list.",
     "stack": " Pass the arrays as one list.",
 }
+_FOR_BOOLEANS = {
+    "in_axes": "Write the axis to map over, and None for an argument that all lanes share.",
+    "out_axes": "Write the axis of the lanes, and None for a result that they all share.",
+    "argnums": "List the numbers of the arguments, and pass has_aux by its name.",
+    "static_argnums": "List the numbers of the static arguments, and no others.",
+    "nondiff_argnums": "List the numbers of the arguments that have no derivative, and no others.",
+}
 
 
 def as_int(name: str, value: Any) -> int:
@@ -49,6 +57,14 @@ def as_int(name: str, value: Any) -> int:
         else:
             found = f"{value!r}." + (" For a whole quotient, use //." if isinstance(value, float) else "")
         raise DTypeError(f"{name} needs an integer, but got {found}{here()}") from None
+
+
+def as_position(name: str, value: Any) -> int:
+    """The number of an axis or of an argument. A boolean counts as 0 or 1, but was hardly meant so."""
+    if type(value) is bool:
+        advice = _FOR_BOOLEANS.get(name, "Write the number, and pass a flag by its name.")
+        warn(f"{name} got the boolean {value} for a position, and takes it as {value:d}. {advice}")
+    return as_int(name, value)
 
 
 def as_size(name: str, value: Any) -> int:
@@ -84,7 +100,7 @@ def as_dtype(dtype: DTypeLike) -> DType:
 
 def as_axis(name: str, axis: Any, x: Node, extra: int = 0) -> int:
     """An axis of `x`, or of `x` with `extra` more, counted from the front."""
-    number, rank = as_int(name, axis), len(x.shape) + extra
+    number, rank = axis if type(axis) is int else as_position(name, axis), len(x.shape) + extra
     if not -rank <= number < rank:
         raise AxisError(f"{name} got axis {number}, which an array of shape {x.shape} does not have.{here()}")
     return number % rank
@@ -94,7 +110,7 @@ def as_axes(name: str, axes: Axes, x: Node, extra: int = 0) -> tuple[int, ...]:
     """As `as_axis` for each. None means all."""
     if axes is None:
         return tuple(range(len(x.shape)))
-    numbers = tuple([as_axis(name, axis, x, extra) for axis in as_ints(name, axes)])
+    numbers = tuple([as_axis(name, axis, x, extra) for axis in as_ints(name, axes, as_position)])
     if len(set(numbers)) != len(numbers):
         raise AxisError(f"{name} got the same axis twice in {axes}, for the shape {x.shape}.{here()}")
     return numbers

@@ -15,7 +15,17 @@ from treadle.ir.errors import AxisError, ShapeError
 from treadle.ir.node import Node
 from treadle.ir.scope import here
 from treadle.ir.sizes import Symbolic, example
-from treadle.ops.arguments import ArrayLike, Axes, ShapeLike, as_axis, as_choice, as_ints, as_shape, sizes_of
+from treadle.ops.arguments import (
+    ArrayLike,
+    Axes,
+    ShapeLike,
+    as_axis,
+    as_choice,
+    as_ints,
+    as_position,
+    as_shape,
+    sizes_of,
+)
 from treadle.ops.shapes import flipped, ravel
 from treadle.primitives import views
 from treadle.primitives.elementwise import select
@@ -48,7 +58,7 @@ def roll(x: ArrayLike, /, shift: int | Sequence[int], axis: Axes = None) -> Arra
     node = as_node(x)
     if axis is None:
         return wrap(reshape(roll(ravel(wrap(node)), shift, 0)._node, node.shape))
-    shifts, axes = as_ints("roll", shift), [as_axis("roll", a, node) for a in as_ints("roll", axis)]
+    shifts, axes = as_ints("roll", shift), [as_axis("roll", a, node) for a in as_ints("roll", axis, as_position)]
     if len(shifts) != len(axes) and 1 not in (len(shifts), len(axes)):
         raise AxisError(f"roll needs one shift, or one for each axis, but got {shift} for the axes {axis}.{here()}")
     for steps, a in zip(shifts * len(axes) if len(shifts) == 1 else shifts, axes * len(shifts)):

@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import functools
 import inspect
-import sys
 import threading
 import warnings
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
-from types import MethodType
 from typing import Any, NamedTuple
 
 from treadle.compiler.sublinear import SublinearMemoryConfig
@@ -26,7 +24,7 @@ from treadle.ir.memo import Memo
 from treadle.ir.node import Node
 from treadle.ir.scope import current, here, is_being_staged, line_of, user_source
 from treadle.ir.trace import Cell
-from treadle.ops.arguments import as_ints
+from treadle.ops.arguments import as_ints, as_position
 from treadle.program.options import JitOptions
 from treadle.program.profile import Profile
 from treadle.program.program import Call, GuardError, Program, record_chosen
@@ -34,12 +32,15 @@ from treadle.program.signature import Arguments, Static
 from treadle.program.tracing import Traced, trace
 from treadle.runtime.profiler import Profiler
 from treadle.storage.atomic import PathLike
-from treadle.transforms.leaves import name_of, require_callable
+from treadle.transforms.leaves import name_of
+from treadle.transforms.transformed import Transformed
 
 _MOST_SIGNATURES = 256
 _MOST_VARIANTS = 16
 #: How many traces it takes to suspect that the user does not mean to have so many.
 _SUSPICIOUS_TRACES = 8
+#: The attributes of a jitted function that `_start_untraced` sets, and which a copy does without.
+_OF_TRACES = ("_calls", "_dynamic", "_hits", "_kept", "_latest", "_latest_arguments", "_owner", "_traces", "_turn")
 
 
 class RetraceWarning(UserWarning):
@@ -54,16 +55,21 @@ class CacheInfo(NamedTuple):
     compiles: int
 
 
-class Jitted:
+class Jitted(Transformed):
     """A function that is traced on its first call with each signature, and compiled when it first runs."""
+
+    __slots__ = ("_options", "_static_names", "_static_numbers", *_OF_TRACES)
 
     def __init__(
         self, function: Callable[..., Any], numbers: Sequence[int], names: Sequence[str], options: JitOptions
     ) -> None:
-        require_callable("jit", function)
-        functools.update_wrapper(self, function, updated=())
-        self._function, self._options = function, options
+        super().__init__("jit", function)
+        self._options = options
         self._static_numbers, self._static_names = _static_parameters(function, numbers, names)
+        self._start_untraced()
+
+    def _start_untraced(self) -> None:
+        options = self._options
         #: For each signature, the traces that have served it, each under other settings or values.
         self._calls: Memo[Hashable, list[tuple[Program, Call]]] = Memo(_MOST_SIGNATURES)
         #: For each form of the arguments, the traces that may serve other sizes.
@@ -93,15 +99,13 @@ class Jitted:
         with self._turn:
             return record_chosen(lambda: self._program(arguments), arguments)
 
-    def __get__(self, instance: object, owner: type | None = None) -> Any:
-        return self if instance is None else MethodType(self, instance)
+    def __getstate__(self) -> dict[str, Any]:
+        """With no traces: a copied method has other refs."""
+        return {name: x for name, x in super().__getstate__().items() if name not in _OF_TRACES}
 
-    def __reduce__(self) -> str | tuple[Any, ...]:
-        """By name if it has taken its function's, and else with no traces: a copied method has other refs."""
-        name = getattr(self, "__qualname__", "")
-        if getattr(sys.modules.get(self.__module__), name, None) is self:
-            return name
-        return Jitted, (self._function, [*self._static_numbers], [*self._static_names], self._options)
+    def _restore(self, parts: dict[str, Any]) -> None:
+        super()._restore(parts)
+        self._start_untraced()
 
     def trace(self, *args: Any, **kwargs: Any) -> Program:
         """The program for these arguments, which may be `ShapeDtype`s. The program is not run."""
@@ -221,9 +225,6 @@ class Jitted:
         synchronize()
         return Profile(self._owner.profiler.report())
 
-    def __repr__(self) -> str:
-        return f"<jit({name_of(self._function)})>"
-
 
 def _adopt(traced: Traced, arguments: Arguments) -> bool:
     """Give escaped refs their first values, if there are any and these arguments are enough to compute them."""
@@ -314,9 +315,9 @@ def jit(
     - `profiling=True` times each kernel, for `get_profile`.
     - `sublinear_memory_config` computes values again instead of keeping them.
     """
-    numbers = as_ints("static_argnums", static_argnums)
+    numbers = as_ints("static_argnums", static_argnums, as_position)
     names = (static_argnames,) if isinstance(static_argnames, str) else tuple(static_argnames)
     options = JitOptions(symbolic, dynamic, guards, opt_level, profiling, sublinear_memory_config)
     if function is None:
-        return lambda decorated: Jitted(decorated, numbers, names, options)
+        return functools.partial(Jitted, numbers=numbers, names=names, options=options)
     return Jitted(function, numbers, names, options)

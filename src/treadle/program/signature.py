@@ -44,6 +44,9 @@ class ShapeDtype:
     def __hash__(self) -> int:
         return hash((self.shape, self.dtype))
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.shape, self.dtype)  # which makes the dtype the canonical object again
+
     def __repr__(self) -> str:
         return f"ShapeDtype({self.shape}, {self.dtype})"
 

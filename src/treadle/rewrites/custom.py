@@ -23,8 +23,9 @@ from treadle.primitives.views import Linear, with_batch, zeros_like
 from treadle.rewrites.batching import Lanes, batched_graph
 from treadle.rewrites.call import call, linearized_call
 from treadle.rewrites.collective import collective_of
-from treadle.rewrites.derived import or_zeros, scatter_by, types_of, union
+from treadle.rewrites.derived import dependents, or_zeros, scatter_by, types_of, union
 from treadle.rewrites.guarding import guarded
+from treadle.rewrites.inlining import inline_calls
 from treadle.rewrites.loops import Mask
 from treadle.rewrites.nested import Nested, Pullback
 
@@ -46,6 +47,8 @@ class Rules:
     name: str
     arguments: int
     outputs: int
+    #: For each operand after the arguments, whether it is a ref that was passed, and whose value is among them too.
+    is_passed: Mask
     #: A backward rule's refs. The cotangent of each shadow is the ref's value, as the backward pass has it.
     shadows: int = 0
     #: For `custom_jvp`, from the operands and the tangents of the float arguments, to the results and the
@@ -65,14 +68,33 @@ class Rules:
         first_shadow = len(nodes) - self.shadows
         return tuple((n < count and is_inexact(x.dtype)) or n >= first_shadow for n, x in enumerate(nodes))
 
-    def require(self, node: Node, inputs: Sequence[Node], active: Mask) -> Graph:
-        if any(a and not c for a, c in zip(active, self.covered(inputs, self.arguments))):
-            if not self.shadows and (collective := collective_of(node)):  # it is the order of effects that is active
+    def applies(self, node: Node, active: Mask, wanted: Mask) -> bool:
+        """Whether an operand that the rules cover is active. Raises if the function varies with any other.
+
+        What only the rules use may be active too: it changes their results, but not the function's.
+        """
+        covered = self.covered(node.inputs, self.arguments)
+        others = tuple([a and not c for a, c in zip(active, covered)])
+        if any(others):
+            body = node.attrs[0].derive("inlined", lambda: inline_calls(node.attrs[0]))
+            is_passed = (False,) * self.arguments + self.is_passed
+            if any(dependents(body, tuple([x and not passed for x, passed in zip(others, is_passed)]))):
+                if not self.shadows and (
+                    collective := collective_of(node)
+                ):  # it is the order of effects that is active
+                    raise TraceError(
+                        f"{self.name} has a custom derivative that cannot keep {collective.name} in order with other "
+                        f"collectives. Use custom_vjp, and put jit outside grad.{node.place()}"
+                    )
+                raise closed_over(self.name, node.place())
+            if any(compress(dependents(body, others)[self.outputs :], wanted[self.outputs :])):
                 raise TraceError(
-                    f"{self.name} has a custom derivative that cannot keep {collective.name} in order with other "
-                    f"collectives. Use custom_vjp, and put jit outside grad.{node.place()}"
+                    f"{self.name} has a custom derivative, which does not cover what it writes to a ref that is being "
+                    f"differentiated. Return the new value, and write it outside.{node.place()}"
                 )
-            raise closed_over(self.name, node.place())
+        return any(compress(active, covered))
+
+    def require(self) -> Graph:
         if self.forward is None:
             assert self.problem is not None
             raise self.problem.with_traceback(None)
@@ -116,9 +138,13 @@ class Custom(Nested):
             if graph is None:
                 return None
             types = types_of([*graph.inputs[:at], active, *graph.inputs[at:]])
-            return build_graph(types, lambda xs: guarded(graph, [*xs[:at], *xs[at + 1 :]], xs[at]))
+            return graph.derive(
+                ("guarded", at),
+                lambda: build_graph(types, lambda xs: guarded(graph, [*xs[:at], *xs[at + 1 :]], xs[at])),
+            )
 
-        rules = replace(rules, forward=guard(rules.forward), backward=guard(rules.backward))
+        is_passed = (False, *rules.is_passed)
+        rules = replace(rules, is_passed=is_passed, forward=guard(rules.forward), backward=guard(rules.backward))
         return self.apply([*inputs[:at], active, *inputs[at:]], guard(body), rules)
 
     def batch_results(self, node: Node, inputs: Sequence[Node], mapped: Mask, size: Size) -> list[Lanes]:
@@ -142,15 +168,19 @@ class CustomJvp(Custom):
         self, node: Node, inputs: Sequence[Node], tangents: Sequence[Node | None]
     ) -> tuple[list[Node], list[Node | None]]:
         body, rules = node.attrs
-        graph = rules.require(node, inputs, tuple(tangent is not None for tangent in tangents))
-        results = call.apply([*inputs, *or_zeros(tangents, inputs, rules.covered(inputs, rules.arguments))], graph, ())
         count = len(body.outputs)
+        if not rules.applies(node, tuple(map(bool, tangents)), (True,) * count):
+            return self.apply(inputs, body, rules), [None] * count
+        given = or_zeros(tangents, inputs, rules.covered(inputs, rules.arguments))
+        results = call.apply([*inputs, *given], rules.require(), ())
         return results[:count], scatter_by(rules.covered(body.outputs, rules.outputs), results[count:])
 
     def linearize(self, node: Node, inputs: Sequence[Node], active: Mask, wanted: Mask) -> tuple[list[Node], Pullback]:
         """The rule is linear in the tangents, so its pullback, taken anywhere, is its transpose."""
         body, rules = node.attrs
-        rule = rules.require(node, inputs, active)
+        if not rules.applies(node, active, wanted):
+            return self.apply(inputs, body, rules), lambda _: [None] * len(inputs)
+        rule = rules.require()
         graph = rule.derive("linear", lambda: _plain_in_tangents(rule, len(inputs), rules.name))
         takes, gives = rules.covered(inputs, rules.arguments), rules.covered(body.outputs, rules.outputs)
         results, transposed = linearized_call(
@@ -216,13 +246,18 @@ class CustomVjp(Custom):
     def push_forward(
         self, node: Node, inputs: Sequence[Node], tangents: Sequence[Node | None]
     ) -> tuple[list[Node], list[Node | None]]:
-        raise no_forward_mode(node.attrs[1].name, node)
+        body, rules = node.attrs
+        if rules.applies(node, tuple(map(bool, tangents)), (True,) * len(body.outputs)):
+            raise no_forward_mode(rules.name, node)
+        return self.apply(inputs, body, rules), [None] * len(body.outputs)
 
     def linearize(self, node: Node, inputs: Sequence[Node], active: Mask, wanted: Mask) -> tuple[list[Node], Pullback]:
         body, rules = node.attrs
         count, shadows = len(wanted), rules.shadows
-        is_needed = any(active[: len(active) - shadows]) and any(wanted[: rules.outputs])
-        results = call.apply(inputs, rules.require(node, inputs, active) if is_needed else body, ())
+        is_needed = (
+            any(wanted[: rules.outputs]) and rules.applies(node, active, wanted) and any(active[: rules.arguments])
+        )
+        results = call.apply(inputs, rules.require(), ()) if is_needed else self.apply(inputs, body, rules)
         if is_needed and not all(wanted[count - shadows :]):
             raise TraceError(
                 f"The backward rule of {rules.name} uses a ref that is gone before the backward pass begins. "
@@ -265,6 +300,13 @@ class Immediate(Custom):
 
     name = "custom_vjp"
     attr_names = ("body", "backward", "arguments")
+
+    def apply(self, inputs: Sequence[Node], *attrs: Any) -> list[Node]:
+        """It counts as one op of pending work, not as a program, or a short chain would be computed and kept."""
+        results, depth = super().apply(inputs, *attrs), 1 + max((x.depth for x in inputs), default=0)
+        for node in results:
+            node.depth = depth
+        return results
 
     def differentiated_operands(self, node: Node) -> slice:
         return slice(node.attrs[2])

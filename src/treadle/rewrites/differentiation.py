@@ -32,6 +32,13 @@ class _Step:
     names: tuple[str, ...]  # below the scope in which the function was called
 
 
+def differentiated_inputs(node: Node) -> Sequence[Node]:
+    """The operands from which a derivative can pass to the node."""
+    if isinstance(node, Bundle):
+        return node.inputs[node.op.differentiated_operands(node)]
+    return node.inputs if is_differentiable(node) else ()
+
+
 class Tape:
     """The steps from `sources` to `outputs` that depend on the sources. All are newer than `start`."""
 
@@ -52,8 +59,7 @@ class Tape:
                     continue
                 dependent.add(node)
                 self.steps.append(_Step(node, list(node.inputs), node.scope.names[prefix:]))
-                passes = isinstance(node, Bundle) or is_differentiable(node)
-                if passes and not self.active.isdisjoint(node.inputs):
+                if not self.active.isdisjoint(differentiated_inputs(node)):
                     self.active.add(node)
 
     def value(self, node: Node) -> Node:
@@ -188,18 +194,19 @@ def linearize(tape: Tape, count: int) -> tuple[list[Node], Pullback]:
                 node, incoming = step.node, known.pop(step.node, None)
                 if incoming is None:
                     continue
-                given = incoming if node in pullbacks else rounded_for(node, step.inputs[0], incoming)
                 if node.op is result:
                     (bundle,) = step.inputs
                     assert isinstance(bundle, Bundle)
+                    given = rounded_for(node, bundle, incoming)
                     known.setdefault(bundle, [None] * len(bundle.types))[node.attrs[0]] = given
                 elif node in pullbacks:
-                    outgoing = pullbacks[node](given)
+                    outgoing = pullbacks[node](incoming)
                     _keep_in_step(node, outgoing)
                     for operand, cotangent in zip(step.inputs, outgoing, strict=True):
                         accumulate(operand, cotangent)
                 else:
                     out, inputs = tape.value(node), list(map(tape.value, step.inputs))
+                    given = rounded_for(node, inputs[0], incoming)
                     for position, operand in enumerate(step.inputs):
                         if operand in needed:
                             cotangent = node.op.vjp(out, inputs, given, position)

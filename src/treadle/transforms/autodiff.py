@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -22,12 +21,13 @@ from treadle.ir.leaves import constant
 from treadle.ir.node import Node, Type
 from treadle.ir.scope import current, here
 from treadle.ir.trace import Cell, Trace
-from treadle.ops.arguments import as_ints
 from treadle.primitives.elementwise import cast
 from treadle.primitives.views import full
 from treadle.rewrites.differentiation import Tape, linearize, push_forward
+from treadle.transforms.argnums import ArgNums
 from treadle.transforms.leaves import flatten_results, is_numeric, require_callable
 from treadle.transforms.shadows import storing
+from treadle.transforms.transformed import Transformed
 
 __all__ = ["grad", "jvp", "value_and_grad", "vjp"]
 
@@ -195,28 +195,43 @@ def vjp(function: Callable[..., Any], *primals: Any, has_aux: bool = False) -> t
     return (results, typed, aux) if has_aux else (results, typed)
 
 
-def partially(
-    transform: str,
-    function: Callable[..., Any],
-    argnums: int | Sequence[int],
-    args: Sequence[Any],
-    kwargs: Any,
-) -> tuple[Callable[..., Any], list[Any]]:
-    """The function of the chosen arguments alone, and those arguments."""
-    numbers = as_ints("argnums", argnums)
-    if any(not -len(args) <= n < len(args) for n in numbers) or len({n % len(args) for n in numbers}) < len(numbers):
-        raise TypeError(
-            f"{transform} has argnums={argnums}, but got {len(args)} positional arguments. "
-            f"Pass what is differentiated by position.{here()}"
-        )
+class Derivative(Transformed):
+    """A function that is differentiated with respect to some of its arguments."""
 
-    def of_chosen(*chosen: Any) -> Any:
-        merged = list(args)
-        for number, value in zip(numbers, chosen):
-            merged[number] = value
-        return function(*merged, **kwargs)
+    __slots__ = ("_argnums", "_has_aux")
 
-    return of_chosen, [args[number] for number in numbers]
+    def __init__(
+        self, transform: str, function: Callable[..., Any], argnums: int | Sequence[int] | ArgNums, has_aux: bool
+    ) -> None:
+        super().__init__(transform, function)
+        self._argnums = argnums if isinstance(argnums, ArgNums) else ArgNums(transform, argnums)
+        self._has_aux = has_aux
+
+    def _partial(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Callable[..., Any], list[Any]]:
+        """The function of the chosen arguments alone, and those arguments."""
+        positions = self._argnums.among(args)
+
+        def of_chosen(*chosen: Any) -> Any:
+            merged = list(args)
+            for position, value in zip(positions, chosen):
+                merged[position] = value
+            return self._function(*merged, **kwargs)
+
+        return of_chosen, [args[position] for position in positions]
+
+
+class _ValueAndGrad(Derivative):
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        value, gradients = value_and_gradients(*self._partial(args, kwargs), self._has_aux)
+        return value, gradients[0] if self._argnums.is_single else gradients
+
+
+class _Grad(_ValueAndGrad):
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        value, gradients = super().__call__(*args, **kwargs)
+        if (trace := current.get().trace) and trace.staging:
+            trace.staging.unused.append((value[0] if self._has_aux else value)._node)
+        return (gradients, value[1]) if self._has_aux else gradients
 
 
 def value_and_grad(
@@ -226,16 +241,7 @@ def value_and_grad(
 
     The value must be a floating-point scalar. With several `argnums`, the gradient is a tuple.
     """
-    require_callable("grad", function)
-    if callable(argnums):
-        raise TypeError(f"grad got a function for argnums. For a module, use td.nn.value_and_grad(model, f).{here()}")
-
-    @functools.wraps(function, updated=())
-    def differentiated(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
-        value, gradients = value_and_gradients(*partially("grad", function, argnums, args, kwargs), has_aux)
-        return value, gradients if isinstance(argnums, Sequence) else gradients[0]
-
-    return differentiated
+    return _ValueAndGrad("value_and_grad", function, argnums, has_aux)
 
 
 def value_and_gradients(
@@ -271,13 +277,4 @@ def _scalar_result(run: _Recording) -> Node:
 
 def grad(function: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False) -> Callable[..., Any]:
     """A function that gives the gradient, or `(gradient, aux)`. See `value_and_grad`."""
-    both = value_and_grad(function, argnums, has_aux)
-
-    @functools.wraps(function, updated=())
-    def gradient(*args: Any, **kwargs: Any) -> Any:
-        value, gradients = both(*args, **kwargs)
-        if (trace := current.get().trace) and trace.staging:
-            trace.staging.unused.append((value[0] if has_aux else value)._node)
-        return (gradients, value[1]) if has_aux else gradients
-
-    return gradient
+    return _Grad("grad", function, argnums, has_aux)

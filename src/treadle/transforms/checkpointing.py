@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -14,7 +13,8 @@ from treadle.ir.trace import stage
 from treadle.rewrites import checkpoint as primitive
 from treadle.rewrites.derived import types_of
 from treadle.transforms.environment import Environment
-from treadle.transforms.leaves import Mixed, flatten_results, require_callable
+from treadle.transforms.leaves import Mixed, flatten_results
+from treadle.transforms.transformed import Transformed
 
 
 def checkpoint(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -22,15 +22,16 @@ def checkpoint(function: Callable[..., Any]) -> Callable[..., Any]:
 
     It is traced on each call, so it cannot read the values of its array arguments. Its effects happen once.
     """
-    require_callable("checkpoint", function)
+    return _Checkpointed("checkpoint", function)
 
-    @functools.wraps(function, updated=())
-    def checkpointed(*args: Any, **kwargs: Any) -> Any:
+
+class _Checkpointed(Transformed):
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         arguments, structures = Mixed((args, kwargs), lambda leaf: isinstance(leaf, Array)), []
 
         def traced(inputs: list[Node]) -> list[Node]:
             own_args, own_kwargs = arguments.rebuilt(inputs)
-            nodes, structure = flatten_results("checkpoint", function(*own_args, **own_kwargs))
+            nodes, structure = flatten_results("checkpoint", self._function(*own_args, **own_kwargs))
             structures.append(structure)
             return nodes
 
@@ -46,5 +47,3 @@ def checkpoint(function: Callable[..., Any]) -> Callable[..., Any]:
         inputs = [*state, *constants, *arguments.nodes]
         results = environment.apply(primitive.checkpoint, inputs, (build_graph(types_of(inputs), body), ()), 0, 0)
         return tree.unflatten(structures[0], map(wrap, results))
-
-    return checkpointed

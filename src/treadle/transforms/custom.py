@@ -2,33 +2,35 @@
 
 from __future__ import annotations
 
-import functools
 import inspect
 from collections.abc import Callable, Sequence
-from types import MethodType
 from typing import Any
 
 from treadle.ir.scope import current, here, is_being_staged
-from treadle.ops.arguments import as_ints
+from treadle.ops.arguments import as_ints, as_position
 from treadle.transforms import custom_rules
 from treadle.transforms.custom_call import CustomCall
 from treadle.transforms.leaves import name_of, require_callable
+from treadle.transforms.transformed import Transformed
 
 
-class _CustomFunction:
+class _CustomFunction(Transformed):
+    __slots__ = ("_fixed", "_rules")
+
     def __init__(self, function: Callable[..., Any], nondiff_argnums: int | Sequence[int] = ()) -> None:
-        require_callable(type(self).__name__, function)
-        functools.update_wrapper(self, function, updated=())
-        self._function = function
-        self._fixed = sorted(as_ints("nondiff_argnums", nondiff_argnums))
+        super().__init__(type(self).__name__, function)
+        self._fixed = as_ints("nondiff_argnums", nondiff_argnums, as_position)
+        self._rules: tuple[Callable[..., Any], ...] = ()
 
-    def __get__(self, instance: object, owner: type | None = None) -> Any:
-        return self if instance is None else MethodType(self, instance)
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if current.get().trace is None:
             return self._function(*args, **kwargs)
-        return self._record(CustomCall(self._function, self._positional(args, kwargs), self._fixed))
+        return self._record(CustomCall(self._function, self._rules, self._positional(args, kwargs), self._fixed))
+
+    def _restore(self, parts: dict[str, Any]) -> None:
+        """A pickle from version 0.1.0 lacks some parts, and has the rule of a `custom_jvp` under another name."""
+        rules = (parts.pop("_rule"),) if "_rule" in parts else ()
+        super()._restore({"_transform": type(self).__name__, "_rules": rules} | parts)
 
     def _positional(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
         """The rules see every argument by position, defaults included."""
@@ -56,19 +58,18 @@ class custom_vjp(_CustomFunction):
     The arguments in `nondiff_argnums` may be anything, and are passed to `bwd` first.
     """
 
-    _rules: tuple[Callable[..., Any], Callable[..., Any]] | None = None
-
     def defvjp(self, fwd: Callable[..., Any], bwd: Callable[..., Any]) -> None:
         """`fwd(*args)` gives `(result, residuals)`, and `bwd(residuals, cotangent)` one cotangent an argument.
 
-        None stands for zero. A ref may be an argument and a residual, and `bwd` may write it.
+        None stands for zero. A ref may be an argument and a residual, and `bwd` may write it. The cotangent of a
+        ref is that of the value which it held at the call.
         """
         require_callable("defvjp", fwd)
         require_callable("defvjp", bwd)
         self._rules = fwd, bwd
 
     def _record(self, call: CustomCall) -> Any:
-        return (custom_rules.staged_vjp if is_being_staged() else custom_rules.immediate_vjp)(call, self._rules)
+        return (custom_rules.staged_vjp if is_being_staged() else custom_rules.immediate_vjp)(call)
 
 
 class custom_jvp(_CustomFunction):
@@ -77,13 +78,11 @@ class custom_jvp(_CustomFunction):
     The arguments in `nondiff_argnums` may be anything, and are passed to the rule first.
     """
 
-    _rule: Callable[..., Any] | None = None
-
     def defjvp(self, rule: Callable[..., Any]) -> Callable[..., Any]:
         """`rule(primals, tangents)` gives `(result, its tangent)`, which must be linear in the tangents."""
         require_callable("defjvp", rule)
-        self._rule = rule
+        self._rules = (rule,)
         return rule
 
     def _record(self, call: CustomCall) -> Any:
-        return custom_rules.staged_jvp(call, self._rule)
+        return custom_rules.staged_jvp(call)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +10,7 @@ from treadle import tree
 from treadle.core.array import Array, wrap
 from treadle.core.convert import as_node, weak_kind
 from treadle.core.ref import Ref
+from treadle.core.warning import warn
 from treadle.ir.dtypes import is_inexact
 from treadle.ir.errors import DTypeError, ShapeError
 from treadle.ir.node import Node, Type
@@ -60,18 +61,47 @@ def residuals_of(value: Any) -> Mixed:
 
 
 class CustomCall:
-    def __init__(self, function: Callable[..., Any], args: Sequence[Any], fixed: Sequence[int]) -> None:
-        self.function, self.name = function, name_of(function)
-        if any(not 0 <= number < len(args) for number in fixed):
+    """The rules cover `nodes`: the arrays among the arguments, and then the values of the float refs among them."""
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        rules: tuple[Callable[..., Any], ...],
+        args: Sequence[Any],
+        fixed: Sequence[int],
+    ) -> None:
+        self.function, self.rules, self.name = function, rules, name_of(function)
+        if any(not -len(args) <= number < len(args) for number in fixed):
             raise TypeError(f"{self.name} has nondiff_argnums={fixed}, but got {len(args)} arguments.{here()}")
-        self.fixed = {number: args[number] for number in fixed}
+        self.fixed = {number: args[number] for number in sorted(number % len(args) for number in fixed)}
         varying = tuple(arg for number, arg in enumerate(args) if number not in self.fixed)
         self.arguments = Mixed(varying, lambda leaf: is_numeric(leaf) and not isinstance(leaf, Ref))
-        self.nodes = self.arguments.nodes
+        #: By their positions among the leaves.
+        self.refs = {n: x for n, x in enumerate(self.arguments.others) if isinstance(x, Ref) and is_inexact(x.dtype)}
+        self.nodes = [*self.arguments.nodes, *map(as_node, self.refs.values())]
+
+    @property
+    def signature(self) -> Hashable:
+        return self.name, self.arguments.structure, *self.arguments.weak.items(), *(x.type for x in self.nodes)
+
+    @property
+    def identity(self) -> tuple[Any, ...]:
+        """All that a trace of the call depends on, besides its signature."""
+        return self.function, self.rules, *self.fixed.items(), *self.arguments.others
+
+    def primals(self, nodes: Sequence[Node]) -> Any:
+        """The arguments that are not fixed, with these in place of `self.nodes`. A ref stays itself."""
+        return self.arguments.rebuilt(nodes[: len(self.arguments.nodes)])
+
+    def tangents(self, nodes: Sequence[Node]) -> Any:
+        """Likewise, but with an array for each float ref, and None for whatever has no node."""
+        count = len(self.arguments.nodes)
+        of_refs = dict(zip(self.refs, map(wrap, nodes[count:])))
+        return self.arguments.rebuilt(nodes[:count], list(map(of_refs.get, range(len(self.arguments.others)))))
 
     def invoke(self, function: Callable[..., Any], nodes: Sequence[Node]) -> Any:
         """Call something that takes the same arguments as the function."""
-        args = list(self.arguments.rebuilt(nodes))
+        args = list(self.primals(nodes))
         for number, value in self.fixed.items():
             args.insert(number, value)
         return function(*args)
@@ -113,4 +143,13 @@ class CustomCall:
         types: list[Type | None] = [None] * len(self.arguments.others)
         for position, node in zip(self.arguments.weak, self.nodes):
             types[position] = node.type if is_inexact(node.dtype) else None
-        return self.like("The backward rule's cotangent", tuple(returned), structure, types)
+        what = "The backward rule's cotangent"
+        cotangents = self.like(what, tuple(returned), structure, types)
+        for position, ref in self.refs.items():
+            leaf, expected = spread_prefix(what, tuple(returned), structure)[position], ref._cell.type
+            try:
+                cotangents.append(self._leaf(what + structure.paths()[position], leaf, expected))
+            except (TypeError, ValueError):
+                warn(f"The backward rule of {self.name} must give None or {expected} for its ref. It is taken as None.")
+                cotangents.append(full(expected.shape, 0, expected.dtype))
+        return cotangents

@@ -47,23 +47,32 @@ def flatten_results(transform: str, results: Any) -> tuple[list[Node], tree.Stru
 def spread_prefix(what: str, prefix: Any, structure: tree.Structure) -> list[Any]:
     """One of the prefix's leaves, where None is a leaf, for each leaf of the structure below it."""
     values, outline = tree.flatten(prefix, is_leaf=lambda value: value is None)
-    remaining = iter(values)
+    counts = _leaves_below(outline, structure)
+    if counts is None:
+        raise ValueError(
+            f"{what} must mirror the structure {structure}, but it is {prefix!r}. "
+            f"Give one entry for each part, or one for all.{here()}"
+        )
+    return [value for value, count in zip(values, counts) for _ in range(count)]
 
-    def count(branch: tree.Structure) -> int:
-        return 1 if branch.kind is None else sum(map(count, branch.children))
 
-    def spread(part: tree.Structure, whole: tree.Structure) -> list[Any]:
+def _leaves_below(prefix: tree.Structure, whole: tree.Structure) -> list[int] | None:
+    """How many leaves of the whole each leaf of the prefix stands for. None if it is no prefix."""
+    counts, pending = [], [(prefix, whole)]
+    while pending:
+        part, whole = pending.pop()
         if part.kind is None:
-            return [next(remaining)] * count(whole)
+            counts.append(_leaf_count(whole))
+            continue
         same_kind = part.kind is whole.kind or {part.kind, whole.kind} == {list, tuple}
         if not same_kind or part.metadata != whole.metadata or len(part.children) != len(whole.children):
-            raise ValueError(
-                f"{what} must mirror the structure {structure}, but it is {prefix!r}. "
-                f"Give one entry for each part, or one for all.{here()}"
-            )
-        return [value for pair in zip(part.children, whole.children) for value in spread(*pair)]
+            return None
+        pending += zip(reversed(part.children), reversed(whole.children))
+    return counts
 
-    return spread(outline, structure)
+
+def _leaf_count(structure: tree.Structure) -> int:
+    return 1 if structure.kind is None else sum(map(_leaf_count, structure.children))
 
 
 class Mixed:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -20,13 +19,14 @@ from treadle.ir.scope import here
 from treadle.ir.sizes import Size
 from treadle.ir.trace import Cell, stage
 from treadle.ops.advice import explained
-from treadle.ops.arguments import as_axis
+from treadle.ops.arguments import as_axis, as_position
 from treadle.primitives.elementwise import cast
 from treadle.primitives.threefry import threefry
 from treadle.primitives.views import iota, move_axis, with_batch
 from treadle.rewrites.batching import Lanes, batch
 from treadle.rewrites.custom import UNBATCHED_WRITE
-from treadle.transforms.leaves import flatten_results, is_numeric, require_callable, spread_prefix
+from treadle.transforms.leaves import flatten_results, is_numeric, spread_prefix
+from treadle.transforms.transformed import Transformed
 
 __all__ = ["vmap"]
 
@@ -41,16 +41,28 @@ def vmap(function: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> C
     `in_axes` is the axis to map over, None for an argument that all lanes share, or a tree of those that
     mirrors the arguments. Keyword arguments are mapped over axis 0. `out_axes` places the lanes likewise.
     """
-    require_callable("vmap", function)
+    return _Vectorized(function, in_axes, out_axes)
 
-    @functools.wraps(function, updated=())
-    def batched(*args: Any, **kwargs: Any) -> Any:
+
+class _Vectorized(Transformed):
+    __slots__ = ("_in_axes", "_out_axes")
+
+    def __init__(self, function: Callable[..., Any], in_axes: Any, out_axes: Any) -> None:
+        super().__init__("vmap", function)
+        self._in_axes, self._out_axes = _without_booleans("in_axes", in_axes), _without_booleans("out_axes", out_axes)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         leaves, structure = tree.flatten((args, kwargs))
-        axes = spread_prefix("in_axes", in_axes, structure.children[0])
+        axes = spread_prefix("in_axes", self._in_axes, structure.children[0])
         axes += [0] * (len(leaves) - len(axes))
-        return _Batched(leaves, axes).run(lambda given: _apply(function, structure, given), out_axes)
+        return _Batched(leaves, axes).run(lambda given: _apply(self._function, structure, given), self._out_axes)
 
-    return batched
+
+def _without_booleans(option: str, axes: Any) -> Any:
+    """The tree of axes, with a number and a warning for each boolean."""
+    if not any(type(axis) is bool for axis in tree.leaves(axes)):
+        return axes
+    return tree.map(lambda axis: as_position(option, axis), axes)
 
 
 def _apply(function: Callable[..., Any], structure: tree.Structure, leaves: list[Any]) -> Any:
