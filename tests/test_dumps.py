@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import math
 from collections import OrderedDict
 from pathlib import Path
 from typing import NamedTuple
@@ -393,3 +394,91 @@ def test_frozen_weights_lie_in_panels(reloaded, dtype):
     assert "copies that remain: 0" in loaded.explain()
     patches = np.lib.stride_tricks.sliding_window_view(x.astype(float), (3, 3), (2, 3))
     close(loaded(x), np.einsum("ncyxuv,ocuv->nyxo", patches, filters) @ wide.T @ odd)
+
+
+def folding_cases():
+    """For each: a function that is written for NumPy and Treadle alike, its constants, and its argument."""
+    w, scale, row, rows = normal(128, 128), normal(128, 1), normal(1, 128), normal(5, 128)
+    q, ids = (normal(128, 128) * 20).astype(np.int8), np.arange(128, dtype=np.int8)
+
+    def wide(x):
+        return x.astype(np.float32)
+
+    def repeated(x, w, scale):
+        for step in range(1, 4):
+            x = (x @ w.T) * (scale[:, 0] / step)
+        return x
+
+    return {
+        "int8, one row": (lambda x, q, s: x @ (wide(q) * s).T, (q, scale), row),
+        "int8": (lambda x, q, s: x @ (wide(q) * s).T, (q, scale), rows),
+        "int8, scaled after": (lambda x, q, s: (x @ wide(q).T) * s[:, 0], (q, scale), rows),
+        "int4": (lambda x, q: x @ wide((q[:, :, None] >> ids[:5:4]) & 15).reshape(128, -1), (q,), rows),
+        "bfloat16": (lambda x, w: x @ wide(w).T, (w.astype(td.bfloat16),), rows),
+        "to float64": (lambda x, w: x @ w.astype(np.float64), (w,), rows),
+        "to complex": (lambda x, w: (x[0] * w.astype(np.complex64)).real, (w,), rows),
+        "codebook": (lambda x, table, q: x @ table[q & 127], (scale[:, 0], q), rows),
+        "gathered rows": (lambda x, table, ids: x @ table[ids & 3], (w[:4], ids), rows),
+        "mask": (lambda x, mask: x[0] + wide(~mask) * -9, (w > 0,), rows),
+        "low rank": (lambda x, a, b: x @ (a @ b), (w[:, :8], w[:8]), rows),
+        "outer product": (lambda x, s: x @ (s * s.T), (scale,), rows),
+        "two functions of one weight": (lambda x, w: x @ (w * 2) + x @ (w * w), (w,), rows),
+        "used as it is too": (lambda x, w: x @ w + x @ abs(w), (w,), rows),
+        "overlapping slices": (lambda x, w: x @ w[:, 1:] + x @ w[:, :-1], (w,), rows),
+        "one layer, several scales": (repeated, (w, scale), rows),
+    }
+
+
+@pytest.mark.parametrize("name", folding_cases())
+def test_folding_never_grows_a_dump_or_an_export(name, reloaded, tmp_path):
+    function, constants, x = folding_cases()[name]
+    arrays = list(map(td.asarray, constants))
+    program = td.jit(lambda x: function(x, *arrays)).trace(x)
+    loaded = reloaded(program, optimize_for_inference=True)
+    close(loaded(x), function(x, *constants))
+    assert stored_bytes(loaded) <= stored_bytes(program)
+    assert "copies that remain: 0" in loaded.explain() or "copies that remain: 0" not in program.explain()
+    loaded.export_native(tmp_path, "model")
+    assert (tmp_path / "model.weights").stat().st_size <= stored_bytes(program) + 256  # a stamp, and alignment
+
+
+def stored_bytes(program):
+    return sum(math.prod(x.shape) * x.dtype.itemsize for x in program.graph.inputs[1:])
+
+
+def test_int8_weights_are_left_as_they_are(reloaded, tmp_path):
+    q, scale, x = td.asarray((normal(64, 96) * 20).astype(np.int8)), td.asarray(normal(64, 1)), normal(1, 96)
+    for function in (lambda x: nn.linear(x, q * scale), lambda x: nn.linear(x, q.astype(td.float32)) * scale.T):
+        program = td.jit(function).trace(x)
+        program.dump(tmp_path / "plain")
+        loaded = reloaded(program, optimize_for_inference=True)
+        assert op_types(loaded) == [op for op in op_types(program) if op != "parameter"]
+        assert (tmp_path / "program.safetensors").stat().st_size <= (tmp_path / "plain").stat().st_size
+
+
+def test_folding_passes_through_a_larger_value_to_a_smaller(reloaded):
+    a, b, w, x = normal(96, 4), normal(4, 70, seed=1), normal(96, 70), normal(3, 96)
+    low, rank, base = map(td.asarray, (a, b, w))
+    loaded = reloaded(td.jit(lambda x: x @ (base + low @ rank)).trace(x), optimize_for_inference=True)
+    assert op_types(loaded) == ["matmul"]
+    close(loaded(x), x @ (w + a @ b))
+
+
+@pytest.mark.parametrize(
+    ("function", "weights", "argument", "stored"),
+    [
+        (lambda x, w: nn.linear(x, w) * 3, (64, 96), (1, 96), (64, 96)),
+        (lambda x, w: nn.linear(x, w).T, (64, 96), (5, 96), (64, 96)),
+        (nn.conv2d, (64, 8, 3, 3), (1, 8, 3, 3), (64, 8, 3, 3)),
+        (lambda x, w: nn.linear(x, w) * 3, (64, 96), (5, 96), (1, 96, 64)),
+        (lambda x, w: nn.linear(x, w), (70, 96), (5, 96), (96, 70)),
+        (lambda x, w: nn.linear(nn.linear(x, w), w), (128, 128), (5, 128), (2, 128, 64)),
+    ],
+)
+def test_weights_are_prepacked_only_for_a_gemm_that_would_pack_them(function, weights, argument, stored, reloaded):
+    w, x = td.asarray(normal(*weights)), normal(*argument)
+    loaded = reloaded(td.jit(lambda x: function(x, w)).trace(x), optimize_for_inference=True)
+    assert [node.shape for node in loaded.graph.inputs[1:]] == [stored]
+    with reference():
+        expected = function(td.asarray(x), w).numpy()
+    close(loaded(x), expected)

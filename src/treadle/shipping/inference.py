@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
-from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
-from treadle.core import evaluation
 from treadle.core.submission import Owner
 from treadle.ir.dtypes import is_float
-from treadle.ir.graph import Graph, has_effect, replay, rewrite
+from treadle.ir.graph import Graph, has_effect, reachable, replay, rewrite
 from treadle.ir.node import Bundle, Node, reapply
 from treadle.ir.scope import Scope, entered
 from treadle.ir.sizes import Symbolic, hint, product, same, same_shape
@@ -18,13 +17,18 @@ from treadle.primitives.arithmetic import div, mul, neg, sub
 from treadle.primitives.checks import in_range
 from treadle.primitives.convolution import conv
 from treadle.primitives.elementwise import Elementwise, add
-from treadle.primitives.matmul import matmul
-from treadle.primitives.views import broadcast, reshape
+from treadle.primitives.matmul import matmul, transposed
+from treadle.primitives.views import broadcast, reshape, transpose
 from treadle.program.parameters import is_own
 from treadle.program.program import Program
 from treadle.rewrites.call import call
-from treadle.shipping.panels import with_weights_in_panels
+from treadle.shipping.min_cut import latest_min_cut
+from treadle.shipping.panels import rearranges, with_weights_in_panels
 from treadle.shipping.roles import frozen
+
+#: A function that costs more than `_CHEAP` is stored beside its operand, if such extras add no more than this share.
+_ALLOWANCE = 1 / 200
+_CHEAP = 8
 
 
 def for_inference(program: Program) -> Program:
@@ -36,8 +40,11 @@ def for_inference(program: Program) -> Program:
     fixed = {graph.inputs[first + n]: x.value for n, x in held.items() if n not in kept}
 
     varying = [*graph.inputs[:first], *(graph.inputs[first + n] for n in kept)]
-    graph = _Scales(Graph([*varying, *fixed], graph.outputs), len(varying)).folded
-    graph, constants = with_weights_in_panels(*_precomputed(graph, len(varying), list(fixed.values())))
+    graph = _merged(Graph([*varying, *fixed], graph.outputs), len(varying))
+    # The first round shows which weights are stored, and so can take a scale. The second stores them with it.
+    graph, constants = _precomputed(graph, len(varying), list(fixed.values()))
+    graph, constants = _precomputed(_Scales(graph, len(varying)).folded, len(varying), constants)
+    graph, constants = with_weights_in_panels(graph, constants)
 
     written = tuple([kept.index(n) for n in closure.written])
     closure = replace(
@@ -64,16 +71,35 @@ def _has_names(value: Any) -> bool:
     return any(map(_has_names, value)) if isinstance(value, tuple) else isinstance(value, Symbolic)
 
 
+def _merged(graph: Graph, varying: int) -> Graph:
+    """CSE of the fixed values, so that a layer which is called twice has one `weight.T`."""
+    inputs = [_leaf_like(x, x.op) for x in graph.inputs]
+    fixed = set(inputs[varying:])
+    recorded: dict[tuple[Any, ...], Node] = {}
+
+    def rule(node: Node, operands: list[Node]) -> Any:
+        made = reapply(node, operands)
+        if isinstance(made, Node) and fixed.issuperset(operands) and _can_be_known(node):
+            made = recorded.setdefault((node.op, node.attrs, *operands), made)
+            fixed.add(made)
+        return made
+
+    with entered(Scope()):
+        return Graph(inputs, replay(graph, inputs, rule))
+
+
 class _Scales:
     """Moves a fixed scale for each channel into the weights of the product before it, and merges the shifts."""
 
     def __init__(self, graph: Graph, varying: int) -> None:
         """The inputs after the first `varying` are fixed."""
         self._uses = Counter([operand for node in graph.body for operand in node.inputs] + list(graph.outputs))
-        #: Of the new graph: the values that have other readers, and whether each is fixed.
-        self._shared: set[Node] = set()
         inputs = [_leaf_like(x, x.op) for x in graph.inputs]
+        #: Of the new graph: the values that have other readers, and whether each is fixed.
+        self._shared = {new for old, new in zip(graph.inputs, inputs) if self._uses[old] > 1}
         self._known = {x: position >= varying for position, x in enumerate(inputs)}
+        #: The values that the file will hold.
+        self._stored = set(inputs[varying:])
         with entered(Scope()):
             self.folded = Graph(inputs, replay(graph, inputs, self._rule))
 
@@ -127,13 +153,24 @@ class _Scales:
         count = product(scale.shape)
         if count != 1 and (len(scale.shape) <= after or scale.shape[-1 - after] != count):
             return None
-        if y.op is conv:
-            x, w = y.inputs
-            return _like(y, [x, op(w, reshape(scale, (count,) + (1,) * (len(w.shape) - 1)))])
-        if y.op is matmul:
-            return _like(y, [y.inputs[0], op(y.inputs[1], reshape(scale, (count,)))])
-        inner = self._scaled(y.inputs[0], op, reshape(scale, (count,)))
-        return inner and _like(y, [inner])
+        if y.op is reshape:
+            inner = self._scaled(y.inputs[0], op, reshape(scale, (count,)))
+            return inner and _like(y, [inner])
+        x, w = y.inputs
+        if not self._is_stored_alone(w):
+            return None
+        if y.op is matmul and w.op is transpose and w.attrs[0] == (1, 0):  # the weights keep their layout
+            self._stored.add(scaled := op(w.inputs[0], reshape(scale, (count, 1))))
+            return _like(y, [x, transposed(scaled)])
+        trailing = len(w.shape) - 1 if y.op is conv else 0
+        self._stored.add(scaled := op(w, reshape(scale, (count,) + (1,) * trailing)))
+        return _like(y, [x, scaled])
+
+    def _is_stored_alone(self, weights: Node) -> bool:
+        """Whether scaled weights could take their place in the file. Not so if they are shared, or widened int8."""
+        while weights not in self._shared and rearranges(weights):
+            weights = weights.inputs[0]
+        return weights in self._stored and weights not in self._shared
 
 
 def _spans_one_axis(first: Node, second: Node) -> bool:
@@ -152,51 +189,41 @@ def _leaf_like(node: Node, op: Any) -> Node:
 
 
 def _precomputed(graph: Graph, varying: int, values: list[Node]) -> tuple[Graph, list[Node]]:
-    """The graph with new fixed inputs, for the last values that need only the old ones, and those values."""
+    """The graph with new fixed inputs, which are computed from the old ones, and their values, not yet evaluated."""
     arguments, leaves = graph.inputs[:varying], graph.inputs[varying:]
-    storable = _storable(graph, leaves)
-    stored = _used(graph, arguments, storable)
-    # A view of an array that is stored anyway, such as a tied embedding, is not worth a copy.
-    views = {view for node in stored for view in _views_of(node, stored)}
-    stored = _used(graph, arguments, storable - views)
-
-    computed = [node for node in stored if node not in leaves]
+    stored = _worth_storing(graph, leaves)
     known = dict(zip(leaves, values))
-    if computed:
+    if computed := [node for node in stored if node not in known]:
         known |= zip(computed, call.apply(values, rewrite(Graph(leaves, computed), reapply), ()))
-        evaluation.compute([known[node] for node in computed])
     inputs = [*(_leaf_like(x, x.op) for x in arguments), *(_leaf_like(x, frozen) for x in stored)]
     with entered(Scope()):
         outputs = replay(Graph([*arguments, *stored], graph.outputs), inputs)
     return Graph(inputs, outputs), [known[node] for node in stored]
 
 
-def _storable(graph: Graph, leaves: Iterable[Node]) -> set[Node]:
-    """The values that depend on these alone, and are no larger than what they are made from."""
-    room = {leaf: hint(product(leaf.shape)) for leaf in leaves}
-    storable = set(room)
+def _worth_storing(graph: Graph, leaves: tuple[Node, ...]) -> list[Node]:
+    """The fixed values with the fewest bytes in all that can replace the leaves, and among equals the latest.
+
+    So `exp(w)` replaces `w`, but `int8_weights * scale` is computed on each call, from a quarter of the bytes.
+    """
+    costs: dict[Node, float] = {leaf: _bytes(leaf) for leaf in leaves}
+    read = list(graph.outputs)  # and the operands of what must run on each call
     for node in graph.body:
-        if all(operand in room for operand in node.inputs) and _can_be_known(node):
-            room[node], size = sum(room[operand] for operand in set(node.inputs)), hint(product(node.shape))
-            if 0 < size <= room[node] and node.op is not broadcast and not isinstance(node, Bundle):
-                room[node] = size
-                storable.add(node)
-    return storable
+        if all(operand in costs for operand in node.inputs) and _can_be_known(node):
+            is_storable = not (isinstance(node, Bundle) or node.op is broadcast or rearranges(node) or 0 in node.shape)
+            costs[node] = _bytes(node) if is_storable else math.inf
+        else:
+            read += node.inputs
+    cut = latest_min_cut(costs, leaves, [node for node in read if node in costs])
+
+    allowance = _ALLOWANCE * sum(costs[node] for node in cut)
+    for node in reachable(read, lambda node: node in costs and node not in cut):
+        if node.op.cost > _CHEAP and cut.issuperset(node.inputs) and costs[node] <= allowance:
+            allowance -= costs[node]
+            cut.add(node)
+    used = {*read, *(operand for node in reachable(read, lambda node: node not in cut) for operand in node.inputs)}
+    return [node for node in costs if node in cut and node in used]
 
 
-def _used(graph: Graph, arguments: Iterable[Node], storable: set[Node]) -> dict[Node, None]:
-    """Those of the storable values that the rest of the graph reads."""
-    rest = Graph([*arguments, *storable], graph.outputs)
-    read = (*(operand for node in rest.body for operand in node.inputs), *rest.outputs)
-    return dict.fromkeys(node for node in read if node in storable)
-
-
-def _views_of(node: Node, stored: dict[Node, None]) -> list[Node]:
-    """The node and the views on the way, if it is a view of another that is stored."""
-    chain = []
-    while node.op.is_view:
-        chain.append(node)
-        node = node.inputs[0]
-        if node in stored:
-            return chain
-    return []
+def _bytes(node: Node) -> int:
+    return hint(product(node.shape)) * node.dtype.itemsize
