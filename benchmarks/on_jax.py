@@ -1,11 +1,28 @@
 """The workloads on JAX: jitted with donation, except for those that measure eager code."""
 
+import os
 from functools import partial
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from workloads import ADAMW, CHAIN_ROUNDS, HEADS, LAYERS, STENCIL_STEPS, all_pairs, cnn, mlp, oscillators, relaxed, rnn
+from workloads import (
+    ADAMW,
+    CHAIN_ROUNDS,
+    HEADS,
+    JITTED,
+    LAYERS,
+    STENCIL_STEPS,
+    all_pairs,
+    all_pairs_by_coordinate,
+    cnn,
+    ghost_clipping,
+    mlp,
+    oscillators,
+    pull,
+    relaxed,
+    rnn,
+)
 
 
 def _evaluated(function, *inputs):
@@ -29,7 +46,10 @@ def elementwise(x, b):
 
 
 def lazy_row_sum(x, y):
-    return _evaluated(lambda x, y: (jnp.exp(-abs(x)) * y + x * x - 0.5 * y).sum(-1), x, y)
+    def row_sum(x, y):
+        return (jnp.exp(-abs(x)) * y + x * x - 0.5 * y).sum(-1)
+
+    return _evaluated(jax.jit(row_sum) if os.environ["BENCHMARK_FRAMEWORK"] == JITTED else row_sum, x, y)
 
 
 def lazy_chain(x, y):
@@ -148,8 +168,12 @@ def layer_norm_backward(*inputs):
     return _first(jax.jit(lambda x, w, b, g: jax.vjp(norm, x, w, b)[1](g)), *inputs)
 
 
+def _cross_entropy(logits, labels):
+    return -jnp.take_along_axis(jax.nn.log_softmax(logits), labels[:, None], 1).mean()
+
+
 def _mlp_loss(weights, x, labels):
-    return -jnp.take_along_axis(jax.nn.log_softmax(mlp(jax.nn.relu, weights, x)), labels[:, None], 1).mean()
+    return _cross_entropy(mlp(jax.nn.relu, weights, x), labels)
 
 
 def mlp_step(weights, *batch):
@@ -163,18 +187,53 @@ def clipped_gradients(*inputs):
         scales = jnp.minimum(1 / norms, 1)
         return [(g * scales.reshape(-1, *[1] * (g.ndim - 1))).mean(0) for g in grads]
 
-    return _first(jax.jit(mean_gradient), *inputs)
+    idioms = {"vmap": mean_gradient, "ghost norms": ghost_clipping(jnp, jax.grad, jax.nn.relu, _cross_entropy)}
+    return {name: _first(jax.jit(function), *inputs) for name, function in idioms.items()}
 
 
 def forces(*inputs):
-    return _evaluated(jax.jit(all_pairs(jnp)), *inputs)
+    def in_blocks(points, masses):
+        coordinates = list(points.T)
+
+        def on_one(point):
+            apart = [c - own for c, own in zip(coordinates, point)]
+            return jnp.stack([force.sum() for force in pull(jnp, apart, masses)])
+
+        return jax.lax.map(on_one, points, batch_size=32)
+
+    def by_source(points, masses):
+        coordinates = list(points.T)
+
+        def add_one(totals, source):
+            point, mass = source
+            apart = [own - c for c, own in zip(coordinates, point)]
+            return [total + force for total, force in zip(totals, pull(jnp, apart, mass))], None
+
+        return jnp.stack(jax.lax.scan(add_one, [jnp.zeros_like(masses)] * 3, (points, masses))[0], 1)
+
+    idioms = {
+        "broadcast": all_pairs(jnp),
+        "per coordinate": all_pairs_by_coordinate(jnp),
+        "blocks": in_blocks,
+        "scan": by_source,
+    }
+    return {name: _evaluated(jax.jit(function), *inputs) for name, function in idioms.items()}
 
 
 def stencil(u):
-    def step(_, u):
-        return u.at[1:-1, 1:-1].set(relaxed(u))
+    inside = np.pad(np.ones_like(u[2:, 2:], bool), 1)
 
-    return _evaluated(jax.jit(lambda u: jax.lax.fori_loop(0, STENCIL_STEPS, step, u)), u)
+    def joined(u):
+        return jnp.concatenate([u[:1], jnp.concatenate([u[1:-1, :1], relaxed(u), u[1:-1, -1:]], 1), u[-1:]])
+
+    def looped(step):
+        return _evaluated(jax.jit(lambda u: jax.lax.fori_loop(0, STENCIL_STEPS, lambda _, u: step(u), u)), u)
+
+    return {
+        "update": looped(lambda u: u.at[1:-1, 1:-1].set(relaxed(u))),
+        "mask": looped(lambda u: jnp.where(inside, jnp.pad(relaxed(u), 1), u)),
+        "concatenate": looped(joined),
+    }
 
 
 def depthwise(x, w):

@@ -4,11 +4,25 @@ import os
 
 import torch
 import torch.nn.functional as F
-from workloads import ADAMW, CHAIN_ROUNDS, HEADS, LAYERS, STENCIL_STEPS, all_pairs, cnn, mlp, relaxed
+from workloads import (
+    ADAMW,
+    CHAIN_ROUNDS,
+    HEADS,
+    LAYERS,
+    STENCIL_STEPS,
+    all_pairs,
+    all_pairs_by_coordinate,
+    cnn,
+    ghost_clipping,
+    mlp,
+    relaxed,
+)
+
+COMPILES = os.environ["BENCHMARK_FRAMEWORK"] == "torch.compile"
 
 
 def _compiled(function):
-    return torch.compile(function) if os.environ["BENCHMARK_FRAMEWORK"] == "torch.compile" else function
+    return torch.compile(function) if COMPILES else function
 
 
 def _evaluated(function, *inputs):
@@ -143,28 +157,51 @@ def mlp_step(weights, x, labels):
 
 
 def clipped_gradients(weights, x, labels):
-    def mean_gradient(x, labels, *weights):
+    def mean_gradient(weights, x, labels):
         grads = torch.func.vmap(torch.func.grad(_mlp_loss), (None, 0, 0))(weights, x[:, None], labels[:, None])
         norms = torch.sqrt(sum((g * g).reshape(len(x), -1).sum(1) for g in grads))
         scales = (1 / norms).clamp(max=1)
         return [(g * scales.reshape(-1, *[1] * (g.ndim - 1))).mean(0) for g in grads]
 
-    run = _evaluated(mean_gradient, x, labels.astype("int64"), *weights)
-    return lambda: run()[0]
+    def first(function):
+        run = _evaluated(lambda x, labels, *weights: function(weights, x, labels), x, labels.astype("int64"), *weights)
+        return lambda: run()[0]
+
+    ghost = ghost_clipping(torch, torch.func.grad, torch.relu, F.cross_entropy)
+    return {"vmap": first(mean_gradient), "ghost norms": first(ghost)}
 
 
 def forces(*inputs):
-    return _evaluated(all_pairs(torch), *inputs)
+    by_coordinate = all_pairs_by_coordinate(torch)
+    return {
+        "broadcast": _evaluated(all_pairs(torch), *inputs),
+        "per coordinate": _evaluated(by_coordinate, inputs[0].T.copy().T, inputs[1]),  # each one contiguous
+    }
 
 
 def stencil(u):
-    def relax(u):
+    def in_place(u):
         u = u.clone()
         for _ in range(STENCIL_STEPS):
             u[1:-1, 1:-1] = relaxed(u)
         return u
 
-    return _evaluated(relax, u)
+    @_compiled
+    def step(source, target):
+        target[1:-1, 1:-1] = relaxed(source)
+
+    def eager_step(source, target):
+        inner = torch.add(source[1:-1, 1:-1], source[:-2, 1:-1], out=target[1:-1, 1:-1])
+        inner.add_(source[2:, 1:-1]).add_(source[1:-1, :-2]).add_(source[1:-1, 2:]).mul_(0.2)
+
+    def two_buffers(step):
+        source, target = torch.tensor(u), torch.tensor(u)
+        for _ in range(STENCIL_STEPS):
+            step(source, target)
+            source, target = target, source
+        return source
+
+    return {"in place": _evaluated(in_place, u), "two buffers": lambda: two_buffers(step if COMPILES else eager_step)}
 
 
 def depthwise(x, w):

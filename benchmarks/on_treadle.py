@@ -6,7 +6,20 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
-from workloads import ADAMW, CHAIN_ROUNDS, HEADS, LAYERS, STENCIL_STEPS, all_pairs, cnn, mlp, oscillators, relaxed, rnn
+from workloads import (
+    ADAMW,
+    CHAIN_ROUNDS,
+    HEADS,
+    LAYERS,
+    STENCIL_STEPS,
+    all_pairs,
+    cnn,
+    ghost_clipping,
+    mlp,
+    oscillators,
+    relaxed,
+    rnn,
+)
 
 import treadle as td
 
@@ -166,8 +179,12 @@ def clipped_gradients(*inputs):
         scales = td.minimum(1 / norms, 1)
         return [(g * scales.reshape(-1, *[1] * (g.ndim - 1))).mean(0) for g in grads]
 
-    run = _evaluated(td.jit(mean_gradient), *inputs)
-    return lambda: run()[0]
+    def first(function):
+        run = _evaluated(td.jit(function), *inputs)
+        return lambda: run()[0]
+
+    ghost = ghost_clipping(td, td.grad, td.nn.relu, td.nn.cross_entropy)
+    return {"vmap": first(mean_gradient), "ghost norms": first(ghost)}
 
 
 def forces(*inputs):

@@ -1,12 +1,15 @@
 """Run each workload on each framework, in a process of its own, and check that the answers agree.
 
 The processes take short turns, each stopped while another runs, so that a machine whose speed drifts
-treats them all alike.
+treats them all alike. Each row that was run in full replaces its namesake in benchmarks/results/, from
+which report.py rewrites the manual.
 """
 
 import argparse
 import importlib
+import json
 import os
+import platform
 import resource
 import signal
 import statistics
@@ -14,11 +17,13 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-from report import Figures, chart, duration, ratio, tables
+from report import RESULTS, Figures, Row, duration, load, save, tables
 from workloads import SUITE, WORKLOADS
 
 TURN_SECONDS = 0.2
@@ -40,30 +45,42 @@ def peak_resident() -> int:
     return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
 
 
+def timed(run: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    run()
+    return time.perf_counter() - start
+
+
+def turn(run: Callable[[], object]) -> float:
+    """The median time of a call."""
+    timed(run)  # which refills the caches
+    times, deadline = [timed(run)], time.perf_counter() + TURN_SECONDS
+    while time.perf_counter() < deadline:
+        times.append(timed(run))
+    return statistics.median(times)
+
+
 def serve(name: str, framework: str, answer_file: str) -> None:
-    """In the child: report the first call, and then the times of a turn for each line of input."""
+    """In the child: report the first call and the fastest idiom, and then a turn of it for each line of input."""
     workload = WORKLOADS[name]
     report, sys.stdout = sys.stdout, sys.stderr
     if framework == "roofline":
-        run, count = importlib.import_module("roofline").ceiling(workload)
+        idioms, count = importlib.import_module("roofline").ceiling(workload)
     else:
         module = importlib.import_module(f"on_{framework.split('.')[0]}")
-        run, count = getattr(module, workload.kind)(*workload.inputs()), workload.ops
+        idioms, count = getattr(module, workload.kind)(*workload.inputs()), workload.ops
+    idioms = idioms if isinstance(idioms, dict) else {"": idioms}
 
-    def timed() -> float:
-        start = time.perf_counter()
-        run()
-        return time.perf_counter() - start
-
-    first, _ = timed(), timed()
-    np.save(answer_file, np.asarray(run()))  # of the third call, so that it shows a training step's updates
-    print(first, peak_resident(), file=report, flush=True)
+    starts, answers = [], []
+    for run in idioms.values():
+        first, _ = timed(run), timed(run)
+        answers.append(np.asarray(run()))  # of the third call, so that it shows a training step's updates
+        starts.append((first, peak_resident()))
+    np.save(answer_file, answers)
+    fastest = min(idioms, key=lambda idiom: turn(idioms[idiom]) if len(idioms) > 1 else 0)
+    print(json.dumps([*starts[0], fastest]), file=report, flush=True)
     for _ in sys.stdin:
-        timed()  # which refills the caches
-        times, deadline = [timed()], time.perf_counter() + TURN_SECONDS
-        while time.perf_counter() < deadline:
-            times.append(timed())
-        print(statistics.median(times) / count, file=report, flush=True)
+        print(turn(idioms[fastest]) / count, file=report, flush=True)
 
 
 class Contestant:
@@ -90,28 +107,28 @@ class Contestant:
         )
         cleanup.enter_context(self.process)
         cleanup.callback(self.process.kill)
-        (self.first, self.resident), self.turns = self.report(), []
-        self.answer = None if framework == "roofline" else np.load(scratch / "answer.npy")
+        (self.first, self.resident, self.idiom), self.turns = self.report(), []
+        self.answers = None if framework == "roofline" else np.load(scratch / "answer.npy")
 
-    def report(self) -> list[float]:
+    def report(self) -> Any:
         line = self.process.stdout.readline()
         if not line:
             raise RuntimeError((self.log.read_text().strip().splitlines() or ["it crashed"])[-1])
         self.process.send_signal(signal.SIGSTOP)
-        return list(map(float, line.split()))
+        return json.loads(line)
 
     def take_turn(self) -> None:
         self.process.send_signal(signal.SIGCONT)
         self.process.stdin.write(b"\n")
         self.process.stdin.flush()
-        self.turns += self.report()
+        self.turns.append(self.report())
 
     @property
     def figures(self) -> Figures:
-        return Figures(statistics.median(self.turns), self.first, int(self.resident))
+        return Figures(self.turns, self.first, self.resident, self.idiom)
 
 
-def compare(name: str, arguments: argparse.Namespace) -> tuple[dict[str, Figures], bool]:
+def compare(name: str, processor: str, arguments: argparse.Namespace) -> tuple[Row, bool]:
     """One workload's figures, and whether every framework ran and agreed with Treadle."""
     print(name, flush=True)
     workload, entered, is_sound = WORKLOADS[name], {}, True
@@ -124,26 +141,39 @@ def compare(name: str, arguments: argparse.Namespace) -> tuple[dict[str, Figures
             except RuntimeError as error:
                 print(f"  {framework:14} failed: {error}")
                 is_sound = False
-        if name in SUITE and "treadle" in entered and arguments.threads > 1:
+        if name in SUITE and "treadle" in entered and arguments.threads > 1 and arguments.extras:
             entered["alone"] = Contestant(name, "treadle", 1, cleanup)
         for _ in range(arguments.turns):
             for contestant in entered.values():
                 contestant.take_turn()
-        if workload.trains and "treadle" in entered:
+        if workload.trains and "treadle" in entered and arguments.extras:
             entered["warm"] = Contestant(name, "treadle", arguments.threads, cleanup, entered["treadle"].scratch)
             entered["warm"].take_turn()
 
-    row = {framework: contestant.figures for framework, contestant in entered.items()}
-    for framework, (steady, first, _) in row.items():
-        answer, ours = entered[framework].answer, entered.get("treadle", entered[framework]).answer
-        agrees = answer is None or 1 - np.mean(abs(answer - ours) <= 1e-4 * abs(ours).max()) <= workload.flips
+    row = Row.measured(processor, {framework: contestant.figures for framework, contestant in entered.items()})
+    for framework, figures in row.figures.items():
+        answers, ours = entered[framework].answers, entered.get("treadle", entered[framework]).answers
+        agrees = answers is None or all(
+            1 - np.mean(abs(answer - ours[0]) <= 1e-4 * abs(ours[0]).max()) <= workload.flips for answer in answers
+        )
         is_sound &= agrees
-        speed = f"{workload.flops / steady / 1e9:6.0f} GFLOP/s" if workload.flops else ""
-        times = f"steady {duration(steady):>9}   first call {duration(first):>9}"
-        print(f"  {framework:14} {times} {speed}{'' if agrees else '   THE ANSWER DIFFERS'}")
-    if found := ratio(row):
-        print("  Treadle is {:.2f}x as fast as {}".format(*found))
+        speed = f"{workload.flops / figures.steady / 1e9:6.0f} GFLOP/s" if workload.flops else ""
+        times = f"steady {duration(figures.steady):>9}   first call {duration(figures.first):>9}"
+        print(f"  {framework:14} {times} {speed}   {figures.idiom}{'' if agrees else '   THE ANSWER DIFFERS'}")
+    if row.ratio:
+        print(f"  Treadle is {row.ratio:.2f}x as fast as {row.rival}")
     return row, is_sound
+
+
+def machine(held_to_avx2: bool) -> tuple[str, str]:
+    """The instruction set, which names the file of results, and the processor."""
+    from llvmlite import binding  # here, so that it adds to no child's memory
+
+    features, processor = binding.get_host_cpu_features(), binding.get_host_cpu_name()
+    processor = processor.replace("znver", "Zen ")
+    if features.get("avx512f"):
+        return ("avx2", f"{processor} held to AVX2") if held_to_avx2 else ("avx512", processor)
+    return "avx2" if features.get("avx2") else platform.machine(), processor
 
 
 def main() -> None:
@@ -153,7 +183,10 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--turns", type=int, default=7, help="how many turns each framework gets")
     parser.add_argument("--avx2", action="store_true", help="keep every framework to AVX2")
-    parser.add_argument("--chart", help="where to save a PNG of the ratios")
+    parser.add_argument(
+        "--no-extras", dest="extras", action="store_false", help="skip Treadle on one thread and with a warm cache"
+    )
+    parser.add_argument("--results", type=Path, default=RESULTS, help="the folder of results to update")
     parser.add_argument("--child", nargs=2, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.child:
@@ -166,12 +199,15 @@ def main() -> None:
     names = [name for name in WORKLOADS if any(pattern in name for pattern in arguments.patterns or [""])]
     if not names:
         parser.error(f"no workload matches; there are: {', '.join(WORKLOADS)}")
-    outcomes = {name: compare(name, arguments) for name in names}
-    results = {name: row for name, (row, _) in outcomes.items()}
+    instruction_set, processor = machine(arguments.avx2)
+    path, results, failed = arguments.results / f"{instruction_set}.json", {}, False
+    for name in names:
+        results[name], is_sound = compare(name, processor, arguments)
+        failed |= not is_sound
+        if is_sound and not arguments.frameworks and arguments.threads == parser.get_default("threads"):
+            save(load(path) | {name: results[name]}, path)
     print(f"\n{tables(results)}")
-    if arguments.chart:
-        chart(results, arguments.chart)
-    sys.exit(not all(is_sound for _, is_sound in outcomes.values()))
+    sys.exit(failed)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,8 @@
 """What is measured, and the inputs that every framework gets.
 
 Each `on_*.py` has a function for each kind of workload that it runs. That takes these inputs, and returns
-a function that does the work once, waits for it, and returns the answer.
+a function that does the work once, waits for it, and returns the answer. Where the fastest idiom is not plain,
+it returns a dict of such functions, and the fastest of them counts.
 """
 
 import math
@@ -20,6 +21,7 @@ CHAIN_ROUNDS = 50  # of four ops each
 COMPILED = ("treadle", "jax", "torch", "torch.compile")
 OWN = ("treadle", "treadle.built-in")
 EAGER = ("treadle", "jax", "torch")
+JITTED = "jax.jit"  # in a row of eager code
 
 
 class Workload(NamedTuple):
@@ -139,6 +141,24 @@ def all_pairs(xp: Any) -> Callable[..., Any]:
     return forces
 
 
+def pull(xp: Any, apart: list[Any], masses: Any) -> list[Any]:
+    """The force along each coordinate, from the separation along each."""
+    dx, dy, dz = apart
+    squared = dx * dx + dy * dy + dz * dz + 0.01
+    strength = masses / (squared * xp.sqrt(squared))
+    return [d * strength for d in apart]
+
+
+def all_pairs_by_coordinate(xp: Any) -> Callable[..., Any]:
+    """With no axis of length 3 among the pairs, which the peers vectorise badly."""
+
+    def forces(points: Any, masses: Any) -> Any:
+        apart = [c[None, :] - c[:, None] for c in points.T]
+        return xp.stack([force.sum(1) for force in pull(xp, apart, masses)], 1)
+
+    return forces
+
+
 def relaxed(u: Any) -> Any:
     """The inside of a grid, after one step of the five-point stencil."""
     return 0.2 * (u[1:-1, 1:-1] + u[:-2, 1:-1] + u[2:, 1:-1] + u[1:-1, :-2] + u[1:-1, 2:])
@@ -154,6 +174,29 @@ def mlp(relu: Callable[..., Any], weights: Any, x: Any) -> Any:
     for layer in range(0, len(weights), 2):
         x = (relu(x) if layer else x) @ weights[layer].T + weights[layer + 1]
     return x
+
+
+def ghost_clipping(xp: Any, grad: Callable[..., Any], relu: Callable[..., Any], loss: Callable[..., Any]) -> Any:
+    """The mean of the clipped gradients of an MLP, with no gradient for each example.
+
+    That of a layer is the outer product of its input and its cotangent, so its norm is the product of theirs.
+    """
+
+    def tapped(taps: Any, weights: Any, x: Any, labels: Any) -> Any:
+        inputs = []
+        for layer, tap in enumerate(taps):
+            inputs.append(relu(x) if layer else x)
+            x = inputs[-1] @ weights[2 * layer].T + weights[2 * layer + 1] + tap
+        return loss(x, labels) * len(x), inputs
+
+    def mean_gradient(weights: Any, x: Any, labels: Any) -> Any:
+        taps = [xp.zeros((len(x), len(bias))) for bias in weights[1::2]]
+        layers = list(zip(*grad(tapped, has_aux=True)(taps, weights, x, labels)))
+        norms = xp.sqrt(sum((g * g).sum(1) * ((a * a).sum(1) + 1) for g, a in layers))
+        scales = 1 / (xp.clip(norms, 1, None)[:, None] * len(x))
+        return [part for g, a in layers for part in ((g * scales).T @ a, (g * scales).sum(0))]
+
+    return mean_gradient
 
 
 def mlp_workload(kind: str, batch: int, *widths: int) -> Workload:
@@ -174,8 +217,8 @@ def streaming(kind: str, arrays: int, *shapes: tuple[int, ...], **options: Any) 
     return Workload(kind, normal(*shapes), traffic=4 * arrays * math.prod(shapes[0]), **options)
 
 
-#: The geometric mean is taken over these.
-SUITE = {
+#: The everyday work of neural networks.
+CORE = {
     "elementwise 2048x2048": streaming("elementwise", 2, (2048, 2048), (2048,)),
     "elementwise 1000x193": streaming("elementwise", 2, (1000, 193), (193,)),
     "softmax 4096x1024": streaming("softmax", 2, (4096, 1024)),
@@ -196,6 +239,10 @@ SUITE = {
     "CNN inference 1x97": cnn_workload("cnn_inference", 1, 97),
     "CNN gradient 32x32": cnn_workload("cnn_gradient", 32, 32),
     "CNN gradient 13x37": cnn_workload("cnn_gradient", 13, 37),
+}
+
+#: Work that suits a fusing compiler. Its ratios can be large enough to lift a mean, so there is one without it.
+SPECIAL = {
     "scan gradient, oscillators 4000x32": Workload("scan_oscillators", normal((32,), (4000, 32)), COMPILED[:2]),
     "scan gradient, RNN 5000x37": Workload("scan_rnn", normal((37, 37), (5000, 37)), COMPILED[:2]),
     "clipped gradients 128x256": mlp_workload("clipped_gradients", 128, 256, 256, 256, 10),
@@ -204,11 +251,17 @@ SUITE = {
     "all pairs 1000": Workload("forces", normal((1000, 3), (1000,)), flops=19 * 1000**2),
     "stencil 1024": streaming("stencil", 2 * STENCIL_STEPS, (1024, 1024), passes=STENCIL_STEPS),
     "stencil 193": streaming("stencil", 2 * STENCIL_STEPS, (193, 193), passes=STENCIL_STEPS),
-    "lazy row sum 2048x1024": streaming("lazy_row_sum", 2, (2048, 1024), (2048, 1024), frameworks=EAGER),
-    "lazy row sum 1000x193": streaming("lazy_row_sum", 2, (1000, 193), (1000, 193), frameworks=EAGER),
 }
 
-WORKLOADS = SUITE | {
+SUITE = CORE | SPECIAL
+
+#: Code with no `jit`, which Treadle fuses and the peers run op by op. No mean counts it.
+LAZY = {
+    f"lazy row sum {m}x{n}": streaming("lazy_row_sum", 2, (m, n), (m, n), frameworks=(*EAGER, JITTED))
+    for m, n in ((2048, 1024), (1000, 193))
+}
+
+OTHERS = {
     "float64 product 1000": matmul((1000, 1000), (1000, 1000), dtype=np.float64),
     "ResNet-18": Workload("resnet", normal((1, 3, 224, 224)), ("treadle", "treadle.onnxruntime"), flops=3.63e9),
     "depthwise 8x128x56x56": streaming("depthwise", 2, (8, 128, 56, 56), (128, 1, 3, 3), frameworks=COMPILED[:3]),
@@ -239,3 +292,5 @@ WORKLOADS = SUITE | {
         for batch, context, width in ((32, 64, 128), (7, 193, 256))
     },
 }
+
+WORKLOADS = SUITE | LAZY | OTHERS

@@ -1,4 +1,7 @@
-"""Rewrites that keep every bit of every value, NaN, infinities and signed zeros included."""
+"""Rewrites that keep every value, NaN, infinities and signed zeros included, but for the order of additions.
+
+That order may change in a matrix product or a reduction: `(a @ b).T` becomes `b.T @ a.T`, which is blocked differently.
+"""
 
 from __future__ import annotations
 

@@ -174,7 +174,7 @@ class Primitive:
         raise NotImplementedError(self.name)
 
     def simplify(self, inputs: Sequence[Node], /, *attrs: Any, **_: Any) -> Node | None:
-        """A cheaper form with exactly the same value, if there is one."""
+        """A cheaper form with the same value, if there is one. It may add up a sum in another order."""
         return None
 
     def element(self, nest: NestBuilder, node: Node, at: Sequence[Affine]) -> Expression:
