@@ -1,6 +1,7 @@
 """A program gives the same results, and keeps the same promises, after it has been through a file."""
 
 import dataclasses
+import itertools
 import json
 import math
 from collections import OrderedDict
@@ -17,6 +18,7 @@ import treadle as td
 from treadle import nn
 from treadle.ir.verify import verify
 from treadle.shipping.catalogue import primitives
+from treadle.shipping.min_cut import latest_min_cut
 
 STORED = Path(__file__).parent / "stored"
 
@@ -482,3 +484,25 @@ def test_weights_are_prepacked_only_for_a_gemm_that_would_pack_them(function, we
     with reference():
         expected = function(td.asarray(x), w).numpy()
     close(loaded(x), expected)
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_the_cut_is_the_cheapest_of_all(seed):
+    class Value:
+        def __init__(self, *inputs):
+            self.inputs = inputs
+
+    rng = np.random.default_rng(seed)
+    nodes = [Value() for _ in range(3)]
+    for _ in range(6):
+        nodes.append(Value(*rng.choice(nodes, rng.integers(3))))
+    costs, sources, sinks = {node: int(rng.integers(1, 5)) for node in nodes}, nodes[:3], nodes[-3:]
+
+    def is_cut_off(node, cut):
+        return node in cut or (node not in sources and all(is_cut_off(operand, cut) for operand in node.inputs))
+
+    subsets = (set(subset) for size in range(10) for subset in itertools.combinations(nodes, size))
+    cuts = [cut for cut in subsets if all(is_cut_off(sink, cut) for sink in sinks)]
+    found = latest_min_cut(costs, sources, sinks)
+    assert all(is_cut_off(sink, found) for sink in sinks)
+    assert sum(map(costs.get, found)) == min(sum(map(costs.get, cut)) for cut in cuts)
