@@ -12,7 +12,7 @@ from treadle.ir.dtypes import float32, int32
 from treadle.ir.errors import DTypeError, ShapeError
 from treadle.ir.node import Node
 from treadle.ir.scope import here
-from treadle.nn.module import Guarded, Module, Parameter
+from treadle.nn.module import Module, Parameter
 from treadle.ops import elementwise as ops
 from treadle.ops.arguments import ArrayLike, DTypeLike, ShapeLike, as_axis, as_int, as_ints, as_shape
 from treadle.ops.conversion import asarray
@@ -156,8 +156,6 @@ class Embedding(Module):
 
 class Dropout(Module):
     """`dropout`, in training mode only."""
-
-    p = Guarded[float]()
 
     def __init__(self, p: float = 0.5, inplace: bool = False) -> None:
         require_probability(type(self).__name__, p)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from treadle.core import control
 from treadle.core.array import Array
@@ -24,8 +24,6 @@ from treadle.ops.conversion import astype
 from treadle.ops.operators import is_array_like
 from treadle.program.signature import Stateful
 from treadle.runtime.stream import Device
-
-T = TypeVar("T")
 
 
 class Parameter(Ref):
@@ -70,19 +68,6 @@ class _Retired(Cell):
             "This function was traced with a parameter or a buffer that Module.to has converted since. "
             f"Convert the module first, or apply td.jit again.{here()}"
         )
-
-
-class Guarded(Generic[T]):
-    """An attribute of a module that compiled code follows: changing it retraces what depends on it."""
-
-    def __set_name__(self, owner: type, name: str) -> None:
-        self._slot = f"_{name}"
-
-    def __get__(self, module: object, owner: type | None = None) -> T:
-        return self if module is None else getattr(module, self._slot).read()  # type: ignore[return-value]
-
-    def __set__(self, module: object, value: T) -> None:
-        vars(module).setdefault(self._slot, Setting(value)).write(value)
 
 
 class Module(Stateful):
@@ -144,6 +129,15 @@ class Module(Stateful):
         own = vars(self).items()
         vars(twin).update({name: Setting(x.value) if isinstance(x, Setting) else x for name, x in own})
         return twin
+
+    def __setstate__(self, state: Any) -> None:
+        """The first release kept some options, such as `p`, in a `Setting` named `_p`."""
+        attributes, slots = state if isinstance(state, tuple) else (state, {})
+        for name, value in (attributes or {}).items():
+            is_option = isinstance(value, Setting) and name not in _MACHINERY
+            vars(self).update({name[1:]: value.value} if is_option else {name: value})
+        for name, value in slots.items():
+            setattr(self, name, value)
 
     def __delattr__(self, name: str) -> None:
         super().__delattr__(name)

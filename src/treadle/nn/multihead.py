@@ -13,7 +13,7 @@ from treadle.ir.scope import here
 from treadle.nn.attending import Attention
 from treadle.nn.init import xavier_uniform_
 from treadle.nn.layers import Linear, linear, require_probability
-from treadle.nn.module import Guarded, Module, Parameter
+from treadle.nn.module import Module, Parameter
 from treadle.ops import elementwise as ops
 from treadle.ops.arguments import ArrayLike, DTypeLike, as_ints
 from treadle.ops.conversion import asarray
@@ -47,8 +47,6 @@ class MultiheadAttention(Module):
     Inputs are `(seq, batch, features)`, or `(batch, seq, features)` with `batch_first`, or `(seq, features)`.
     As in PyTorch, and unlike in `attention`, a boolean mask is True for what is *hidden*.
     """
-
-    dropout = Guarded[float]()
 
     def __init__(
         self,

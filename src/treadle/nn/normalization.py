@@ -14,7 +14,7 @@ from treadle.ir.errors import ShapeError
 from treadle.ir.scope import here
 from treadle.linalg.norms import factored_norm
 from treadle.nn.arguments import widened_real
-from treadle.nn.module import Guarded, Module, Parameter
+from treadle.nn.module import Module, Parameter
 from treadle.ops import elementwise as ops
 from treadle.ops.advice import explained
 from treadle.ops.arguments import ArrayLike, Axes, DTypeLike, ShapeLike, as_axes, as_int, as_shape
@@ -283,8 +283,6 @@ class GroupNorm(Module):
 class _ChannelNorm(Module):
     _ranks: ClassVar[tuple[int, ...]]
     _optional = ("num_batches_tracked",)  # PyTorch's older checkpoints lack it
-    momentum = Guarded[float | None]()
-    track_running_stats = Guarded[bool]()
 
     def __init__(
         self,

@@ -11,7 +11,7 @@ from treadle.ir.errors import ShapeError
 from treadle.ir.scope import here
 from treadle.nn.activations import relu
 from treadle.nn.layers import dropout, linear, require_probability, uniform_parameter
-from treadle.nn.module import Guarded, Module
+from treadle.nn.module import Module
 from treadle.ops.arguments import ArrayLike, DTypeLike, as_choice, as_ints
 from treadle.ops.conversion import asarray
 from treadle.ops.creation import zeros
@@ -149,7 +149,6 @@ class _Cell(_Recurrence):
 
 
 class _Layers(_Recurrence):
-    dropout = Guarded[float]()
     weight_ih_l0: Any
 
     def __init__(

@@ -17,19 +17,15 @@ from treadle.core.control import synchronize
 from treadle.core.residence import stream_for
 from treadle.core.submission import Owner
 from treadle.core.warning import warn
-from treadle.ir.graph import replay
-from treadle.ir.instances import with_sizes
-from treadle.ir.leaves import placeholder
 from treadle.ir.memo import Memo
-from treadle.ir.node import Node
-from treadle.ir.scope import current, here, is_being_staged, line_of, user_source
+from treadle.ir.scope import current, here, line_of, user_source
 from treadle.ir.trace import Cell
 from treadle.ops.arguments import as_ints, as_position
 from treadle.program.options import JitOptions
 from treadle.program.profile import Profile
 from treadle.program.program import Call, GuardError, Program, record_chosen
 from treadle.program.signature import Arguments, Static
-from treadle.program.tracing import Traced, trace
+from treadle.program.tracing import adopt_escaped, trace
 from treadle.runtime.profiler import Profiler
 from treadle.storage.atomic import PathLike
 from treadle.transforms.leaves import name_of
@@ -181,7 +177,7 @@ class Jitted(Transformed):
     def _traced(self, arguments: Arguments, pinned: bool) -> tuple[Program, Call]:
         traced = trace(self._function, arguments, self._options, pinned)
         self._traces += 1
-        if _adopt(traced, arguments):  # state that is made on first use is outside state now
+        if adopt_escaped(traced, arguments):  # state that is made on first use is outside state now
             traced = trace(self._function, arguments, self._options, pinned)
             self._traces += 1
         traced = replace(traced, closure=replace(traced.closure, escaped=None))
@@ -224,35 +220,6 @@ class Jitted(Transformed):
             raise ValueError(f"{self!r} keeps no profile. Make it with profiling=True.")
         synchronize()
         return Profile(self._owner.profiler.report())
-
-
-def _adopt(traced: Traced, arguments: Arguments) -> bool:
-    """Give escaped refs their first values, if there are any and these arguments are enough to compute them."""
-    closure = traced.closure
-    if closure.escaped is None:
-        return False
-    cells, advanced, graph, captures = closure.escaped
-    callers = dict(zip(traced.stand_ins, arguments.cells))
-    inputs = [*arguments.nodes, *(callers.get(cell, cell).read() for cell in closure.cells), *captures]
-    if universe := traced.universe:
-        graph = with_sizes(graph, universe.examples)
-    used = {*graph.outputs, *(operand for node in graph.body for operand in node.inputs)}
-    if any(own in used and _is_described(given) for own, given in zip(graph.inputs, inputs)):
-        return False
-    values = replay(graph, inputs)
-    outer = current.get().trace
-    for cell, value in zip(cells, values):
-        cell.value, cell.type = value, value.type
-        if outer and outer.staging:
-            outer.staging.made.add(cell)
-    for cell, value in zip(advanced, values[len(cells) :]):
-        cell.write(value)
-    return True
-
-
-def _is_described(node: Node) -> bool:
-    """Whether it stands for a `ShapeDtype`, and so will never have a value."""
-    return node.op is placeholder and not is_being_staged()
 
 
 def _is_ephemeral(program: Program) -> bool:

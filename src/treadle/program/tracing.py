@@ -13,11 +13,11 @@ from treadle.core.array import wrap_argument
 from treadle.core.convert import weak_kind
 from treadle.core.ref import Ref, ref_to
 from treadle.ir.errors import TraceError
-from treadle.ir.graph import Graph
+from treadle.ir.graph import Graph, replay
 from treadle.ir.instances import with_sizes
 from treadle.ir.leaves import placeholder
 from treadle.ir.node import Node, Type
-from treadle.ir.scope import current, here
+from treadle.ir.scope import current, here, is_being_staged
 from treadle.ir.sizes import Size, Symbolic, names_in, simplest
 from treadle.ir.trace import Cell, Closure, stage
 from treadle.ir.universe import Universe
@@ -128,6 +128,35 @@ def trace(function: Callable[..., Any], arguments: Arguments, options: JitOption
         arguments.cells if pinned else None,
         universe,
     )
+
+
+def adopt_escaped(traced: Traced, arguments: Arguments) -> bool:
+    """Give escaped refs their first values, if there are any and these arguments are enough to compute them."""
+    closure = traced.closure
+    if closure.escaped is None:
+        return False
+    cells, advanced, graph, captures = closure.escaped
+    callers = dict(zip(traced.stand_ins, arguments.cells))
+    inputs = [*arguments.nodes, *(callers.get(cell, cell).read() for cell in closure.cells), *captures]
+    if universe := traced.universe:
+        graph = with_sizes(graph, universe.examples)
+    used = {*graph.outputs, *(operand for node in graph.body for operand in node.inputs)}
+    if any(own in used and _is_described(given) for own, given in zip(graph.inputs, inputs)):
+        return False
+    values = replay(graph, inputs)
+    outer = current.get().trace
+    for cell, value in zip(cells, values):
+        cell.value, cell.type = value, value.type
+        if outer and outer.staging:
+            outer.staging.made.add(cell)
+    for cell, value in zip(advanced, values[len(cells) :]):
+        cell.write(value)
+    return True
+
+
+def _is_described(node: Node) -> bool:
+    """Whether it stands for a `ShapeDtype`, and so will never have a value."""
+    return node.op is placeholder and not is_being_staged()
 
 
 def _generalized(arguments: Arguments, options: JitOptions, pinned: bool) -> tuple[Universe | None, list[Type]]:
