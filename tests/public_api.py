@@ -32,7 +32,7 @@ GIVEN = {
 #: Dunder methods that every object has in some form, or that come and go with Python's versions.
 PLUMBING = re.compile(
     "__(init|new|post_init|init_subclass|class_getitem|replace|annotate(_func)?|getnewargs"
-    "|(get|set|del)attr|(get|set)state|reduce|repr|str)__"
+    "|(get|set|del)attr|getattribute|(get|set)state|reduce|repr|str)__"
 )
 
 

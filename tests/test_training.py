@@ -152,13 +152,14 @@ def test_nothing_keeps_using_the_weights_from_before_a_conversion():
     model.weight[...] = 5
     program = called.trace(x)
     optimizer.step({"weight": [[1.0]] * x})
-    assert direct().item() == 4
+    captured = td.jit(lambda weight=model.weight: weight * 1)
+    assert direct().item() == captured().item() == 4
     assert model.to(td.cpu, td.float32) is model
     assert program(x).item() == 4
     model.to(td.float16).to(dtype="float32")
     optimizer.step({"weight": [[1.0]] * x})
-    assert called(x).item() == 3
-    for stale in (direct, lambda: program(x)):
+    assert called(x).item() == direct().item() == 3
+    for stale in (captured, lambda: program(x)):
         with pytest.raises(td.TraceError, match=r"Module\.to has converted"):
             stale()
 

@@ -23,7 +23,7 @@ from treadle.ir.trace import Cell, Closure, stage
 from treadle.ir.universe import Universe
 from treadle.program.examples import Examples, at_pinned_sizes
 from treadle.program.options import JitOptions
-from treadle.program.signature import Arguments, Form, ShapeDtype, Stateful, Static
+from treadle.program.signature import Arguments, Form, ShapeDtype, Stateful, Static, living
 from treadle.transforms.leaves import flatten_results, name_of
 
 
@@ -141,7 +141,8 @@ def adopt_escaped(traced: Traced, arguments: Arguments) -> bool:
     if universe := traced.universe:
         graph = with_sizes(graph, universe.examples)
     used = {*graph.outputs, *(operand for node in graph.body for operand in node.inputs)}
-    if any(own in used and _is_described(given) for own, given in zip(graph.inputs, inputs)):
+    needed = [given for own, given in zip(graph.inputs, arguments.nodes) if own in used]
+    if needed and (any(map(_is_described, needed)) or not _is_in_a_module(cells)):
         return False
     values = replay(graph, inputs)
     outer = current.get().trace
@@ -152,6 +153,11 @@ def adopt_escaped(traced: Traced, arguments: Arguments) -> bool:
     for cell, value in zip(advanced, values[len(cells) :]):
         cell.write(value)
     return True
+
+
+def _is_in_a_module(cells: list[Cell]) -> bool:
+    """A layer may be initialised from its first batch. Any other ref that holds an argument has leaked."""
+    return any(ref._cell in cells for owner in list(living.values()) for ref in owner._refs().values())
 
 
 def _is_described(node: Node) -> bool:
