@@ -1,6 +1,7 @@
 import itertools
 import os
 import signal
+from pathlib import Path
 
 import pytest
 
@@ -15,6 +16,8 @@ def pytest_addoption(parser):
 def pytest_configure():
     """A shell's background job ignores Ctrl-C, and so would the processes that the tests interrupt."""
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    paths = [os.environ.get("PYTHONPATH"), str(Path(__file__).parents[1])]  # for the processes that import `tests`
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
 
 
 @pytest.fixture(scope="session", autouse=True)

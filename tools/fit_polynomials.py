@@ -1,4 +1,4 @@
-"""Writes src/treadle/backends/cpu/polynomials.py. Run `ruff format` on that afterwards.
+"""Writes src/treadle/backends/cpu/math/polynomials.py. Run `ruff format` on that afterwards.
 
 Each polynomial is a Chebyshev fit, which is within a bit of the best of its degree.
 """
@@ -74,7 +74,7 @@ def main():
     ]
     for dtype in (np.float32, np.float64):
         lines.append(f"{dtype.__name__.upper()}: dict[str, tuple[float, ...]] = {tables(dtype)}")
-    path = Path(__file__).parents[1] / "src/treadle/backends/cpu/polynomials.py"
+    path = Path(__file__).parents[1] / "src/treadle/backends/cpu/math/polynomials.py"
     path.write_text("\n".join(lines) + "\n")
 
 

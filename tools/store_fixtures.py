@@ -11,13 +11,13 @@ from pathlib import Path
 
 import numpy as np
 
-sys.path.append(str(Path(__file__).parents[1] / "tests"))
+sys.path.append(str(Path(__file__).parents[1]))
 import stored_dumps
 import stored_pickles
-from helpers import reference
-from stored_objects import called, flat, gradient, stepped, total
 
 import treadle as td
+from tests.support.helpers import reference
+from tests.support.stored_objects import called, flat, gradient, stepped, total
 
 
 def checked(name, found, expected):

@@ -4,9 +4,9 @@ import copy
 
 import numpy as np
 from stored_dumps import normal
-from stored_objects import Net, stepped
 
 import treadle as td
+from tests.support.stored_objects import Net, stepped
 from treadle import nn, optim
 
 

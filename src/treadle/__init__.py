@@ -7,7 +7,8 @@ from treadle import ops as _ops
 from treadle import storage as _storage
 from treadle.compiler.sublinear import SublinearMemoryConfig
 from treadle.core.array import Array
-from treadle.core.control import (
+from treadle.core.ref import Ref
+from treadle.core.requests import (
     async_eval,
     clear_cache,
     eval,
@@ -20,7 +21,6 @@ from treadle.core.control import (
     set_num_threads,
     synchronize,
 )
-from treadle.core.ref import Ref
 from treadle.core.streams import (
     cpu,
     default_device,
@@ -31,6 +31,7 @@ from treadle.core.streams import (
     set_default_device,
     stream,
 )
+from treadle.export import load_program
 from treadle.ir.dtypes import (
     bfloat16,
     complex64,
@@ -49,15 +50,14 @@ from treadle.ir.dtypes import (
 )
 from treadle.ir.dtypes import bool_ as bool
 from treadle.ir.errors import AxisError, CheckError, DTypeError, MemoryBudgetError, ShapeError, TraceError
-from treadle.ir.graph import Graph
-from treadle.ir.node import Node
+from treadle.ir.graph.graph import Graph
+from treadle.ir.graph.node import Node
 from treadle.ops import *
 from treadle.ops import datatypes as _datatypes
 from treadle.program.jit import RetraceWarning, jit
 from treadle.program.program import Program, RefEffect
 from treadle.program.signature import ShapeDtype
 from treadle.runtime.stream import Device, Stream
-from treadle.shipping import load_program
 from treadle.storage import *
 from treadle.transforms.autodiff import grad, jvp, value_and_grad, vjp
 from treadle.transforms.checkpointing import checkpoint

@@ -21,8 +21,8 @@ from treadle.core.ref import Ref, ref_to
 from treadle.ir import dtypes
 from treadle.ir.dtypes import DType, float32, float64, int32, int64, uint32, uint64
 from treadle.ir.errors import DTypeError, ShapeError
-from treadle.ir.leaves import given
-from treadle.ir.node import edges_lock
+from treadle.ir.graph.leaves import given
+from treadle.ir.graph.node import edges_lock
 from treadle.ir.scope import here
 from treadle.ir.trace import Cell
 from treadle.ops import elementwise as ops

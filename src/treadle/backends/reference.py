@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections import deque
 from contextlib import suppress
 
-from treadle.ir.graph import Graph
-from treadle.ir.instances import with_sizes
+from treadle.ir.graph.graph import Graph
+from treadle.ir.graph.instances import with_sizes
+from treadle.ir.graph.node import edges_lock
 from treadle.ir.interrupts import Write
-from treadle.ir.node import edges_lock
-from treadle.ir.sizes import hint, product
+from treadle.ir.shapes.sizes import hint, product
 from treadle.rewrites.inlining import inline_calls
 from treadle.rewrites.interpreter import Interpreter, Stopped
 from treadle.runtime import stream as streams

@@ -8,14 +8,14 @@ from dataclasses import replace
 from functools import partial
 
 from treadle.compiler.explain import explain
-from treadle.compiler.kernels import Grouping
-from treadle.compiler.schedule import SMALL_BYTES, Schedule, draft_of
-from treadle.compiler.stages import Nest
+from treadle.compiler.pipeline import SMALL_BYTES, Schedule, draft_of
+from treadle.compiler.schedule.grouping import Grouping
+from treadle.compiler.stages.stage import Nest
 from treadle.compiler.sublinear import plan_for_memory
-from treadle.ir.graph import Graph
-from treadle.ir.instances import node_with_sizes
-from treadle.ir.node import Bundle, NDArray, Node, Type
-from treadle.ir.sizes import Size, Terms, resolve
+from treadle.ir.graph.graph import Graph
+from treadle.ir.graph.instances import node_with_sizes
+from treadle.ir.graph.node import Bundle, NDArray, Node, Type
+from treadle.ir.shapes.sizes import Size, Terms, resolve
 from treadle.rewrites.interpreter import run_node
 from treadle.runtime.backend import Backend, Executable, Options
 

@@ -9,14 +9,14 @@ from typing import Any
 
 from treadle import tree
 from treadle.cli.inputs import arguments_of, dotted, from_files, made_up
-from treadle.core import control
+from treadle.core import requests
 from treadle.core.submission import owners
-from treadle.ir.node import Type, result
-from treadle.ir.sizes import example
+from treadle.export import load_program
+from treadle.ir.graph.node import Type, result
+from treadle.ir.shapes.sizes import example
 from treadle.program.profile import Profile
 from treadle.program.program import Program
 from treadle.runtime.profiler import Profiler
-from treadle.shipping import load_program
 from treadle.storage.files import save
 
 
@@ -31,8 +31,11 @@ def inspect(dump: str, view: str | None) -> None:
     _section("arguments", {argument.name: argument for argument in arguments_of(program).values()})
     results = tree.unflatten(traced.result_structure, graph.outputs[: program._result_count])
     _section("results", {name: node.type for name, node in dotted(results).items()})
-    if universe := traced.universe:
-        guards = [*(f"{size} >= 0" for size in universe.naturals), *(f"{size} != 0" for size in universe.nonzero)]
+    if shape_env := traced.shape_env:
+        guards = [
+            *(f"{size} >= 0" for size in shape_env.nonnegative_guards),
+            *(f"{size} != 0" for size in shape_env.nonzero),
+        ]
         _section("guards", dict.fromkeys(guards, ""))
     _section("parameters", {name: Type(x.shape, x.dtype) for name, x in program.parameters.items()})
     ops = Counter(node.op_type for node in program.graph.nodes() if node.inputs and node.op is not result)
@@ -67,8 +70,8 @@ def run(dump: str, inputs: Sequence[str], output: str | None) -> None:
 def _finished(program: Program, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """The results, once every check has passed."""
     results = program(*args, **kwargs)
-    control.eval(results)
-    control.synchronize()
+    requests.eval(results)
+    requests.synchronize()
     return results
 
 
@@ -79,7 +82,7 @@ def profile(dump: str, inputs: Sequence[str], sizes: Sequence[str], repeat: int,
     program = load_program(dump)
     profiler = owners[program._closure.graph].profiler = Profiler()  # before anything is compiled
     args, kwargs = from_files(program, inputs) if inputs else made_up(program, sizes)
-    control.eval(args, kwargs)
+    requests.eval(args, kwargs)
     for _ in range(repeat):
         _finished(program, args, kwargs)
     report = Profile(profiler.report())

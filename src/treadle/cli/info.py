@@ -9,7 +9,7 @@ import numpy as np
 import treadle
 from treadle.core.streams import cpu, gpu, is_available
 from treadle.runtime.code_cache import DEFAULT_LIMIT, default_directory
-from treadle.runtime.machine import usable_cores, usable_memory
+from treadle.runtime.platform.resources import usable_cores, usable_memory
 
 
 def info() -> None:

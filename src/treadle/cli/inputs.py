@@ -12,8 +12,8 @@ from treadle import tree
 from treadle.core.array import Array
 from treadle.core.ref import Ref
 from treadle.ir.dtypes import KIND, DType
-from treadle.ir.node import NDArray, Type
-from treadle.ir.sizes import resolve
+from treadle.ir.graph.node import NDArray, Type
+from treadle.ir.shapes.sizes import resolve
 from treadle.ops.creation import ones
 from treadle.program.program import Program
 from treadle.program.signature import Slot
@@ -75,8 +75,8 @@ def from_files(program: Program, inputs: Sequence[str]) -> tuple[tuple[Any, ...]
 
 def made_up(program: Program, settings: Sequence[str]) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """Ones, at the sizes that `NAME=N` settings give."""
-    universe = program._traced.universe
-    names, sizes = list(universe.examples) if universe else [], {}
+    shape_env = program._traced.shape_env
+    names, sizes = list(shape_env.examples) if shape_env else [], {}
     for setting in settings:
         name, _, size = setting.partition("=")
         if name not in names or not size.isdecimal():

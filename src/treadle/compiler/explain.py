@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator
 
-from treadle.compiler.control import Loop, Region
-from treadle.compiler.costs import Value, flops
-from treadle.compiler.kernels import Kernel
-from treadle.compiler.schedule import Schedule
-from treadle.compiler.stages import Nest, Product, Stage, Tensor
+from treadle.compiler.pipeline import Schedule
+from treadle.compiler.schedule.costs import Value, flops
+from treadle.compiler.schedule.grouping import Kernel
+from treadle.compiler.stages.regions import Loop, Region
+from treadle.compiler.stages.stage import Gemm, Nest, Stage, Tensor
 from treadle.ir.scope import RECOMPUTED
-from treadle.ir.sizes import product
+from treadle.ir.shapes.sizes import product
 
 
 def explain(schedule: Schedule, value: Value, temporaries: int, peak: int) -> str:
@@ -85,5 +85,5 @@ def _kind(stage: Stage) -> str:
     if isinstance(stage, Loop) and stage.is_parallel:
         return "parallel loop"
     if not isinstance(stage, Nest):
-        return "matmul" if isinstance(stage, Product) else type(stage).__name__.lower()
+        return "matmul" if isinstance(stage, Gemm) else type(stage).__name__.lower()
     return "reduce" if stage.reduced else "copy" if len(stage.body) == 1 and stage.reads else "map"

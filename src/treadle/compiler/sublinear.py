@@ -12,12 +12,12 @@ from functools import cache
 from numbers import Integral
 from typing import NamedTuple
 
-from treadle.compiler.recomputation import Chain, Choice
-from treadle.compiler.schedule import Draft, Schedule
+from treadle.compiler.memory.recomputation import Chain, Choice
+from treadle.compiler.pipeline import Draft, Schedule
 from treadle.ir.errors import MemoryBudgetError
-from treadle.ir.graph import Graph
+from treadle.ir.graph.graph import Graph
 from treadle.ir.scope import here
-from treadle.ir.sizes import hint
+from treadle.ir.shapes.sizes import hint
 from treadle.rewrites.chunking import has_reversed_scans, in_chunks
 from treadle.rewrites.inlining import inline_calls
 
@@ -25,7 +25,7 @@ from treadle.rewrites.inlining import inline_calls
 _WORTHWHILE = 0.95
 #: About how many stages may be put through real plans in one round of a search.
 _EFFORT = 6000
-_MOST_SCAN_LEVELS = 3
+_MAX_SCAN_LEVELS = 3
 
 
 @dataclass(frozen=True)
@@ -97,7 +97,7 @@ def _variants(graph: Graph, config: SublinearMemoryConfig, draft: Callable[..., 
     if any(body is not graph for body in graph.graphs()):
         variant = draft(graph, finish_body=thrifty)
         yield from [variant] * any(gains)
-    deepest = 1 if config.budget is None else _MOST_SCAN_LEVELS
+    deepest = 1 if config.budget is None else _MAX_SCAN_LEVELS
     for levels in range(1, deepest + 1 if has_reversed_scans(graph) else 1):
         yield draft(in_chunks(graph, levels), finish_body=thrifty)
 

@@ -11,17 +11,17 @@ import numpy as np
 
 from treadle.core.backlog import backlog
 from treadle.core.callsite import callee
-from treadle.core.elements import fetch
 from treadle.core.escapes import TO_ARRAY, TO_NUMBER, check_escape
 from treadle.core.evaluation import read
+from treadle.core.item import fetch
 from treadle.core.residence import device_of
 from treadle.core.warning import warn
 from treadle.core.watch import watched
 from treadle.ir.dtypes import DEFAULT, KIND, DType, is_inexact, is_integer
 from treadle.ir.errors import DTypeError, ShapeError, TraceError
-from treadle.ir.node import NDArray, Node
+from treadle.ir.graph.node import NDArray, Node
 from treadle.ir.scope import current, here, is_being_staged
-from treadle.ir.sizes import product
+from treadle.ir.shapes.sizes import product
 from treadle.ir.trace import Trace
 from treadle.runtime.stream import Device
 

@@ -15,10 +15,10 @@ from typing import Any
 
 from treadle.core.plans import held_from_outside
 from treadle.core.submission import Submission
-from treadle.ir.graph import by_serial, reachable
-from treadle.ir.node import Bundle, Node, edges_lock, holds_edges_lock, result
+from treadle.ir.graph.graph import by_serial, reachable
+from treadle.ir.graph.node import Bundle, Node, edges_lock, holds_edges_lock, result
 from treadle.ir.scope import is_being_staged
-from treadle.ir.sizes import hint, product
+from treadle.ir.shapes.sizes import hint, product
 from treadle.ir.trace import Cell
 from treadle.runtime import stream as streams
 from treadle.runtime.memory import allocator

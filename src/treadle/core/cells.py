@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable, Mapping
 
 from treadle.core.convert import scalar_node
 from treadle.ir.dtypes import DType, float64, is_inexact, uint64
-from treadle.ir.graph import build_graph
-from treadle.ir.node import Node, Type
+from treadle.ir.graph.graph import build_graph
+from treadle.ir.graph.node import Node, Type
 from treadle.ir.scope import ROOT, entered
 from treadle.ir.trace import Cell, usable
 from treadle.primitives.effects import TOKEN

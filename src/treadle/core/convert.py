@@ -15,11 +15,11 @@ from treadle.core.streams import default_device, gpu, gpu_in_use
 from treadle.ir import dtypes
 from treadle.ir.dtypes import DEFAULT, KIND, KIND_RANK, DType, Number
 from treadle.ir.errors import DTypeError, ShapeError
-from treadle.ir.leaves import Literal, constant, given
+from treadle.ir.graph.leaves import Literal, constant, given
+from treadle.ir.graph.node import NDArray, Node
 from treadle.ir.memo import Memo
-from treadle.ir.node import NDArray, Node
 from treadle.ir.scope import ROOT, here, is_being_staged, user_source
-from treadle.ir.sizes import Symbolic, example, require
+from treadle.ir.shapes.sizes import Symbolic, example, require
 from treadle.ir.trace import usable
 from treadle.primitives.arithmetic import maximum, minimum
 from treadle.primitives.checks import in_range
@@ -31,7 +31,7 @@ from treadle.runtime.buffer import Buffer
 #: The dtype that holds a weak value of each kind.
 WIDE = {"b": dtypes.bool_, "i": dtypes.int64, "f": dtypes.float64, "c": dtypes.complex128}
 
-_MOST_AXES = 64
+_MAX_AXES = 64
 
 scalars: Memo[tuple[Any, DType], Node] = Memo(1024)
 
@@ -54,8 +54,8 @@ def scalar_node(value: Number | Symbolic, dtype: DType) -> Node:
 
 def _size_node(size: Symbolic, dtype: DType) -> Node:
     low, high = dtypes.bounds(dtype) if dtypes.is_integer(dtype) and dtype is not dtypes.int64 else (None, None)
-    if size.universe and not size.is_live:
-        raise size.universe.leak(size)
+    if size.shape_env and not size.is_live:
+        raise size.shape_env.leak(size)
     if low is not None and high is not None and not (require(int(low), size) and require(size, int(high))):
         raise OverflowError(f"The size {example(size)} does not fit in {dtype}.{here()}")
     return as_scalar(size, dtype)
@@ -140,8 +140,8 @@ def _from_numpy(array: NDArray, dtype: DType | None) -> Node:
 
 
 def leaf_types(items: Sequence[Any], depth: int = 0) -> Iterator[type]:
-    if depth > _MOST_AXES:
-        raise ShapeError(f"A list is nested more than {_MOST_AXES} deep, or contains itself.{here()}")
+    if depth > _MAX_AXES:
+        raise ShapeError(f"A list is nested more than {_MAX_AXES} deep, or contains itself.{here()}")
     kinds = set(map(type, items))
     yield from (kind for kind in kinds if not issubclass(kind, list | tuple | range))
     if any(issubclass(kind, list | tuple | range) for kind in kinds):

@@ -21,7 +21,7 @@ from treadle.core.callsite import callee, discards_result, is_assignment
 from treadle.core.warning import warn
 from treadle.core.watch import watched
 from treadle.ir.dtypes import is_inexact
-from treadle.ir.node import Node
+from treadle.ir.graph.node import Node
 from treadle.ir.scope import PACKAGE, current
 
 _SCALAR_TYPES = (np.float16, np.float32, np.float64, np.complex64, np.complex128)

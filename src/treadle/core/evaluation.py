@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from treadle.core.backlog import backlog
 from treadle.core.submission import Submission, deferred
-from treadle.ir.node import NDArray, Node, edges_lock
+from treadle.ir.graph.node import NDArray, Node, edges_lock
 from treadle.ir.scope import current
 from treadle.runtime import stream as streams
 from treadle.runtime.buffer import Buffer

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from treadle.ir.errors import DTypeError
-from treadle.ir.node import NDArray
+from treadle.ir.graph.node import NDArray
 from treadle.ir.scope import here
 
 #: What PyTorch leaves undone in a tensor's memory: the method that tells, and the method that does it.

@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 
 from treadle.core.residence import is_free, stream_of
 from treadle.core.streams import default_stream, gpu_in_use
-from treadle.ir.graph import by_serial
-from treadle.ir.leaves import Leaf
+from treadle.ir.graph.graph import by_serial
+from treadle.ir.graph.leaves import Leaf
+from treadle.ir.graph.node import Node, result
 from treadle.ir.memo import Memo
-from treadle.ir.node import Node, result
 from treadle.ir.trace import extract, unreadable
 from treadle.runtime.backend import Executable, Options
 from treadle.runtime.stream import Stream

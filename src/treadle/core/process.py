@@ -10,8 +10,8 @@ import threading
 from treadle.core import evaluation
 from treadle.core.streams import backends
 from treadle.core.submission import deferred
-from treadle.ir.graph import reachable
-from treadle.ir.node import edges_lock
+from treadle.ir.graph.graph import reachable
+from treadle.ir.graph.node import edges_lock
 from treadle.runtime import stream as streams
 from treadle.runtime.job import Job, unreported
 from treadle.runtime.memory import allocator

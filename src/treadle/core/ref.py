@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Self
 from treadle.core.array import Operand
 from treadle.core.convert import as_node
 from treadle.ir.dtypes import DType
-from treadle.ir.node import Node
+from treadle.ir.graph.node import Node
 from treadle.ir.trace import Cell
 
 

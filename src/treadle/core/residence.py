@@ -9,9 +9,9 @@ import weakref
 from collections.abc import Iterable
 
 from treadle.core.streams import cpu, default_device_at, default_stream, gpu, gpu_in_use, stream
-from treadle.ir.graph import reachable
-from treadle.ir.leaves import constant
-from treadle.ir.node import Node, edges_lock
+from treadle.ir.graph.graph import reachable
+from treadle.ir.graph.leaves import constant
+from treadle.ir.graph.node import Node, edges_lock
 from treadle.ir.scope import is_being_staged
 from treadle.ir.trace import library_state
 from treadle.primitives.views import identity

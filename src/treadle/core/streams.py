@@ -9,8 +9,8 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from treadle.backends import load_backend
 from treadle.ir.errors import UnavailableError
+from treadle.ir.graph.node import edges_lock, next_serial
 from treadle.ir.interrupts import collector_paused, handlers_postponed
-from treadle.ir.node import edges_lock, next_serial
 from treadle.ir.scope import Scope, current, entered, here
 from treadle.runtime.backend import Backend
 from treadle.runtime.stream import Device, Stream

@@ -30,11 +30,11 @@ from treadle.core.streams import default_stream, gpu_in_use
 from treadle.core.watch import Watchers, watched, watchers_of
 from treadle.ir.dtypes import float32
 from treadle.ir.errors import TraceError
-from treadle.ir.graph import Graph, bodies, build_graph, by_serial, reachable
-from treadle.ir.instances import Instance
+from treadle.ir.graph.graph import Graph, bodies, build_graph, by_serial, reachable
+from treadle.ir.graph.instances import Instance
+from treadle.ir.graph.leaves import given, placeholder
+from treadle.ir.graph.node import Bundle, Node, Type, edges_lock, holds_edges_lock, reapply, result
 from treadle.ir.interrupts import Write, atomically
-from treadle.ir.leaves import given, placeholder
-from treadle.ir.node import Bundle, Node, Type, edges_lock, holds_edges_lock, reapply, result
 from treadle.ir.scope import Scope, Source, current, entered
 from treadle.primitives.views import identity
 from treadle.rewrites import call as calls

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
-from treadle.ir.graph import by_serial
-from treadle.ir.node import Bundle, Node, edges_lock
+from treadle.ir.graph.graph import by_serial
+from treadle.ir.graph.node import Bundle, Node, edges_lock
 from treadle.ir.scope import current
 from treadle.primitives.views import identity, is_differentiable
 from treadle.rewrites.differentiation import differentiated_inputs

@@ -12,11 +12,11 @@ from typing import Any
 from treadle.core import evaluation
 from treadle.core.backlog import backlog
 from treadle.core.submission import deferred
-from treadle.ir.graph import Graph, build_graph, has_effect, reachable
+from treadle.ir.graph.graph import Graph, build_graph, has_effect, reachable
+from treadle.ir.graph.node import Node, Primitive, Type, edges_lock, result
 from treadle.ir.interrupts import atomically
-from treadle.ir.node import Node, Primitive, Type, edges_lock, result
 from treadle.ir.scope import Scope, Source, current, entered
-from treadle.ir.sizes import hint, product
+from treadle.ir.shapes.sizes import hint, product
 from treadle.ir.trace import Cell
 from treadle.rewrites.call import call
 from treadle.rewrites.nested import Pairs

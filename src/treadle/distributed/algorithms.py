@@ -12,7 +12,7 @@ import numpy as np
 
 from treadle.distributed.world import World
 from treadle.ir.dtypes import DType, float32, is_float
-from treadle.ir.node import NDArray
+from treadle.ir.graph.node import NDArray
 
 #: The most that one call to MPI receives. It bounds the scratch memory, and keeps counts within a C int.
 _PIECE_BYTES = 4 << 20

@@ -19,15 +19,15 @@ from treadle.distributed.ordering import baton
 from treadle.distributed.primitives import Exchange, Terms
 from treadle.ir.dtypes import bool_, int32, is_inexact
 from treadle.ir.errors import DTypeError, ShapeError, TraceError
-from treadle.ir.graph import build_graph, interned
-from treadle.ir.node import Node, edges_lock
+from treadle.ir.graph.graph import build_graph, interned
+from treadle.ir.graph.node import Node, edges_lock
 from treadle.ir.scope import current, here, is_being_staged
 from treadle.ir.trace import Trace
 from treadle.primitives.elementwise import cast
 from treadle.primitives.views import full, reshape
 from treadle.program.examples import Examples
 from treadle.transforms.custom_rules import _in_rules
-from treadle.transforms.leaves import is_numeric
+from treadle.transforms.flattening import is_numeric
 
 
 def all_sum(x: Any) -> Any:

@@ -13,7 +13,7 @@ from collections.abc import Iterable
 
 from treadle.core import evaluation
 from treadle.core.cells import Shadow, effect_token, from_shadow, to_shadow
-from treadle.ir.node import Node, result
+from treadle.ir.graph.node import Node, result
 from treadle.ir.scope import current
 from treadle.ir.trace import Cell
 from treadle.primitives.elementwise import add

@@ -15,17 +15,17 @@ from treadle.distributed.ending import require_in_step
 from treadle.distributed.world import Intent, World
 from treadle.ir.dtypes import is_inexact
 from treadle.ir.errors import TraceError
-from treadle.ir.graph import Graph, build_graph, interned
-from treadle.ir.loops import Lowering
-from treadle.ir.node import Bundle, NDArray, Node, Type
-from treadle.ir.sizes import Shape, Size
+from treadle.ir.graph.graph import Graph, build_graph, interned
+from treadle.ir.graph.node import Bundle, NDArray, Node, Type
+from treadle.ir.loops.language import Lowering
+from treadle.ir.shapes.sizes import Shape, Size
 from treadle.primitives.effects import TOKEN
 from treadle.primitives.views import full, move_axis
 from treadle.rewrites.batching import Lanes
 from treadle.rewrites.collective import Collective
 from treadle.rewrites.derived import or_zeros, scatter_by, types_of
-from treadle.rewrites.loops import Mask
 from treadle.rewrites.nested import Pullback, Run
+from treadle.rewrites.while_loop import Mask
 
 
 class Terms(NamedTuple):

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import numpy as np
 
-from treadle.ir.node import NDArray
+from treadle.ir.graph.node import NDArray
 from treadle.ir.scope import here
 
 T = TypeVar("T")

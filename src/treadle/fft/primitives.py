@@ -13,8 +13,8 @@ import numpy as np
 from treadle.ir import dtypes
 from treadle.ir.dtypes import DType, complex64, complex128, float32, float64
 from treadle.ir.errors import DTypeError, ShapeError
-from treadle.ir.node import NDArray, Node
-from treadle.ir.sizes import Shape, Size, require
+from treadle.ir.graph.node import NDArray, Node
+from treadle.ir.shapes.sizes import Shape, Size, require
 from treadle.primitives.arithmetic import mul
 from treadle.primitives.complex import conjugate
 from treadle.primitives.elementwise import select

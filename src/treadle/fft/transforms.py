@@ -11,7 +11,7 @@ from treadle.fft import primitives
 from treadle.fft.primitives import OPPOSITE
 from treadle.ir import dtypes
 from treadle.ir.errors import AxisError, DTypeError, ShapeError
-from treadle.ir.node import Node
+from treadle.ir.graph.node import Node
 from treadle.ir.scope import here
 from treadle.ops.arguments import ArrayLike, as_axes, as_int, as_ints, as_shape, sizes_of
 from treadle.primitives import views

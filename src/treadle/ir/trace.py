@@ -9,13 +9,13 @@ from dataclasses import dataclass, field
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from treadle.ir.errors import TraceError
-from treadle.ir.graph import Graph, reachable, replay
+from treadle.ir.graph.graph import Graph, reachable, replay
+from treadle.ir.graph.leaves import Leaf, constant, parameter, placeholder
+from treadle.ir.graph.node import Node, Type, edges_lock, next_serial, reapply
 from treadle.ir.interrupts import collector_paused, handlers_outside
-from treadle.ir.leaves import Leaf, constant, parameter, placeholder
-from treadle.ir.node import Node, Type, edges_lock, next_serial, reapply
 from treadle.ir.observations import Observations
 from treadle.ir.scope import ROOT, Scope, current, entered, here
-from treadle.ir.universe import Universe
+from treadle.ir.shapes.shape_env import ShapeEnv
 
 T = TypeVar("T")
 
@@ -50,7 +50,7 @@ class Trace:
         self.guards: dict[Setting[Any], Any] = {}
         self.observations = Observations()
         #: The dynamic sizes in use, here or in a trace around this one.
-        self.universe: Universe | None = self.parent.universe if self.parent else None
+        self.shape_env: ShapeEnv | None = self.parent.shape_env if self.parent else None
         #: Where values may be read, what stands for a node outside the trace, given whether Python will look at it.
         self.example_of: Callable[[Node, bool], Node] | None = self.parent.example_of if self.parent else None
 

@@ -9,15 +9,15 @@ from typing import Any, Self
 from treadle.core.array import Array
 from treadle.core.cells import Masked
 from treadle.core.ref import Ref
-from treadle.ir.graph import replay
-from treadle.ir.leaves import placeholder
-from treadle.ir.node import Node, Type
+from treadle.ir.graph.graph import replay
+from treadle.ir.graph.leaves import placeholder
+from treadle.ir.graph.node import Node, Type
 from treadle.ir.trace import Cell
 from treadle.primitives.arithmetic import mul
 from treadle.primitives.elementwise import add
 from treadle.primitives.logic import and_, lt
 from treadle.primitives.views import iota
-from treadle.rewrites.kernel.launch import Tiling
+from treadle.rewrites.grid.launch import Tiling
 from treadle.transforms.naming import named_scope
 
 

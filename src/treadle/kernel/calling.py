@@ -13,8 +13,8 @@ from treadle.core.array import wrap
 from treadle.core.convert import as_node
 from treadle.ir import dtypes
 from treadle.ir.errors import ShapeError
-from treadle.ir.graph import build_graph, replay
-from treadle.ir.node import Node
+from treadle.ir.graph.graph import build_graph, replay
+from treadle.ir.graph.node import Node
 from treadle.ir.scope import here
 from treadle.ir.trace import Cell, Closure, stage
 from treadle.kernel.blocks import BlockCell, BlockRef
@@ -25,10 +25,10 @@ from treadle.primitives.views import full
 from treadle.program.jit import jit
 from treadle.program.signature import ShapeDtype
 from treadle.rewrites.derived import types_of
-from treadle.rewrites.kernel.index_maps import same_blocks, survey
-from treadle.rewrites.kernel.launch import PROGRAM_ID, Launch, Role, Tiling, whole
-from treadle.rewrites.kernel.primitive import kernel
-from treadle.transforms.leaves import name_of, require_callable, spread_prefix
+from treadle.rewrites.grid.index_maps import same_blocks, survey
+from treadle.rewrites.grid.launch import PROGRAM_ID, Launch, Role, Tiling, whole
+from treadle.rewrites.grid.primitive import kernel
+from treadle.transforms.flattening import name_of, require_callable, spread_prefix
 
 
 def call(

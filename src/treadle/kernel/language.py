@@ -11,7 +11,7 @@ from treadle.core.array import Array, wrap
 from treadle.core.convert import as_node
 from treadle.ir.dtypes import int32
 from treadle.ir.errors import ShapeError
-from treadle.ir.node import Node
+from treadle.ir.graph.node import Node
 from treadle.ir.scope import current, here
 from treadle.ir.trace import Setting, Trace
 from treadle.ops.arguments import ArrayLike, as_int

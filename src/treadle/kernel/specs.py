@@ -10,15 +10,15 @@ from treadle.core.array import wrap_argument
 from treadle.core.convert import as_node, weak_kind
 from treadle.ir.dtypes import int64, is_integer
 from treadle.ir.errors import DTypeError, ShapeError
-from treadle.ir.graph import Graph
-from treadle.ir.node import Node
+from treadle.ir.graph.graph import Graph
+from treadle.ir.graph.node import Node
 from treadle.ir.scope import here
-from treadle.ir.sizes import Shape, hint
+from treadle.ir.shapes.sizes import Shape, hint
 from treadle.ir.trace import stage
 from treadle.ops.arguments import as_int
 from treadle.ops.index_parser import as_int64
-from treadle.rewrites.kernel.index_maps import survey
-from treadle.rewrites.kernel.launch import PROGRAM_ID, Role, Tiling, whole
+from treadle.rewrites.grid.index_maps import survey
+from treadle.rewrites.grid.launch import PROGRAM_ID, Role, Tiling, whole
 
 
 class BlockSpec:

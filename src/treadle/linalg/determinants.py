@@ -15,8 +15,8 @@ from treadle.core.convert import as_node
 from treadle.ir import dtypes
 from treadle.ir.dtypes import DType
 from treadle.ir.errors import ShapeError
-from treadle.ir.node import NDArray, Node
-from treadle.ir.sizes import Shape, Size
+from treadle.ir.graph.node import NDArray, Node
+from treadle.ir.shapes.sizes import Shape, Size
 from treadle.linalg import lapack
 from treadle.linalg.arguments import as_matrices
 from treadle.linalg.factors import Factors, run

@@ -9,9 +9,9 @@ from treadle.core.array import Array, wrap
 from treadle.core.convert import as_node
 from treadle.ir.dtypes import DType
 from treadle.ir.errors import ShapeError
-from treadle.ir.graph import build_graph, replay
-from treadle.ir.node import NDArray, Node, Primitive
-from treadle.ir.sizes import Shape, Size, product
+from treadle.ir.graph.graph import build_graph, replay
+from treadle.ir.graph.node import NDArray, Node, Primitive
+from treadle.ir.shapes.sizes import Shape, Size, product
 from treadle.linalg.lapack import Routine
 from treadle.primitives.checks import in_range
 from treadle.primitives.effects import after

@@ -11,8 +11,8 @@ import numpy as np
 from treadle.ir import dtypes
 from treadle.ir.dtypes import DType
 from treadle.ir.errors import DTypeError, ShapeError
-from treadle.ir.node import NDArray, Node
-from treadle.ir.sizes import Shape, Size, product
+from treadle.ir.graph.node import NDArray, Node
+from treadle.ir.shapes.sizes import Shape, Size, product
 from treadle.primitives.host import OnHost
 from treadle.primitives.views import align_batch, broadcast_shapes, reshape, slice_
 

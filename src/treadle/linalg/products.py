@@ -9,7 +9,7 @@ from treadle import ops
 from treadle.core.array import Array, wrap
 from treadle.ir.errors import ShapeError
 from treadle.ir.scope import here
-from treadle.ir.sizes import hint
+from treadle.ir.shapes.sizes import hint
 from treadle.linalg.arguments import identity_like, require_matrices, widened
 from treadle.linalg.solving import inverse
 from treadle.ops.arguments import ArrayLike, DTypeLike, as_int

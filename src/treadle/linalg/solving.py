@@ -8,8 +8,8 @@ from functools import reduce
 from treadle import ops
 from treadle.core.array import Array, wrap
 from treadle.core.convert import as_node
-from treadle.ir.node import Node
-from treadle.ir.sizes import Size
+from treadle.ir.graph.node import Node
+from treadle.ir.shapes.sizes import Size
 from treadle.linalg import lapack
 from treadle.linalg.arguments import as_columns, as_matrices, identity_like, require_matrices, widened
 from treadle.linalg.factors import Caller, Known, on_arrays, run

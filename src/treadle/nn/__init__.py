@@ -2,9 +2,9 @@
 
 from treadle.nn import (
     activations,
-    attending,
     containers,
     convolution_layers,
+    dot_product_attention,
     init,
     layers,
     losses,
@@ -16,10 +16,10 @@ from treadle.nn import (
     transformer,
 )
 from treadle.nn.activations import *
-from treadle.nn.attending import *
 from treadle.nn.containers import *
 from treadle.nn.convolution import conv1d, conv2d, conv3d, conv_transpose1d, conv_transpose2d, conv_transpose3d
 from treadle.nn.convolution_layers import *
+from treadle.nn.dot_product_attention import *
 from treadle.nn.layers import *
 from treadle.nn.losses import *
 from treadle.nn.module import Module, Parameter
@@ -45,7 +45,7 @@ __all__ = [
     "value_and_grad",
 ]
 __all__ += activations.__all__
-__all__ += attending.__all__
+__all__ += dot_product_attention.__all__
 __all__ += containers.__all__
 __all__ += convolution_layers.__all__
 __all__ += layers.__all__

@@ -9,9 +9,9 @@ from treadle.core.array import Array, wrap
 from treadle.core.convert import promote
 from treadle.ir.dtypes import DType, accumulator
 from treadle.ir.errors import ShapeError
-from treadle.ir.node import Node
+from treadle.ir.graph.node import Node
 from treadle.ir.scope import here
-from treadle.ir.sizes import Size
+from treadle.ir.shapes.sizes import Size
 from treadle.nn.arguments import named
 from treadle.ops.arguments import ArrayLike, as_int, as_ints, sizes_of
 from treadle.primitives.convolution import Geometry, conv, conv_transposed

@@ -10,7 +10,7 @@ from treadle.core.convert import as_node
 from treadle.ir import dtypes
 from treadle.ir.dtypes import float32, int32
 from treadle.ir.errors import DTypeError, ShapeError
-from treadle.ir.node import Node
+from treadle.ir.graph.node import Node
 from treadle.ir.scope import here
 from treadle.nn.module import Module, Parameter
 from treadle.ops import elementwise as ops

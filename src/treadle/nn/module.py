@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
-from treadle.core import control
+from treadle.core import requests
 from treadle.core.array import Array
 from treadle.core.ref import Ref
 from treadle.core.streams import as_stream
 from treadle.ir.dtypes import is_float, is_inexact
 from treadle.ir.errors import DTypeError, TraceError
-from treadle.ir.leaves import placeholder
-from treadle.ir.node import Node
+from treadle.ir.graph.leaves import placeholder
+from treadle.ir.graph.node import Node
 from treadle.ir.scope import current, entered, here
 from treadle.ir.trace import Cell, Setting, Trace, observers
 from treadle.nn.members import found_in, observe_contents
@@ -286,7 +286,7 @@ class Module(Stateful):
             return self
         if current.get().trace is not None:
             raise TraceError(f"Module.to cannot convert a module inside a transform. Call it beforehand.{here()}")
-        control.eval([value for _, value in converted])  # whatever fails does so before anything has changed
+        requests.eval([value for _, value in converted])  # whatever fails does so before anything has changed
         for module in self.modules():
             module._revision.value += 1
         for ref, value in converted:

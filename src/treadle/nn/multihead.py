@@ -10,7 +10,7 @@ from treadle.ir import dtypes
 from treadle.ir.dtypes import float32
 from treadle.ir.errors import DTypeError, ShapeError
 from treadle.ir.scope import here
-from treadle.nn.attending import Attention
+from treadle.nn.dot_product_attention import Attention
 from treadle.nn.init import xavier_uniform_
 from treadle.nn.layers import Linear, linear, require_probability
 from treadle.nn.module import Module, Parameter

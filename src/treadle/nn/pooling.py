@@ -13,7 +13,7 @@ from treadle.core.array import Array, wrap
 from treadle.ir import dtypes
 from treadle.ir.errors import ShapeError
 from treadle.ir.scope import here
-from treadle.ir.sizes import at_most
+from treadle.ir.shapes.sizes import at_most
 from treadle.nn.arguments import along, as_channels, as_real, named
 from treadle.nn.convolution import per_axis
 from treadle.nn.module import Module

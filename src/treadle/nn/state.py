@@ -9,7 +9,7 @@ from treadle.core.convert import as_written
 from treadle.core.ref import Ref
 from treadle.core.writes import commit
 from treadle.ir.errors import ShapeError
-from treadle.ir.node import Node
+from treadle.ir.graph.node import Node
 from treadle.ir.scope import here
 from treadle.ops.conversion import from_dlpack
 

@@ -9,6 +9,7 @@ from treadle.ops import (
     conversion,
     covariance,
     creation,
+    cross_product,
     cumulative,
     datatypes,
     diagonals,
@@ -25,7 +26,6 @@ from treadle.ops import (
     sorting,
     stacking,
     statistics,
-    vectors,
 )
 from treadle.ops import methods as methods  # importing it gives arrays their operators
 from treadle.ops.contraction import *
@@ -33,6 +33,7 @@ from treadle.ops.conveniences import *
 from treadle.ops.conversion import *
 from treadle.ops.covariance import *
 from treadle.ops.creation import *
+from treadle.ops.cross_product import *
 from treadle.ops.cumulative import *
 from treadle.ops.datatypes import *
 from treadle.ops.diagonals import *
@@ -49,7 +50,6 @@ from treadle.ops.signals import *
 from treadle.ops.sorting import *
 from treadle.ops.stacking import *
 from treadle.ops.statistics import *
-from treadle.ops.vectors import *
 
 # A type checker cannot add these lists up. It would find this one empty, and then see no function in `td`.
 if not TYPE_CHECKING:
@@ -75,4 +75,4 @@ if not TYPE_CHECKING:
     __all__ += sorting.__all__
     __all__ += stacking.__all__
     __all__ += statistics.__all__
-    __all__ += vectors.__all__
+    __all__ += cross_product.__all__

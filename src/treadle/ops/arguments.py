@@ -15,9 +15,9 @@ from treadle.core.warning import warn
 from treadle.ir import dtypes
 from treadle.ir.dtypes import DType
 from treadle.ir.errors import AxisError, DTypeError, ShapeError, TraceError
-from treadle.ir.node import Node
+from treadle.ir.graph.node import Node
 from treadle.ir.scope import current, here
-from treadle.ir.sizes import Symbolic, simplest
+from treadle.ir.shapes.sizes import Symbolic, simplest
 from treadle.primitives.checks import in_range
 from treadle.primitives.elementwise import wrong_kind
 from treadle.runtime.stream import Device, Stream
@@ -29,7 +29,7 @@ Axes: TypeAlias = int | Sequence[int] | None
 ShapeLike: TypeAlias = int | Sequence[int]
 Place: TypeAlias = Stream | Device | None
 
-_MOST_ELEMENTS = 2**60
+_MAX_ELEMENTS = 2**60
 #: For a function that is given a second array where its axis belongs.
 _FOR_TWO_ARRAYS = {
     "max": " For the larger of two arrays, use td.maximum.",
@@ -71,8 +71,8 @@ def as_size(name: str, value: Any) -> int:
     """As `as_int`, but a dynamic size stays one. See `sizes_of`."""
     if not isinstance(value, Symbolic):
         return as_int(name, value)
-    if value.universe and not value.is_live:
-        raise value.universe.leak(value)
+    if value.shape_env and not value.is_live:
+        raise value.shape_env.leak(value)
     return simplest(value)  # type: ignore[return-value]
 
 
@@ -85,7 +85,7 @@ def as_shape(name: str, shape: ShapeLike) -> tuple[int, ...]:
     sizes = as_ints(name, shape, as_size)
     if any(size < 0 for size in sizes):
         raise ShapeError(f"{name} needs sizes that are not negative, but got {sizes}.{here()}")
-    if math.prod(size for size in sizes if isinstance(size, int) and size) > _MOST_ELEMENTS:
+    if math.prod(size for size in sizes if isinstance(size, int) and size) > _MAX_ELEMENTS:
         raise MemoryError(f"{name} cannot make an array as large as {sizes}.{here()}")
     return sizes
 

@@ -14,9 +14,9 @@ from treadle.core.array import Array, wrap
 from treadle.core.convert import promote
 from treadle.ir import dtypes
 from treadle.ir.errors import ShapeError
-from treadle.ir.node import Node
+from treadle.ir.graph.node import Node
 from treadle.ir.scope import here
-from treadle.ir.sizes import Size, hint
+from treadle.ir.shapes.sizes import Size, hint
 from treadle.ops.arguments import ArrayLike, as_int
 from treadle.ops.diagonals import diagonal
 from treadle.ops.products import matmul

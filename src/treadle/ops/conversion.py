@@ -12,7 +12,7 @@ from treadle.core.residence import moved
 from treadle.core.streams import cpu
 from treadle.ir.dtypes import DType, int64, uint64
 from treadle.ir.errors import DTypeError
-from treadle.ir.leaves import constant
+from treadle.ir.graph.leaves import constant
 from treadle.ir.scope import current, here, is_being_staged
 from treadle.ops.advice import explained
 from treadle.ops.arguments import ArrayLike, DTypeLike, Place, as_dtype, placed

@@ -11,10 +11,10 @@ from treadle.core.streams import gpu_in_use
 from treadle.ir import dtypes
 from treadle.ir.dtypes import DType, float32, float64, int32, int64
 from treadle.ir.errors import DTypeError
-from treadle.ir.leaves import constant
-from treadle.ir.node import Node
+from treadle.ir.graph.leaves import constant
+from treadle.ir.graph.node import Node
 from treadle.ir.scope import current, here
-from treadle.ir.sizes import Symbolic, product
+from treadle.ir.shapes.sizes import Symbolic, product
 from treadle.ops.advice import explained
 from treadle.ops.arguments import ArrayLike, DTypeLike, Place, ShapeLike, as_choice, as_dtype, as_int, as_shape, made_on
 from treadle.ops.conversion import asarray

@@ -5,9 +5,9 @@ from __future__ import annotations
 from treadle.core.array import Array, wrap
 from treadle.core.convert import as_node
 from treadle.ir.errors import AxisError
-from treadle.ir.node import Node
+from treadle.ir.graph.node import Node
 from treadle.ir.scope import here
-from treadle.ir.sizes import product
+from treadle.ir.shapes.sizes import product
 from treadle.ops.advice import explained
 from treadle.ops.arguments import ArrayLike, DTypeLike, as_axis
 from treadle.ops.reductions import as_terms, total_dtype

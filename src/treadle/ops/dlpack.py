@@ -14,7 +14,7 @@ from treadle.core.escapes import TO_ARRAY, check_escape
 from treadle.core.foreign_arrays import is_lazy_view, resolved
 from treadle.core.streams import cpu
 from treadle.ir.dtypes import bfloat16, uint16
-from treadle.ir.node import NDArray
+from treadle.ir.graph.node import NDArray
 from treadle.ir.scope import current, here
 from treadle.ops.sharing import lent
 

@@ -11,12 +11,12 @@ from treadle.core.convert import as_node, number_kind, promote
 from treadle.core.streams import stream as on
 from treadle.ir import dtypes
 from treadle.ir.dtypes import bool_
-from treadle.ir.node import Node
+from treadle.ir.graph.node import Node
 from treadle.ir.scope import here
-from treadle.ops import formulas
+from treadle.ops import compositions
 from treadle.ops.advice import explained
 from treadle.ops.arguments import ArrayLike, Place, require_kind
-from treadle.ops.formulas import in_float32, logical, rounding
+from treadle.ops.compositions import in_float32, logical, rounding
 from treadle.ops.shortcuts import binary_shortcut, unary_shortcut
 from treadle.primitives import arithmetic, logic, transcendental
 from treadle.primitives.arithmetic import div, mul, neg, sub
@@ -146,8 +146,8 @@ def _binary(
 
 negative = _unary("negative", "`-x`.", neg)
 positive = _unary("positive", "`+x`.", lambda x: x)
-abs = _unary("abs", "The absolute value.", formulas.magnitude)
-sign = _unary("sign", "`x / abs(x)`, and 0 for 0.", formulas.sign)
+abs = _unary("abs", "The absolute value.", compositions.magnitude)
+sign = _unary("sign", "`x / abs(x)`, and 0 for 0.", compositions.sign)
 square = _unary("square", "`x * x`.", lambda x: mul(x, x))
 reciprocal = _unary("reciprocal", "`1 / x`.", lambda x: div(1, x), "f")
 sqrt = _unary("sqrt", "The square root.", transcendental.sqrt, "f")
@@ -172,19 +172,19 @@ atanh = _unary("atanh", "The inverse hyperbolic tangent.", transcendental.atanh,
 tanh = _unary("tanh", "The hyperbolic tangent.", transcendental.tanh, "f")
 erf = _unary("erf", "The error function.", transcendental.erf, "f")
 erfc = _unary("erfc", "`1 - erf(x)`, accurate where that is tiny.", transcendental.erfc, "f")
-sigmoid = _unary("sigmoid", "`1 / (1 + exp(-x))`.", in_float32(formulas.sigmoid), "f")
+sigmoid = _unary("sigmoid", "`1 / (1 + exp(-x))`.", in_float32(compositions.sigmoid), "f")
 floor = _unary("floor", "Round down.", rounding(arithmetic.floor))
 ceil = _unary("ceil", "Round up.", rounding(arithmetic.ceil))
 trunc = _unary("trunc", "Round toward 0.", rounding(arithmetic.trunc))
-round = _unary("round", "Round to the nearest integer, and halves to the even one.", rounding(formulas.nearest))
-isnan = _unary("isnan", "Whether it is NaN.", formulas.isnan)
-isinf = _unary("isinf", "Whether it is infinite.", formulas.isinf)
-isfinite = _unary("isfinite", "Whether it is finite.", formulas.isfinite)
-signbit = _unary("signbit", "Whether its sign is negative, as that of -0.0 is.", formulas.signbit, "f", "f")
+round = _unary("round", "Round to the nearest integer, and halves to the even one.", rounding(compositions.nearest))
+isnan = _unary("isnan", "Whether it is NaN.", compositions.isnan)
+isinf = _unary("isinf", "Whether it is infinite.", compositions.isinf)
+isfinite = _unary("isfinite", "Whether it is finite.", compositions.isfinite)
+signbit = _unary("signbit", "Whether its sign is negative, as that of -0.0 is.", compositions.signbit, "f", "f")
 real = _unary("real", "The real part.", real_part)
-imag = _unary("imag", "The imaginary part.", formulas.imag)
+imag = _unary("imag", "The imaginary part.", compositions.imag)
 conj = _unary("conj", "The complex conjugate.", conjugate)
-angle = _unary("angle", "The phase, from -pi to pi.", formulas.angle, "f")
+angle = _unary("angle", "The phase, from -pi to pi.", compositions.angle, "f")
 logical_not = _unary("logical_not", "`not x`.", logical(logic.not_))
 bitwise_invert = _unary("bitwise_invert", "`~x`.", logic.not_)
 
@@ -196,11 +196,13 @@ floor_divide = _binary("floor_divide", "`x // y`. An integer divided by 0 gives 
 remainder = _binary("remainder", "`x % y`, which has the sign of `y`.", arithmetic.remainder)
 maximum = _binary("maximum", "The larger, or NaN if either is.", arithmetic.maximum)
 minimum = _binary("minimum", "The smaller, or NaN if either is.", arithmetic.minimum)
-logaddexp = _binary("logaddexp", "`log(exp(x) + exp(y))`, without overflow.", in_float32(formulas.logaddexp), "f", "f")
+logaddexp = _binary(
+    "logaddexp", "`log(exp(x) + exp(y))`, without overflow.", in_float32(compositions.logaddexp), "f", "f"
+)
 atan2 = _binary("atan2", "The angle of the point whose ordinate is `x` and abscissa `y`.", transcendental.atan2, "f")
 hypot = _binary("hypot", "`sqrt(x**2 + y**2)`, without overflow.", transcendental.hypot, "f")
 copysign = _binary("copysign", "The size of `x` with the sign of `y`.", arithmetic.copysign, "f")
-nextafter = _binary("nextafter", "The float next to `x` on the way to `y`.", formulas.next_after, "f")
+nextafter = _binary("nextafter", "The float next to `x` on the way to `y`.", compositions.next_after, "f")
 equal = _binary("equal", "`x == y`.", logic.eq)
 not_equal = _binary("not_equal", "`x != y`.", logic.ne)
 less = _binary("less", "`x < y`.", logic.lt)

@@ -14,9 +14,9 @@ from treadle.core.evaluation import read
 from treadle.ir import dtypes
 from treadle.ir.dtypes import bool_, int64
 from treadle.ir.errors import ShapeError, TraceError
-from treadle.ir.node import Node
+from treadle.ir.graph.node import Node
 from treadle.ir.scope import here
-from treadle.ir.sizes import Size, Symbolic, require, same
+from treadle.ir.shapes.sizes import Size, Symbolic, require, same
 from treadle.ops.arguments import as_int, as_shape, as_size, sizes_of
 from treadle.primitives.arithmetic import minimum
 from treadle.primitives.checks import in_range

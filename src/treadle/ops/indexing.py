@@ -15,9 +15,9 @@ from treadle.core.convert import as_node, as_written, scalar_node, weak_kind
 from treadle.core.warning import warn
 from treadle.ir.dtypes import KIND, bool_, bounds, int32, int64, is_inexact, is_integer
 from treadle.ir.errors import DTypeError, ShapeError, TraceError
-from treadle.ir.node import Node
+from treadle.ir.graph.node import Node
 from treadle.ir.scope import here
-from treadle.ir.sizes import Size, product
+from treadle.ir.shapes.sizes import Size, product
 from treadle.ops.arguments import ArrayLike, as_axis, as_shape, as_size, sizes_of
 from treadle.ops.index_parser import ParsedIndex, Span, Window, as_int64, ds, parse_index
 from treadle.primitives.arithmetic import maximum, minimum

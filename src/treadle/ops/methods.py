@@ -19,7 +19,7 @@ from treadle.core.writes import note_read, write_ref
 from treadle.ir.dtypes import int64
 from treadle.ir.errors import AxisError, TraceError
 from treadle.ir.scope import current, here
-from treadle.ir.sizes import Symbolic
+from treadle.ir.shapes.sizes import Symbolic
 from treadle.ops import (
     conveniences,
     conversion,

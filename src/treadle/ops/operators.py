@@ -8,10 +8,10 @@ from typing import Any
 from treadle.core.array import Array, Operand, wrap
 from treadle.core.convert import WIDE, as_node, number_kind, promote, weak_kind
 from treadle.ir.dtypes import KIND_RANK, bool_, float64, int64
-from treadle.ir.node import Node
-from treadle.ir.sizes import Symbolic
+from treadle.ir.graph.node import Node
+from treadle.ir.shapes.sizes import Symbolic
+from treadle.ops.compositions import magnitude
 from treadle.ops.elementwise import raised
-from treadle.ops.formulas import magnitude
 from treadle.ops.shortcuts import binary_shortcut, unary_shortcut
 from treadle.primitives.arithmetic import abs_, mul
 from treadle.primitives.checks import in_range

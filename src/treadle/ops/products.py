@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from treadle.core.array import Array, wrap
 from treadle.core.convert import promote
 from treadle.ir.errors import ShapeError
-from treadle.ir.node import Node
+from treadle.ir.graph.node import Node
 from treadle.ir.scope import here
 from treadle.ops.arguments import ArrayLike, Axes, as_axes, as_axis, as_int, sizes_of
 from treadle.primitives.arithmetic import mul

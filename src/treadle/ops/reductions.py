@@ -13,9 +13,9 @@ from treadle.core.convert import as_node, as_written, promote, weak_kind
 from treadle.ir import dtypes
 from treadle.ir.dtypes import KIND, DType, Number, bool_
 from treadle.ir.errors import DTypeError, ShapeError
-from treadle.ir.node import Node
+from treadle.ir.graph.node import Node
 from treadle.ir.scope import here
-from treadle.ir.sizes import Size
+from treadle.ir.shapes.sizes import Size
 from treadle.ops import elementwise
 from treadle.ops.advice import explained
 from treadle.ops.arguments import ArrayLike, Axes, DTypeLike, as_axes, as_axis, as_dtype, require_order, sizes_of

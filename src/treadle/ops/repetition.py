@@ -12,9 +12,9 @@ from treadle.core.array import Array, wrap
 from treadle.core.convert import as_node, as_written
 from treadle.ir.dtypes import bool_
 from treadle.ir.errors import AxisError, ShapeError
-from treadle.ir.node import Node
+from treadle.ir.graph.node import Node
 from treadle.ir.scope import here
-from treadle.ir.sizes import Symbolic, example
+from treadle.ir.shapes.sizes import Symbolic, example
 from treadle.ops.arguments import (
     ArrayLike,
     Axes,

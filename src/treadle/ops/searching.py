@@ -19,7 +19,7 @@ from treadle.core.evaluation import read
 from treadle.ir import dtypes
 from treadle.ir.dtypes import bool_, int64
 from treadle.ir.errors import DTypeError, ShapeError, TraceError
-from treadle.ir.node import Node
+from treadle.ir.graph.node import Node
 from treadle.ir.scope import here
 from treadle.ops import elementwise, reductions
 from treadle.ops.arguments import ArrayLike, Axes, Place, as_axis, as_int, as_shape, placed, sizes_of

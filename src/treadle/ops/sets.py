@@ -15,7 +15,7 @@ from treadle.core.array import Array, wrap
 from treadle.core.convert import as_node, promote
 from treadle.ir import dtypes
 from treadle.ir.dtypes import bool_, int64
-from treadle.ir.node import Node
+from treadle.ir.graph.node import Node
 from treadle.ops.arguments import ArrayLike, as_axis, sizes_of
 from treadle.ops.cumulative import cumsum
 from treadle.ops.elementwise import imag, isnan, real, where

@@ -13,7 +13,7 @@ from treadle import tree
 from treadle.core.array import Array, wrap
 from treadle.core.convert import as_argument, as_node, promote, stack_nodes
 from treadle.ir.errors import AxisError, ShapeError
-from treadle.ir.node import Node
+from treadle.ir.graph.node import Node
 from treadle.ir.scope import here
 from treadle.ops.advice import explained
 from treadle.ops.arguments import (

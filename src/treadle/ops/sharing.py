@@ -12,9 +12,9 @@ from treadle.core.convert import as_node
 from treadle.core.evaluation import compute, drain, read
 from treadle.core.foreign_arrays import has_stray_bits
 from treadle.core.plans import SOLE_REFERENCE
-from treadle.ir.graph import reachable
-from treadle.ir.leaves import given
-from treadle.ir.node import NDArray, Node, edges_lock
+from treadle.ir.graph.graph import reachable
+from treadle.ir.graph.leaves import given
+from treadle.ir.graph.node import NDArray, Node, edges_lock
 from treadle.ir.scope import current
 from treadle.ops.arguments import as_dtype
 from treadle.runtime.buffer import Buffer, as_numpy, shared_blocks

@@ -15,7 +15,7 @@ from treadle.core.array import Array, new_object
 from treadle.core.backlog import backlog
 from treadle.core.convert import scalar_node, scalars
 from treadle.ir.dtypes import DType, float32, float64
-from treadle.ir.node import Node
+from treadle.ir.graph.node import Node
 from treadle.ir.scope import PACKAGE, current, user_source
 from treadle.primitives.elementwise import Elementwise
 

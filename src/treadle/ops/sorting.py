@@ -8,9 +8,9 @@ from treadle.core.array import Array, wrap
 from treadle.core.convert import as_node, promote
 from treadle.ir.dtypes import int64
 from treadle.ir.errors import ShapeError
-from treadle.ir.node import Node
+from treadle.ir.graph.node import Node
 from treadle.ir.scope import here
-from treadle.ir.sizes import product
+from treadle.ir.shapes.sizes import product
 from treadle.ops.advice import explained
 from treadle.ops.arguments import ArrayLike, as_axis, as_choice, as_int, require_order, sizes_of
 from treadle.ops.indexing import take

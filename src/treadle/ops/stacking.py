@@ -10,7 +10,7 @@ import numpy as np
 from treadle.core.array import Array, wrap
 from treadle.core.convert import as_node, promote
 from treadle.ir.errors import ShapeError
-from treadle.ir.node import Node
+from treadle.ir.graph.node import Node
 from treadle.ir.scope import here
 from treadle.ops.arguments import ArrayLike, as_axis, as_int, sizes_of
 from treadle.ops.shapes import concat, split

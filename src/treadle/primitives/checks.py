@@ -9,9 +9,9 @@ import numpy as np
 
 from treadle.ir.dtypes import DType, bool_, int64
 from treadle.ir.errors import DTypeError
-from treadle.ir.loops import Affine, Expression, NestBuilder
-from treadle.ir.node import NDArray, Node, Primitive
-from treadle.ir.sizes import Shape, Size
+from treadle.ir.graph.node import NDArray, Node, Primitive
+from treadle.ir.loops.language import Affine, Expression, NestBuilder
+from treadle.ir.shapes.sizes import Shape, Size
 from treadle.primitives.arithmetic import maximum, minimum
 from treadle.primitives.elementwise import select
 from treadle.primitives.logic import eq

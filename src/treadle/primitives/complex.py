@@ -14,7 +14,7 @@ import numpy as np
 from treadle.ir import dtypes
 from treadle.ir.dtypes import DType
 from treadle.ir.errors import DTypeError
-from treadle.ir.node import NDArray, Node
+from treadle.ir.graph.node import NDArray, Node
 from treadle.primitives.arithmetic import neg
 from treadle.primitives.elementwise import Elementwise
 from treadle.primitives.views import broadcast, common_shape

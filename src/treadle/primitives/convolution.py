@@ -1,4 +1,4 @@
-"""Convolution, as networks mean it: the filter is not flipped. `compiler/channels.py` says how it runs."""
+"""Convolution, as networks mean it: the filter is not flipped. `compiler/passes/conv_lowering.py` says how it runs."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ import numpy as np
 
 from treadle.ir.dtypes import DType, is_narrow, widest
 from treadle.ir.errors import DTypeError, ShapeError
-from treadle.ir.node import NDArray, Node, Primitive
-from treadle.ir.sizes import Shape, Size, product, require
+from treadle.ir.graph.node import NDArray, Node, Primitive
+from treadle.ir.shapes.sizes import Shape, Size, product, require
 from treadle.primitives.elementwise import add
 from treadle.primitives.indexing import concatenate
 from treadle.primitives.views import flipped, full, move_axis, pad, replaced, reshape, slice_, spread, transpose

@@ -11,10 +11,10 @@ import numpy as np
 from treadle.ir import dtypes
 from treadle.ir.dtypes import DType, bool_
 from treadle.ir.errors import DTypeError, ShapeError
-from treadle.ir.leaves import Literal
-from treadle.ir.loops import Affine, Expression, Lowering, NestBuilder
-from treadle.ir.node import NDArray, Node, Primitive
-from treadle.ir.sizes import Shape, Size
+from treadle.ir.graph.leaves import Literal
+from treadle.ir.graph.node import NDArray, Node, Primitive
+from treadle.ir.loops.language import Affine, Expression, Lowering, NestBuilder
+from treadle.ir.shapes.sizes import Shape, Size
 from treadle.primitives.arithmetic import maximum, minimum, mul
 from treadle.primitives.elementwise import Elementwise, add, cast, select
 from treadle.primitives.indexing import gather_along, indices_along, scatter_add

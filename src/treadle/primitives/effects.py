@@ -9,9 +9,9 @@ import numpy as np
 
 from treadle.ir.dtypes import DType, bool_, int32
 from treadle.ir.errors import CheckError, DTypeError, ShapeError
-from treadle.ir.loops import ZERO, Affine, Expression, Lowering, NestBuilder
-from treadle.ir.node import NDArray, Node, Primitive, Type
-from treadle.ir.sizes import Shape, Size
+from treadle.ir.graph.node import NDArray, Node, Primitive, Type
+from treadle.ir.loops.language import ZERO, Affine, Expression, Lowering, NestBuilder
+from treadle.ir.shapes.sizes import Shape, Size
 from treadle.primitives.elementwise import Elementwise
 from treadle.primitives.logic import and_, not_, or_
 from treadle.primitives.reductions import reduce_min

@@ -11,11 +11,11 @@ import numpy as np
 from treadle.ir import dtypes
 from treadle.ir.dtypes import KIND, DType, Number
 from treadle.ir.errors import DTypeError
-from treadle.ir.leaves import constant
-from treadle.ir.loops import Affine, Expression, NestBuilder
-from treadle.ir.node import NDArray, Node, Primitive
-from treadle.ir.scalar import Scalar
-from treadle.ir.sizes import Shape, Size, Symbolic
+from treadle.ir.graph.leaves import constant
+from treadle.ir.graph.node import NDArray, Node, Primitive
+from treadle.ir.loops.language import Affine, Expression, NestBuilder
+from treadle.ir.loops.scalar import Scalar
+from treadle.ir.shapes.sizes import Shape, Size, Symbolic
 from treadle.primitives.views import align_batch, broadcast, common_shape, read_broadcast, size_value
 
 #: `(t, out, *operands) -> t * d(out)/d(operand)`. Scaling by a partial derivative is its own

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from treadle.ir.loops import Lowering
-from treadle.ir.node import NDArray, Node, Primitive
+from treadle.ir.graph.node import NDArray, Node, Primitive
+from treadle.ir.loops.language import Lowering
 
 
 class OnHost(Primitive):

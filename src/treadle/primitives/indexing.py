@@ -15,10 +15,10 @@ import numpy as np
 
 from treadle.ir.dtypes import DType, accumulator, int64, is_float
 from treadle.ir.errors import DTypeError, ShapeError
-from treadle.ir.leaves import Literal, constant
-from treadle.ir.loops import Affine, Expression, Lowering, NestBuilder
-from treadle.ir.node import NDArray, Node, Primitive
-from treadle.ir.sizes import Shape, Size, hint, product, same
+from treadle.ir.graph.leaves import Literal, constant
+from treadle.ir.graph.node import NDArray, Node, Primitive
+from treadle.ir.loops.language import Affine, Expression, Lowering, NestBuilder
+from treadle.ir.shapes.sizes import Shape, Size, hint, product, same
 from treadle.primitives.arithmetic import maximum, minimum, mul
 from treadle.primitives.elementwise import Elementwise, add, cast, select
 from treadle.primitives.logic import eq

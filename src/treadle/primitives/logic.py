@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from treadle.ir.dtypes import KIND, UNSIGNED, bool_
-from treadle.ir.scalar import Scalar
+from treadle.ir.loops.scalar import Scalar
 from treadle.primitives.elementwise import Elementwise
 
 

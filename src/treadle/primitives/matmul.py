@@ -10,9 +10,9 @@ import numpy as np
 
 from treadle.ir.dtypes import DType, accumulator, float32, float64, is_complex, is_float
 from treadle.ir.errors import DTypeError, ShapeError
-from treadle.ir.loops import Lowering
-from treadle.ir.node import NDArray, Node, Primitive
-from treadle.ir.sizes import Shape, Size, product
+from treadle.ir.graph.node import NDArray, Node, Primitive
+from treadle.ir.loops.language import Lowering
+from treadle.ir.shapes.sizes import Shape, Size, product
 from treadle.primitives.arithmetic import mul, sub
 from treadle.primitives.complex import complex_, imag, real
 from treadle.primitives.elementwise import add, cast

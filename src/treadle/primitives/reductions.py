@@ -10,15 +10,15 @@ from typing import Any
 from treadle.ir import dtypes
 from treadle.ir.dtypes import DType, Number
 from treadle.ir.errors import DTypeError, ShapeError
-from treadle.ir.loops import ZERO, Affine, Expression, Lowering, NestBuilder
-from treadle.ir.node import NDArray, Node, Primitive
-from treadle.ir.sizes import Shape, Size, hint, product, same, same_shape
+from treadle.ir.graph.node import NDArray, Node, Primitive
+from treadle.ir.loops.language import ZERO, Affine, Expression, Lowering, NestBuilder
+from treadle.ir.shapes.sizes import Shape, Size, hint, product, same, same_shape
 from treadle.primitives.arithmetic import div, maximum, minimum, mul
 from treadle.primitives.elementwise import Elementwise, add, cast, select
 from treadle.primitives.logic import eq
 from treadle.primitives.views import Linear, broadcast, full, reshape
 
-_MOST_UNROLLED = 4
+_MAX_UNROLLED = 4
 
 
 def starting_value(combine: Primitive, dtype: DType) -> Number:
@@ -68,7 +68,7 @@ class Reduction(Primitive):
 
     def unrolls(self, node: Node) -> bool:
         count = product(node.inputs[0].shape[axis] for axis in node.attrs[0])
-        return isinstance(count, int) and count <= _MOST_UNROLLED
+        return isinstance(count, int) and count <= _MAX_UNROLLED
 
     def element(self, nest: NestBuilder, node: Node, at: Sequence[Affine]) -> Expression:
         (x,), (axes,) = node.inputs, node.attrs

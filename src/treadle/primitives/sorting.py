@@ -9,9 +9,9 @@ import numpy as np
 
 from treadle.ir.dtypes import KIND, SIGNED, UNSIGNED, DType, accumulator, int32, int64, uint32
 from treadle.ir.errors import DTypeError, ShapeError
-from treadle.ir.loops import Lowering
-from treadle.ir.node import NDArray, Node, Primitive
-from treadle.ir.sizes import Shape, Size, hint
+from treadle.ir.graph.node import NDArray, Node, Primitive
+from treadle.ir.loops.language import Lowering
+from treadle.ir.shapes.sizes import Shape, Size, hint
 from treadle.primitives.elementwise import bitcast, cast, select
 from treadle.primitives.indexing import gather_along
 from treadle.primitives.logic import eq, lt, ne, not_, shift_right, xor

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from treadle.ir.node import Node
+from treadle.ir.graph.node import Node
 from treadle.primitives.elementwise import Elementwise
 from treadle.primitives.views import broadcast, common_shape
 

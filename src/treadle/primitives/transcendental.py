@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from treadle.ir.dtypes import KIND, is_inexact
-from treadle.ir.node import NDArray, Node
-from treadle.ir.scalar import Scalar
+from treadle.ir.graph.node import NDArray, Node
+from treadle.ir.loops.scalar import Scalar
 from treadle.primitives.arithmetic import div, mul, neg, sub
 from treadle.primitives.elementwise import Elementwise, add, select
 from treadle.primitives.logic import and_, eq

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import reduce
 
-from treadle.ir.leaves import constant
-from treadle.ir.node import Node
-from treadle.ir.sizes import product, strides_of
+from treadle.ir.graph.leaves import constant
+from treadle.ir.graph.node import Node
+from treadle.ir.shapes.sizes import product, strides_of
 from treadle.primitives.arithmetic import div, maximum, minimum, mul
 from treadle.primitives.cumulative import delayed, recurrence
 from treadle.primitives.elementwise import add, cast, select

@@ -9,10 +9,10 @@ import numpy as np
 
 from treadle.ir.dtypes import DType, Number, int64, is_inexact
 from treadle.ir.errors import ShapeError
-from treadle.ir.leaves import Literal, constant
-from treadle.ir.loops import ZERO, Affine, Expression, Lowering, NestBuilder
-from treadle.ir.node import NDArray, Node, Primitive
-from treadle.ir.sizes import Shape, Size, example, product, require, same, same_shape
+from treadle.ir.graph.leaves import Literal, constant
+from treadle.ir.graph.node import NDArray, Node, Primitive
+from treadle.ir.loops.language import ZERO, Affine, Expression, Lowering, NestBuilder
+from treadle.ir.shapes.sizes import Shape, Size, example, product, require, same, same_shape
 
 
 class Linear(Primitive):

@@ -9,10 +9,10 @@ import numpy as np
 
 from treadle.ir.dtypes import DType, accumulator, is_narrow
 from treadle.ir.errors import ShapeError
-from treadle.ir.leaves import Literal
-from treadle.ir.loops import Affine, Expression, Lowering, NestBuilder
-from treadle.ir.node import NDArray, Node
-from treadle.ir.sizes import Shape, Size, require, same
+from treadle.ir.graph.leaves import Literal
+from treadle.ir.graph.node import NDArray, Node
+from treadle.ir.loops.language import Affine, Expression, Lowering, NestBuilder
+from treadle.ir.shapes.sizes import Shape, Size, require, same
 from treadle.primitives.elementwise import add, cast
 from treadle.primitives.views import Linear, View, reshape, slice_
 

@@ -11,13 +11,13 @@ from treadle.core import evaluation
 from treadle.core.cells import effect_token
 from treadle.core.convert import as_node
 from treadle.ir.dtypes import bool_, is_float
-from treadle.ir.graph import Graph, build_graph, has_effect, map_bodies, reachable, replay
-from treadle.ir.instances import with_sizes
-from treadle.ir.leaves import Leaf, Literal, constant
-from treadle.ir.node import Node, edges_lock, reapply, reapply_with, result
+from treadle.ir.graph.graph import Graph, build_graph, has_effect, map_bodies, reachable, replay
+from treadle.ir.graph.instances import with_sizes
+from treadle.ir.graph.leaves import Leaf, Literal, constant
+from treadle.ir.graph.node import Node, edges_lock, reapply, reapply_with, result
 from treadle.ir.scope import Scope, current, entered
+from treadle.ir.shapes.shape_env import ShapeEnv
 from treadle.ir.trace import Cell, Setting, Trace, extract, unreadable
-from treadle.ir.universe import Universe
 from treadle.primitives.arithmetic import copysign
 from treadle.primitives.effects import debug_print, guard
 from treadle.primitives.logic import and_, eq, ne, or_
@@ -55,7 +55,7 @@ class Examples:
         return value
 
     def _mirrored(self, root: Node) -> Node:
-        values, universe = self.values, self.trace.universe
+        values, shape_env = self.values, self.trace.shape_env
         cells = {leaf: self.callers.get(cell, cell) for cell, leaf in self.trace.imported.items()}
         with edges_lock:
             nodes = reachable([root], lambda node: node not in values and self.trace.owns(node))
@@ -68,7 +68,7 @@ class Examples:
             elif node.op in (result, debug_print):
                 values[node] = operands[0][node.attrs[0]] if node.op is result else operands[0]
             else:
-                attrs = with_sizes(node.attrs, universe.examples) if universe else node.attrs
+                attrs = with_sizes(node.attrs, shape_env.examples) if shape_env else node.attrs
                 with entered(Scope(node.scope.names, self.outer.stream, self.outer.trace, node.origin)):
                     values[node] = reapply_with(node.op, operands, map_bodies(attrs, muted))
         return values.get(root, root)
@@ -87,19 +87,19 @@ class Examples:
 
 
 class _Pinning(dict[str, int]):
-    def __init__(self, universe: Universe) -> None:
-        self.universe = universe
+    def __init__(self, shape_env: ShapeEnv) -> None:
+        self.shape_env = shape_env
 
     def __missing__(self, name: str) -> int:
-        return int(self.universe.value_of(name))
+        return int(self.shape_env.value_of(name))
 
 
-def at_pinned_sizes(universe: Universe, outer: Scope, node: Node, is_read: bool) -> Node:
+def at_pinned_sizes(shape_env: ShapeEnv, outer: Scope, node: Node, is_read: bool) -> Node:
     """What depends on no argument's values can be read in any trace, once the sizes in it are numbers."""
     graph, captures = extract([], [node], lambda x: x.data is None)
-    if any(x.data is None and x.scope.trace and x.scope.trace.universe is universe for x in captures):
+    if any(x.data is None and x.scope.trace and x.scope.trace.shape_env is shape_env for x in captures):
         return node
-    graph = with_sizes(graph, _Pinning(universe))
+    graph = with_sizes(graph, _Pinning(shape_env))
     with entered(outer):
         (value,) = replay(graph, captures)
     return outer.trace.example_of(value, is_read) if outer.trace and outer.trace.example_of else value

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from treadle.compiler.sublinear import SublinearMemoryConfig
 from treadle.core.array import Array
-from treadle.core.control import synchronize
+from treadle.core.requests import synchronize
 from treadle.core.residence import stream_for
 from treadle.core.submission import Owner
 from treadle.core.warning import warn
@@ -28,11 +28,11 @@ from treadle.program.signature import Arguments, Static
 from treadle.program.tracing import adopt_escaped, trace
 from treadle.runtime.profiler import Profiler
 from treadle.storage.atomic import PathLike
-from treadle.transforms.leaves import name_of
+from treadle.transforms.flattening import name_of
 from treadle.transforms.transformed import Transformed
 
-_MOST_SIGNATURES = 256
-_MOST_VARIANTS = 16
+_MAX_SIGNATURES = 256
+_MAX_VARIANTS = 16
 #: How many traces it takes to suspect that the user does not mean to have so many.
 _SUSPICIOUS_TRACES = 8
 #: The attributes of a jitted function that `_start_untraced` sets, and which a copy does without.
@@ -67,9 +67,9 @@ class Jitted(Transformed):
     def _start_untraced(self) -> None:
         options = self._options
         #: For each signature, the traces that have served it, each under other settings or values.
-        self._calls: Memo[Hashable, list[tuple[Program, Call]]] = Memo(_MOST_SIGNATURES)
+        self._calls: Memo[Hashable, list[tuple[Program, Call]]] = Memo(_MAX_SIGNATURES)
         #: For each form of the arguments, the traces that may serve other sizes.
-        self._dynamic: Memo[Hashable, list[Program]] = Memo(_MOST_SIGNATURES)
+        self._dynamic: Memo[Hashable, list[Program]] = Memo(_MAX_SIGNATURES)
         self._latest: Program | None = None
         self._latest_arguments = ""
         #: Calls that read values go one at a time, or each would find that the values had changed under it.
@@ -147,9 +147,9 @@ class Jitted(Transformed):
         if self._kept != kept and (rival := self._served(self._calls.get(key, ()), arguments)):
             return rival  # which another thread traced meanwhile
         if not arguments.open_sizes:
-            self._calls.store(key, [found, *self._calls.get(key, ())][:_MOST_VARIANTS])
-        if program._traced.universe and program not in self._dynamic.get(family, ()):
-            self._dynamic.store(family, [program, *self._dynamic.get(family, ())][:_MOST_VARIANTS])
+            self._calls.store(key, [found, *self._calls.get(key, ())][:_MAX_VARIANTS])
+        if program._traced.shape_env and program not in self._dynamic.get(family, ()):
+            self._dynamic.store(family, [program, *self._dynamic.get(family, ())][:_MAX_VARIANTS])
         if not reused:
             self._note(str(arguments), reason)
         return found
@@ -182,7 +182,7 @@ class Jitted(Transformed):
             self._traces += 1
         traced = replace(traced, closure=replace(traced.closure, escaped=None))
         program = Program(traced, self._owner)
-        is_named = any(not size.universe for size in arguments.open_sizes)
+        is_named = any(not size.shape_env for size in arguments.open_sizes)
         call = program._template if is_named else program._call_for(arguments)
         assert isinstance(call, Call), call
         return program, call
@@ -227,7 +227,7 @@ def _is_ephemeral(program: Program) -> bool:
     trace = current.get().trace
     if trace is None:
         return False
-    if trace.universe:
+    if trace.shape_env:
         return True
     *_, outermost = trace.ancestry()
     closure = program._closure

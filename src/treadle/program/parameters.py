@@ -10,7 +10,7 @@ from treadle.core.cells import lane_salt
 from treadle.core.convert import as_written
 from treadle.core.writes import write_ref
 from treadle.ir.errors import ShapeError
-from treadle.ir.node import Node
+from treadle.ir.graph.node import Node
 from treadle.ir.scope import current, here
 from treadle.ir.trace import Cell, Setting
 from treadle.program.signature import living

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Literal, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 from treadle import tree
-from treadle.compiler.simplify import simplify
+from treadle.compiler.passes.simplify import simplify
 from treadle.core import evaluation
 from treadle.core.array import wrap
 from treadle.core.cells import effect_token, is_masked, lane_salt, substituted
@@ -19,14 +19,14 @@ from treadle.core.submission import Owner, call_at_once, deferred, executable_fo
 from treadle.core.writes import commit, start_reads
 from treadle.ir.dtypes import bool_
 from treadle.ir.errors import CheckError, ShapeError
-from treadle.ir.graph import Graph
-from treadle.ir.instances import Instance, with_sizes
+from treadle.ir.graph.graph import Graph
+from treadle.ir.graph.instances import Instance, with_sizes
+from treadle.ir.graph.node import Node, Type, edges_lock, next_serial
 from treadle.ir.memo import Memo
-from treadle.ir.node import Node, Type, edges_lock, next_serial
 from treadle.ir.scope import Source, current, here, user_source
-from treadle.ir.sizes import Shape, Size
+from treadle.ir.shapes.shape_env import ShapeEnv
+from treadle.ir.shapes.sizes import Shape, Size
 from treadle.ir.trace import Cell, Setting, observers
-from treadle.ir.universe import Universe
 from treadle.program.examples import predicate_of
 from treadle.program.parameters import Held, Parameters, names_for
 from treadle.program.signature import Arguments, Form, Slot
@@ -39,7 +39,7 @@ from treadle.runtime.backend import Executable
 from treadle.runtime.stream import Device, Stream
 from treadle.storage.atomic import PathLike
 
-_MOST_SIZES = 256
+_MAX_SIZES = 256
 
 
 @dataclass(frozen=True)
@@ -62,11 +62,21 @@ class Call(NamedTuple):
     predicate: Graph | None
 
 
+class Exporters(NamedTuple):
+    """The ways to write a program out, which `treadle.export` supplies."""
+
+    dump: Callable[[Program, PathLike, bool], None]
+    export_native: Callable[[Program, PathLike, str, str | None], None]
+    export_onnx: Callable[[Program, PathLike], None]
+
+
 class Program:
     """One trace of a function. Get one from `jit(f).trace(...)` or `load_program`.
 
     Call it with arguments like those that it was traced for, less any static ones.
     """
+
+    _exporters: ClassVar[Exporters]
 
     def __init__(self, traced: Traced, owner: Owner | None = None, names: Sequence[str | None] | None = None) -> None:
         """`names` are those of the parameters, which otherwise come from the modules that hold them."""
@@ -82,7 +92,7 @@ class Program:
         self._arrays = len(graph.inputs) - len(closure.needs)
         updates = tuple((closure.result_count + n, self._arrays + cell) for n, cell in enumerate(closure.written))
         self._template = Call((graph, updates), types_of(graph.outputs), predicate_of(graph))
-        self._calls: Memo[tuple[Shape, ...], Call] = Memo(_MOST_SIZES)
+        self._calls: Memo[tuple[Shape, ...], Call] = Memo(_MAX_SIZES)
         #: Where the arguments were when it was last asked for, if they decided anything.
         self._device: Device | None = None
         self._is_profiled = bool(owner and owner.profiler)
@@ -129,8 +139,8 @@ class Program:
         is_plain = all(isinstance(size, int) for shape in shapes for size in shape)
         if is_plain and shapes in self._calls:
             return self._calls[shapes]
-        graph, universe = self._closure.graph, self._traced.universe
-        sizes = (universe or Universe()).match([x.shape for x in graph.inputs], shapes)
+        graph, shape_env = self._closure.graph, self._traced.shape_env
+        sizes = (shape_env or ShapeEnv()).match([x.shape for x in graph.inputs], shapes)
         if isinstance(sizes, str):
             return sizes
         call = self._at(sizes)
@@ -294,21 +304,15 @@ class Program:
 
         `optimize_for_inference` freezes the parameters, and folds what depends only on them.
         """
-        from treadle.shipping.dump import dump
-
-        dump(self, path, optimize_for_inference)
+        self._exporters.dump(self, path, optimize_for_inference)
 
     def export_native(self, directory: PathLike, name: str = "model", target: str | None = None) -> None:
         """Write an object file, a C header and the weights, for a C program to link and run with no Python."""
-        from treadle.shipping.native import export_native
-
-        export_native(self, directory, name, target)
+        self._exporters.export_native(self, directory, name, target)
 
     def export_onnx(self, path: PathLike) -> None:
         """Write an ONNX model. It needs the `onnx` extra."""
-        from treadle.shipping.onnx import export_onnx
-
-        export_onnx(self, path)
+        self._exporters.export_onnx(self, path)
 
     def __repr__(self) -> str:
         inputs = self._closure.graph.inputs[: self._arrays + self._passed]

@@ -13,14 +13,14 @@ from treadle.core.convert import as_argument
 from treadle.core.ref import Ref
 from treadle.ir.dtypes import DType
 from treadle.ir.errors import DTypeError, ShapeError
+from treadle.ir.graph.leaves import placeholder
+from treadle.ir.graph.node import Node, Type
 from treadle.ir.keys import Identity, value_key
-from treadle.ir.leaves import placeholder
-from treadle.ir.node import Node, Type
 from treadle.ir.scope import here
-from treadle.ir.sizes import Symbolic, symbol
+from treadle.ir.shapes.sizes import Symbolic, symbol
 from treadle.ir.trace import Cell
 from treadle.ops.arguments import as_dtype, as_shape
-from treadle.transforms.leaves import is_numeric
+from treadle.transforms.flattening import is_numeric
 
 
 class ShapeDtype:

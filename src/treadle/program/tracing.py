@@ -8,30 +8,30 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from treadle import tree
-from treadle.compiler.algebra import with_real_algebra
+from treadle.compiler.passes.algebra import with_real_algebra
 from treadle.core.array import wrap_argument
 from treadle.core.convert import weak_kind
 from treadle.core.ref import Ref, ref_to
 from treadle.ir.errors import TraceError
-from treadle.ir.graph import Graph, replay
-from treadle.ir.instances import with_sizes
-from treadle.ir.leaves import placeholder
-from treadle.ir.node import Node, Type
+from treadle.ir.graph.graph import Graph, replay
+from treadle.ir.graph.instances import with_sizes
+from treadle.ir.graph.leaves import placeholder
+from treadle.ir.graph.node import Node, Type
 from treadle.ir.scope import current, here, is_being_staged
-from treadle.ir.sizes import Size, Symbolic, names_in, simplest
+from treadle.ir.shapes.shape_env import ShapeEnv
+from treadle.ir.shapes.sizes import Size, Symbolic, names_in, simplest
 from treadle.ir.trace import Cell, Closure, stage
-from treadle.ir.universe import Universe
 from treadle.program.examples import Examples, at_pinned_sizes
 from treadle.program.options import JitOptions
 from treadle.program.signature import Arguments, Form, ShapeDtype, Stateful, Static, living
-from treadle.transforms.leaves import flatten_results, name_of
+from treadle.transforms.flattening import flatten_results, name_of
 
 
 class SizeGuard(NamedTuple):
     """That a size is not negative, or else that it is not zero."""
 
     size: Size
-    is_natural: bool
+    is_nonnegative: bool
     text: str
 
 
@@ -50,23 +50,23 @@ class Traced:
     #: If it serves for certain refs only, those.
     pinned: list[Cell] | None
     #: The named sizes in the graph, if it is dynamic.
-    universe: Universe | None
+    shape_env: ShapeEnv | None
 
     @property
     def free_sizes(self) -> dict[str, int]:
         """The names that a call must give values to, each with its example."""
-        universe = self.universe or Universe()
-        return {name: size for name, size in universe.examples.items() if name not in universe.solved}
+        shape_env = self.shape_env or ShapeEnv()
+        return {name: size for name, size in shape_env.examples.items() if name not in shape_env.solved}
 
     @property
     def size_guards(self) -> list[SizeGuard]:
         """What those values must meet, beyond being at least 1."""
-        universe, guards = self.universe or Universe(), {}
-        for sizes, is_natural in ((universe.naturals, True), (universe.nonzero, False)):
+        shape_env, guards = self.shape_env or ShapeEnv(), {}
+        for sizes, is_nonnegative in ((shape_env.nonnegative_guards, True), (shape_env.nonzero, False)):
             for size in map(simplest, sizes):
                 if isinstance(size, Symbolic):
-                    guards[size.terms, is_natural] = SizeGuard(
-                        size, is_natural, f"{size} {'>=' if is_natural else '!='} 0"
+                    guards[size.terms, is_nonnegative] = SizeGuard(
+                        size, is_nonnegative, f"{size} {'>=' if is_nonnegative else '!='} 0"
                     )
         return list(guards.values())
 
@@ -74,7 +74,7 @@ class Traced:
 def trace(function: Callable[..., Any], arguments: Arguments, options: JitOptions, pinned: bool) -> Traced:
     """A `pinned` trace uses the passed refs themselves, as it must if it also captures one of them."""
     name, outer = f"jit({name_of(function)})", current.get()
-    universe, types = _generalized(arguments, options, pinned)
+    shape_env, types = _generalized(arguments, options, pinned)
     count = len(arguments.nodes)
     stand_ins = {} if pinned else {cell: Cell(placeholder(*t)) for cell, t in zip(arguments.cells, types[count:])}
     structures: list[tree.Structure] = []
@@ -82,9 +82,9 @@ def trace(function: Callable[..., Any], arguments: Arguments, options: JitOption
     def run(inputs: list[Node]) -> list[Node]:
         own, remaining, examples = current.get().trace, iter(inputs), None
         assert own is not None
-        own.universe = universe or own.universe
-        if universe:
-            own.example_of = partial(at_pinned_sizes, universe, outer)
+        own.shape_env = shape_env or own.shape_env
+        if shape_env:
+            own.example_of = partial(at_pinned_sizes, shape_env, outer)
         if not options.symbolic:
             if any(isinstance(leaf, ShapeDtype) for leaf in arguments.leaves):
                 raise TraceError(f"With symbolic=False, {name} computes as it traces, and so needs arrays.{here()}")
@@ -109,11 +109,11 @@ def trace(function: Callable[..., Any], arguments: Arguments, options: JitOption
 
     try:
         closure = stage("jit", (name,), types[:count], run, list(stand_ins.values()))
-        if universe:
-            closure = replace(closure, graph=settled(closure.graph, universe), unused=())
+        if shape_env:
+            closure = replace(closure, graph=settled(closure.graph, shape_env), unused=())
     finally:
-        if universe:
-            universe.is_live = False
+        if shape_env:
+            shape_env.is_live = False
     original = Graph(closure.graph.inputs, closure.graph.outputs, closure.unused)
     if options.opt_level:
         closure = replace(closure, graph=with_real_algebra(closure.graph))
@@ -126,7 +126,7 @@ def trace(function: Callable[..., Any], arguments: Arguments, options: JitOption
         structures[0],
         (*stand_ins.values(),),
         arguments.cells if pinned else None,
-        universe,
+        shape_env,
     )
 
 
@@ -138,8 +138,8 @@ def adopt_escaped(traced: Traced, arguments: Arguments) -> bool:
     cells, advanced, graph, captures = closure.escaped
     callers = dict(zip(traced.stand_ins, arguments.cells))
     inputs = [*arguments.nodes, *(callers.get(cell, cell).read() for cell in closure.cells), *captures]
-    if universe := traced.universe:
-        graph = with_sizes(graph, universe.examples)
+    if shape_env := traced.shape_env:
+        graph = with_sizes(graph, shape_env.examples)
     used = {*graph.outputs, *(operand for node in graph.body for operand in node.inputs)}
     needed = [given for own, given in zip(graph.inputs, arguments.nodes) if own in used]
     if needed and (any(map(_is_described, needed)) or not _is_in_a_module(cells)):
@@ -165,35 +165,35 @@ def _is_described(node: Node) -> bool:
     return node.op is placeholder and not is_being_staged()
 
 
-def _generalized(arguments: Arguments, options: JitOptions, pinned: bool) -> tuple[Universe | None, list[Type]]:
-    """The types to trace with, and the universe of any named sizes in them."""
+def _generalized(arguments: Arguments, options: JitOptions, pinned: bool) -> tuple[ShapeEnv | None, list[Type]]:
+    """The types to trace with, and the `ShapeEnv` of any named sizes in them."""
     outer = current.get().trace
-    named = [size for size in arguments.open_sizes if not size.universe]
-    if not named and (not options.dynamic or (outer and outer.universe)):
+    named = [size for size in arguments.open_sizes if not size.shape_env]
+    if not named and (not options.dynamic or (outer and outer.shape_env)):
         return None, arguments.types
-    universe = Universe(guards_python=options.guards)
-    names = {name: universe.named(name) for size in named for name in names_in(size.terms)}
+    shape_env = ShapeEnv(guards_python=options.guards)
+    names = {name: shape_env.named(name) for size in named for name in names_in(size.terms)}
 
     def generalized(size: Size) -> Size:
         if isinstance(size, Symbolic):
             return with_sizes(size, names)
-        return universe.fresh(size) if size and options.dynamic and not named else size
+        return shape_env.fresh(size) if size and options.dynamic and not named else size
 
     free = len(arguments.nodes) if pinned else len(arguments.types)
     types = [Type(tuple(map(generalized, shape)), dtype) for shape, dtype in arguments.types[:free]]
-    return universe, types + arguments.types[free:]
+    return shape_env, types + arguments.types[free:]
 
 
-def settled(graph: Graph, universe: Universe) -> Graph:
+def settled(graph: Graph, shape_env: ShapeEnv) -> Graph:
     """The graph in terms of the names that are still free, with a guard that no other size is 0."""
     count = -1
-    while count != len(universe.solved):
-        count = len(universe.solved)
+    while count != len(shape_env.solved):
+        count = len(shape_env.solved)
         for size in {
             size.terms: size for node in graph.nodes() for size in node.shape if isinstance(size, Symbolic)
         }.values():
-            if size.universe is not universe:
-                raise universe.leak(size)
+            if size.shape_env is not shape_env:
+                raise shape_env.leak(size)
             bool(size)
-        graph = with_sizes(graph, {name: universe.value_of(name) for name in universe.examples})
+        graph = with_sizes(graph, {name: shape_env.value_of(name) for name in shape_env.examples})
     return graph

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from treadle.ir.graph import Graph, build_graph, replay
-from treadle.ir.node import Node, Type, reapply
-from treadle.ir.sizes import Size
+from treadle.ir.graph.graph import Graph, build_graph, replay
+from treadle.ir.graph.node import Node, Type, reapply
+from treadle.ir.shapes.sizes import Size
 from treadle.primitives.views import with_batch
 from treadle.rewrites.nested import Nested
 

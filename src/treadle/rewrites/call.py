@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from treadle.ir.errors import ShapeError
-from treadle.ir.graph import Graph, replay
-from treadle.ir.node import Node, Type
+from treadle.ir.graph.graph import Graph, replay
+from treadle.ir.graph.node import Node, Type
 from treadle.ir.scope import is_being_staged
-from treadle.ir.sizes import Size
+from treadle.ir.shapes.sizes import Size
 from treadle.rewrites.batching import Lanes, batched_graph
 from treadle.rewrites.cotangents import widened
 from treadle.rewrites.derived import Linearized, scatter_by, with_tangents

@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from treadle.ir.dtypes import int64
-from treadle.ir.graph import Graph, build_graph
-from treadle.ir.leaves import constant
-from treadle.ir.node import Node
+from treadle.ir.graph.graph import Graph, build_graph
+from treadle.ir.graph.leaves import constant
+from treadle.ir.graph.node import Node
 from treadle.ir.scope import is_being_staged
 from treadle.rewrites.call import Call, call
 from treadle.rewrites.cond import cond
 from treadle.rewrites.derived import Linearized, scatter_by, types_of
-from treadle.rewrites.loops import Mask
 from treadle.rewrites.nested import Pullback
+from treadle.rewrites.while_loop import Mask
 
 
 class Checkpoint(Call):

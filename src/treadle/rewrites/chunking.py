@@ -12,8 +12,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from treadle.ir.dtypes import int64
-from treadle.ir.graph import Graph, build_graph, map_bodies, replay, rewrite
-from treadle.ir.node import Node, Type, reapply_with, result
+from treadle.ir.graph.graph import Graph, build_graph, map_bodies, replay, rewrite
+from treadle.ir.graph.node import Node, Type, reapply_with, result
 from treadle.ir.scope import RECOMPUTED, current, entered
 from treadle.primitives.arithmetic import mul
 from treadle.primitives.checks import clamp

@@ -8,8 +8,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from treadle.ir.graph import Graph, bodies
-from treadle.ir.node import Bundle, Node
+from treadle.ir.graph.graph import Graph, bodies
+from treadle.ir.graph.node import Bundle, Node
 from treadle.rewrites.nested import Nested
 
 

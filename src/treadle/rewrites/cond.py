@@ -10,12 +10,12 @@ from typing import Any
 
 from treadle.ir.dtypes import int64, is_inexact
 from treadle.ir.errors import ShapeError
-from treadle.ir.graph import Graph, build_graph, replay
-from treadle.ir.leaves import placeholder
-from treadle.ir.loops import Lowering
-from treadle.ir.node import Bundle, NDArray, Node, Type
+from treadle.ir.graph.graph import Graph, build_graph, replay
+from treadle.ir.graph.leaves import placeholder
+from treadle.ir.graph.node import Bundle, NDArray, Node, Type
+from treadle.ir.loops.language import Lowering
 from treadle.ir.scope import closed_scope, current, entered
-from treadle.ir.sizes import Size, hint, product
+from treadle.ir.shapes.sizes import Size, hint, product
 from treadle.primitives.elementwise import cast, select
 from treadle.primitives.indexing import scatter_chain
 from treadle.primitives.logic import and_, eq, ge, lt, not_

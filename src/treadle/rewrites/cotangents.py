@@ -8,9 +8,9 @@ rounded only for a rule that computes with it.
 from __future__ import annotations
 
 from treadle.ir.dtypes import accumulator
-from treadle.ir.leaves import constant
-from treadle.ir.node import Node, result
-from treadle.ir.sizes import hint, product
+from treadle.ir.graph.leaves import constant
+from treadle.ir.graph.node import Node, result
+from treadle.ir.shapes.sizes import hint, product
 from treadle.primitives.arithmetic import sub
 from treadle.primitives.elementwise import add, cast, select
 from treadle.primitives.indexing import concatenate, scatter, scatter_add

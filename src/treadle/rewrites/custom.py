@@ -9,9 +9,9 @@ from typing import Any
 
 from treadle.ir.dtypes import is_inexact
 from treadle.ir.errors import ShapeError, TraceError
-from treadle.ir.graph import Graph, build_graph, replay
-from treadle.ir.node import Node, Type, reapply
-from treadle.ir.sizes import Size
+from treadle.ir.graph.graph import Graph, build_graph, replay
+from treadle.ir.graph.node import Node, Type, reapply
+from treadle.ir.shapes.sizes import Size
 from treadle.primitives.arithmetic import div, mul, neg, sub
 from treadle.primitives.complex import complex_, imag, real
 from treadle.primitives.convolution import conv
@@ -26,8 +26,8 @@ from treadle.rewrites.collective import collective_of
 from treadle.rewrites.derived import dependents, or_zeros, scatter_by, types_of, union
 from treadle.rewrites.guarding import guarded
 from treadle.rewrites.inlining import inline_calls
-from treadle.rewrites.loops import Mask
 from treadle.rewrites.nested import Nested, Pullback
+from treadle.rewrites.while_loop import Mask
 
 _LINEAR = (add, sub, neg, cast, select, real, imag, complex_, gather, scatter, scatter_add, concatenate)
 

@@ -7,11 +7,11 @@ from itertools import compress
 from typing import NamedTuple, TypeVar
 
 from treadle.ir.dtypes import accumulator, int64
-from treadle.ir.graph import Graph, build_graph, replay
-from treadle.ir.leaves import constant, placeholder
-from treadle.ir.node import Bundle, Node, Type, next_serial
+from treadle.ir.graph.graph import Graph, build_graph, replay
+from treadle.ir.graph.leaves import constant, placeholder
+from treadle.ir.graph.node import Bundle, Node, Type, next_serial
 from treadle.ir.scope import RECOMPUTED, closed_scope, current, entered
-from treadle.ir.sizes import hint, product
+from treadle.ir.shapes.sizes import hint, product
 from treadle.ir.trace import extract
 from treadle.primitives.views import is_differentiable, zeros_like
 from treadle.rewrites.collective import collective_in

@@ -13,8 +13,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from treadle.ir.errors import TraceError
-from treadle.ir.graph import map_bodies, reachable
-from treadle.ir.node import Bundle, Node, edges_lock, reapply, result
+from treadle.ir.graph.graph import map_bodies, reachable
+from treadle.ir.graph.node import Bundle, Node, edges_lock, reapply, result
 from treadle.ir.scope import Scope, current, entered, is_being_staged, transformed
 from treadle.primitives.views import is_differentiable
 from treadle.rewrites.collective import collective_of

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from treadle.ir.graph import Graph, build_graph, has_effect, map_bodies, replay, rewrite
-from treadle.ir.node import Node, reapply, reapply_with
+from treadle.ir.graph.graph import Graph, build_graph, has_effect, map_bodies, replay, rewrite
+from treadle.ir.graph.node import Node, reapply, reapply_with
 from treadle.ir.scope import current, entered
 from treadle.ir.trace import extract
 from treadle.primitives.effects import debug_print

@@ -5,8 +5,8 @@ from __future__ import annotations
 from itertools import count
 from typing import Any
 
-from treadle.ir.graph import Graph, map_bodies, replay, rewrite
-from treadle.ir.node import Node, reapply, reapply_with
+from treadle.ir.graph.graph import Graph, map_bodies, replay, rewrite
+from treadle.ir.graph.node import Node, reapply, reapply_with
 from treadle.ir.scope import current
 from treadle.rewrites.nested import Nested
 

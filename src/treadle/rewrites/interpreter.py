@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from treadle.ir.graph import Graph
-from treadle.ir.node import NDArray, Node, result
+from treadle.ir.graph.graph import Graph
+from treadle.ir.graph.node import NDArray, Node, result
 from treadle.rewrites.nested import Nested
 
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, TypeAlias
 
-from treadle.ir.graph import Graph
-from treadle.ir.node import Compound, NDArray, Node, result
-from treadle.ir.sizes import Size
+from treadle.ir.graph.graph import Graph
+from treadle.ir.graph.node import Compound, NDArray, Node, result
+from treadle.ir.shapes.sizes import Size
 from treadle.primitives.indexing import Scatter
 
 #: From the cotangents of the wanted results to those of the active operands. None stands for zero.

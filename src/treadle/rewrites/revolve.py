@@ -12,11 +12,11 @@ from collections.abc import Callable, Sequence
 from itertools import compress
 
 from treadle.ir.dtypes import float64, int64
-from treadle.ir.graph import Graph, build_graph, replay
-from treadle.ir.leaves import constant
-from treadle.ir.node import Node
+from treadle.ir.graph.graph import Graph, build_graph, replay
+from treadle.ir.graph.leaves import constant
+from treadle.ir.graph.node import Node
 from treadle.ir.scope import RECOMPUTED, current, entered
-from treadle.ir.sizes import hint, product
+from treadle.ir.shapes.sizes import hint, product
 from treadle.primitives.arithmetic import div, maximum, minimum, mul, sub
 from treadle.primitives.elementwise import add, cast, select
 from treadle.primitives.indexing import gather, scatter
@@ -25,11 +25,11 @@ from treadle.primitives.views import empty, full
 from treadle.rewrites.cotangents import add_cotangents, empty_sum, widened
 from treadle.rewrites.derived import Linearized, dependents, or_zeros, scatter_by, types_of
 from treadle.rewrites.guarding import muted
-from treadle.rewrites.loops import Mask, spread_over_carries, while_
+from treadle.rewrites.while_loop import Mask, spread_over_carries, while_
 
 #: The stack has about this many bytes, within these limits on its states.
 _STACK_BYTES = 16 << 20
-_FEWEST_STATES, _MOST_STATES = 8, 64
+_FEWEST_STATES, _MAX_STATES = 8, 64
 
 _Step = Callable[[list[Node], list[Node]], Sequence[Node]]
 
@@ -64,7 +64,7 @@ class Revolve:
             [*inputs, zero], body.derive("counting", counting), constants, shared, trips
         )
         state_bytes = sum(hint(product(x.shape)) * x.dtype.itemsize for x in self.start)
-        self.depth = max(_FEWEST_STATES, min(_MOST_STATES, _STACK_BYTES // state_bytes))
+        self.depth = max(_FEWEST_STATES, min(_MAX_STATES, _STACK_BYTES // state_bytes))
 
     def pullback(self, cotangents: Sequence[Node | None]) -> list[Node | None]:
         zero = constant(0, int64)

@@ -11,11 +11,11 @@ import numpy as np
 
 from treadle.ir.dtypes import bool_
 from treadle.ir.errors import ShapeError
-from treadle.ir.graph import Graph, build_graph, replay
-from treadle.ir.leaves import constant
-from treadle.ir.node import NDArray, Node, Type
+from treadle.ir.graph.graph import Graph, build_graph, replay
+from treadle.ir.graph.leaves import constant
+from treadle.ir.graph.node import NDArray, Node, Type
 from treadle.ir.scope import current, entered
-from treadle.ir.sizes import Size, require
+from treadle.ir.shapes.sizes import Size, require
 from treadle.primitives.elementwise import add, cast
 from treadle.primitives.indexing import gather, scatter, scatter_add
 from treadle.primitives.logic import ge, lt
@@ -24,7 +24,8 @@ from treadle.rewrites.batching import Lanes, batched_graph
 from treadle.rewrites.cotangents import add_cotangents, empty_sum, is_zero, widened
 from treadle.rewrites.derived import Linearized, dependents, or_zeros, scatter_by, types_of, with_tangents
 from treadle.rewrites.guarding import with_guard
-from treadle.rewrites.loops import (
+from treadle.rewrites.nested import Nested, Pullback, Run
+from treadle.rewrites.while_loop import (
     Mask,
     grouped,
     interleaved_tangents,
@@ -33,7 +34,6 @@ from treadle.rewrites.loops import (
     ungrouped,
     while_,
 )
-from treadle.rewrites.nested import Nested, Pullback, Run
 
 
 class Scan(Nested):

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from treadle.ir.graph import Graph, replay
-from treadle.ir.leaves import placeholder
-from treadle.ir.node import Node, Primitive, next_serial
+from treadle.ir.graph.graph import Graph, replay
+from treadle.ir.graph.leaves import placeholder
+from treadle.ir.graph.node import Node, Primitive, next_serial
 from treadle.ir.scope import closed_scope, entered
 from treadle.primitives.views import identity, zeros_like
 from treadle.rewrites.differentiation import Tape, linearize

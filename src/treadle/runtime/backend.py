@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from treadle.compiler.sublinear import SublinearMemoryConfig
-from treadle.ir.graph import Graph
+from treadle.ir.graph.graph import Graph
 from treadle.ir.interrupts import Write
 from treadle.rewrites.nested import Pairs
 from treadle.runtime.memory import Block, Space

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from treadle.ir.dtypes import DType, uint8
-from treadle.ir.node import NDArray
-from treadle.ir.sizes import Shape
+from treadle.ir.graph.node import NDArray
+from treadle.ir.shapes.sizes import Shape
 from treadle.runtime.memory import Block, Space, address_of, allocator
 
 if TYPE_CHECKING:

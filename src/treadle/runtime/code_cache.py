@@ -12,7 +12,7 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
-from treadle.runtime.partial_files import replacing
+from treadle.runtime.platform.partial_files import replacing
 
 DEFAULT_LIMIT = 256 << 20
 

@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from treadle.ir.node import Node
+from treadle.ir.graph.node import Node
 from treadle.runtime.backend import Executable
 from treadle.runtime.memory import Block
 

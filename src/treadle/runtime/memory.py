@@ -18,10 +18,10 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from treadle.compiler.buffers import ALIGNMENT
-from treadle.ir.node import NDArray
-from treadle.runtime import guard_pages
-from treadle.runtime.machine import process_limits, usable_memory
+from treadle.compiler.memory.buffers import ALIGNMENT
+from treadle.ir.graph.node import NDArray
+from treadle.runtime.platform import guard_pages
+from treadle.runtime.platform.resources import process_limits, usable_memory
 
 #: Memory and its aligned address.
 _Chunk = tuple[Any, int]

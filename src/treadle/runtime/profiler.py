@@ -8,11 +8,11 @@ from collections import deque
 from enum import IntEnum
 from typing import Any
 
-from treadle.compiler.costs import Summary
+from treadle.compiler.schedule.costs import Summary
 
 #: How many of the latest runs of kernels the log keeps. It is a power of two.
 LOG_ENTRIES = 1 << 15
-_MOST_METERS = 1 << 16
+_MAX_METERS = 1 << 16
 
 
 class Meter(IntEnum):
@@ -26,7 +26,7 @@ class Meter(IntEnum):
 class Profiler:
     def __init__(self) -> None:
         self.log = array("q", bytes(8 * (1 + 3 * LOG_ENTRIES)))
-        self.meters: deque[tuple[Summary, array[int]]] = deque(maxlen=_MOST_METERS)
+        self.meters: deque[tuple[Summary, array[int]]] = deque(maxlen=_MAX_METERS)
         self.made = 0
 
     def meter(self, summary: Summary) -> array[int]:

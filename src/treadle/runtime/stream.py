@@ -10,15 +10,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from operator import setitem
 
+from treadle.ir.graph.node import edges_lock
 from treadle.ir.interrupts import Write
-from treadle.ir.node import edges_lock
 from treadle.runtime.backend import Backend, Executable
 from treadle.runtime.buffer import Buffer, shared_blocks
 from treadle.runtime.job import Job
 from treadle.runtime.memory import Block, Space, allocator
 
 #: Submission waits when a stream has this many jobs, so that Python cannot run ahead without bound.
-_MOST_QUEUED = 8
+_MAX_QUEUED = 8
 
 
 @dataclass(frozen=True)
@@ -193,7 +193,7 @@ def _make_room(stream: Stream, executable: Executable) -> None:
     retire()
     needed = sum(executable.output_bytes) + executable.workspace_bytes
     while busy:
-        if len(stream._jobs) >= _MOST_QUEUED:
+        if len(stream._jobs) >= _MAX_QUEUED:
             oldest = list(stream._jobs)[:1]
         elif allocator.collect().active + needed > allocator.limit:
             oldest = queued_jobs()[:1]

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import IO, TypeAlias
 
-from treadle.runtime.partial_files import replacing
+from treadle.runtime.platform.partial_files import replacing
 
 PathLike: TypeAlias = str | os.PathLike[str]
 

@@ -9,18 +9,18 @@ from typing import IO, Any
 import numpy as np
 
 from treadle import tree
-from treadle.core import control
+from treadle.core import requests
 from treadle.core.array import Array, wrap
 from treadle.core.backlog import backlog
 from treadle.ir.dtypes import DType, canonical
-from treadle.ir.leaves import given
-from treadle.ir.node import NDArray
+from treadle.ir.graph.leaves import given
+from treadle.ir.graph.node import NDArray
 from treadle.ir.scope import here
 from treadle.runtime.buffer import Buffer, as_numpy
 from treadle.runtime.memory import Block, allocator
+from treadle.storage.array_bytes import FormatError
 from treadle.storage.atomic import PathLike, atomic_write
 from treadle.storage.diagnosis import START_BYTES, diagnosis
-from treadle.storage.elements import FormatError
 from treadle.storage.numpy_formats import NPY_MAGIC, ZIP_MAGICS, read_npy, read_npz, write_npy, write_npz
 from treadle.storage.safetensors_format import is_safetensors, read_safetensors, write_safetensors
 from treadle.storage.structure import STRUCTURE, as_storable, put_together, take_apart
@@ -36,7 +36,7 @@ def save(path: PathLike, value: Any) -> None:
     if suffix not in (".safetensors", ".npz", ".npy"):
         raise ValueError(f"save needs a path that ends in .safetensors, .npz or .npy, but got {path!r}.{here()}")
     leaves, structure = take_apart(_single_array(path, value) if suffix == ".npy" else value)
-    control.eval(leaves)
+    requests.eval(leaves)
     arrays = {name: np.asarray(leaf) for name, leaf in leaves.items()}
     with atomic_write(path) as file:
         if suffix == ".safetensors":

@@ -12,9 +12,8 @@ import numpy as np
 from numpy.lib import format as npy
 
 from treadle.ir import dtypes
-from treadle.ir.node import NDArray
-from treadle.storage.diagnosis import zip_diagnosis
-from treadle.storage.elements import (
+from treadle.ir.graph.node import NDArray
+from treadle.storage.array_bytes import (
     Allocate,
     FormatError,
     little_endian,
@@ -23,6 +22,7 @@ from treadle.storage.elements import (
     require_size,
     write_elements,
 )
+from treadle.storage.diagnosis import zip_diagnosis
 
 if TYPE_CHECKING:
     from zipfile import ZipFile

@@ -16,8 +16,8 @@ import numpy as np
 
 from treadle.ir import dtypes
 from treadle.ir.dtypes import DType
-from treadle.ir.node import NDArray
-from treadle.storage.elements import (
+from treadle.ir.graph.node import NDArray
+from treadle.storage.array_bytes import (
     Allocate,
     FormatError,
     little_endian,
@@ -31,7 +31,7 @@ METADATA = "__metadata__"
 #: The metadata that lists the complex128 tensors, which are stored as F64 with a last axis of two.
 _PAIRS = "treadle.complex128"
 #: The safetensors library reads no longer header.
-_MOST_HEADER_BYTES = 100_000_000
+_MAX_HEADER_BYTES = 100_000_000
 
 _DTYPES = {
     "BOOL": dtypes.bool_,
@@ -76,9 +76,9 @@ def write_safetensors(file: IO[bytes], arrays: Mapping[str, NDArray], metadata: 
 
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
-    if len(text) > _MOST_HEADER_BYTES:
+    if len(text) > _MAX_HEADER_BYTES:
         raise ValueError(
-            f"A safetensors header holds at most {_MOST_HEADER_BYTES:,} bytes, but this one needs {len(text):,}. "
+            f"A safetensors header holds at most {_MAX_HEADER_BYTES:,} bytes, but this one needs {len(text):,}. "
             "Store long lists and strings as arrays."
         )
     file.write(len(text).to_bytes(8, "little") + text)
@@ -113,7 +113,7 @@ def read_safetensors(file: IO[bytes], allocate: Allocate = np.empty) -> tuple[di
 def _read_header(file: IO[bytes], size: int) -> dict[str, Any]:
     file.seek(0)
     length = int.from_bytes(file.read(8), "little")
-    if length > _MOST_HEADER_BYTES:
+    if length > _MAX_HEADER_BYTES:
         raise FormatError(f"It is damaged: its header claims to be {length:,} bytes long.")
     if 8 + length > size:
         raise FormatError(f"It is truncated: its header needs {8 + length:,} bytes, but it has {size:,}.")

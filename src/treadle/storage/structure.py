@@ -17,7 +17,7 @@ import numpy as np
 from treadle.core.foreign_arrays import to_numpy
 from treadle.ir.errors import DTypeError
 from treadle.ir.scope import here
-from treadle.storage.elements import FormatError, native
+from treadle.storage.array_bytes import FormatError, native
 from treadle.storage.safetensors_format import METADATA
 from treadle.tree import rules_for
 
@@ -25,7 +25,7 @@ VERSION = 1
 #: The description's key in a safetensors file's metadata, and its array's name in an .npz.
 STRUCTURE = "treadle.structure"
 
-_MOST_DEPTH = 100
+_MAX_DEPTH = 100
 _LONGEST_NAME = 1000
 #: What a zip member's name, or UTF-8, cannot hold.
 _UNWRITABLE = re.compile("[\0\ud800-\udfff]")
@@ -62,8 +62,8 @@ class _Describer:
         self.arrays: dict[str, Any] = {}
 
     def describe(self, value: Any, path: _Path) -> Any:
-        if len(path) > _MOST_DEPTH:
-            raise ValueError(f"save got a tree that is more than {_MOST_DEPTH} deep, or contains itself.{here()}")
+        if len(path) > _MAX_DEPTH:
+            raise ValueError(f"save got a tree that is more than {_MAX_DEPTH} deep, or contains itself.{here()}")
         if (fields := value if isinstance(value, Mapping) else record_fields(value)) is not None:
             return {"dict": [[_key(key), self._field(child, (*path, key))] for key, child in fields.items()]}
         if isinstance(value, list | tuple):

@@ -11,11 +11,11 @@ from treadle.core.convert import as_argument, as_node, common_dtype
 from treadle.core.ref import Ref
 from treadle.ir.dtypes import KIND, promote_weak
 from treadle.ir.errors import DTypeError, ShapeError
-from treadle.ir.node import Node, Type
+from treadle.ir.graph.node import Node, Type
 from treadle.ir.scope import here
 from treadle.ir.trace import Closure, stage
 from treadle.rewrites.derived import types_of
-from treadle.transforms.leaves import numeric_leaves
+from treadle.transforms.flattening import numeric_leaves
 
 _KEEP_SHAPE = "Start it at its final shape, and fill it with x.at[i].set(value). To collect values, use scan's y."
 _KEEP_DTYPE = "Start it in the dtype that the body gives, or convert the result with astype."

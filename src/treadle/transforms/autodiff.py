@@ -17,15 +17,15 @@ from treadle.core.watch import watching
 from treadle.core.writes import write_ref
 from treadle.ir.dtypes import DEFAULT, KIND, is_float, is_inexact
 from treadle.ir.errors import DTypeError, ShapeError
-from treadle.ir.leaves import constant
-from treadle.ir.node import Node, Type
+from treadle.ir.graph.leaves import constant
+from treadle.ir.graph.node import Node, Type
 from treadle.ir.scope import current, here
 from treadle.ir.trace import Cell, Trace
 from treadle.primitives.elementwise import cast
 from treadle.primitives.views import full
 from treadle.rewrites.differentiation import Tape, linearize, push_forward
 from treadle.transforms.argnums import ArgNums
-from treadle.transforms.leaves import flatten_results, is_numeric, require_callable
+from treadle.transforms.flattening import flatten_results, is_numeric, require_callable
 from treadle.transforms.shadows import storing
 from treadle.transforms.transformed import Transformed
 

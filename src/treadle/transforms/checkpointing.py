@@ -7,13 +7,13 @@ from typing import Any
 
 from treadle import tree
 from treadle.core.array import Array, wrap
-from treadle.ir.graph import build_graph
-from treadle.ir.node import Node
+from treadle.ir.graph.graph import build_graph
+from treadle.ir.graph.node import Node
 from treadle.ir.trace import stage
 from treadle.rewrites import checkpoint as primitive
 from treadle.rewrites.derived import types_of
 from treadle.transforms.environment import Environment
-from treadle.transforms.leaves import Mixed, flatten_results
+from treadle.transforms.flattening import Mixed, flatten_results
 from treadle.transforms.transformed import Transformed
 
 

@@ -14,10 +14,10 @@ from treadle.core.convert import as_node, weak_kind
 from treadle.core.ref import Ref, ref_to
 from treadle.ir.dtypes import bool_, int64, is_integer
 from treadle.ir.errors import DTypeError, ShapeError
-from treadle.ir.graph import build_graph
-from treadle.ir.node import Node, Type
+from treadle.ir.graph.graph import build_graph
+from treadle.ir.graph.node import Node, Type
 from treadle.ir.scope import here
-from treadle.ir.sizes import Symbolic
+from treadle.ir.shapes.sizes import Symbolic
 from treadle.ir.trace import Closure, stage
 from treadle.ops import elementwise
 from treadle.ops.arguments import ArrayLike, as_size, sizes_of
@@ -30,10 +30,10 @@ from treadle.primitives.views import iota, reshape
 from treadle.rewrites import cond as branching
 from treadle.rewrites import scan as scanning
 from treadle.rewrites.derived import types_of
-from treadle.rewrites.loops import while_
+from treadle.rewrites.while_loop import while_
 from treadle.transforms.agreement import Carry, Leaves, agreed_types
 from treadle.transforms.environment import Environment
-from treadle.transforms.leaves import Mixed, is_numeric, require_callable
+from treadle.transforms.flattening import Mixed, is_numeric, require_callable
 from treadle.transforms.naming import named_scope
 
 

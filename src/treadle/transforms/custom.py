@@ -10,7 +10,7 @@ from treadle.ir.scope import current, here, is_being_staged
 from treadle.ops.arguments import as_ints, as_position
 from treadle.transforms import custom_rules
 from treadle.transforms.custom_call import CustomCall
-from treadle.transforms.leaves import name_of, require_callable
+from treadle.transforms.flattening import name_of, require_callable
 from treadle.transforms.transformed import Transformed
 
 

@@ -13,12 +13,12 @@ from treadle.core.ref import Ref
 from treadle.core.warning import warn
 from treadle.ir.dtypes import is_inexact
 from treadle.ir.errors import DTypeError, ShapeError
-from treadle.ir.node import Node, Type
+from treadle.ir.graph.node import Node, Type
 from treadle.ir.scope import here
 from treadle.ir.trace import Cell, stage
 from treadle.primitives.views import full
 from treadle.transforms.autodiff import PullbackFunction
-from treadle.transforms.leaves import Mixed, flatten_results, is_numeric, name_of, spread_prefix
+from treadle.transforms.flattening import Mixed, flatten_results, is_numeric, name_of, spread_prefix
 
 
 @dataclass

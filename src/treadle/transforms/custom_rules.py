@@ -14,8 +14,8 @@ from treadle.core.escapes import derivative_supplied
 from treadle.core.watch import is_differentiated
 from treadle.ir.dtypes import is_inexact
 from treadle.ir.errors import TraceError
-from treadle.ir.graph import Graph, build_graph, interned
-from treadle.ir.node import Node, Type
+from treadle.ir.graph.graph import Graph, build_graph, interned
+from treadle.ir.graph.node import Node, Type
 from treadle.ir.scope import current, here
 from treadle.ir.trace import Cell, Closure, stage
 from treadle.primitives.views import identity, zeros_like
@@ -24,14 +24,14 @@ from treadle.rewrites.custom import Rules
 from treadle.rewrites.derived import scatter_by, types_of
 from treadle.transforms.custom_call import CustomCall, residuals_of, traceable
 from treadle.transforms.environment import Environment
-from treadle.transforms.leaves import Mixed, flatten_results
+from treadle.transforms.flattening import Mixed, flatten_results
 from treadle.transforms.rule_cache import RuleCache, Traced, alike, rule_cache, still_holds
 from treadle.transforms.shadows import refs_up_to_date
 
 #: A rule usually calls its own function, whose rules serve the next derivative. Tracing stops at this order.
 HIGHEST_ORDER = 4
 #: It also stops here, for a rule that defines its function afresh each time.
-_MOST_NESTED = 12
+_MAX_NESTED = 12
 
 #: The functions whose rules are running.
 _in_rules: ContextVar[tuple[object, ...]] = ContextVar("treadle_rules", default=())
@@ -104,7 +104,7 @@ class _Staged:
 
         if not call.rules:
             traced: Traced = _missing(call, method)
-        elif _order(call) >= HIGHEST_ORDER or depth >= _MOST_NESTED:
+        elif _order(call) >= HIGHEST_ORDER or depth >= _MAX_NESTED:
             traced = TraceError(f"The rules of {call.name} serve up to order {HIGHEST_ORDER} only.{here()}")
         elif self.is_outermost:
             traced = attempt()

@@ -11,9 +11,9 @@ from treadle.core.convert import as_node, promote, scalar_node
 from treadle.core.writes import write_ref
 from treadle.ir.dtypes import bool_
 from treadle.ir.errors import DTypeError, ShapeError
-from treadle.ir.node import Node, edges_lock
+from treadle.ir.graph.node import Node, edges_lock
 from treadle.ir.scope import current, here
-from treadle.ir.sizes import example
+from treadle.ir.shapes.sizes import example
 from treadle.ops.arguments import ArrayLike
 from treadle.primitives import effects
 from treadle.primitives.logic import eq

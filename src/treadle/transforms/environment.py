@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from treadle.core.writes import record_call
-from treadle.ir.graph import build_graph, interned, map_bodies
-from treadle.ir.node import Node
+from treadle.ir.graph.graph import build_graph, interned, map_bodies
+from treadle.ir.graph.node import Node
 from treadle.ir.scope import current, is_being_staged
 from treadle.ir.trace import Cell, Closure
 from treadle.rewrites.derived import types_of

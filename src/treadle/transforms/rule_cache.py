@@ -18,8 +18,8 @@ from contextvars import ContextVar
 from types import CellType, FunctionType, MethodType
 from typing import Any, NamedTuple
 
-from treadle.ir.graph import Graph, map_bodies, reachable
-from treadle.ir.node import Node, next_serial
+from treadle.ir.graph.graph import Graph, map_bodies, reachable
+from treadle.ir.graph.node import Node, next_serial
 from treadle.ir.trace import Cell, Closure
 from treadle.rewrites.inlining import inline_calls
 from treadle.transforms.transformed import Transformed

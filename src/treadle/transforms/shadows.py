@@ -10,8 +10,8 @@ from contextlib import contextmanager
 
 from treadle.core.cells import fetched, from_shadow
 from treadle.core.writes import write_ref
-from treadle.ir.graph import build_graph
-from treadle.ir.node import Node
+from treadle.ir.graph.graph import build_graph
+from treadle.ir.graph.node import Node
 from treadle.ir.scope import current
 from treadle.ir.trace import Cell
 from treadle.rewrites import custom

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from types import MethodType
 from typing import Any
 
-from treadle.transforms.leaves import name_of, require_callable
+from treadle.transforms.flattening import name_of, require_callable
 
 
 class Transformed:

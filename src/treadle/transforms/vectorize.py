@@ -13,10 +13,10 @@ from treadle.core.ref import Ref, ref_to
 from treadle.core.writes import write_ref
 from treadle.ir.dtypes import uint64
 from treadle.ir.errors import AxisError, DTypeError, ShapeError, TraceError
-from treadle.ir.leaves import placeholder
-from treadle.ir.node import Node, Type
+from treadle.ir.graph.leaves import placeholder
+from treadle.ir.graph.node import Node, Type
 from treadle.ir.scope import here
-from treadle.ir.sizes import Size
+from treadle.ir.shapes.sizes import Size
 from treadle.ir.trace import Cell, stage
 from treadle.ops.advice import explained
 from treadle.ops.arguments import as_axis, as_position
@@ -25,7 +25,7 @@ from treadle.primitives.threefry import threefry
 from treadle.primitives.views import iota, move_axis, with_batch
 from treadle.rewrites.batching import Lanes, batch
 from treadle.rewrites.custom import UNBATCHED_WRITE
-from treadle.transforms.leaves import flatten_results, is_numeric, spread_prefix
+from treadle.transforms.flattening import flatten_results, is_numeric, spread_prefix
 from treadle.transforms.transformed import Transformed
 
 __all__ = ["vmap"]

@@ -6,29 +6,30 @@ from array import array
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING
 
-from treadle.backends.cpu import matmul, records
-from treadle.backends.cpu.blocking import Blocking, choose_blocking
-from treadle.backends.cpu.linker import Library
-from treadle.backends.cpu.loop_function import Address, Call, Choose, Inlined, LoopCode, Repeat, Share, Step
-from treadle.backends.cpu.nest_code import describe
-from treadle.backends.cpu.records import JOB_SLOT, MOST_OPERANDS, SCRATCH_BYTES, SCRATCH_SLOT, Kind
-from treadle.backends.cpu.sort import SortCode
-from treadle.backends.places import Place, Places, bound, lay_out, lay_out_block, with_work
-from treadle.compiler.buffers import ALIGNMENT
-from treadle.compiler.control import Branch, Host, Loop, Region
-from treadle.compiler.costs import summarize, within
-from treadle.compiler.kernels import SMALL_CYCLES, Kernel
-from treadle.compiler.schedule import SMALL_BYTES, Schedule
-from treadle.compiler.stages import Nest, Product, Stage, Tensor
-from treadle.ir.node import Node
-from treadle.ir.sizes import Size
+from treadle.backends.cpu.llvm.linker import Library
+from treadle.backends.cpu.loops.loop_function import Address, Call, Choose, Inlined, LoopCode, Repeat, Share, Step
+from treadle.backends.cpu.loops.nest_code import describe
+from treadle.backends.cpu.routines import gemm
+from treadle.backends.cpu.routines.sort import SortCode
+from treadle.backends.cpu.runtime import records
+from treadle.backends.cpu.runtime.records import JOB_SLOT, MAX_OPERANDS, SCRATCH_BYTES, SCRATCH_SLOT, Kind
+from treadle.compiler.memory.buffers import ALIGNMENT
+from treadle.compiler.pipeline import SMALL_BYTES, Schedule
+from treadle.compiler.schedule.costs import summarize, within
+from treadle.compiler.schedule.grouping import SMALL_CYCLES, Kernel
+from treadle.compiler.stages.regions import Branch, Host, Loop, Region
+from treadle.compiler.stages.stage import Gemm, Nest, Stage, Tensor
+from treadle.compiler.steps.blocking import Blocking, choose_blocking
+from treadle.compiler.steps.layout import Place, Places, bound, lay_out, lay_out_block, with_work
+from treadle.ir.graph.node import Node
+from treadle.ir.shapes.sizes import Size
 from treadle.runtime.backend import Options
 
 if TYPE_CHECKING:
     from treadle.backends.cpu.backend import Code, CpuBackend
 
 #: The most stages to compile into one loop function.
-_MOST_INLINED = 200
+_MAX_INLINED = 200
 _PRIVATE_SLOT = -3
 #: Keeps one thread's prefetches out of the next one's memory.
 _TASK_GAP = 4096
@@ -85,7 +86,7 @@ class Assembler:
     def _lay_out(self, schedule: Schedule, given: Places, free: Place) -> tuple[Places, dict[Kernel, Blocking], Place]:
         blockings = {k: self._blocking(k) for k in schedule.kernels if not k.stages[0].stands_alone}
         in_scratch: dict[Tensor, Place] = {}
-        after_packing = Place(SCRATCH_SLOT, matmul.SCRATCH_BYTES)
+        after_packing = Place(SCRATCH_SLOT, gemm.SCRATCH_BYTES)
         for kernel, blocking in blockings.items():
             own, end = lay_out_block(schedule, kernel, blocking.block, after_packing, self.value)
             in_scratch |= own if end <= SCRATCH_BYTES else {}
@@ -95,7 +96,7 @@ class Assembler:
 
     def _blocking(self, kernel: Kernel) -> Blocking:
         target = self.backend.target
-        panel = matmul.panel_vectors(target) * target.lanes(kernel.stages[0].target.dtype)
+        panel = gemm.panel_vectors(target) * target.lanes(kernel.stages[0].target.dtype)
         return choose_blocking(kernel, self.value, self.backend.spread, panel)
 
     def _kernel(self, kernel: Kernel, places: Places, blockings: dict[Kernel, Blocking], free: Place) -> None:
@@ -144,7 +145,7 @@ class Assembler:
         (body,) = loop.bodies
         step_cycles, trips = self.value(loop.cycles_of(body)), self.value(loop.trips or 0)
         stages = list(within(body.stages))
-        fits = len(stages) <= _MOST_INLINED and len(loop.accesses) < MOST_OPERANDS - 3
+        fits = len(stages) <= _MAX_INLINED and len(loop.accesses) < MAX_OPERANDS - 3
         if fits and not any(isinstance(stage, Host) for stage in stages):
             # With fewer steps than threads, a large step does better to have them all in turn.
             has_enough = trips >= self.backend.spread or step_cycles <= trips * SMALL_CYCLES
@@ -249,16 +250,16 @@ class Assembler:
         return self._call(function, self.value(stage.rows) // max(kernel_rows, 1), sizes, self._operands(stage, places))
 
     def _call(self, function: int, scale: int, sizes: Iterable[int], operands: Sequence[Place]) -> int:
-        assert len(operands) <= MOST_OPERANDS
+        assert len(operands) <= MAX_OPERANDS
         words = [word for operand in operands for word in operand]
         return self._table([function, scale, self._table(sizes), len(operands), *words])
 
     def _routine(self, stage: Stage, group_columns: int | None) -> tuple[int, list[int]]:
         """The function and the sizes of a product or a sort."""
-        if not isinstance(stage, Product):
+        if not isinstance(stage, Gemm):
             return self._function(SortCode()), [self.value(stage.extents[1])]
-        code = matmul.ProductCode(stage.target.dtype, self.backend.target, bool(stage.left_loops))
-        return self._function(code), list(map(self.value, matmul.sizes_of(stage, group_columns, self.value)))
+        code = gemm.GemmCode(stage.target.dtype, self.backend.target, bool(stage.left_loops))
+        return self._function(code), list(map(self.value, gemm.sizes_of(stage, group_columns, self.value)))
 
 
 class Trial(Assembler):

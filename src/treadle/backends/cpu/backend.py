@@ -5,24 +5,24 @@ from __future__ import annotations
 import os
 
 from treadle.backends.cpu.executable import CpuExecutable
-from treadle.backends.cpu.linker import Library, Linker
-from treadle.backends.cpu.loop_function import LoopCode
-from treadle.backends.cpu.matmul import ProductCode
-from treadle.backends.cpu.nest_code import NestCode
-from treadle.backends.cpu.nest_emitter import nest_module
-from treadle.backends.cpu.records import MOST_THREADS
-from treadle.backends.cpu.sort import SortCode
-from treadle.backends.cpu.target import host_target
-from treadle.backends.cpu.threads import CpuQueue, Runtime
+from treadle.backends.cpu.llvm.linker import Library, Linker
+from treadle.backends.cpu.llvm.target import host_target
+from treadle.backends.cpu.loops.loop_function import LoopCode
+from treadle.backends.cpu.loops.nest_code import NestCode
+from treadle.backends.cpu.loops.nest_emitter import nest_module
+from treadle.backends.cpu.routines.gemm import GemmCode
+from treadle.backends.cpu.routines.sort import SortCode
+from treadle.backends.cpu.runtime.records import MAX_THREADS
+from treadle.backends.cpu.runtime.threads import CpuQueue, Runtime
 from treadle.backends.scheduled import ScheduledBackend
-from treadle.compiler.kernels import Kernel
-from treadle.compiler.schedule import Schedule
+from treadle.compiler.pipeline import Schedule
+from treadle.compiler.schedule.grouping import Kernel
 from treadle.ir.memo import Memo
 from treadle.runtime.backend import Executable, Options, Queue
 from treadle.runtime.code_cache import CodeCache, default_directory
-from treadle.runtime.machine import usable_cores
+from treadle.runtime.platform.resources import usable_cores
 
-Code = NestCode | LoopCode | ProductCode | SortCode
+Code = NestCode | LoopCode | GemmCode | SortCode
 
 
 def _default_threads() -> int:
@@ -36,10 +36,10 @@ def _default_threads() -> int:
 
 class CpuBackend(ScheduledBackend):
     def __init__(self) -> None:
-        self.grouping = Kernel.welcomes
+        self.grouping = Kernel.should_fuse
         self.target = host_target()
         self.linker = Linker(self.target, CodeCache(default_directory()))
-        self.runtime = Runtime(self.linker, min(_default_threads(), MOST_THREADS))
+        self.runtime = Runtime(self.linker, min(_default_threads(), MAX_THREADS))
         # Each library takes a few memory maps, of which a process may have only so many.
         self._libraries: Memo[Code, Library] = Memo(2048)
 
@@ -63,7 +63,7 @@ class CpuBackend(ScheduledBackend):
 
     def set_num_threads(self, count: int) -> None:
         self.runtime.stop_helpers()
-        self.runtime.threads = min(count, MOST_THREADS)
+        self.runtime.threads = min(count, MAX_THREADS)
 
     def pause(self) -> None:
         self.linker.lock.acquire()

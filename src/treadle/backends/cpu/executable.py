@@ -7,12 +7,12 @@ from array import array
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from treadle.backends.cpu import records
 from treadle.backends.cpu.assembler import Assembler, Trial
+from treadle.backends.cpu.runtime import records
 from treadle.backends.scheduled import ScheduledExecutable
-from treadle.compiler.kernels import SMALL_CYCLES
-from treadle.compiler.schedule import Schedule
-from treadle.ir.node import Node
+from treadle.compiler.pipeline import Schedule
+from treadle.compiler.schedule.grouping import SMALL_CYCLES
+from treadle.ir.graph.node import Node
 from treadle.runtime.backend import Options
 from treadle.runtime.buffer import as_numpy
 from treadle.runtime.memory import Block, allocator

@@ -4,27 +4,27 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from treadle.backends.gpu import steps
-from treadle.backends.gpu.blas import gemm_for
+from treadle.backends.gpu import commands
+from treadle.backends.gpu.commands import Step
 from treadle.backends.gpu.dialects import GROUP
 from treadle.backends.gpu.driver import Driver
-from treadle.backends.gpu.grouping import MOST_TENSORS
+from treadle.backends.gpu.grouping import MAX_TENSORS
 from treadle.backends.gpu.kernels import SHARED_SLOT, KernelWriter, LoopWriter
 from treadle.backends.gpu.nests import nest_work
-from treadle.backends.gpu.products import ProductWork
-from treadle.backends.gpu.sort import sort_work
+from treadle.backends.gpu.routines.blas import blas_call_for
+from treadle.backends.gpu.routines.gemm import GemmWork
+from treadle.backends.gpu.routines.sort import sort_work
 from treadle.backends.gpu.source import Source
-from treadle.backends.gpu.steps import Step
 from treadle.backends.gpu.work import Work
-from treadle.backends.places import Place, Places, bound, lay_out, lay_out_block, with_work
-from treadle.compiler.buffers import ALIGNMENT
-from treadle.compiler.control import Branch, Host, Loop, Region
-from treadle.compiler.costs import Value, summarize, within
-from treadle.compiler.kernels import SMALL_CYCLES, Kernel
-from treadle.compiler.schedule import Schedule
-from treadle.compiler.stages import Nest, Product, Sort, Stage, Tensor
-from treadle.ir.leaves import constant
-from treadle.ir.sizes import product
+from treadle.compiler.memory.buffers import ALIGNMENT
+from treadle.compiler.pipeline import Schedule
+from treadle.compiler.schedule.costs import Value, summarize, within
+from treadle.compiler.schedule.grouping import SMALL_CYCLES, Kernel
+from treadle.compiler.stages.regions import Branch, Host, Loop, Region
+from treadle.compiler.stages.stage import Gemm, Nest, Sort, Stage, Tensor
+from treadle.compiler.steps.layout import Place, Places, bound, lay_out, lay_out_block, with_work
+from treadle.ir.graph.leaves import constant
+from treadle.ir.shapes.sizes import product
 from treadle.runtime.backend import Options
 
 #: The most shared memory for the values that pass between the stages of a kernel.
@@ -32,11 +32,11 @@ _SHARED_BYTES = 16 << 10
 #: What a work-group does of the largest stage in a kernel of several.
 _BLOCK_POINTS = 4 * GROUP
 #: The most stages in a loop that stays on the device, and the most steps of it in one launch.
-_MOST_RESIDENT, _STEPS_AT_ONCE = 64, 4096
+_MAX_RESIDENT, _STEPS_AT_ONCE = 64, 4096
 #: The work-groups to each compute unit that hide each other's waiting.
 _GROUPS_PER_UNIT = 4
 #: Drivers count the work-groups of a launch, or even its threads, in 31 bits.
-_MOST_GROUPS = (1 << 31) // GROUP - 1
+_MAX_GROUPS = (1 << 31) // GROUP - 1
 
 
 class Assembler:
@@ -72,27 +72,27 @@ class Assembler:
             return [self._loop(kernel, first, places, free)]
         if isinstance(first, Branch):
             bodies = [self._body(first, body, places, free) for body in first.bodies]
-            return [steps.Choose(places[first.reads[0].tensor], bodies)]
+            return [commands.Choose(places[first.reads[0].tensor], bodies)]
         return [] if self.is_trial else self._timed(kernel, self._plain(kernel, places))
 
     def _timed(self, kernel: Kernel, untimed: list[Step]) -> list[Step]:
         if self.options.profiler is None or not untimed:
             return untimed
-        return [steps.Timed(self.options.profiler.meter(summarize(kernel, self.value)), untimed)]
+        return [commands.Timed(self.options.profiler.meter(summarize(kernel, self.value)), untimed)]
 
     def _plain(self, kernel: Kernel, places: Places) -> list[Step]:
         first, value = kernel.stages[0], self.value
         if isinstance(first, Host):
-            return [steps.OnHost(first.nodes[0], [places[tensor] for tensor, _ in first.accesses])]
-        if isinstance(first, Product) and self.driver.has_blas and (gemm := gemm_for(first, value)):
+            return [commands.OnHost(first.nodes[0], [places[tensor] for tensor, _ in first.accesses])]
+        if isinstance(first, Gemm) and self.driver.has_blas and (gemm := blas_call_for(first, value)):
             result, left, right = (
                 Place(places[tensor].slot, places[tensor].offset + value(at.offset) * tensor.dtype.itemsize)
                 for tensor, at in first.accesses
             )
-            return [steps.Multiply(gemm, (result, right, left))]
-        if isinstance(first, Product | Sort):
+            return [commands.Multiply(gemm, (result, right, left))]
+        if isinstance(first, Gemm | Sort):
             groups = _GROUPS_PER_UNIT * self.driver.units
-            works = sort_work(first, value, groups) if isinstance(first, Sort) else [ProductWork(first, value)]
+            works = sort_work(first, value, groups) if isinstance(first, Sort) else [GemmWork(first, value)]
             return [
                 self._by_rows([(first, work)], places, *_in_blocks(value(work.items), work.share)) for work in works
             ]
@@ -137,7 +137,7 @@ class Assembler:
     def _launch(self, source: Source, groups: int, checks: bool) -> Step:
         name, self.texts[name] = source.finished()
         self.words += source.words
-        return steps.Launch(name, groups, len(self.words) - len(source.words), source.slots, checks)
+        return commands.Launch(name, groups, len(self.words) - len(source.words), source.slots, checks)
 
     def _loop(self, kernel: Kernel, loop: Loop, places: Places, free: Place) -> Step:
         """A loop stays on the device if its steps are small, or are independent and enough to go round."""
@@ -146,16 +146,16 @@ class Assembler:
         flag = node.inputs[node.attrs[1]]
         starts = flag.op is constant and bool(flag.attrs[0].value)
         stages, step_cycles = list(within(body.stages)), self.value(loop.cycles_of(body))
-        fits = len(stages) <= _MOST_RESIDENT and len(loop.accesses) < MOST_TENSORS
+        fits = len(stages) <= _MAX_RESIDENT and len(loop.accesses) < MAX_TENSORS
         if fits and not any(isinstance(stage, Host) for stage in stages):
             if loop.is_parallel and trips and (2 * trips >= self.driver.units or step_cycles <= trips * SMALL_CYCLES):
                 launch = self._resident(loop, places, free, min(trips, _GROUPS_PER_UNIT * self.driver.units))
-                return steps.Repeat(places[loop.target], self._timed(kernel, [launch]), 1, starts)
+                return commands.Repeat(places[loop.target], self._timed(kernel, [launch]), 1, starts)
             if step_cycles <= SMALL_CYCLES:
                 times = None if trips is None else -(-trips // _STEPS_AT_ONCE)
                 launches = self._timed(kernel, [self._resident(loop, places, free, None)])
-                return steps.Repeat(places[loop.target], launches, times, True)
-        return steps.Repeat(places[loop.target], self._body(loop, body, places, free), trips, starts)
+                return commands.Repeat(places[loop.target], launches, times, True)
+        return commands.Repeat(places[loop.target], self._body(loop, body, places, free), trips, starts)
 
     def _resident(self, loop: Loop, places: Places, free: Place, groups: int | None) -> Step:
         """With no number of `groups` to share out the steps, one takes them in order."""
@@ -174,7 +174,7 @@ class Assembler:
 
 def _in_blocks(rows: int, wanted: int) -> tuple[int, int]:
     """The rows, and how many of them each work-group must take."""
-    return rows, max(wanted, -(-rows // _MOST_GROUPS), 1)
+    return rows, max(wanted, -(-rows // _MAX_GROUPS), 1)
 
 
 def _aligned(nbytes: int) -> int:

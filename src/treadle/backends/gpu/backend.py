@@ -13,8 +13,8 @@ from treadle.backends.gpu.fallback import with_host_fallbacks
 from treadle.backends.gpu.grouping import shares_launch
 from treadle.backends.gpu.queue import GpuQueue
 from treadle.backends.scheduled import ScheduledBackend
-from treadle.compiler.schedule import Schedule
-from treadle.ir.graph import Graph
+from treadle.compiler.pipeline import Schedule
+from treadle.ir.graph.graph import Graph
 from treadle.ir.memo import Memo
 from treadle.runtime.backend import Executable, Options, Queue
 

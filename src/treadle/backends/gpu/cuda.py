@@ -11,12 +11,12 @@ import numpy as np
 from cupy.cuda import driver, nvrtc, runtime
 
 from treadle.backends.gpu import dialects
-from treadle.backends.gpu.blas import Gemm
 from treadle.backends.gpu.dialects import GROUP
 from treadle.backends.gpu.driver import Address, Commands, Driver
+from treadle.backends.gpu.routines.blas import BlasCall
 from treadle.ir.dtypes import float32
 from treadle.ir.errors import UnavailableError
-from treadle.ir.node import NDArray
+from treadle.ir.graph.node import NDArray
 from treadle.runtime.code_cache import CodeCache, default_directory
 
 #: The status, from both the runtime and the driver.
@@ -113,7 +113,7 @@ class _CudaCommands(Commands):
         words = (tables.ptr, first_word, *(memory.ptr for memory in memories))
         function((groups,), (GROUP,), tuple(map(np.uint64, words)), stream=self._stream)
 
-    def multiply(self, gemm: Gemm, result: Address, first: Address, second: Address) -> None:
+    def multiply(self, gemm: BlasCall, result: Address, first: Address, second: Address) -> None:
         cublas, factors = _cublas(), np.array([1, 0], gemm.dtype)
         routine = cublas.sgemmStridedBatched if gemm.dtype is float32 else cublas.dgemmStridedBatched
         ops = [cublas.CUBLAS_OP_T if x.is_transposed else cublas.CUBLAS_OP_N for x in (gemm.first, gemm.second)]

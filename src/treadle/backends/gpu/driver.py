@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from treadle.backends.gpu.blas import Gemm
-from treadle.ir.node import NDArray
+from treadle.backends.gpu.routines.blas import BlasCall
+from treadle.ir.graph.node import NDArray
 
 #: What `reserve` gave, and an offset in bytes.
 Address = tuple[Any, int]
@@ -20,7 +20,7 @@ class Commands(ABC):
     @abstractmethod
     def launch(self, function: Any, groups: int, tables: Any, first_word: int, memories: Sequence[Any]) -> None: ...
 
-    def multiply(self, gemm: Gemm, result: Address, first: Address, second: Address) -> None:
+    def multiply(self, gemm: BlasCall, result: Address, first: Address, second: Address) -> None:
         """If the driver `has_blas`."""
         raise NotImplementedError
 

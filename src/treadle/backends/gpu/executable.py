@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from treadle.backends.gpu.assembler import Assembler
-from treadle.backends.gpu.steps import Run
+from treadle.backends.gpu.commands import Run
 from treadle.backends.scheduled import ScheduledExecutable
-from treadle.compiler.control import Host
-from treadle.compiler.costs import within
-from treadle.compiler.schedule import Schedule
+from treadle.compiler.pipeline import Schedule
+from treadle.compiler.schedule.costs import within
+from treadle.compiler.stages.regions import Host
 from treadle.ir.dtypes import int64, uint8
 from treadle.runtime.backend import Options
 

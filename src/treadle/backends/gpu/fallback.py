@@ -8,9 +8,9 @@ from typing import Any
 
 from treadle.backends.gpu.terms import ON_COMPLEX
 from treadle.ir.dtypes import DType, is_complex
-from treadle.ir.graph import Graph, map_bodies, rewrite
-from treadle.ir.node import NDArray, Node, reapply_with
-from treadle.ir.sizes import Shape
+from treadle.ir.graph.graph import Graph, map_bodies, rewrite
+from treadle.ir.graph.node import NDArray, Node, reapply_with
+from treadle.ir.shapes.sizes import Shape
 from treadle.primitives import transcendental
 from treadle.primitives.elementwise import Elementwise, select
 from treadle.primitives.host import OnHost

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from treadle.compiler.kernels import Kernel
-from treadle.compiler.stages import Nest, Stage
-from treadle.ir.sizes import hint, product
+from treadle.compiler.schedule.grouping import Kernel
+from treadle.compiler.stages.stage import Nest, Stage
+from treadle.ir.shapes.sizes import hint, product
 
 #: OpenCL promises a kernel 1,024 bytes of arguments.
-MOST_TENSORS = 120
-_MOST_STAGES = 24
+MAX_TENSORS = 120
+_MAX_STAGES = 24
 #: One work-group does this many points sooner than a second launch would start.
 _TINY_POINTS = 1 << 13
 _ENOUGH_ROWS = 256
@@ -16,9 +16,9 @@ _ENOUGH_ROWS = 256
 
 def shares_launch(kernel: Kernel, stage: Stage) -> bool:
     nests = [member for member in (*kernel.stages, stage) if isinstance(member, Nest)]
-    if len(nests) <= len(kernel.stages) or len(nests) > _MOST_STAGES:
+    if len(nests) <= len(kernel.stages) or len(nests) > _MAX_STAGES:
         return False
-    if len({tensor for nest in nests for tensor, _ in nest.accesses}) > MOST_TENSORS:
+    if len({tensor for nest in nests for tensor, _ in nest.accesses}) > MAX_TENSORS:
         return False
     if all(hint(product(nest.extents)) <= _TINY_POINTS for nest in nests):
         return True

@@ -6,15 +6,15 @@ from collections.abc import Mapping, Sequence
 
 from treadle.backends.gpu.dialects import GROUP
 from treadle.backends.gpu.nests import nest_work
-from treadle.backends.gpu.products import ProductWork
-from treadle.backends.gpu.sort import RowSort
+from treadle.backends.gpu.routines.gemm import GemmWork
+from treadle.backends.gpu.routines.sort import RowSort
 from treadle.backends.gpu.source import Source
 from treadle.backends.gpu.terms import Pointer
 from treadle.backends.gpu.work import Work
-from treadle.backends.places import Place, Places, bound, lay_out, with_work
-from treadle.compiler.control import Branch, Loop, Region
-from treadle.compiler.schedule import Schedule
-from treadle.compiler.stages import Nest, Product, Sort, Stage
+from treadle.compiler.pipeline import Schedule
+from treadle.compiler.stages.regions import Branch, Loop, Region
+from treadle.compiler.stages.stage import Gemm, Nest, Sort, Stage
+from treadle.compiler.steps.layout import Place, Places, bound, lay_out, with_work
 from treadle.ir.dtypes import DType, bool_, int64
 
 #: Slots that stand for the work-group's shared memory, and for its own part of the workspace.
@@ -130,7 +130,7 @@ class LoopWriter(KernelWriter):
     def _work(self, stage: Stage) -> Work:
         if isinstance(stage, Nest):
             return nest_work(stage, self.source.value, GROUP, is_alone=False)
-        if isinstance(stage, Product):
-            return ProductWork(stage, self.source.value)
+        if isinstance(stage, Gemm):
+            return GemmWork(stage, self.source.value)
         assert isinstance(stage, Sort)
         return RowSort(stage, self.source.value)

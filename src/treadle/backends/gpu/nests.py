@@ -10,10 +10,10 @@ from treadle.backends.gpu.dialects import GROUP
 from treadle.backends.gpu.source import Source
 from treadle.backends.gpu.terms import Pointer, Term
 from treadle.backends.gpu.work import Work
-from treadle.compiler.costs import Value
-from treadle.compiler.stages import Index, Instruction, Nest
+from treadle.compiler.schedule.costs import Value
+from treadle.compiler.stages.stage import Index, Instruction, Nest
 from treadle.ir.dtypes import bool_, int64, is_narrow
-from treadle.ir.sizes import Shape, Size, product
+from treadle.ir.shapes.sizes import Shape, Size, product
 from treadle.primitives.indexing import Scatter
 from treadle.primitives.reductions import starting_value
 

@@ -14,7 +14,7 @@ from treadle.backends.gpu import dialects
 from treadle.backends.gpu.dialects import GROUP
 from treadle.backends.gpu.driver import Address, Commands, Driver
 from treadle.ir.errors import UnavailableError
-from treadle.ir.node import NDArray
+from treadle.ir.graph.node import NDArray
 
 
 def _find_device(on_cpu: bool) -> Any:

@@ -7,9 +7,9 @@ import weakref
 from queue import SimpleQueue
 from typing import Any
 
+from treadle.backends.gpu.commands import Run, Stopped
 from treadle.backends.gpu.driver import Driver
 from treadle.backends.gpu.executable import GpuExecutable
-from treadle.backends.gpu.steps import Run, Stopped
 from treadle.ir.interrupts import Write, collector_paused, handlers_postponed
 from treadle.runtime.backend import Queue
 from treadle.runtime.job import INTERRUPTED, Job

@@ -8,9 +8,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from treadle.backends.gpu.dialects import GROUP
-from treadle.compiler.costs import Value
+from treadle.compiler.schedule.costs import Value
 from treadle.ir.dtypes import KIND, DType, bool_
-from treadle.ir.sizes import Size
+from treadle.ir.shapes.sizes import Size
 
 #: Indices are 32-bit if all stay below this, which leaves room for a loop's last step.
 _NARROW_REACH = 1 << 30

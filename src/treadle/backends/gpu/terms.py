@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from treadle.backends.formulas import (
+from treadle.backends.gpu.source import Source, c_type
+from treadle.backends.number_formats import (
     COMPLEX_ARITHMETIC,
     bfloat16_bits,
     from_bfloat16_bits,
@@ -13,10 +14,9 @@ from treadle.backends.formulas import (
     parts,
     rounded_to_odd,
 )
-from treadle.backends.gpu.source import Source, c_type
 from treadle.ir import dtypes
 from treadle.ir.dtypes import KIND, UNSIGNED, DType, Number, bfloat16, bool_, float16, float32, uint8, uint16
-from treadle.ir.scalar import Scalar
+from treadle.ir.loops.scalar import Scalar
 
 _COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 _OPERATORS = {"div": "/", "rem": "%", "shr": ">>", "and": "&", "or": "|", "xor": "^"}

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 
 from treadle.backends.gpu.source import Source
 from treadle.backends.gpu.terms import Pointer
-from treadle.ir.sizes import Size
+from treadle.ir.shapes.sizes import Size
 
 
 class Work(ABC):

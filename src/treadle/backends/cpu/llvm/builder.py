@@ -1,0 +1,164 @@
+"""LLVM text as functions with structured control flow. `values` has what they compute with."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from treadle.backends.cpu.llvm.values import Pointer, Value, llvm_type
+from treadle.ir.dtypes import DType, Number, int64
+
+
+class MathLibrary(NamedTuple):
+    """The operations of the scalar language that are no single instruction, by name."""
+
+    real: Mapping[str, Callable[..., Value]] = {}
+    complex: Mapping[str, Callable[..., Value]] = {}
+
+
+class Module:
+    def __init__(self, library: MathLibrary | None = None) -> None:
+        self.library = library or MathLibrary()
+        self.functions: list[Function] = []
+        self.declarations: dict[str, str] = {}
+
+    def function(self, name: str, parameters: int, *, exported: bool = True) -> Function:
+        """A function of int64s that returns one. Addresses travel as int64 too."""
+        self.functions.append(Function(self, name, parameters, exported))
+        return self.functions[-1]
+
+    def __str__(self) -> str:
+        return "\n".join((*self.declarations.values(), *map(str, self.functions)))
+
+
+class Variable:
+    """A value that changes. LLVM keeps it in a register."""
+
+    def __init__(self, initial: Value) -> None:
+        self._like = initial
+        self._slots = [(part, initial.function.reserve(part.type)) for part in initial.parts]
+        self.set(initial)
+
+    def get(self) -> Value:
+        return Value.of_parts(*(like.emit(f"load {like.type}, ptr {slot}") for like, slot in self._slots))
+
+    def set(self, value: Value | Number) -> None:
+        for part, (_, slot) in zip(self._like.coerce(value).spread(self._like.lanes).parts, self._slots):
+            part.function.do(f"store {part}, ptr {slot}")
+
+
+class Function:
+    def __init__(self, module: Module, name: str, parameters: int, exported: bool) -> None:
+        self.module = module
+        self.name = name
+        self.parameters = [Value(self, f"%p{position}", int64) for position in range(parameters)]
+        #: Whether its code may use the instructions that only AVX-512 has.
+        self.has_avx512 = False
+        self._linkage = "" if exported else "internal "
+        self._reservations: list[str] = []
+        self._lines: list[str] = []
+        self._numbers = itertools.count()
+
+    def __str__(self) -> str:
+        header = f"define {self._linkage}i64 @{self.name}({', '.join(map(str, self.parameters))}) nounwind {{"
+        return "\n  ".join((header, *self._reservations, *self._lines, "ret i64 0")) + "\n}"
+
+    def do(self, instruction: str) -> None:
+        self._lines.append(instruction)
+
+    def compute(self, instruction: str) -> str:
+        name = f"%v{next(self._numbers)}"
+        self._lines.append(f"{name} = {instruction}")
+        return name
+
+    def reserve(self, type_: str) -> str:
+        name = f"%v{next(self._numbers)}"
+        self._reservations.append(f"{name} = alloca {type_}")
+        return name
+
+    def array(self, dtype: DType, length: int) -> Pointer:
+        """Memory on the stack."""
+        return Pointer(self, self.reserve(f"[{length} x {llvm_type(dtype)}]"), dtype)
+
+    def constant(self, value: Number, dtype: DType = int64) -> Value:
+        return Value.of(self, value, dtype)
+
+    def word(self, value: Value | int) -> Value:
+        return value if isinstance(value, Value) else self.constant(value)
+
+    def external(self, name: str, returns: str, arguments: Sequence[Value | Pointer | str]) -> str:
+        """Call an intrinsic or a function of the C library. A string argument is a type and a value."""
+        types = [x.rsplit(" ", 1)[0] if isinstance(x, str) else x.type for x in arguments]
+        self.module.declarations.setdefault(name, f"declare {returns} @{name}({', '.join(types)})")
+        call = f"call {returns} @{name}({', '.join(map(str, arguments))})"
+        if returns != "void":
+            return self.compute(call)
+        self.do(call)
+        return ""
+
+    def call(self, callee: Function | Value, *arguments: Value | Pointer | int) -> Value:
+        """Call a function of this module, or one at an address."""
+        words = [x.address() if isinstance(x, Pointer) else self.word(x) for x in arguments]
+        name = f"@{callee.name}" if isinstance(callee, Function) else callee.pointer(int64).name
+        return Value(self, self.compute(f"call i64 {name}({', '.join(map(str, words))})"), int64)
+
+    def ret(self, value: Value | int = 0) -> None:
+        """Return."""
+        self.do(f"ret {self.word(value)}")
+        self._begin(self._label())
+
+    def _label(self) -> str:
+        return f"b{next(self._numbers)}"
+
+    def _begin(self, label: str) -> None:
+        self.do(f"{label}:")
+
+    def _fall_into(self, label: str, after: str | None = None) -> None:
+        self.do(f"br label %{label}")
+        self._begin(after or label)
+
+    def _proceed_if(self, condition: Value, otherwise: str, hint: str = "") -> None:
+        label = self._label()
+        self.do(f"br {condition}, label %{label}, label %{otherwise}{hint}")
+        self._begin(label)
+
+    @contextmanager
+    def when(self, condition: Value, *, rarely: bool = False) -> Iterator[None]:
+        end = self._label()
+        self._proceed_if(condition, end, ', !prof !{!"branch_weights", i32 1, i32 4096}' if rarely else "")
+        yield
+        self._fall_into(end)
+
+    def either(self, condition: Value, if_true: Callable[[], object], if_false: Callable[[], object]) -> None:
+        otherwise, end = self._label(), self._label()
+        self._proceed_if(condition, otherwise)
+        if_true()
+        self._fall_into(end, otherwise)
+        if_false()
+        self._fall_into(end)
+
+    @contextmanager
+    def repeat(self, condition: Callable[[], Value] | None = None) -> Iterator[None]:
+        """Loop while the condition holds, or until the body returns."""
+        top, end = self._label(), self._label()
+        self._fall_into(top)
+        if condition is not None:
+            self._proceed_if(condition(), end)
+        yield
+        self._fall_into(top, end)
+
+    @contextmanager
+    def loop(self, start: Value | int, stop: Value | int, step: Value | int = 1) -> Iterator[Value]:
+        """`for i in range(start, stop, step)`, with the test at the bottom."""
+        counter = Variable(self.word(start))
+        with self.when(self.word(start) < stop):
+            top, end = self._label(), self._label()
+            self._fall_into(top)
+            index = counter.get()
+            yield index
+            following = index.emit(f"add nsw {index}, {self.word(step).name}")
+            counter.set(following)
+            self.do(f"br {following < stop}, label %{top}, label %{end}")
+            self._begin(end)

@@ -1,0 +1,1 @@
+"""The code of loop nests, and of whole loops over them."""

@@ -1,0 +1,323 @@
+"""The vector loops of a nest."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from treadle.backends.cpu.llvm.builder import Function, Module, Variable
+from treadle.backends.cpu.llvm.values import Pointer, Value, transposed
+from treadle.backends.cpu.loops.nest_code import NestCode, Parameter, loop_dependencies
+from treadle.backends.cpu.math.library import LIBRARY
+from treadle.compiler.lowering.transposition import NEAR_STRIDES
+from treadle.compiler.stages.stage import Index, Instruction
+from treadle.ir.dtypes import int64, is_narrow
+from treadle.primitives.elementwise import Elementwise
+from treadle.primitives.reductions import starting_value
+
+#: The most instructions in a reduction whose loops are written out.
+_MAX_UNROLLED = 160
+
+
+def nest_module(code: NestCode) -> Module:
+    """A module whose `stage(operands, sizes, begin, end, scratch)` runs a range of the nest's rows.
+
+    The operands are the addresses of the accesses. A nest that can fail has one more, where it leaves
+    a flag and the culprit, and then it returns 1.
+    """
+    module = Module(LIBRARY)
+    function = module.function("stage", 5)
+    operands, sizes = (parameter.pointer(int64) for parameter in function.parameters[:2])
+    pointers = [operands[position].pointer(dtype) for position, (dtype, _) in enumerate(code.accesses)]
+    if code.is_copy:
+        with function.when(operands[0].eq(operands[1])):
+            function.ret()
+    can_fail = any(step.kind == "require" for step in code.body)
+    fault = operands[len(pointers)].pointer(int64) if can_fail else None
+    NestEmitter(function, code, pointers, sizes, fault).emit(*function.parameters[2:4])
+    if fault is not None:
+        function.ret(fault[0])
+    return module
+
+
+@dataclass(frozen=True)
+class _Point:
+    """Where the code being emitted stands: the counters of the loops around it, and the values in reach."""
+
+    counters: tuple[Value, ...]
+    values: dict[int, Value]
+    lanes: int = 1
+    mask: Value | None = None
+
+
+class NestEmitter:
+    carried: Variable
+
+    def __init__(
+        self,
+        function: Function,
+        code: NestCode,
+        pointers: Sequence[Pointer],
+        sizes: Pointer,
+        fault: Pointer | None,
+    ) -> None:
+        self.function = function
+        self.code = code
+        function.has_avx512 = code.has_avx512
+        self.pointers = pointers
+        self.fault = fault
+        self.free_axes = len(code.extents) - code.reduced
+        # Each instruction runs in the outermost loop that it can.
+        axes = loop_dependencies(code.body, [at for _, at in code.accesses])
+        self.depths = [max(dependencies, default=-1) + 1 for dependencies in axes]
+        self.parameters = {parameter: sizes[parameter.position] for parameter in _parameters(code)}
+
+    @property
+    def has_short_reduction(self) -> bool:
+        """Whether its steps are so few, as those of a window are, that they had best be written out."""
+        extents = self.code.extents[self.free_axes :]
+        is_known = all(isinstance(extent, int) for extent in extents) and not self.code.ragged
+        return is_known and math.prod(extents) * len(self.code.body) <= _MAX_UNROLLED
+
+    def size(self, size: Any) -> Value:
+        return self.parameters[size] if isinstance(size, Parameter) else self.function.constant(size)
+
+    def emit_whole(self) -> None:
+        self.free_loops(self.evaluated(_Point((), {})))
+
+    def emit(self, begin: Value, end: Value) -> None:
+        point = self.evaluated(_Point((), {}))
+        last = self.code.row_axes - 1
+        if last < 0:
+            self.free_loops(point)
+        elif last == 0:
+            self.loop(point, (begin, end), self.free_loops)
+        else:
+            # The rows are runs along the last row axis, and each run costs a division to locate.
+            length = self.size(self.code.extents[last])
+            with self.function.loop(begin // length, (end + length - 1) // length) as run:
+                counters = [run]
+                for extent in map(self.size, reversed(self.code.extents[1:last])):
+                    counters[:1] = counters[0] // extent, counters[0] % extent
+                for counter in counters:
+                    point = self.evaluated(replace(point, counters=(*point.counters, counter)))
+                first = run * length
+                self.loop(point, ((begin - first).at_least(0), (end - first).at_most(length)), self.free_loops)
+
+    def loop(self, point: _Point, bounds: tuple[Value, Value] | None, body: Callable[[_Point], None]) -> None:
+        """The next loop, over `bounds` or else its whole extent."""
+        function, code, axis = self.function, self.code, len(point.counters)
+        extent = code.extents[axis]
+        start, stop = bounds or (function.constant(0), self.size(extent))
+        known = extent if bounds is None and isinstance(extent, int) else None
+        if code.ragged and axis == self.free_axes:
+            chunk, total = code.ragged
+            stop, known = (self.size(total) - point.counters[chunk] * stop).at_most(stop), None
+
+        def enter(counter: Value, lanes: int, mask: Value | None) -> None:
+            body(self.evaluated(_Point((*point.counters, counter), point.values, lanes, mask)))
+
+        if code.is_tiled and axis == len(code.extents) - 2:
+            with (
+                function.loop(start, stop, code.lanes) as first,
+                function.loop(0, self.size(code.extents[-1]), code.lanes) as other,
+            ):
+                self.tile(point, (first, other), (stop - first).at_most(code.lanes))
+            return
+        if axis != code.vector_axis and axis >= self.free_axes and self.has_short_reduction:
+            for step in range(extent):
+                enter(function.constant(step), point.lanes, point.mask)
+            return
+        if axis != code.vector_axis:
+            with function.loop(start, stop) as counter:
+                enter(counter, point.lanes, point.mask)
+            return
+        wide = code.lanes * code.unroll
+        rest = stop - ((stop - start) & (wide - 1))
+        if known is None or known >= wide:
+            with function.loop(start, rest, wide) as counter:
+                enter(counter, wide, None)
+        if known is None or known % wide:
+            with function.loop(rest, stop, code.lanes) as counter:
+                whole = known is not None and known % code.lanes == 0
+                enter(counter, code.lanes, None if whole else (stop - counter).first_lanes(code.lanes))
+
+    def tile(self, outer: _Point, corner: tuple[Value, Value], height: Value) -> None:
+        """Compute a square a row at a time, and write it a column at a time."""
+        function, lanes = self.function, self.code.lanes
+        width = self.size(self.code.extents[-1]) - corner[1]
+        square = function.array(self.code.accesses[0][0], lanes * lanes)
+
+        def emit(is_whole: bool) -> None:
+            with function.loop(0, height) as row:
+                point = self.evaluated(replace(outer, counters=(*outer.counters, corner[0] + row)))
+                mask = None if is_whole else width.first_lanes(lanes)
+                point = self.evaluated(_Point((*point.counters, corner[1]), point.values, lanes, mask))
+                (square + row * lanes).store(point.values[self.code.value].spread(lanes))
+            for number, column in enumerate(transposed([(square + row * lanes).load(lanes) for row in range(lanes)])):
+                place = self.address(0, replace(outer, counters=(*outer.counters, corner[0], corner[1] + number)))
+                place.store(column, None if is_whole else (width > number).select(height, 0).first_lanes(lanes))
+
+        function.either(height.eq(lanes) & (width >= lanes), lambda: emit(True), lambda: emit(False))
+
+    def free_loops(self, point: _Point) -> None:
+        if len(point.counters) < self.free_axes:
+            self.loop(point, None, self.free_loops)
+            return
+        code = self.code
+        if code.reduced and code.combine is None:
+            self.running(point)
+            return
+        value = self.reduction(point) if code.reduced else point.values[code.value]
+        if code.guard is None:
+            self.store(point, value, point.mask)
+        elif (guard := point.values[code.guard]).lanes > 1:
+            self.store(point, value, guard if point.mask is None else guard & point.mask)
+        else:
+            with self.function.when(guard):
+                self.store(point, value, point.mask)
+
+    def store(self, point: _Point, value: Value, mask: Value | None) -> None:
+        target = self.address(0, point)
+        if self.code.combine and not self.code.reduced:
+            value = self.combined(target.load(point.lanes, mask), value)
+        target.store(value.spread(point.lanes), mask)
+
+    def running(self, outer: _Point) -> None:
+        code = self.code
+        start = next(step for step in code.body if step.kind == "carried")
+        self.carried = Variable(self.function.constant(start.detail.value, start.dtype).spread(outer.lanes))
+
+        def steps(point: _Point) -> None:
+            if len(point.counters) < len(code.extents):
+                self.loop(point, None, steps)
+                return
+            value = point.values[code.value]
+            self.carried.set(value)
+            self.address(0, point).store(value.cast(code.accesses[0][0]).spread(point.lanes), point.mask)
+
+        steps(outer)
+
+    def reduction(self, outer: _Point) -> Value:
+        code = self.code
+        assert code.combine is not None
+        dtype = code.accesses[0][0]
+        start = self.function.constant(starting_value(code.combine, dtype), dtype)
+        along = code.vector_axis is not None and code.vector_axis >= self.free_axes
+        widths = {code.lanes * code.unroll, code.lanes} if along else {outer.lanes}
+        totals = {lanes: Variable(start.spread(lanes)) for lanes in sorted(widths, reverse=True)}
+        used: set[int] = set()
+
+        def reduced_loops(point: _Point) -> None:
+            if len(point.counters) < len(code.extents):
+                self.loop(point, None, reduced_loops)
+                return
+            value, total = point.values[code.value], totals[point.lanes]
+            if along and point.mask is not None:
+                value = point.mask.select(value, start)
+            total.set(self.combined(total.get(), value))
+            used.add(point.lanes)
+
+        reduced_loops(outer)
+        value, *narrower = (total.get() for lanes, total in totals.items() if lanes in used)
+        while value.lanes > outer.lanes:
+            value = self.combined(*value.halves())
+            if narrower and narrower[0].lanes == value.lanes:
+                value = self.combined(value, narrower.pop())
+        return value
+
+    def combined(self, first: Value, second: Value) -> Value:
+        assert isinstance(self.code.combine, Elementwise)
+        value: Any = self.code.combine.scalar(first, second)
+        assert isinstance(value, Value)
+        return value
+
+    def evaluated(self, point: _Point) -> _Point:
+        """The point with the values that belong in its innermost loop."""
+        point = replace(point, values=dict(point.values))
+        for number, step in enumerate(self.code.body):
+            if self.depths[number] == len(point.counters):
+                point.values[number] = self.instruction(step, point)
+        return point
+
+    def instruction(self, step: Instruction, point: _Point) -> Value:
+        operands = [point.values[operand] for operand in step.operands]
+        if isinstance(step.detail, Parameter):
+            return self.parameters[step.detail].from_word(step.dtype)
+        if step.kind == "literal":
+            return self.function.constant(step.detail.value, step.dtype)
+        if step.kind == "carried":
+            return self.carried.get()
+        if step.kind == "position":
+            return self.offset(step.detail, point, self.stride(step.detail, point))
+        if step.kind == "negative":
+            return self.is_negative(step.detail, point)
+        if step.kind == "load":
+            return self.load(step.detail, point, *operands)
+        if step.kind == "require":
+            return self.require(point, *operands)
+        op, attrs = step.detail
+        value: Value = op.scalar(*operands, *attrs)
+        return value.cast(step.dtype) if is_narrow(step.dtype) else value
+
+    def is_negative(self, at: Index, point: _Point) -> Value:
+        """Where the index moves by one from lane to lane, the lanes need only their numbers, in 32 bits."""
+        stride = self.stride(at, point)
+        if stride not in (1, -1) or any(point.values[value].lanes > 1 for value, _ in at.loaded):
+            return self.offset(at, point, stride) < 0
+        first = self.offset(at, point, 0)
+        return (-first).first_lanes(point.lanes) if stride == 1 else ~(first + 1).first_lanes(point.lanes)
+
+    def stride(self, at: Index, point: _Point) -> Any:
+        """How far the index moves from one lane to the next, apart from its loaded terms."""
+        return at.strides[self.code.vector_axis] if self.code.vector_axis is not None and point.lanes > 1 else 0
+
+    def offset(self, at: Index, point: _Point, lane_stride: Any) -> Value:
+        total = self.size(at.offset)
+        for counter, stride in zip(point.counters, at.strides):
+            if stride != 0:
+                total = total + counter * self.size(stride)
+        for value, scale in at.loaded:
+            total = total + point.values[value] * self.size(scale)
+        if lane_stride != 0:
+            total = total + Value.lane_numbers(self.function, point.lanes) * self.size(lane_stride)
+        return total
+
+    def address(self, access: int, point: _Point) -> Pointer:
+        """One address if the lanes read one element or consecutive ones, and otherwise one for each."""
+        at = self.code.accesses[access][1]
+        stride = self.stride(at, point)
+        consecutive = stride == 1 and all(point.values[value].lanes == 1 for value, _ in at.loaded)
+        return self.pointers[access] + self.offset(at, point, 0 if consecutive else stride)
+
+    def load(self, access: int, point: _Point, guard: Value | None = None) -> Value:
+        at = self.code.accesses[access][1]
+        is_whole = guard is None and point.mask is None and all(point.values[x].lanes == 1 for x, _ in at.loaded)
+        if is_whole and self.stride(at, point) in NEAR_STRIDES:
+            return (self.pointers[access] + self.offset(at, point, 0)).load_every(self.stride(at, point), point.lanes)
+        address = self.address(access, point)
+        if address.lanes == 1 and self.stride(self.code.accesses[access][1], point) == 0:
+            return address.load(1, None if guard is None else guard.any())
+        mask = guard if point.mask is None else point.mask if guard is None else guard & point.mask
+        return address.load(point.lanes, mask)
+
+    def require(self, point: _Point, holds: Value, culprit: Value) -> Value:
+        function, fault = self.function, self.fault
+        assert fault is not None
+        fails = ~holds if point.mask is None else ~holds & point.mask
+        with (
+            function.when(fails.any(), rarely=True),
+            function.loop(0, fails.lanes) as lane,
+            function.when(fails.lane(lane)),
+            function.when(fault.atomic("xchg", 1).eq(0)),  # the first culprit is the one to report
+        ):
+            fault[1] = culprit.lane(lane)
+        return holds
+
+
+def _parameters(item: Any) -> list[Parameter]:
+    if isinstance(item, Parameter):
+        return [item]
+    return [found for part in item for found in _parameters(part)] if isinstance(item, tuple) else []

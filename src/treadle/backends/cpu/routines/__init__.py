@@ -1,0 +1,1 @@
+"""The CPU's code for each routine."""

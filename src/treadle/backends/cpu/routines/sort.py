@@ -1,0 +1,75 @@
+"""Sorting rows of 32-bit keys. Each key is joined to its position in one word, which settles ties."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from treadle.backends.cpu.llvm.builder import Function, Module, Variable
+from treadle.backends.cpu.llvm.values import Pointer, Value
+from treadle.ir.dtypes import int64, uint32, uint64
+
+#: Up to this length, comparing every pair costs less than clearing and summing the counts of digits.
+_SHORT = 160
+_LANES = 8
+_DIGITS, _RADIX = 4, 256
+
+
+class SortCode(NamedTuple):
+    def module(self) -> Module:
+        module = Module()
+        f = module.function("stage", 5)
+        operands, sizes = (parameter.pointer(int64) for parameter in f.parameters[:2])
+        length = sizes[0]
+        with f.loop(*f.parameters[2:4]) as row:
+            positions, keys, spare = (
+                operands[n].pointer(uint32 if n == 1 else uint64) + row * length for n in range(3)
+            )
+            f.either(
+                length <= _SHORT,
+                lambda: _by_counting(f, positions, keys, spare, length),
+                lambda: _by_digits(f, positions, keys, spare, length),
+            )
+        return module
+
+
+def _word(keys: Pointer, position: Value) -> Value:
+    return (keys[position].cast(uint64) << 32) | position.cast(uint64)
+
+
+def _by_counting(f: Function, positions: Pointer, keys: Pointer, words: Pointer, length: Value) -> None:
+    """A word's place is the number of words below it."""
+    with f.loop(0, length) as i:
+        words[i] = _word(keys, i)
+    with f.loop(0, length, _LANES) as first:
+        mask = (length - first).first_lanes(_LANES)
+        own, places = (words + first).load(_LANES, mask), Variable(f.constant(0).spread(_LANES))
+        with f.loop(0, length) as other:
+            places.set(places.get() + (words[other] < own).cast(int64))
+        (positions + places.get()).store(own & 0xFFFFFFFF, mask)
+
+
+def _by_digits(f: Function, positions: Pointer, keys: Pointer, spare: Pointer, length: Value) -> None:
+    """A radix sort, from the least digit up. Its even number of passes ends where it began."""
+    counts = f.array(int64, _DIGITS * _RADIX)
+
+    def count_for(word: Value, digit: int) -> Pointer:
+        return counts + (((word >> (32 + 8 * digit)) & (_RADIX - 1)).cast(int64) + digit * _RADIX)
+
+    with f.loop(0, _DIGITS * _RADIX, _LANES) as slot:
+        (counts + slot).store(f.constant(0).spread(_LANES))
+    with f.loop(0, length) as i:
+        positions[i] = word = _word(keys, i)
+        for count in (count_for(word, digit) for digit in range(_DIGITS)):
+            count.store(count.load() + 1)
+    for digit in range(_DIGITS):
+        source, target = (spare, positions) if digit % 2 else (positions, spare)
+        total = Variable(f.constant(0))
+        with f.loop(digit * _RADIX, (digit + 1) * _RADIX) as slot:
+            start = total.get()
+            total.set(start + counts[slot])
+            counts[slot] = start
+        with f.loop(0, length) as i:
+            word = source[i]
+            place = (count := count_for(word, digit)).load()
+            count.store(place + 1)
+            target[place] = word & 0xFFFFFFFF if digit == _DIGITS - 1 else word

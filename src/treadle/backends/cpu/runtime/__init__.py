@@ -1,0 +1,1 @@
+"""The native interpreter of steps, its queues and its threads."""

@@ -1,0 +1,1 @@
+"""The GPU's code for each routine."""

@@ -1,0 +1,1 @@
+"""From each stored node to its stages."""

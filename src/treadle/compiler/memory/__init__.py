@@ -1,0 +1,1 @@
+"""Which tensors share memory, and which are computed again to save it."""

@@ -1,0 +1,170 @@
+"""The buffer plan: which tensors share memory, and where in an arena the temporary ones lie."""
+
+from __future__ import annotations
+
+import bisect
+from collections import defaultdict
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
+from typing import NamedTuple, TypeVar
+
+from treadle.compiler.schedule.grouping import Kernel
+from treadle.compiler.stages.stage import Nest, Stage, Tensor
+from treadle.ir.shapes.sizes import Size, at_most, exact_quotient
+
+K = TypeVar("K", bound=Hashable)
+
+ALIGNMENT = 64
+
+
+def propose_overwrites(
+    stages: Sequence[Stage], outputs: Collection[Tensor], kept: Collection[Tensor], spare: Collection[Tensor]
+) -> dict[Tensor, Tensor]:
+    """For some tensors, the one that they would best be written over.
+
+    A copy that is then updated wants its original, and an output wants a `spare` input that it is
+    computed from element by element. The `kept` tensors must keep their values.
+    """
+    proposed: dict[Tensor, Tensor] = {}
+    claimed: set[Tensor] = set()
+    started: set[Tensor] = set()
+    for stage in stages:
+        target = stage.target
+        if target not in started and isinstance(stage, Nest):
+            for source, _ in stage.reads:
+                updates_copy = stage.is_copy and source.size == target.size and source not in kept
+                donates = source in spare and target in outputs and _fits(target, source)
+                if (updates_copy or donates) and source not in claimed and _reads_in_step(stage, source):
+                    proposed[target] = source
+                    claimed.add(source)
+                    break
+        started.add(target)
+    return proposed
+
+
+def _fits(output: Tensor, source: Tensor) -> bool:
+    """Whether the source's buffer holds the output, without wasting more than the output's size."""
+    return at_most(output.nbytes, source.nbytes) and at_most(source.nbytes, 2 * output.nbytes)
+
+
+def _reads_in_step(stage: Stage, source: Tensor) -> bool:
+    """Whether the stage reads each element of `source` only as it writes that of its target."""
+    reads = [at for tensor, at in stage.reads if tensor is source]
+    if not reads:
+        return True
+    elementwise = isinstance(stage, Nest) and stage.combine is None and not stage.collides
+    same_width = source.dtype.itemsize == stage.target.dtype.itemsize
+    return elementwise and same_width and all(at == stage.accesses[0].at for at in reads)
+
+
+class Timeline:
+    """When each tensor is touched, as (kernel, stage) positions in order."""
+
+    def __init__(self, kernels: Sequence[Kernel]) -> None:
+        self.kernels = kernels
+        self.touches: defaultdict[Tensor, list[tuple[int, int]]] = defaultdict(list)
+        for k, kernel in enumerate(kernels):
+            for s, stage in enumerate(kernel.stages):
+                for tensor, _ in stage.accesses:
+                    self.touches[tensor].append((k, s))
+
+    def span(self, tensor: Tensor) -> tuple[int, int]:
+        """The first and the last kernel to touch it."""
+        touches = self.touches.get(tensor)
+        return (touches[0][0], touches[-1][0]) if touches else (-1, -1)
+
+    def may_overwrite(self, target: Tensor, source: Tensor) -> bool:
+        """Whether every result would be the same if the two began at one address."""
+        if not self.touches.get(target) or self.span(source)[1] < self.span(target)[0]:
+            return True
+        k, s = self.touches[target][0]
+        kernel = self.kernels[k]
+        if self.touches[source][-1] > (k, s) or not _reads_in_step(kernel.stages[s], source):
+            return False
+        if len(kernel.stages) == 1:
+            return True
+        # Other blocks of this kernel may not have been through its earlier stages yet.
+        others = [(stage, a) for stage in kernel.stages[:s] for a in stage.accesses if a.tensor is source]
+        parts: list[Size] = [kernel.written[target], *(stage.alignment(access) for stage, access in others)]
+        aligned = all(exact_quotient(count, kernel.rows) is not None for count in parts)
+        return not others or (aligned and target.nbytes == source.nbytes)
+
+
+class Sharing(NamedTuple):
+    #: The tensor in whose memory another one lives. It has no home itself.
+    homes: dict[Tensor, Tensor]
+    #: For some outputs, an input whose buffer the caller may hand over for it.
+    donors: dict[Tensor, Tensor]
+
+
+def share_buffers(
+    timeline: Timeline,
+    proposed: Mapping[Tensor, Tensor],
+    inputs: Collection[Tensor],
+    outputs: Sequence[Tensor],
+    refs: Mapping[Tensor, Tensor],
+    spare: Sequence[Tensor],
+) -> Sharing:
+    """Accept the proposals that are safe. `refs` maps a ref's new value to its old one."""
+    safe = {t: s for t, s in proposed.items() if s not in inputs and timeline.may_overwrite(t, s)}
+    homes: dict[Tensor, Tensor] = {}
+    heads: dict[Tensor, Tensor] = {}  # the first tensor to be written in a home
+    for home in safe.keys() - safe.values():
+        head = home
+        while head in safe:
+            head = safe[head]
+            homes[head] = home
+        heads[home] = head
+
+    donors: dict[Tensor, Tensor] = {}
+    free = dict.fromkeys(spare)
+    for output in outputs:
+        head = heads.get(output, output)
+        source = refs.get(output) or proposed.get(head)
+        if source and (output in refs or source in free) and timeline.may_overwrite(head, source):
+            donors[output] = source
+            free.pop(source, None)
+
+    # Any other output may take the buffer of an input that is finished with before it is begun.
+    by_size: defaultdict[Size, list[Tensor]] = defaultdict(list)
+    for source in sorted(free, key=lambda source: -timeline.span(source)[1]):
+        by_size[source.nbytes].append(source)
+    for output in outputs:
+        sources = by_size.get(output.nbytes)
+        wanting = output not in donors and output not in refs
+        if wanting and sources and timeline.may_overwrite(heads.get(output, output), sources[-1]):
+            donors[output] = sources.pop()
+    return Sharing(homes, donors)
+
+
+def pack(lifetimes: Iterable[tuple[K, int, int, int]]) -> tuple[dict[K, int], int]:
+    """Offsets for (key, bytes, first step, last step) such that no two alive together overlap, and the total."""
+    events = []
+    for number, (key, nbytes, first, last) in enumerate(lifetimes):
+        size = -(-nbytes // ALIGNMENT) * ALIGNMENT
+        events += [(first, False, -size, number, key), (last, True, -size, number, key)]
+    offsets: dict[K, int] = {}
+    gaps: list[tuple[int, int]] = []  # (start, end), in order
+    total = 0
+    for _, is_release, negated, _, key in sorted(events):
+        size = -negated
+        if is_release:
+            start, end = offsets[key], offsets[key] + size
+            position = bisect.bisect(gaps, (start, end))
+            if position < len(gaps) and gaps[position][0] == end:
+                end = gaps.pop(position)[1]
+            if position and gaps[position - 1][1] == start:
+                position -= 1
+                start = gaps.pop(position)[0]
+            gaps.insert(position, (start, end))
+            continue
+        fitting = [(end - start, position) for position, (start, end) in enumerate(gaps) if end - start >= size]
+        if fitting:
+            position = min(fitting)[1]
+            start, end = gaps.pop(position)
+            if start + size < end:
+                gaps.insert(position, (start + size, end))
+        else:
+            start = gaps.pop()[0] if gaps and gaps[-1][1] == total else total
+            total = start + size
+        offsets[key] = start
+    return offsets, total

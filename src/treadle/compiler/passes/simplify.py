@@ -1,0 +1,141 @@
+"""Rewrites that keep every value, NaN, infinities and signed zeros included, but for the order of additions.
+
+That order may change in a matrix product or a reduction: `(a @ b).T` becomes `b.T @ a.T`, which is blocked differently.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from treadle.ir.graph.graph import Graph, map_bodies, rewrite
+from treadle.ir.graph.leaves import Literal, constant
+from treadle.ir.graph.node import Bundle, Node, Primitive, next_serial, reapply, result
+from treadle.primitives.arithmetic import mul
+from treadle.primitives.elementwise import Elementwise
+from treadle.primitives.indexing import scatter_chain
+from treadle.primitives.matmul import matmul, transposed
+from treadle.primitives.views import broadcast, full, inverse_permutation, iota, reshape, transpose
+from treadle.rewrites.inlining import inline_calls
+from treadle.rewrites.nested import Nested
+
+#: NumPy and generated code agree exactly on primitives this cheap, so folding them changes nothing.
+_EXACT_COST = 8
+
+
+def simplify(graph: Graph) -> Graph:
+    return _simplified(inline_calls(graph))
+
+
+def _simplified(graph: Graph) -> Graph:
+    is_due = any(isinstance(node, Bundle) for node in graph.body)
+    while is_due:  # each step may bring nodes out of a nested graph
+        graph = rewrite(graph, _expand)
+        graph = graph if _has_compounds(graph) else _pruned(graph)
+        is_due = _has_compounds(graph)
+    uses = Counter([operand for node in graph.body for operand in node.inputs] + list(graph.outputs))
+    builder = _Builder()
+
+    def rule(node: Node, inputs: list[Node]) -> Any:
+        if isinstance(node.op, Nested):
+            return node.op.apply(inputs, *map_bodies(node.attrs, _simplified))
+        if node.op is transpose and uses[node.inputs[0]] == 1 and _transposes_product(node, inputs[0]):
+            start = next_serial()
+            left, right = inputs[0].inputs
+            return builder.absorb(matmul(transposed(right), transposed(left)), start)
+        return builder.record(node.op, inputs, node.attrs)
+
+    return rewrite(graph, rule)
+
+
+def _has_compounds(graph: Graph) -> bool:
+    return any(isinstance(node.op, Nested) and node.op.expands(node.attrs) for node in graph.body)
+
+
+def _expand(node: Node, inputs: list[Node]) -> Any:
+    op = node.op
+    return (
+        op.expanded(inputs, node.attrs) if isinstance(op, Nested) and op.expands(node.attrs) else reapply(node, inputs)
+    )
+
+
+def _pruned(graph: Graph) -> Graph:
+    used = {(node.inputs[0], node.attrs[0]) for node in graph.body if node.op is result}
+
+    def rule(node: Node, inputs: list[Node]) -> Any:
+        if not (isinstance(node, Bundle) and isinstance(node.op, Nested)):
+            return reapply(node, inputs)
+        return node.op.pruned(inputs, node.attrs, [(node, position) in used for position in range(len(node.types))])
+
+    return rewrite(graph, rule)
+
+
+def _transposes_product(node: Node, operand: Node) -> bool:
+    """Whether this is `(a @ b).mT`, which `b.mT @ a.mT` gives with no copy."""
+    *batch, second_last, last = node.attrs[0]
+    return operand.op is matmul and [*batch, last, second_last] == list(range(len(node.shape)))
+
+
+class _Builder:
+    """Records each distinct operation once, in its simplest form."""
+
+    def __init__(self) -> None:
+        self.recorded: dict[tuple[Any, ...], Node] = {}
+
+    def record(self, op: Primitive, inputs: Sequence[Node], attrs: tuple[Any, ...]) -> Node:
+        key = (op, attrs, *inputs)
+        if key not in self.recorded:
+            node = op.bind(inputs, *attrs)
+            simpler = _general_rule(node) or op.simplify(inputs, *attrs)
+            self.recorded[key] = node if simpler is None else self.absorb(simpler, node.serial)
+        return self.recorded[key]
+
+    def absorb(self, node: Node, start: int) -> Node:
+        """Record the few nodes that a rule has made since `start`."""
+        if node.serial < start:
+            return node
+        return self.record(node.op, [self.absorb(operand, start) for operand in node.inputs], node.attrs)
+
+
+def _general_rule(node: Node) -> Node | None:
+    op, inputs = node.op, node.inputs
+    if 0 in node.shape:
+        return None if op is broadcast and inputs[0].op is constant else full(node.shape, 0, node.dtype)
+    if op is transpose:
+        return _scattered_in_place(node)
+    if not isinstance(op, Elementwise):
+        return None
+    # Work on broadcast operands is done before they are broadcast.
+    compact = [_unbroadcast(operand) for operand in inputs]
+    if compact != list(inputs):
+        return broadcast(op.bind(compact, *node.attrs), node.shape)
+    if all(operand.op is constant for operand in inputs):
+        if op.cost > _EXACT_COST:
+            return None
+        with np.errstate(all="ignore"):
+            return constant.bind((), Literal(op.reference(node, *(x.attrs[0].array for x in inputs))))
+    return mul(inputs[1], inputs[0]) if op is mul and inputs[0].op is constant else None
+
+
+def _scattered_in_place(node: Node) -> Node | None:
+    """Scatters between a transpose and its inverse, as `vmap` makes for a ref, go to the array itself."""
+    (axes,), (base, chain) = node.attrs, scatter_chain(node.inputs[0])
+    if not 0 < len(chain) <= 16 or base.op is not transpose or list(base.attrs[0]) != inverse_permutation(axes):
+        return None
+    x = base.inputs[0]
+    for step in chain:
+        _, updates, *indices = step.inputs
+        whole = base.shape[len(indices) :]
+        positions = [reshape(index, index.shape + (1,) * len(whole)) for index in indices]
+        positions += [iota(size, len(whole) - 1 - axis) for axis, size in enumerate(whole)]
+        x = step.op.bind([x, updates, *(positions[axis] for axis in axes)], *step.attrs)
+    return x
+
+
+def _unbroadcast(node: Node) -> Node:
+    if node.op is broadcast or (node.op is reshape and node.inputs[0].shape == ()):
+        return node.inputs[0]
+    return node

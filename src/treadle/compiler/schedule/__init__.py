@@ -1,0 +1,1 @@
+"""Putting stages in order, and grouping them into kernels."""

@@ -1,0 +1,119 @@
+"""Stages that are not loop nests: loops and branches around whole schedules, and calls into Python."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Self
+
+from treadle.compiler.stages.stage import Access, Nest, Stage, Tensor
+from treadle.ir.graph.graph import can_fail
+from treadle.ir.shapes.sizes import Size
+
+if TYPE_CHECKING:
+    from treadle.compiler.pipeline import Schedule
+
+#: What a loop of unknown length is taken to cost: enough that it can be interrupted.
+_ENDLESS_CYCLES = 10**12
+_STAGE_CYCLES = 30
+
+
+@dataclass(eq=False)
+class Control(Stage):
+    """It has a kernel to itself, and may touch any element of its tensors. The first `written` are its results."""
+
+    written: int
+
+    @property
+    def row_axes(self) -> int:
+        return 0
+
+    @property
+    def targets(self) -> tuple[Tensor, ...]:
+        return tuple(access.tensor for access in self.accesses[: self.written])
+
+    @property
+    def reads(self) -> tuple[Access, ...]:
+        return self.accesses[self.written :]
+
+    @property
+    def stands_alone(self) -> bool:
+        return True
+
+    @property
+    def can_fail(self) -> bool:
+        return can_fail(self.nodes[0])
+
+
+@dataclass(eq=False)
+class Host(Control):
+    """Runs the node's `reference` on what it reads."""
+
+    @property
+    def cycles(self) -> Size:
+        return 100_000
+
+
+@dataclass(eq=False)
+class Region(Control):
+    """Each of the `bodies` takes the `operands` for its inputs, and puts its outputs in the targets.
+
+    An operand that is also a target is updated in place.
+    """
+
+    bodies: list[Schedule]
+    operands: list[Tensor]
+
+    def on(self, tensors: Mapping[Tensor, Tensor]) -> Self:
+        twin = super().on(tensors)
+        twin.operands = [tensors[tensor] for tensor in self.operands]
+        return twin
+
+    def bound(self, body: Schedule) -> dict[Tensor, Tensor]:
+        """The tensor here that each of a body's inputs and outputs is."""
+        return dict(zip((*body.inputs, *body.outputs), (*self.operands, *self.targets), strict=True))
+
+    def only_updates(self, tensors: set[Tensor]) -> bool:
+        """Whether the bodies scatter into these tensors in place, and never write one whole, even by a copy."""
+        for body in self.bodies:
+            shared = {inner for inner, outer in self.bound(body).items() if outer in tensors}
+            shared = {tensor for tensor in (*shared, *body.homes) if body.home_of(tensor) in shared}
+            started: set[Tensor] = set()
+            for stage in body.stages:
+                if isinstance(stage, Region):
+                    is_safe = stage.only_updates(shared)
+                else:
+                    is_copy = isinstance(stage, Nest) and stage.is_copy
+                    stays = is_copy and body.home_of(stage.reads[0].tensor) is body.home_of(stage.target)
+                    is_safe = stays or started.issuperset(shared.intersection(stage.targets))
+                if not is_safe:
+                    return False
+                started.update(stage.targets)
+        return True
+
+    def cycles_of(self, body: Schedule) -> Size:
+        # A copy is there to be updated in place, where it costs nothing.
+        return sum(_STAGE_CYCLES + (0 if getattr(stage, "is_copy", False) else stage.cycles) for stage in body.stages)
+
+
+@dataclass(eq=False)
+class Loop(Region):
+    """Runs its body while its first target is true."""
+
+    trips: Size | None
+    #: Whether threads may share out the steps, which its second target counts, given a counter each.
+    is_parallel: bool = False
+
+    @cached_property
+    def cycles(self) -> Size:
+        return _ENDLESS_CYCLES if self.trips is None else self.trips * self.cycles_of(self.bodies[0])
+
+
+@dataclass(eq=False)
+class Branch(Region):
+    """Runs the body that its first read picks, or the last if that is out of range."""
+
+    @cached_property
+    def cycles(self) -> Size:
+        return sum(map(self.cycles_of, self.bodies))

@@ -1,0 +1,1 @@
+"""From a schedule to the steps that a backend runs."""

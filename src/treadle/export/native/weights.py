@@ -1,0 +1,47 @@
+"""The file of weights: a stamp, and then each array's bytes at an aligned offset."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from treadle.compiler.memory.buffers import ALIGNMENT
+from treadle.ir.graph.node import NDArray
+
+
+class Weight(NamedTuple):
+    name: str
+    array: NDArray
+    offset: int
+    is_written: bool
+
+
+class Weights:
+    def __init__(self) -> None:
+        self.entries: list[Weight] = []
+        self.nbytes = ALIGNMENT
+
+    def add(self, name: str, array: NDArray, is_written: bool) -> int:
+        """Gives its offset."""
+        self.entries.append(Weight(name, array, self.nbytes, is_written))
+        self.nbytes += array.nbytes + -array.nbytes % ALIGNMENT
+        return self.entries[-1].offset
+
+    @property
+    def is_written(self) -> bool:
+        return any(entry.is_written for entry in self.entries)
+
+    @property
+    def stamp(self) -> bytes:
+        """One word that stands for the layout, so that code knows its own weights whatever their values."""
+        layout = [(entry.name, entry.array.dtype.name, entry.array.shape) for entry in self.entries]
+        return hashlib.sha256(repr(layout).encode()).digest()[:8]
+
+    def parts(self) -> Iterator[bytes | memoryview]:
+        yield self.stamp.ljust(ALIGNMENT, b"\0")
+        for entry in self.entries:
+            yield np.ravel(entry.array).view(np.uint8).data
+            yield bytes(-entry.array.nbytes % ALIGNMENT)

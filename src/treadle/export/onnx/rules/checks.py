@@ -1,0 +1,39 @@
+"""What can fail. Each makes the run fail, and its result depends on that, so that no optimiser drops it."""
+
+from __future__ import annotations
+
+from treadle.export.onnx.builder import Builder
+from treadle.export.onnx.rules.indexing import clamped
+from treadle.export.onnx.tensors import Tensor
+from treadle.export.onnx.translation import rule
+from treadle.ir.dtypes import int64
+from treadle.ir.graph.node import Node
+from treadle.primitives.checks import clamp, in_range
+from treadle.primitives.effects import Check, after
+
+
+def following(x: Tensor, token: Tensor) -> Tensor:
+    """The same value, which cannot be had without the token. That is always zero."""
+    return x.op("Reshape", x.op("Shape", dtype=int64) + token.converted(int64), allowzero=1)
+
+
+@rule(clamp)
+def _clamp(builder: Builder, node: Node, x: Tensor) -> Tensor:
+    return clamped(x, *node.attrs)
+
+
+@rule(in_range)
+def _in_range(builder: Builder, node: Node, x: Tensor) -> Tensor:
+    low, high, _, message = node.attrs
+    inside = clamped(x, low, high)
+    return inside + builder.alarm(inside.ne(x).any(), message.replace("{}", "?") + node.place()).converted(int64)
+
+
+@rule(Check)
+def _check(builder: Builder, node: Node, token: Tensor, holds: Tensor) -> Tensor:
+    return token + builder.alarm(~holds, node.attrs[0] + node.place())
+
+
+@rule(after)
+def _after(builder: Builder, node: Node, x: Tensor, token: Tensor) -> Tensor:
+    return following(x, token)

@@ -1,0 +1,1 @@
+"""Nodes, the primitives that they apply, and closed graphs of them."""

@@ -1,0 +1,63 @@
+"""Graphs with named sizes, and what they are for particular values of those."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+from treadle.ir.graph.graph import Graph, replay
+from treadle.ir.graph.leaves import placeholder
+from treadle.ir.graph.node import Node, reapply_with
+from treadle.ir.memo import Memo
+from treadle.ir.scope import Scope, entered
+from treadle.ir.shapes.sizes import Size, Symbolic, substituted
+
+
+def with_sizes(value: Any, sizes: Mapping[str, Size]) -> Any:
+    """A size, a graph, or an attribute that holds some, with these values for the names."""
+    if isinstance(value, Symbolic):
+        return substituted(value, sizes)
+    if isinstance(value, Graph):
+        with entered(Scope()):
+            inputs = [leaf_with_sizes(x, sizes) for x in value.inputs]
+            return Graph(
+                inputs, replay(value, inputs, lambda x, xs: reapply_with(x.op, xs, with_sizes(x.attrs, sizes)))
+            )
+    if type(value) is tuple:
+        return tuple([with_sizes(item, sizes) for item in value])
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return dataclasses.replace(value, **{name: with_sizes(item, sizes) for name, item in vars(value).items()})
+    return value
+
+
+def leaf_with_sizes(leaf: Node, sizes: Mapping[str, Size]) -> Node:
+    return Node(leaf.op, (), (), with_sizes(leaf.shape, sizes), leaf.dtype, Scope(leaf.scope.names), leaf.origin, 0)
+
+
+class Instance(Graph):
+    """A `template` at these sizes. Running it needs only the template's code, so its nodes wait for a reader."""
+
+    def __init__(self, template: Graph, sizes: Mapping[str, Size]) -> None:
+        self.template, self.sizes = template, sizes
+        self.derived = Memo(64)
+        self.can_fail, self.has_effect = template.can_fail, template.has_effect
+
+    @cached_property
+    def _graph(self) -> Graph:
+        return with_sizes(self.template, self.sizes)
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in ("inputs", "outputs", "body"):
+            raise AttributeError(name)
+        return getattr(self._graph, name)
+
+
+def node_with_sizes(node: Node, sizes: Mapping[str, Size]) -> Node:
+    """The same operation, on stand-ins for its operands."""
+    with entered(Scope(node.scope.names, source=node.origin)):
+        made = reapply_with(
+            node.op, [leaf_with_sizes(placeholder(*x.type), sizes) for x in node.inputs], with_sizes(node.attrs, sizes)
+        )
+    return made[0].inputs[0] if isinstance(made, list) else made

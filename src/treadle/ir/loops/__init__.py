@@ -1,0 +1,1 @@
+"""The languages in which a primitive says how its result is computed."""

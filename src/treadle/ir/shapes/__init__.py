@@ -1,0 +1,1 @@
+"""Sizes that are known only when a program runs."""

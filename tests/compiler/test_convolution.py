@@ -1,0 +1,114 @@
+"""Convolutions at sizes that reach the tiled, threaded code, against the reference backend."""
+
+import numpy as np
+import pytest
+
+import treadle as td
+from tests.support.helpers import close, normal, reference, same
+from tests.support.op_table.convolutions import convolved
+from treadle.nn.convolution import conv1d, conv2d, conv3d, conv_transpose2d
+
+
+def random_case(seed):
+    rng = np.random.default_rng(seed)
+    rank, groups = int(rng.integers(1, 4)), int(rng.choice([1, 1, 2, 5]))
+    taps, stride, dilation = (rng.integers(1, high, rank).tolist() for high in (5, 4, 3))
+    padding = rng.integers(0, 5, (rank, 2)).tolist()
+    space = [
+        max(1, d * (k - 1) + 1 - sum(p)) + int(rng.integers(40 // rank**2)) for k, d, p in zip(taps, dilation, padding)
+    ]
+    images, inputs, outputs = (int(rng.choice(sizes)) for sizes in ([1, 2, 17], [1, 3, 20], [1, 2, 70]))
+    x, w = normal(images, groups * inputs, *space), normal(groups * outputs, inputs, *taps)
+    return lambda x, w: (conv1d, conv2d, conv3d)[rank - 1](x, w, None, stride, padding, dilation, groups), x, w
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_random_geometry(seed):
+    """The gradients of a bilinear function each give it back when paired with their argument."""
+    function, x, w = random_case(seed)
+    with reference():
+        expected = function(x, w).numpy()
+    weights, dx, dw = normal(*expected.shape, seed=1), normal(*x.shape, seed=2), normal(*w.shape, seed=3)
+    y, (gx, gw) = td.jit(lambda x, w: ((pair := td.vjp(function, x, w))[0], pair[1](weights)))(x, w)
+    close(y, expected)
+    with reference():
+        for gradient, direction, moved in ((gx, dx, function(dx, w)), (gw, dw, function(x, dw))):
+            terms = moved.numpy().astype(float) * weights
+            paired = (gradient.numpy().astype(float) * direction).sum()
+            assert paired == pytest.approx(terms.sum(), abs=1e-5 * np.linalg.norm(terms) + 1e-9)
+
+
+def block(x, w):
+    y = conv2d(x, w, padding=1)
+    y = td.nn.relu((y - y.mean((0, 2, 3), keepdims=True)) / y.std((0, 2, 3), keepdims=True))
+    y = conv2d(td.concatenate([y[:, :8], td.pad(y[:, 8:, 1:], ((0, 0), (0, 0), (0, 1), (0, 0)))], 1), w, padding="same")
+    return conv_transpose2d((y + x).reshape(*x.shape[:2], 5, 2, 5, 2).max((3, 5)), w, stride=2)
+
+
+def test_a_network_keeps_its_channels_last(mode):
+    x, w = normal(18, 24, 10, 10, dtype=np.float64), normal(24, 24, 3, 3, dtype=np.float64)
+    both = td.value_and_grad(lambda x, w: td.square(block(x, w)).sum(), (0, 1))
+    with reference():
+        expected = td.tree.map(np.asarray, both(x, w))
+    td.tree.map(lambda a, b: close(a, b, 1e-11), mode(both)(x, w), expected)
+
+
+def test_windows_are_never_copied():
+    x, w = td.asarray(normal(8, 32, 64, 64)), td.asarray(normal(32, 32, 5, 5))
+    td.reset_peak_memory()
+    before = td.get_active_memory()
+    td.eval(td.jit(td.grad(lambda x, w: td.square(conv2d(x, w, padding=2)).sum(), (0, 1)))(x, w))
+    assert td.get_peak_memory() - before < 6 * x.nbytes
+
+
+@pytest.mark.parametrize(("stride", "dilation", "taps"), [(1, 1, 3), (2, 1, 3), (3, 2, 2), (3, 1, 5), (3, 1, 2)])
+@pytest.mark.parametrize("infinite", ["x", "w"])
+def test_an_infinity_reaches_only_where_its_products_land(stride, dilation, taps, infinite):
+    x, w = normal(1, 2, 4, 5), normal(2, 3, taps, taps)
+    (x if infinite == "x" else w)[0, 1, 0, -1] = np.inf
+    expected = np.zeros((1, 3, *((n - 1) * stride + (taps - 1) * dilation + 1 for n in x.shape[2:])))
+    for i, j, u, v in np.ndindex(4, 5, taps, taps):
+        expected[0, :, i * stride + u * dilation, j * stride + v * dilation] += x[0, :, i, j] @ w[:, :, u, v]
+    close(conv_transpose2d(x, w, stride=stride, dilation=dilation), expected.astype(np.float32))
+    if infinite == "x":
+        _, pullback = td.vjp(lambda images: conv2d(images, w, None, stride, 0, dilation), td.zeros(expected.shape))
+        close(pullback(td.asarray(x))[0], expected.astype(np.float32))
+
+
+def test_other_dtypes_and_empty_operands():
+    geometry = (1,), [(1, 1)], (1,), 1
+    x, w = np.arange(12).reshape(1, 2, 6), np.arange(12).reshape(2, 2, 3) - 4
+    for scale in (1, 1j):
+        same(conv1d(x * scale, w, padding=1), convolved(x * scale, w, *geometry))
+    y = conv1d(td.ones((1, 1024, 3), td.bfloat16), td.ones((2, 1024, 3), td.bfloat16))
+    assert (y.dtype, y.tolist()) == (td.bfloat16, [[[3072], [3072]]])
+    assert conv1d(td.ones((0, 2, 6)), td.ones((4, 2, 3))).numpy().shape == (0, 4, 4)
+    assert conv1d(td.ones((0, 6)), td.ones((1, 0, 3)), td.ones(1)).tolist() == [[1, 1, 1, 1]]
+
+
+@pytest.mark.parametrize(
+    ("options", "complaint"),
+    [
+        ({"w": (4, 2, 3, 3)}, "needs 2 input channels"),
+        ({"w": (4, 1, 3, 3), "groups": 3}, "multiple of the groups"),
+        ({"w": (4, 3, 3)}, "4 axes"),
+        ({"dilation": 4}, "spans 9 elements"),
+        ({"stride": 0}, "stride of at least 1"),
+        ({"padding": -1}, "padding of at least 0"),
+        ({"padding": (1, 2, 3)}, "padding for 2 axes"),
+        ({"padding": "same", "stride": 2}, "no stride"),
+        ({"bias": np.ones(3)}, "bias of shape"),
+    ],
+)
+def test_mistakes(options, complaint):
+    with pytest.raises(ValueError, match=complaint):
+        conv2d(td.ones((1, 3, 8, 8)), **options | {"w": td.ones(options.get("w", (4, 3, 3, 3)))})
+
+
+@pytest.mark.parametrize("inputs", [1, 2])
+def test_one_filter_to_a_group_on_long_rows(inputs):
+    rng = np.random.default_rng(0)
+    x, w = rng.standard_normal((2, 5 * inputs, 6, 37)), rng.standard_normal((5, inputs, 3, 2))
+    patches = np.lib.stride_tricks.sliding_window_view(np.pad(x, [(0, 0), (0, 0), (1, 1), (1, 1)]), (3, 2), (2, 3))
+    expected = np.einsum("ngiyxuv,giuv->ngyx", patches.reshape(2, 5, inputs, *patches.shape[2:]), w)
+    np.testing.assert_allclose(td.nn.conv2d(td.asarray(x), td.asarray(w), padding=1, groups=5), expected, atol=1e-12)
