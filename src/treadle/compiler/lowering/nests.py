@@ -12,7 +12,7 @@ from treadle.compiler.lowering.transposition import is_reused
 from treadle.compiler.stages.stage import Access, Index, Instruction, Nest, Tensor
 from treadle.ir.graph.node import Node
 from treadle.ir.loops.language import Affine, Counter, Expression
-from treadle.ir.shapes.sizes import TYPICAL_SIZE, Shape, Size, at_most, exact_quotient, hint, product, strides_of
+from treadle.ir.shapes.sizes import Shape, Size, at_most, exact_quotient, hint, product, strides_of
 
 #: The most elements that are reduced whole, and how many one partial result covers otherwise, when vector lanes run
 #: along the reduction and across it. Even with AVX2, a lane then adds 64 terms in a row, which keeps long sums
@@ -117,7 +117,7 @@ def split_reduction(nest: Nest) -> list[Nest]:
     free = len(nest.extents) - nest.reduced
     whole, limit = _CHUNKS_ALONG if nest.along_reduction else _CHUNKS_ACROSS
     # A named size may be long, which only a row that lanes share can bear unsplit.
-    length = partial(hint, typical=TYPICAL_SIZE if nest.along_reduction and free else _LONG_SIZE)
+    length = partial(hint, at_least=1 if nest.along_reduction and free else _LONG_SIZE)
     if nest.is_running or length(product(nest.extents[free:])) <= whole:
         return [nest]
     axis = len(nest.extents) - 1

@@ -9,6 +9,7 @@ from types import FrameType
 from treadle.ir.errors import TraceError
 from treadle.ir.scope import PACKAGE, here
 from treadle.ir.shapes.sizes import (
+    TYPICAL_SIZE,
     Shape,
     Size,
     Symbolic,
@@ -52,6 +53,10 @@ class ShapeEnv:
     def fresh(self, value: int | None) -> Symbolic:
         names = (f"n{number}" for number in range(len(self.examples) + 1))
         return self.named(next(name for name in names if name not in self.examples), value)
+
+    def typical(self, name: str) -> int:
+        """The value for heuristics to go by."""
+        return TYPICAL_SIZE if name in self.supposed else self.examples[name]
 
     def value_of(self, name: str) -> Size:
         return simplest(self.solved[name]) if name in self.solved else symbol(name, self)

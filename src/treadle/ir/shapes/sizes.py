@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 Monomial: TypeAlias = tuple["str | tuple[Terms, int]", ...]
 Terms: TypeAlias = frozenset[tuple[Monomial, int]]
 
-#: What heuristics assume of a named size.
+#: What heuristics assume of a named size that has no example.
 TYPICAL_SIZE = 256
 
 
@@ -285,9 +285,12 @@ def substituted(size: Size, values: Mapping[str, Size]) -> Size:
     return evaluate(size.terms, values.__getitem__) if isinstance(size, Symbolic) else size
 
 
-def hint(size: Size, typical: int = TYPICAL_SIZE) -> int:
-    """A typical value, which may steer speed but never correctness."""
-    return max(evaluate(size.terms, lambda _: typical), 1) if isinstance(size, Symbolic) else size
+def hint(size: Size, at_least: int = 1) -> int:
+    """A typical value, which may steer speed but never correctness. Each name counts as its example, or `at_least`."""
+    if not isinstance(size, Symbolic):
+        return size
+    typical = size.shape_env.typical if size.shape_env else lambda _: TYPICAL_SIZE
+    return max(evaluate(size.terms, lambda name: max(typical(name), at_least)), 1)
 
 
 def example(size: Size) -> int:

@@ -1,0 +1,43 @@
+"""What the compiler knows of the hardware. Every size that it tunes for is here, or follows from what is."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from treadle.ir.dtypes import DType
+
+
+@dataclass(frozen=True)
+class Machine:
+    """The defaults describe an ordinary core with AVX2. Any values give right answers.
+
+    Tests use tiny machines, on which small inputs take the blocked, packed and threaded paths.
+    """
+
+    vector_bytes: int = 32
+    vector_registers: int = 16
+    #: The instructions that multiply narrow elements and add up neighbours: "vnni", "bf16", "dotprod" and "i8mm".
+    dot_products: frozenset[str] = frozenset()
+    #: The data caches that a core has to itself.
+    l1_bytes: int = 32 << 10
+    l2_bytes: int = 1 << 20
+    #: How many threads to cut work for.
+    threads: int = 1
+    #: Work that takes no longer than this is not worth sharing among them.
+    dispatch_cycles: int = 40_000
+    #: Fewer rows than this do not keep them busy.
+    enough_rows: int = 16
+    #: Each thread's own memory, for packed operands and for the blocks that pass between the stages of a kernel.
+    scratch_bytes: int = 4 << 20
+    #: A GEMM needs this many rows to repay the packing of its right operand.
+    gemm_rows: int = 128
+    #: The terms of a long reduction that make one partial result. It bounds the rounding error, and the work of a task.
+    reduction_chunk: int = 2048
+
+    def lanes(self, dtype: DType) -> int:
+        return self.vector_bytes // dtype.itemsize
+
+    @property
+    def l1_budget(self) -> int:
+        """The part of L1 to plan on. It is a power of two, so that caches of 32 and 48 KiB give the same sums."""
+        return 1 << (self.l1_bytes.bit_length() - 1)
