@@ -39,7 +39,7 @@ def ceiling(workload: Workload) -> tuple[Callable[[], object], float]:
         return lambda: td.eval(negate(x)), 1 / workload.passes
 
     backend, threads = load_backend("cpu"), int(os.environ["TREADLE_NUM_THREADS"])
-    lanes, pool = backend.target.lanes(td.float32), ThreadPoolExecutor(threads)
+    lanes, pool = backend.machine.lanes(td.float32), ThreadPoolExecutor(threads)
     library = backend.linker.link(_multiply_adds(lanes), ["spin"])
 
     def spin(_: int) -> None:

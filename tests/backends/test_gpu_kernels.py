@@ -81,7 +81,7 @@ def test_products_in_the_terms_of_blas(monkeypatch):
 
     monkeypatch.setattr(driver, "has_blas", True)
     monkeypatch.setattr(type(driver.transfers), "multiply", multiply)
-    monkeypatch.setattr("treadle.backends.gpu.routines.blas._LARGE", 1)
+    monkeypatch.setattr("treadle.backends.gpu.blas._LARGE", 1)
     for left, right, function in PRODUCTS:
         a, b = normal(*left), normal(*right)
         close(td.jit(function)(a, b), function(a.astype(float), b.astype(float)))

@@ -6,7 +6,7 @@ import pytest
 import treadle as td
 from tests.support.helpers import close, normal, same
 from treadle.backends import load_backend
-from treadle.compiler.memory.buffers import pack
+from treadle.compiler.memory.arena import pack
 from treadle.ir.errors import GraphError
 from treadle.ir.graph.graph import Graph, build_graph
 from treadle.ir.graph.leaves import placeholder

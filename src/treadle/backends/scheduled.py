@@ -8,27 +8,35 @@ from dataclasses import replace
 from functools import partial
 
 from treadle.compiler.explain import explain
-from treadle.compiler.pipeline import SMALL_BYTES, Schedule, draft_of
-from treadle.compiler.schedule.grouping import Grouping
-from treadle.compiler.stages.stage import Nest
+from treadle.compiler.pipeline import Capabilities, draft_of
+from treadle.compiler.stages.counts import Measure, typical
+from treadle.compiler.stages.kernel import SMALL_BYTES, Schedule
+from treadle.compiler.stages.nest import Nest
+from treadle.compiler.steps.planner import Planner
+from treadle.compiler.steps.steps import Place, Steps
 from treadle.compiler.sublinear import plan_for_memory
 from treadle.ir.graph.graph import Graph
 from treadle.ir.graph.instances import node_with_sizes
 from treadle.ir.graph.node import Bundle, NDArray, Node, Type
-from treadle.ir.shapes.sizes import Size, Terms, resolve
+from treadle.ir.shapes.sizes import Size, hint, resolve
 from treadle.rewrites.interpreter import run_node
 from treadle.runtime.backend import Backend, Executable, Options
 
 #: About 50 ms on one core.
-_SHORT_CYCLES = 150_000_000
+SHORT_CYCLES = 150_000_000
 
 
 class ScheduledBackend(Backend):
-    grouping: Grouping
+    @property
+    @abstractmethod
+    def capabilities(self) -> Capabilities: ...
 
     @abstractmethod
-    def assemble(self, schedule: Schedule, options: Options, is_trial: bool = False) -> Executable:
-        """A trial has no code. It is only for learning what memory the schedule would take."""
+    def trial_planner(self, measure: Measure) -> Planner:
+        """One that only lays out memory."""
+
+    @abstractmethod
+    def assemble(self, schedule: Schedule, options: Options) -> Executable: ...
 
     def compile(self, graph: Graph, options: Options) -> Executable:
         return self.assemble(self.schedule(graph, options), options)
@@ -39,23 +47,25 @@ class ScheduledBackend(Backend):
             updates=options.updates,
             donatable=options.donatable,
             atomic=options.atomic,
-            grouping=self.grouping,
+            backend=self.capabilities,
         )
         if options.sublinear:
-            trial = partial(self.assemble, options=replace(options, profiler=None), is_trial=True)
-            return plan_for_memory(graph, options.sublinear, draft, lambda schedule: trial(schedule).peak_memory)
+            return plan_for_memory(graph, options.sublinear, draft, partial(self._peak_memory, options))
         if options.sizes:
             return graph.derive(("schedule", self, options.updates), lambda: draft(graph).finished())
         return draft(graph).finished()
 
+    def _peak_memory(self, options: Options, schedule: Schedule) -> int:
+        trial, planner = ScheduledExecutable(schedule, options), self.trial_planner(hint)
+        trial.planned(planner)
+        trial.workspace_bytes = typical(planner.workspace_bytes)
+        return trial.peak_memory
+
 
 class ScheduledExecutable(Executable):
-    """A schedule at particular sizes."""
-
     def __init__(self, schedule: Schedule, options: Options) -> None:
         self.schedule = schedule = replace(schedule, donors=dict(schedule.donors))
-        self.graph, self.options, self.results = schedule.graph, options, schedule.results
-        self._values: dict[Terms, int] = {}
+        self.graph, self.options, self.results, self.sizes = schedule.graph, options, schedule.results, options.sizes
         self.output_bytes = [self.value(tensor.nbytes) for tensor in schedule.outputs]
         self.last_phase = self._last_phase()
         schedule.protect_refs(before=self.last_phase)
@@ -66,28 +76,28 @@ class ScheduledExecutable(Executable):
             for slot, donor in schedule.donors.items()
             if schedule.spans[slot][0] >= self.last_phase or (options.atomic and self.output_bytes[slot] > SMALL_BYTES)
         }
-        self.cycles = sum(self.value(kernel.cycles) for kernel in schedule.kernels)
-        self.is_short = self.cycles < _SHORT_CYCLES
 
     def value(self, size: Size) -> int:
-        if isinstance(size, int):
-            return size
-        if size.terms not in self._values:
-            self._values[size.terms] = resolve(size, self.options.sizes)
-        return self._values[size.terms]
+        return resolve(size, self.sizes)
+
+    def planned(self, planner: Planner) -> list[Steps]:
+        """The steps of each kernel. The slots are the inputs, then the outputs, and then the workspace."""
+        slots = {tensor: Place(slot) for slot, tensor in enumerate((*self.schedule.inputs, *self.schedule.outputs))}
+        return planner.plan(self.schedule, slots, Place(len(slots), planner.reserved_bytes(self.schedule)))
 
     def _last_phase(self) -> int:
         """The kernel from which there is little left to do but overwrite inputs, so that an interrupt waits."""
         overwriting, remaining = {self.schedule.spans[slot][0] for slot in self.schedule.donors}, 0
         for number, kernel in reversed(list(enumerate(self.schedule.kernels))):
             if number not in overwriting or not all(isinstance(stage, Nest) for stage in kernel.stages):
-                remaining += self.value(kernel.cycles)
-            if remaining >= _SHORT_CYCLES:
+                # Work of a dynamic size may turn out to be long.
+                remaining += sum(x.cycles if isinstance(x.cycles, int) else SHORT_CYCLES for x in kernel.stages)
+            if remaining >= SHORT_CYCLES:
                 return number + 1
         return 0
 
     def explain(self, code: str | None) -> str:
-        sizes = ", ".join(f"{name} = {size}" for name, size in self.options.sizes.items())
+        sizes = ", ".join(f"{name} = {size}" for name, size in self.sizes.items())
         summary = explain(self.schedule, self.value, self.workspace_bytes, self.peak_memory)
         return f"at {sizes}\n{summary}" if sizes else summary
 
@@ -101,4 +111,4 @@ class ScheduledExecutable(Executable):
         return first, second
 
     def host_results(self, node: Node, operands: Sequence[NDArray]) -> list[NDArray]:
-        return run_node(node_with_sizes(node, self.options.sizes) if self.options.sizes else node, operands)
+        return run_node(node_with_sizes(node, self.sizes) if self.sizes else node, operands)

@@ -18,6 +18,8 @@ class Machine:
     vector_registers: int = 16
     #: The instructions that multiply narrow elements and add up neighbours: "vnni", "bf16", "dotprod" and "i8mm".
     dot_products: frozenset[str] = frozenset()
+    #: Whether its lanes are a GPU's threads, each of which has an address of its own and one result to write.
+    is_simt: bool = False
     #: The data caches that a core has to itself.
     l1_bytes: int = 32 << 10
     l2_bytes: int = 1 << 20

@@ -1,63 +1,43 @@
-"""The compiler's passes in order, and the schedule that they produce."""
+"""The compiler's passes in order, from a graph to a schedule."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
 from treadle.compiler.fusion import choose_stored
-from treadle.compiler.lowering.lowering import PlanBody, lower, tensor_for
-from treadle.compiler.lowering.nests import copy_nest
+from treadle.compiler.lowering.lowering import Lowering, PlanBody
+from treadle.compiler.machine import Machine
 from treadle.compiler.memory.buffers import Timeline, propose_overwrites, share_buffers
 from treadle.compiler.passes.conv_lowering import has_convolutions, without_convolutions
 from treadle.compiler.passes.simplify import simplify
-from treadle.compiler.schedule.grouping import Grouping, Kernel, group_stages, order_stages
-from treadle.compiler.stages.stage import Nest, Stage, Tensor
+from treadle.compiler.routines.routine import Routine
+from treadle.compiler.schedule.grouping import Grouping, group_stages, order_stages
+from treadle.compiler.schedule.loops import schedule_nest, with_walk
+from treadle.compiler.schedule.siblings import join_siblings
+from treadle.compiler.stages.kernel import SMALL_BYTES, Kernel, Schedule
+from treadle.compiler.stages.nest import Nest
+from treadle.compiler.stages.stage import Access, Index, Stage, Tensor
 from treadle.ir.graph.graph import Graph
-from treadle.ir.graph.node import Node
+from treadle.ir.graph.node import Node, Primitive
 from treadle.ir.scope import Scope, entered
 from treadle.ir.shapes.sizes import hint
 from treadle.primitives.views import broadcast, reshape
 from treadle.rewrites.nested import Pairs
 
-#: A buffer no larger than this is as good as free to copy.
-SMALL_BYTES = 64 << 10
 
+class Capabilities(NamedTuple):
+    """What a backend tells the compiler of itself."""
 
-@dataclass(eq=False)
-class Schedule:
-    """Kernels to run in order, and where their tensors live. It names no backend."""
+    machine: Machine
+    #: Those that it has code for.
+    routines: Mapping[Primitive, type[Routine]]
+    should_fuse: Grouping
 
-    graph: Graph  # as simplified
-    kernels: list[Kernel]
-    inputs: list[Tensor]
-    outputs: list[Tensor]  # the buffers that a call fills
-    results: list[int]  # for each output of the graph, its place among `inputs` and then `outputs`
-    homes: dict[Tensor, Tensor]  # tensors that live in the memory of another
-    donors: dict[int, int]  # for some outputs, an input whose buffer they may be given
-    lifetimes: dict[Tensor, tuple[int, int]]  # the first and last kernel of each temporary that has no home
-    local: set[Tensor]  # the temporaries of which a kernel needs only one block at a time
-    spans: list[tuple[int, int]]  # the first and last kernel to touch each output
-    #: The outputs that are refs which a donor saves no copying, or next to none.
-    replaceable: set[int]
-    #: In a loop's body, the carries that cannot be updated in place, each with the output that holds its new value.
-    #: The last kernels copy them back, which a backend can spare by exchanging the two on every other step.
-    copied_back: dict[Tensor, Tensor] = field(default_factory=dict)
-
-    @property
-    def stages(self) -> list[Stage]:
-        return [stage for kernel in self.kernels for stage in kernel.stages]
-
-    def home_of(self, tensor: Tensor) -> Tensor:
-        while tensor in self.homes:
-            tensor = self.homes[tensor]
-        return tensor
-
-    def protect_refs(self, before: int) -> None:
-        """Keep the old values of the refs that are written before this kernel, where that is cheap."""
-        for slot in self.replaceable:
-            if self.spans[slot][0] < before:
-                self.donors.pop(slot, None)
+    def keeps(self, node: Node) -> bool:
+        """Whether a routine computes the node, so that it must not be decomposed."""
+        return node.op in self.routines and self.routines[node.op].accepts(node)
 
 
 def draft_of(
@@ -65,24 +45,31 @@ def draft_of(
     updates: Pairs,
     donatable: Collection[int],
     atomic: bool,
-    grouping: Grouping,
+    backend: Capabilities,
     finish_body: Callable[[Draft], Schedule] = lambda body: body.finished(),
 ) -> Draft:
     """Begin to plan a graph, whose `donatable` inputs the caller may have no further use for."""
     graph = simplify(graph)
     if has_convolutions(graph):
         graph = simplify(without_convolutions(graph))
-
-    def plan_body(body: Graph, updates: Pairs) -> Schedule:
-        return _with_updates_in_place(
-            finish_body(Draft(body, updates, (), plan_body, grouping, is_nested=True)), updates
-        )
-
+    plan_body = _BodyPlanner(backend, finish_body)
     # Where a failure spoils every output, none of them may simply be an input.
-    return Draft(graph, updates, donatable, plan_body, grouping, forwards=not (atomic and graph.can_fail))
+    return Draft(graph, updates, donatable, plan_body, backend, forwards=not (atomic and graph.can_fail))
 
 
-def _with_updates_in_place(schedule: Schedule, updates: Pairs) -> Schedule:
+@dataclass(frozen=True)
+class _BodyPlanner:
+    """The `PlanBody` for loops and branches."""
+
+    backend: Capabilities
+    finish: Callable[[Draft], Schedule]
+
+    def __call__(self, body: Graph, updates: Pairs) -> Schedule:
+        schedule = self.finish(Draft(body, updates, (), self, self.backend, is_nested=True))
+        return _with_updates_in_place(schedule, updates, self.backend.machine)
+
+
+def _with_updates_in_place(schedule: Schedule, updates: Pairs, machine: Machine) -> Schedule:
     """In the body of a loop or a branch, each update must end up in the memory of its input."""
     end = len(schedule.kernels)
     for new, old in updates:
@@ -91,7 +78,8 @@ def _with_updates_in_place(schedule: Schedule, updates: Pairs) -> Schedule:
         if slot in schedule.donors or tensor.size == 0:
             schedule.homes[tensor] = carried
         else:
-            stage = copy_nest(schedule.graph.outputs[new], carried, tensor)
+            ends = (Access(end, Index((1,))) for end in (carried, tensor))
+            stage = with_walk(Nest.copying(schedule.graph.outputs[new], (tensor.size,), *ends), machine)
             schedule.kernels.append(Kernel(stage.rows, [stage]))
             schedule.lifetimes[tensor] = (0, end + len(updates))
             schedule.copied_back[carried] = tensor
@@ -107,16 +95,16 @@ class Draft:
         updates: Pairs,
         donatable: Collection[int],
         plan_body: PlanBody,
-        grouping: Grouping,
+        backend: Capabilities,
         *,
         forwards: bool = False,
         is_nested: bool = False,
     ) -> None:
         """If it `forwards`, an output that is an input needs no buffer of its own."""
         values = _output_values(graph, {new for new, _ in updates} if forwards else range(len(graph.outputs)))
-        tensors = {node: tensor_for(node) for node in (*graph.inputs, *values)}
+        tensors = {node: Tensor.for_node(node) for node in (*graph.inputs, *values)}
         computed = list(tensors)[len(graph.inputs) :]
-        self.graph, self.grouping, self.is_nested = graph, grouping, is_nested
+        self.graph, self.backend, self.is_nested = graph, backend, is_nested
         self.inputs, self.outputs = [tensors[node] for node in graph.inputs], [tensors[node] for node in computed]
         self.external = {*self.inputs, *self.outputs}
         self.returned = [tensors[node] for node in values]
@@ -125,9 +113,13 @@ class Draft:
         reserved = {*self.returned, *self.refs.values()}
         self.spare = [self.inputs[position] for position in donatable if self.inputs[position] not in reserved]
 
-        stages = lower(choose_stored(Graph(graph.inputs, values), computed), tensors, plan_body)
+        routines = {op: routine.lower for op, routine in backend.routines.items()}
+        stored = choose_stored(Graph(graph.inputs, values), computed)
+        stages: list[Stage] = []
+        for stage in Lowering(stored, tensors, routines, plan_body).run():
+            stages += schedule_nest(stage, backend.machine) if isinstance(stage, Nest) else [stage]
         self._wishes = _, overwrites, late = self._overwrites(stages)
-        self.stages = order_stages(stages, overwrites, late)
+        self.stages = order_stages(stages, overwrites, late, backend.machine)
 
     def _overwrites(self, stages: Sequence[Stage]) -> tuple[dict[Tensor, Tensor], dict[Tensor, Tensor], set[Tensor]]:
         """What tensors would best be written over, the same with the refs, and the tensors that end up in refs."""
@@ -141,7 +133,7 @@ class Draft:
         """Stages that were `chosen` in place of the draft's own are kept strictly in their order."""
         stages, inputs, outputs, refs = chosen or self.stages, self.inputs, self.outputs, self.refs
         proposed, overwrites, late = self._overwrites(stages) if chosen else self._wishes
-        kernels = group_stages(stages, overwrites, late, self.grouping, keeps_order=bool(chosen))
+        kernels = group_stages(stages, overwrites, late, self.backend.should_fuse, keeps_order=bool(chosen))
         timeline = Timeline(kernels)
         homes, donors = share_buffers(timeline, proposed, set(inputs), outputs, refs, self.spare)
 
@@ -151,7 +143,7 @@ class Draft:
             lifetimes[home] = (min(lifetimes[home][0], lifetimes.pop(tensor)[0]), lifetimes[home][1])
         temporaries = {tensor: span for tensor, span in lifetimes.items() if tensor not in places}
         local = {tensor for tensor, (first, last) in temporaries.items() if first == last}
-        copies = {homes.get(s.target, s.target) for s in stages if isinstance(s, Nest) and s.is_copy}
+        copies = {homes.get(s.target, s.target) for s in stages if s.is_copy}
         patched = {new for new in refs if new in copies and hint(new.nbytes) > SMALL_BYTES}
         returned = set(self.returned)
         schedule = Schedule(
@@ -167,9 +159,11 @@ class Draft:
             [lifetimes.get(tensor, (len(kernels), -1)) for tensor in outputs],
             {places[new] - len(inputs) for new in refs if new not in patched},
         )
-        checks = [number for number, kernel in enumerate(kernels) if any(stage.can_fail for stage in kernel.stages)]
+        checks = [number for number, kernel in enumerate(kernels) if kernel.can_fail]
         if checks and not self.is_nested:
             schedule.protect_refs(before=checks[-1] + 1)
+        if not self.backend.machine.is_simt:
+            join_siblings(schedule, self.backend.machine)
         return schedule
 
 

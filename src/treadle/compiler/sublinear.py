@@ -13,7 +13,8 @@ from numbers import Integral
 from typing import NamedTuple
 
 from treadle.compiler.memory.recomputation import Chain, Choice
-from treadle.compiler.pipeline import Draft, Schedule
+from treadle.compiler.pipeline import Draft
+from treadle.compiler.stages.kernel import Schedule
 from treadle.ir.errors import MemoryBudgetError
 from treadle.ir.graph.graph import Graph
 from treadle.ir.scope import here

@@ -40,11 +40,12 @@ from treadle.primitives.views import identity
 from treadle.rewrites import call as calls
 from treadle.rewrites.nested import Nested, Pairs
 from treadle.runtime import stream as streams
-from treadle.runtime.backend import Executable, Options
+from treadle.runtime.backend import Backend, Executable, Options
 from treadle.runtime.buffer import Buffer
 from treadle.runtime.job import Failure, Job
 from treadle.runtime.profiler import Profiler
 from treadle.runtime.stream import Stream
+from treadle.runtime.variants import Sizes, Variants
 
 #: Calls with effects, in program order. Each waits for the next call or evaluation, by when the
 #: handles on its arguments have often gone, so that their buffers can be reused.
@@ -312,16 +313,30 @@ def executable_for(body: Graph, updates: Pairs, stream: Stream) -> Executable:
     backend = stream._backend
     if found := body.derived.get((backend, updates)):
         return found
-    graph, sizes = (body.template, body.sizes) if isinstance(body, Instance) else (body, {})
-    owner = owners.get(graph) or Owner()
-    if owner.sublinear:  # what to compute again depends on the very sizes
-        graph, sizes = body, {}
-    donatable = tuple([position for position, node in enumerate(graph.inputs) if node.op is placeholder])
-    options = Options(True, updates, donatable, True, cast(Mapping[str, int], sizes), owner.profiler, owner.sublinear)
-    executable = backend.compile(graph, options)
-    if (backend, "is compiled") not in graph.derived:  # other sizes need only other tables
-        owner.compiles += graph.derived.store((backend, "is compiled"), 1)
+    graph = body.template if isinstance(body, Instance) else body
+    if not isinstance(body, Instance) or (graph in owners and owners[graph].sublinear):
+        # What to compute again depends on the very sizes.
+        executable = _compiled(graph, backend, body, _options(graph, updates))
+    elif (variants := graph.derived.get((backend, updates, Variants))) is not None:
+        executable = variants.at(cast(Sizes, body.sizes))
+    else:
+        variants = Variants(graph, _options(graph, updates), partial(_compiled, graph, backend))
+        executable = graph.derived.store((backend, updates, Variants), variants).at(cast(Sizes, body.sizes))
     return body.derived.store((backend, updates), executable)
+
+
+def _options(graph: Graph, updates: Pairs) -> Options:
+    owner = owners.get(graph) or Owner()
+    donatable = tuple([position for position, node in enumerate(graph.inputs) if node.op is placeholder])
+    return Options(True, updates, donatable, profiler=owner.profiler, sublinear=owner.sublinear)
+
+
+def _compiled(traced: Graph, backend: Backend, graph: Graph, options: Options) -> Executable:
+    """`graph` is the one that was `traced`, or that at certain sizes. Its owner counts each trace once."""
+    executable = backend.compile(graph, options)
+    if (backend, "is compiled") not in traced.derived and traced in owners:
+        owners[traced].compiles += traced.derived.store((backend, "is compiled"), 1)
+    return executable
 
 
 def _spare(buffers: list[Buffer], unreachable: list[bool]) -> list[bool] | None:

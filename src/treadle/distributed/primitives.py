@@ -17,7 +17,7 @@ from treadle.ir.dtypes import is_inexact
 from treadle.ir.errors import TraceError
 from treadle.ir.graph.graph import Graph, build_graph, interned
 from treadle.ir.graph.node import Bundle, NDArray, Node, Type
-from treadle.ir.loops.language import Lowering
+from treadle.ir.loops.language import StageBuilder
 from treadle.ir.shapes.sizes import Shape, Size
 from treadle.primitives.effects import TOKEN
 from treadle.primitives.views import full, move_axis
@@ -133,7 +133,7 @@ class Exchange(Collective):
         """Another rank may use what this one does not."""
         return [*self.apply(inputs, *attrs)]
 
-    def lower(self, lowering: Lowering, node: Node) -> None:
+    def lower(self, lowering: StageBuilder, node: Node) -> None:
         lowering.host(node)
 
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from treadle.compiler.passes.conv_lowering import without_convolutions
 from treadle.compiler.passes.simplify import simplify
-from treadle.compiler.stages.stage import PANEL_BYTES
+from treadle.compiler.routines.gemm import PANEL_BYTES
 from treadle.core import evaluation
 from treadle.ir.graph.graph import Graph, replay
 from treadle.ir.graph.node import Node

@@ -13,7 +13,7 @@ from treadle.ir.dtypes import DType, bool_
 from treadle.ir.errors import DTypeError, ShapeError
 from treadle.ir.graph.leaves import Literal
 from treadle.ir.graph.node import NDArray, Node, Primitive
-from treadle.ir.loops.language import Affine, Expression, Lowering, NestBuilder
+from treadle.ir.loops.language import Affine, Expression, NestBuilder, StageBuilder
 from treadle.ir.shapes.sizes import Shape, Size
 from treadle.primitives.arithmetic import maximum, minimum, mul
 from treadle.primitives.elementwise import Elementwise, add, cast, select
@@ -46,7 +46,7 @@ class Running(Primitive):
     def step(self, nest: NestBuilder, dtype: DType, /, *elements: Any, **_: Any) -> Expression:
         raise NotImplementedError(self.name)
 
-    def lower(self, lowering: Lowering, node: Node) -> None:
+    def lower(self, lowering: StageBuilder, node: Node) -> None:
         def body(nest: NestBuilder, at: list[Affine]) -> None:
             nest.store_running(at, self.step(nest, node.dtype, *(nest.read(x, at) for x in node.inputs)), *node.attrs)
 

@@ -10,7 +10,7 @@ import numpy as np
 from treadle.ir.dtypes import DType, bool_, int32
 from treadle.ir.errors import CheckError, DTypeError, ShapeError
 from treadle.ir.graph.node import NDArray, Node, Primitive, Type
-from treadle.ir.loops.language import ZERO, Affine, Expression, Lowering, NestBuilder
+from treadle.ir.loops.language import ZERO, Affine, Expression, NestBuilder, StageBuilder
 from treadle.ir.shapes.sizes import Shape, Size
 from treadle.primitives.elementwise import Elementwise
 from treadle.primitives.logic import and_, not_, or_
@@ -96,7 +96,7 @@ class Print(Effect):
     def guarded(self, node: Node, inputs: Sequence[Node], active: Node) -> Node:
         return self.bind([inputs[0], and_(inputs[1], active), *inputs[2:]], *node.attrs)
 
-    def lower(self, lowering: Lowering, node: Node) -> None:
+    def lower(self, lowering: StageBuilder, node: Node) -> None:
         lowering.host(node)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from treadle.ir.graph.node import NDArray, Node, Primitive
-from treadle.ir.loops.language import Lowering
+from treadle.ir.loops.language import StageBuilder
 
 
 class OnHost(Primitive):
@@ -21,5 +21,5 @@ class OnHost(Primitive):
         with np.errstate(all="ignore"):
             return self.compute(*arrays, *node.attrs).astype(node.dtype, copy=False)
 
-    def lower(self, lowering: Lowering, node: Node) -> None:
+    def lower(self, lowering: StageBuilder, node: Node) -> None:
         lowering.host(node)

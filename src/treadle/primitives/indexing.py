@@ -17,7 +17,7 @@ from treadle.ir.dtypes import DType, accumulator, int64, is_float
 from treadle.ir.errors import DTypeError, ShapeError
 from treadle.ir.graph.leaves import Literal, constant
 from treadle.ir.graph.node import NDArray, Node, Primitive
-from treadle.ir.loops.language import Affine, Expression, Lowering, NestBuilder
+from treadle.ir.loops.language import Affine, Expression, NestBuilder, StageBuilder
 from treadle.ir.shapes.sizes import Shape, Size, hint, product, same
 from treadle.primitives.arithmetic import maximum, minimum, mul
 from treadle.primitives.elementwise import Elementwise, add, cast, select
@@ -148,7 +148,7 @@ class Scatter(Primitive):
     def simplify(self, inputs: Sequence[Node], unique: bool, padded: bool) -> Node | None:
         return inputs[0] if 0 in inputs[1].shape else None
 
-    def lower(self, lowering: Lowering, node: Node) -> None:
+    def lower(self, lowering: StageBuilder, node: Node) -> None:
         x, updates, *indices = node.inputs
 
         def update(nest: NestBuilder, at: list[Affine]) -> None:
@@ -220,7 +220,7 @@ class Concatenate(Primitive):
         parts = [part for part in inputs if part.shape[axis] != 0]
         return self(parts, axis) if 0 < len(parts) < len(inputs) else None
 
-    def lower(self, lowering: Lowering, node: Node) -> None:
+    def lower(self, lowering: StageBuilder, node: Node) -> None:
         axis, starts = node.attrs
         for part, start in zip(node.inputs, starts):
 

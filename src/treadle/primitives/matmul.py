@@ -11,7 +11,6 @@ import numpy as np
 from treadle.ir.dtypes import DType, accumulator, float32, float64, is_complex, is_float
 from treadle.ir.errors import DTypeError, ShapeError
 from treadle.ir.graph.node import NDArray, Node, Primitive
-from treadle.ir.loops.language import Lowering
 from treadle.ir.shapes.sizes import Shape, Size, product
 from treadle.primitives.arithmetic import mul, sub
 from treadle.primitives.complex import complex_, imag, real
@@ -65,9 +64,6 @@ class Matmul(Primitive):
 
     def needs_stored(self, node: Node, position: int) -> bool:
         return True
-
-    def lower(self, lowering: Lowering, node: Node) -> None:
-        lowering.matmul(node, *node.inputs)
 
 
 matmul = Matmul()

@@ -11,7 +11,7 @@ from treadle.ir import dtypes
 from treadle.ir.dtypes import DType, Number
 from treadle.ir.errors import DTypeError, ShapeError
 from treadle.ir.graph.node import NDArray, Node, Primitive
-from treadle.ir.loops.language import ZERO, Affine, Expression, Lowering, NestBuilder
+from treadle.ir.loops.language import ZERO, Affine, Expression, NestBuilder, StageBuilder
 from treadle.ir.shapes.sizes import Shape, Size, hint, product, same, same_shape
 from treadle.primitives.arithmetic import div, maximum, minimum, mul
 from treadle.primitives.elementwise import Elementwise, add, cast, select
@@ -76,7 +76,7 @@ class Reduction(Primitive):
         terms = (nest.read(x, point) for point in itertools.product(*choices))
         return reduce(lambda total, term: nest.apply(self.combine, node.dtype, [total, term]), terms)
 
-    def lower(self, lowering: Lowering, node: Node) -> None:
+    def lower(self, lowering: StageBuilder, node: Node) -> None:
         if self.unrolls(node):
             super().lower(lowering, node)
             return

@@ -10,7 +10,6 @@ import numpy as np
 from treadle.ir.dtypes import KIND, SIGNED, UNSIGNED, DType, accumulator, int32, int64, uint32
 from treadle.ir.errors import DTypeError, ShapeError
 from treadle.ir.graph.node import NDArray, Node, Primitive
-from treadle.ir.loops.language import Lowering
 from treadle.ir.shapes.sizes import Shape, Size, hint
 from treadle.primitives.elementwise import bitcast, cast, select
 from treadle.primitives.indexing import gather_along
@@ -36,9 +35,6 @@ class Order(Primitive):
 
     def needs_stored(self, node: Node, position: int) -> bool:
         return True
-
-    def lower(self, lowering: Lowering, node: Node) -> None:
-        lowering.sort(node, *node.inputs)
 
 
 order = Order()

@@ -11,7 +11,7 @@ from treadle.ir.dtypes import DType, Number, int64, is_inexact
 from treadle.ir.errors import ShapeError
 from treadle.ir.graph.leaves import Literal, constant
 from treadle.ir.graph.node import NDArray, Node, Primitive
-from treadle.ir.loops.language import ZERO, Affine, Expression, Lowering, NestBuilder
+from treadle.ir.loops.language import ZERO, Affine, Expression, NestBuilder, StageBuilder
 from treadle.ir.shapes.sizes import Shape, Size, example, product, require, same, same_shape
 
 
@@ -314,7 +314,7 @@ class Empty(Primitive):
     def element(self, nest: NestBuilder, node: Node, at: Sequence[Affine]) -> Expression:
         return nest.literal(Literal.of(0, node.dtype))
 
-    def lower(self, lowering: Lowering, node: Node) -> None:
+    def lower(self, lowering: StageBuilder, node: Node) -> None:
         """There is nothing to write."""
 
 

@@ -11,7 +11,7 @@ from treadle.ir.dtypes import DType, accumulator, is_narrow
 from treadle.ir.errors import ShapeError
 from treadle.ir.graph.leaves import Literal
 from treadle.ir.graph.node import NDArray, Node
-from treadle.ir.loops.language import Affine, Expression, Lowering, NestBuilder
+from treadle.ir.loops.language import Affine, Expression, NestBuilder, StageBuilder
 from treadle.ir.shapes.sizes import Shape, Size, require, same
 from treadle.primitives.elementwise import add, cast
 from treadle.primitives.views import Linear, View, reshape, slice_
@@ -100,7 +100,7 @@ class OverlapAdd(Linear):
     def batch(self, node: Node, inputs: Sequence[Node], mapped: Sequence[bool], size: Size) -> Node:
         return self.bind(inputs, node.attrs[0] + 1, *node.attrs[1:])
 
-    def lower(self, lowering: Lowering, node: Node) -> None:
+    def lower(self, lowering: StageBuilder, node: Node) -> None:
         (x,), (axis, _, step, dilation) = node.inputs, node.attrs
         lowering.nest(node, node.shape, lambda nest, at: nest.store(at, nest.literal(Literal.of(0, node.dtype))))
         lowering.nest(

@@ -13,7 +13,7 @@ from treadle.ir.errors import ShapeError
 from treadle.ir.graph.graph import Graph, build_graph, replay
 from treadle.ir.graph.leaves import placeholder
 from treadle.ir.graph.node import Bundle, NDArray, Node, Type
-from treadle.ir.loops.language import Lowering
+from treadle.ir.loops.language import StageBuilder
 from treadle.ir.scope import closed_scope, current, entered
 from treadle.ir.shapes.sizes import Size, hint, product
 from treadle.primitives.elementwise import cast, select
@@ -161,7 +161,7 @@ class Cond(Nested):
         graphs = tuple(Graph(branch.inputs, list(compress(branch.outputs, used))) for branch in attrs[0])
         return scatter_by(used, self.apply(inputs, graphs, ()))
 
-    def lower(self, lowering: Lowering, node: Node) -> None:
+    def lower(self, lowering: StageBuilder, node: Node) -> None:
         lowering.branch(node, node.attrs[0])
 
 

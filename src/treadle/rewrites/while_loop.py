@@ -10,7 +10,7 @@ from treadle.ir.dtypes import bool_, is_inexact
 from treadle.ir.errors import ShapeError
 from treadle.ir.graph.graph import Graph, build_graph, has_effect, reachable, replay
 from treadle.ir.graph.node import NDArray, Node, Type
-from treadle.ir.loops.language import Lowering
+from treadle.ir.loops.language import StageBuilder
 from treadle.ir.scope import Scope, entered
 from treadle.ir.shapes.sizes import Size
 from treadle.ir.trace import extract
@@ -183,7 +183,7 @@ class While(Nested):
         graph, operands, constants = hoisted(graph, list(compress(inputs, kept)), constants)
         return scatter_by(live, self.apply(operands, graph, constants, (), trips))
 
-    def lower(self, lowering: Lowering, node: Node) -> None:
+    def lower(self, lowering: StageBuilder, node: Node) -> None:
         body, constants, _, trips = node.attrs
         lowering.loop(node, body, constants, trips, self is independent_steps)
 

@@ -57,6 +57,10 @@ class Executable:
         fresh = (size for slot, size in enumerate(self.output_bytes) if (slot, self.donors.get(slot)) not in refs)
         return self.workspace_bytes + sum(fresh)
 
+    def at(self, sizes: Mapping[str, int]) -> Executable | None:
+        """The same code for other values of the named sizes, if that is far quicker than compiling for them."""
+        return None
+
     def explain(self, code: str | None) -> str:
         return f"The graph is run as it is, a node at a time.\n{self.graph}"
 

@@ -18,7 +18,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from treadle.compiler.memory.buffers import ALIGNMENT
+from treadle.compiler.memory.arena import ALIGNMENT
 from treadle.ir.graph.node import NDArray
 from treadle.runtime.platform import guard_pages
 from treadle.runtime.platform.resources import process_limits, usable_memory

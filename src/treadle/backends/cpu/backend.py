@@ -2,27 +2,26 @@
 
 from __future__ import annotations
 
+import copy
 import os
+from dataclasses import replace
 
-from treadle.backends.cpu.executable import CpuExecutable
-from treadle.backends.cpu.llvm.linker import Library, Linker
+from treadle.backends.cpu.executable import CpuExecutable, Native
+from treadle.backends.cpu.libraries import Libraries
+from treadle.backends.cpu.llvm.linker import Linker
 from treadle.backends.cpu.llvm.target import host_target
-from treadle.backends.cpu.loops.loop_function import LoopCode
-from treadle.backends.cpu.loops.nest_code import NestCode
-from treadle.backends.cpu.loops.nest_emitter import nest_module
-from treadle.backends.cpu.routines.gemm import GemmCode
-from treadle.backends.cpu.routines.sort import SortCode
+from treadle.backends.cpu.planner import CpuPlanner, capabilities
 from treadle.backends.cpu.runtime.records import MAX_THREADS
 from treadle.backends.cpu.runtime.threads import CpuQueue, Runtime
 from treadle.backends.scheduled import ScheduledBackend
-from treadle.compiler.pipeline import Schedule
-from treadle.compiler.schedule.grouping import Kernel
-from treadle.ir.memo import Memo
+from treadle.compiler.machine import Machine
+from treadle.compiler.pipeline import Capabilities
+from treadle.compiler.stages.counts import Measure
+from treadle.compiler.stages.kernel import Schedule
+from treadle.compiler.steps.planner import Planner
 from treadle.runtime.backend import Executable, Options, Queue
 from treadle.runtime.code_cache import CodeCache, default_directory
-from treadle.runtime.platform.resources import usable_cores
-
-Code = NestCode | LoopCode | GemmCode | SortCode
+from treadle.runtime.platform.resources import cache_sizes, usable_cores
 
 
 def _default_threads() -> int:
@@ -36,27 +35,30 @@ def _default_threads() -> int:
 
 class CpuBackend(ScheduledBackend):
     def __init__(self) -> None:
-        self.grouping = Kernel.should_fuse
-        self.target = host_target()
+        self.target, threads = host_target(), min(_default_threads(), MAX_THREADS)
+        # Work is cut for every core, in case the user raises the count of threads later.
+        self.machine = replace(self.target.machine(*cache_sizes()), threads=max(threads, usable_cores()))
         self.linker = Linker(self.target, CodeCache(default_directory()))
-        self.runtime = Runtime(self.linker, min(_default_threads(), MAX_THREADS))
-        # Each library takes a few memory maps, of which a process may have only so many.
-        self._libraries: Memo[Code, Library] = Memo(2048)
+        self.runtime = Runtime(self.linker, threads, self.machine.scratch_bytes)
+        self._libraries = Libraries(self.linker)
+
+    def for_machine(self, machine: Machine) -> CpuBackend:
+        """A backend that compiles as if for another machine, and shares this one's threads."""
+        twin = copy.copy(self)
+        twin.machine = machine
+        return twin
 
     @property
-    def spread(self) -> int:
-        """How many threads to cut work for. It allows for the user raising the count later."""
-        return max(self.runtime.threads, usable_cores())
+    def capabilities(self) -> Capabilities:
+        return capabilities(self.machine)
 
-    def assemble(self, schedule: Schedule, options: Options, is_trial: bool = False) -> Executable:
-        return CpuExecutable(schedule, options, self, is_trial)
+    def trial_planner(self, measure: Measure) -> Planner:
+        return CpuPlanner(self.machine, measure, is_trial=True)
 
-    def text_of(self, code: Code) -> str:
-        return str(nest_module(code) if isinstance(code, NestCode) else code.module())
-
-    def library(self, code: Code) -> Library:
-        """The function for a nest, for a whole loop, the matrix products of a dtype, or sorting."""
-        return self._libraries.get(code) or self._libraries.store(code, self.linker.link(self.text_of(code), ["stage"]))
+    def assemble(self, schedule: Schedule, options: Options) -> Executable:
+        assert self.machine.scratch_bytes <= self.runtime.scratch_bytes
+        native = Native(self.runtime.fill, self.runtime.run_instantly)
+        return CpuExecutable(schedule, options, self.machine, self._libraries, native)
 
     def new_queue(self) -> Queue:
         return CpuQueue(self.runtime)
@@ -64,6 +66,7 @@ class CpuBackend(ScheduledBackend):
     def set_num_threads(self, count: int) -> None:
         self.runtime.stop_helpers()
         self.runtime.threads = min(count, MAX_THREADS)
+        self.machine = replace(self.machine, threads=max(self.runtime.threads, usable_cores()))
 
     def pause(self) -> None:
         self.linker.lock.acquire()

@@ -10,10 +10,13 @@ from typing import Any
 from treadle.backends.gpu.driver import Driver
 from treadle.backends.gpu.executable import GpuExecutable
 from treadle.backends.gpu.fallback import with_host_fallbacks
-from treadle.backends.gpu.grouping import shares_launch
+from treadle.backends.gpu.planner import GpuPlanner, capabilities
 from treadle.backends.gpu.queue import GpuQueue
 from treadle.backends.scheduled import ScheduledBackend
-from treadle.compiler.pipeline import Schedule
+from treadle.compiler.pipeline import Capabilities
+from treadle.compiler.stages.counts import Measure
+from treadle.compiler.stages.kernel import Schedule
+from treadle.compiler.steps.planner import Planner
 from treadle.ir.graph.graph import Graph
 from treadle.ir.memo import Memo
 from treadle.runtime.backend import Executable, Options, Queue
@@ -22,18 +25,24 @@ from treadle.runtime.backend import Executable, Options, Queue
 class GpuBackend(ScheduledBackend):
     def __init__(self, driver: Driver) -> None:
         self.space = self.driver = driver
-        self.grouping = shares_launch
         self._functions: Memo[str, Any] = Memo(4096)
         self._queues: weakref.WeakSet[GpuQueue] = weakref.WeakSet()
         self._building = threading.RLock()
+
+    @property
+    def capabilities(self) -> Capabilities:
+        return capabilities()
+
+    def trial_planner(self, measure: Measure) -> Planner:
+        return GpuPlanner(self.driver, measure, is_trial=True)
 
     def schedule(self, graph: Graph, options: Options) -> Schedule:
         plain = with_host_fallbacks(graph)
         return super().schedule(plain if plain is graph else graph.derive("with fallbacks", lambda: plain), options)
 
-    def assemble(self, schedule: Schedule, options: Options, is_trial: bool = False) -> Executable:
+    def assemble(self, schedule: Schedule, options: Options) -> Executable:
         self.driver.require_usable()
-        return GpuExecutable(schedule, options, self, is_trial)
+        return GpuExecutable(schedule, options, self.driver, self.functions)
 
     def functions(self, texts: Mapping[str, str]) -> dict[str, Any]:
         """The kernels with these names and texts. Those that are new are built together."""

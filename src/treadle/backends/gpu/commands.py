@@ -10,9 +10,10 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
+from treadle.backends.gpu.blas import BlasCall
 from treadle.backends.gpu.driver import Address, Commands
-from treadle.backends.gpu.routines.blas import BlasCall
-from treadle.compiler.steps.layout import Place
+from treadle.compiler.stages.counts import typical
+from treadle.compiler.steps.steps import Choose, Place, Repeat
 from treadle.ir.dtypes import bool_, int64, uint8
 from treadle.ir.graph.node import NDArray, Node, Type
 from treadle.runtime.memory import Block
@@ -42,7 +43,7 @@ class Run:
         self._launches, self._milestone = 0, None
 
     def address(self, place: Place) -> Address:
-        return self.memories[place.slot], place.offset
+        return self.memories[typical(place.slot)], typical(place.offset)
 
     def read(self, place: Place, type_: Type) -> NDArray:
         shape: Any = type_.shape
@@ -55,10 +56,27 @@ class Run:
         if value.size:
             self.commands.write(self.address(place), np.ascontiguousarray(value).reshape(-1).view(uint8))
 
-    def do(self, steps: Sequence[Step]) -> None:
+    def do(self, steps: Sequence[Any]) -> None:
+        """Each is a command, or a branch or a loop around some."""
         for step in steps:
             self.stop_if_cancelled()
-            step.run(self)
+            if isinstance(step, Repeat):
+                self._repeat(step)
+            elif isinstance(step, Choose):
+                index = self.decision(step.selector, Type((), int64))
+                self.do(step.branches[index if 0 <= index < len(step.branches) else -1])
+            else:
+                step.run(self)
+
+    def _repeat(self, loop: Repeat) -> None:
+        """If the number of trips is known, the flag is read once at most."""
+        if loop.trips is None:
+            while self.decision(loop.flag, Type((), bool_)):
+                self.stop_if_cancelled()  # even if it has nothing to do
+                self.do(loop.steps)
+        elif loop.is_sure_to_start or self.decision(loop.flag, Type((), bool_)):
+            for _ in range(typical(loop.trips)):
+                self.do(loop.steps)
 
     def stop_if_cancelled(self) -> None:
         if self.is_cancelled and self.may_stop:
@@ -86,7 +104,7 @@ class Run:
         return int(self.read(place, type_))
 
 
-class Step(Protocol):
+class Command(Protocol):
     def run(self, run: Run) -> None: ...
 
 
@@ -128,38 +146,9 @@ class OnHost:
 
 
 @dataclass(eq=False)
-class Repeat:
-    """The steps, while a flag is set. If it is known how often that will be, the flag is read once at most."""
-
-    flag: Place
-    steps: Sequence[Step]
-    times: int | None
-    is_sure_to_start: bool
-
-    def run(self, run: Run) -> None:
-        if self.times is None:
-            while run.decision(self.flag, Type((), bool_)):
-                run.stop_if_cancelled()  # even if it has nothing to do
-                run.do(self.steps)
-        elif self.is_sure_to_start or run.decision(self.flag, Type((), bool_)):
-            for _ in range(self.times):
-                run.do(self.steps)
-
-
-@dataclass(eq=False)
-class Choose:
-    index: Place
-    branches: Sequence[Sequence[Step]]
-
-    def run(self, run: Run) -> None:
-        index = run.decision(self.index, Type((), int64))
-        run.do(self.branches[index if 0 <= index < len(self.branches) else -1])
-
-
-@dataclass(eq=False)
 class Timed:
     meter: array[int]
-    steps: Sequence[Step]
+    steps: Sequence[Command]
 
     def run(self, run: Run) -> None:
         start, before = time.monotonic_ns(), run.commands.mark()

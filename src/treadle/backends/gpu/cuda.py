@@ -11,9 +11,9 @@ import numpy as np
 from cupy.cuda import driver, nvrtc, runtime
 
 from treadle.backends.gpu import dialects
+from treadle.backends.gpu.blas import BlasCall
 from treadle.backends.gpu.dialects import GROUP
 from treadle.backends.gpu.driver import Address, Commands, Driver
-from treadle.backends.gpu.routines.blas import BlasCall
 from treadle.ir.dtypes import float32
 from treadle.ir.errors import UnavailableError
 from treadle.ir.graph.node import NDArray

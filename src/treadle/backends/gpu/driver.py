@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from treadle.backends.gpu.routines.blas import BlasCall
+from treadle.backends.gpu.blas import BlasCall
 from treadle.ir.graph.node import NDArray
 
 #: What `reserve` gave, and an offset in bytes.
@@ -84,6 +84,11 @@ class Driver(ABC):
     @abstractmethod
     def nanoseconds_between(self, first: Any, second: Any) -> int:
         """Of two events that have happened."""
+
+    @property
+    def groups(self) -> int:
+        """The work-groups that fill the device. Four to a unit hide each other's waiting."""
+        return 4 * self.units
 
     def require_usable(self) -> None:
         if self.is_inherited:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from treadle.compiler.schedule.grouping import Kernel
-from treadle.compiler.stages.stage import Nest, Stage
+from treadle.compiler.stages.kernel import Kernel
+from treadle.compiler.stages.nest import Nest
+from treadle.compiler.stages.stage import Stage
 from treadle.ir.shapes.sizes import hint, product
 
 #: OpenCL promises a kernel 1,024 bytes of arguments.
@@ -22,4 +23,6 @@ def shares_launch(kernel: Kernel, stage: Stage) -> bool:
         return False
     if all(hint(product(nest.extents)) <= _TINY_POINTS for nest in nests):
         return True
-    return hint(kernel.rows_with(stage)) >= _ENOUGH_ROWS and not any(nest.collides or nest.is_tiled for nest in nests)
+    return hint(kernel.rows_with(stage)) >= _ENOUGH_ROWS and not any(
+        nest.collides or nest.walk.is_tiled for nest in nests
+    )

@@ -2,63 +2,55 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from typing import Any
 
 from treadle.backends.gpu.dialects import GROUP
 from treadle.backends.gpu.nests import nest_work
-from treadle.backends.gpu.routines.gemm import GemmWork
-from treadle.backends.gpu.routines.sort import RowSort
+from treadle.backends.gpu.routines import ROUTINES
 from treadle.backends.gpu.source import Source
 from treadle.backends.gpu.terms import Pointer
 from treadle.backends.gpu.work import Work
-from treadle.compiler.pipeline import Schedule
-from treadle.compiler.stages.regions import Branch, Loop, Region
-from treadle.compiler.stages.stage import Gemm, Nest, Sort, Stage
-from treadle.compiler.steps.layout import Place, Places, bound, lay_out, with_work
+from treadle.compiler.stages.counts import typical
+from treadle.compiler.stages.nest import Nest
+from treadle.compiler.steps.steps import FAULTS, PRIVATE, SCRATCH, Call, Choose, ForEach, Launch, Repeat, Steps, walk
 from treadle.ir.dtypes import DType, bool_, int64
-
-#: Slots that stand for the work-group's shared memory, and for its own part of the workspace.
-SHARED_SLOT, OWN_SLOT = -1, -2
 
 
 class KernelWriter:
-    """`faults` has the place where each stage that can fail leaves a flag and its culprit."""
+    """Faults lie at the start of the slot `workspace`, and scratch memory is the work-group's shared memory."""
 
-    def __init__(self, source: Source, faults: Mapping[Stage, Place]) -> None:
-        self.source, self.faults = source, faults
+    def __init__(self, source: Source, workspace: int) -> None:
+        self.source, self.workspace = source, workspace
 
-    def pointer(self, place: Place, dtype: DType, offset: int = 0) -> Pointer:
+    def pointer(self, place: Any, dtype: DType) -> Pointer:
         source = self.source
-        if place.slot == SHARED_SLOT:
-            start, step = (
-                source.variable(n) for n in (place.offset // dtype.itemsize + offset, place.drift // dtype.itemsize)
-            )
-            return Pointer.at(
-                source, dtype, source.shared("rows", 0), True, source.ahead("idx", f"{start} - first * {step}")
-            )
-        base = "own" if place.slot == OWN_SLOT else source.slot(place.slot)
-        return Pointer.at(source, dtype, f"{base} + {source.word(place.offset + offset * dtype.itemsize)}")
+        if place.slot == SCRATCH:
+            start, step = (source.variable(nbytes // dtype.itemsize) for nbytes in (place.offset, place.drift))
+            first = source.ahead("idx", f"{start} - first * {step}")
+            return Pointer.at(source, dtype, source.shared("rows", 0), True, first)
+        base = "own" if place.slot == PRIVATE else source.slot(self.workspace if place.slot == FAULTS else place.slot)
+        return Pointer.at(source, dtype, f"{base} + {source.word(place.offset)}")
 
-    def stage(self, stage: Stage, work: Work, places: Places, begin: str, end: str) -> None:
-        value = self.source.value
-        operands = [self.pointer(places[tensor], tensor.dtype, value(at.offset)) for tensor, at in stage.accesses]
-        operands += [self.pointer(self.faults[stage], int64)] if stage.can_fail else []
+    def call(self, call: Call, work: Work, begin: str, end: str) -> None:
+        dtypes = [*(tensor.dtype for tensor, _ in call.code.accesses), int64]  # the last is for a fault
+        operands = list(map(self.pointer, call.operands, dtypes))
         self.source.reaches(work.items)
         work.emit(self.source, operands, self.source.let("idx", begin), self.source.let("idx", end))
 
-    def by_rows(self, works: Sequence[tuple[Stage, Work]], places: Places, rows: int, block: int) -> None:
+    def by_rows(self, works: Sequence[tuple[Call, Work]], rows: int, block: int) -> None:
         """Each work-group takes a block of rows through every stage."""
         source = self.source
         count, step = source.variable(rows), source.variable(block)
         source.do(
             f"const idx first = GROUP_NUMBER * {step}, last = first + {step} < {count} ? first + {step} : {count};"
         )
-        for number, (stage, work) in enumerate(works):
+        for number, (call, work) in enumerate(works):
             if number:
                 source.barrier()
             with source.section():
                 scale = source.variable(source.value(work.items) // rows)
-                self.stage(stage, work, places, f"first * {scale}", f"last * {scale}")
+                self.call(call, work, f"first * {scale}", f"last * {scale}")
 
 
 class LoopWriter(KernelWriter):
@@ -67,22 +59,25 @@ class LoopWriter(KernelWriter):
     A branch that is not taken keeps its barriers, and has no items. PoCL miscompiles a barrier under an `if`.
     """
 
-    #: How much of the workspace each work-group needs for its temporaries.
-    own_bytes = 0
+    def __init__(self, source: Source, workspace: int, loop: Repeat | ForEach) -> None:
+        super().__init__(source, workspace)
+        calls = (call for step in walk((loop,)) if isinstance(step, Launch) for call in step.calls)
+        self.loop, self.faults = loop, [call.operands[-1] for call in calls if call.code.can_fail]
 
-    def in_order(self, loop: Loop, places: Places, most: int) -> None:
-        """Up to so many steps, after which the host may launch it again."""
-        self._repeat(loop, places, Place(OWN_SLOT), "true", f"turn < {most}")
+    def write(self, most: int) -> None:
+        """An ordered loop takes up to so many steps, after which the host may launch it again.
 
-    def in_parallel(self, loop: Loop, places: Places) -> None:
-        """The work-groups take the steps in turn, each with a counter of its own."""
-        running, counter = loop.targets[:2]
-        own = {**places, running: Place(OWN_SLOT), counter: Place(OWN_SLOT, 8)}
-        with self.source.loop("GROUP_NUMBER", self.source.variable(loop.trips or 0), "GROUP_COUNT") as step:
-            with self.source.section(), self.source.block("if (lane == 0)"):
-                self.source.do(f"{self.pointer(own[counter], int64).name}[0] = {step};")
-            self.source.barrier()
-            self._body(loop, loop.bodies[0], own, Place(OWN_SLOT, 64), "true")
+        The work-groups take independent steps in turn, each with a counter of its own.
+        """
+        source, loop = self.source, self.loop
+        if isinstance(loop, Repeat):
+            self._repeat(loop, "true", f"turn < {most}")
+            return
+        with source.loop("GROUP_NUMBER", source.variable(typical(loop.trips)), "GROUP_COUNT") as step:
+            with source.section(), source.block("if (lane == 0)"):
+                source.do(f"{self.pointer(loop.counter, int64).name}[0] = {step};")
+            source.barrier()
+            self._steps(loop.steps, "true")
 
     def _agreed(self, expression: str) -> str:
         """What one thread makes of memory that others may be about to change."""
@@ -94,43 +89,40 @@ class LoopWriter(KernelWriter):
         source.barrier()
         return value
 
-    def _repeat(self, loop: Loop, places: Places, free: Place, active: str, *conditions: str) -> None:
+    def _repeat(self, loop: Repeat, active: str, *conditions: str) -> None:
         """It also ends once a check in it has failed, as it otherwise might never."""
         source = self.source
         with source.section():
-            checks = [f"!{self.pointer(place, int64).name}[0]" for place in self.faults.values()]
-            flag = f"{self.pointer(places[loop.target], bool_).name}[0]"
+            checks = [f"!{self.pointer(place, int64).name}[0]" for place in self.faults]
+            flag = f"{self.pointer(loop.flag, bool_).name}[0]"
             with source.block("for (i64 turn = 0;; turn++)"):
                 source.do(f"if (!{self._agreed(' && '.join([active, flag, *checks, *conditions]))}) break;")
-                self._body(loop, loop.bodies[0], places, free, "true")
+                self._steps(loop.steps, "true")
 
-    def _choose(self, branch: Branch, places: Places, free: Place, active: str) -> None:
-        source, last = self.source, len(branch.bodies) - 1
+    def _choose(self, choice: Choose, active: str) -> None:
+        source, last = self.source, len(choice.branches) - 1
         with source.section():
-            index = self._agreed(f"{self.pointer(places[branch.reads[0].tensor], int64).name}[0]")
-            for number, body in enumerate(branch.bodies):
+            index = self._agreed(f"{self.pointer(choice.selector, int64).name}[0]")
+            for number, steps in enumerate(choice.branches):
                 is_chosen = f"{index} == {number}" if number < last else f"(u64){index} >= {last}"
-                self._body(branch, body, places, free, source.let("bool", f"{active} && {is_chosen}"))
+                self._steps(steps, source.let("bool", f"{active} && {is_chosen}"))
 
-    def _body(self, region: Region, body: Schedule, outer: Places, free: Place, active: str) -> None:
+    def _steps(self, steps: Steps, active: str) -> None:
         source = self.source
-        places, free = lay_out(body, bound(region, body, outer), {}, free, source.value)
-        self.own_bytes = max(self.own_bytes, free.offset)
-        for stage in (stage for kernel in body.kernels for stage in with_work(kernel, places)):
-            if isinstance(stage, Loop):
-                self._repeat(stage, places, free, active)
-            elif isinstance(stage, Branch):
-                self._choose(stage, places, free, active)
-            else:
-                with source.section():
-                    work = self._work(stage)
-                    self.stage(stage, work, places, "0", f"{active} ? {source.size(work.items)} : 0")
-                source.barrier()
+        for step in steps:
+            match step:
+                case Repeat():
+                    self._repeat(step, active)
+                case Choose():
+                    self._choose(step, active)
+                case Launch():
+                    for call in step.calls:
+                        with source.section():
+                            work = self._work(call.code)
+                            self.call(call, work, "0", f"{active} ? {source.size(work.items)} : 0")
+                        source.barrier()
 
-    def _work(self, stage: Stage) -> Work:
+    def _work(self, stage: Any) -> Work:
         if isinstance(stage, Nest):
             return nest_work(stage, self.source.value, GROUP, is_alone=False)
-        if isinstance(stage, Gemm):
-            return GemmWork(stage, self.source.value)
-        assert isinstance(stage, Sort)
-        return RowSort(stage, self.source.value)
+        return ROUTINES[type(stage)](stage, self.source.value)

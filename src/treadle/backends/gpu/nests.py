@@ -11,7 +11,8 @@ from treadle.backends.gpu.source import Source
 from treadle.backends.gpu.terms import Pointer, Term
 from treadle.backends.gpu.work import Work
 from treadle.compiler.schedule.costs import Value
-from treadle.compiler.stages.stage import Index, Instruction, Nest
+from treadle.compiler.stages.nest import Instruction, Nest
+from treadle.compiler.stages.stage import Index
 from treadle.ir.dtypes import bool_, int64, is_narrow
 from treadle.ir.shapes.sizes import Shape, Size, product
 from treadle.primitives.indexing import Scatter
@@ -34,7 +35,7 @@ def nest_work(nest: Nest, value: Value, threads: int, is_alone: bool) -> Work:
         return _Colliding(nest, value, threads)
     if nest.reduced:
         return _Reduction(nest, value)
-    return _Transposing(nest) if nest.is_tiled and is_alone else _Map(nest, value)
+    return _Transposing(nest) if nest.walk.is_tiled and is_alone else _Map(nest, value)
 
 
 class _Point:
@@ -54,7 +55,8 @@ class _Point:
     @property
     def value(self) -> Term:
         self[len(self.nest.body) - 1]  # which may be a check
-        return self[self.nest.value]
+        (result,) = self.nest.results
+        return self[result.value]
 
     def address(self, access: int) -> str:
         at, value = self.nest.accesses[access].at, self.source.value
@@ -169,7 +171,7 @@ class _Reduction(Work):
     def __init__(self, nest: Nest, value: Value) -> None:
         self.nest, self.free, self.reduced = nest, nest.extents[: -nest.reduced], nest.extents[-nest.reduced :]
         self.items, length = product(self.free), value(product(self.reduced))
-        is_shared = nest.along_reduction and not nest.is_running and length > 8
+        is_shared = nest.walk.along_reduction and not nest.is_running and length > 8
         self.team = 1 if not is_shared else 32 if length <= 512 else GROUP
         self.share = GROUP // self.team
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
-from treadle.compiler.stages.stage import Access, Index, Nest, Stage
+from treadle.compiler.stages.nest import Nest
+from treadle.compiler.stages.stage import Access, Index, Stage
 from treadle.ir.shapes.sizes import Shape, Size, hint, product
 
 

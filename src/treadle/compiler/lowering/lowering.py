@@ -5,49 +5,43 @@ from __future__ import annotations
 import heapq
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from treadle.compiler.lowering.borders import with_border_copies
 from treadle.compiler.lowering.coordinates import NeedsSplit
 from treadle.compiler.lowering.nest_builder import Builder, NeedsMemory
-from treadle.compiler.lowering.nests import finish_nest, split_reduction
-from treadle.compiler.lowering.transposition import with_consecutive_reads
-from treadle.compiler.routines.gemm import Operand, finish_product, read_operand
+from treadle.compiler.lowering.nests import finish_nest
+from treadle.compiler.stages.kernel import Schedule
 from treadle.compiler.stages.regions import Branch, Host, Loop
-from treadle.compiler.stages.stage import Access, Index, Sort, Stage, Tensor
+from treadle.compiler.stages.stage import Access, Index, Stage, Tensor
 from treadle.ir.graph.graph import Graph
-from treadle.ir.graph.node import Bundle, Node, result
-from treadle.ir.loops.language import ZERO, Affine, Counter, NestBuilder, flatten
-from treadle.ir.shapes.sizes import Shape, Size, exact_quotient, product
+from treadle.ir.graph.node import Bundle, Node, Primitive, result
+from treadle.ir.loops.language import ZERO, Affine, Counter, NestBuilder
+from treadle.ir.shapes.sizes import Shape, Size, exact_quotient
 from treadle.primitives.views import empty, reshape
 from treadle.rewrites.cond import cond
 from treadle.rewrites.nested import Pairs
 
-if TYPE_CHECKING:
-    from treadle.compiler.pipeline import Schedule
-
-PlanBody = Callable[[Graph, Pairs], "Schedule"]
-
-
-def tensor_for(node: Node) -> Tensor:
-    return Tensor(node.dtype, product(node.shape))
+PlanBody = Callable[[Graph, Pairs], Schedule]
+#: For each primitive that is a routine on the backend, what makes the stage of a node.
+Routines = Mapping[Primitive, Callable[["Lowering", Node], Stage]]
 
 
-def lower(stored: Iterable[Node], tensors: Mapping[Node, Tensor], plan_body: PlanBody) -> list[Stage]:
-    """The stages that write the `stored` nodes, in a valid order. `tensors` names some of their homes."""
-    return _Lowering(stored, tensors, plan_body).run()
+class Split(NamedTuple):
+    """A loop over an axis of the domain, which several loops may share."""
 
-
-class _Loop(NamedTuple):
-    axis: int  # of the domain, which several loops may share
+    axis: int
     extent: Size
 
 
-class _Lowering:
-    """Implements `Lowering`. It works backwards, since a reader may find that it needs more stored."""
+class Lowering:
+    """Implements `StageBuilder`. It works backwards, since a reader may find that it needs more stored."""
 
-    def __init__(self, stored: Iterable[Node], tensors: Mapping[Node, Tensor], plan_body: PlanBody) -> None:
-        self.plan_body = plan_body
+    def __init__(
+        self, stored: Iterable[Node], tensors: Mapping[Node, Tensor], routines: Routines, plan_body: PlanBody
+    ) -> None:
+        """`tensors` has the homes of some of the `stored` nodes, and of the graph's inputs."""
+        self.routines, self.plan_body = routines, plan_body
         self.tensors = dict(tensors)
         self.waiting: list[tuple[int, Node]] = []
         self.stages: list[Stage] = []
@@ -55,24 +49,29 @@ class _Lowering:
             self._store(node)
 
     def _store(self, node: Node) -> None:
-        self.tensors.setdefault(node, tensor_for(node))
+        self.tensors.setdefault(node, Tensor.for_node(node))
         heapq.heappush(self.waiting, (-node.serial, node))
 
     def run(self) -> list[Stage]:
+        """The stages that write the stored nodes, in a valid order."""
         backwards: list[Stage] = []
         while self.waiting:
             _, node = heapq.heappop(self.waiting)
-            if 0 not in node.shape:
+            if 0 in node.shape:
+                continue
+            if lower := self.routines.get(node.op):
+                self.stages.append(lower(self, node))
+            else:
                 node.op.lower(self, node)
             backwards += reversed(with_border_copies(self.stages))
             self.stages = []
         return backwards[::-1]
 
-    def _build(
+    def build(
         self, node: Node, domain: Shape, body: Callable[[Builder, list[Affine]], None]
-    ) -> tuple[Builder, list[_Loop]]:
+    ) -> tuple[Builder, list[Split]]:
         """Run `body` until it succeeds, giving it the loops and the stored operands that it asks for."""
-        loops = [_Loop(axis, extent) for axis, extent in enumerate(domain) if extent != 1]
+        loops = [Split(axis, extent) for axis, extent in enumerate(domain) if extent != 1]
         while True:
             at = [ZERO] * len(domain)
             for position, (axis, extent) in enumerate(loops):
@@ -85,43 +84,18 @@ class _Lowering:
                 axis, extent = loops[position]
                 outer = exact_quotient(extent, request.inner)
                 assert outer is not None
-                loops[position : position + 1] = [_Loop(axis, outer), _Loop(axis, request.inner)]
+                loops[position : position + 1] = [Split(axis, outer), Split(axis, request.inner)]
             except NeedsMemory as request:
                 self._store(request.node)
             else:
                 return builder, loops
 
     def nest(self, node: Node, domain: Shape, body: Callable[[NestBuilder, list[Affine]], None]) -> None:
-        builder, loops = self._build(node, domain, body)
-        *copies, nest = with_consecutive_reads(finish_nest(builder, self.tensors[node], [x.extent for x in loops]))
-        self.stages += [*copies, *split_reduction(nest)]
-
-    def matmul(self, node: Node, left: Node, right: Node) -> None:
-        domain = (*node.shape, left.shape[-1])
-        operands: list[Operand] = []
-
-        def body(builder: Builder, at: list[Affine]) -> None:
-            *batch, i, j, k = at
-            operands[:] = [
-                Operand(self.tensors[node], flatten([*batch, i, j], node.shape)),
-                read_operand(builder, left, [*batch, i, k], is_left=True),
-                read_operand(builder, right, [*batch, k, j], is_left=False),
-            ]
-
-        builder, loops = self._build(node, domain, body)
-        self.stages.append(finish_product(tuple(builder.fused), domain, loops, operands))
-
-    def sort(self, node: Node, keys: Node) -> None:
-        length = node.shape[-1]
-        tensors = (self.tensors[node], self._in_memory(keys), tensor_for(node))
-        accesses = tuple(Access(tensor, Index((length, 1))) for tensor in tensors)
-        self.stages.append(Sort((node,), (product(node.shape[:-1]), length), accesses))
+        builder, loops = self.build(node, domain, body)
+        self.stages.append(finish_nest(builder, self.tensors[node], [loop.extent for loop in loops]))
 
     def host(self, node: Node) -> None:
-        if isinstance(node, Bundle):
-            results, _, reads = self._region(node, node.inputs, ())
-        else:
-            results, reads = [self.tensors[node]], list(map(self._in_memory, node.inputs))
+        results, reads = self.results_of(node), list(map(self.in_memory, node.inputs))
         self.stages.append(Host((node,), (), _whole(results + reads), len(results)))
 
     def loop(self, node: Node, body: Graph, constants: int, trips: Size | None, independent: bool) -> None:
@@ -136,7 +110,7 @@ class _Lowering:
         updates = tuple((new, old - 1) for new, old in cond.carried(node).items())
         results, operands, reads = self._region(node, node.inputs[1:], updates)
         bodies = [self.plan_body(branch, updates) for branch in branches]
-        accesses = _whole([*results, self._in_memory(node.inputs[0]), *reads])
+        accesses = _whole([*results, self.in_memory(node.inputs[0]), *reads])
         self.stages.append(Branch((node,), (), accesses, len(results), bodies, operands))
 
     def _region(
@@ -146,21 +120,31 @@ class _Lowering:
 
         An operand that is updated is first copied into its result, which in place costs nothing.
         """
-        assert isinstance(bundle, Bundle)
-        nodes = [reference() or result.bind([bundle], position) for position, reference in enumerate(bundle.results)]
-        results = [self.tensors.setdefault(node, tensor_for(node)) for node in nodes]
+        nodes = _result_nodes(bundle)
+        results = [self.tensors.setdefault(node, Tensor.for_node(node)) for node in nodes]
         updated = {old: results[new] for new, old in updates}
         for new, old in updates:
             if inputs[old].op is not empty and 0 not in inputs[old].shape:
                 self.nest(nodes[new], nodes[new].shape, partial(_copy, inputs[old]))
-        operands = [updated.get(position) or self._in_memory(x) for position, x in enumerate(inputs)]
+        operands = [updated.get(position) or self.in_memory(x) for position, x in enumerate(inputs)]
         return results, operands, [tensor for position, tensor in enumerate(operands) if position not in updated]
 
-    def _in_memory(self, node: Node) -> Tensor:
+    def results_of(self, node: Node) -> list[Tensor]:
+        """The tensors that a stored node writes. A bundle writes even those that nothing reads."""
+        return [self.tensors.setdefault(x, Tensor.for_node(x)) for x in _result_nodes(node)]
+
+    def in_memory(self, node: Node) -> Tensor:
+        """The node's value, row-major. It is stored if it was not going to be."""
         node = node.inputs[0] if node.op is reshape else node
         if node not in self.tensors:
             self._store(node)
         return self.tensors[node]
+
+
+def _result_nodes(node: Node) -> list[Node]:
+    if not isinstance(node, Bundle):
+        return [node]
+    return [reference() or result.bind([node], position) for position, reference in enumerate(node.results)]
 
 
 def _copy(source: Node, nest: NestBuilder, at: list[Affine]) -> None:

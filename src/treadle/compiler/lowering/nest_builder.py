@@ -6,7 +6,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from treadle.compiler.lowering.coordinates import unflatten_reshape
-from treadle.compiler.stages.stage import Instruction, Tensor
+from treadle.compiler.stages.nest import Instruction
+from treadle.compiler.stages.stage import Tensor
 from treadle.ir.dtypes import DType, bool_, int64
 from treadle.ir.graph.leaves import Literal
 from treadle.ir.graph.node import Node, Primitive

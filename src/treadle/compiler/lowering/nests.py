@@ -1,25 +1,16 @@
-"""Giving a nest its final loops: ordered, merged where they can be, and with long reductions split."""
+"""Finishing a nest: dead code is dropped, reduced loops go last, and loops are merged where they can be."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import partial
 from itertools import pairwise
 from typing import Any
 
 from treadle.compiler.lowering.nest_builder import Builder
-from treadle.compiler.lowering.transposition import is_reused
-from treadle.compiler.stages.stage import Access, Index, Instruction, Nest, Tensor
-from treadle.ir.graph.node import Node
+from treadle.compiler.stages.nest import Instruction, Nest, Result
+from treadle.compiler.stages.stage import Access, Index, Tensor
 from treadle.ir.loops.language import Affine, Counter, Expression
-from treadle.ir.shapes.sizes import Shape, Size, at_most, exact_quotient, hint, product, strides_of
-
-#: The most elements that are reduced whole, and how many one partial result covers otherwise, when vector lanes run
-#: along the reduction and across it. Even with AVX2, a lane then adds 64 terms in a row, which keeps long sums
-#: accurate. These depend on nothing but the sizes, so results do not depend on the number of threads.
-_CHUNKS_ALONG = 8192, 2048
-_CHUNKS_ACROSS = 128, 64
-_LONG_SIZE = 1 << 16
+from treadle.ir.shapes.sizes import Shape, Size, at_most, hint, product
 
 
 def finish_nest(builder: Builder, target: Tensor, extents: Sequence[Size]) -> Nest:
@@ -48,16 +39,12 @@ def finish_nest(builder: Builder, target: Tensor, extents: Sequence[Size]) -> Ne
         body.append(Instruction(step.kind, step.dtype, tuple(numbers[x] for x in step.operands), detail))
 
     shape = tuple(product(counter.extent for counter in loop) for loop in loops)
-    nest = Nest(tuple(builder.fused), shape, tuple(accesses), tuple(body), numbers[write.value], write.combine)
+    nest = Nest(
+        tuple(builder.fused), shape, tuple(accesses), tuple(body), (Result(numbers[write.value], write.combine),)
+    )
     nest.reduced, nest.guard = len(inner), next((numbers[x] for x in write.guard), None)
-    nest.along_reduction = _runs_along_reduction(nest)
     nest.collides = not inner and not _is_one_to_one(accesses[0].at, shape)
     return nest
-
-
-def copy_nest(node: Node, target: Tensor, source: Tensor) -> Nest:
-    accesses = (Access(target, Index((1,))), Access(source, Index((1,))))
-    return Nest((node,), (target.size,), accesses, (Instruction("load", target.dtype, (), 1),), 0)
 
 
 def _address(step: Instruction) -> Affine | None:
@@ -97,58 +84,3 @@ def _is_one_to_one(index: Index, extents: Shape) -> bool:
             return False
         reach = reach + stride * (extent - 1)
     return not index.loaded
-
-
-def _runs_along_reduction(nest: Nest) -> bool:
-    free = len(nest.extents) - nest.reduced
-    if not nest.reduced or not free:
-        return bool(nest.reduced)
-
-    def cost(axis: int) -> float:
-        reads = enumerate(nest.reads, 1)
-        gathers = sum(at.strides[axis] not in (0, 1) and not is_reused(nest, n) for n, (_, at) in reads)
-        return (len(nest.body) + 16 * gathers) / min(hint(nest.extents[axis]), 16)
-
-    return cost(-1) < cost(free - 1) or (cost(-1) == cost(free - 1) and hint(nest.extents[-1]) >= 64)
-
-
-def split_reduction(nest: Nest) -> list[Nest]:
-    """A long reduction as one nest for partial results, and more to combine them."""
-    free = len(nest.extents) - nest.reduced
-    whole, limit = _CHUNKS_ALONG if nest.along_reduction else _CHUNKS_ACROSS
-    # A named size may be long, which only a row that lanes share can bear unsplit.
-    length = partial(hint, at_least=1 if nest.along_reduction and free else _LONG_SIZE)
-    if nest.is_running or length(product(nest.extents[free:])) <= whole:
-        return [nest]
-    axis = len(nest.extents) - 1
-    while length(product(nest.extents[axis:])) <= limit:
-        axis -= 1
-    extent = nest.extents[axis]
-    ideal = limit // length(product(nest.extents[axis + 1 :]))
-    even = (n for n in range(ideal, ideal // 2, -max(ideal // 64, 1)) if exact_quotient(extent, n))
-    step = next(even, ideal)
-    chunks = (*nest.extents[free:axis], (extent + step - 1) // step)
-
-    def arranged(kept: Shape, chunked: Shape) -> Shape:
-        """The loops of the partial results, in the order that follows memory."""
-        return (*kept, *chunked) if nest.along_reduction else (*chunked, *kept)
-
-    def restride(index: Index) -> Index:
-        s = index.strides
-        return index._replace(strides=(*arranged(s[:free], (*s[free:axis], s[axis] * step)), *s[axis:]))
-
-    outer, inner = arranged(nest.extents[:free], chunks), (step, *nest.extents[axis + 1 :])
-    partials = Tensor(nest.target.dtype, product(outer))
-    first = nest.with_indices(restride)
-    first.extents, first.reduced = outer + inner, len(inner)
-    first.accesses = (Access(partials, Index(strides_of(outer) + (0,) * len(inner))), *first.reads)
-    if exact_quotient(extent, step) is None:
-        first.ragged = (len(outer) - 1 if nest.along_reduction else len(chunks) - 1, extent)
-
-    count, kept = product(chunks), nest.extents[:free]
-    strides = strides_of((*kept, count)) if nest.along_reduction else (*strides_of(kept), product(kept))
-    written = Access(nest.target, Index((*nest.accesses[0].at.strides[:free], 0)))
-    load = Instruction("load", partials.dtype, (), 1)
-    accesses = (written, Access(partials, Index(strides)))
-    second = Nest(nest.nodes[:1], (*kept, count), accesses, (load,), 0, nest.combine, 1, nest.along_reduction)
-    return [first, *split_reduction(second)]

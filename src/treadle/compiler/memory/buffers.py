@@ -1,19 +1,14 @@
-"""The buffer plan: which tensors share memory, and where in an arena the temporary ones lie."""
+"""Liveness, and from it which tensors may be written over others."""
 
 from __future__ import annotations
 
-import bisect
 from collections import defaultdict
-from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
-from typing import NamedTuple, TypeVar
+from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple
 
-from treadle.compiler.schedule.grouping import Kernel
-from treadle.compiler.stages.stage import Nest, Stage, Tensor
+from treadle.compiler.stages.kernel import Kernel
+from treadle.compiler.stages.stage import Stage, Tensor
 from treadle.ir.shapes.sizes import Size, at_most, exact_quotient
-
-K = TypeVar("K", bound=Hashable)
-
-ALIGNMENT = 64
 
 
 def propose_overwrites(
@@ -29,11 +24,11 @@ def propose_overwrites(
     started: set[Tensor] = set()
     for stage in stages:
         target = stage.target
-        if target not in started and isinstance(stage, Nest):
+        if target not in started:
             for source, _ in stage.reads:
                 updates_copy = stage.is_copy and source.size == target.size and source not in kept
                 donates = source in spare and target in outputs and _fits(target, source)
-                if (updates_copy or donates) and source not in claimed and _reads_in_step(stage, source):
+                if (updates_copy or donates) and source not in claimed and stage.reads_in_step(source):
                     proposed[target] = source
                     claimed.add(source)
                     break
@@ -44,16 +39,6 @@ def propose_overwrites(
 def _fits(output: Tensor, source: Tensor) -> bool:
     """Whether the source's buffer holds the output, without wasting more than the output's size."""
     return at_most(output.nbytes, source.nbytes) and at_most(source.nbytes, 2 * output.nbytes)
-
-
-def _reads_in_step(stage: Stage, source: Tensor) -> bool:
-    """Whether the stage reads each element of `source` only as it writes that of its target."""
-    reads = [at for tensor, at in stage.reads if tensor is source]
-    if not reads:
-        return True
-    elementwise = isinstance(stage, Nest) and stage.combine is None and not stage.collides
-    same_width = source.dtype.itemsize == stage.target.dtype.itemsize
-    return elementwise and same_width and all(at == stage.accesses[0].at for at in reads)
 
 
 class Timeline:
@@ -78,7 +63,7 @@ class Timeline:
             return True
         k, s = self.touches[target][0]
         kernel = self.kernels[k]
-        if self.touches[source][-1] > (k, s) or not _reads_in_step(kernel.stages[s], source):
+        if self.touches[source][-1] > (k, s) or not kernel.stages[s].reads_in_step(source):
             return False
         if len(kernel.stages) == 1:
             return True
@@ -134,37 +119,3 @@ def share_buffers(
         if wanting and sources and timeline.may_overwrite(heads.get(output, output), sources[-1]):
             donors[output] = sources.pop()
     return Sharing(homes, donors)
-
-
-def pack(lifetimes: Iterable[tuple[K, int, int, int]]) -> tuple[dict[K, int], int]:
-    """Offsets for (key, bytes, first step, last step) such that no two alive together overlap, and the total."""
-    events = []
-    for number, (key, nbytes, first, last) in enumerate(lifetimes):
-        size = -(-nbytes // ALIGNMENT) * ALIGNMENT
-        events += [(first, False, -size, number, key), (last, True, -size, number, key)]
-    offsets: dict[K, int] = {}
-    gaps: list[tuple[int, int]] = []  # (start, end), in order
-    total = 0
-    for _, is_release, negated, _, key in sorted(events):
-        size = -negated
-        if is_release:
-            start, end = offsets[key], offsets[key] + size
-            position = bisect.bisect(gaps, (start, end))
-            if position < len(gaps) and gaps[position][0] == end:
-                end = gaps.pop(position)[1]
-            if position and gaps[position - 1][1] == start:
-                position -= 1
-                start = gaps.pop(position)[0]
-            gaps.insert(position, (start, end))
-            continue
-        fitting = [(end - start, position) for position, (start, end) in enumerate(gaps) if end - start >= size]
-        if fitting:
-            position = min(fitting)[1]
-            start, end = gaps.pop(position)
-            if start + size < end:
-                gaps.insert(position, (start + size, end))
-        else:
-            start = gaps.pop()[0] if gaps and gaps[-1][1] == total else total
-            total = start + size
-        offsets[key] = start
-    return offsets, total

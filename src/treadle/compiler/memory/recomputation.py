@@ -12,7 +12,7 @@ from collections.abc import Collection, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
-from treadle.compiler.stages.stage import Gemm, Nest, Stage, Tensor
+from treadle.compiler.stages.stage import Stage, Tensor
 from treadle.ir.shapes.sizes import hint
 
 #: A tensor this many times smaller than the largest is not worth dropping.
@@ -73,7 +73,7 @@ class Chain:
 
     def _can_repeat(self, tensor: int) -> bool:
         stages = [self.stages[position] for position in self.writers[tensor] if position < self.split]
-        is_plain = all(isinstance(stage, Nest | Gemm) and not stage.can_fail for stage in stages)
+        is_plain = all(stage.is_repeatable for stage in stages)
         return is_plain and 0 < len(stages) == len(self.writers[tensor])
 
     def cuts_at(self, threshold: float) -> tuple[int, ...]:
@@ -91,9 +91,7 @@ class Chain:
         segment = {t: bisect.bisect_right(cuts, self.writers[t][-1]) for t in self.droppable}
 
         def is_kept(tensor: int, present: int) -> bool:
-            if segment[tensor] >= present or (
-                keeps_products and isinstance(self.stages[self.writers[tensor][0]], Gemm)
-            ):
+            if segment[tensor] >= present or (keeps_products and self.stages[self.writers[tensor][0]].is_compute_bound):
                 return True
             crossed = range(segment[tensor] + 1, min(bisect.bisect_right(cuts, self.reach[tensor]), present) + 1)
             return any(not fanout or _is_on_the_way(cut, present, fanout) for cut in crossed)

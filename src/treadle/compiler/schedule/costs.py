@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from typing import NamedTuple
 
-from treadle.compiler.schedule.grouping import Kernel
-from treadle.compiler.stages.regions import Control, Loop, Region
-from treadle.compiler.stages.stage import Gemm, Nest, Stage, Tensor
-from treadle.ir.dtypes import is_inexact
-from treadle.ir.shapes.sizes import Size, product
+from treadle.compiler.stages.kernel import Kernel
+from treadle.compiler.stages.regions import Loop, Region, within
+from treadle.compiler.stages.stage import Stage, Tensor
+from treadle.ir.shapes.sizes import Size
 
 Value = Callable[[Size], int]
 
@@ -32,32 +31,20 @@ def summarize(kernel: Kernel, value: Value) -> Summary:
     )
 
 
-def within(stages: Sequence[Stage]) -> Iterator[Stage]:
-    """The stages, and those nested in them."""
-    for stage in stages:
-        yield stage
-        for body in stage.bodies if isinstance(stage, Region) else ():
-            yield from within(body.stages)
-
-
 def flops(stage: Stage, value: Value) -> int:
     """Each operation on floats counts as one. A loop of unknown length counts one step, and a branch its dearest."""
     if isinstance(stage, Region):
         once = max(sum(flops(inner, value) for inner in body.stages) for body in stage.bodies)
         return once * (value(stage.trips) if isinstance(stage, Loop) and stage.trips is not None else 1)
-    if isinstance(stage, Nest):
-        each = sum(step.kind == "apply" and is_inexact(step.dtype) and step.detail[0].cost > 0 for step in stage.body)
-        return value(product(stage.extents)) * (each + (stage.combine is not None and is_inexact(stage.target.dtype)))
-    return 2 * value(product(stage.extents)) if isinstance(stage, Gemm) else 0
+    return value(stage.flops)
 
 
 def _traffic(kernel: Kernel, value: Value) -> int:
     """The bytes of each tensor that it touches, once, less those that it both makes and uses."""
     touched: dict[Tensor, int] = {}
     for stage in kernel.stages:
-        for tensor, at in stage.accesses:
-            moving = (extent for extent, stride in zip(stage.extents, at.strides) if stride != 0 or at.loaded)
-            count = value(tensor.size) if isinstance(stage, Control) else value(product(moving))
-            touched[tensor] = min(touched.get(tensor, 0) + count, value(tensor.size))
+        for access in stage.accesses:
+            tensor = access.tensor
+            touched[tensor] = min(touched.get(tensor, 0) + value(stage.touched(access)), value(tensor.size))
     passed = {tensor for stage in kernel.stages[1:] for tensor, _ in stage.reads if tensor in kernel.written}
     return sum(count * tensor.dtype.itemsize for tensor, count in touched.items() if tensor not in passed)

@@ -5,76 +5,43 @@ from __future__ import annotations
 import heapq
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field
 
-from treadle.compiler.stages.stage import ENOUGH_ROWS, Gemm, Stage, Tensor
-from treadle.ir.shapes.sizes import Size, common_factor, hint
+from treadle.compiler.machine import Machine
+from treadle.compiler.routines.routine import Routine
+from treadle.compiler.stages.kernel import Kernel
+from treadle.compiler.stages.stage import Stage, Tensor
+from treadle.ir.shapes.sizes import hint
 
-#: Work too small to share among threads.
-SMALL_CYCLES = 40_000
-#: The most of one tensor in the smallest block of a kernel, which should stay in a core's own cache.
-_BLOCK_BYTES = 768 << 10
-#: A matrix product wants blocks of this many rows, over which to spread the cost of its right operand.
-PRODUCT_ROWS = 128
 _MAX_STAGES = 64
-#: How many kernels of products a product may jump ahead of. What they read stays in memory until they have run.
+#: How many compute-bound kernels such a stage may jump ahead of. What they read stays in memory until they have run.
 _MAX_OVERTAKEN = 3
 
-
-@dataclass(eq=False)
-class Kernel:
-    """Stages whose rows split into `rows` parts, where no part reads what another writes."""
-
-    rows: Size
-    stages: list[Stage] = field(default_factory=list)
-    #: For each tensor written here, the most parts that its writes split into.
-    written: dict[Tensor, Size] = field(default_factory=dict)
-
-    @property
-    def cycles(self) -> Size:
-        return sum(stage.cycles for stage in self.stages)
-
-    def add(self, stage: Stage) -> None:
-        alignment = stage.alignment(stage.accesses[0])
-        self.rows = self.rows_with(stage)
-        for target in stage.targets:
-            self.written[target] = common_factor(self.written.get(target, alignment), alignment)
-        self.stages.append(stage)
-
-    def rows_with(self, stage: Stage) -> Size:
-        rows = common_factor(self.rows, stage.rows)
-        for access in stage.accesses:
-            if access.tensor in self.written:
-                rows = common_factor(rows, common_factor(self.written[access.tensor], stage.alignment(access)))
-        return rows
-
-    def should_fuse(self, stage: Stage) -> bool:
-        """Whether the stage would run faster here. It would always be correct."""
-        stages = [*self.stages, stage]
-        cycles = hint(self.cycles + stage.cycles)
-        if len(stages) > _MAX_STAGES or stage.stands_alone or stages[0].stands_alone:
-            return False
-        if cycles <= SMALL_CYCLES:
-            return True
-        rows = hint(self.rows_with(stage))
-        if rows < ENOUGH_ROWS or any(s.is_ordered or wants_columns(s) for s in stages):
-            return False
-        products = [s for s in stages if isinstance(s, Gemm)]
-        block = max((-(-min(PRODUCT_ROWS, hint(s.extents[-3])) * rows // hint(s.rows)) for s in products), default=1)
-        widest = max(hint(tensor.nbytes) for tensor in (*self.written, stage.target))
-        return widest * block // rows <= _BLOCK_BYTES or (len(stages) == 2 and self.stages == products)
-
-
-#: Whether a stage should join a kernel. `Kernel.should_fuse` decides it for threads with caches.
+#: Whether a stage would run faster in a kernel. It would always be correct there.
 Grouping = Callable[[Kernel, Stage], bool]
 
 
-def wants_columns(stage: Stage) -> bool:
-    """Whether this is a product with so few rows that threads had better share out its columns."""
-    return isinstance(stage, Gemm) and hint(stage.rows) < min(2 * PRODUCT_ROWS, hint(stage.extents[-2]))
+def shares_cache(machine: Machine, kernel: Kernel, stage: Stage) -> bool:
+    """The `Grouping` for threads with caches: a kernel needs enough rows, and its least block must fit in L2."""
+    stages = [*kernel.stages, stage]
+    if len(stages) > _MAX_STAGES or stage.stands_alone or stages[0].stands_alone:
+        return False
+    if all(isinstance(s.cycles, int) for s in stages) and kernel.cycles + stage.cycles <= machine.dispatch_cycles:
+        return True
+    rows = hint(kernel.rows_with(stage))
+    if rows < machine.enough_rows or any(s.is_ordered for s in stages):
+        return False
+    if any(isinstance(s, Routine) and s.prefers_own_kernel(machine) for s in stages):
+        return False
+    anchors = [s for s in stages if s.is_compute_bound]
+    block = max((-(-s.min_block(machine) * rows // hint(s.rows)) for s in anchors), default=1)
+    widest = max(hint(tensor.nbytes) for tensor in (*kernel.written, stage.target))
+    is_epilogue = len(stages) == 2 and kernel.stages == anchors
+    return widest * block // rows <= 3 * machine.l2_bytes // 4 or is_epilogue
 
 
-def order_stages(stages: Sequence[Stage], overwriting: Collection[Tensor], refs: Collection[Tensor]) -> list[Stage]:
+def order_stages(
+    stages: Sequence[Stage], overwriting: Collection[Tensor], refs: Collection[Tensor], machine: Machine
+) -> list[Stage]:
     """A topological order that keeps to the program's, with three exceptions.
 
     Small work comes early, out of the way of fusion. A stage that would like to overwrite a tensor
@@ -96,7 +63,7 @@ def order_stages(stages: Sequence[Stage], overwriting: Collection[Tensor], refs:
     def urgency(stage: Stage) -> int:
         if stage.target in refs and not (stage.can_fail or stage.stands_alone):
             return 3 if stage in checked else 4
-        return 2 if stage.target in overwriting else int(hint(stage.cycles) > SMALL_CYCLES // 8)
+        return 2 if stage.target in overwriting else int(hint(stage.cycles) > machine.dispatch_cycles // 8)
 
     keys = {stage: (urgency(stage), position) for position, stage in enumerate(stages)}
     ready = sorted(keys[stage] for stage in stages if not needs[stage])
@@ -125,7 +92,7 @@ def group_stages(
     kernels: list[Kernel] = []
     last_write: dict[Tensor, int] = {}
     last_read: dict[Tensor, int] = {}
-    with_products: list[int] = []  # the kernels that start with one
+    anchored: list[int] = []  # the kernels that start with a compute-bound stage
     commit: int | None = None
     for stage in stages:
         earliest = max(last_write.get(tensor, -1) for tensor, _ in stage.accesses)
@@ -138,17 +105,15 @@ def group_stages(
         elif stage.target in refs:
             commit = len(kernels) if commit is None else commit
             earliest = max(earliest, commit)
-        if isinstance(stage, Gemm) and len(with_products) > _MAX_OVERTAKEN:
-            floor = with_products[-1 - _MAX_OVERTAKEN]
-        else:
-            floor = 0
+        is_far = stage.is_compute_bound and len(anchored) > _MAX_OVERTAKEN
+        floor = anchored[-1 - _MAX_OVERTAKEN] if is_far else 0
         largest = max(stage.reads, key=lambda access: hint(access.tensor.size), default=None)
-        sibling = last_read.get(largest.tensor, -1) if largest and not isinstance(stage, Gemm) else -1
+        sibling = last_read.get(largest.tensor, -1) if largest and not stage.is_compute_bound else -1
         candidates = [p for p in (earliest, sibling) if max(earliest, floor) <= p < len(kernels)]
         position = next((p for p in candidates if should_fuse(kernels[p], stage)), len(kernels))
         if position == len(kernels):
             kernels.append(Kernel(stage.rows))
-            with_products += [position] * isinstance(stage, Gemm)
+            anchored += [position] * stage.is_compute_bound
         kernels[position].add(stage)
         last_write.update(dict.fromkeys(stage.targets, position))
         for tensor, _ in stage.reads:

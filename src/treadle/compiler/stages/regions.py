@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
-from treadle.compiler.stages.stage import Access, Nest, Stage, Tensor
+from treadle.compiler.stages.kernel import Schedule
+from treadle.compiler.stages.stage import Stage, Tensor
 from treadle.ir.graph.graph import can_fail
-from treadle.ir.shapes.sizes import Size
-
-if TYPE_CHECKING:
-    from treadle.compiler.pipeline import Schedule
+from treadle.ir.shapes.sizes import Size, hint
 
 #: What a loop of unknown length is taken to cost: enough that it can be interrupted.
 _ENDLESS_CYCLES = 10**12
@@ -21,9 +19,13 @@ _STAGE_CYCLES = 30
 
 @dataclass(eq=False)
 class Control(Stage):
-    """It has a kernel to itself, and may touch any element of its tensors. The first `written` are its results."""
+    """It has a kernel to itself, and may touch any element of its tensors."""
 
-    written: int
+    result_count: int
+
+    @property
+    def written(self) -> int:
+        return self.result_count
 
     @property
     def row_axes(self) -> int:
@@ -31,11 +33,11 @@ class Control(Stage):
 
     @property
     def targets(self) -> tuple[Tensor, ...]:
-        return tuple(access.tensor for access in self.accesses[: self.written])
+        return tuple(tensor for tensor, _ in self.writes)
 
     @property
-    def reads(self) -> tuple[Access, ...]:
-        return self.accesses[self.written :]
+    def is_repeatable(self) -> bool:
+        return False
 
     @property
     def stands_alone(self) -> bool:
@@ -84,8 +86,7 @@ class Region(Control):
                 if isinstance(stage, Region):
                     is_safe = stage.only_updates(shared)
                 else:
-                    is_copy = isinstance(stage, Nest) and stage.is_copy
-                    stays = is_copy and body.home_of(stage.reads[0].tensor) is body.home_of(stage.target)
+                    stays = stage.is_copy and body.home_of(stage.reads[0].tensor) is body.home_of(stage.target)
                     is_safe = stays or started.issuperset(shared.intersection(stage.targets))
                 if not is_safe:
                     return False
@@ -94,7 +95,7 @@ class Region(Control):
 
     def cycles_of(self, body: Schedule) -> Size:
         # A copy is there to be updated in place, where it costs nothing.
-        return sum(_STAGE_CYCLES + (0 if getattr(stage, "is_copy", False) else stage.cycles) for stage in body.stages)
+        return sum(_STAGE_CYCLES + (0 if stage.is_copy else stage.cycles) for stage in body.stages)
 
 
 @dataclass(eq=False)
@@ -105,9 +106,19 @@ class Loop(Region):
     #: Whether threads may share out the steps, which its second target counts, given a counter each.
     is_parallel: bool = False
 
+    @property
+    def kind(self) -> str:
+        return "parallel loop" if self.is_parallel else "loop"
+
+    @cached_property
+    def step_cycles(self) -> Size:
+        return self.cycles_of(self.bodies[0])
+
     @cached_property
     def cycles(self) -> Size:
-        return _ENDLESS_CYCLES if self.trips is None else self.trips * self.cycles_of(self.bodies[0])
+        if self.trips is None or hint(self.step_cycles) >= _ENDLESS_CYCLES:
+            return _ENDLESS_CYCLES
+        return self.trips * self.step_cycles
 
 
 @dataclass(eq=False)
@@ -117,3 +128,11 @@ class Branch(Region):
     @cached_property
     def cycles(self) -> Size:
         return sum(map(self.cycles_of, self.bodies))
+
+
+def within(stages: Sequence[Stage]) -> Iterator[Stage]:
+    """The stages, and those nested in them."""
+    for stage in stages:
+        yield stage
+        for body in stage.bodies if isinstance(stage, Region) else ():
+            yield from within(body.stages)

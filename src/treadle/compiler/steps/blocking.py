@@ -1,76 +1,34 @@
-"""How a kernel's rows are cut into tasks. No choice made here changes a result."""
+"""How threads with caches cut a kernel's rows into tasks."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import NamedTuple
-
-from treadle.compiler.schedule.grouping import PRODUCT_ROWS, SMALL_CYCLES, Kernel
-from treadle.compiler.stages.stage import Gemm, Nest, Stage
-from treadle.ir.shapes.sizes import Size, product
-
-#: The bytes of its widest tensor in one block: alone, and where stages pass blocks through the L1 cache.
-_LONE_BLOCK_BYTES = 64 << 10
-_FUSED_BLOCK_BYTES = 8 << 10
-#: A lone product is cut into blocks of about this many rows.
-_LONE_PRODUCT_ROWS = 512
+from treadle.compiler.machine import Machine
+from treadle.compiler.routines.routine import Blocking, Routine, balanced
+from treadle.compiler.stages.counts import Measure, Number, ceiling, larger, largest, less, quotient, select, smaller
+from treadle.compiler.stages.kernel import Kernel
+from treadle.compiler.stages.stage import Stage
+from treadle.ir.shapes.sizes import product
 
 
-class Blocking(NamedTuple):
-    rows: int
-    block: int
-    is_parallel: bool
-    #: For a lone product, the width of the groups of columns, each of which has every row again.
-    group_columns: int | None = None
+def choose_blocking(kernel: Kernel, machine: Machine, measure: Measure) -> Blocking:
+    stages, rows = kernel.stages, measure(kernel.rows)
+    cycles = sum(measure(stage.cycles) for stage in stages)
+    is_parallel = 0 if any(stage.is_ordered for stage in stages) else less(machine.dispatch_cycles, cycles)
+    threads = select(is_parallel, smaller(machine.threads, ceiling(2 * cycles, machine.dispatch_cycles)), 1)
+    routines = [stage for stage in stages if isinstance(stage, Routine)]
+    if len(stages) == len(routines) == 1 and (own := routines[0].own_blocking(machine, measure, threads)):
+        return own
 
+    def in_kernel_rows(stage: Stage, own_rows: int) -> Number:
+        return ceiling(own_rows * rows, measure(stage.rows))
 
-def choose_blocking(kernel: Kernel, value: Callable[[Size], int], threads: int, panel: int) -> Blocking:
-    """`value` resolves sizes, and `panel` is how many columns of a product are best kept together."""
-    rows, cycles = value(kernel.rows), value(kernel.cycles)
-    is_parallel = cycles > SMALL_CYCLES and not any(stage.is_ordered for stage in kernel.stages)
-    threads = min(threads, _ceiling(cycles, SMALL_CYCLES // 2)) if is_parallel else 1
-    products = [stage for stage in kernel.stages if isinstance(stage, Gemm)]
-    if products and len(kernel.stages) == 1:
-        m, n, k = map(value, products[0].extents[-3:])
-        return _lone_product(rows, m, n, k, threads, panel)
-    if products:
-        block = max(_ceiling(PRODUCT_ROWS * rows, value(stage.rows)) for stage in products)
-    else:
-        points = max(value(product(stage.extents)) * stage.target.dtype.itemsize for stage in kernel.stages)
-        budget = _FUSED_BLOCK_BYTES if len(kernel.stages) > 1 else _LONE_BLOCK_BYTES
-        block = max(1, budget * rows // max(points, 1))
-        block = max(block, *(_ceiling(_least_rows(stage) * rows, value(stage.rows)) for stage in kernel.stages))
-    return Blocking(rows, _balanced(rows, block, threads), is_parallel and rows > 1)
-
-
-def _least_rows(stage: Stage) -> int:
-    """Where the rows are the lanes of vectors, a block must have enough to fill some."""
-    if not isinstance(stage, Nest) or stage.along_reduction:
-        return 1
-    if stage.is_tiled:
-        return 64
-    return 256 if stage.row_axes == len(stage.extents) - stage.reduced else 1
-
-
-def _lone_product(rows: int, m: int, n: int, k: int, threads: int, panel: int) -> Blocking:
-    # Cutting the rows repeats the packing of the right operand, and cutting the columns that of the left.
-    groups = 1
-    if threads > 1 and rows < min(n, PRODUCT_ROWS * threads):
-        groups = min(_ceiling(n, panel), 2 * threads)
-    width = _ceiling(_ceiling(n, groups), panel) * panel
-    rows *= _ceiling(n, width)
-    block = _balanced(rows, max(_LONE_PRODUCT_ROWS, SMALL_CYCLES * 24 // (n * k)), threads)
-    if 2 * block > m and rows >= threads * m:
-        block = max(block // m, 1) * m if m <= _LONE_PRODUCT_ROWS or groups > 1 else block
-    return Blocking(rows, block, threads > 1, width)
-
-
-def _balanced(rows: int, block: int, threads: int) -> int:
-    """A block no larger than about this, that gives each thread the same number of tasks."""
-    tasks = _ceiling(_ceiling(rows, block), threads) * threads
-    block = _ceiling(rows, max(tasks, 1))
-    return _ceiling(block, 64) * 64 if block > 1024 else max(block, 1)
-
-
-def _ceiling(dividend: int, divisor: int) -> int:
-    return -(-dividend // divisor)
+    blocks = [in_kernel_rows(x, x.best_block(machine)) for x in routines if x.is_compute_bound]
+    if not blocks:
+        # The bytes of the widest tensor in one block. Where stages pass blocks on, those should stay in L1.
+        budget = machine.l1_budget // 4 if len(stages) > 1 else machine.l2_bytes // 16
+        nbytes = largest(measure(product(x.extents)) * (x.written * x.target.dtype.itemsize) for x in stages)
+        blocks = [
+            larger(quotient(budget * rows, nbytes), 1),
+            *(in_kernel_rows(x, x.min_block(machine)) for x in stages),
+        ]
+    return Blocking(rows, balanced(rows, largest(blocks), threads), is_parallel * less(1, rows))

@@ -5,15 +5,15 @@ from __future__ import annotations
 import os
 import re
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 
 from treadle.backends import load_backend
 from treadle.backends.cpu.backend import CpuBackend
 from treadle.backends.cpu.llvm.linker import Linker
 from treadle.backends.cpu.llvm.target import host_target, named_target
-from treadle.compiler.pipeline import Schedule
-from treadle.compiler.schedule.costs import within
-from treadle.compiler.stages.regions import Host
+from treadle.compiler.stages.kernel import Schedule
+from treadle.compiler.stages.regions import Host, within
 from treadle.export.native.entry_points import EntryPoints
 from treadle.export.native.header import header_for
 from treadle.export.native.interface import Interface
@@ -27,7 +27,7 @@ from treadle.storage.files import as_path
 def export_native(program: Program, directory: PathLike, name: str, target: str | None) -> None:
     if not (isinstance(name, str) and re.fullmatch("[A-Za-z][A-Za-z0-9_]*", name)):
         raise ValueError(f'export_native needs a name that suits C, such as "my_model", but got {name!r}.{here()}')
-    folder, machine = (
+    folder, processor = (
         Path(as_path("export_native", directory)),
         host_target() if target is None else named_target(target),
     )
@@ -39,13 +39,16 @@ def export_native(program: Program, directory: PathLike, name: str, target: str 
             "export_native needs fixed sizes to follow a sublinear_memory_config, since each size has its own plan. "
             f"Trace without dynamic sizes, or use td.checkpoint.{here()}"
         )
-    schedule = backend.schedule(interface.graph, Options(updates=interface.updates, sublinear=config))
+    machine = replace(backend.machine, threads=1) if target is None else processor.machine()
+    schedule = backend.for_machine(machine).schedule(
+        interface.graph, Options(updates=interface.updates, sublinear=config)
+    )
     _refuse_host_steps(schedule)
-    code = EntryPoints(interface, schedule, machine)
+    code = EntryPoints(interface, schedule, processor, machine)
 
     with backend.linker.lock:  # which a fork waits for
-        machine_code = Linker(machine, backend.linker.cache).object_file(code.texts(), code.exported)
-    header = header_for(interface, code.statuses, machine).encode()
+        machine_code = Linker(processor, backend.linker.cache).object_file(code.texts(), code.exported)
+    header = header_for(interface, code.statuses, processor).encode()
 
     folder.mkdir(parents=True, exist_ok=True)
     with ExitStack() as files:  # none is replaced until all are written

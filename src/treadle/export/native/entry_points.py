@@ -7,30 +7,33 @@ from collections.abc import Sequence
 from treadle.backends.cpu.llvm.builder import Function, Module
 from treadle.backends.cpu.llvm.target import Target
 from treadle.backends.cpu.llvm.values import Pointer, Value
-from treadle.backends.cpu.routines import gemm
-from treadle.compiler.memory.buffers import ALIGNMENT
-from treadle.compiler.pipeline import Schedule, draft_of
-from treadle.compiler.schedule.costs import within
-from treadle.compiler.schedule.grouping import Kernel
-from treadle.compiler.stages.regions import Loop
-from treadle.compiler.stages.stage import Gemm, Tensor
+from treadle.backends.cpu.planner import capabilities
+from treadle.compiler.machine import Machine
+from treadle.compiler.memory.arena import ALIGNMENT
+from treadle.compiler.pipeline import draft_of
+from treadle.compiler.stages.counts import Number, larger, rounded_up
+from treadle.compiler.stages.kernel import Schedule
+from treadle.compiler.stages.regions import Loop, within
+from treadle.compiler.stages.stage import Tensor
+from treadle.compiler.steps.steps import Place
 from treadle.export.native.interface import Interface
-from treadle.export.native.measures import Count, Measures
+from treadle.export.native.measures import Measures
 from treadle.export.native.statuses import OK, WRONG_WEIGHTS, Statuses
-from treadle.export.native.steps import Steps
-from treadle.export.native.workspace import WEIGHTS, WORKSPACE, Place, aligned
+from treadle.export.native.step_emitter import StepEmitter
 from treadle.ir.dtypes import bool_, int64
 
-#: Where the inputs and then the outputs begin among the bases of places.
-_ARGUMENTS = 2
+#: The first two slots, and where those of the inputs and then the outputs begin.
+_WEIGHTS, _WORKSPACE, _ARGUMENTS = range(3)
 
 
 class EntryPoints:
-    def __init__(self, interface: Interface, schedule: Schedule, target: Target) -> None:
+    """The workspace holds what is reserved for the whole call, then the temporaries, and last the scratch memory."""
+
+    def __init__(self, interface: Interface, schedule: Schedule, target: Target, machine: Machine) -> None:
         self.interface, self.schedule = interface, schedule
         self.exported = f"{interface.name}_workspace_size", f"{interface.name}_run"
         self.module, self.statuses = Module(), Statuses()
-        self.measures = Measures(self.module, interface.sizes)
+        self.measures = Measures(self.module, {name: interface.examples[name] for name in interface.sizes})
         for guard in interface.guards:
             self.measures.require(guard, self.statuses.number(f"The sizes break the guard {guard.text}."))
         for tensor in (*schedule.inputs, *schedule.outputs):
@@ -40,15 +43,17 @@ class EntryPoints:
         # Guards on values are checks like any other, but a loop may never end if it comes before one that is broken.
         may_not_end = any(isinstance(stage, Loop) and stage.trips is None for stage in stages)
         predicate = interface.predicate if may_not_end else None
-        self.predicate = draft_of(predicate, (), (), True, Kernel.should_fuse).finished() if predicate else None
-        stages += within(self.predicate.stages) if self.predicate else ()
-        has_products = any(isinstance(stage, Gemm) for stage in stages)
-        self._free: Count = aligned(gemm.SCRATCH_BYTES) if has_products else 0
-        self._bases = _ARGUMENTS + len(interface.inputs) + len(interface.outputs)
-        self.steps = Steps(self.module.function("steps", self._bases + 1), self.measures, self.statuses, target)
+        self.predicate = draft_of(predicate, (), (), True, capabilities(machine)).finished() if predicate else None
+        self._reserved: Number = 0
+        self._slots = _ARGUMENTS + len(interface.inputs) + len(interface.outputs)
+        self.steps = StepEmitter(self.module, self._slots, self.measures, self.statuses, target, machine)
         self._emit_steps()
+        planner = self.steps.planner
+        self._scratch_at = larger(self._reserved, planner.workspace_bytes)
+        self._workspace_bytes = self._scratch_at + planner.scratch_bytes + ALIGNMENT
         self._emit_workspace_size()
         self._emit_run()
+        self.measures.finish()
 
     def texts(self) -> list[str]:
         """The LLVM modules, which are to be linked together."""
@@ -62,17 +67,17 @@ class EntryPoints:
         places = {tensor: self._input(position, tensor) for position, tensor in enumerate(schedule.inputs)}
         if self.predicate:
             self._require(self.predicate, list(places.values()))
-        results = [Place(base) for base in range(_ARGUMENTS + len(interface.inputs), self._bases)]
+        results = [Place(slot) for slot in range(_ARGUMENTS + len(interface.inputs), self._slots)]
         for tensor, result in zip(values, results):
             places.setdefault(tensor, result)
-        checks = [number for number, kernel in enumerate(schedule.kernels) if any(s.can_fail for s in kernel.stages)]
+        checks = [number for number, kernel in enumerate(schedule.kernels) if kernel.can_fail]
         for slot, tensor in enumerate(schedule.outputs):
             if slot in schedule.donors and schedule.spans[slot][0] > max(checks, default=-1):
                 places[tensor] = places[schedule.inputs[schedule.donors[slot]]]
             elif tensor not in places:
                 places[tensor] = self._reserve(tensor)
 
-        steps.schedule(schedule, places, self._free)
+        steps.schedule(schedule, places, Place(_WORKSPACE, self._reserved))
         for tensor, result in zip(values, results):
             steps.copy(result, places[tensor], tensor.nbytes)
         for new, old in interface.updates:
@@ -80,13 +85,15 @@ class EntryPoints:
 
     def _require(self, predicate: Schedule, inputs: Sequence[Place]) -> None:
         steps, places = self.steps, [*inputs, *map(self._reserve, predicate.outputs)]
-        steps.schedule(predicate, dict(zip((*predicate.inputs, *predicate.outputs), places)), self._free)
+        steps.schedule(
+            predicate, dict(zip((*predicate.inputs, *predicate.outputs), places)), Place(_WORKSPACE, self._reserved)
+        )
         with steps.f.when(~steps.address(places[predicate.results[0]]).pointer(bool_).load()):
             steps.f.ret(self.statuses.number("A value is not what Python saw when it was traced."))
 
     def _input(self, position: int, tensor: Tensor) -> Place:
         if position in self.interface.offsets:
-            return Place(WEIGHTS, self.interface.offsets[position])
+            return Place(_WEIGHTS, self.interface.offsets[position])
         if position not in self.interface.blanks:
             return Place(_ARGUMENTS + position)
         place = self._reserve(tensor)
@@ -95,24 +102,24 @@ class EntryPoints:
 
     def _reserve(self, tensor: Tensor) -> Place:
         """Workspace for the whole call."""
-        place = Place(WORKSPACE, self._free)
-        self._free += aligned(self.measures.of(tensor.nbytes))
+        place = Place(_WORKSPACE, self._reserved)
+        self._reserved += rounded_up(self.measures.of(tensor.nbytes), ALIGNMENT)
         return place
 
     def _measure(self, f: Function, sizes: Sequence[Value]) -> tuple[Pointer, Value]:
-        """The table and the status. It has a slot to spare, for the workspace's size."""
-        table = f.array(int64, len(self.measures.slots) + 1)
+        """The table and the status. It has room to spare, for the workspace's size and scratch."""
+        table = f.array(int64, len(self.measures.slots) + 2)
         return table, f.call(self.measures.function, table, *sizes)
 
     def _emit_workspace_size(self) -> None:
         f = self.module.function(self.exported[0], len(self.interface.sizes))
         table, status = self._measure(f, f.parameters)
         with f.when(status.eq(OK)):
-            f.ret(self.measures.read(table, self.measures.largest(self.steps.ends) + ALIGNMENT))
+            f.ret(self.measures.read(table, self._workspace_bytes))
 
     def _emit_run(self) -> None:
         count, weights = len(self.interface.sizes), self.interface.weights
-        f = self.module.function(self.exported[1], self._bases + count)
+        f = self.module.function(self.exported[1], self._slots + count)
         blob, workspace, *rest = f.parameters
         if weights.entries:
             with f.when(blob.pointer(int64).load().ne(int.from_bytes(weights.stamp, "little"))):
@@ -120,4 +127,6 @@ class EntryPoints:
         table, status = self._measure(f, rest[:count])
         with f.when(status.ne(OK)):
             f.ret(status)
-        f.ret(f.call(self.steps.f, blob, (workspace + (ALIGNMENT - 1)) & -ALIGNMENT, *rest[count:], table))
+        aligned = (workspace + (ALIGNMENT - 1)) & -ALIGNMENT
+        scratch = aligned + self.measures.read(table, self._scratch_at)
+        f.ret(f.call(self.steps.f, blob, aligned, *rest[count:], scratch, table))

@@ -9,13 +9,16 @@ from treadle.core import evaluation
 from treadle.core.cells import effect_token, lane_salt
 from treadle.export.native.weights import Weights
 from treadle.ir.errors import ShapeError
+from treadle.ir.graph.graph import Graph
+from treadle.ir.graph.instances import specialized
 from treadle.ir.graph.node import Type
 from treadle.ir.scope import here
-from treadle.ir.shapes.sizes import names_in, symbol, terms_of
+from treadle.ir.shapes.sizes import hint, names_in, symbol, terms_of
 from treadle.ir.trace import Cell
 from treadle.program.program import Program
 from treadle.program.signature import Form
 from treadle.program.tracing import SizeGuard
+from treadle.runtime.variants import SPAN
 
 RANDOM_STATE = "(random state)"
 _OWN_NAMES: dict[Cell | None, str] = {random._state._cell: RANDOM_STATE, lane_salt: "(random salt)"}
@@ -34,9 +37,11 @@ class Interface:
 
     def __init__(self, program: Program, name: str) -> None:
         traced, closure = program._traced, program._closure
-        self.name, self.function, self.graph = name, traced.name, closure.graph
+        #: The sizes to plan for. There is one schedule for all, so none is taken to be small.
+        self.examples = {size: max(hint(symbol(size, traced.shape_env)), SPAN) for size in traced.free_sizes}
+        self.name, self.function, self.graph = name, traced.name, self._planned(closure.graph)
         #: If Python read values as it was traced, a graph of the same inputs that says whether they are the same.
-        self.predicate = program._template.predicate
+        self.predicate = program._template.predicate and self._planned(program._template.predicate)
         first_cell = len(self.graph.inputs) - len(closure.needs)
         passed = first_cell + len(traced.stand_ins)
         #: The inputs whose values mean nothing, and need not last from call to call.
@@ -67,6 +72,9 @@ class Interface:
         if missing := traced.free_sizes.keys() - set(self.sizes):
             raise ShapeError(f"export_native cannot export {program!r}: no axis gives {min(missing)}.{here()}")
         self.guards = [SizeGuard(symbol(name) - 1, True, f"{name} >= 1") for name in self.sizes] + traced.size_guards
+
+    def _planned(self, graph: Graph) -> Graph:
+        return specialized(graph, {}, self.examples) if self.examples else graph
 
 
 def _paths(form: Form) -> list[str]:

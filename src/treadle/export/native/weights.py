@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from treadle.compiler.memory.buffers import ALIGNMENT
+from treadle.compiler.memory.arena import ALIGNMENT
 from treadle.ir.graph.node import NDArray
 
 

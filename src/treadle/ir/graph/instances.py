@@ -12,6 +12,7 @@ from treadle.ir.graph.leaves import placeholder
 from treadle.ir.graph.node import Node, reapply_with
 from treadle.ir.memo import Memo
 from treadle.ir.scope import Scope, entered
+from treadle.ir.shapes.shape_env import ShapeEnv
 from treadle.ir.shapes.sizes import Size, Symbolic, substituted
 
 
@@ -30,6 +31,12 @@ def with_sizes(value: Any, sizes: Mapping[str, Size]) -> Any:
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return dataclasses.replace(value, **{name: with_sizes(item, sizes) for name, item in vars(value).items()})
     return value
+
+
+def specialized(graph: Graph, fixed: Mapping[str, int], examples: Mapping[str, int]) -> Graph:
+    """For the compiler: with some names as constants, and with these examples for the others."""
+    known = (size.shape_env for x in graph.inputs for size in x.shape if isinstance(size, Symbolic))
+    return with_sizes(graph, (next(known, None) or ShapeEnv()).specialized(fixed, examples))
 
 
 def leaf_with_sizes(leaf: Node, sizes: Mapping[str, Size]) -> Node:

@@ -17,7 +17,7 @@ from treadle.ir.shapes.sizes import Shape, Size
 
 if TYPE_CHECKING:
     from treadle.ir.graph.graph import Graph
-    from treadle.ir.loops.language import Affine, Expression, Lowering, NestBuilder
+    from treadle.ir.loops.language import Affine, Expression, NestBuilder, StageBuilder
 
 NDArray: TypeAlias = np.ndarray[Any, Any]
 
@@ -181,7 +181,7 @@ class Primitive:
         """Lower a fusible primitive: the element of the result at these coordinates."""
         raise NotImplementedError(self.name)
 
-    def lower(self, lowering: Lowering, node: Node) -> None:
+    def lower(self, lowering: StageBuilder, node: Node) -> None:
         """Emit the stages that store the whole result."""
         lowering.nest(node, node.shape, lambda nest, at: nest.store(at, self.element(nest, node, at)))
 
@@ -264,7 +264,7 @@ class Result(Primitive):
             raise ShapeError(f"{bundle.op_type} has no result {position}.")
         return bundle.types[position]
 
-    def lower(self, lowering: Lowering, node: Node) -> None:
+    def lower(self, lowering: StageBuilder, node: Node) -> None:
         """Its bundle writes it."""
 
     def label(self, node: Node) -> str:

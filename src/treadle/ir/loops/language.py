@@ -119,16 +119,11 @@ class NestBuilder(Protocol):
         """Write an element of the result, cast to its dtype. The steps along `axis` go in order."""
 
 
-class Lowering(Protocol):
+class StageBuilder(Protocol):
     """Where a primitive emits the stages that store its result."""
 
     def nest(self, node: Node, domain: Shape, body: Callable[[NestBuilder, list[Affine]], None]) -> None:
         """Loops over `domain` that write `node`. The compiler may call `body` more than once."""
-
-    def matmul(self, node: Node, left: Node, right: Node) -> None: ...
-
-    def sort(self, node: Node, keys: Node) -> None:
-        """Write the positions that put each row of uint32 keys in order, ties staying as they are."""
 
     def host(self, node: Node) -> None:
         """Compute the node by its `reference`, in Python."""

@@ -61,6 +61,15 @@ class ShapeEnv:
     def value_of(self, name: str) -> Size:
         return simplest(self.solved[name]) if name in self.solved else symbol(name, self)
 
+    def specialized(self, fixed: Mapping[str, int], examples: Mapping[str, int]) -> dict[str, Size]:
+        """A value for each free name: a constant, or a name with a new example, of which the same is known."""
+        twin = ShapeEnv()
+        values: dict[str, Size] = {**fixed, **{name: twin.named(name, size) for name, size in examples.items()}}
+        twin.is_live = False
+        facts = (substituted(size, values) for size in self.nonnegative_guards)
+        twin.nonnegative_guards = [size for size in facts if isinstance(size, Symbolic)]
+        return values
+
     def leak(self, size: Size) -> TraceError:
         return TraceError(
             f"The size {size} leaked out of the dynamic trace that it belongs to, so it has no value. "

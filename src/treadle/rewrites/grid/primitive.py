@@ -11,7 +11,7 @@ import numpy as np
 from treadle.ir.errors import ShapeError
 from treadle.ir.graph.graph import Graph, build_graph, replay
 from treadle.ir.graph.node import NDArray, Node, Type
-from treadle.ir.loops.language import Lowering
+from treadle.ir.loops.language import StageBuilder
 from treadle.ir.shapes.sizes import Size, hint, product
 from treadle.primitives.views import with_batch
 from treadle.rewrites.batching import Lanes, batched_graph
@@ -118,7 +118,7 @@ class GridCall(Nested):
     def pruned(self, inputs: Sequence[Node], attrs: tuple[Any, ...], used: Sequence[bool]) -> list[Node | None]:
         return list(self.apply(inputs, *attrs))
 
-    def lower(self, lowering: Lowering, node: Node) -> None:
+    def lower(self, lowering: StageBuilder, node: Node) -> None:
         lowering.host(node)
 
 

@@ -60,3 +60,17 @@ def process_limits() -> str:
         for name, limit in limits.items()
         if limit != resource.RLIM_INFINITY
     )
+
+
+@cache
+def cache_sizes(root: Path = Path("/sys/devices/system/cpu/cpu0/cache")) -> list[int]:
+    """The bytes of the first core's L1 and L2 data caches, or nothing if the system does not say."""
+    try:
+        caches = [
+            [(folder / name).read_text().strip() for name in ("level", "type", "size")]
+            for folder in root.glob("index*")
+        ]
+        sizes = {level: int(size.removesuffix("K")) << 10 for level, kind, size in caches if kind != "Instruction"}
+        return [sizes["1"], sizes["2"]] if sizes["1"] and sizes["2"] else []
+    except (OSError, ValueError, KeyError):
+        return []

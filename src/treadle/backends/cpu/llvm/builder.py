@@ -5,10 +5,12 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from treadle.backends.cpu.llvm.values import Pointer, Value, llvm_type
 from treadle.ir.dtypes import DType, Number, int64
+
+R = TypeVar("R")
 
 
 class MathLibrary(NamedTuple):
@@ -19,7 +21,9 @@ class MathLibrary(NamedTuple):
 
 
 class Module:
-    def __init__(self, library: MathLibrary | None = None) -> None:
+    def __init__(self, library: MathLibrary | None = None, *, has_avx512: bool = False) -> None:
+        """With `has_avx512`, its code may use the instructions that only AVX-512 has."""
+        self.has_avx512 = has_avx512
         self.library = library or MathLibrary()
         self.functions: list[Function] = []
         self.declarations: dict[str, str] = {}
@@ -28,6 +32,11 @@ class Module:
         """A function of int64s that returns one. Addresses travel as int64 too."""
         self.functions.append(Function(self, name, parameters, exported))
         return self.functions[-1]
+
+    def helper(self, name: str, record: Callable[..., R]) -> tuple[Function, R]:
+        """An internal function whose arguments are the fields of a named tuple, and that tuple of its parameters."""
+        function = self.function(name, len(record._fields), exported=False)  # type: ignore[attr-defined]
+        return function, record(*function.parameters)
 
     def __str__(self) -> str:
         return "\n".join((*self.declarations.values(), *map(str, self.functions)))
@@ -54,8 +63,6 @@ class Function:
         self.module = module
         self.name = name
         self.parameters = [Value(self, f"%p{position}", int64) for position in range(parameters)]
-        #: Whether its code may use the instructions that only AVX-512 has.
-        self.has_avx512 = False
         self._linkage = "" if exported else "internal "
         self._reservations: list[str] = []
         self._lines: list[str] = []

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import llvmlite.binding as llvm
 
-from treadle.ir.dtypes import DType
+from treadle.compiler.machine import Machine
 from treadle.ir.scope import here
 
 #: The bytes and the number of vector registers of each processor, of which the first is its family's default.
@@ -25,6 +25,14 @@ _PROCESSORS = {
         (16, 32),
     ),
 }
+#: The `Machine.dot_products` that each of LLVM's features gives.
+_DOT_PRODUCTS = {
+    "+avx512vnni": "vnni",
+    "+avxvnni": "vnni",
+    "+avx512bf16": "bf16",
+    "+dotprod": "dotprod",
+    "+i8mm": "i8mm",
+}
 _FAMILIES = {"x86_64": "x86_64", "x86-64": "x86_64", "amd64": "x86_64", "aarch64": "aarch64", "arm64": "aarch64"}
 _NAME = re.compile(rf"({'|'.join(_FAMILIES)})(?:(?:-unknown|-pc)?-linux(?:-(gnu|musl))?)?(?::(.*))?")
 
@@ -37,8 +45,12 @@ class Target:
     vector_bytes: int
     vector_registers: int
 
-    def lanes(self, dtype: DType) -> int:
-        return self.vector_bytes // dtype.itemsize
+    def machine(self, l1_bytes: int = Machine.l1_bytes, l2_bytes: int = Machine.l2_bytes) -> Machine:
+        """What the compiler should know of this processor, given what its name does not say."""
+        features = self.features.split(",")
+        dot_products = frozenset(name for feature, name in _DOT_PRODUCTS.items() if feature in features)
+        machine = Machine(self.vector_bytes, self.vector_registers, dot_products)
+        return replace(machine, l1_bytes=l1_bytes, l2_bytes=l2_bytes, scratch_bytes=128 * l1_bytes)
 
 
 def host_target() -> Target:

@@ -367,6 +367,19 @@ def _for_both_parts(mask: Value | None, lanes: int) -> Value | None:
     return None if mask is None else _interleaved(mask.spread(lanes), mask.spread(lanes))
 
 
+def interleaved(vectors: Sequence[Value]) -> list[Value]:
+    """As many vectors, which hold the first lane of each of these, then the second lane of each, and so on."""
+    count, lanes, mixed = len(vectors), vectors[0].lanes, []
+    for start in range(0, count * lanes, lanes):
+        sources = [divmod(position, count) for position in range(start, start + lanes)]
+        vector = vectors[0].shuffle(vectors[1], [lane + lanes * (part == 1) for lane, part in sources])
+        for number in range(2, count):
+            chosen = [lanes + lane if part == number else own for own, (lane, part) in enumerate(sources)]
+            vector = vector.shuffle(vectors[number], chosen)
+        mixed.append(vector)
+    return mixed
+
+
 def transposed(lines: list[Value]) -> list[Value]:
     """Transpose a square of vectors, by swapping the off-diagonal blocks of each size in turn."""
     count, lines = len(lines), list(lines)

@@ -1,107 +1,110 @@
-"""A whole loop as one function, with all that is nested in it.
-
-That suits a loop over small tensors, where calling each stage would cost more than it does, and one whose
-steps are independent, of which each thread runs some from start to end.
-"""
+"""A fused loop as one function, with its nests inlined."""
 
 from __future__ import annotations
 
-from typing import NamedTuple, TypeAlias
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
-from treadle.backends.cpu.llvm.builder import Module
+from treadle.backends.cpu.code import Code, Entry
 from treadle.backends.cpu.llvm.values import Pointer, Value
 from treadle.backends.cpu.loops.nest_code import NestCode
-from treadle.backends.cpu.loops.nest_emitter import NestEmitter
-from treadle.backends.cpu.math.library import LIBRARY
+from treadle.backends.cpu.loops.nest_emitter import NestEmitter, Parameter
+from treadle.compiler.stages.counts import Number
+from treadle.compiler.steps.steps import PRIVATE, Call, Choose, ForEach, FusedLoop, Launch, Place, Repeat, walk
 from treadle.ir.dtypes import DType, bool_, int64
-
-#: An operand's position, and a byte offset from it.
-Address = tuple[int, int]
-Step: TypeAlias = "Inlined | Call | Repeat | Choose | Share"
-
-
-class Inlined(NamedTuple):
-    code: NestCode
-    addresses: tuple[Address, ...]  # of its accesses, and then of its fault if it has one
-    first_parameter: int
-
-
-class Call(NamedTuple):
-    """Its parameters are the address of a stage's function, its rows, and then its sizes."""
-
-    addresses: tuple[Address, ...]
-    first_parameter: int
-
-
-class Repeat(NamedTuple):
-    running: Address
-    steps: tuple[Step, ...]
-
-
-class Choose(NamedTuple):
-    index_at: Address
-    branches: tuple[tuple[Step, ...], ...]
-
-
-class Share(NamedTuple):
-    """Take steps from a counter that other threads take from too. Its parameters are how many in all, and at once."""
-
-    cursor: Address
-    counter: Address
-    first_parameter: int
-    steps: tuple[Step, ...]
 
 
 class LoopCode(NamedTuple):
-    loop: Repeat | Share
-    operands: int
-    cancelled: Address | None
+    """The loop's steps, where a slot is the position of an operand, and a number may be a `Parameter`.
 
-    def module(self) -> Module:
-        """A module with a `stage` like a nest's, which ignores its range of rows."""
-        return _LoopEmitter(self).module
+    A call's `sizes` are the one parameter from which its sizes are read. A routine has no `code`, and its function's
+    address comes before its sizes.
+    """
+
+    loop: Repeat | ForEach
+    operands: int
+    cancelled: Place | None
+
+    def emit(self, entry: Entry) -> None:
+        """It ignores its range of rows."""
+        _LoopEmitter(self, entry).steps((self.loop,))
+
+
+def describe_loop(fused: FusedLoop, cancelled: Place | None, link: Callable[[Code], int]) -> Call:
+    """The call of its function. Loops that differ only in their buffers and their dynamic sizes have the same code."""
+    slots: dict[Number, int] = {PRIVATE: 0}
+    sizes: list[Number] = []
+
+    def parameter(*values: Number) -> Any:
+        sizes.extend(values)
+        return Parameter(len(sizes) - len(values))
+
+    def place(at: Place) -> Place:
+        return Place(
+            slots.setdefault(at.slot, len(slots)), at.offset if type(at.offset) is int else parameter(at.offset)
+        )
+
+    def call(step: Call) -> Call:
+        operands = tuple(map(place, step.operands))
+        if isinstance(step.code, NestCode):
+            return Call(step.code, parameter(*step.sizes), operands, 1)
+        return Call(None, parameter(link(step.code), *step.sizes), operands, parameter(step.scale))
+
+    def general(step: Any) -> Any:
+        match step:
+            case Launch():
+                return Launch(step.blocking, tuple(map(call, step.calls)), 0)
+            case Choose():
+                return step._replace(selector=place(step.selector), branches=tuple(map(general, step.branches)))
+            case Repeat():
+                return Repeat(place(step.flag), general(step.steps))
+            case ForEach(cursor, counter, trips, chunk, steps):
+                return ForEach(place(cursor), place(counter), parameter(trips), parameter(chunk), general(steps))
+        return tuple(map(general, step))
+
+    loop, flag = general(fused.loop), cancelled and place(cancelled)
+    return Call(LoopCode(loop, len(slots), flag), tuple(sizes), (fused.private, *map(Place, list(slots)[1:])), 1)
 
 
 class _LoopEmitter:
-    def __init__(self, code: LoopCode) -> None:
-        self.module, self.cancelled = Module(LIBRARY), code.cancelled
-        self.f = f = self.module.function("stage", 5)
-        operands, self.sizes = (parameter.pointer(int64) for parameter in f.parameters[:2])
-        self.bases = [operands[position].pointer(bool_) for position in range(code.operands)]
-        self.nests: dict[Inlined, NestEmitter] = {}
-        self.prepare((code.loop,))
-        self.emit((code.loop,))
+    def __init__(self, code: LoopCode, entry: Entry) -> None:
+        self.f, self.entry, self.cancelled = entry.f, entry, code.cancelled
+        self.bases = [entry.operands[position].pointer(bool_) for position in range(code.operands)]
+        # Every nest reads its parameters now, ahead of the loops.
+        calls = (call for step in walk((code.loop,)) if isinstance(step, Launch) for call in step.calls)
+        self.nests = {call: self.nest(call) for call in calls if call.code}
 
-    def pointer(self, address: Address, dtype: DType = int64) -> Pointer:
-        return Pointer(self.f, (self.bases[address[0]] + address[1]).name, dtype)
+    def number(self, number: Any) -> Value:
+        return self.entry.sizes[number.position] if isinstance(number, Parameter) else self.f.constant(number)
 
-    def prepare(self, steps: tuple[Step, ...]) -> None:
-        """Read the parameters of every nest, ahead of the loops."""
+    def pointer(self, place: Any, dtype: DType = int64) -> Pointer:
+        return Pointer(self.f, (self.bases[place.slot] + self.number(place.offset)).name, dtype)
+
+    def sizes_of(self, call: Any) -> Pointer:
+        return self.entry.sizes + call.sizes.position
+
+    def nest(self, call: Call) -> NestEmitter:
+        pointers = [self.pointer(place, dtype) for place, (dtype, _) in zip(call.operands, call.code.accesses)]
+        fault = self.pointer(call.operands[-1]) if len(call.operands) > len(pointers) else None
+        return NestEmitter(self.f, call.code, pointers, self.sizes_of(call), fault)
+
+    def steps(self, steps: Any) -> None:
         for step in steps:
-            if isinstance(step, Inlined):
-                pointers = [self.pointer(at, dtype) for at, (dtype, _) in zip(step.addresses, step.code.accesses)]
-                fault = self.pointer(step.addresses[-1]) if len(step.addresses) > len(pointers) else None
-                self.nests[step] = NestEmitter(self.f, step.code, pointers, self.sizes + step.first_parameter, fault)
-            elif not isinstance(step, Call):
-                self.prepare(sum(step.branches, ()) if isinstance(step, Choose) else step.steps)
+            match step:
+                case Launch():
+                    for call in step.calls:
+                        self.inline(self.nests[call]) if call.code else self.call(call)
+                case Choose():
+                    index = self.pointer(step.selector, bool_ if step.is_boolean else int64).load().cast(int64)
+                    self.choose(index, step, 0)
+                case Repeat():
+                    with self.f.repeat(self.pointer(step.flag, bool_).load):
+                        self.iteration(step.steps)
+                case ForEach():
+                    self.share(step)
 
-    def emit(self, steps: tuple[Step, ...]) -> None:
-        f = self.f
-        for step in steps:
-            if isinstance(step, Inlined):
-                self.inline(self.nests[step])
-            elif isinstance(step, Call):
-                self.call(step)
-            elif isinstance(step, Choose):
-                self.choose(self.pointer(step.index_at).load(), step.branches, 0)
-            elif isinstance(step, Share):
-                self.share(step)
-            else:
-                with f.repeat(self.pointer(step.running, bool_).load):
-                    self.iteration(step.steps)
-
-    def iteration(self, steps: tuple[Step, ...]) -> None:
-        self.emit(steps)
+    def iteration(self, steps: Any) -> None:
+        self.steps(steps)
         if self.cancelled is not None:
             with self.f.when(self.pointer(self.cancelled).atomic_load().ne(0), rarely=True):
                 self.f.ret()
@@ -112,23 +115,22 @@ class _LoopEmitter:
             with self.f.when(nest.fault.atomic_load().ne(0), rarely=True):
                 self.f.ret(1)
 
-    def call(self, step: Call) -> None:
-        f, parameters = self.f, self.sizes + step.first_parameter
-        operands = f.array(int64, len(step.addresses))
-        for position, address in enumerate(step.addresses):
-            operands[position] = self.pointer(address).address()
-        f.call(parameters[0], operands, parameters + 2, 0, parameters[1], f.parameters[4])
+    def call(self, call: Call) -> None:
+        f, sizes = self.f, self.sizes_of(call)
+        operands = f.array(int64, len(call.operands))
+        for position, place in enumerate(call.operands):
+            operands[position] = self.pointer(place).address()
+        f.call(sizes[0], operands, sizes + 1, 0, self.number(call.scale), self.entry.scratch)
 
-    def choose(self, index: Value, branches: tuple[tuple[Step, ...], ...], number: int) -> None:
-        if number == len(branches) - 1:
-            self.emit(branches[number])
+    def choose(self, index: Value, step: Choose, number: int) -> None:
+        branch = step.branches[number]
+        if number == len(step.branches) - 1:
+            self.steps(branch)
         else:
-            self.f.either(
-                index.eq(number), lambda: self.emit(branches[number]), lambda: self.choose(index, branches, number + 1)
-            )
+            self.f.either(index.eq(number), lambda: self.steps(branch), lambda: self.choose(index, step, number + 1))
 
-    def share(self, step: Share) -> None:
-        f, trips, chunk = self.f, self.sizes[step.first_parameter], self.sizes[step.first_parameter + 1]
+    def share(self, step: ForEach) -> None:
+        f, trips, chunk = self.f, self.number(step.trips), self.number(step.chunk)
         with f.repeat():
             first = self.pointer(step.cursor).atomic("add", chunk)
             with f.when(first >= trips):

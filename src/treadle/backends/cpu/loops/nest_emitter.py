@@ -5,41 +5,28 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from treadle.backends.cpu.llvm.builder import Function, Module, Variable
-from treadle.backends.cpu.llvm.values import Pointer, Value, transposed
-from treadle.backends.cpu.loops.nest_code import NestCode, Parameter, loop_dependencies
-from treadle.backends.cpu.math.library import LIBRARY
-from treadle.compiler.lowering.transposition import NEAR_STRIDES
-from treadle.compiler.stages.stage import Index, Instruction
-from treadle.ir.dtypes import int64, is_narrow
+from treadle.backends.cpu.llvm.builder import Function, Variable
+from treadle.backends.cpu.llvm.values import Pointer, Value, interleaved, transposed
+from treadle.compiler.schedule.transposition import NEAR_STRIDES
+from treadle.compiler.stages.nest import Instruction, Result, loop_dependencies
+from treadle.compiler.stages.stage import Index
+from treadle.ir.dtypes import is_narrow
 from treadle.primitives.elementwise import Elementwise
 from treadle.primitives.reductions import starting_value
+
+if TYPE_CHECKING:
+    from treadle.backends.cpu.loops.nest_code import NestCode
 
 #: The most instructions in a reduction whose loops are written out.
 _MAX_UNROLLED = 160
 
 
-def nest_module(code: NestCode) -> Module:
-    """A module whose `stage(operands, sizes, begin, end, scratch)` runs a range of the nest's rows.
+class Parameter(NamedTuple):
+    """A size, or the bits of a literal, that the function reads when it runs."""
 
-    The operands are the addresses of the accesses. A nest that can fail has one more, where it leaves
-    a flag and the culprit, and then it returns 1.
-    """
-    module = Module(LIBRARY)
-    function = module.function("stage", 5)
-    operands, sizes = (parameter.pointer(int64) for parameter in function.parameters[:2])
-    pointers = [operands[position].pointer(dtype) for position, (dtype, _) in enumerate(code.accesses)]
-    if code.is_copy:
-        with function.when(operands[0].eq(operands[1])):
-            function.ret()
-    can_fail = any(step.kind == "require" for step in code.body)
-    fault = operands[len(pointers)].pointer(int64) if can_fail else None
-    NestEmitter(function, code, pointers, sizes, fault).emit(*function.parameters[2:4])
-    if fault is not None:
-        function.ret(fault[0])
-    return module
+    position: int
 
 
 @dataclass(frozen=True)
@@ -64,8 +51,7 @@ class NestEmitter:
         fault: Pointer | None,
     ) -> None:
         self.function = function
-        self.code = code
-        function.has_avx512 = code.has_avx512
+        self.code, self.walk = code, code.walk
         self.pointers = pointers
         self.fault = fault
         self.free_axes = len(code.extents) - code.reduced
@@ -89,7 +75,7 @@ class NestEmitter:
 
     def emit(self, begin: Value, end: Value) -> None:
         point = self.evaluated(_Point((), {}))
-        last = self.code.row_axes - 1
+        last = self.walk.row_axes - 1
         if last < 0:
             self.free_loops(point)
         elif last == 0:
@@ -119,34 +105,34 @@ class NestEmitter:
         def enter(counter: Value, lanes: int, mask: Value | None) -> None:
             body(self.evaluated(_Point((*point.counters, counter), point.values, lanes, mask)))
 
-        if code.is_tiled and axis == len(code.extents) - 2:
+        if self.walk.is_tiled and axis == len(code.extents) - 2:
             with (
-                function.loop(start, stop, code.lanes) as first,
-                function.loop(0, self.size(code.extents[-1]), code.lanes) as other,
+                function.loop(start, stop, self.walk.lanes) as first,
+                function.loop(0, self.size(code.extents[-1]), self.walk.lanes) as other,
             ):
-                self.tile(point, (first, other), (stop - first).at_most(code.lanes))
+                self.tile(point, (first, other), (stop - first).at_most(self.walk.lanes))
             return
-        if axis != code.vector_axis and axis >= self.free_axes and self.has_short_reduction:
+        if axis != self.walk.vector_axis and axis >= self.free_axes and self.has_short_reduction:
             for step in range(extent):
                 enter(function.constant(step), point.lanes, point.mask)
             return
-        if axis != code.vector_axis:
+        if axis != self.walk.vector_axis:
             with function.loop(start, stop) as counter:
                 enter(counter, point.lanes, point.mask)
             return
-        wide = code.lanes * code.unroll
+        wide = self.walk.lanes * self.walk.interleave
         rest = stop - ((stop - start) & (wide - 1))
         if known is None or known >= wide:
             with function.loop(start, rest, wide) as counter:
                 enter(counter, wide, None)
         if known is None or known % wide:
-            with function.loop(rest, stop, code.lanes) as counter:
-                whole = known is not None and known % code.lanes == 0
-                enter(counter, code.lanes, None if whole else (stop - counter).first_lanes(code.lanes))
+            with function.loop(rest, stop, self.walk.lanes) as counter:
+                whole = known is not None and known % self.walk.lanes == 0
+                enter(counter, self.walk.lanes, None if whole else (stop - counter).first_lanes(self.walk.lanes))
 
     def tile(self, outer: _Point, corner: tuple[Value, Value], height: Value) -> None:
         """Compute a square a row at a time, and write it a column at a time."""
-        function, lanes = self.function, self.code.lanes
+        function, lanes = self.function, self.walk.lanes
         width = self.size(self.code.extents[-1]) - corner[1]
         square = function.array(self.code.accesses[0][0], lanes * lanes)
 
@@ -155,7 +141,7 @@ class NestEmitter:
                 point = self.evaluated(replace(outer, counters=(*outer.counters, corner[0] + row)))
                 mask = None if is_whole else width.first_lanes(lanes)
                 point = self.evaluated(_Point((*point.counters, corner[1]), point.values, lanes, mask))
-                (square + row * lanes).store(point.values[self.code.value].spread(lanes))
+                (square + row * lanes).store(point.values[self.code.results[0].value].spread(lanes))
             for number, column in enumerate(transposed([(square + row * lanes).load(lanes) for row in range(lanes)])):
                 place = self.address(0, replace(outer, counters=(*outer.counters, corner[0], corner[1] + number)))
                 place.store(column, None if is_whole else (width > number).select(height, 0).first_lanes(lanes))
@@ -167,23 +153,31 @@ class NestEmitter:
             self.loop(point, None, self.free_loops)
             return
         code = self.code
-        if code.reduced and code.combine is None:
+        if code.reduced and code.results[0].combine is None:
             self.running(point)
             return
-        value = self.reduction(point) if code.reduced else point.values[code.value]
+        values = self.reduction(point) if code.reduced else [point.values[result.value] for result in code.results]
         if code.guard is None:
-            self.store(point, value, point.mask)
+            self.store(point, values, point.mask)
         elif (guard := point.values[code.guard]).lanes > 1:
-            self.store(point, value, guard if point.mask is None else guard & point.mask)
+            self.store(point, values, guard if point.mask is None else guard & point.mask)
         else:
             with self.function.when(guard):
-                self.store(point, value, point.mask)
+                self.store(point, values, point.mask)
 
-    def store(self, point: _Point, value: Value, mask: Value | None) -> None:
-        target = self.address(0, point)
-        if self.code.combine and not self.code.reduced:
-            value = self.combined(target.load(point.lanes, mask), value)
-        target.store(value.spread(point.lanes), mask)
+    def store(self, point: _Point, values: Sequence[Value], mask: Value | None) -> None:
+        code, lanes = self.code, point.lanes
+        if code.interleaves and lanes > 1:
+            start = self.pointers[0] + self.offset(code.accesses[0][1], point, 0)
+            masks = [None] * len(values) if mask is None else interleaved([mask] * len(values))
+            for number, (vector, own) in enumerate(zip(interleaved([x.spread(lanes) for x in values]), masks)):
+                (start + number * lanes).store(vector, own)
+            return
+        for access, (result, value) in enumerate(zip(code.results, values)):
+            target = self.address(access, point)
+            if result.combine and not code.reduced:
+                value = _combined(result, target.load(lanes, mask), value)
+            target.store(value.spread(lanes), mask)
 
     def running(self, outer: _Point) -> None:
         code = self.code
@@ -194,45 +188,46 @@ class NestEmitter:
             if len(point.counters) < len(code.extents):
                 self.loop(point, None, steps)
                 return
-            value = point.values[code.value]
+            value = point.values[code.results[0].value]
             self.carried.set(value)
             self.address(0, point).store(value.cast(code.accesses[0][0]).spread(point.lanes), point.mask)
 
         steps(outer)
 
-    def reduction(self, outer: _Point) -> Value:
-        code = self.code
-        assert code.combine is not None
-        dtype = code.accesses[0][0]
-        start = self.function.constant(starting_value(code.combine, dtype), dtype)
-        along = code.vector_axis is not None and code.vector_axis >= self.free_axes
-        widths = {code.lanes * code.unroll, code.lanes} if along else {outer.lanes}
-        totals = {lanes: Variable(start.spread(lanes)) for lanes in sorted(widths, reverse=True)}
+    def reduction(self, outer: _Point) -> list[Value]:
+        code, walk = self.code, self.walk
+        along = walk.vector_axis is not None and walk.vector_axis >= self.free_axes
+        widths = sorted({walk.lanes * walk.interleave, walk.lanes} if along else {outer.lanes}, reverse=True)
+        dtypes = (dtype for dtype, _ in code.accesses)
+        starts = [
+            self.function.constant(starting_value(x.combine, dtype), dtype)
+            for x, dtype in zip(code.results, dtypes)
+            if x.combine
+        ]
+        totals = [{lanes: Variable(start.spread(lanes)) for lanes in widths} for start in starts]
         used: set[int] = set()
 
         def reduced_loops(point: _Point) -> None:
             if len(point.counters) < len(code.extents):
                 self.loop(point, None, reduced_loops)
                 return
-            value, total = point.values[code.value], totals[point.lanes]
-            if along and point.mask is not None:
-                value = point.mask.select(value, start)
-            total.set(self.combined(total.get(), value))
             used.add(point.lanes)
+            for result, start, by_width in zip(code.results, starts, totals):
+                value, total = point.values[result.value], by_width[point.lanes]
+                if along and point.mask is not None:
+                    value = point.mask.select(value, start)
+                total.set(_combined(result, total.get(), value))
+
+        def folded(result: Result, by_width: dict[int, Variable]) -> Value:
+            value, *narrower = (total.get() for lanes, total in by_width.items() if lanes in used)
+            while value.lanes > outer.lanes:
+                value = _combined(result, *value.halves())
+                if narrower and narrower[0].lanes == value.lanes:
+                    value = _combined(result, value, narrower.pop())
+            return value
 
         reduced_loops(outer)
-        value, *narrower = (total.get() for lanes, total in totals.items() if lanes in used)
-        while value.lanes > outer.lanes:
-            value = self.combined(*value.halves())
-            if narrower and narrower[0].lanes == value.lanes:
-                value = self.combined(value, narrower.pop())
-        return value
-
-    def combined(self, first: Value, second: Value) -> Value:
-        assert isinstance(self.code.combine, Elementwise)
-        value: Any = self.code.combine.scalar(first, second)
-        assert isinstance(value, Value)
-        return value
+        return list(map(folded, code.results, totals))
 
     def evaluated(self, point: _Point) -> _Point:
         """The point with the values that belong in its innermost loop."""
@@ -272,7 +267,7 @@ class NestEmitter:
 
     def stride(self, at: Index, point: _Point) -> Any:
         """How far the index moves from one lane to the next, apart from its loaded terms."""
-        return at.strides[self.code.vector_axis] if self.code.vector_axis is not None and point.lanes > 1 else 0
+        return at.strides[self.walk.vector_axis] if self.walk.vector_axis is not None and point.lanes > 1 else 0
 
     def offset(self, at: Index, point: _Point, lane_stride: Any) -> Value:
         total = self.size(at.offset)
@@ -315,6 +310,13 @@ class NestEmitter:
         ):
             fault[1] = culprit.lane(lane)
         return holds
+
+
+def _combined(result: Result, first: Value, second: Value) -> Value:
+    assert isinstance(result.combine, Elementwise)
+    value: Any = result.combine.scalar(first, second)
+    assert isinstance(value, Value)
+    return value
 
 
 def _parameters(item: Any) -> list[Parameter]:

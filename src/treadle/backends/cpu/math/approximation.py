@@ -54,10 +54,10 @@ def power_of_two(exponent: Value, dtype: DType) -> Value:
 
 def scaled(x: Value, exponent: Value) -> Value:
     """`x * 2**exponent`, rounded once. It reaches the subnormals and infinity."""
-    if x.function.has_avx512 and x.dtype is float32 and x.lanes > 16:
+    if x.function.module.has_avx512 and x.dtype is float32 and x.lanes > 16:
         low, high = map(scaled, x.halves(), exponent.halves())
         return low.shuffle(high, range(x.lanes))
-    if x.function.has_avx512 and x.dtype is float32 and x.lanes == 16:
+    if x.function.module.has_avx512 and x.dtype is float32 and x.lanes == 16:
         options = "i16 -1", "i32 4"  # every lane, and the usual rounding
         name = x.function.external(
             "llvm.x86.avx512.mask.scalef.ps.512", x.type, [x, exponent.cast(x.dtype), x, *options]

@@ -1,1 +1,4 @@
-"""The CPU's code for each routine."""
+"""The CPU's code for each routine. Importing a module here registers its code."""
+
+from treadle.backends.cpu.routines import gemm as gemm
+from treadle.backends.cpu.routines import sort as sort

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
-from treadle.backends.cpu.llvm.builder import Function, Module, Variable
+from treadle.backends.cpu.code import Entry
+from treadle.backends.cpu.llvm.builder import Function, Variable
 from treadle.backends.cpu.llvm.values import Pointer, Value
+from treadle.backends.cpu.routines.registry import RoutineCode
+from treadle.compiler.routines.sort import Sort
 from treadle.ir.dtypes import int64, uint32, uint64
 
 #: Up to this length, comparing every pair costs less than clearing and summing the counts of digits.
@@ -14,22 +15,18 @@ _LANES = 8
 _DIGITS, _RADIX = 4, 256
 
 
-class SortCode(NamedTuple):
-    def module(self) -> Module:
-        module = Module()
-        f = module.function("stage", 5)
-        operands, sizes = (parameter.pointer(int64) for parameter in f.parameters[:2])
-        length = sizes[0]
-        with f.loop(*f.parameters[2:4]) as row:
+class SortCode(RoutineCode, routine=Sort):
+    def emit(self, entry: Entry) -> None:
+        f, length = entry.f, entry.sizes[1]
+        with f.loop(entry.begin, entry.end) as row:
             positions, keys, spare = (
-                operands[n].pointer(uint32 if n == 1 else uint64) + row * length for n in range(3)
+                entry.operands[n].pointer(uint32 if n == 1 else uint64) + row * length for n in range(3)
             )
             f.either(
                 length <= _SHORT,
                 lambda: _by_counting(f, positions, keys, spare, length),
                 lambda: _by_digits(f, positions, keys, spare, length),
             )
-        return module
 
 
 def _word(keys: Pointer, position: Value) -> Value:

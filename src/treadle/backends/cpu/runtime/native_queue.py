@@ -13,6 +13,7 @@ from treadle.backends.cpu.llvm.target import Target
 from treadle.backends.cpu.llvm.values import Pointer, Value
 from treadle.backends.cpu.runtime.native_pool import PoolEmitter, c_call, locked
 from treadle.backends.cpu.runtime.records import Job, Queue, Shared, State
+from treadle.backends.cpu.runtime.table import emit_fill
 from treadle.ir.dtypes import int64
 
 #: How long a wait lasts before Python gets to look for signals.
@@ -28,6 +29,7 @@ class Waited(IntEnum):
 
 #: The exported functions, and how many arguments each takes.
 ENTRY_POINTS = {
+    "fill": 2,
     "run": 3,
     "help": 3,
     "initialize": 2,
@@ -46,6 +48,7 @@ def runtime_module(target: Target) -> Module:
 class _QueueEmitter:
     def __init__(self, target: Target) -> None:
         self.module = Module()
+        emit_fill(self.module)
         self.run = PoolEmitter(self.module, target).run
         self.attempt = self.emit_attempt()
         self.finish = self.emit_finish()

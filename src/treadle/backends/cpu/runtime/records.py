@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from enum import IntEnum
 
+from treadle.compiler.steps.steps import SCRATCH
+
 #: Room for a pthread mutex or condition variable on any platform, and a whole number of cache lines.
 SYNC_WORDS = 16
 MAX_THREADS = 1024
 MAX_OPERANDS = 512
-#: Each thread's own memory: first for packing matrices, and then for blocks of local tensors.
-SCRATCH_BYTES = 4 << 20
 
 
 class Job(IntEnum):
@@ -79,8 +79,7 @@ class Stage(IntEnum):
 
 
 #: Slots that stand for the running thread's scratch memory, and for the job's own record.
-SCRATCH_SLOT = -1
-JOB_SLOT = -2
+SCRATCH_SLOT, JOB_SLOT = SCRATCH, -4
 
 
 class Queue(IntEnum):

@@ -15,7 +15,7 @@ from treadle.backends.cpu.executable import CpuExecutable
 from treadle.backends.cpu.llvm.linker import Linker
 from treadle.backends.cpu.runtime import records
 from treadle.backends.cpu.runtime.native_queue import ENTRY_POINTS, Waited, runtime_module
-from treadle.backends.cpu.runtime.records import SCRATCH_BYTES, Shared, State
+from treadle.backends.cpu.runtime.records import Shared, State
 from treadle.ir.interrupts import Write, collector_paused, handlers_postponed
 from treadle.runtime.backend import Queue
 from treadle.runtime.job import INTERRUPTED, Job
@@ -57,13 +57,14 @@ def _started(work: Callable[[], None], name: str) -> threading.Thread | None:
 class Runtime:
     """The native functions, the record that all queues share, and the pool's helper threads."""
 
-    def __init__(self, linker: Linker, threads: int) -> None:
+    def __init__(self, linker: Linker, threads: int, scratch_bytes: int) -> None:
         self._library = linker.link(str(runtime_module(linker.target)), list(ENTRY_POINTS))
         self.native = {name: self._function(ctypes.CFUNCTYPE, name) for name in ENTRY_POINTS}
         #: These never wait for long, and giving up the GIL for them could cost far more.
         self.push, self.signal, self._run = (self._function(ctypes.PYFUNCTYPE, n) for n in ("push", "signal", "run"))
         self.push.restype = None  # type: ignore[attr-defined]  # as a `Write` must
-        self._scratch = _Pages(SCRATCH_BYTES)
+        self.fill = self._function(ctypes.PYFUNCTYPE, "fill")
+        self.scratch_bytes, self._scratch = scratch_bytes, _Pages(scratch_bytes)
         self.shared = _Pages(8 * Shared.WORDS)
         self.threads = threads
         self.helpers: list[threading.Thread] = []
@@ -86,7 +87,7 @@ class Runtime:
     def start_helpers(self) -> None:
         """Called with the edges lock held. Until there are helpers, launches run alone."""
         for number in range(len(self.helpers) + 1, self.threads):
-            helper = _started(partial(self._help, number, _Pages(SCRATCH_BYTES)), "treadle-pool")
+            helper = _started(partial(self._help, number, _Pages(self.scratch_bytes)), "treadle-pool")
             if helper is None:  # the others take this one's share
                 self.threads = number
                 break
@@ -110,7 +111,7 @@ class _Worker:
     def __init__(self, runtime: Runtime) -> None:
         self.runtime = runtime
         self.record = _Pages(8 * records.Queue.WORDS)
-        self.scratch = _Pages(SCRATCH_BYTES)
+        self.scratch = _Pages(runtime.scratch_bytes)
         self.record.words[records.Queue.SCRATCH] = self.scratch.address
         self.record.words[records.Queue.SHARED] = runtime.shared.address
         runtime.native["initialize"](self.record.at(records.Queue.WAKE), False)
@@ -197,7 +198,7 @@ class CpuQueue(Queue):
             record[slot] = block.address
             slot += 1
         if job.sources:
-            sources = {source for _, source, _ in job.sources if source.stream._backend is job.stream._backend}
+            sources = {source for _, source, _ in job.sources if isinstance(source.executable, CpuExecutable)}
             if any(source.failures for _, source, _ in job.sources if source not in sources):  # which are done
                 record[records.Job.NEEDS_PYTHON] = True
             sources = {source for source in sources if source.record[_STATE] != State.CLEAN}

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from treadle.backends.gpu.blas import BlasCall, blas_call_for
+from treadle.backends.gpu.driver import Driver
+from treadle.backends.gpu.routines.registry import RoutineWork
 from treadle.backends.gpu.source import Source, c_type
 from treadle.backends.gpu.terms import Pointer
 from treadle.backends.gpu.work import Work
+from treadle.compiler.routines.gemm import PANEL_BYTES, Gemm, Loops
 from treadle.compiler.schedule.costs import Value
-from treadle.compiler.stages.stage import PANEL_BYTES, Gemm, Loops
 from treadle.ir.dtypes import float32
 from treadle.ir.shapes.sizes import Shape, Size, product, strides_of
 
@@ -36,7 +39,7 @@ class _Axis(NamedTuple):
         return source.dot(source.digits(position, self.extents), self.strides[operand])
 
 
-class GemmWork(Work):
+class GemmWork(RoutineWork, routine=Gemm):
     def __init__(self, stage: Gemm, value: Value) -> None:
         *batch, m, n, k = stage.extents
         result, left, right = (access.at.strides for access in stage.accesses[:3])
@@ -54,6 +57,10 @@ class GemmWork(Work):
         self.side = _SIDE * self.each
         self.stage, self.tiles = stage, (*batch, *((size + self.side - 1) // self.side for size in (m, n)))
         self.items = product(self.tiles)
+
+    @classmethod
+    def launches(cls, stage: Gemm, value: Value, driver: Driver) -> list[Work | BlasCall]:
+        return [(driver.has_blas and blas_call_for(stage, value)) or cls(stage, value)]
 
     def emit(self, source: Source, operands: list[Pointer], begin: str, end: str) -> None:
         stage, each, dtype = self.stage, self.each, self.stage.target.dtype

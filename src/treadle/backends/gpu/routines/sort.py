@@ -8,32 +8,33 @@ from __future__ import annotations
 from typing import Literal
 
 from treadle.backends.gpu.dialects import GROUP
+from treadle.backends.gpu.driver import Driver
+from treadle.backends.gpu.routines.registry import RoutineWork
 from treadle.backends.gpu.source import Source
 from treadle.backends.gpu.terms import Pointer
 from treadle.backends.gpu.work import Work
+from treadle.compiler.routines.sort import Sort
 from treadle.compiler.schedule.costs import Value
-from treadle.compiler.stages.stage import Sort
 
 #: A longer row takes a launch for each pass, unless there are enough rows to fill the device.
 _LONG_ROW = 1 << 13
 
 
-def sort_work(stage: Sort, value: Value, groups: int) -> list[Work]:
-    """Launches to make in turn, where it takes so many `groups` to fill the device."""
-    rows, length = map(value, stage.extents)
-    if length <= _LONG_ROW or rows >= groups:
-        return [RowSort(stage, value)]
-    runs = (1 << power for power in range((length - 1).bit_length()))
-    passes = [(run, run >> step) for run in runs for step in range(run.bit_length())]
-    return [_Pass(stage, value, "join"), *(_Pass(stage, value, step) for step in passes), _Pass(stage, value, "part")]
-
-
-class RowSort(Work):
+class RowSort(RoutineWork, routine=Sort):
     """An item is a row. A work-group takes its rows through every pass."""
 
     def __init__(self, stage: Sort, value: Value) -> None:
         self.items, self.length = stage.extents[0], value(stage.extents[1])
         self.share = max(1, 4 * GROUP // max(self.length, 1))
+
+    @classmethod
+    def launches(cls, stage: Sort, value: Value, driver: Driver) -> list[Work]:
+        rows, length = map(value, stage.extents)
+        if length <= _LONG_ROW or rows >= driver.groups:
+            return [cls(stage, value)]
+        runs = (1 << power for power in range((length - 1).bit_length()))
+        passes = [_Pass(stage, value, (run, run >> step)) for run in runs for step in range(run.bit_length())]
+        return [_Pass(stage, value, "join"), *passes, _Pass(stage, value, "part")]
 
     def emit(self, source: Source, operands: list[Pointer], begin: str, end: str) -> None:
         rows = _Rows(source, operands, self.length)

@@ -6,8 +6,8 @@ import math
 from itertools import pairwise
 from typing import NamedTuple
 
+from treadle.compiler.routines.gemm import Gemm
 from treadle.compiler.schedule.costs import Value
-from treadle.compiler.stages.stage import Gemm
 from treadle.ir.dtypes import DType
 
 #: The fewest multiply-adds that are worth a call.

@@ -1,0 +1,41 @@
+"""What the CPU's code for any stage looks like to those who link it and call it."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import NamedTuple, Protocol
+
+from treadle.backends.cpu.llvm.builder import Function, Module
+from treadle.backends.cpu.llvm.target import Target
+from treadle.backends.cpu.llvm.values import Pointer, Value
+from treadle.backends.cpu.math.library import LIBRARY
+from treadle.ir.dtypes import int64
+
+#: The name of the function that runs a stage.
+ENTRY = "stage"
+
+
+class Code(Hashable, Protocol):
+    """All that the code of a stage depends on. Stages whose codes are equal share one compiled function."""
+
+    def emit(self, entry: Entry) -> None: ...
+
+
+class Entry(NamedTuple):
+    """The function for a stage, which runs its rows from `begin` to `end`. It returns 1 if a check fails."""
+
+    f: Function
+    #: The addresses of the stage's accesses, and then that of its fault if it can fail.
+    operands: Pointer
+    sizes: Pointer
+    begin: Value
+    end: Value
+    scratch: Value
+
+
+def module_for(code: Code, target: Target, name: str = ENTRY) -> Module:
+    module = Module(LIBRARY, has_avx512=target.vector_bytes == 64)
+    f = module.function(name, 5)
+    operands, sizes, *others = f.parameters
+    code.emit(Entry(f, operands.pointer(int64), sizes.pointer(int64), *others))
+    return module

@@ -1,0 +1,64 @@
+"""What the CPU decides as a schedule becomes steps."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+
+from treadle.backends.cpu.code import Code
+from treadle.backends.cpu.loops.nest_code import describe_nest
+from treadle.backends.cpu.routines.registry import ROUTINES
+from treadle.backends.cpu.runtime.records import MAX_OPERANDS
+from treadle.compiler.machine import Machine
+from treadle.compiler.pipeline import Capabilities
+from treadle.compiler.routines.routine import Blocking, Routine
+from treadle.compiler.schedule.grouping import shares_cache
+from treadle.compiler.stages.counts import Measure, Number, smaller, typical
+from treadle.compiler.stages.kernel import Kernel
+from treadle.compiler.stages.nest import Nest
+from treadle.compiler.stages.regions import Host, Loop, within
+from treadle.compiler.stages.stage import Stage
+from treadle.compiler.steps.blocking import choose_blocking
+from treadle.compiler.steps.planner import Fusion, Planner
+
+#: The most stages to compile into one loop function.
+_MAX_FUSED = 200
+
+
+def capabilities(machine: Machine) -> Capabilities:
+    return Capabilities(machine, {routine.op: routine for routine in ROUTINES}, partial(shares_cache, machine))
+
+
+class CpuPlanner(Planner):
+    def __init__(self, machine: Machine, measure: Measure, *, specialize: bool = True, is_trial: bool = False) -> None:
+        """With `specialize`, sizes that are known are built into the code."""
+        super().__init__(machine, measure, is_trial=is_trial)
+        self.specialize = specialize
+
+    def blocking(self, kernel: Kernel) -> Blocking:
+        return choose_blocking(kernel, self.machine, self.measure)
+
+    def fusion(self, loop: Loop) -> Fusion | None:
+        """That suits a loop over small tensors, where calling each stage would cost more than the stage does.
+
+        It also suits one whose steps are independent, of which each thread then runs some from start to end.
+        """
+        stages = list(within(loop.bodies[0].stages))
+        if len(stages) > _MAX_FUSED or len(loop.accesses) >= MAX_OPERANDS - 3:
+            return None
+        if any(isinstance(stage, Host) for stage in stages):
+            return None
+        threads, small = self.machine.threads, self.machine.dispatch_cycles
+        trips, step_cycles = (typical(self.measure(size)) for size in (loop.trips or 0, loop.step_cycles))
+        # With fewer steps than threads, a large step does better to have them all in turn.
+        has_enough = trips >= threads or step_cycles <= trips * small
+        if loop.is_parallel and has_enough and trips * step_cycles > small:
+            return Fusion(smaller(self.measure(loop.trips or 0), threads))
+        return Fusion() if step_cycles <= small else None
+
+    def describe(self, stage: Stage, blocking: Blocking, is_fused: bool) -> tuple[Code, Sequence[Number]]:
+        if isinstance(stage, Routine):
+            return ROUTINES[type(stage)].describe(stage, self.machine, blocking, self.measure)
+        assert isinstance(stage, Nest), f"The CPU has no code for {stage.kind}."
+        code, sizes = describe_nest(stage, self.specialize or is_fused)
+        return code, list(map(self.measure, sizes))

@@ -1,0 +1,97 @@
+"""GEMM's microkernel: rows of the left operand times one packed panel of the right, a tile in registers at a time."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from treadle.backends.cpu.llvm.builder import Function, Module, Variable
+from treadle.backends.cpu.llvm.values import Value
+from treadle.compiler.routines.gemm import MR
+from treadle.ir.dtypes import DType, int64
+
+#: The steps in one turn of the inner loop, where a tile is so narrow that counting them would cost.
+_UNROLLED_STEPS = 4
+_LINE_BYTES = 64
+
+
+class PanelArguments(NamedTuple):
+    result: Any
+    result_stride: Any
+    left: Any
+    #: With tables, their address: an offset for each row, and after `mc` of those, one for each step.
+    left_stride: Any
+    panel: Any
+    rows: Any
+    columns: Any
+    depth: Any
+    #: Unless this is 0, the result holds the sums of earlier passes.
+    accumulates: Any
+    #: The source of the next panel, which is prefetched meanwhile. Each of the first tiles takes one cache line.
+    following: Any
+    following_stride: Any
+    following_lines: Any
+
+
+def emit_microkernel(module: Module, dtype: DType, lanes: int, vectors: int, is_full: bool, mc: int | None) -> Function:
+    """For panels that are so many `vectors` wide. With `mc`, the left operand is addressed through tables."""
+    f, given = module.helper(f"microkernel{vectors}", PanelArguments)
+    result, left, panel = (address.pointer(dtype) for address in (given.result, given.left, given.panel))
+    zero, tiles, tables = f.constant(0, dtype).spread(lanes), Variable(f.constant(0)), given.left_stride.pointer(int64)
+
+    def tile(row: Value, height: int) -> None:
+        outputs = [result + (row + i) * given.result_stride for i in range(height)]
+        inputs = [left + (tables[row + i] if mc else (row + i) * given.left_stride) for i in range(height)]
+        totals = [[Variable(zero) for _ in range(vectors)] for _ in range(height)]
+        for output in outputs:
+            for line in (*range(0, vectors * lanes, _LINE_BYTES // dtype.itemsize), vectors * lanes - 1):
+                (output + line).prefetch(for_writing=True)
+        turn = tiles.get()
+        tiles.set(turn + 1)
+        prefetches = turn < given.following_lines
+        wanted = (given.following + turn.at_most(given.following_lines) * _LINE_BYTES).pointer(dtype)
+        wanted_stride = prefetches.select(given.following_stride, 0)
+
+        def step(k: Value) -> None:
+            line_of_panel = panel + k * (vectors * lanes)
+            b = [(line_of_panel + j * lanes).load(lanes) for j in range(vectors)]
+            column = tables[k + mc] if mc else k
+            for a_row, row_totals in zip(inputs, totals):
+                a = a_row[column].spread(lanes)
+                for b_part, total in zip(b, row_totals):
+                    total.set(a.apply("fmuladd", b_part, total.get()))
+
+        unrolled = f.constant(0)
+        if height == MR and vectors < 4:
+            unrolled = prefetches.select(0, given.depth & -_UNROLLED_STEPS)
+            with f.loop(0, unrolled, _UNROLLED_STEPS) as k:
+                for j in range(_UNROLLED_STEPS):
+                    step(k + j)
+        with f.loop(unrolled, given.depth) as k:
+            (wanted + k * wanted_stride).prefetch()
+            step(k)
+
+        def write(last_mask: Value | None) -> None:
+            places = [
+                (output + j * lanes, total, last_mask if j == vectors - 1 else None)
+                for output, row_totals in zip(outputs, totals)
+                for j, total in enumerate(row_totals)
+            ]
+            with f.when(given.accumulates.ne(0)):
+                for place, total, mask in places:
+                    total.set(total.get() + place.load(lanes, mask))
+            for place, total, mask in places:
+                place.store(total.get(), mask)
+
+        ragged = (given.columns - (vectors - 1) * lanes).first_lanes(lanes)
+        f.either(given.columns.eq(vectors * lanes), lambda: write(None), lambda: write(ragged))
+
+    height = MR if is_full else 8
+    done = given.rows - given.rows % height
+    with f.loop(0, done, height) as row:
+        tile(row, height)
+    for smaller in (4, 2, 1):
+        needed = (given.rows - done) & smaller
+        with f.when(needed.ne(0)):
+            tile(done, smaller)
+        done = done + needed
+    return f

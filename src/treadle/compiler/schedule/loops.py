@@ -1,0 +1,97 @@
+"""Choosing how a nest is walked: the order of its loops, its tiles, its vector axis, its unrolling and its borders."""
+
+from __future__ import annotations
+
+from treadle.compiler.machine import Machine
+from treadle.compiler.schedule.joining import scalarized
+from treadle.compiler.schedule.split_reduction import split_reduction
+from treadle.compiler.schedule.transposition import NEAR_STRIDES, is_reused, lane_axis, with_consecutive_reads
+from treadle.compiler.stages.nest import LoopSchedule, Nest, index_dependencies, loop_dependencies
+from treadle.ir.dtypes import float32, real_dtype
+from treadle.ir.shapes.sizes import hint, product
+
+#: The most results of one nest, and so the longest axis that becomes scalars.
+MAX_RESULTS = 4
+#: The most instructions in a nest that has several.
+MAX_JOINED_BODY = 160
+#: A loop this long fills a vector, and this is about what one gathered vector costs in instructions.
+_VECTOR = 16
+
+
+def schedule_nest(nest: Nest, machine: Machine) -> list[Nest]:
+    """Nests that compute the same, each with its `walk`."""
+    if not machine.is_simt and (extent := _short_extent(nest)):
+        nest = scalarized(nest, nest.free_axes - 1, extent)
+    nest.walk = LoopSchedule(along_reduction=_runs_along_reduction(nest))
+    *copies, nest = with_consecutive_reads(nest, machine)
+    return [with_walk(part, machine) for part in (*copies, *split_reduction(nest, machine))]
+
+
+def _short_extent(nest: Nest) -> int | None:
+    """That of the last free loop, if it is so short that lanes had better run along the batch before it."""
+    extent = nest.extents[nest.free_axes - 1] if nest.free_axes else None
+    if not isinstance(extent, int) or extent > MAX_RESULTS or extent * len(nest.body) > MAX_JOINED_BODY:
+        return None
+    if nest.collides or nest.is_running or nest.can_fail or nest.guard is not None:
+        return None
+    if nest.reduced and hint(nest.extents[-1]) >= _VECTOR:
+        return extent
+    batch = nest.free_axes - 2
+    if batch < 0 or hint(nest.extents[batch]) < _VECTOR // 2 or nest.accesses[0].at.strides[batch] != extent:
+        return None
+    # Along the short loop a row is one masked load, and along the batch each of its elements must be gathered.
+    gathers = sum(bool(at.loaded) or at.strides[batch] not in (0, 1, *NEAR_STRIDES) for _, at in nest.reads)
+    return extent if _VECTOR * gathers <= nest.arithmetic else None
+
+
+def _runs_along_reduction(nest: Nest) -> bool:
+    """Whether memory is more nearly contiguous along the last reduced loop than along the last other one."""
+    if not nest.reduced or not nest.free_axes:
+        return bool(nest.reduced)
+
+    def cost(axis: int) -> float:
+        reads = enumerate(nest.reads, nest.written)
+        gathers = sum(at.strides[axis] not in (0, 1) and not is_reused(nest, n) for n, (_, at) in reads)
+        return (len(nest.body) + _VECTOR * gathers) / min(hint(nest.extents[axis]), _VECTOR)
+
+    along, across = cost(-1), cost(nest.free_axes - 1)
+    return along < across or (along == across and hint(nest.extents[-1]) >= 4 * _VECTOR)
+
+
+def with_walk(nest: Nest, machine: Machine) -> Nest:
+    """The rest of the schedule, for a nest whose loops are final."""
+    axes = loop_dependencies(nest.body, [at for _, at in nest.accesses])
+    axis, written = lane_axis(nest), nest.accesses[0].at
+    if axis is not None and nest.collides:
+        may_meet = written.strides[axis] == 0 or any(axis in axes[value] for value, _ in written.loaded)
+        axis = None if may_meet else axis
+    varying = [real_dtype(tensor.dtype) for tensor, at in nest.accesses if axis in index_dependencies(at, axes)]
+    nest.walk = nest.walk._replace(
+        row_axes=_row_axes(nest, machine),
+        vector_axis=axis,
+        lanes=machine.lanes(max([float32, *varying], key=lambda dtype: dtype.itemsize)),
+        interleave=_interleave(nest, machine),
+    )
+    return nest
+
+
+def _row_axes(nest: Nest, machine: Machine) -> int:
+    """The last free loop stays whole inside a row, where its trip count is a constant, if that leaves enough rows."""
+    free = nest.extents[: nest.free_axes]
+    if nest.walk.is_tiled:
+        return len(free) - 1
+    if nest.collides and (separate := nest.separating_axes(nest.accesses[0], len(free) - 1)):
+        return separate
+    if len(free) < 2 or nest.walk.along_reduction or hint(free[-1]) > machine.l1_budget // 8:
+        return len(free)
+    is_small = 4 * hint(nest.cycles) < 5 * machine.dispatch_cycles
+    return len(free) - (is_small or hint(product(free[:-1])) >= machine.enough_rows)
+
+
+def _interleave(nest: Nest, machine: Machine) -> int:
+    """A reduction, or the polynomial of an elementary function, is a chain of steps that each wait for the last."""
+    cost = nest.arithmetic
+    if cost > 100 or (nest.written > 1 and not nest.reduced):
+        return 1
+    vectors = 4 if (machine.vector_bytes < 64 if cost > 12 else nest.reduced) else 2
+    return min(vectors, 2) if nest.written * vectors > machine.vector_registers // 3 else vectors

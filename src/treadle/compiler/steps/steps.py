@@ -1,0 +1,109 @@
+"""The step IR: what a backend runs, with every address and size worked out.
+
+It is plain data, with no nodes or stages, and every backend and the native exporter start from it. Where sizes are
+dynamic, its numbers are positions on a tape.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple, TypeAlias
+
+from treadle.compiler.routines.routine import Blocking
+from treadle.compiler.stages.counts import Number
+
+#: Slots that are no buffer of the call: the running thread's scratch memory, two words for each check (a flag and the
+#: culprit), and inside a fused loop the running task's own part of the workspace.
+SCRATCH, FAULTS, PRIVATE = -1, -2, -3
+
+
+class Place(NamedTuple):
+    """The address `slots[slot] + offset - drift * first row of the block`."""
+
+    slot: Number
+    offset: Number = 0
+    drift: Number = 0
+
+    def plus(self, nbytes: Number) -> Place:
+        return Place(self.slot, self.offset + nbytes, self.drift)
+
+
+class Call(NamedTuple):
+    """One stage, as its backend described it. It has `scale` rows for each of its launch's."""
+
+    code: Any
+    sizes: tuple[Number, ...]
+    #: Those of the stage's accesses, and then that of its fault if it can fail.
+    operands: tuple[Place, ...]
+    scale: Number
+
+
+class Launch(NamedTuple):
+    """Each task takes a block of rows through every call."""
+
+    blocking: Blocking
+    calls: tuple[Call, ...]
+    kernel: int  # its number, for a profile
+
+
+class OnHost(NamedTuple):
+    """Python computes the node of a kernel, whose results and then operands are at these places."""
+
+    operands: tuple[Place, ...]
+    kernel: int
+
+
+class Choose(NamedTuple):
+    """The branch that an int64, or a boolean, picks. One that is out of range picks the last."""
+
+    selector: Place
+    branches: tuple[Steps, ...]
+    is_boolean: bool = False
+
+
+class Repeat(NamedTuple):
+    """The steps, while a boolean is true. If it is at first, and `trips` is known, that is how often."""
+
+    flag: Place
+    steps: Steps
+    trips: Number | None = None
+    is_sure_to_start: bool = False
+
+
+class ForEach(NamedTuple):
+    """Independent steps that tasks share out. Each sets its own `counter`, and may count them off at `cursor`."""
+
+    cursor: Place
+    counter: Place
+    trips: Number
+    chunk: Number  # how many are worth taking at once
+    steps: Steps
+
+
+class FusedLoop(NamedTuple):
+    """A whole loop as one function, with all that is nested in it. Each launch there is a single block.
+
+    The `PRIVATE` slot of task `n` begins at row `n` of `private`.
+    """
+
+    loop: Repeat | ForEach
+    tasks: Number
+    private: Place
+    kernel: int
+
+
+Step: TypeAlias = Launch | OnHost | Choose | Repeat | ForEach | FusedLoop
+Steps: TypeAlias = tuple[Step, ...]
+
+
+def walk(steps: Steps) -> Iterator[Step]:
+    """The steps, and those nested in them."""
+    for step in steps:
+        yield step
+        match step:
+            case Choose():
+                yield from walk(sum(step.branches, ()))
+            case Repeat() | ForEach():
+                yield from walk(step.steps)
+            case FusedLoop():
+                yield from walk((step.loop,))
