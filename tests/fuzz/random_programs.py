@@ -1,8 +1,8 @@
 """Seeded random programs, run on the CPU backend and on the reference.
 
 `python -m tests.fuzz.random_programs FIRST LAST` tries a range of seeds. To cover a new feature, add a
-generator marked `@step`, or a transform to `TRANSFORMS`. A seed also picks the number of threads, and
-how the whole is run: as it is, with dynamic sizes, or from a dump.
+generator marked `@step`, or a transform to `TRANSFORMS`. A seed also picks the machine to compile
+for, the number of threads, and how the whole is run: as it is, with dynamic sizes, or from a dump.
 
 Rounding differs between the backends, so each value knows whether it is `exact` (the same bits on both).
 Only exact values reach an operation that jumps, such as a comparison.
@@ -18,6 +18,7 @@ from functools import reduce
 import numpy as np
 
 import treadle as td
+from tests.fuzz.machines import MACHINES, compiled_for
 from tests.support.helpers import assert_agree, check_seeds, on_threads, reference
 from treadle.nn.convolution import conv1d, conv2d
 
@@ -417,6 +418,23 @@ def matmul(p, rng):
 
 
 @step(1)
+def prepacked(p, rng):
+    """Weights that lie in panels, as a dump for inference has them."""
+    x = p.pick(lambda value: value.is_float and value.ndim > 1 and 0 < value.shape[-1] < 70)
+    panels = p.new_input((2, x.shape[-1], 256 // x.array.itemsize))
+    p.add("panels", lambda x, w: x @ w.swapaxes(0, 1).reshape(w.shape[1], -1) / 8, x, panels, exact=False)
+
+
+@step(2)
+def components(p, rng):
+    """A short last axis, as that of points in space."""
+    x = p.pick(lambda value: value.is_float and value.ndim > 0)
+    count, y = rng.randint(2, 4), p.partner(x)
+    points = p.add("stack", lambda x, y: td.stack([x, x * y, y - x, -x][:count], -1), x, y)
+    p.add("scale", lambda points, x: points * x[..., None] + td.flip(points, -1), points, x)
+
+
+@step(1)
 def draw(p, rng):
     seed = rng.randrange(1000)
     p.add(
@@ -714,9 +732,11 @@ def check(seed):
     program.unrolled = False
     function, tolerance = way(transformed()), 1e-4 if program.dtype is td.float32 else 1e-11
     names = [function.__name__ for function in (*transforms, way)]
-    with on_threads(threads):
+    machine = program.rng.choice(MACHINES)
+    with on_threads(threads), compiled_for(machine):
         for inputs, wanted in zip(calls, expected, strict=True):
-            message = f"seed {seed}, under {names}, on {threads} threads, of {[x.shape for x in inputs]}:\n{program}"
+            message = f"seed {seed}, under {names}, on {threads} threads of {machine}"
+            message += f", of {[x.shape for x in inputs]}:\n{program}"
             for number, pair in enumerate(zip(results(function, inputs), wanted, strict=True)):
                 try:
                     assert_agree(*pair, tolerance, message)

@@ -4,13 +4,15 @@ import sys
 
 import pytest
 
-from tests.fuzz import random_programs
+from tests.fuzz import machines, random_programs
 from treadle.backends.cpu.llvm.target import host_target
 
 
-@pytest.mark.parametrize("seed", range(250))
-def test_backends_agree(seed):
-    random_programs.check(seed)
+def test_backends_agree_in_a_run_that_reaches_every_routine_and_every_path():
+    machines.reached.clear()
+    for seed in range(250):
+        random_programs.check(seed)
+    assert machines.PATHS.keys() - machines.reached == set()
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from treadle.compiler.machine import Machine
 from treadle.compiler.memory.arena import ALIGNMENT
 from treadle.compiler.routines.routine import Blocking
 from treadle.compiler.stages.counts import Measure, Number, larger, quotient, smaller
-from treadle.compiler.stages.kernel import SMALL_BYTES, Kernel, Schedule
+from treadle.compiler.stages.kernel import Kernel, Schedule
 from treadle.compiler.stages.regions import Branch, Host, Loop, Region
 from treadle.compiler.stages.stage import Stage, Tensor
 from treadle.compiler.steps.layout import Blocks, Places, lay_out, lay_out_blocks
@@ -147,7 +147,7 @@ class Planner(ABC):
     def _repeat(self, loop: Loop, outer: _Frame) -> Repeat:
         (body,), node = loop.bodies, loop.nodes[0]
         flag, frame = outer.places[loop.target], self._body_frame(loop, loop.bodies[0], outer)
-        large = {old: new for old, new in body.copied_back.items() if hint(new.nbytes) > SMALL_BYTES}
+        large = {old: new for old, new in body.copied_back.items() if hint(new.nbytes) > self.machine.l2_bytes // 16}
         if not large or not self.double_buffers or frame.free.slot == PRIVATE:
             first = node.inputs[node.attrs[1]]
             trips = None if loop.trips is None else self.measure(loop.trips)

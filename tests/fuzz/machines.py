@@ -1,0 +1,128 @@
+"""Tiny machines for the random programs to be compiled for, and which of the compiler's paths a program takes."""
+
+from contextlib import contextmanager
+from functools import cache
+
+import treadle as td
+from treadle.backends import load_backend
+from treadle.backends.cpu.loops.nest_code import NestCode
+from treadle.backends.cpu.routines.gemm import GemmCode, Sizes
+from treadle.backends.cpu.routines.registry import ROUTINES
+from treadle.compiler.machine import Machine
+from treadle.compiler.routines.gemm import PANEL_BYTES
+from treadle.compiler.stages.counts import Count, typical
+from treadle.compiler.steps.steps import SCRATCH, Choose, ForEach, FusedLoop, Launch, Repeat, walk
+
+#: None is the host.
+MACHINES = [
+    None,
+    None,
+    Machine(
+        16,
+        16,
+        l1_bytes=1024,
+        l2_bytes=4096,
+        threads=3,
+        dispatch_cycles=20,
+        enough_rows=2,
+        scratch_bytes=12_000,
+        gemm_rows=2,
+        reduction_chunk=8,
+    ),
+    Machine(
+        32,
+        16,
+        l1_bytes=2048,
+        l2_bytes=1 << 16,
+        threads=2,
+        dispatch_cycles=400,
+        enough_rows=2,
+        scratch_bytes=20_000,
+        gemm_rows=4,
+        reduction_chunk=64,
+    ),
+    Machine(
+        64,
+        32,
+        l1_bytes=4096,
+        l2_bytes=1 << 15,
+        threads=5,
+        dispatch_cycles=4000,
+        enough_rows=4,
+        scratch_bytes=1 << 20,
+        gemm_rows=8,
+        reduction_chunk=128,
+    ),
+]
+#: The paths that have been compiled for the machines that were drawn.
+reached = set()
+
+
+@cache
+def _stream(machine):
+    host = load_backend("cpu")
+    backend = host.for_machine(machine or host.machine)
+    assemble = backend.assemble
+
+    def noting(schedule, options):
+        executable = assemble(schedule, options)
+        reached.update(name for name, test in PATHS.items() for step in walk(sum(executable.steps, ())) if test(step))
+        return executable
+
+    backend.assemble = noting
+    return td.Stream(td.cpu, backend)
+
+
+@contextmanager
+def compiled_for(machine):
+    with td.stream(_stream(machine) if td.default_device() == td.cpu else None):
+        yield
+
+
+def launch(test):
+    return lambda step: isinstance(step, Launch) and test(step, *map(typical, step.blocking[:3]))
+
+
+def call(kind, test=lambda call: True):
+    return lambda step: isinstance(step, Launch) and any(isinstance(x.code, kind) and test(x) for x in step.calls)
+
+
+def gemm(test):
+    return call(GemmCode, lambda x: test(x.code, Sizes(*map(typical, x.sizes[: len(Sizes._fields)]))))
+
+
+def nest(test):
+    return call(NestCode, lambda x: test(x.code))
+
+
+PATHS = {
+    **{
+        f"the routine {routine.op.name}": call(code)
+        for routine, code in ROUTINES.items()
+        if "treadle" in code.__module__
+    },
+    "threads": launch(lambda step, rows, block, is_parallel: is_parallel and block < rows),
+    "stages that take turns on blocks": launch(lambda step, rows, block, _: len(step.calls) > 1 and block < rows),
+    "blocks in scratch memory": call(object, lambda x: any(place.slot == SCRATCH for place in x.operands)),
+    "blocks that fit scratch memory at some sizes": call(
+        object, lambda x: any(isinstance(p.slot, Count) for p in x.operands)
+    ),
+    "a GEMM with an epilogue": lambda step: call(GemmCode)(step) and len(step.calls) > 1,
+    "a GEMM of several passes": gemm(lambda code, size: size.inner > size.kc),
+    "a GEMM of several blocks of rows": gemm(lambda code, size: size.rows > code.blocks.mc),
+    "a GEMM whose columns are shared out": gemm(lambda code, size: size.group_columns < size.columns),
+    "a GEMM that packs its left operand": gemm(lambda code, size: not code.by_tables and size.left_inner_stride != 1),
+    "a GEMM that transposes its right operand": gemm(lambda code, size: size.right_column_stride != 1),
+    "a GEMM on prepacked panels": gemm(
+        lambda code, size: size.right_panel_stride * code.dtypes[0].itemsize != PANEL_BYTES * size.right_column_stride
+    ),
+    "a GEMM on windows": gemm(lambda code, size: code.by_tables),
+    "a batch of GEMMs": gemm(lambda code, size: size.batch_axes),
+    "transposed tiles": nest(lambda code: code.walk.is_tiled),
+    "a reduction in uneven chunks": nest(lambda code: code.ragged),
+    "a tuple reduction": nest(lambda code: code.reduced and len(code.results) > 1),
+    "interleaved results": nest(lambda code: code.interleaves),
+    "a fused loop": lambda step: isinstance(step, FusedLoop) and isinstance(step.loop, Repeat),
+    "a parallel loop": lambda step: isinstance(step, ForEach),
+    "a double-buffered loop": lambda step: isinstance(step, Choose) and step.is_boolean,
+}
