@@ -302,3 +302,8 @@ def test_a_loop_that_is_the_same_in_every_step_of_another(mode):
         return td.scan(lambda c, _: (c + td.fori_loop(0, 3, lambda i, y: td.sin(y), x), None), x, length=2)[0]
 
     close(mode(f)(td.ones(3)), np.full(3, 1 + 2 * np.sin(np.sin(np.sin(1)))))
+
+
+def test_a_loop_whose_dynamic_length_is_zero_takes_no_step():
+    count = td.jit(lambda x: td.fori_loop(2, x.shape[0], lambda i, steps: steps + 1, 0), dynamic=True)
+    assert [int(count(np.zeros(size))) for size in (9, 2, 3)] == [7, 0, 1]

@@ -15,7 +15,7 @@ from treadle.ir.graph.graph import Graph, build_graph, replay
 from treadle.ir.graph.leaves import constant
 from treadle.ir.graph.node import NDArray, Node, Type
 from treadle.ir.scope import current, entered
-from treadle.ir.shapes.sizes import Size, require
+from treadle.ir.shapes.sizes import Size, at_most, require
 from treadle.primitives.elementwise import add, cast
 from treadle.primitives.indexing import gather, scatter, scatter_add
 from treadle.primitives.logic import ge, lt
@@ -146,7 +146,8 @@ class Scan(Nested):
             return [running, following, *results[:carries], *written]
 
         with entered(own):
-            first = [constant(True, bool_), size_value(length - 1 if reverse else 0)]
+            has_steps = constant(True, bool_) if at_most(1, length) else ge(size_value(length), 1)
+            first = [has_steps, size_value(length - 1 if reverse else 0)]
             operands = [*fixed, *first, *inputs[constants:rows], *stacks]
             return while_.apply(operands, build_graph(types_of(operands), step), len(fixed), (), length)[2:]
 
