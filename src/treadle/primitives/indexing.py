@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from treadle.ir.dtypes import DType, accumulator, int64, is_float
+from treadle.ir.dtypes import DType, accumulator, int64, is_complex, is_float
 from treadle.ir.errors import DTypeError, ShapeError
 from treadle.ir.graph.leaves import Literal, constant
 from treadle.ir.graph.node import NDArray, Node, Primitive
@@ -175,7 +175,7 @@ class ScatterCombine(Scatter):
 
 class ScatterAdd(ScatterCombine):
     def inert(self, x: Node, indices: Sequence[Node], padded: bool) -> Node:
-        return constant(-0.0 if is_float(x.dtype) else 0, x.dtype)
+        return constant(complex(-0.0, -0.0) if is_complex(x.dtype) else -0.0 if is_float(x.dtype) else 0, x.dtype)
 
     def vjp(self, out: Node, inputs: Sequence[Node], cotangent: Node, position: int) -> Node:
         return gather(cotangent, inputs[2:], out.attrs[1]) if position else cotangent

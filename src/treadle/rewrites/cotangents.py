@@ -10,13 +10,14 @@ from __future__ import annotations
 from treadle.ir.dtypes import accumulator
 from treadle.ir.graph.leaves import constant
 from treadle.ir.graph.node import Node, result
-from treadle.ir.shapes.sizes import hint, product
+from treadle.ir.shapes.sizes import hint, product, same_shape
 from treadle.primitives.arithmetic import sub
 from treadle.primitives.elementwise import add, cast, select
 from treadle.primitives.indexing import concatenate, scatter, scatter_add
 from treadle.primitives.views import broadcast, full, iota, pad, reshape, slice_
 from treadle.rewrites.collective import collective_of
 from treadle.rewrites.nested import Nested
+from treadle.rewrites.predication import condition_at
 
 #: A padded cotangent is scattered if it fills no more than one part in this many.
 _SPARSE = 8
@@ -52,12 +53,17 @@ def add_cotangents(total: Node, addend: Node) -> Node:
 
 def scattered(total: Node, sparse: Node) -> Node | None:
     """`total + sparse` by scattering, if the second is mostly zeros by construction. The first must be wide."""
-    scatters = []
+    scatters, mask = [], None
+    is_masked = sparse.op is select and sparse.inputs and is_zero(sparse.inputs[2])
+    if is_masked and same_shape(sparse.inputs[1].shape, sparse.shape):
+        mask, sparse = sparse.inputs[:2]  # as for the lanes that take a branch under vmap
     while sparse.op in (scatter_add, cast) and sparse.inputs and accumulator(sparse.inputs[0].dtype) is total.dtype:
         if sparse.op is scatter_add:
             scatters.append(sparse)
         sparse = sparse.inputs[0]
     base = sparse.inputs[0] if sparse.inputs else sparse
+    if mask and not (scatters and is_zero(sparse)):
+        return None
     if isinstance(base.op, Nested):
         is_worthwhile = sparse.data is None and hint(product(sparse.shape)) >= _LARGE
         found = base.op.accumulated(base, sparse.attrs[0], total) if is_worthwhile and not collective_of(base) else None
@@ -70,6 +76,7 @@ def scattered(total: Node, sparse: Node) -> Node | None:
         return None
     for node in reversed(scatters):
         _, updates, *indices = node.inputs
+        updates = select(condition_at(mask, node), updates, 0) if mask else updates
         total = scatter_add.bind([total, widened(updates), *indices], *node.attrs)
     return total
 

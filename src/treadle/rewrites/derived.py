@@ -18,6 +18,7 @@ from treadle.rewrites.collective import collective_in
 from treadle.rewrites.cotangents import widened
 from treadle.rewrites.differentiation import Tape, linearize, push_forward
 from treadle.rewrites.guarding import muted
+from treadle.rewrites.predication import with_predicated_updates
 
 T = TypeVar("T")
 
@@ -57,7 +58,7 @@ def with_tangents(
         with entered(closed_scope()):
             inputs, tangents = _like(graph.inputs), _like(compress(graph.inputs, active))
             start = next_serial()
-            tape = Tape(list(compress(inputs, active)), replay(graph, inputs), start)
+            tape = Tape(list(compress(inputs, active)), replay(with_predicated_updates(graph), inputs), start)
             outputs, derivatives = push_forward(tape, tangents)
             nonzero = union([x is not None for x in derivatives], forced or [False] * len(outputs))
             return Graph([*inputs, *tangents], [*outputs, *or_zeros(derivatives, outputs, nonzero)]), nonzero
@@ -90,7 +91,7 @@ class Linearized:
         with entered(closed_scope()):
             inputs = _like(graph.inputs)
             start = next_serial()
-            outputs = replay(graph, inputs)
+            outputs = replay(with_predicated_updates(graph), inputs)
             tape = Tape(list(compress(inputs, active)), [*compress(outputs, wanted), *outputs], start)
             values, self._pullback = linearize(tape, sum(wanted))
         self._outputs = values[sum(wanted) :]
