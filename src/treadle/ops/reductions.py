@@ -222,7 +222,7 @@ def _position(name: str, reduction: Reduction, x: ArrayLike, axis: int | None, k
     count = _count(node, axes)
     numbers = views.reshape(views.iota(count), tuple([n if a in axes else 1 for a, n in enumerate(node.shape)]))
     found = or_(eq(node, reduction(node, axes)), ne(node, node))
-    return _finish(reduce_min(select(found, numbers, 2**63 - 1), axes), axes, keepdims)
+    return _finish(reduce_min(select(found, numbers, count - 1), axes), axes, keepdims)
 
 
 @explained

@@ -11,7 +11,7 @@ from treadle.ir.dtypes import DType, bool_, int64
 from treadle.ir.errors import DTypeError
 from treadle.ir.graph.node import NDArray, Node, Primitive
 from treadle.ir.loops.language import Affine, Expression, NestBuilder
-from treadle.ir.shapes.sizes import Shape, Size
+from treadle.ir.shapes.sizes import Shape, Size, at_most
 from treadle.primitives.arithmetic import maximum, minimum
 from treadle.primitives.elementwise import select
 from treadle.primitives.logic import eq
@@ -68,7 +68,9 @@ class InRange(Clamp):
         return next(map(int, x[(x < node.attrs[0]) | (x > node.attrs[1])]), None)
 
     def guarded(self, node: Node, inputs: Sequence[Node], active: Node) -> Node:
-        return self.bind([select(active, inputs[0], node.attrs[0])], *node.attrs)
+        low, high = node.attrs[:2]
+        harmless = 0 if at_most(low, 0) and at_most(0, high) else low  # zero needs no wrapping around
+        return self.bind([select(active, inputs[0], harmless)], *node.attrs)
 
     def element(self, nest: NestBuilder, node: Node, at: Sequence[Affine]) -> Expression:
         value, clamped = nest.read(node.inputs[0], at), super().element(nest, node, at)

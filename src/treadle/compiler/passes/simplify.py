@@ -11,23 +11,29 @@ from typing import Any
 
 import numpy as np
 
-from treadle.ir.graph.graph import Graph, map_bodies, rewrite
+from treadle.compiler.passes.bounds_checks import without_needless_checks
+from treadle.ir.graph.graph import Graph, map_bodies, reachable, rewrite
 from treadle.ir.graph.leaves import Literal, constant
 from treadle.ir.graph.node import Bundle, Node, Primitive, next_serial, reapply, result
 from treadle.primitives.arithmetic import mul
-from treadle.primitives.elementwise import Elementwise
+from treadle.primitives.elementwise import Elementwise, select
 from treadle.primitives.indexing import scatter_chain
 from treadle.primitives.matmul import matmul, transposed
 from treadle.primitives.views import broadcast, full, inverse_permutation, iota, reshape, transpose
 from treadle.rewrites.inlining import inline_calls
 from treadle.rewrites.nested import Nested
+from treadle.rewrites.predication import predicated
 
 #: NumPy and generated code agree exactly on primitives this cheap, so folding them changes nothing.
 _EXACT_COST = 8
 
 
 def simplify(graph: Graph) -> Graph:
-    return _simplified(inline_calls(graph))
+    graph = _simplified(inline_calls(graph))
+    unchecked = without_needless_checks(graph)
+    # What no longer has a check can be hoisted out of its loop.
+    has_more = unchecked is not graph and any(isinstance(node, Bundle) for node in graph.body)
+    return _simplified(unchecked) if has_more else unchecked
 
 
 def _simplified(graph: Graph) -> Graph:
@@ -80,7 +86,7 @@ def _transposes_product(node: Node, operand: Node) -> bool:
 
 
 class _Builder:
-    """Records each distinct operation once, in its simplest form."""
+    """Records each operation in its simplest form, and only once, which is common subexpression elimination."""
 
     def __init__(self) -> None:
         self.recorded: dict[tuple[Any, ...], Node] = {}
@@ -94,10 +100,11 @@ class _Builder:
         return self.recorded[key]
 
     def absorb(self, node: Node, start: int) -> Node:
-        """Record the few nodes that a rule has made since `start`."""
-        if node.serial < start:
-            return node
-        return self.record(node.op, [self.absorb(operand, start) for operand in node.inputs], node.attrs)
+        """Record the nodes that a rule has made since `start`."""
+        recorded: dict[Node, Node] = {}
+        for made in reachable([node], lambda other: other.serial >= start):
+            recorded[made] = self.record(made.op, [recorded.get(x, x) for x in made.inputs], made.attrs)
+        return recorded.get(node, node)
 
 
 def _general_rule(node: Node) -> Node | None:
@@ -108,6 +115,8 @@ def _general_rule(node: Node) -> Node | None:
         return _scattered_in_place(node)
     if not isinstance(op, Elementwise):
         return None
+    if op is select and (updated := predicated(*inputs)):
+        return updated
     # Work on broadcast operands is done before they are broadcast.
     compact = [_unbroadcast(operand) for operand in inputs]
     if compact != list(inputs):
