@@ -120,6 +120,10 @@ PATHS = {
     "a batch of GEMMs": gemm(lambda code, size: size.batch_axes),
     "transposed tiles": nest(lambda code: code.walk.is_tiled),
     "a reduction in uneven chunks": nest(lambda code: code.ragged),
+    "peeled borders": nest(lambda code: code.walk.peeled),
+    "a check inside an access": nest(
+        lambda code: any(x.kind == "require" for x in code.body) and any(at.loaded for _, at in code.accesses)
+    ),
     "a tuple reduction": nest(lambda code: code.reduced and len(code.results) > 1),
     "interleaved results": nest(lambda code: code.interleaves),
     "a fused loop": lambda step: isinstance(step, FusedLoop) and isinstance(step.loop, Repeat),

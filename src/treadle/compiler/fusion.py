@@ -11,10 +11,11 @@ from treadle.ir.graph.graph import Graph
 from treadle.ir.graph.leaves import constant
 from treadle.ir.graph.node import Bundle, Node
 from treadle.ir.shapes.sizes import hint, product
-from treadle.primitives.checks import Clamp
+from treadle.primitives.checks import Clamp, in_range
 from treadle.primitives.elementwise import Elementwise, add
 from treadle.primitives.indexing import Scatter, gather
-from treadle.primitives.views import broadcast, iota, pad, reshape, size_value, slice_
+from treadle.primitives.reductions import Reduction
+from treadle.primitives.views import broadcast, iota, pad, reshape, size_value, slice_, transpose
 
 #: The most work worth repeating for another reader, and for each element of a broadcast.
 _REPEATABLE_COST = 8
@@ -25,6 +26,8 @@ _NEST_SIZE = 48
 _NEST_SIZE_WITH_VIEWS = 80
 #: The most readers that a cheap value is computed again for.
 _MAX_READERS = 6
+
+_AFFINE = (iota, constant, size_value, add, reshape, broadcast, slice_)
 
 #: A nest that reads a value, and a number for the way its coordinates lead there.
 _Reader = tuple[Node, int]
@@ -39,6 +42,7 @@ def choose_stored(graph: Graph, required: Iterable[Node]) -> set[Node]:
     stretched: set[Node] = set()  # read through a broadcast, so each element is read many times
     reread: set[Node] = set()  # read by a primitive that wants it in memory
     multiplied: set[Node] = set()  # read by an unrolled reduction, so its code is repeated
+    unsuited: set[Node] = set()  # read in such a way that a check cannot be made there
     sizes: Counter[Node] = Counter()
     paths: dict[Hashable, int] = {}
 
@@ -50,6 +54,8 @@ def choose_stored(graph: Graph, required: Iterable[Node]) -> set[Node]:
             return largest >= _NEST_SIZE_WITH_VIEWS
         if node.op.unrolls(node) and node in multiplied:  # or else the code would grow exponentially
             return True
+        if node.op is in_range and node.shape:  # it joins the access that it guards
+            return len(nests) > 1 or node in unsuited or node in reread or largest >= _NEST_SIZE
         if not _fuses(node) or node in reread or largest >= _NEST_SIZE or len(nests) > _MAX_READERS:
             return True
         cone = cones[node]
@@ -73,6 +79,8 @@ def choose_stored(graph: Graph, required: Iterable[Node]) -> set[Node]:
                 readers[operand] |= {(n, paths.setdefault((path, step), len(paths) + 1)) for n, path in nests}
             if node.op.needs_stored(node, position) or (inlined and node in reread):
                 reread.add(operand)
+            if not _can_check(node, position) or (inlined and node in unsuited):
+                unsuited.add(operand)
             if node.op.unrolls(node) or (inlined and node in multiplied):
                 multiplied.add(operand)
             grows = node.op.is_fusible and node.op is not pad and _elements(operand) < _elements(node)
@@ -81,15 +89,26 @@ def choose_stored(graph: Graph, required: Iterable[Node]) -> set[Node]:
     return stored
 
 
+def _can_check(node: Node, position: int) -> bool:
+    """Whether it reads every element of an operand, and so would find every bad index in that.
+
+    An update in place must not begin before its checks have passed, so only one of a fresh array can.
+    """
+    if isinstance(node.op, Scatter):
+        return position > 0 and node.inputs[0].op is broadcast
+    if node.op is gather:
+        return position > 0
+    return isinstance(node.op, Elementwise | Reduction | Clamp) or node.op in (reshape, transpose, broadcast)
+
+
 def _coordinate_changes(graph: Graph) -> set[Node]:
     """Views, positions that are affine in the coordinates, and reads at those, as of `x[ds(start, size)]`."""
     affine: set[Node] = set()
     free: set[Node] = set()
     for node in graph.body:
-        if isinstance(node.op, Clamp) and not node.shape:
+        is_bounded = isinstance(node.op, Clamp) and not node.shape
+        if is_bounded or (node.op in _AFFINE and node.dtype is int64 and affine.issuperset(node.inputs)):
             affine.add(node)
-        elif node.op in (iota, constant, size_value, add, reshape, broadcast, slice_) and node.dtype is int64:
-            affine.update([node] * affine.issuperset(node.inputs))
         is_slice = node.op is gather and not node.attrs[0] and affine.issuperset(node.inputs[1:])
         if node.op.is_view or is_slice or (node.op is add and node in affine):
             free.add(node)

@@ -74,7 +74,7 @@ class InRange(Clamp):
 
     def element(self, nest: NestBuilder, node: Node, at: Sequence[Affine]) -> Expression:
         value, clamped = nest.read(node.inputs[0], at), super().element(nest, node, at)
-        nest.require(nest.apply(eq, bool_, [clamped, value]), value)
+        nest.require(node, nest.apply(eq, bool_, [clamped, value]), value)
         return clamped
 
     def failure(self, node: Node, value: int) -> Exception:

@@ -61,7 +61,7 @@ class Check(Effect):
         return self(inputs[0], or_(inputs[1], not_(active)), *node.attrs)
 
     def element(self, nest: NestBuilder, node: Node, at: Sequence[Affine]) -> Expression:
-        nest.require(nest.read(node.inputs[1], at), nest.position(ZERO))
+        nest.require(node, nest.read(node.inputs[1], at), nest.position(ZERO))
         return nest.read(node.inputs[0], at)
 
     def failure(self, node: Node, value: int) -> Exception:

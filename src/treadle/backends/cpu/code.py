@@ -25,7 +25,7 @@ class Entry(NamedTuple):
     """The function for a stage, which runs its rows from `begin` to `end`. It returns 1 if a check fails."""
 
     f: Function
-    #: The addresses of the stage's accesses, and then that of its fault if it can fail.
+    #: The addresses of the stage's accesses, and then that of a fault for each of its checks.
     operands: Pointer
     sizes: Pointer
     begin: Value

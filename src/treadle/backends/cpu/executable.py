@@ -54,7 +54,7 @@ class CpuExecutable(ScheduledExecutable):
         tape = Tape(options.sizes)
         planner = CpuPlanner(machine, tape.measure, specialize=options.specialize)
         self.steps = self.planned(planner)
-        self._kernels, self._checks = list(planner.kernels), [stage.nodes[0] for stage in planner.checks]
+        self._kernels, self._checks = list(planner.kernels), list(planner.checks)
         self._faults_at = records.Job.SLOTS + len(schedule.inputs) + len(schedule.outputs) + 1
 
         table = Table(tape)

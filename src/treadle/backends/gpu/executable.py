@@ -15,6 +15,7 @@ from treadle.backends.scheduled import SHORT_CYCLES, ScheduledExecutable
 from treadle.compiler.stages.counts import typical
 from treadle.compiler.stages.kernel import Schedule
 from treadle.compiler.stages.regions import Host, within
+from treadle.compiler.steps.steps import FAULT_BYTES
 from treadle.ir.dtypes import int64, uint8
 from treadle.runtime.backend import Options
 
@@ -31,7 +32,7 @@ class GpuExecutable(ScheduledExecutable):
         steps, workspace = self.planned(planner), len(schedule.inputs) + len(schedule.outputs)
         assembler = Assembler(list(planner.kernels), workspace, driver, self.value, options)
         self._commands, self._texts = list(map(assembler.assembled, steps)), assembler.texts
-        self.checks = [stage.nodes[0] for stage in planner.checks]
+        self.checks = list(planner.checks)
         self.workspace_bytes = typical(planner.workspace_bytes)
         self.is_short = sum(self.value(stage.cycles) for stage in schedule.stages) < SHORT_CYCLES
         self.first_writes = [first for first, _ in schedule.spans]
@@ -48,7 +49,7 @@ class GpuExecutable(ScheduledExecutable):
     def issue(self, run: Run) -> None:
         """Queue the work, waiting for the device only where a check, a condition or a host step must."""
         if self.checks:
-            run.commands.clear(run.memories[-1], 16 * len(self.checks))
+            run.commands.clear(run.memories[-1], FAULT_BYTES * len(self.checks))
         for number, steps in enumerate(self._commands):
             if number in self._verified_before and self.options.atomic:
                 run.verify()

@@ -33,7 +33,7 @@ class KernelWriter:
         return Pointer.at(source, dtype, f"{base} + {source.word(place.offset)}")
 
     def call(self, call: Call, work: Work, begin: str, end: str) -> None:
-        dtypes = [*(tensor.dtype for tensor, _ in call.code.accesses), int64]  # the last is for a fault
+        dtypes = [*(tensor.dtype for tensor, _ in call.code.accesses), *[int64] * len(call.faults)]
         operands = list(map(self.pointer, call.operands, dtypes))
         self.source.reaches(work.items)
         work.emit(self.source, operands, self.source.let("idx", begin), self.source.let("idx", end))
@@ -62,7 +62,7 @@ class LoopWriter(KernelWriter):
     def __init__(self, source: Source, workspace: int, loop: Repeat | ForEach) -> None:
         super().__init__(source, workspace)
         calls = (call for step in walk((loop,)) if isinstance(step, Launch) for call in step.calls)
-        self.loop, self.faults = loop, [call.operands[-1] for call in calls if call.code.can_fail]
+        self.loop, self.faults = loop, [fault for call in calls for fault in call.faults]
 
     def write(self, most: int) -> None:
         """An ordered loop takes up to so many steps, after which the host may launch it again.

@@ -95,13 +95,13 @@ class _Point:
             case "load":
                 return self.operands[step.detail].load(self.address(step.detail), *operands)
             case "require":
-                return self._required(*operands)
+                return self._required(step.detail, *operands)
         op, attrs = step.detail
         value: Term = op.scalar(*operands, *attrs)
         return value.cast(step.dtype) if is_narrow(step.dtype) else value
 
-    def _required(self, holds: Term, culprit: Term) -> Term:
-        fault = self.operands[-1].name
+    def _required(self, check: int, holds: Term, culprit: Term) -> Term:
+        fault = self.operands[len(self.nest.accesses) + check].name
         with self.source.block(f"if (!{holds} && EXCHANGE((GLOBAL u32*){fault}, 1u) == 0)"):
             self.source.do(f"{fault}[1] = {culprit};")
         return holds

@@ -20,6 +20,7 @@ from treadle.compiler.stages.nest import Nest
 from treadle.compiler.stages.regions import Host, Loop, within
 from treadle.compiler.stages.stage import Stage
 from treadle.compiler.steps.planner import Fusion, Planner
+from treadle.compiler.steps.steps import FAULT_BYTES
 from treadle.ir.shapes.sizes import product
 
 #: Its scratch memory is the shared memory for the values that pass between the stages of a kernel.
@@ -52,8 +53,8 @@ class GpuPlanner(Planner):
 
     def reserved_bytes(self, schedule: Schedule) -> int:
         """A flag and a culprit for each check."""
-        checks = sum(isinstance(stage, Nest) and stage.can_fail for stage in within(schedule.stages))
-        return typical(rounded_up(16 * checks, ALIGNMENT))
+        checks = sum(len(stage.checked) for stage in within(schedule.stages))
+        return typical(rounded_up(FAULT_BYTES * checks, ALIGNMENT))
 
     def scratch_start(self, kernel: Kernel) -> int:
         return 0  # a routine declares its own shared memory

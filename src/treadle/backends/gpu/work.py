@@ -16,7 +16,7 @@ class Work(ABC):
 
     @abstractmethod
     def emit(self, source: Source, operands: list[Pointer], begin: str, end: str) -> None:
-        """There is an operand for each access, and one more for the fault of a stage that can fail.
+        """There is an operand for each access, and one more for the fault of each check.
 
         Every thread of the group has the same range, so the code may hold barriers.
         """

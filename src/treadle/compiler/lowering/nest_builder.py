@@ -64,7 +64,10 @@ class Builder:
         return number
 
     def _load(self, node: Node, tensor: Tensor, address: Affine) -> Expression:
-        value = self._emit(Instruction("load", node.dtype, self._guard, (tensor, address)))
+        return self._bounded(node, self._emit(Instruction("load", node.dtype, self._guard, (tensor, address))))
+
+    def _bounded(self, node: Node, value: Expression) -> Expression:
+        """Note the range of a node's element, if it has one that suits an address."""
         if isinstance(node.op, Clamp) and at_most(0, node.attrs[0]):
             self._affine[value] = Affine({Counter(value, node.attrs[1] + 1, loaded=True): 1})
         return value
@@ -76,7 +79,7 @@ class Builder:
         key = (node, self._guard, *at)
         if key not in self._elements:
             self.fused[node] = None
-            self._elements[key] = node.op.element(self, node, at)
+            self._elements[key] = self._bounded(node, node.op.element(self, node, at))
         return self._elements[key]
 
     def read_reshaped(self, node: Node, shape: Shape, at: Sequence[Affine]) -> Expression:
@@ -131,8 +134,8 @@ class Builder:
             self._affine[value] = self._affine[operands[0]] + self._affine[operands[1]]
         return value
 
-    def require(self, holds: Expression, culprit: Expression) -> None:
-        self._emit(Instruction("require", bool_, (holds, culprit)))
+    def require(self, node: Node, holds: Expression, culprit: Expression) -> None:
+        self._emit(Instruction("require", bool_, (holds, culprit), node))
 
     def store(self, at: Sequence[Affine], value: Expression, combine: Primitive | None = None) -> None:
         self.write = Write(flatten(at, self.node.shape), value, combine, guard=self._inside(at, self.node.shape))

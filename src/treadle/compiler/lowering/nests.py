@@ -9,6 +9,7 @@ from typing import Any
 from treadle.compiler.lowering.nest_builder import Builder
 from treadle.compiler.stages.nest import Instruction, Nest, Result
 from treadle.compiler.stages.stage import Access, Index, Tensor
+from treadle.ir.graph.graph import by_serial
 from treadle.ir.loops.language import Affine, Counter, Expression
 from treadle.ir.shapes.sizes import Shape, Size, at_most, hint, product
 
@@ -30,19 +31,21 @@ def finish_nest(builder: Builder, target: Tensor, extents: Sequence[Size]) -> Ne
         return Index(tuple(address.terms.get(loop[-1], 0) for loop in loops), address.offset, loaded)
 
     accesses = [Access(target, index(write.address))]
-    body = []
+    body, checks = [], sorted({step.detail for step in builder.body if step.kind == "require"}, key=by_serial)
     for step in (builder.body[old] for old in live):
         detail: Any = index(step.detail) if step.has_index else step.detail
         if step.kind == "load":
             accesses.append(Access(detail[0], index(detail[1])))
             detail = len(accesses) - 1
+        elif step.kind == "require":
+            detail = checks.index(detail)
         body.append(Instruction(step.kind, step.dtype, tuple(numbers[x] for x in step.operands), detail))
 
     shape = tuple(product(counter.extent for counter in loop) for loop in loops)
     nest = Nest(
         tuple(builder.fused), shape, tuple(accesses), tuple(body), (Result(numbers[write.value], write.combine),)
     )
-    nest.reduced, nest.guard = len(inner), next((numbers[x] for x in write.guard), None)
+    nest.checks, nest.reduced, nest.guard = tuple(checks), len(inner), next((numbers[x] for x in write.guard), None)
     nest.collides = not inner and not _is_one_to_one(accesses[0].at, shape)
     return nest
 

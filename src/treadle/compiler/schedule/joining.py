@@ -11,7 +11,7 @@ from treadle.ir.loops.language import Expression
 
 
 def joined(parts: Sequence[Nest]) -> Nest:
-    """One nest with the results of all these, which have the same loops. What they have in common is done once."""
+    """One nest with the results of all these, which have the same loops and checks. Common work is done once."""
     written = sum(part.written for part in parts)
     reads: dict[Access, int] = {}
     body: dict[Instruction, Expression] = {}

@@ -7,7 +7,9 @@ from treadle.compiler.schedule.joining import scalarized
 from treadle.compiler.schedule.split_reduction import split_reduction
 from treadle.compiler.schedule.transposition import NEAR_STRIDES, is_reused, lane_axis, with_consecutive_reads
 from treadle.compiler.stages.nest import LoopSchedule, Nest, index_dependencies, loop_dependencies
+from treadle.compiler.stages.stage import Index
 from treadle.ir.dtypes import float32, real_dtype
+from treadle.ir.loops.language import Expression
 from treadle.ir.shapes.sizes import hint, product
 
 #: The most results of one nest, and so the longest axis that becomes scalars.
@@ -32,7 +34,7 @@ def _short_extent(nest: Nest) -> int | None:
     extent = nest.extents[nest.free_axes - 1] if nest.free_axes else None
     if not isinstance(extent, int) or extent > MAX_RESULTS or extent * len(nest.body) > MAX_JOINED_BODY:
         return None
-    if nest.collides or nest.is_running or nest.can_fail or nest.guard is not None:
+    if nest.collides or nest.is_running or nest.guard is not None:
         return None
     if nest.reduced and hint(nest.extents[-1]) >= _VECTOR:
         return extent
@@ -72,7 +74,23 @@ def with_walk(nest: Nest, machine: Machine) -> Nest:
         lanes=machine.lanes(max([float32, *varying], key=lambda dtype: dtype.itemsize)),
         interleave=_interleave(nest, machine),
     )
+    nest.walk = nest.walk._replace(peeled=_borders(nest))
     return nest
+
+
+def _borders(nest: Nest) -> tuple[Expression, ...]:
+    """The tests that padding makes along the vector loop, if that is long and they hold in nearly all of it."""
+    axis = nest.walk.vector_axis
+    if axis is None or nest.walk.is_tiled or (extent := hint(nest.extents[axis])) < 8 * nest.walk.lanes:
+        return ()
+
+    def is_border(at: Index) -> bool:
+        if at.loaded or at.strides[axis] not in (1, -1) or sum(stride != 0 for stride in at.strides) > 1:
+            return False
+        failing = extent - hint(-at.offset) if at.strides[axis] == 1 else hint(at.offset + 1)
+        return 16 * failing <= extent
+
+    return tuple(number for number, step in enumerate(nest.body) if step.kind == "negative" and is_border(step.detail))
 
 
 def _row_axes(nest: Nest, machine: Machine) -> int:

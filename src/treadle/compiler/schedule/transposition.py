@@ -72,7 +72,6 @@ def _copy(nest: Nest, position: int, last: int) -> tuple[Nest, Access]:
     target, strides = Tensor(source.dtype, product(extents)), dict(zip(axes, strides_of(extents)))
     read = Access(source, Index(tuple(at.strides[axis] for axis in axes), at.offset))
     copy = Nest.copying(nest.nodes[0], extents, Access(target, Index(strides_of(extents))), read)
-    copy.is_preparing = True
     return copy, Access(target, Index(tuple([strides.get(axis, 0) for axis in range(len(nest.extents))])))
 
 

@@ -26,7 +26,7 @@ class Instruction(NamedTuple):
     | position |                    | an `Index`, as an int64   |
     | negative |                    | an `Index`: is it below 0?|
     | apply    | the arguments      | (primitive, attributes)   |
-    | require  | condition, culprit |                           |
+    | require  | condition, culprit | a position in `checks`    |
     """
 
     kind: Literal["load", "literal", "carried", "position", "negative", "apply", "require"]
@@ -82,8 +82,7 @@ class Nest(Stage):
     ragged: tuple[int, Size] | None = None
     #: The condition for writing, if there is one.
     guard: Expression | None = None
-    #: Whether it only copies an operand for the nest that computes its node.
-    is_preparing: bool = False
+    checks: tuple[Node, ...] = ()
     walk: LoopSchedule = field(default=LoopSchedule())
 
     @classmethod
@@ -123,8 +122,8 @@ class Nest(Stage):
         return self.walk.row_axes
 
     @property
-    def can_fail(self) -> bool:
-        return super().can_fail and not self.is_preparing
+    def checked(self) -> tuple[Node, ...]:
+        return self.checks
 
     @property
     def arithmetic(self) -> int:

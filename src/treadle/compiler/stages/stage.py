@@ -112,8 +112,13 @@ class Stage:
         return False
 
     @property
+    def checked(self) -> tuple[Node, ...]:
+        """The nodes whose failures its code reports. It is given a fault to write to for each."""
+        return ()
+
+    @property
     def can_fail(self) -> bool:
-        return self.nodes[0].op.can_fail
+        return bool(self.checked)
 
     def min_block(self, machine: Machine) -> int:
         """The fewest rows that it runs well on."""

@@ -16,6 +16,7 @@ from treadle.compiler.stages.regions import Branch, Host, Loop, Region
 from treadle.compiler.stages.stage import Stage, Tensor
 from treadle.compiler.steps.layout import Blocks, Places, lay_out, lay_out_blocks
 from treadle.compiler.steps.steps import (
+    FAULT_BYTES,
     FAULTS,
     PRIVATE,
     Call,
@@ -30,6 +31,7 @@ from treadle.compiler.steps.steps import (
     Steps,
 )
 from treadle.ir.graph.leaves import constant
+from treadle.ir.graph.node import Node
 from treadle.ir.shapes.sizes import hint
 
 #: Keeps one task's prefetches out of the next one's memory.
@@ -64,7 +66,7 @@ class Planner(ABC):
         self.scratch_capacity: int | None = machine.scratch_bytes
         #: What the numbers in the steps stand for.
         self.kernels: dict[Kernel, int] = {}
-        self.checks: dict[Stage, int] = {}
+        self.checks: dict[Node, int] = {}
         self.workspace_bytes: Number = 0
         self.scratch_bytes: Number = 0
         self._private_bytes: Number = 0
@@ -139,8 +141,7 @@ class Planner(ABC):
         measure, is_fused = self.measure, frame.free.slot == PRIVATE
         code, sizes = self.describe(stage, frame.blockings[kernel], is_fused)
         operands = [frame.places[x].plus(measure(at.offset) * x.dtype.itemsize) for x, at in stage.accesses]
-        if stage.can_fail:
-            operands.append(Place(FAULTS, 16 * self.checks.setdefault(stage, len(self.checks))))
+        operands += [Place(FAULTS, FAULT_BYTES * self.checks.setdefault(x, len(self.checks))) for x in stage.checked]
         scale = quotient(measure(stage.rows), 1 if is_fused else measure(kernel.rows))
         return Call(code, tuple(sizes), tuple(operands), scale)
 

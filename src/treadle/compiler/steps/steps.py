@@ -15,6 +15,7 @@ from treadle.compiler.stages.counts import Number
 #: Slots that are no buffer of the call: the running thread's scratch memory, two words for each check (a flag and the
 #: culprit), and inside a fused loop the running task's own part of the workspace.
 SCRATCH, FAULTS, PRIVATE = -1, -2, -3
+FAULT_BYTES = 16
 
 
 class Place(NamedTuple):
@@ -33,9 +34,13 @@ class Call(NamedTuple):
 
     code: Any
     sizes: tuple[Number, ...]
-    #: Those of the stage's accesses, and then that of its fault if it can fail.
+    #: Those of the stage's accesses, and then a fault for each of its checks.
     operands: tuple[Place, ...]
     scale: Number
+
+    @property
+    def faults(self) -> list[Place]:
+        return [place for place in self.operands if place.slot == FAULTS]
 
 
 class Launch(NamedTuple):

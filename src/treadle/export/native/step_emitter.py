@@ -15,7 +15,7 @@ from treadle.compiler.stages.counts import Number, typical
 from treadle.compiler.stages.kernel import Schedule
 from treadle.compiler.stages.regions import Loop
 from treadle.compiler.steps.layout import Places
-from treadle.compiler.steps.steps import FAULTS, SCRATCH, Call, Choose, Launch, Place, Repeat, Steps
+from treadle.compiler.steps.steps import FAULT_BYTES, FAULTS, SCRATCH, Call, Choose, Launch, Place, Repeat, Steps
 from treadle.export.native.measures import Measures
 from treadle.export.native.statuses import Statuses
 from treadle.ir.dtypes import bool_, int64
@@ -44,8 +44,7 @@ class StepEmitter:
         self.measures, self.statuses, self.target = measures, statuses, target
         self.planner = _Planner(machine, measures)
         self.scratch, self.table = f.parameters[-2], f.parameters[-1].pointer(int64)
-        self.fault = f.array(int64, 2)  # one serves all checks, since the first to fail ends the call
-        self.fault[0] = 0
+        self._faults: dict[Place, Pointer] = {}
         self.names: dict[Code, str] = {}
         self._words: dict[int, Pointer] = {}
 
@@ -58,7 +57,7 @@ class StepEmitter:
 
     def address(self, place: Place) -> Value:
         if place.slot == FAULTS:
-            return self.fault.address()
+            return self._faults[place].address()
         base = self.scratch if place.slot == SCRATCH else self.f.parameters[typical(place.slot)]
         return base + self.read(place.offset)
 
@@ -97,14 +96,17 @@ class StepEmitter:
     def _call(self, call: Call, first: Value, end: Value) -> None:
         """Run the stage's share of a range of its launch's rows."""
         f, scale = self.f, self.read(call.scale)
+        for fault in call.faults:
+            self._faults[fault] = f.array(int64, 2)
+            self._faults[fault][0] = 0
         operands = [self.address(place) - first * self.read(place.drift) for place in call.operands]
         words = self._stored([*operands, *map(self.read, call.sizes)])
         tables = words.address(), (words + len(operands)).address()
         name = self.names.setdefault(call.code, f"stage.{len(self.names)}")
-        failed = f.external(name, "i64", [*tables, first * scale, end * scale, self.scratch])
-        if (fault := call.operands[-1]).slot == FAULTS:
-            check = list(self.planner.checks)[typical(fault.offset) // 16].nodes[0]
-            with f.when(Value(f, failed, int64).ne(0), rarely=True):
+        f.external(name, "i64", [*tables, first * scale, end * scale, self.scratch])
+        for fault in call.faults:
+            check = list(self.planner.checks)[typical(fault.offset) // FAULT_BYTES]
+            with f.when(self._faults[fault][0].ne(0), rarely=True):
                 f.ret(self.statuses.number(str(check.op.failure(check, _CULPRIT))))
 
     def _stored(self, values: Sequence[Value]) -> Pointer:

@@ -103,8 +103,8 @@ class NestBuilder(Protocol):
     def apply(self, op: Primitive, dtype: DType, operands: Sequence[Expression], *attrs: Any) -> Expression:
         """Apply an elementwise primitive."""
 
-    def require(self, holds: Expression, culprit: Expression) -> None:
-        """Unless `holds`, report a failure of the node being stored, on the int64 `culprit`."""
+    def require(self, node: Node, holds: Expression, culprit: Expression) -> None:
+        """Unless `holds`, report a failure of the node, on the int64 `culprit`."""
 
     def store(self, at: Sequence[Affine], value: Expression, combine: Primitive | None = None) -> None:
         """Write an element of the result, or `combine` the value with what is there. Out of range, do nothing."""

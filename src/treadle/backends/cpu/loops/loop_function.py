@@ -85,8 +85,8 @@ class _LoopEmitter:
 
     def nest(self, call: Call) -> NestEmitter:
         pointers = [self.pointer(place, dtype) for place, (dtype, _) in zip(call.operands, call.code.accesses)]
-        fault = self.pointer(call.operands[-1]) if len(call.operands) > len(pointers) else None
-        return NestEmitter(self.f, call.code, pointers, self.sizes_of(call), fault)
+        faults = list(map(self.pointer, call.operands[len(pointers) :]))
+        return NestEmitter(self.f, call.code, pointers, self.sizes_of(call), faults)
 
     def steps(self, steps: Any) -> None:
         for step in steps:
@@ -111,9 +111,7 @@ class _LoopEmitter:
 
     def inline(self, nest: NestEmitter) -> None:
         nest.emit_whole()
-        if nest.fault is not None:
-            with self.f.when(nest.fault.atomic_load().ne(0), rarely=True):
-                self.f.ret(1)
+        nest.return_if_failed()
 
     def call(self, call: Call) -> None:
         f, sizes = self.f, self.sizes_of(call)

@@ -34,11 +34,11 @@ class NestCode(NamedTuple):
         if self.is_copy:
             with f.when(operands[0].eq(operands[1])):
                 f.ret()
-        can_fail = any(step.kind == "require" for step in self.body)
-        fault = operands[len(pointers)].pointer(int64) if can_fail else None
-        NestEmitter(f, self, pointers, entry.sizes, fault).emit(entry.begin, entry.end)
-        if fault is not None:
-            f.ret(fault[0])
+        checks = len({step.detail for step in self.body if step.kind == "require"})
+        faults = [operands[len(pointers) + number].pointer(int64) for number in range(checks)]
+        emitter = NestEmitter(f, self, pointers, entry.sizes, faults)
+        emitter.emit(entry.begin, entry.end)
+        emitter.return_if_failed()
 
 
 def describe_nest(nest: Nest, specialize: bool) -> tuple[NestCode, list[Size]]:

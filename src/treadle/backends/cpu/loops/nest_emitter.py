@@ -12,8 +12,9 @@ from treadle.backends.cpu.llvm.values import Pointer, Value, interleaved, transp
 from treadle.compiler.schedule.transposition import NEAR_STRIDES
 from treadle.compiler.stages.nest import Instruction, Result, loop_dependencies
 from treadle.compiler.stages.stage import Index
-from treadle.ir.dtypes import is_narrow
-from treadle.primitives.elementwise import Elementwise
+from treadle.ir.dtypes import bool_, is_narrow
+from treadle.primitives.elementwise import Elementwise, select
+from treadle.primitives.logic import and_
 from treadle.primitives.reductions import starting_value
 
 if TYPE_CHECKING:
@@ -37,6 +38,8 @@ class _Point:
     values: dict[int, Value]
     lanes: int = 1
     mask: Value | None = None
+    #: Whether it is between the borders that are peeled off.
+    is_interior: bool = False
 
 
 class NestEmitter:
@@ -48,12 +51,13 @@ class NestEmitter:
         code: NestCode,
         pointers: Sequence[Pointer],
         sizes: Pointer,
-        fault: Pointer | None,
+        faults: Sequence[Pointer],
     ) -> None:
         self.function = function
         self.code, self.walk = code, code.walk
         self.pointers = pointers
-        self.fault = fault
+        self.faults = faults
+        self.true = function.constant(True, bool_)
         self.free_axes = len(code.extents) - code.reduced
         # Each instruction runs in the outermost loop that it can.
         axes = loop_dependencies(code.body, [at for _, at in code.accesses])
@@ -102,8 +106,8 @@ class NestEmitter:
             chunk, total = code.ragged
             stop, known = (self.size(total) - point.counters[chunk] * stop).at_most(stop), None
 
-        def enter(counter: Value, lanes: int, mask: Value | None) -> None:
-            body(self.evaluated(_Point((*point.counters, counter), point.values, lanes, mask)))
+        def enter(counter: Value, lanes: int, mask: Value | None, is_interior: bool = point.is_interior) -> None:
+            body(self.evaluated(_Point((*point.counters, counter), point.values, lanes, mask, is_interior)))
 
         if self.walk.is_tiled and axis == len(code.extents) - 2:
             with (
@@ -121,6 +125,9 @@ class NestEmitter:
                 enter(counter, point.lanes, point.mask)
             return
         wide = self.walk.lanes * self.walk.interleave
+        if self.walk.peeled:
+            self.peeled_loop(point, start, stop, enter)
+            return
         rest = stop - ((stop - start) & (wide - 1))
         if known is None or known >= wide:
             with function.loop(start, rest, wide) as counter:
@@ -129,6 +136,26 @@ class NestEmitter:
             with function.loop(rest, stop, self.walk.lanes) as counter:
                 whole = known is not None and known % self.walk.lanes == 0
                 enter(counter, self.walk.lanes, None if whole else (stop - counter).first_lanes(self.walk.lanes))
+
+    def peeled_loop(self, point: _Point, start: Value, stop: Value, enter: Callable[..., None]) -> None:
+        """Wide vectors with no tests of position in the interior, and narrow, masked ones before and after it."""
+        function, lanes, wide = self.function, self.walk.lanes, self.walk.lanes * self.walk.interleave
+        low, high = start, stop
+        for at in (self.code.body[number].detail for number in self.walk.peeled):
+            offset = self.offset(at, point, 0)
+            if at.strides[self.walk.vector_axis] == 1:
+                high = high.at_most(-offset)
+            else:
+                low = low.at_least(offset + 1)
+        low = low.at_most(stop)
+        high = high.at_least(low)
+        high = high - ((high - low) & (wide - 1))
+        with function.loop(0, 2) as side:  # so that both borders share their code
+            first, end = side.eq(0).select(start, high), side.eq(0).select(low, stop)
+            with function.loop(first, end, lanes) as counter:
+                enter(counter, lanes, (end - counter).first_lanes(lanes))
+            with function.loop(end, high, wide) as counter:
+                enter(counter, wide, None, True)
 
     def tile(self, outer: _Point, corner: tuple[Value, Value], height: Value) -> None:
         """Compute a square a row at a time, and write it a column at a time."""
@@ -234,7 +261,8 @@ class NestEmitter:
         point = replace(point, values=dict(point.values))
         for number, step in enumerate(self.code.body):
             if self.depths[number] == len(point.counters):
-                point.values[number] = self.instruction(step, point)
+                is_certain = point.is_interior and number in self.walk.peeled
+                point.values[number] = self.true if is_certain else self.instruction(step, point)
         return point
 
     def instruction(self, step: Instruction, point: _Point) -> Value:
@@ -250,10 +278,14 @@ class NestEmitter:
         if step.kind == "negative":
             return self.is_negative(step.detail, point)
         if step.kind == "load":
-            return self.load(step.detail, point, *operands)
+            return self.load(step.detail, point, *(guard for guard in operands if guard is not self.true))
         if step.kind == "require":
-            return self.require(point, *operands)
+            return self.require(self.faults[step.detail], point, *operands)
         op, attrs = step.detail
+        if op is select and operands[0] is self.true:
+            return operands[1]
+        if op is and_ and any(operand is self.true for operand in operands):
+            return operands[operands[0] is self.true]
         value: Value = op.scalar(*operands, *attrs)
         return value.cast(step.dtype) if is_narrow(step.dtype) else value
 
@@ -298,9 +330,13 @@ class NestEmitter:
         mask = guard if point.mask is None else point.mask if guard is None else guard & point.mask
         return address.load(point.lanes, mask)
 
-    def require(self, point: _Point, holds: Value, culprit: Value) -> Value:
-        function, fault = self.function, self.fault
-        assert fault is not None
+    def return_if_failed(self) -> None:
+        for fault in self.faults:
+            with self.function.when(fault.atomic_load().ne(0), rarely=True):
+                self.function.ret(1)
+
+    def require(self, fault: Pointer, point: _Point, holds: Value, culprit: Value) -> Value:
+        function = self.function
         fails = ~holds if point.mask is None else ~holds & point.mask
         with (
             function.when(fails.any(), rarely=True),
