@@ -20,9 +20,11 @@ from treadle.compiler.stages.kernel import SMALL_BYTES, Kernel, Schedule
 from treadle.compiler.stages.nest import Nest
 from treadle.compiler.stages.stage import Access, Index, Stage, Tensor
 from treadle.ir.graph.graph import Graph
+from treadle.ir.graph.leaves import constant
 from treadle.ir.graph.node import Node, Primitive
 from treadle.ir.scope import Scope, entered
 from treadle.ir.shapes.sizes import hint
+from treadle.primitives.elementwise import add
 from treadle.primitives.views import broadcast, reshape
 from treadle.rewrites.nested import Pairs
 
@@ -101,7 +103,8 @@ class Draft:
         is_nested: bool = False,
     ) -> None:
         """If it `forwards`, an output that is an input needs no buffer of its own."""
-        values = _output_values(graph, {new for new, _ in updates} if forwards else range(len(graph.outputs)))
+        exclusive = {new for new, _ in updates} if forwards else range(len(graph.outputs))
+        values = _output_values(graph, exclusive, _counters(graph, updates))
         tensors = {node: Tensor.for_node(node) for node in (*graph.inputs, *values)}
         computed = list(tensors)[len(graph.inputs) :]
         self.graph, self.backend, self.is_nested = graph, backend, is_nested
@@ -167,10 +170,19 @@ class Draft:
         return schedule
 
 
-def _output_values(graph: Graph, exclusive: Collection[int]) -> list[Node]:
-    """The node whose buffer each output is. Each `exclusive` one gets a buffer to itself."""
+def _counters(graph: Graph, updates: Pairs) -> list[Node]:
+    """The updates of the form `i + 1`. A stage that read both `i` and that would keep it from being made in place."""
+    pairs = ((graph.outputs[new], graph.inputs[old]) for new, old in updates)
+    return [x for x, old in pairs if x.op is add and not x.shape and x.inputs[0] is old and x.inputs[1].op is constant]
+
+
+def _output_values(graph: Graph, exclusive: Collection[int], apart: Collection[Node]) -> list[Node]:
+    """The node whose buffer each output is. Each `exclusive` one gets a buffer to itself.
+
+    The other readers of the nodes that are `apart` do not use that buffer.
+    """
     values = [node.inputs[0] if node.op is reshape else node for node in graph.outputs]
-    taken = {*graph.inputs, *(node for position, node in enumerate(values) if position not in exclusive)}
+    taken = {*graph.inputs, *apart, *(node for position, node in enumerate(values) if position not in exclusive)}
     for position in sorted(exclusive):
         node = values[position]
         if node in taken:

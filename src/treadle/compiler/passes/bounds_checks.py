@@ -3,14 +3,13 @@
 With `i` counting up to `n - 2`, `x[i + 1]` goes from the left to the right:
 
     j = in_range(i + 1, -n, n - 1)
-    gather(x, select(j < 0, j + n, j))          gather(x, clamp(i + 1, 0, n - 1))
+    gather(x, select(j < 0, j + n, j))          gather(x, i + 1)
 
 Memory safety does not rest on this pass. Lowering clamps every index that it cannot itself see to be in range.
 """
 
 from __future__ import annotations
 
-from collections.abc import Collection
 from typing import Any
 
 from treadle.compiler.passes.intervals import Interval, is_integral
@@ -25,7 +24,6 @@ from treadle.primitives.elementwise import add, cast, select
 from treadle.primitives.indexing import Scatter, gather
 from treadle.primitives.logic import lt
 from treadle.primitives.views import size_value
-from treadle.rewrites.while_loop import While, invariants
 
 
 def without_needless_checks(graph: Graph) -> Graph:
@@ -34,18 +32,14 @@ def without_needless_checks(graph: Graph) -> Graph:
     return _rewritten(Ranges(graph)) if has_indices else graph
 
 
-def _rewritten(ranges: Ranges, holder: Node | None = None) -> Graph:
-    """`holder` is the loop or the branch that the graph is a body of."""
+def _rewritten(ranges: Ranges) -> Graph:
     graph = ranges.graph
-    bodies = {node: [_rewritten(body, node) for body in inner] for node, inner in ranges.inner.items()}
+    bodies = {node: list(map(_rewritten, inner)) for node, inner in ranges.inner.items()}
     bodies = {node: new for node, new in bodies.items() if new != [old.graph for old in ranges.inner[node]]}
     skipped = {node: position for node in graph.body if (position := _unchanged_operand(node, ranges)) is not None}
     if not (bodies or skipped):
         return graph
-    varying: set[Node] = set()
-    if holder and isinstance(holder.op, While):
-        varying = {*graph.inputs, *graph.body} - invariants(graph, holder.attrs[1])
-    clamped = _worth_clamping(graph, varying)
+    clamped = _starts_of_slices(graph)
 
     def rule(node: Node, inputs: list[Node]) -> Any:
         if node in bodies:
@@ -93,12 +87,10 @@ def _wraps_negatives(condition: Node, wrapped: Node, x: Node) -> bool:
     return zero.op is constant and zero.attrs[0].value == 0 and _is_literal(wrapped.inputs[1])
 
 
-def _worth_clamping(graph: Graph, varying: Collection[Node]) -> set[Node]:
+def _starts_of_slices(graph: Graph) -> set[Node]:
     """The scalar checks that leave a clamp behind. Lowering stores one and knows its range, so addresses stay affine.
 
-    That lets `x[ds(start, size)]` use plain vector loads, and lets a loop advance its counter in place, as the
-    step's work no longer reads that. But no clamp is hoisted out of a loop, so an invariant index gets none.
+    That lets `x[ds(start, size)]` use plain vector loads.
     """
     starts = {x for node in graph.body if node.op is add and node.shape for x in node.inputs}
-    checks = (node for node in graph.body if node.op is in_range and not node.shape)
-    return {node for node in checks if node in starts or node.inputs[0] in varying}
+    return {node for node in starts if node.op is in_range and not node.shape}

@@ -15,6 +15,8 @@ from treadle.ir.shapes.sizes import hint
 _MAX_STAGES = 64
 #: How many compute-bound kernels such a stage may jump ahead of. What they read stays in memory until they have run.
 _MAX_OVERTAKEN = 3
+#: The urgency of a write to a ref, on a scale from 0.
+_LAST = 4
 
 #: Whether a stage would run faster in a kernel. It would always be correct there.
 Grouping = Callable[[Kernel, Stage], bool]
@@ -40,7 +42,7 @@ def shares_cache(machine: Machine, kernel: Kernel, stage: Stage) -> bool:
 
 
 def order_stages(
-    stages: Sequence[Stage], overwriting: Collection[Tensor], refs: Collection[Tensor], machine: Machine
+    stages: Sequence[Stage], overwrites: Mapping[Tensor, Tensor], refs: Collection[Tensor], machine: Machine
 ) -> list[Stage]:
     """A topological order that keeps to the program's, with three exceptions.
 
@@ -50,7 +52,10 @@ def order_stages(
     writer: dict[Tensor, Stage] = {}
     needs: dict[Stage, set[Stage]] = {}
     followers: defaultdict[Stage, list[Stage]] = defaultdict(list)
+    readers: defaultdict[Tensor, set[Stage]] = defaultdict(set)
     for stage in stages:
+        for tensor, _ in stage.reads:
+            readers[tensor].add(stage)
         needs[stage] = {writer[tensor] for tensor, _ in stage.accesses if tensor in writer}
         writer.update(dict.fromkeys(stage.targets, stage))
         for earlier in needs[stage]:
@@ -62,15 +67,28 @@ def order_stages(
 
     def urgency(stage: Stage) -> int:
         if stage.target in refs and not (stage.can_fail or stage.stands_alone):
-            return 3 if stage in checked else 4
-        return 2 if stage.target in overwriting else int(hint(stage.cycles) > machine.dispatch_cycles // 8)
+            return _LAST - (stage in checked)
+        return 2 if stage.target in overwrites else int(hint(stage.cycles) > machine.dispatch_cycles // 8)
+
+    def is_premature(stage: Stage) -> bool:
+        """Whether it writes a ref whose old value another stage has yet to read."""
+        old = overwrites.get(stage.target)
+        return keys[stage][0] == _LAST and old is not None and bool(readers[old] - {stage})
 
     keys = {stage: (urgency(stage), position) for position, stage in enumerate(stages)}
     ready = sorted(keys[stage] for stage in stages if not needs[stage])
-    ordered = []
-    while ready:
-        stage = stages[heapq.heappop(ready)[1]]
+    ordered: list[Stage] = []
+    waiting: dict[Tensor, Stage] = {}  # by the tensor that they would overwrite
+    while ready or waiting:
+        stage = stages[heapq.heappop(ready)[1]] if ready else None
+        if stage and is_premature(stage) and waiting.setdefault(overwrites[stage.target], stage) is stage:
+            continue
+        stage = stage or waiting.pop(next(iter(waiting)))
         ordered.append(stage)
+        for tensor, _ in stage.reads:
+            readers[tensor].discard(stage)
+            if tensor in waiting and not is_premature(waiting[tensor]):
+                heapq.heappush(ready, keys[waiting.pop(tensor)])
         for follower in followers[stage]:
             needs[follower].remove(stage)
             if not needs[follower]:
