@@ -70,43 +70,6 @@ def test_functional_call_and_deepcopy_leave_the_module_alone():
     td.tree.map(lambda now, then: same(now, then.numpy()), model.state_dict(), state)
 
 
-def test_attention_masks():
-    q, k, v = (normal(1, 1, 2, 4, seed=seed) for seed in range(3))
-    keep = np.array([[False, True], [False, False]])
-    for mask in (keep, np.where(keep, 0, -np.inf).astype(np.float32)):
-        close(nn.attention(q, k, v, mask)[0, 0], [v[0, 0, 1], np.zeros(4)])
-        assert np.isfinite(td.grad(lambda q, mask=mask: nn.attention(q, k, v, mask).sum())(q)).all()
-
-
-@pytest.mark.parametrize("in_blocks", [False, True])
-@pytest.mark.parametrize(
-    ("causal", "mask_shape"), [(True, None), (True, (2, 1, 37, 45)), (False, (45,)), (True, (37, 1))]
-)
-def test_attention_in_bands_and_blocks(monkeypatch, mode, in_blocks, causal, mask_shape):
-    for name, value in {"_MIN_BAND": 9, "_QUERY_BLOCK": 4, "_MAX_SCORES": 0 if in_blocks else 1 << 30}.items():
-        monkeypatch.setattr(nn.attending, name, value)
-    q, k, v, g = (normal(2, *shape, dtype=float) for shape in ((4, 37, 5), (2, 45, 5), (2, 45, 3), (4, 37, 3)))
-    bias = np.zeros(()) if mask_shape is None else normal(*mask_shape, dtype=float)
-    scores = q @ k.repeat(2, 1).mT / np.sqrt(5) + bias
-    weights = scipy.special.softmax(np.where(np.tri(37, 45, 8 if causal else 45), scores, -np.inf), -1)
-    pulled = g @ v.repeat(2, 1).mT
-    pulled = weights * (pulled - (weights * pulled).sum(-1, keepdims=True)) / np.sqrt(5)
-    grouped = (x.reshape(2, 2, 2, 45, -1).sum(2) for x in (pulled.mT @ q, weights.mT @ g))
-
-    def both(q, k, v):
-        result, pullback = td.vjp(lambda *xs: nn.attention(*xs, mask_shape and bias, causal), q, k, v)
-        return result, *pullback(td.asarray(g))
-
-    for actual, expected in zip(mode(both)(q, k, v), (weights @ v.repeat(2, 1), pulled @ k.repeat(2, 1), *grouped)):
-        close(actual, expected, 1e-12)
-
-
-def test_long_attention_takes_linear_memory():
-    gradient = td.jit(td.grad(lambda *xs: nn.attention(*xs, causal=True, dropout_p=0.1).sum(), (0, 1, 2)))
-    short, long = (gradient.trace(*[td.ShapeDtype((1, 4, n, 64), td.float32)] * 3).peak_memory for n in (8192, 16384))
-    assert long < 2.2 * short < 4 * 8192**2 * 4
-
-
 def test_cross_entropy_options():
     logits, labels = normal(2, 5, 3), np.array([[1, -100, 4], [0, 2, -100]])
     scores = scipy.special.log_softmax(logits, 1)

@@ -35,6 +35,8 @@ class Machine:
     gemm_rows: int = 128
     #: The terms of a long reduction that make one partial result. It bounds the rounding error, and the work of a task.
     reduction_chunk: int = 2048
+    #: An algorithm stores a temporary of up to this many elements, which is quicker than computing it again in blocks.
+    max_kept_elements: int = 1 << 25
 
     def lanes(self, dtype: DType) -> int:
         return self.vector_bytes // dtype.itemsize

@@ -10,7 +10,7 @@ from treadle.compiler.fusion import choose_stored
 from treadle.compiler.lowering.lowering import Lowering, PlanBody
 from treadle.compiler.machine import Machine
 from treadle.compiler.memory.buffers import Timeline, propose_overwrites, share_buffers
-from treadle.compiler.passes.conv_lowering import has_convolutions, without_convolutions
+from treadle.compiler.passes.algorithms import choose_algorithms
 from treadle.compiler.passes.simplify import simplify
 from treadle.compiler.routines.routine import Routine
 from treadle.compiler.schedule.grouping import Grouping, group_stages, order_stages
@@ -51,9 +51,7 @@ def draft_of(
     finish_body: Callable[[Draft], Schedule] = lambda body: body.finished(),
 ) -> Draft:
     """Begin to plan a graph, whose `donatable` inputs the caller may have no further use for."""
-    graph = simplify(graph)
-    if has_convolutions(graph):
-        graph = simplify(without_convolutions(graph))
+    graph = choose_algorithms(simplify(graph), backend.machine, backend.keeps)
     plan_body = _BodyPlanner(backend, finish_body)
     # Where a failure spoils every output, none of them may simply be an input.
     return Draft(graph, updates, donatable, plan_body, backend, forwards=not (atomic and graph.can_fail))

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections import Counter
 from itertools import compress
+from operator import call
 from sys import getrefcount
 from typing import Any, NamedTuple
 
@@ -15,7 +16,7 @@ from treadle.core.residence import is_free, stream_of
 from treadle.core.streams import default_stream, gpu_in_use
 from treadle.ir.graph.graph import by_serial
 from treadle.ir.graph.leaves import Leaf
-from treadle.ir.graph.node import Node, result
+from treadle.ir.graph.node import Bundle, Node
 from treadle.ir.memo import Memo
 from treadle.ir.trace import extract, unreadable
 from treadle.runtime.backend import Executable, Options
@@ -76,6 +77,11 @@ def walk(roots: list[Node], stream: Stream) -> tuple[list[Node], list[bool], tup
                 positions[operand] = len(nodes)
                 nodes.append(operand)
                 append(None)
+        if type(node) is Bundle and not op.is_opaque:  # a composite computes at once all its results that are in use
+            for sibling in filter(None, map(call, node.results)):
+                if sibling not in positions and sibling.data is None:
+                    positions[sibling] = len(nodes)
+                    nodes.append(sibling)
     if gpu_in_use:
         is_local = all(stream_of(x) is stream or is_free(x) for x in nodes if x.data is None and x.inputs)
     return nodes, is_pending, tuple(key) if is_local else None
@@ -88,7 +94,7 @@ def structure_of(nodes: list[Node], is_pending: list[bool], key: tuple[Any, ...]
         return structure
     pending = list(compress(nodes, is_pending))
     require_values(pending)
-    if any(node.op is result for node in pending):
+    if any(node.op.is_opaque for node in pending):
         return None
     uses = Counter(operand for node in pending for operand in node.inputs)
     return _structures.store(key, Structure([SOLE_REFERENCE + uses[node] for node in nodes], Memo(16)))
@@ -110,7 +116,7 @@ def make_plan(nodes: list[Node], is_pending: list[bool], roots: int, held: tuple
     reachable = {node for node, is_held in zip(nodes, held) if is_held}
     for node in sorted(nodes, key=by_serial, reverse=True):
         if node in reachable and node in pending and node not in wanted:
-            if node.op.is_view:
+            if node.op.is_view or isinstance(node, Bundle):
                 reachable.update(node.inputs)
             elif node.inputs:
                 wanted.add(node)

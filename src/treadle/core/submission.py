@@ -117,7 +117,7 @@ class Submission:
         for root in roots:
             if root.data is None:
                 call = root.inputs[0] if root.op is result else None
-                if isinstance(call, Bundle) and all(map(_data, call.inputs)):
+                if isinstance(call, Bundle) and call.op.is_opaque and all(map(_data, call.inputs)):
                     self._ready_call(call)
                 else:
                     groups.setdefault(stream_of(root), {})[root] = None
@@ -256,7 +256,7 @@ def _undoing(nodes: list[Node | None]) -> Callable[[], None]:
 def _boundaries(roots: list[Node]) -> set[Node]:
     pending = reachable(roots, lambda node: node.data is None)
     plans.require_values(pending)
-    found: set[Node] = {node for node in pending if isinstance(node, Bundle)}
+    found: set[Node] = {node for node in pending if node.op.is_opaque}
     for node in pending:
         stream = stream_of(node)
         crossing = (x for x in node.inputs if x.data is None and x.inputs and stream_of(x) is not stream)

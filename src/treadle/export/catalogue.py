@@ -9,6 +9,7 @@ from treadle.export.sealed import sealed
 from treadle.ir.graph.leaves import Leaf
 from treadle.ir.graph.node import Primitive, result
 from treadle.rewrites.collective import Collective
+from treadle.rewrites.composite import Transformed
 from treadle.rewrites.custom import Custom
 from treadle.rewrites.while_loop import independent_steps
 
@@ -27,6 +28,6 @@ def primitives() -> dict[str, Primitive]:
 def _is_storable(op: Primitive) -> bool:
     """The compiler takes the independence of steps on trust, and a custom derivative is Python.
 
-    A collective belongs to the processes of one job.
+    A collective belongs to the processes of one job. A transformed composite is stored as its decomposition.
     """
-    return not isinstance(op, Leaf | Custom | Collective) and op not in (result, independent_steps)
+    return not isinstance(op, Leaf | Custom | Collective | Transformed) and op not in (result, independent_steps)

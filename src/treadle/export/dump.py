@@ -8,6 +8,7 @@ from typing import Any
 from treadle import tree
 from treadle.core import evaluation
 from treadle.export import plain_data, trees
+from treadle.export.catalogue import primitives
 from treadle.export.container import as_json, write_dump
 from treadle.export.graphs import GraphWriter
 from treadle.export.inference import for_inference
@@ -20,6 +21,7 @@ from treadle.ir.scope import Scope, entered, here
 from treadle.primitives.views import zeros_like
 from treadle.program.program import Program
 from treadle.program.signature import Slot
+from treadle.rewrites.composite import decomposed
 from treadle.storage.atomic import PathLike, atomic_write
 from treadle.storage.files import as_path
 
@@ -60,7 +62,9 @@ def _describe(program: Program) -> tuple[dict[str, Any], dict[str, Node]]:
             role["written"] = outputs.index(output)
 
     writer = GraphWriter()
-    graph = writer.write(_restricted(closure.graph, kept, outputs))
+    # A composite that the loader would not know is stored as its decomposition.
+    storable = decomposed(closure.graph, keeps=lambda node: primitives().get(node.op.name) is node.op)
+    graph = writer.write(_restricted(storable, kept, outputs))
     args, kwargs = _arguments(program)
     memory, guards = program._memory_config, traced.size_guards
     return {

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Sequence
 
-from treadle.compiler.passes.conv_lowering import without_convolutions
+from treadle.compiler.machine import Machine
+from treadle.compiler.passes.algorithms import choose_algorithms
 from treadle.compiler.passes.simplify import simplify
 from treadle.compiler.routines.gemm import PANEL_BYTES
 from treadle.core import evaluation
@@ -28,7 +29,7 @@ def with_weights_in_panels(graph: Graph, values: Sequence[Node]) -> tuple[Graph,
     """
     varying = len(graph.inputs) - len(values)
     readers = _readers(graph)
-    lowered = simplify(without_convolutions(simplify(graph)))
+    lowered = choose_algorithms(simplify(graph), Machine(), keeps=lambda node: False)
     lowered_readers = _readers(lowered)
 
     operands, stored, axes = list(graph.inputs[:varying]), [], {}

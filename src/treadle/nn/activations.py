@@ -6,7 +6,8 @@ import math
 from collections.abc import Callable
 from typing import ClassVar
 
-from treadle.core.array import Array
+from treadle.core.array import Array, wrap
+from treadle.core.convert import as_node
 from treadle.ir import dtypes
 from treadle.ir.dtypes import float32
 from treadle.ir.errors import ShapeError
@@ -21,6 +22,7 @@ from treadle.ops.creation import full
 from treadle.ops.elementwise import sigmoid, tanh
 from treadle.ops.reductions import finite_peak, widened
 from treadle.ops.shapes import split
+from treadle.primitives.softmax import softmax as real_softmax
 
 __all__ = [
     "ELU",
@@ -144,24 +146,23 @@ def glu(x: ArrayLike, axis: int = -1) -> Array:
     return (value * sigmoid(gate)).astype(dtype)
 
 
-def _shifted(name: str, x: ArrayLike, axis: Axes) -> tuple[Array, tuple[int, ...], dtypes.DType]:
-    x, dtype = widened(name, x)
-    axes = as_axes(name, axis, x._node)
-    return x - finite_peak(x, axes), axes, dtype
-
-
 @explained
 def softmax(x: ArrayLike, axis: Axes = -1) -> Array:
     """`exp(x)`, scaled to sum to 1 along an axis."""
-    shifted, axes, dtype = _shifted("softmax", x, axis)
-    weights = ops.exp(shifted)
+    x, dtype = widened("softmax", x)
+    axes = as_axes("softmax", axis, x._node)
+    if dtypes.is_float(dtype):
+        return wrap(real_softmax(as_node(x), axes)).astype(dtype)
+    weights = ops.exp(x - finite_peak(x, axes))
     return (weights * (1 / weights.sum(axes, keepdims=True))).astype(dtype)
 
 
 @explained
 def log_softmax(x: ArrayLike, axis: Axes = -1) -> Array:
     """The logarithm of `softmax`, without underflow."""
-    shifted, axes, dtype = _shifted("log_softmax", x, axis)
+    x, dtype = widened("log_softmax", x)
+    axes = as_axes("log_softmax", axis, x._node)
+    shifted = x - finite_peak(x, axes)
     return (shifted - ops.log(ops.exp(shifted).sum(axes, keepdims=True))).astype(dtype)
 
 

@@ -10,7 +10,7 @@ from treadle.ir import dtypes
 from treadle.ir.dtypes import float32
 from treadle.ir.errors import DTypeError, ShapeError
 from treadle.ir.scope import here
-from treadle.nn.dot_product_attention import Attention
+from treadle.nn.dot_product_attention import attention, attention_with_weights
 from treadle.nn.init import xavier_uniform_
 from treadle.nn.layers import Linear, linear, require_probability
 from treadle.nn.module import Module, Parameter
@@ -138,12 +138,13 @@ class MultiheadAttention(Module):
         if mask is not None:
             mask = pad(mask, [(0, 0)] * 3 + [(0, (self.bias_k is not None) + self.add_zero_attn)])
 
-        problem, dtype = Attention.of(q, k, v, mask, False, None, self.dropout if self.training else 0.0)
-        mixed, *factors = problem.attend() if need_weights else (problem.solved(),)
-        result = self.out_proj(mixed.astype(dtype).swapaxes(1, 2).reshape(batch, queries, self.embed_dim))
+        p = self.dropout if self.training else 0.0
+        mixed, weights = (
+            attention_with_weights(q, k, v, mask, p) if need_weights else (attention(q, k, v, mask, dropout_p=p), None)
+        )
+        result = self.out_proj(mixed.swapaxes(1, 2).reshape(batch, queries, self.embed_dim))
         result = result[0] if not is_batched else result if self.batch_first else result.swapaxes(0, 1)
-        if not need_weights:
+        if weights is None:
             return result, None
-        weights = ops.multiply(*factors)
         weights = (weights.mean(1) if average_attn_weights else weights).astype(result.dtype)
         return result, weights if is_batched else weights[0]

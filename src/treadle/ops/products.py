@@ -15,6 +15,7 @@ from treadle.primitives.arithmetic import mul
 from treadle.primitives.complex import conjugate
 from treadle.primitives.matmul import multiply_matrices
 from treadle.primitives.views import broadcast, broadcast_shapes, move_axis, reshape, transpose
+from treadle.rewrites.attention_matching import as_attention
 
 __all__ = ["dot", "inner", "kron", "matmul", "outer", "tensordot", "vdot", "vecdot"]
 
@@ -35,7 +36,7 @@ def matmul(x: ArrayLike, y: ArrayLike, /) -> Array:
     left, right = reshape(left, a if len(a) > 1 else (1, *a)), reshape(right, b if len(b) > 1 else (*b, 1))
     left = broadcast(left, batch + left.shape[-2:])
     right = right if len(right.shape) == 2 else broadcast(right, batch + right.shape[-2:])
-    return wrap(reshape(multiply_matrices(left, right), shape))
+    return wrap(reshape(as_attention(multiply_matrices(left, right)), shape))
 
 
 def _contracted(name: str, left: Node, right: Node, left_axes: Sequence[int], right_axes: Sequence[int]) -> Array:

@@ -78,7 +78,7 @@ class Tape:
             node = step.node
             inputs = [self.value(operand) for operand in step.inputs]
             if isinstance(node, Bundle):
-                self._record_again(node, step, inputs, nested)
+                (self._record_again if node.op.is_opaque else self._reuse)(node, step, inputs, nested)
                 continue
             if node.data is None and inputs != step.inputs:
                 is_result = node.op is result
@@ -90,6 +90,17 @@ class Tape:
                 node.scope = Scope(current.get().names, scope.stream, scope.trace)
             if node in self.active:
                 yield step
+
+    def _reuse(self, node: Bundle, step: _Step, inputs: list[Node], nested: _Nested) -> None:
+        """A composite's rules refer to its results, as a primitive's do, so it stays unless its operands change."""
+        like: Node = node
+        if inputs == step.inputs:
+            node.scope = Scope(current.get().names, node.scope.stream, node.scope.trace)
+        else:
+            self.replaced[node] = reapply(node, inputs)
+            like = self.replaced[node][0].inputs[0]
+        if node in self.active:
+            nested(node, like, step.inputs, inputs)
 
     def _record_again(self, node: Bundle, step: _Step, inputs: list[Node], nested: _Nested) -> None:
         """Only one of the two recordings prints: the first if it is in use, and otherwise the second."""

@@ -29,14 +29,15 @@ _EXACT_COST = 8
 
 
 def simplify(graph: Graph) -> Graph:
-    graph = _simplified(inline_calls(graph))
+    graph = simplify_inlined(inline_calls(graph))
     unchecked = without_needless_checks(graph)
     # What no longer has a check can be hoisted out of its loop.
     has_more = unchecked is not graph and any(isinstance(node, Bundle) for node in graph.body)
-    return _simplified(unchecked) if has_more else unchecked
+    return simplify_inlined(unchecked) if has_more else unchecked
 
 
-def _simplified(graph: Graph) -> Graph:
+def simplify_inlined(graph: Graph) -> Graph:
+    """For a graph with no calls, whose nodes have their names in full."""
     is_due = any(isinstance(node, Bundle) for node in graph.body)
     while is_due:  # each step may bring nodes out of a nested graph
         graph = rewrite(graph, _expand)
@@ -47,7 +48,7 @@ def _simplified(graph: Graph) -> Graph:
 
     def rule(node: Node, inputs: list[Node]) -> Any:
         if isinstance(node.op, Nested):
-            return node.op.apply(inputs, *map_bodies(node.attrs, _simplified))
+            return node.op.apply(inputs, *map_bodies(node.attrs, simplify_inlined))
         if node.op is transpose and uses[node.inputs[0]] == 1 and _transposes_product(node, inputs[0]):
             start = next_serial()
             left, right = inputs[0].inputs

@@ -10,14 +10,17 @@ import onnx
 from onnx import helper
 
 from treadle import random
+from treadle.compiler.machine import Machine
+from treadle.compiler.passes.algorithms import choose_algorithms
 from treadle.core.array import wrap
 from treadle.core.cells import effect_token
 from treadle.export.onnx.builder import Builder, described
 from treadle.export.onnx.interface import argument_names, read_sizes, result_names
 from treadle.export.onnx.rules.checks import following
 from treadle.export.onnx.tensors import Tensor
-from treadle.export.onnx.translation import require_exportable, translate
+from treadle.export.onnx.translation import has_rule, require_exportable, translate
 from treadle.ir.dtypes import accumulator
+from treadle.ir.graph.graph import Graph
 from treadle.ir.graph.node import NDArray, Node
 from treadle.ir.scope import here
 from treadle.ir.shapes.sizes import product
@@ -32,8 +35,9 @@ _MAX_BYTES = 2**31 - 1
 
 def serialized(program: Program) -> bytes:
     name, builder = program._traced.name, Builder()
-    require_exportable(name, program.optimized_graph)
-    graph = _main_graph(builder, program)
+    chosen = choose_algorithms(program.optimized_graph, Machine(), keeps=has_rule)
+    require_exportable(name, chosen)
+    graph = _main_graph(builder, program, chosen)
     opset = _OPSET_WITH_BITS if "BitCast" in builder.operators else _OPSET
     if opset > onnx.defs.onnx_opset_version():
         raise ImportError(
@@ -47,8 +51,8 @@ def serialized(program: Program) -> bytes:
     return content
 
 
-def _main_graph(builder: Builder, program: Program) -> onnx.GraphProto:
-    traced, closure, graph = program._traced, program._closure, program.optimized_graph
+def _main_graph(builder: Builder, program: Program, graph: Graph) -> onnx.GraphProto:
+    traced, closure = program._traced, program._closure
     held = program._held()
     passed = len(graph.inputs) - len(held)
     _require_small(traced.name, graph.inputs[passed:])

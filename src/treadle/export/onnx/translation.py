@@ -33,6 +33,10 @@ def _rule_for(op: Primitive) -> Callable[..., Any] | None:
     return _RULES.get(op) or next((_RULES[kind] for kind in type(op).__mro__ if kind in _RULES), None)
 
 
+def has_rule(node: Node) -> bool:
+    return _rule_for(node.op) is not None
+
+
 def _obstacle(node: Node) -> str | None:
     if node.op is result:
         return None

@@ -118,6 +118,17 @@ class Bundle(Node):
     results: list[weakref.ref[Node]]
     has_run: bool  # whether it has been handed to a stream
 
+    def all_results(self) -> list[Node]:
+        """A node for each result. Those that have been dropped are made again."""
+        nodes = []
+        for position, (shape, dtype) in enumerate(self.types):
+            node = self.results[position]()
+            if node is None:
+                node = Node(result, (self,), (position,), shape, dtype, self.scope, self.origin, self.depth)
+                self.results[position] = weakref.ref(node)
+            nodes.append(node)
+        return nodes
+
 
 class Primitive:
     """One real operation. A subclass declares everything there is to know about it.
@@ -135,6 +146,8 @@ class Primitive:
     can_fail: ClassVar[bool] = False
     #: Can fail, print or run for ever, so it runs only where the program would have.
     has_effect: ClassVar[bool] = False
+    #: Holds graphs, so lazy evaluation runs it as a program of its own, and differentiation records it again.
+    is_opaque: ClassVar[bool] = False
     #: Whether the result of `batch` has the batch axis.
     keeps_lanes: ClassVar[bool] = True
     #: Vector instructions per element, roughly.
@@ -222,7 +235,9 @@ class Primitive:
 
 
 class Compound(Primitive):
-    """A primitive with several results, which holds graphs among its attributes."""
+    """A primitive with several results. Unless it is a composite, it holds graphs among its attributes."""
+
+    is_opaque: ClassVar[bool] = True
 
     def apply(self, inputs: Sequence[Node], *attrs: Any) -> list[Node]:
         """Record an application, and give its results."""
@@ -238,7 +253,7 @@ class Compound(Primitive):
         for operand in inputs:
             if operand.depth > depth:
                 depth = operand.depth
-        depth += _COMPOUND_DEPTH
+        depth += _COMPOUND_DEPTH if self.is_opaque else 1
         scope = current.get()
         bundle = Bundle(self, inputs, attrs, (), _NO_DTYPE, scope, origin, depth)
         bundle.types, bundle.has_run = types, False
