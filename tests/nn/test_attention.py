@@ -141,9 +141,9 @@ def test_long_attention_takes_linear_memory(dynamic):
         return nn.attention(*xs, causal=True, dropout_p=0.1).sum()
 
     for function in td.grad(causal, (0, 1, 2)), lambda *xs: td.jvp(causal, xs, xs):
-        types = ([td.ShapeDtype((1, 4, n, 64), td.float32)] * 3 for n in (8192, 16384))
+        types = ([td.ShapeDtype((1, 4, n, 64), td.float32)] * 3 for n in (16384, 32768))
         short, long = (td.jit(function, dynamic=dynamic).trace(*xs).peak_memory for xs in types)
-        assert long < 2.2 * short < 4 * 8192**2 * 4
+        assert long < 2.2 * short < 4 * 16384**2 * 4
 
 
 def test_both_passes_stay_whole_and_are_stored_whole(tmp_path):
