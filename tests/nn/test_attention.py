@@ -234,6 +234,19 @@ def test_weights_with_another_use_are_computed_once(softmax):
         assert ops.count("exp") == 1 and not {"attention", "attention_backward"}.intersection(ops)
 
 
+def test_lazy_weights_that_are_kept_are_computed_with_the_result():
+    q, k, v = plain_operands()
+
+    def loss(q):
+        weights = nn.softmax(q @ k.mT)
+        return (weights @ v).sum(), weights
+
+    (value, weights), _ = td.value_and_grad(loss, has_aux=True)(q)
+    close(value, (numpy_softmax(q @ k.mT) @ v).sum(), 1e-12)
+    assert weights._node.data is not None
+    close(weights, numpy_softmax(q @ k.mT), 1e-12)
+
+
 def test_what_only_resembles_attention_is_left_alone():
     q, k, v = plain_operands()
     assert "attention" not in chosen_ops(lambda q: nn.softmax(q @ k.mT, -2) @ v, q, keeps=lambda node: True)

@@ -78,7 +78,7 @@ def walk(roots: list[Node], stream: Stream) -> tuple[list[Node], list[bool], tup
                 nodes.append(operand)
                 append(None)
         if type(node) is Bundle and not op.is_opaque:  # a composite computes at once all its results that are in use
-            for sibling in filter(None, map(call, node.results)):
+            for sibling in filter(None, map(call, (*node.results, *node.byproducts))):
                 if sibling not in positions and sibling.data is None:
                     positions[sibling] = len(nodes)
                     nodes.append(sibling)

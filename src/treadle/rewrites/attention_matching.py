@@ -8,11 +8,12 @@ is recorded, which is before differentiation, and again by the compiler, which s
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from treadle.ir.graph.graph import Graph, map_bodies, replay, rewrite
-from treadle.ir.graph.node import Node, edges_lock, reapply, reapply_with
+from treadle.ir.graph.node import Bundle, Node, edges_lock, reapply, reapply_with
 from treadle.ir.shapes.sizes import same_shape
 from treadle.primitives.arithmetic import mul, sub
 from treadle.primitives.matmul import matmul, transposed
@@ -44,8 +45,12 @@ def as_attention(product: Node) -> Node:
         return node.data is None and node.scope.trace is scope.trace and node.scope.stream is scope.stream
 
     with edges_lock:
-        scores = _scores_of(product.inputs[0], is_local)
-        return _recorded(scores, product.inputs[1]) if scores else product
+        weights, v = product.inputs
+        if not (scores := _scores_of(weights, is_local)):
+            return product
+        output = _recorded(scores, v)
+        cast(Bundle, output.inputs[0]).byproducts = [weakref.ref(weights)]
+        return output
 
 
 def match_attention(graph: Graph) -> Graph:

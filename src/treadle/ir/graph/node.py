@@ -112,10 +112,12 @@ class Node:
 class Bundle(Node):
     """An application with several results, each of which is read by a `result` node."""
 
-    __slots__ = ("has_run", "results", "types")
+    __slots__ = ("byproducts", "has_run", "results", "types")
 
     types: Sequence[Type]
     results: list[weakref.ref[Node]]
+    #: Other values that share its work. Lazy evaluation computes those that are still in use along with it.
+    byproducts: Sequence[weakref.ref[Node]]
     has_run: bool  # whether it has been handed to a stream
 
     def all_results(self) -> list[Node]:
@@ -256,7 +258,7 @@ class Compound(Primitive):
         depth += _COMPOUND_DEPTH if self.is_opaque else 1
         scope = current.get()
         bundle = Bundle(self, inputs, attrs, (), _NO_DTYPE, scope, origin, depth)
-        bundle.types, bundle.has_run = types, False
+        bundle.types, bundle.has_run, bundle.byproducts = types, False, ()
         bundle.results = []  # held weakly, so that an unused result frees its buffer
         nodes: list[Node] = []
         for shape, dtype in types:
