@@ -27,7 +27,17 @@ from treadle.ir.scope import here
 from treadle.ir.trace import Cell
 from treadle.ops import elementwise as ops
 from treadle.ops.advice import explained
-from treadle.ops.arguments import ArrayLike, DTypeLike, ShapeLike, as_axis, as_dtype, as_shape, refusal, require_kind
+from treadle.ops.arguments import (
+    ArrayLike,
+    DTypeLike,
+    ShapeLike,
+    as_axis,
+    as_dtype,
+    as_shape,
+    refusal,
+    require_kind,
+    sizes_of,
+)
 from treadle.ops.conversion import asarray
 from treadle.ops.creation import arange
 from treadle.ops.cumulative import cummax, cumsum
@@ -138,7 +148,7 @@ def _sizes(name: str, shape: ShapeLike | None, *parameters: Array) -> tuple[int,
     sizes = () if shape is None else as_shape(name, shape)
     common: Any = sizes
     for parameter in parameters:
-        common = broadcast_shapes(common, parameter.shape)
+        common = broadcast_shapes(common, sizes_of(parameter))
         if common is None or (sizes and common != sizes):
             target = f"to the shape {sizes}" if sizes else "together"
             found = " and ".join(str(x.shape) for x in parameters)
@@ -406,7 +416,7 @@ def _population(name: str, x: ArrayLike, axis: int) -> tuple[Array, int]:
     items = asarray(x, int64 if number_kind(x) == "i" else None)
     if not items.shape:
         items = arange(*as_shape(name, (x,)))
-    return items, items.shape[as_axis(name, axis, items._node)]
+    return items, sizes_of(items)[as_axis(name, axis, items._node)]
 
 
 def _shuffled(count: int, key: ArrayLike | None) -> Array:
@@ -453,6 +463,6 @@ def choice(
         chosen = randint(sizes, 0, count, key=key, dtype=int64) if replace else _shuffled(count, key)[:wanted]
         return take(items, chosen.reshape(sizes), axis)
     weights = _real("choice", p, float64)
-    if weights.shape != (count,):
+    if sizes_of(weights) != (count,):
         raise ShapeError(f"choice needs a weight for each of {count} items, but got the shape {weights.shape}.{here()}")
     return take(items, _weighted(weights, sizes, replace, key), axis)

@@ -21,7 +21,7 @@ from treadle.ir.dtypes import DEFAULT, KIND, DType, is_inexact, is_integer
 from treadle.ir.errors import DTypeError, ShapeError, TraceError
 from treadle.ir.graph.node import NDArray, Node
 from treadle.ir.scope import current, here, is_being_staged
-from treadle.ir.shapes.sizes import product
+from treadle.ir.shapes.sizes import for_user, product
 from treadle.ir.trace import Trace
 from treadle.runtime.stream import Device
 
@@ -64,6 +64,14 @@ class Operand:
     @property
     def shape(self) -> tuple[int, ...]:
         """The size of each axis."""
+        shape = self._sizes
+        for size in shape:
+            if type(size) is not int:
+                return for_user(shape)  # type: ignore[return-value]
+        return shape
+
+    @property
+    def _sizes(self) -> tuple[int, ...]:
         return self._node.shape  # type: ignore[return-value]
 
     @property
@@ -75,7 +83,7 @@ class Operand:
     @property
     def ndim(self) -> int:
         """The number of axes."""
-        return len(self.shape)
+        return len(self._sizes)
 
     @property
     def size(self) -> int:
@@ -127,7 +135,7 @@ class Operand:
         return value
 
     def _item(self, advice: str) -> Any:
-        if self.size != 1:
+        if product(self._sizes) != 1:
             raise ShapeError(
                 f"Only an array of one element can become a Python value, but this one has the shape "
                 f"{self.shape}. Reduce it first, with any, all or sum, or use tolist.{here()}"
@@ -157,7 +165,7 @@ class Operand:
         return int(self._item(_FOR_A_COUNT))
 
     def _is_index(self) -> bool:
-        return not self.shape and is_integer(self.dtype)
+        return not self._sizes and is_integer(self.dtype)
 
     def __bytes__(self) -> bytes:
         """The raw bytes, in row-major order. As in NumPy, a lone integer gives that many zeros instead."""
@@ -180,7 +188,7 @@ class Operand:
         try:
             text = np.array2string(np.asarray(read(self._node), self.dtype), separator=", ", prefix=f"{name}(")
         except TraceError:
-            return f"{name}(traced, shape={self.shape}, dtype={self.dtype})"
+            return f"{name}(traced, shape={self._sizes}, dtype={self.dtype})"
         shape = f", shape={self.shape}" if self.size == 0 else ""
         return f"{name}({text}{shape}, dtype={self.dtype})"
 

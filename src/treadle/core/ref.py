@@ -30,7 +30,7 @@ class Ref(Operand):
         return self._cell.read()
 
     @property
-    def shape(self) -> tuple[int, ...]:
+    def _sizes(self) -> tuple[int, ...]:
         return self._cell.type.shape  # type: ignore[return-value]
 
     @property

@@ -18,14 +18,15 @@ from treadle.storage.diagnosis import START_BYTES, diagnosis
 from treadle.storage.numpy_formats import NPY_MAGIC, ZIP_MAGICS, check_npz
 from treadle.storage.safetensors_format import is_safetensors, read_safetensors, write_safetensors
 
-VERSION = 1
+#: The newest. A file gets the oldest version that can hold it.
+VERSION = 2
 VERSION_KEY, GRAPH_KEY, CHECKSUM_KEY = "treadle.version", "treadle.graph", "treadle.checksum"
 
 _NO_PROGRAM = "It holds arrays, but no program. Read it with td.load."
 
 
-def write_dump(file: IO[bytes], text: str, tensors: Mapping[str, NDArray]) -> None:
-    metadata = {VERSION_KEY: str(VERSION), GRAPH_KEY: text, CHECKSUM_KEY: checksum(text, tensors)}
+def write_dump(file: IO[bytes], text: str, tensors: Mapping[str, NDArray], version: int = VERSION) -> None:
+    metadata = {VERSION_KEY: str(version), GRAPH_KEY: text, CHECKSUM_KEY: checksum(text, tensors)}
     write_safetensors(file, tensors, metadata)
 
 
@@ -44,7 +45,7 @@ def read_dump(file: IO[bytes], allocate: Allocate = np.empty) -> tuple[str, dict
         raise FormatError(
             f"It has the newer format version {version}, and this release reads up to {VERSION}. Upgrade Treadle."
         )
-    if version != str(VERSION) or GRAPH_KEY not in metadata:
+    if version not in map(str, range(1, VERSION + 1)) or GRAPH_KEY not in metadata:
         raise FormatError("It is damaged: it lacks a format version or a graph.")
     if metadata.get(CHECKSUM_KEY) != checksum(metadata[GRAPH_KEY], tensors):
         raise FormatError("It is damaged: its checksum does not match its contents.")

@@ -37,7 +37,17 @@ def dump(program: Program, path: PathLike, optimize_for_inference: bool) -> None
         raise ValueError(f"Cannot dump {program!r}. {error}{here()}") from None
     evaluation.compute(list(nodes.values()))
     with atomic_write(path) as file:
-        write_dump(file, text, {name: evaluation.read(node) for name, node in nodes.items()})
+        write_dump(file, text, {name: evaluation.read(node) for name, node in nodes.items()}, _version(text))
+
+
+def _version(text: str) -> int:
+    """The oldest version of the format that can hold a description."""
+    has_new_sizes = any(f'"{key}":[' in text for key in ("min", "max", "may_be_zero"))
+    # A reader of version 1 does not normalise the quotients that it infers, so it would find them unlike the file's.
+    infers_quotients = '{"quotient":' in text and any(
+        f'"op":"{op}' in text for op in ("windows", "overlap_add", "conv")
+    )
+    return 2 if has_new_sizes or infers_quotients else 1
 
 
 def _describe(program: Program) -> tuple[dict[str, Any], dict[str, Node]]:
@@ -67,9 +77,11 @@ def _describe(program: Program) -> tuple[dict[str, Any], dict[str, Node]]:
     graph = writer.write(_restricted(storable, kept, outputs))
     args, kwargs = _arguments(program)
     memory, guards = program._memory_config, traced.size_guards
+    may_be_zero = sorted(traced.shape_env.may_be_zero & traced.free_sizes.keys()) if traced.shape_env else []
     return {
         "name": traced.name,
         "sizes": traced.free_sizes,
+        **({"may_be_zero": may_be_zero} if may_be_zero else {}),
         "at_least_zero": [plain_data.encode(guard.size) for guard in guards if guard.is_nonnegative],
         "not_zero": [plain_data.encode(guard.size) for guard in guards if not guard.is_nonnegative],
         **({"sublinear_memory": {k: v and int(v) for k, v in asdict(memory).items()}} if memory else {}),

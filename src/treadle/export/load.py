@@ -115,13 +115,23 @@ def _role(data: Any) -> _Role:
 def _graph(description: dict[str, Any], roles: Sequence[_Role], shape_env: ShapeEnv) -> Graph:
     """Recorded in a live `ShapeEnv`, so that all that it needs of its sizes is guarded, whatever the file says."""
     limits.at_most(limits.MAX_NAMES, len(description["sizes"]), "named sizes")
+    may_be_zero = description.get("may_be_zero", [])
+    if not (isinstance(may_be_zero, list) and set(may_be_zero) <= description["sizes"].keys()):
+        raise plain_data.malformed("a list of the names of its sizes", may_be_zero)
     for name, size in description["sizes"].items():
-        if not (name.isascii() and name.isidentifier() and type(size) is int and 1 <= size < 2**63):
+        low = int(name not in may_be_zero)
+        if not (name.isascii() and name.isidentifier() and type(size) is int and low <= size < 2**63):
             raise plain_data.malformed("a name and an example of its size", [name, size])
-        shape_env.named(name, size)
-    for guards, field in ((shape_env.nonnegative_guards, "at_least_zero"), (shape_env.nonzero, "not_zero")):
+        shape_env.named(name, size, low)
+    for field in ("at_least_zero", "not_zero"):
         limits.at_most(limits.MAX_GUARDS, len(description[field]), "guards")
-        guards += [plain_data.decode_size(size, shape_env) for size in description[field]]
+    # All are read before any is assumed, so that no guard is simplified by way of another.
+    nonnegative, nonzero = (
+        [plain_data.decode_size(size, shape_env) for size in description[field]]
+        for field in ("at_least_zero", "not_zero")
+    )
+    shape_env.nonnegative_guards += nonnegative
+    shape_env.nonzero += nonzero
     if broken := shape_env.broken_guard(shape_env.examples):
         raise GraphError(f"Its example sizes break its own guard {broken}.")
     reader = GraphReader(description["places"], shape_env)

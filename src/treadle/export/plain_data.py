@@ -12,8 +12,9 @@ from treadle.ir import dtypes
 from treadle.ir.dtypes import DType
 from treadle.ir.errors import GraphError
 from treadle.ir.graph.leaves import Literal
+from treadle.ir.shapes.polynomials import Operation
 from treadle.ir.shapes.shape_env import ShapeEnv
-from treadle.ir.shapes.sizes import Size, Symbolic, Terms, simplest, symbol
+from treadle.ir.shapes.sizes import Size, Symbolic, Terms, larger, simplest, smaller, symbol
 from treadle.storage.array_bytes import little_endian
 
 _DTYPES = {dtype.name: dtype for dtype in dtypes.KIND}
@@ -42,8 +43,12 @@ def encode(value: Any) -> Any:
 
 
 def _encoded_terms(terms: Terms) -> list[Any]:
-    def factor(f: str | tuple[Terms, int]) -> Any:
-        return f if isinstance(f, str) else {"quotient": [_encoded_terms(f[0]), f[1]]}
+    def factor(f: str) -> Any:
+        if not isinstance(f, Operation):
+            return f
+        if f.kind == "//":
+            return {"quotient": [_encoded_terms(f.left), f.divisor]}
+        return {f.kind: [_encoded_terms(f.left), _encoded_terms(f.right)]}
 
     return sorted(([scale, *map(factor, monomial)] for monomial, scale in terms), key=repr)
 
@@ -118,26 +123,37 @@ def _count_factors(terms: Any, depth: int) -> int:
         match factor:
             case str():
                 count += 1
+            case dict() if len(factor) != 1:
+                raise malformed("a factor of a size", factor)
             case {"quotient": [dividend, divisor]} if _integer(divisor) > 0:
                 count += _count_factors(dividend, depth + 1)
+            case {"min": [left, right]} | {"max": [left, right]}:
+                count += _count_factors(left, depth + 1) + _count_factors(right, depth + 1)
             case _:
                 raise malformed("a factor of a size", factor)
     return count
 
 
 def _size(terms: list[Any], shape_env: ShapeEnv) -> Size:
-    """By arithmetic, which keeps what sizes promise, such as that no quotient is negative."""
+    """By arithmetic, which keeps what sizes promise, such as that no factor is negative."""
     total: Size = 0
     for scale, *factors in terms:
         term: Size = _integer(scale)
         for factor in factors:
-            if isinstance(factor, dict):
-                dividend, divisor = factor["quotient"]
-                term = term * (_size(dividend, shape_env) // divisor)
-            elif factor in shape_env.examples:
-                term = term * symbol(factor, shape_env)
-            else:
-                raise malformed("the name of one of the program's sizes", factor)
+            term = term * _factor(factor, shape_env)
             limits.at_most(limits.MAX_WEIGHT, limits.weight(term), "terms in a size")
         total = total + term
     return total if isinstance(total, Symbolic) else _integer(total)
+
+
+def _factor(factor: Any, shape_env: ShapeEnv) -> Size:
+    match factor:
+        case {"quotient": [dividend, divisor]}:
+            return _size(dividend, shape_env) // divisor
+        case {"min": [left, right]}:
+            return smaller(_size(left, shape_env), _size(right, shape_env))
+        case {"max": [left, right]}:
+            return larger(_size(left, shape_env), _size(right, shape_env))
+    if factor not in shape_env.examples:
+        raise malformed("the name of one of the program's sizes", factor)
+    return symbol(factor, shape_env)

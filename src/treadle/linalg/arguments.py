@@ -9,7 +9,7 @@ from treadle.ir import dtypes
 from treadle.ir.dtypes import DType
 from treadle.ir.errors import ShapeError
 from treadle.ir.scope import here
-from treadle.ops.arguments import ArrayLike
+from treadle.ops.arguments import ArrayLike, sizes_of
 from treadle.primitives.views import broadcast_shapes
 
 
@@ -20,7 +20,7 @@ def widened(name: str, *values: ArrayLike, least_kind: str = "f") -> tuple[list[
 
 
 def require_matrices(name: str, x: Array, *, square: bool = False) -> None:
-    if x.ndim < 2 or (square and x.shape[-2] != x.shape[-1]):
+    if x.ndim < 2 or (square and sizes_of(x)[-2] != sizes_of(x)[-1]):
         kind, shape = ("square matrix", "(..., n, n)") if square else ("matrix", "(..., m, n)")
         raise ShapeError(f"{name} needs a {kind} or a stack of them, {shape}, but got the shape {x.shape}.{here()}")
 
@@ -35,8 +35,8 @@ def as_matrices(name: str, x: ArrayLike, *, square: bool = False) -> tuple[Array
 def as_columns(name: str, a: Array, b: Array) -> Array:
     """The right-hand side of `a @ x = b` as matrices. Only an array of one axis is a vector."""
     columns = b[:, None] if b.ndim == 1 else b
-    rows = a.shape[-2]
-    if b.ndim == 0 or columns.shape[-2] != rows or broadcast_shapes(a.shape[:-2], b.shape[:-2]) is None:
+    rows = sizes_of(a)[-2]
+    if b.ndim == 0 or sizes_of(columns)[-2] != rows or broadcast_shapes(sizes_of(a)[:-2], sizes_of(b)[:-2]) is None:
         advice = " For a stack of vectors, pass b[..., None]." if b.shape[-1:] == (rows,) else ""
         raise ShapeError(
             f"{name} needs a right-hand side of shape ({rows},) or (..., {rows}, k) whose stack broadcasts with "

@@ -8,6 +8,7 @@ from treadle.ir import dtypes
 from treadle.ir.scope import here
 from treadle.linalg.arguments import adjoint, identity_like
 from treadle.linalg.factors import Factors
+from treadle.ops.arguments import sizes_of
 
 
 def hermitian_part(a: Array) -> Array:
@@ -36,7 +37,7 @@ def with_fixed_phase(leader: Array, *followers: Array) -> list[Array]:
 
     The derivative rules are free to choose a phase, and so is LAPACK. After this, the choices agree.
     """
-    if not dtypes.is_complex(leader.dtype) or leader.shape[-2] == 0:
+    if not dtypes.is_complex(leader.dtype) or sizes_of(leader)[-2] == 0:
         return [leader, *followers]
     is_largest = ops.arange(leader.shape[-2])[:, None] == ops.argmax(abs(leader), -2, keepdims=True)
     largest = ops.where(is_largest, leader, 0).sum(-2, keepdims=True)
@@ -56,5 +57,5 @@ complement = Factors("complement", _refuse)
 
 def completed(a: Array, vectors: Array, every: Array) -> Array:
     """The vectors, followed by any further columns of `every`."""
-    count = vectors.shape[-1]
-    return vectors if every.shape[-1] == count else ops.concat([vectors, *complement(a, every[..., count:])], -1)
+    count = sizes_of(vectors)[-1]
+    return vectors if sizes_of(every)[-1] == count else ops.concat([vectors, *complement(a, every[..., count:])], -1)

@@ -12,7 +12,7 @@ from treadle.ir import dtypes
 from treadle.ir.dtypes import DType
 from treadle.ir.errors import DTypeError, ShapeError
 from treadle.ir.graph.node import NDArray, Node
-from treadle.ir.shapes.sizes import Shape, Size, product
+from treadle.ir.shapes.sizes import Shape, Size, product, smaller
 from treadle.primitives.host import OnHost
 from treadle.primitives.views import align_batch, broadcast_shapes, reshape, slice_
 
@@ -145,12 +145,12 @@ def _determinant(a: NDArray) -> list[NDArray]:
 
 
 def _qr_shapes(m: int, n: int, complete: bool) -> list[Shape]:
-    k = m if complete else min(m, n)
+    k = m if complete else smaller(m, n)
     return [(m, k), (k, n)]
 
 
 def _svd_shapes(m: int, n: int, full: bool) -> list[Shape]:
-    k = min(m, n)
+    k = smaller(m, n)
     return [(m, m if full else k), (k,), (n if full else k, n)]
 
 
@@ -174,7 +174,7 @@ svd = Routine(
 svdvals = Routine(
     "svdvals",
     lambda a: [np.linalg.svdvals(_finite(a))],
-    lambda m, n: [(min(m, n),)],
+    lambda m, n: [(smaller(m, n),)],
     complaint=_DIVERGES,
     is_square=False,
 )

@@ -11,11 +11,12 @@ from treadle.core.array import Array
 from treadle.ir import dtypes
 from treadle.ir.errors import ShapeError
 from treadle.ir.scope import here
+from treadle.ir.shapes.sizes import larger
 from treadle.linalg.arguments import adjoint, as_columns, as_matrices, require_matrices, widened
 from treadle.linalg.bases import outside
 from treadle.linalg.factors import Factors
 from treadle.linalg.singular import singular_values, thin_svd
-from treadle.ops.arguments import ArrayLike
+from treadle.ops.arguments import ArrayLike, sizes_of
 from treadle.ops.centring import squared_magnitude
 from treadle.primitives.views import broadcast_shapes
 
@@ -29,8 +30,8 @@ class LstsqResult(NamedTuple):
 
 def _kept(name: str, a: Array, s: Array, rtol: ArrayLike) -> Array:
     """Which singular values count."""
-    ratio = ops.asarray(max(a.shape[-2:]) * float(np.finfo(s.dtype).eps) if rtol is None else rtol, s.dtype)
-    if broadcast_shapes(ratio.shape, a.shape[:-2]) != a.shape[:-2]:
+    ratio = ops.asarray(larger(*sizes_of(a)[-2:]) * float(np.finfo(s.dtype).eps) if rtol is None else rtol, s.dtype)
+    if broadcast_shapes(sizes_of(ratio), sizes_of(a)[:-2]) != sizes_of(a)[:-2]:
         raise ShapeError(
             f"{name} needs one tolerance, or one for each matrix of {a.shape}, but got the shape {ratio.shape}.{here()}"
         )
@@ -43,7 +44,7 @@ def _reciprocal(x: Array, wanted: Array) -> Array:
 
 def _constant_rank_tangent(da: Array, a: Array, x: Array) -> Array:
     """Golub and Pereyra's formula. It has no singular vectors in it, so repeated values do no harm at any order."""
-    rows, columns = a.shape[-2:]
+    rows, columns = sizes_of(a)[-2:]
     if rows < columns:  # keeps every square product small
         return adjoint(_constant_rank_tangent(adjoint(da), adjoint(a), adjoint(x)))
     dah = adjoint(da)

@@ -18,7 +18,7 @@ from treadle.linalg.arguments import as_matrices, widened
 from treadle.linalg.singular import singular_values
 from treadle.linalg.solving import inverse
 from treadle.ops.advice import explained
-from treadle.ops.arguments import ArrayLike, Axes, as_axes
+from treadle.ops.arguments import ArrayLike, Axes, as_axes, count_of, sizes_of
 from treadle.ops.centring import root, squared_magnitude
 
 _MATRIX_ORDERS = ("fro", "nuc", 1, -1, 2, -2, math.inf, -math.inf)
@@ -26,7 +26,7 @@ _MATRIX_ORDERS = ("fro", "nuc", 1, -1, 2, -2, math.inf, -math.inf)
 
 def _extreme(name: str, x: Array, axes: tuple[int, ...], sign: float) -> Array:
     """The greatest of some magnitudes, or with a negative `sign` the least. The axes stay."""
-    if all(x.shape[axis] != 0 for axis in axes):
+    if all(sizes_of(x)[axis] != 0 for axis in axes):
         return (ops.max if sign > 0 else ops.min)(x, axes, keepdims=True)
     if sign < 0:
         raise ShapeError(f"{name} of a negative order needs at least one element, but got none.{here()}")
@@ -41,7 +41,7 @@ def factored_norm(name: str, x: Array, axes: tuple[int, ...], power: float) -> t
     if power == 0:
         return (x != 0).astype(magnitude.dtype).sum(axes, keepdims=True), 1
     scale: Array | int = 1
-    if x.size != 0:
+    if count_of(x) != 0:
         # Only where the powers could leave the dtype's range, so that everywhere else no rounding is added.
         peak = ops.stop_gradient(_extreme(name, magnitude, axes, power))
         limit = float(np.finfo(peak.dtype).max) ** (0.5 / max(abs(power), 1))
@@ -117,7 +117,7 @@ def cond(x: ArrayLike, /, p: float | str | None = None) -> Array:
     """The condition number in the matrix norm of order `p`, by default 2. It is infinite for a singular matrix."""
     is_spectral = p is None or p in (2, -2)
     a, dtype = as_matrices("cond", x, square=not is_spectral)
-    if 0 in a.shape[-2:]:
+    if 0 in sizes_of(a)[-2:]:
         raise ShapeError(f"cond needs a matrix with at least one element, but got the shape {a.shape}.{here()}")
     if is_spectral:
         s = singular_values("cond", a)

@@ -12,7 +12,7 @@ from treadle.ir.scope import here
 from treadle.ir.shapes.sizes import hint
 from treadle.linalg.arguments import identity_like, require_matrices, widened
 from treadle.linalg.solving import inverse
-from treadle.ops.arguments import ArrayLike, DTypeLike, as_int
+from treadle.ops.arguments import ArrayLike, DTypeLike, as_int, sizes_of
 from treadle.ops.reductions import as_terms
 
 
@@ -56,7 +56,7 @@ def multi_dot(arrays: Sequence[ArrayLike], /) -> Array:
     given, dtype = widened("multi_dot", *arrays, least_kind="b")
     first, *middle, last = given
     chain = [first[None] if first.ndim == 1 else first, *middle, last[:, None] if last.ndim == 1 else last]
-    if any(x.ndim != 2 for x in chain) or any(a.shape[1] != b.shape[0] for a, b in pairwise(chain)):
+    if any(x.ndim != 2 for x in chain) or any(sizes_of(a)[1] != sizes_of(b)[0] for a, b in pairwise(chain)):
         raise ShapeError(
             f"multi_dot needs matrices whose inner sizes match, but got {[x.shape for x in given]}.{here()}"
         )

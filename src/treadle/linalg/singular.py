@@ -11,7 +11,7 @@ from treadle.linalg import lapack
 from treadle.linalg.arguments import adjoint, as_matrices
 from treadle.linalg.bases import completed, off_diagonal_quotient, outside, over_gaps, with_fixed_phase
 from treadle.linalg.factors import Caller, Factors, run
-from treadle.ops.arguments import ArrayLike
+from treadle.ops.arguments import ArrayLike, sizes_of
 
 
 class SVDResult(NamedTuple):
@@ -30,7 +30,7 @@ def _left_tangent(da: Array, a: Array, u: Array, s: Array, v: Array) -> Array:
     skew = core - adjoint(core)  # if it is real, its diagonal is zero even where a singular value is
     spin = skew / sums if dtypes.is_complex(u.dtype) else off_diagonal_quotient(skew, sums)
     change = u @ ((over_gaps(core + adjoint(core), s) + spin) / 2)
-    return change if u.shape[-2] == u.shape[-1] else change + outside(u, image) / s[..., None, :]
+    return change if sizes_of(u)[-2] == sizes_of(u)[-1] else change + outside(u, image) / s[..., None, :]
 
 
 def _right_tangent(da: Array, a: Array, u: Array, s: Array, v: Array) -> Array:

@@ -7,12 +7,13 @@ from typing import NamedTuple
 from treadle import ops
 from treadle.core.array import Array
 from treadle.ir.scope import here
+from treadle.ir.shapes.sizes import smaller
 from treadle.linalg import lapack
 from treadle.linalg.arguments import adjoint, as_matrices, identity_like
 from treadle.linalg.bases import completed, hermitian_part
 from treadle.linalg.factors import Factors, run
 from treadle.linalg.solving import solved
-from treadle.ops.arguments import ArrayLike
+from treadle.ops.arguments import ArrayLike, sizes_of
 
 
 class QRResult(NamedTuple):
@@ -51,7 +52,7 @@ def _qr_changes(da: Array, q: Array, r: Array) -> tuple[Array, Array, Array]:
 
 def _q_tangent(da: Array, a: Array, q: Array, r: Array) -> Array:
     scaled, coordinates, rotation = _qr_changes(da, q, r)
-    return q @ rotation if q.shape[-2] == q.shape[-1] else scaled + q @ (rotation - coordinates)
+    return q @ rotation if sizes_of(q)[-2] == sizes_of(q)[-1] else scaled + q @ (rotation - coordinates)
 
 
 def _r_tangent(da: Array, a: Array, q: Array, r: Array) -> Array:
@@ -67,7 +68,7 @@ def qr(x: ArrayLike, /, *, mode: str = "reduced") -> QRResult:
     if mode not in ("reduced", "complete"):
         raise ValueError(f'qr needs the mode "reduced" or "complete", but got {mode!r}.{here()}')
     a, all_q, all_r = run(None, lapack.qr, [a], mode == "complete")
-    size = min(a.shape[-2:])
+    size = smaller(*sizes_of(a)[-2:])
     q, r = qr_result(a, all_q[..., :size], all_r[..., :size, :])
     r = ops.concat([r, all_r[..., size:, :]], -2)
     return QRResult(completed(a, q, all_q).astype(dtype), r.astype(dtype))

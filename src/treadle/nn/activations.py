@@ -16,7 +16,7 @@ from treadle.nn.arguments import as_real, widened_real
 from treadle.nn.module import Module, Parameter
 from treadle.ops import elementwise as ops
 from treadle.ops.advice import explained
-from treadle.ops.arguments import ArrayLike, Axes, DTypeLike, as_axes
+from treadle.ops.arguments import ArrayLike, Axes, DTypeLike, as_axes, sizes_of
 from treadle.ops.conversion import asarray
 from treadle.ops.creation import full
 from treadle.ops.elementwise import sigmoid, tanh
@@ -258,7 +258,7 @@ class PReLU(Module):
 
     def forward(self, x: ArrayLike) -> Array:
         x, count = asarray(x), self.num_parameters
-        if count != 1 and x.shape[1:2] != (count,):
+        if count != 1 and sizes_of(x)[1:2] != (count,):
             raise ShapeError(f"PReLU needs {count} channels on axis 1, but got the shape {x.shape}.{here()}")
         return leaky_relu(x, self.weight.reshape(() if count == 1 else (count,) + (1,) * (x.ndim - 2)))
 

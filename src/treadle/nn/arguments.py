@@ -9,7 +9,7 @@ from treadle.core.array import Array
 from treadle.ir.dtypes import DType
 from treadle.ir.errors import ShapeError
 from treadle.ir.scope import here
-from treadle.ops.arguments import ArrayLike, require_kind
+from treadle.ops.arguments import ArrayLike, require_kind, sizes_of
 from treadle.ops.conversion import asarray
 from treadle.ops.reductions import widened
 
@@ -33,7 +33,7 @@ def widened_real(name: str, x: ArrayLike) -> tuple[Array, DType]:
 def as_channels(name: str, x: ArrayLike, rank: int) -> Array:
     """An array of channels with `rank` axes each, in a batch or not."""
     x = asarray(x)
-    if x.ndim - rank not in (1, 2) or 0 in x.shape[-rank:]:
+    if x.ndim - rank not in (1, 2) or 0 in sizes_of(x)[-rank:]:
         raise ShapeError(
             f"{name} needs an optional batch axis, then channels, then {rank} axes that are not empty, "
             f"but got the shape {x.shape}.{here()}"

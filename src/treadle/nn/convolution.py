@@ -21,10 +21,12 @@ from treadle.primitives.views import full, reshape
 PerAxis = int | Sequence[int]
 
 
-def per_axis(name: str, option: str, value: PerAxis, rank: int, least: int = 1) -> tuple[int, ...]:
+def per_axis(
+    name: str, option: str, value: PerAxis, rank: int, least: int = 1, each: Callable[[str, Any], int] = as_int
+) -> tuple[int, ...]:
     """One int for each spatial axis, from that or from one for all."""
-    numbers = as_ints(name, value)
-    if len(numbers) not in (1, rank) or min(numbers) < least:
+    numbers = as_ints(name, value, each)
+    if len(numbers) not in (1, rank) or any(number < least for number in numbers):
         raise ValueError(f"{name} needs {option} of at least {least}, once or {rank} times, but got {value}.{here()}")
     return numbers * (rank // len(numbers))
 

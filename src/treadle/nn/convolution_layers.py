@@ -15,7 +15,7 @@ from treadle.nn.arguments import as_channels
 from treadle.nn.convolution import PerAxis, padding_pairs, per_axis
 from treadle.nn.layers import uniform_parameter
 from treadle.nn.module import Module
-from treadle.ops.arguments import ArrayLike, DTypeLike, as_choice, as_ints
+from treadle.ops.arguments import ArrayLike, DTypeLike, as_choice, as_ints, sizes_of
 from treadle.ops.repetition import pad
 
 __all__ = ["Conv1d", "Conv2d", "Conv3d", "ConvTranspose1d", "ConvTranspose2d", "ConvTranspose3d"]
@@ -86,7 +86,7 @@ class _Conv(_Filters):
         """With the padding that is not zeros."""
         name, pairs = type(self).__name__, self._pairs()
         x = as_channels(name, x, self._rank)
-        for size, pair in zip(x.shape[-self._rank :], pairs):
+        for size, pair in zip(sizes_of(x)[-self._rank :], pairs):
             if self.padding_mode == "reflect" and max(pair) >= size:
                 raise ShapeError(f"{name} cannot reflect {max(pair)} elements of an axis of {size}.{here()}")
         return pad(x, [(0, 0)] * (x.ndim - self._rank) + list(pairs), _MODES[self.padding_mode])
@@ -122,7 +122,7 @@ class _ConvTranspose(_Filters):
     def _padding_to(self, x: ArrayLike, output_size: PerAxis) -> list[int]:
         name, rank = type(self).__name__, self._rank
         x, wanted = as_channels(name, x, rank), as_ints(name, output_size)
-        axes = zip(x.shape[-rank:], self.stride, self.dilation, self.kernel_size, self._pairs())
+        axes = zip(sizes_of(x)[-rank:], self.stride, self.dilation, self.kernel_size, self._pairs())
         least = [(size - 1) * stride + gap * (taps - 1) + 1 - sum(pair) for size, stride, gap, taps, pair in axes]
         extras = [size - low for size, low in zip(wanted[-rank:], least)]
         if len(wanted) not in (rank, x.ndim) or not all(0 <= n < stride for n, stride in zip(extras, self.stride)):

@@ -14,7 +14,7 @@ from treadle.ir.graph.node import Node
 from treadle.ir.scope import here
 from treadle.nn.module import Module, Parameter
 from treadle.ops import elementwise as ops
-from treadle.ops.arguments import ArrayLike, DTypeLike, ShapeLike, as_axis, as_int, as_ints, as_shape
+from treadle.ops.arguments import ArrayLike, DTypeLike, ShapeLike, as_axis, as_int, as_ints, as_shape, sizes_of
 from treadle.ops.conversion import asarray
 from treadle.ops.index_parser import as_int64
 from treadle.ops.reductions import widened
@@ -42,7 +42,7 @@ __all__ = [
 def linear(x: ArrayLike, weight: ArrayLike, bias: ArrayLike = None) -> Array:
     """`x @ weight.T + bias`."""
     x, weight = asarray(x), asarray(weight)
-    if weight.ndim != 2 or x.shape[-1:] != weight.shape[1:]:
+    if weight.ndim != 2 or sizes_of(x)[-1:] != sizes_of(weight)[1:]:
         raise ShapeError(
             f"linear needs an input (..., in) and a weight (out, in), but got {x.shape} and {weight.shape}. "
             f"Flatten the input, or make in_features the size of its last axis.{here()}"
@@ -50,7 +50,7 @@ def linear(x: ArrayLike, weight: ArrayLike, bias: ArrayLike = None) -> Array:
     if bias is None:
         return x @ weight.T
     bias = asarray(bias)
-    if bias.shape not in ((), weight.shape[:1]):
+    if sizes_of(bias) not in ((), sizes_of(weight)[:1]):
         raise ShapeError(f"linear needs a bias of shape {weight.shape[:1]}, but got {bias.shape}.{here()}")
     return x @ weight.T + bias
 
@@ -93,7 +93,7 @@ def embedding(indices: ArrayLike, weight: ArrayLike, padding_idx: int | None = N
     table = asarray(weight)
     if table.ndim != 2:
         raise ShapeError(f"embedding needs indices and then a table with two axes, but got {table.shape}.{here()}")
-    count = table.shape[0]
+    count = sizes_of(table)[0]
     message = f"Index {{}} is out of range for an embedding of {count} rows."
     indices = checked_indices("embedding", indices, count, message)
     rows = wrap(gather(table._node, [indices._node]))

@@ -16,7 +16,7 @@ from treadle.nn.layers import checked_indices
 from treadle.nn.module import Module
 from treadle.ops import elementwise as ops
 from treadle.ops.advice import explained
-from treadle.ops.arguments import ArrayLike, as_choice
+from treadle.ops.arguments import ArrayLike, as_choice, count_of, sizes_of
 from treadle.ops.conversion import asarray
 from treadle.ops.datatypes import result_type
 from treadle.ops.index_parser import as_int64
@@ -54,15 +54,15 @@ def _classes_last(
     name: str, scores: Array, target: Array, weight: ArrayLike, axis: int | None, is_soft: bool
 ) -> tuple[Array, Array, Array | None]:
     """The scores and any probabilities with their classes on the last axis, and the weight of each class."""
-    given, axis = scores.shape, min(1, scores.ndim - 1) if axis is None else axis
+    given, axis = sizes_of(scores), min(1, scores.ndim - 1) if axis is None else axis
     scores = moveaxis(scores, axis, -1)
-    if target.shape != (given if is_soft else scores.shape[:-1]):
+    if sizes_of(target) != (given if is_soft else sizes_of(scores)[:-1]):
         choice = ", or probabilities," if name == "cross_entropy" else ""
-        if target.shape == scores.shape[:-1]:
+        if sizes_of(target) == sizes_of(scores)[:-1]:
             advice = "Convert class numbers with astype(td.int32)."
-        elif target.shape == given:
+        elif sizes_of(target) == given:
             advice = f"For one-hot labels, pass labels.argmax({axis})."
-        elif target.shape == (*scores.shape[:-1], 1):
+        elif sizes_of(target) == (*sizes_of(scores)[:-1], 1):
             advice = "Remove their last axis, with squeeze(-1)."
         else:
             advice = "If the classes are last, pass axis=-1." if len(given) > 2 else "The scores come first."
@@ -71,7 +71,7 @@ def _classes_last(
             f"on axis {axis}, but got {target.dtype} of shape {target.shape}. {advice}{here()}"
         )
     weight = None if weight is None else asarray(weight, scores.dtype)
-    if weight is not None and weight.shape != scores.shape[-1:]:
+    if weight is not None and sizes_of(weight) != sizes_of(scores)[-1:]:
         raise ShapeError(
             f"{name} needs a weight for each of {scores.shape[-1]} classes, but got {weight.shape}.{here()}"
         )
@@ -83,7 +83,7 @@ def _labelled_loss(
 ) -> Array:
     if not dtypes.is_integer(labels.dtype):
         raise DTypeError(f"{name} needs integer labels, but got {labels.dtype}. Convert with astype.{here()}")
-    labels, classes = wrap(as_int64(labels._node)), scores.shape[-1]
+    labels, classes = wrap(as_int64(labels._node)), sizes_of(scores)[-1]
     counted = labels != ignore_index
     message = f"{name} got the label {{}}, but there are {classes} classes, which count from 0."
     chosen = wrap(iota(classes)) == expand_dims(
@@ -126,7 +126,7 @@ def cross_entropy(
     if label_smoothing:
         target = (1 - label_smoothing) * target.astype(scores.dtype) + label_smoothing / scores.shape[-1]
     losses = -(target * (scores if weight is None else scores * weight)).sum(-1)
-    return _reduced(name, losses, reduction, losses.size).astype(dtype)
+    return _reduced(name, losses, reduction, count_of(losses)).astype(dtype)
 
 
 def nll_loss(
@@ -149,15 +149,15 @@ def _pointwise(
 ) -> Array:
     """The shapes must be equal, since broadcasting here is nearly always a mistake."""
     (prediction, dtype), target = widened_real(name, prediction), as_real(name, target)
-    if prediction.shape != target.shape:
+    if sizes_of(prediction) != sizes_of(target):
         raise ShapeError(
             f"{name} needs equal shapes, but got {prediction.shape} and {target.shape}. "
             f"Reshape one, since broadcasting would compare other pairs.{here()}"
         )
     losses = loss(prediction, target.astype(result_type(prediction, target)))
-    if losses.shape != prediction.shape:
+    if sizes_of(losses) != sizes_of(prediction):
         raise ShapeError(f"{name} needs weights that broadcast to {prediction.shape}, not to {losses.shape}.{here()}")
-    return _reduced(name, losses, reduction, losses.size).astype(dtype)
+    return _reduced(name, losses, reduction, count_of(losses)).astype(dtype)
 
 
 def mse_loss(prediction: ArrayLike, target: ArrayLike, *, reduction: str = "mean") -> Array:

@@ -323,7 +323,7 @@ class Module(Stateful):
     def __repr__(self) -> str:
         lines = [type(self).__name__]
         for name, member in self._walk():
-            shown = type(member).__name__ if isinstance(member, Module) else f"{member.dtype} {member.shape}"
+            shown = type(member).__name__ if isinstance(member, Module) else f"{member.dtype} {member._sizes}"
             lines.append(f"{'  ' * name.count('.')}  {name}: {shown}")
         return "\n".join(lines)
 

@@ -17,7 +17,7 @@ from treadle.nn.arguments import widened_real
 from treadle.nn.module import Module, Parameter
 from treadle.ops import elementwise as ops
 from treadle.ops.advice import explained
-from treadle.ops.arguments import ArrayLike, Axes, DTypeLike, ShapeLike, as_axes, as_int, as_shape
+from treadle.ops.arguments import ArrayLike, Axes, DTypeLike, ShapeLike, as_axes, as_int, as_shape, sizes_of
 from treadle.ops.centring import centred, mean_magnitude, safe_scale
 from treadle.ops.conversion import asarray
 from treadle.ops.creation import ones, zeros
@@ -65,7 +65,7 @@ def _normalized(name: str, x: ArrayLike, weight: ArrayLike, bias: ArrayLike, eps
     weight, bias = (None if term is None else asarray(term) for term in (weight, bias))
     for term in (term for term in (weight, bias) if term is not None):
         rank = term.ndim if rank is None else rank
-        if term.shape != x.shape[x.ndim - rank :]:
+        if sizes_of(term) != sizes_of(x)[x.ndim - rank :]:
             raise ShapeError(f"{name} needs weights like the last axes of {x.shape}, but got {term.shape}.{here()}")
     axes = as_axes(name, range(-(rank or 1), 0), x._node)
     if name == "layer_norm":
@@ -108,7 +108,7 @@ def _per_channel(name: str, x: Array, **terms: ArrayLike) -> list[Any]:
         raise ShapeError(f"{name} needs an input (batch, channels, ...), but got {x.shape}.{here()}")
 
     def shaped(role: str, term: Array) -> Array:
-        if term.shape != x.shape[1:2]:
+        if sizes_of(term) != sizes_of(x)[1:2]:
             raise ShapeError(f"{name} needs a {role} for each channel of {x.shape}, but got {term.shape}.{here()}")
         return term.reshape(term.shape + (1,) * (x.ndim - 2))
 
@@ -152,7 +152,7 @@ def batch_norm(
         scaled = (x - mean) * (gain * ops.rsqrt(variance + eps))
         return (scaled if bias is None else scaled + bias).astype(dtype)
     _require_refs("batch_norm", running_mean, running_var)
-    axes, count = (0, *range(2, x.ndim)), x.shape[0] * math.prod(x.shape[2:])
+    axes, count = (0, *range(2, x.ndim)), sizes_of(x)[0] * math.prod(sizes_of(x)[2:])
     if count < 2:
         raise ShapeError(
             f"In training, batch_norm needs several values for each channel, but got the shape {x.shape}. "
@@ -177,7 +177,7 @@ def group_norm(
     """Give each group of channels of each example mean 0 and variance 1. Then scale and shift each channel."""
     x, dtype = widened_real("group_norm", x)
     weight, bias = _per_channel("group_norm", x, weight=weight, bias=bias)
-    batch, channels, *space = x.shape
+    batch, channels, *space = sizes_of(x)
     _require_groups("group_norm", num_groups, channels)
     grouped = x.reshape(batch, num_groups, channels // num_groups * math.prod(space))
     x = layer_norm(grouped, eps=eps).reshape(x.shape)
@@ -203,11 +203,11 @@ def instance_norm(
         return batch_norm(x, running_mean, running_var, weight, bias, eps=eps)
     x, dtype = widened_real("instance_norm", x)
     _per_channel("instance_norm", x, running_mean=running_mean, running_var=running_var, weight=weight, bias=bias)
-    if math.prod(x.shape[2:]) < 2:
+    if math.prod(sizes_of(x)[2:]) < 2:
         raise ShapeError(f"instance_norm needs several values in each channel, but got the shape {x.shape}.{here()}")
     _require_refs("instance_norm", running_mean, running_var)
     axes = range(2, x.ndim)
-    if x.shape[0] != 0:
+    if sizes_of(x)[0] != 0:
         _follow(running_mean, x.mean(axes).mean(0), momentum)
         _follow(running_var, x.var(axes, correction=1).mean(0), momentum)
     return group_norm(x, x.shape[1], weight, bias, eps).astype(dtype)
@@ -219,7 +219,7 @@ class _Norm(Module):
         self.weight = Parameter(ones(self.normalized_shape, dtype)) if elementwise_affine else None
 
     def _scale(self, x: Array) -> Any:
-        if x.shape[x.ndim - len(self.normalized_shape) :] != self.normalized_shape:
+        if sizes_of(x)[x.ndim - len(self.normalized_shape) :] != self.normalized_shape:
             name = type(self).__name__
             raise ShapeError(f"{name} needs a shape that ends in {self.normalized_shape}, but got {x.shape}.{here()}")
         return ones(self.normalized_shape, x.dtype) if self.weight is None else self.weight
@@ -314,7 +314,7 @@ class _ChannelNorm(Module):
 class _BatchNorm(_ChannelNorm):
     def forward(self, x: ArrayLike) -> Array:
         x, count = asarray(x), self.num_batches_tracked
-        if x.ndim not in self._ranks or x.shape[1] != self.num_features:
+        if x.ndim not in self._ranks or sizes_of(x)[1] != self.num_features:
             raise ShapeError(
                 f"{type(self).__name__} needs {' or '.join(map(str, self._ranks))} axes, with {self.num_features} "
                 f"channels on axis 1, but got the shape {x.shape}. If they are last, use td.moveaxis(x, -1, 1).{here()}"
@@ -366,7 +366,7 @@ class _InstanceNorm(_ChannelNorm):
     def forward(self, x: ArrayLike) -> Array:
         x = asarray(x)
         batch = x[None] if x.ndim == self._ranks[0] else x
-        if x.ndim not in self._ranks or batch.shape[1] != self.num_features:
+        if x.ndim not in self._ranks or sizes_of(batch)[1] != self.num_features:
             raise ShapeError(
                 f"{type(self).__name__} needs {self._ranks[1]} axes, with {self.num_features} channels on axis 1, "
                 f"or one such example, but got the shape {x.shape}.{here()}"

@@ -18,7 +18,7 @@ from treadle.nn.arguments import along, as_channels, as_real, named
 from treadle.nn.convolution import per_axis
 from treadle.nn.module import Module
 from treadle.ops import elementwise as ops
-from treadle.ops.arguments import ArrayLike, ShapeLike
+from treadle.ops.arguments import ArrayLike, ShapeLike, as_size, sizes_of
 from treadle.ops.conversion import asarray
 from treadle.ops.creation import arange
 from treadle.ops.indexing import take
@@ -140,10 +140,10 @@ def _sliding(
     for axis, (size, stride, padding, dilation) in enumerate(options, -rank):
         if 2 * padding > size:
             raise ValueError(f"{name} needs padding of at most half the kernel, but got {padding} for {size}.{here()}")
-        extent, span = x.shape[axis], (size - 1) * dilation + 1
-        number = (extent + 2 * padding - span + (stride - 1 if ceil_mode else 0)) // stride + 1
-        if ceil_mode and (number - 1) * stride >= extent + padding:  # no window starts beyond the input
-            number -= 1
+        extent, span = sizes_of(x)[axis], (size - 1) * dilation + 1
+        # Windows start below `extent + margin` in the padded axis. With ceil_mode, none starts beyond the input.
+        margin = min(2 * padding - span + stride, padding) if ceil_mode else 2 * padding - span + 1
+        number = (extent + margin + stride - 1) // stride
         if number < 1:
             raise ShapeError(f"{name} cannot fit a window of {span} on axis {x.ndim + axis} of {x.shape}.{here()}")
         plan.append(_Sliding(axis, extent, number, size, stride, padding, dilation))
@@ -153,9 +153,9 @@ def _sliding(
 def _adaptive(name: str, x: Array, rank: int, output_size: OutputSize) -> list[_Windows]:
     sizes: Any = output_size if isinstance(output_size, Sequence) else [output_size] * rank
     if len(sizes) == rank:
-        sizes = [extent if size is None else size for size, extent in zip(sizes, x.shape[-rank:])]
-    numbers = per_axis(name, "output_size", sizes, rank)
-    return [_Adaptive(axis, x.shape[axis], number) for axis, number in enumerate(numbers, -rank)]
+        sizes = [extent if size is None else size for size, extent in zip(sizes, sizes_of(x)[-rank:])]
+    numbers = per_axis(name, "output_size", sizes, rank, each=as_size)
+    return [_Adaptive(axis, sizes_of(x)[axis], number) for axis, number in enumerate(numbers, -rank)]
 
 
 def _average(name: str, x: Array, plan: list[_Windows], with_padding: bool = True, divisor: Any = None) -> Array:
@@ -171,7 +171,7 @@ def _average(name: str, x: Array, plan: list[_Windows], with_padding: bool = Tru
 
 def _largest(name: str, x: Array, plan: list[_Windows], return_indices: bool) -> Any:
     """`max` would share a derivative among ties, so that comes from picking the first of them by its position."""
-    picked, box = as_real(name, x), x.shape[-len(plan) :]
+    picked, box = as_real(name, x), sizes_of(x)[-len(plan) :]
     peaks, nowhere, lowest = stop_gradient(x), math.prod(box), dtypes.bounds(x.dtype)[0]
     places = arange(nowhere, dtype=dtypes.int32 if nowhere < 2**31 else dtypes.int64).reshape(box)
     for way in plan:

@@ -12,7 +12,7 @@ from treadle.ir.scope import here
 from treadle.nn.activations import relu
 from treadle.nn.layers import dropout, linear, require_probability, uniform_parameter
 from treadle.nn.module import Module
-from treadle.ops.arguments import ArrayLike, DTypeLike, as_choice, as_ints
+from treadle.ops.arguments import ArrayLike, DTypeLike, as_choice, as_ints, sizes_of
 from treadle.ops.conversion import asarray
 from treadle.ops.creation import zeros
 from treadle.ops.datatypes import result_type
@@ -79,7 +79,7 @@ class _Recurrence(Module):
     def _input(self, x: ArrayLike, layout: str, weight: ArrayLike) -> tuple[Array, DType]:
         """In the dtype to compute in, and the dtype to give the results."""
         x, rank = asarray(x), layout.count(",") + 2
-        if x.ndim not in (rank - 1, rank) or x.shape[-1] != self.input_size:
+        if x.ndim not in (rank - 1, rank) or sizes_of(x)[-1] != self.input_size:
             raise ShapeError(
                 f"{type(self).__name__} needs an input ({layout}, {self.input_size}), or one with no batch axis, "
                 f"but got {x.shape}.{here()}"
@@ -93,7 +93,7 @@ class _Recurrence(Module):
             return tuple(zeros(shape, dtype) for shape in shapes)
         is_pair = len(shapes) > 1 and isinstance(given, tuple | list)
         state = tuple(asarray(part, dtype) for part in (given if is_pair else [given]))
-        if [part.shape for part in state] != shapes:
+        if [sizes_of(part) for part in state] != shapes:
             expected, received = (" and ".join(map(str, side)) for side in (shapes, (part.shape for part in state)))
             raise ShapeError(f"{type(self).__name__} needs a state of shape {expected}, but got {received}.{here()}")
         return state
@@ -144,7 +144,7 @@ class _Cell(_Recurrence):
     def forward(self, x: ArrayLike, hx: Any = None) -> Any:
         """The state after one input of shape `(batch, features)`. By default the state before it is zeros."""
         x, dtype = self._input(x, "batch", self.weight_ih)
-        weights, state = self._weights("", x.dtype), self._initial(hx, x.shape[:-1], x.dtype)
+        weights, state = self._weights("", x.dtype), self._initial(hx, sizes_of(x)[:-1], x.dtype)
         return _final(self._advance(weights, state, linear(x, weights.weight_ih, weights.bias_ih)), dtype)
 
 
@@ -197,7 +197,7 @@ class _Layers(_Recurrence):
         x, dtype = self._input(x, "batch, seq" if self.batch_first else "seq, batch", self.weight_ih_l0)
         time_axis = 1 if self.batch_first and x.ndim == 3 else 0
         x = x.swapaxes(0, time_axis)
-        initial = self._initial(hx, (self.num_layers * len(self._directions), *x.shape[1:-1]), x.dtype)
+        initial = self._initial(hx, (self.num_layers * len(self._directions), *sizes_of(x)[1:-1]), x.dtype)
         finals: list[State] = []
         for layer in range(self.num_layers):
             x, outputs = dropout(x, self.dropout, self.training) if layer else x, []

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from fractions import Fraction
 
 import numpy as np
 
@@ -11,11 +12,12 @@ from treadle.core.array import Array
 from treadle.ir.dtypes import float32, float64, int64
 from treadle.ir.errors import ShapeError
 from treadle.ir.scope import here
+from treadle.ir.shapes.sizes import Symbolic, larger, require
 from treadle.nn.arguments import along
 from treadle.nn.convolution import per_axis
 from treadle.nn.module import Module
 from treadle.ops import elementwise as ops
-from treadle.ops.arguments import ArrayLike, ShapeLike, as_int
+from treadle.ops.arguments import ArrayLike, ShapeLike, as_int, as_size, sizes_of
 from treadle.ops.conversion import asarray
 from treadle.ops.creation import arange
 from treadle.ops.indexing import take
@@ -33,22 +35,36 @@ Factors = float | Sequence[float] | None
 
 def _targets(x: Array, size: ShapeLike | None, scale_factor: Factors) -> list[tuple[int, float]]:
     """For each axis, its new size, and how far apart the new elements lie among the old."""
-    extents = x.shape[2:]
+    extents = sizes_of(x)[2:]
     if (size is None) == (scale_factor is None):
         raise ValueError(f"interpolate needs either size or scale_factor, but got {size} and {scale_factor}.{here()}")
     if size is not None:
-        return [(new, old / new) for old, new in zip(extents, per_axis("interpolate", "size", size, len(extents)))]
+        sizes = per_axis("interpolate", "size", size, len(extents), each=as_size)
+        return [(new, old / new) for old, new in zip(extents, sizes)]
     factors = np.ravel(np.asarray(scale_factor, float)).tolist()
     factors *= len(extents) if len(factors) == 1 else 1
-    if len(factors) != len(extents) or not all(1 <= old * factor < math.inf for old, factor in zip(extents, factors)):
+    sizes = tuple([_scaled(old, factor) for old, factor in zip(extents, factors)])
+    if len(factors) != len(extents) or not all(require(1, new) for new in sizes):
         raise ShapeError(f"interpolate cannot scale the axes {extents} by {scale_factor}.{here()}")
-    return [(math.floor(old * factor), 1 / factor) for old, factor in zip(extents, factors)]
+    return [(new, 1 / factor) for new, factor in zip(sizes, factors)]
+
+
+def _scaled(extent: int, factor: float) -> int:
+    """`floor(extent * factor)` as floats give it, or 0 if that is not finite."""
+    if not 0 < factor < 2**63:
+        return 0
+    if isinstance(extent, Symbolic):
+        # A fraction gives the same, unless the float is so far below it that a whole product could round down.
+        ratio = Fraction(factor).limit_denominator(1000)
+        if ratio and -(2**-54) <= Fraction(factor) / ratio - 1 <= 2**-52:
+            return extent * ratio.numerator // ratio.denominator
+    return math.floor(int(extent) * factor)
 
 
 def _nearest(x: Array, axis: int, size: int, spacing: float, is_centred: bool) -> Array:
     """Positions are rounded to float32 as PyTorch's are, since that decides those which fall on an edge."""
-    old = x.shape[axis]
-    places = arange(size, dtype=float32 if max(old, size) < 2**23 else float64)
+    old = sizes_of(x)[axis]
+    places = arange(size, dtype=float32 if old < 2**23 and size < 2**23 else float64)
     places = (places + 0.5 if is_centred else places) * spacing
     return take(x, ops.minimum(places.astype(int64), old - 1), axis)
 
@@ -61,8 +77,8 @@ def _cubic(distance: Array, is_near: bool) -> Array:
 
 
 def _blended(x: Array, axis: int, size: int, spacing: float, align_corners: bool, is_cubic: bool) -> Array:
-    last, places = x.shape[axis] - 1, arange(size, dtype=float64)
-    places = places * last / max(size - 1, 1) if align_corners else (places + 0.5) * spacing - 0.5
+    last, places = sizes_of(x)[axis] - 1, arange(size, dtype=float64)
+    places = places * last / larger(size - 1, 1) if align_corners else (places + 0.5) * spacing - 0.5
     below = ops.floor(places)
     past = places - below
     if is_cubic:
@@ -91,7 +107,7 @@ def interpolate(
     x = asarray(x)
     if mode not in _RANKS:
         raise ValueError(f"interpolate needs a mode among {list(_RANKS)}, but got {mode!r}.{here()}")
-    if x.ndim < 3 or _RANKS[mode] not in (None, x.ndim - 2) or 0 in x.shape[2:]:
+    if x.ndim < 3 or _RANKS[mode] not in (None, x.ndim - 2) or 0 in sizes_of(x)[2:]:
         raise ShapeError(
             f"{mode} interpolation needs a batch, channels and {_RANKS[mode] or 'some'} axes that are not empty, "
             f"but got the shape {x.shape}.{here()}"
@@ -105,7 +121,7 @@ def interpolate(
         return x
     x, dtype = widened("interpolate", x)
     for axis, (new, spacing) in targets:
-        if new != x.shape[axis] or (mode == "bicubic" and spacing != 1):
+        if new != sizes_of(x)[axis] or (mode == "bicubic" and size is None and spacing != 1):
             x = _blended(x, axis, new, spacing, bool(align_corners), mode == "bicubic")
     return x.astype(dtype)
 
@@ -122,7 +138,7 @@ def _images(name: str, x: ArrayLike, factor: int) -> tuple[Array, int]:
 def pixel_shuffle(x: ArrayLike, upscale_factor: int) -> Array:
     """Spread channels over squares of pixels: `(..., C * r * r, H, W)` becomes `(..., C, H * r, W * r)`."""
     x, side = _images("pixel_shuffle", x, upscale_factor)
-    *batch, channels, height, width = x.shape
+    *batch, channels, height, width = sizes_of(x)
     if channels % (side * side):
         raise ShapeError(f"pixel_shuffle needs a multiple of {side * side} channels, but got {x.shape}.{here()}")
     channels //= side * side
@@ -133,7 +149,7 @@ def pixel_shuffle(x: ArrayLike, upscale_factor: int) -> Array:
 def pixel_unshuffle(x: ArrayLike, downscale_factor: int) -> Array:
     """The inverse of `pixel_shuffle`."""
     x, side = _images("pixel_unshuffle", x, downscale_factor)
-    *batch, channels, height, width = x.shape
+    *batch, channels, height, width = sizes_of(x)
     if height % side or width % side:
         raise ShapeError(f"pixel_unshuffle needs a height and width that {side} divides, but got {x.shape}.{here()}")
     height, width = height // side, width // side

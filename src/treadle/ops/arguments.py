@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager
 from typing import Any, TypeAlias
 
 from treadle.core import streams
-from treadle.core.array import Array, wrap
+from treadle.core.array import Array, Operand, wrap
 from treadle.core.convert import as_node
 from treadle.core.warning import warn
 from treadle.ir import dtypes
@@ -17,7 +17,7 @@ from treadle.ir.dtypes import DType
 from treadle.ir.errors import AxisError, DTypeError, ShapeError, TraceError
 from treadle.ir.graph.node import Node
 from treadle.ir.scope import current, here
-from treadle.ir.shapes.sizes import Symbolic, simplest
+from treadle.ir.shapes.sizes import Symbolic, plain, simplest
 from treadle.primitives.checks import in_range
 from treadle.primitives.elementwise import wrong_kind
 from treadle.runtime.stream import Device, Stream
@@ -48,7 +48,7 @@ _FOR_BOOLEANS = {
 
 def as_int(name: str, value: Any) -> int:
     try:
-        return operator.index(value)
+        return operator.index(value if type(value) is int else plain(value))
     except TraceError:
         raise
     except TypeError:
@@ -73,7 +73,7 @@ def as_size(name: str, value: Any) -> int:
         return as_int(name, value)
     if value.shape_env and not value.is_live:
         raise value.shape_env.leak(value)
-    return simplest(value)  # type: ignore[return-value]
+    return simplest(plain(value))  # type: ignore[return-value]
 
 
 def as_ints(name: str, values: Any, each: Callable[[str, Any], int] = as_int) -> tuple[int, ...]:
@@ -156,6 +156,11 @@ def made_on(device: Place, stream: Place = None) -> AbstractContextManager[None]
     return placed(streams.gpu if is_defaulted else device, stream)
 
 
-def sizes_of(x: Node) -> tuple[int, ...]:
-    """A shape, to be treated as ints. A dynamic size behaves as one, at the price of a guard wherever it is asked."""
-    return x.shape  # type: ignore[return-value]
+def sizes_of(x: Node | Operand) -> tuple[int, ...]:
+    """A shape, to be treated as ints. What the library asks about it is guarded, even under `guards=False`."""
+    return x._sizes if isinstance(x, Operand) else x.shape  # type: ignore[return-value]
+
+
+def count_of(x: Operand) -> int:
+    """The number of elements, as `sizes_of` would have it."""
+    return math.prod(sizes_of(x))

@@ -12,6 +12,7 @@ import numpy as np
 
 from treadle.core.array import Array, wrap
 from treadle.ir import dtypes
+from treadle.ops.arguments import sizes_of
 from treadle.ops.elementwise import clip, sqrt, where
 from treadle.primitives.views import full, slice_, stop_gradient
 
@@ -57,7 +58,7 @@ def _detached(x: Array) -> Array:
 
 def _first(x: Array, axes: tuple[int, ...]) -> Array:
     """The first element along some axes, unless they are empty."""
-    shape = [1 if axis in axes and size != 0 else size for axis, size in enumerate(x.shape)]
+    shape = [1 if axis in axes and size != 0 else size for axis, size in enumerate(sizes_of(x))]
     return wrap(slice_(x._node, (0,) * x.ndim, (1,) * x.ndim, shape))
 
 

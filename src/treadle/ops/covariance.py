@@ -8,7 +8,7 @@ from treadle.ir.dtypes import DType
 from treadle.ir.errors import ShapeError
 from treadle.ir.scope import here
 from treadle.ops import elementwise, shapes
-from treadle.ops.arguments import ArrayLike
+from treadle.ops.arguments import ArrayLike, sizes_of
 from treadle.ops.centring import Scaling, centred, safe_scale, variance_scale
 from treadle.ops.diagonals import diagonal
 from treadle.ops.statistics import losslessly
@@ -23,14 +23,14 @@ def _scatter_matrix(
     """The summed products of the scaled deviations, a column of scales, the number of observations, and the dtype."""
     given, dtype = losslessly(name, x) if y is None else losslessly(name, x, y)
     rows = [part.reshape(1, part.size) if part.ndim < 2 else part if rowvar else part.T for part in given]
-    if any(part.ndim != 2 or part.shape[1] != rows[0].shape[1] for part in rows):
+    if any(part.ndim != 2 or sizes_of(part)[1] != sizes_of(rows[0])[1] for part in rows):
         raise ShapeError(
             f"{name} needs vectors or matrices with equally many observations, but got "
             f"{[part.shape for part in given]}. With rowvar=False, the variables are the columns.{here()}"
         )
     variables = shapes.concat(rows)
     _, deviations, scale = centred(variables, (1,), scaling)
-    return deviations @ elementwise.conj(deviations).T, scale, variables.shape[1], dtype
+    return deviations @ elementwise.conj(deviations).T, scale, sizes_of(variables)[1], dtype
 
 
 def cov(

@@ -14,7 +14,7 @@ from treadle.ir.errors import DTypeError
 from treadle.ir.graph.leaves import constant
 from treadle.ir.graph.node import Node
 from treadle.ir.scope import current, here
-from treadle.ir.shapes.sizes import Symbolic, product
+from treadle.ir.shapes.sizes import Symbolic, larger, plain, product
 from treadle.ops.advice import explained
 from treadle.ops.arguments import ArrayLike, DTypeLike, Place, ShapeLike, as_choice, as_dtype, as_int, as_shape, made_on
 from treadle.ops.conversion import asarray
@@ -99,7 +99,7 @@ def empty_like(x: ArrayLike, /, dtype: DTypeLike = None, *, device: Place = None
 
 
 def _real_number(name: str, value: Any) -> Any:
-    number = value.item() if hasattr(value, "item") else value
+    number = value.item() if hasattr(value, "item") else plain(value)
     if not isinstance(number, int | float | Symbolic):
         raise DTypeError(f"{name} needs real numbers, but got {value!r}.{here()}")
     return number
@@ -127,7 +127,7 @@ def arange(
     given = (0, start, step) if stop is None else (start, stop, step)
     start, stop, step = (_real_number("arange", x) for x in given)
     if any(isinstance(x, Symbolic) for x in (start, stop)) and not any(isinstance(x, float) for x in given):
-        count, dtype = max(-((start - stop) // int(step)), 0), _optional(dtype, int32)
+        count, dtype = larger(-((start - stop) // int(step)), 0), _optional(dtype, int32)
         with made_on(device, stream):
             scalar_node(stop - 1, dtype if dtypes.is_integer(dtype) else int64)  # raises if it does not fit
             return wrap(cast.to(_ramp(count, start, step, int64), dtype))
@@ -175,7 +175,7 @@ def linspace(
         own = result_type(*(x if weak_kind(x) else asarray(x) for x in (start, stop)), 0.0)
         first, last = (as_node(x, result_type(own, float64)) for x in (start, stop))
         numbers = iota(num, len(common_shape("linspace", [first, last])))
-        steps = max(num - bool(endpoint), 1)
+        steps = larger(num - bool(endpoint), 1)
         # The ends may be too far apart to subtract, which their halves are not.
         half_step = div(sub(mul(last, 0.5), mul(first, 0.5)), steps)
         ramp = mul(add(mul(cast.to(numbers, first.dtype), half_step), mul(first, 0.5)), 2)

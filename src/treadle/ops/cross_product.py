@@ -7,7 +7,7 @@ from treadle.core.convert import promote
 from treadle.ir import dtypes
 from treadle.ir.errors import ShapeError
 from treadle.ir.scope import here
-from treadle.ops.arguments import ArrayLike, as_axis, require_kind
+from treadle.ops.arguments import ArrayLike, as_axis, require_kind, sizes_of
 from treadle.ops.shapes import moveaxis, stack
 from treadle.primitives.views import broadcast_shapes
 
@@ -20,7 +20,7 @@ def cross(x1: ArrayLike, x2: ArrayLike, /, *, axis: int = -1) -> Array:
     require_kind("cross", "iufc", first.dtype)
     wide = dtypes.accumulator(first.dtype)
     a, b = (moveaxis(wrap(x).astype(wide), as_axis("cross", axis, x), -1) for x in (first, second))
-    if a.shape[-1] != 3 or b.shape[-1] != 3 or broadcast_shapes(a.shape, b.shape) is None:
+    if sizes_of(a)[-1] != 3 or sizes_of(b)[-1] != 3 or broadcast_shapes(sizes_of(a), sizes_of(b)) is None:
         raise ShapeError(
             f"cross needs shapes that broadcast and have the size 3 along axis {axis}, but got {first.shape} and "
             f"{second.shape}.{here()}"

@@ -6,6 +6,7 @@ from treadle.core.array import Array, wrap
 from treadle.core.convert import as_node
 from treadle.ir.errors import ShapeError
 from treadle.ir.scope import here
+from treadle.ir.shapes.sizes import smaller
 from treadle.ops import reductions
 from treadle.ops.arguments import ArrayLike, DTypeLike, as_axes, as_int, sizes_of
 from treadle.ops.creation import against_diagonal
@@ -23,7 +24,7 @@ def diagonal(x: ArrayLike, /, offset: int = 0, axis1: int = 0, axis2: int = 1) -
     axes = as_axes("diagonal", (axis1, axis2), node)
     node = views.transpose(node, [*axes, *(axis for axis in range(len(node.shape)) if axis not in axes)])
     starts = max(-offset, 0), max(offset, 0)
-    count = max(min(size - start for size, start in zip(sizes_of(node), starts)), 0)
+    count = max(smaller(*(size - start for size, start in zip(sizes_of(node), starts))), 0)
     positions = [views.slice_.along(views.iota(size), 0, count and s, count) for size, s in zip(node.shape, starts)]
     return wrap(views.move_axis(gather(node, positions), 0, len(node.shape) - 2))
 

@@ -12,7 +12,7 @@ from treadle.ir import dtypes
 from treadle.ir.dtypes import DType, float64
 from treadle.ir.errors import ShapeError
 from treadle.ir.scope import here
-from treadle.ops.arguments import ArrayLike, refusal, require_order
+from treadle.ops.arguments import ArrayLike, count_of, refusal, require_order
 from treadle.ops.creation import arange
 from treadle.ops.elementwise import isfinite, where
 from treadle.ops.searching import bincount
@@ -32,7 +32,7 @@ def _even_edges(values: Array, count: int, bounds: Sequence[ArrayLike] | None) -
     if count < 1:
         raise ValueError(f"histogram needs at least 1 bin, but got {count}.{here()}")
     if bounds is None:
-        bounds = (values.min(), values.max()) if values.size else (0, 1)
+        bounds = (values.min(), values.max()) if count_of(values) else (0, 1)
     if len(bounds) != 2:
         raise ValueError(f"histogram needs a range (low, high), but got {len(bounds)} values.{here()}")
     low, high = (wrap(as_node(bound, float64)) for bound in bounds)
@@ -51,7 +51,7 @@ def _even_edges(values: Array, count: int, bounds: Sequence[ArrayLike] | None) -
 def _given_edges(values: Array, bins: ArrayLike) -> Array:
     """A list of numbers is weak, and takes the dtype of the values."""
     edges = wrap(as_node(bins, values.dtype if isinstance(bins, list | tuple | range) else None))
-    if edges.ndim != 1 or edges.size < 2:
+    if edges.ndim != 1 or count_of(edges) < 2:
         raise ShapeError(f"histogram needs a number of bins or at least 2 edges, but got {edges.shape}.{here()}")
     return _provided(edges, (edges[:-1] <= edges[1:]).all(), "histogram needs edges that increase.")
 
@@ -82,7 +82,7 @@ def histogram(
         raise ShapeError(f"histogram needs weights of the shape {node.shape}, but got {shape}.{here()}")
     values = stop_gradient(ravel(wrap(node))).astype(_exact_dtype(node.dtype))
     edges = _even_edges(values, int(bins), range) if isinstance(bins, int | np.integer) else _given_edges(values, bins)
-    count = edges.size - 1
+    count = count_of(edges) - 1
     places = where(values == edges[-1], count, searchsorted(edges, values, side="right")) - 1
     totals = bincount(where(places < 0, count, places), None if weights is None else ravel(weights), size=count)
     if density:

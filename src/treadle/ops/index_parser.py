@@ -16,7 +16,18 @@ from treadle.ir.dtypes import bool_, int64
 from treadle.ir.errors import ShapeError, TraceError
 from treadle.ir.graph.node import Node
 from treadle.ir.scope import here
-from treadle.ir.shapes.sizes import Size, Symbolic, require, same
+from treadle.ir.shapes.sizes import (
+    Size,
+    Symbolic,
+    example,
+    is_supposed,
+    larger,
+    may_be_empty,
+    plain,
+    require,
+    same,
+    smaller,
+)
 from treadle.ops.arguments import as_int, as_shape, as_size, sizes_of
 from treadle.primitives.arithmetic import minimum
 from treadle.primitives.checks import in_range
@@ -114,8 +125,10 @@ def parse_index(index: Any, shape: tuple[int, ...], checked: bool = True) -> Par
 
 def _classified(item: Any) -> Any:
     """An int, a NumPy array, a node of integers, or whatever else may stand in an index."""
-    if item is None or item is Ellipsis or isinstance(item, slice | DynamicSlice | Symbolic) or type(item) is int:
+    if item is None or item is Ellipsis or isinstance(item, slice | DynamicSlice) or type(item) is int:
         return item
+    if isinstance(item, Symbolic):
+        return plain(item)
     if isinstance(item, list | tuple) and _holds_arrays(item):
         item = wrap(_stacked(item))
     if isinstance(item, Operand):
@@ -213,20 +226,34 @@ def span_of(item: slice, size: int) -> Span:
         ) from None
     if step == 0:
         raise ValueError(f"A slice cannot have a step of zero.{here()}")
-    low, high = (0, size) if step > 0 else (-1, size - 1)
-
-    def limited(end: int | None, default: int) -> int:
-        if end is None:
-            return default
-        end = end + size if end < 0 else end
-        return low if not require(low, end) else end if require(end, high) else high
-
-    first, last = (limited(start, low), limited(stop, high)) if step > 0 else (limited(start, high), limited(stop, low))
-    distance = last - first if step > 0 else first - last
-    if not require(1, distance):
+    # The ends as positions, in rising order. Going backwards, the span runs from `high` down to just above `low`.
+    least, most = (0, size) if step > 0 else (-1, size - 1)
+    low, high = (
+        default if end is None else end + size if end < 0 else end
+        for end, default in zip((start, stop) if step > 0 else (stop, start), (least, most))
+    )
+    if type(size) is type(low) is type(high) is int:
+        low, high = max(low, least), min(high, most)
+    else:
+        low, high = _clamped(low, high, least, most)
+    if not (may_be_empty(high - low) or require(low + 1, high)):
         return Span(0, 0)
-    length = (distance + (abs(step) - 1)) // abs(step)
-    return Span(first, length, 1 if same(length, 1) else step)
+    length = (high - low + (abs(step) - 1)) // abs(step)
+    return Span(low if step > 0 else high, length, 1 if same(length, 1) else step)
+
+
+def _clamped(low: int, high: int, least: int, most: int) -> tuple[int, int]:
+    """The ends of a slice within those of its axis, where some of them are dynamic."""
+    if any(map(may_be_empty, (most - least, high - low, high - least, most - low))):
+        low = smaller(larger(low, least), most)
+        return low, larger(smaller(high, most), low)
+    inner = least if example(low) < example(least) else low, most if example(high) > example(most) else high
+    # A constant length makes better code, and is worth a guard. A made-up example is moved to where the slice fits.
+    if isinstance(inner[1] - inner[0], int) or is_supposed(low - least) or is_supposed(most - high):
+        return low if require(least, low) else least, high if require(high, most) else most
+    if not (require(low + 1, high) and require(low + 1, most) and require(least + 1, high)):
+        return 0, 0
+    return larger(low, least), smaller(high, most)
 
 
 def _window(item: DynamicSlice, axis: int, size: int) -> Selector:

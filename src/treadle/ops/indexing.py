@@ -123,9 +123,9 @@ def set_item(x: Node, index: Any, value: ArrayLike, op: Scatter = scatter, mode:
     if mode not in (None, "clip", "drop"):
         raise ValueError(f'Writing takes mode="clip" or "drop", but got {mode!r}.{here()}')
     updates = as_written(value, x.dtype)
-    is_mask = isinstance(index, Operand) and index.dtype is bool_ and index.shape == x.shape[: index.ndim]
+    is_mask = isinstance(index, Operand) and index.dtype is bool_ and sizes_of(index) == x.shape[: index.ndim]
     if is_mask and not updates.shape:  # which needs no shape that depends on values
-        chosen = reshape(as_node(index), index.shape + (1,) * (len(x.shape) - index.ndim))
+        chosen = reshape(as_node(index), sizes_of(index) + (1,) * (len(x.shape) - index.ndim))
         return select(chosen, op.combine(x, updates) if op.combine else updates, x)
     parsed = parse_index(index, sizes_of(x), checked=mode is None)
     positions, gathered, shape = _selection(x, parsed)
@@ -192,7 +192,7 @@ class At:
         return x, self._indices[0] if self._indices else Ellipsis
 
     def _updated(self, op: Scatter, value: ArrayLike, mode: str | None) -> Array:
-        updated = reshape(set_item(*self._target(mode), value, op, mode), self._array.shape)
+        updated = reshape(set_item(*self._target(mode), value, op, mode), sizes_of(self._array))
         caller = sys._getframe(2)
         if discards_result(caller if isinstance(self._array, Array) else final_receiver(caller)):
             warn(

@@ -15,7 +15,7 @@ from treadle.ir.dtypes import KIND, DType, Number, bool_
 from treadle.ir.errors import DTypeError, ShapeError
 from treadle.ir.graph.node import Node
 from treadle.ir.scope import here
-from treadle.ir.shapes.sizes import Size
+from treadle.ir.shapes.sizes import Size, may_be_empty, simplest
 from treadle.ops import elementwise
 from treadle.ops.advice import explained
 from treadle.ops.arguments import ArrayLike, Axes, DTypeLike, as_axes, as_axis, as_dtype, require_order, sizes_of
@@ -23,7 +23,9 @@ from treadle.ops.centring import Scaling, centred, root, safe_scale, squared_mag
 from treadle.primitives import views
 from treadle.primitives.arithmetic import mul
 from treadle.primitives.complex import complex_, real_part
+from treadle.primitives.cumulative import cumulative_product
 from treadle.primitives.elementwise import cast, select
+from treadle.primitives.indexing import concatenate
 from treadle.primitives.logic import eq, ne, or_
 from treadle.primitives.reductions import Reduction, reduce_max, reduce_min, reduce_sum, starting_value
 
@@ -148,7 +150,7 @@ def prod(
     axes, dtype = as_axes("prod", axis, node), total_dtype(node.dtype, dtype)
     node = _masked("prod", cast.to(cast.to(node, dtype), dtypes.accumulator(dtype)), where, 1)
     for a in axes:
-        node = _product_by_halves(node, a)
+        node = _product_by_halves(node, a) if isinstance(simplest(node.shape[a]), int) else _running_product(node, a)
     if initial is not None:
         node = mul(node, cast.to(_initial("prod", initial, dtype), node.dtype))
     return _finish(cast.to(node, dtype), axes, keepdims)
@@ -163,6 +165,13 @@ def _product_by_halves(x: Node, axis: int) -> Node:
             odd_ones.append(views.slice_.along(x, axis, size - 1, 1))
         x = mul(views.slice_.along(x, axis, 0, half), views.slice_.along(x, axis, half, half))
     return functools.reduce(mul, odd_ones) if odd_ones else views.full(views.replaced(x.shape, axis, 1), 1, x.dtype)
+
+
+def _running_product(x: Node, axis: int) -> Node:
+    """For a dynamic axis, which would need a dynamic number of halvings. Its derivatives never divide either."""
+    if may_be_empty(x.shape[axis]):
+        x = concatenate([views.full(views.replaced(x.shape, axis, 1), 1, x.dtype), x], axis)
+    return views.slice_.along(cumulative_product(x, axis), axis, x.shape[axis] - 1, 1)
 
 
 def require_elements(name: str, x: Node, axes: tuple[int, ...]) -> None:

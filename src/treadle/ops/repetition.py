@@ -14,7 +14,7 @@ from treadle.ir.dtypes import bool_
 from treadle.ir.errors import AxisError, ShapeError
 from treadle.ir.graph.node import Node
 from treadle.ir.scope import here
-from treadle.ir.shapes.sizes import Symbolic, example
+from treadle.ir.shapes.sizes import Symbolic, example, plain
 from treadle.ops.arguments import (
     ArrayLike,
     Axes,
@@ -24,6 +24,7 @@ from treadle.ops.arguments import (
     as_ints,
     as_position,
     as_shape,
+    as_size,
     sizes_of,
 )
 from treadle.ops.shapes import flipped, ravel
@@ -58,12 +59,16 @@ def roll(x: ArrayLike, /, shift: int | Sequence[int], axis: Axes = None) -> Arra
     node = as_node(x)
     if axis is None:
         return wrap(reshape(roll(ravel(wrap(node)), shift, 0)._node, node.shape))
-    shifts, axes = as_ints("roll", shift), [as_axis("roll", a, node) for a in as_ints("roll", axis, as_position)]
+    shifts, axes = (
+        as_ints("roll", shift, as_size),
+        [as_axis("roll", a, node) for a in as_ints("roll", axis, as_position)],
+    )
     if len(shifts) != len(axes) and 1 not in (len(shifts), len(axes)):
         raise AxisError(f"roll needs one shift, or one for each axis, but got {shift} for the axes {axis}.{here()}")
     for steps, a in zip(shifts * len(axes) if len(shifts) == 1 else shifts, axes * len(shifts)):
         size = sizes_of(node)[a]
-        if moved := size and steps % size:
+        is_short = isinstance(size, Symbolic) and -size <= steps <= size  # a remainder would fix a dynamic size
+        if moved := (steps if steps >= 0 else steps + size) if is_short else size and steps % size:
             node = concatenate([slice_.along(node, a, size - moved, moved), slice_.along(node, a, 0, size - moved)], a)
     return wrap(node)
 
@@ -94,7 +99,7 @@ def _widths(x: Node, pad_width: Any) -> list[list[int]]:
     if widths.dtype.kind not in "iu" or (widths < 0).any() or views.broadcast_shapes(widths.shape, shape) != shape:
         raise ShapeError(f"pad needs (before, after) counts for each axis of {x.shape}, but got {pad_width}.{here()}")
     if any(isinstance(n, Symbolic) for n in tree.leaves(pad_width)):
-        widths = np.fromiter(tree.leaves(pad_width), object).reshape(widths.shape)
+        widths = np.fromiter(map(plain, tree.leaves(pad_width)), object).reshape(widths.shape)
     return np.broadcast_to(widths, shape).tolist()
 
 

@@ -22,7 +22,7 @@ from treadle.ir.errors import DTypeError, ShapeError, TraceError
 from treadle.ir.graph.node import Node
 from treadle.ir.scope import here
 from treadle.ops import elementwise, reductions
-from treadle.ops.arguments import ArrayLike, Axes, Place, as_axis, as_int, as_shape, placed, sizes_of
+from treadle.ops.arguments import ArrayLike, Axes, Place, as_axis, as_int, as_shape, count_of, placed, sizes_of
 from treadle.ops.cumulative import cumsum
 from treadle.ops.index_parser import as_int64
 from treadle.ops.repetition import repeated
@@ -65,7 +65,7 @@ def true_positions(mask: Array, size: int, fill: int) -> Node:
     """The first `size` positions at which a vector is true, and then `fill`."""
     places = elementwise.where(mask, cumsum(mask, dtype=int64) - 1, size)
     # A scatter clamps, so all that is not wanted goes to one spare place at the end.
-    return slice_.along(scatter(full((size + 1,), fill, int64), iota(mask.size), [places._node]), 0, 0, size)
+    return slice_.along(scatter(full((size + 1,), fill, int64), iota(count_of(mask)), [places._node]), 0, 0, size)
 
 
 def count_nonzero(x: ArrayLike, /, axis: Axes = None, *, keepdims: bool = False) -> Array:

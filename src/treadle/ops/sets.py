@@ -16,7 +16,7 @@ from treadle.core.convert import as_node, promote
 from treadle.ir import dtypes
 from treadle.ir.dtypes import bool_, int64
 from treadle.ir.graph.node import Node
-from treadle.ops.arguments import ArrayLike, as_axis, sizes_of
+from treadle.ops.arguments import ArrayLike, as_axis, count_of, sizes_of
 from treadle.ops.cumulative import cumsum
 from treadle.ops.elementwise import imag, isnan, real, where
 from treadle.ops.searching import count_nonzero, filled, result_size, rows_at, true_positions
@@ -50,7 +50,7 @@ class UniqueInverseResult(NamedTuple):
 
 def _row_order(rows: Array) -> Node:
     """The stable order of the rows of a matrix, as of words in a dictionary."""
-    order = iota(len(rows))
+    order = iota(sizes_of(rows)[0])
     for column in list(rows.T)[::-1]:
         for key in (imag(column), real(column)) if dtypes.is_complex(rows.dtype) else (column,):
             order = rows_at(order, argsort(wrap(rows_at(key._node, order)), stable=True)._node)
@@ -109,14 +109,14 @@ def unique_inverse(x: ArrayLike, /, *, size: int | None = None, fill_value: Arra
     """The distinct elements, and where among them each element of `x` is, which may be beyond a small `size`."""
     array = wrap(as_node(x))
     runs = _Runs("unique_inverse", ravel(array)._node, size, fill_value)
-    return UniqueInverseResult(runs.values, runs.inverse(array.shape))
+    return UniqueInverseResult(runs.values, runs.inverse(sizes_of(array)))
 
 
 def unique_all(x: ArrayLike, /, *, size: int | None = None, fill_value: ArrayLike = None) -> UniqueAllResult:
     """The distinct elements, their first positions in the flattened array, the inverse and the counts."""
     array = wrap(as_node(x))
     runs = _Runs("unique_all", ravel(array)._node, size, fill_value)
-    return UniqueAllResult(runs.values, runs.indices, runs.inverse(array.shape), runs.counts)
+    return UniqueAllResult(runs.values, runs.indices, runs.inverse(sizes_of(array)), runs.counts)
 
 
 def unique(
@@ -150,7 +150,7 @@ def isin(x: ArrayLike, candidates: ArrayLike, /, *, invert: bool = False) -> Arr
     """Whether each element of `x` equals any of the candidates."""
     elements, others = map(wrap, promote("isin", (x, candidates), compares=True))
     others = ravel(others)
-    if others.size <= _FEW or dtypes.is_complex(others.dtype):
+    if count_of(others) <= _FEW or dtypes.is_complex(others.dtype):
         found = (elements[..., None] == others).any(-1)
     else:
         others = sort(others)

@@ -7,7 +7,7 @@ from treadle.core.convert import as_node, promote
 from treadle.ir.errors import ShapeError
 from treadle.ir.scope import here
 from treadle.ops import elementwise, shapes
-from treadle.ops.arguments import ArrayLike, Axes, as_axes, as_axis, as_choice
+from treadle.ops.arguments import ArrayLike, Axes, as_axes, as_axis, as_choice, count_of, sizes_of
 from treadle.ops.products import matmul
 from treadle.ops.repetition import pad
 from treadle.ops.statistics import diff, losslessly
@@ -23,7 +23,7 @@ def trapezoid(y: ArrayLike, /, x: ArrayLike = None, dx: ArrayLike = 1.0, axis: i
     heights = shapes.moveaxis(heights, axis, -1)
     if x is not None:
         places = shapes.moveaxis(places, axis, -1) if places.ndim > 1 else places
-        _require_places("trapezoid", places.shape[-1:], heights)
+        _require_places("trapezoid", sizes_of(places)[-1:], heights)
         places = diff(places)
     elif places.ndim:
         raise ShapeError(f"trapezoid needs one number as dx, but got the shape {places.shape}. Pass x.{here()}")
@@ -31,17 +31,17 @@ def trapezoid(y: ArrayLike, /, x: ArrayLike = None, dx: ArrayLike = 1.0, axis: i
 
 
 def _require_places(name: str, shape: tuple[int, ...], samples: Array) -> None:
-    if shape != samples.shape[-1:]:
+    if shape != sizes_of(samples)[-1:]:
         raise ShapeError(f"{name} needs a position for each of {samples.shape[-1]} samples, but got {shape}.{here()}")
 
 
 def _slopes(f: ArrayLike, spacing: ArrayLike, axis: int) -> Array:
     (heights, places), dtype = losslessly("gradient", f, spacing)
     heights = shapes.moveaxis(heights, axis, -1)
-    if heights.shape[-1] < 2:
+    if sizes_of(heights)[-1] < 2:
         raise ShapeError(f"gradient needs at least 2 samples along axis {axis}, but got {heights.shape[-1]}.{here()}")
     if places.ndim:
-        _require_places("gradient", places.shape, heights)
+        _require_places("gradient", sizes_of(places), heights)
         steps = diff(places)
         chords, before, after = diff(heights) / steps, steps[:-1], steps[1:]
         inner = (chords[..., :-1] * after + chords[..., 1:] * before) / (before + after)
@@ -65,22 +65,22 @@ def gradient(f: ArrayLike, /, *spacings: ArrayLike, axis: Axes = None) -> Array 
 
 def _vectors(name: str, x: ArrayLike, y: ArrayLike) -> list[Array]:
     vectors = [wrap(node) for node in promote(name, (x, y))]
-    if any(vector.ndim != 1 or vector.size == 0 for vector in vectors):
+    if any(vector.ndim != 1 or count_of(vector) == 0 for vector in vectors):
         raise ShapeError(f"{name} needs two vectors with elements, but got {[v.shape for v in vectors]}.{here()}")
     return vectors
 
 
 def _sliding_products(name: str, signal: Array, taps: Array, mode: str) -> Array:
-    reach = taps.size - 1
+    reach = count_of(taps) - 1
     margins = {"full": (reach, reach), "same": (reach - reach // 2, reach // 2), "valid": (0, 0)}
     padded = pad(signal, [margins[as_choice(name, "mode", mode, list(margins))]])
-    return matmul(wrap(windows(padded._node, 0, taps.size, 1, 1)), taps)
+    return matmul(wrap(windows(padded._node, 0, count_of(taps), 1, 1)), taps)
 
 
 def convolve(x: ArrayLike, y: ArrayLike, /, mode: str = "full") -> Array:
     """The convolution of two vectors: "full", the "same" size as the longer, or where they overlap wholly, "valid"."""
     signal, taps = _vectors("convolve", x, y)
-    if taps.size > signal.size:
+    if count_of(taps) > count_of(signal):
         signal, taps = taps, signal
     return _sliding_products("convolve", signal, taps[::-1], mode)
 
@@ -88,6 +88,6 @@ def convolve(x: ArrayLike, y: ArrayLike, /, mode: str = "full") -> Array:
 def correlate(x: ArrayLike, y: ArrayLike, /, mode: str = "valid") -> Array:
     """The products of `x` with each shift of the conjugate of `y`. The modes are those of `convolve`."""
     signal, taps = _vectors("correlate", x, y)
-    if taps.size > signal.size:
+    if count_of(taps) > count_of(signal):
         return _sliding_products("correlate", elementwise.conj(taps), signal, mode)[::-1]
     return _sliding_products("correlate", signal, elementwise.conj(taps), mode)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 from treadle.core.array import Array, wrap
@@ -10,10 +11,11 @@ from treadle.ir.dtypes import int64
 from treadle.ir.errors import ShapeError
 from treadle.ir.graph.node import Node
 from treadle.ir.scope import here
-from treadle.ir.shapes.sizes import product
+from treadle.ir.shapes.sizes import Symbolic, example, is_supposed, product, require
 from treadle.ops.advice import explained
-from treadle.ops.arguments import ArrayLike, as_axis, as_choice, as_int, require_order, sizes_of
+from treadle.ops.arguments import ArrayLike, as_axis, as_choice, as_size, require_order, sizes_of
 from treadle.ops.indexing import take
+from treadle.primitives.arithmetic import minimum
 from treadle.primitives.elementwise import add, select
 from treadle.primitives.indexing import gather, gather_along
 from treadle.primitives.logic import le, lt
@@ -53,7 +55,7 @@ def sort(x: ArrayLike, /, axis: int | None = -1, *, descending: bool = False, st
 @explained
 def top_k(x: ArrayLike, /, k: int, axis: int = -1, *, largest: bool = True) -> TopK:
     """The `k` largest values along an axis, the largest first, and their positions."""
-    (node, order, axis), k = _order("top_k", x, axis, largest), as_int("top_k", k)
+    (node, order, axis), k = _order("top_k", x, axis, largest), as_size("top_k", k)
     if not 0 <= k <= sizes_of(node)[axis]:
         raise ShapeError(f"top_k cannot take {k} values from axis {axis} of {node.shape}.{here()}")
     chosen = slice_.along(order, axis, 0, k)
@@ -73,8 +75,23 @@ def searchsorted(
     if sorter is not None:
         table = take(wrap(table), sorter)._node
     precedes, (remaining,), found = lt if side == "left" else le, sizes_of(table), full(queries.shape, 0, int64)
+    if isinstance(remaining := as_size("searchsorted", remaining), Symbolic):
+        return wrap(_search_by_bits(table, queries, precedes))
     while remaining:  # the answer is among the `remaining + 1` places from `found` on
         step = (remaining + 1) // 2
         found = select(precedes(gather(table, [add(found, step - 1)]), queries), add(found, step), found)
         remaining -= step
     return wrap(found)
+
+
+def _search_by_bits(table: Node, queries: Node, precedes: Callable[[Node, Node], Node]) -> Node:
+    """For a table of dynamic length: the answer's bits from the top down, for any length of as many bytes."""
+    (length,), found = table.shape, full(queries.shape, 0, int64)
+    bits = 32 if is_supposed(length) else -(-example(length).bit_length() // 8) * 8
+    if length == 0:
+        return found
+    require(length, 2**bits - 1)
+    for bit in reversed(range(bits)):
+        candidate = minimum(add(found, 2**bit), length)
+        found = select(precedes(gather(table, [add(candidate, -1)]), queries), candidate, found)
+    return found

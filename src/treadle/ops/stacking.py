@@ -12,6 +12,7 @@ from treadle.core.convert import as_node, promote
 from treadle.ir.errors import ShapeError
 from treadle.ir.graph.node import Node
 from treadle.ir.scope import here
+from treadle.ir.shapes.sizes import smaller
 from treadle.ops.arguments import ArrayLike, as_axis, as_int, sizes_of
 from treadle.ops.shapes import concat, split
 from treadle.primitives.views import reshape
@@ -69,4 +70,4 @@ def array_split(x: ArrayLike, /, indices_or_sections: int | Sequence[int], axis:
     if count < 1:
         raise ShapeError(f"array_split needs at least one part, but got {count}.{here()}")
     length, longer = divmod(sizes_of(node)[as_axis("array_split", axis, node)], count)
-    return split(wrap(node), [part * length + min(part, longer) for part in range(1, count)], axis)
+    return split(wrap(node), [part * length + smaller(part, longer) for part in range(1, count)], axis)

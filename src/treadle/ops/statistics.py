@@ -11,6 +11,7 @@ from treadle.ir import dtypes
 from treadle.ir.dtypes import DType, bool_, complex128, float64, int64
 from treadle.ir.errors import ShapeError
 from treadle.ir.scope import here
+from treadle.ir.shapes.sizes import larger
 from treadle.ops import elementwise, reductions, shapes
 from treadle.ops.arguments import (
     ArrayLike,
@@ -19,9 +20,11 @@ from treadle.ops.arguments import (
     as_axis,
     as_choice,
     as_int,
+    count_of,
     refusal,
     require_kind,
     require_order,
+    sizes_of,
 )
 from treadle.ops.centring import Scaling, centred, root, safe_scale, squared_magnitude, variance_scale
 from treadle.ops.elementwise import isfinite, isnan, where
@@ -87,7 +90,7 @@ def _quantile(name: str, x: ArrayLike, q: ArrayLike, whole: int, axis: Axes, met
     values, result = widened(name, x)
     axes = as_axes(name, axis, values._node)
     reductions.require_elements(name, values._node, axes)
-    count, kept = math.prod(values.shape[a] for a in axes), [a for a in range(values.ndim) if a not in axes]
+    count, kept = math.prod(sizes_of(values)[a] for a in axes), [a for a in range(values.ndim) if a not in axes]
     lines = values.transpose([*kept, *axes]).reshape((*(values.shape[a] for a in kept), count))
     ordered = shapes.moveaxis(sort(lines), -1, 0)
 
@@ -95,7 +98,7 @@ def _quantile(name: str, x: ArrayLike, q: ArrayLike, whole: int, axis: Axes, met
     zero = refusal(~((share >= 0) & (share <= 1)), f"{name} needs q from 0 to {whole}.")
     position = _METHODS[as_choice(name, "method", method, list(_METHODS))](share * (count - 1))
     # The last position is the end of the last interval, so that it has a derivative too.
-    below = elementwise.clip(position.astype(int64), 0, max(count - 2, 0)) + zero
+    below = elementwise.clip(position.astype(int64), 0, larger(count - 2, 0)) + zero
     fraction = (position - below).astype(values.dtype).reshape(share.shape + (1,) * len(kept))
     found = where(isnan(ordered[-1]), math.nan, _between(_at(ordered, below), _at(ordered, below + 1), fraction))
     return (shapes.expand_dims(found, [share.ndim + a for a in axes]) if keepdims else found).astype(result)
@@ -137,9 +140,9 @@ def average(x: ArrayLike, /, axis: Axes = None, weights: ArrayLike = None, *, ke
         return reductions.mean(x, axis, keepdims=keepdims)
     (values, result), (shares, _) = (widened("average", wrap(node)) for node in promote("average", (x, weights)))
     axes = as_axes("average", axis, values._node)
-    if shares.shape != values.shape:
-        expected = tuple([values.shape[a] for a in axes])
-        if shares.shape != expected:
+    if sizes_of(shares) != sizes_of(values):
+        expected = tuple([sizes_of(values)[a] for a in axes])
+        if sizes_of(shares) != expected:
             raise ShapeError(f"average needs weights of the shape {expected}, but got {shares.shape}.{here()}")
         shares = shapes.moveaxis(shares.reshape(expected + (1,) * (values.ndim - len(axes))), range(len(axes)), axes)
     return ((values * shares).sum(axes, keepdims=keepdims) / shares.sum(axes, keepdims=keepdims)).astype(result)
@@ -154,7 +157,7 @@ def diff(x: ArrayLike, /, n: int = 1, axis: int = -1, prepend: ArrayLike = None,
     parts = promote("diff", [part for part in (prepend, wrap(node), append) if part is not None])
     result = shapes.concat([wrap(broadcast(part, part.shape or replaced(node.shape, axis, 1))) for part in parts], axis)
     before = (slice(None),) * axis
-    for _ in range(min(n, result.shape[axis])):
+    for _ in range(min(n, sizes_of(result)[axis])):
         later, earlier = result[(*before, slice(1, None))], result[(*before, slice(-1))]
         result = later != earlier if result.dtype is bool_ else later - earlier
     return result
@@ -163,12 +166,12 @@ def diff(x: ArrayLike, /, n: int = 1, axis: int = -1, prepend: ArrayLike = None,
 def interp(x: ArrayLike, /, xp: ArrayLike, fp: ArrayLike, left: ArrayLike = None, right: ArrayLike = None) -> Array:
     """The line through the points `(xp, fp)`, at `x`. `xp` must increase. Beyond it, `left` and `right`."""
     (at, knots, heights), result = losslessly("interp", x, xp, fp)
-    if knots.ndim != 1 or knots.shape != heights.shape or not knots.size:
+    if knots.ndim != 1 or sizes_of(knots) != sizes_of(heights) or not count_of(knots):
         raise ShapeError(
             f"interp needs xp and fp to be vectors of one length, but got {knots.shape} and {heights.shape}.{here()}"
         )
     at, knots = elementwise.real(at), elementwise.real(knots)
-    below = elementwise.clip(searchsorted(knots, at, side="right") - 1, 0, max(knots.size - 2, 0))
+    below = elementwise.clip(searchsorted(knots, at, side="right") - 1, 0, larger(sizes_of(knots)[0] - 2, 0))
     start, width = _at(knots, below), _at(knots, below + 1) - _at(knots, below)
     is_before, is_after = at < knots[0], at > knots[-1]
     fraction = where(width == 0, 1, where(is_before | is_after, 0, at - start) / where(width == 0, 1, width))

@@ -18,6 +18,7 @@ from treadle.nn.state import StateKeyError, load_refs
 from treadle.ops import elementwise as ops
 from treadle.ops import foreign
 from treadle.ops.advice import attribute_advice, explained
+from treadle.ops.arguments import sizes_of
 from treadle.ops.conversion import asarray
 from treadle.ops.creation import zeros, zeros_like
 from treadle.ops.shapes import stack
@@ -232,7 +233,7 @@ class Optimizer(Stateful):
     def _step(self, grads: dict[str, Array]) -> None:
         for name, grad in grads.items():
             parameter, group, state, steps = self._entries[name]
-            if grad.shape != parameter.shape:
+            if sizes_of(grad) != sizes_of(parameter):
                 raise ShapeError(f"{name} has the shape {parameter.shape}, but its gradient {grad.shape}.{here()}")
             value = _components(parameter[...])
             if any(ref.dtype.itemsize < value.dtype.itemsize for ref in state.values()):

@@ -15,7 +15,7 @@ from treadle.ir.graph.leaves import constant
 from treadle.ir.graph.node import NDArray, Node, Primitive
 from treadle.ir.loops.language import Affine, Expression, NestBuilder
 from treadle.ir.loops.scalar import Scalar
-from treadle.ir.shapes.sizes import Shape, Size, Symbolic
+from treadle.ir.shapes.sizes import Shape, Size, Symbolic, plain
 from treadle.primitives.views import align_batch, broadcast, common_shape, read_broadcast, size_value
 
 #: `(t, out, *operands) -> t * d(out)/d(operand)`. Scaling by a partial derivative is its own
@@ -148,7 +148,7 @@ class Bitcast(Cast):
 
 
 def as_scalar(value: Number | Symbolic, dtype: DType) -> Node:
-    return cast.to(size_value(value), dtype) if isinstance(value, Symbolic) else constant(value, dtype)
+    return cast.to(size_value(plain(value)), dtype) if isinstance(value, Symbolic) else constant(value, dtype)
 
 
 def _numpy_cast(x: NDArray, dtype: DType) -> Any:

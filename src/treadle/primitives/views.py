@@ -12,7 +12,7 @@ from treadle.ir.errors import ShapeError
 from treadle.ir.graph.leaves import Literal, constant
 from treadle.ir.graph.node import NDArray, Node, Primitive
 from treadle.ir.loops.language import ZERO, Affine, Expression, NestBuilder, StageBuilder
-from treadle.ir.shapes.sizes import Shape, Size, example, product, require, same, same_shape
+from treadle.ir.shapes.sizes import Shape, Size, example, larger, product, require, same, same_shape
 
 
 class Linear(Primitive):
@@ -186,8 +186,9 @@ class Slice(View):
     def infer(self, inputs: Sequence[Node], starts: Shape, steps: tuple[int, ...], shape: Shape) -> tuple[Shape, DType]:
         (x,) = inputs
         for start, step, size, limit in zip(starts, steps, shape, x.shape, strict=True):
-            ends = (start, start + step * (size - 1)) if size != 0 else ()
-            if not (step and require(0, size) and all(require(0, e) and require(e + 1, limit) for e in ends)):
+            first, last = (start, start + step * (size - 1))[:: 1 if step > 0 else -1]
+            fits = same(size, 0) or (require(0, first) and require(last + 1, limit)) or size == 0
+            if not (step and require(0, size) and fits):
                 raise ShapeError(f"slice of {shape} from {starts} by {steps} does not fit in {x.shape}.")
         return shape, x.dtype
 
@@ -197,7 +198,7 @@ class Slice(View):
         return x
 
     def vjp(self, out: Node, inputs: Sequence[Node], cotangent: Node, position: int) -> Node | None:
-        if 0 in out.shape:
+        if any(same(size, 0) for size in out.shape):
             return None
         before = []
         for axis, (start, step, size) in enumerate(zip(*out.attrs)):
@@ -427,4 +428,4 @@ def spread(x: Node, axis: int, step: int) -> Node:
     if step == 1 or same(size, 1):
         return x
     x = pad(reshape(x, (*before, size, 1, *after)), (0,) * (len(x.shape) + 1), (*before, size, step, *after))
-    return slice_.along(reshape(x, (*before, size * step, *after)), axis, 0, (size - 1) * step + 1)
+    return slice_.along(reshape(x, (*before, size * step, *after)), axis, 0, larger((size - 1) * step + 1, 0))

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import functools
-import inspect
 import threading
 import warnings
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -21,14 +20,14 @@ from treadle.ir.memo import Memo
 from treadle.ir.scope import current, here, line_of, user_source
 from treadle.ir.trace import Cell
 from treadle.ops.arguments import as_ints, as_position
+from treadle.program.dynamic_axes import as_dynamic, split_keys
 from treadle.program.options import JitOptions
 from treadle.program.profile import Profile
 from treadle.program.program import Call, GuardError, Program, record_chosen
-from treadle.program.signature import Arguments, Static
+from treadle.program.signature import Arguments, Static, both_spellings
 from treadle.program.tracing import adopt_escaped, trace
 from treadle.runtime.profiler import Profiler
 from treadle.storage.atomic import PathLike
-from treadle.transforms.flattening import name_of
 from treadle.transforms.transformed import Transformed
 
 _MAX_SIGNATURES = 256
@@ -61,7 +60,9 @@ class Jitted(Transformed):
     ) -> None:
         super().__init__("jit", function)
         self._options = options
-        self._static_numbers, self._static_names = _static_parameters(function, numbers, names)
+        self._static_numbers, self._static_names = both_spellings(function, numbers, names, "static")
+        if isinstance(options.dynamic, tuple):  # so that a misspelt name is refused at once
+            both_spellings(function, *split_keys(dict(options.dynamic)), role="dynamic")
         self._start_untraced()
 
     def _start_untraced(self) -> None:
@@ -151,7 +152,7 @@ class Jitted(Transformed):
         if program._traced.shape_env and program not in self._dynamic.get(family, ()):
             self._dynamic.store(family, [program, *self._dynamic.get(family, ())][:_MAX_VARIANTS])
         if not reused:
-            self._note(str(arguments), reason)
+            self._note(arguments, reason)
         return found
 
     def _served(self, known: Iterable[tuple[Program, Call]], arguments: Arguments) -> tuple[Program, Call] | None:
@@ -187,16 +188,17 @@ class Jitted(Transformed):
         assert isinstance(call, Call), call
         return program, call
 
-    def _note(self, arguments: str, reason: str | None) -> None:
-        earlier, self._latest_arguments = self._latest_arguments, arguments
+    def _note(self, arguments: Arguments, reason: str | None) -> None:
+        earlier, self._latest_arguments = self._latest_arguments, str(arguments)
         self._kept += 1
         if self._kept == _SUSPICIOUS_TRACES:
+            dynamic = self._options.dynamic
             if reason:
-                cause = f"the sizes broke a guard: {reason}. Python forced a size, by a comparison or by range"
-            elif earlier != arguments:
-                cause = (
-                    f"the arguments changed from ({earlier}) to ({arguments}). For changing shapes, try dynamic=True"
-                )
+                advice = "If that axis varies, list it in dynamic. Otherwise " if isinstance(dynamic, tuple) else ""
+                cause = f"the sizes broke a guard: {reason}. {advice}Python forced a size, by a comparison or by range"
+            elif earlier != self._latest_arguments:
+                advice = ". For changing shapes, try dynamic=True, or list the axes that vary, as in dynamic={0: (0,)}"
+                cause = f"the arguments changed from ({earlier}) to ({arguments}){'' if dynamic else advice}"
             else:
                 cause = "a value that Python read has changed, or a module's mode or attributes"
             message = f"{self!r} has been traced {self._kept} times. The last retrace was because {cause}."
@@ -234,28 +236,6 @@ def _is_ephemeral(program: Program) -> bool:
     return any(map(outermost.owns, closure.captures)) or any(c.serial > outermost.start for c in program._captured)
 
 
-def _static_parameters(
-    function: Callable[..., Any], numbers: Sequence[int], names: Sequence[str]
-) -> tuple[set[int], set[str]]:
-    """A static parameter is static whether it is passed by position or by name."""
-    try:
-        parameters = list(inspect.signature(function).parameters.values()) if numbers or names else []
-    except (TypeError, ValueError):
-        return set(numbers), set(names)
-    kinds = {parameter.kind for parameter in parameters}
-    positional = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
-    unknown: list[object] = []
-    if inspect.Parameter.VAR_POSITIONAL not in kinds:
-        unknown += [number for number in numbers if not -len(positional) <= number < len(positional)]
-        numbers = [number % max(len(positional), 1) for number in numbers]
-    if inspect.Parameter.VAR_KEYWORD not in kinds:
-        unknown += set(names) - {parameter.name for parameter in parameters}
-    if unknown:
-        raise ValueError(f"jit was told that {unknown[0]!r} is static, but {name_of(function)} has no such parameter.")
-    pairs = [(number, name) for number, name in enumerate(positional) if number in numbers or name in names]
-    return {*numbers, *(number for number, _ in pairs)}, {*names, *(name for _, name in pairs)}
-
-
 def jit(
     function: Callable[..., Any] | None = None,
     /,
@@ -263,7 +243,7 @@ def jit(
     static_argnames: str | Sequence[str] = (),
     *,
     symbolic: bool = True,
-    dynamic: bool = False,
+    dynamic: bool | Mapping[Any, int | Sequence[int]] = False,
     guards: bool = True,
     opt_level: int = 0,
     profiling: bool = False,
@@ -276,7 +256,8 @@ def jit(
     captured is fixed when the function is traced.
 
     - `symbolic=False` computes as it traces, so that Python may read values.
-    - `dynamic=True` makes one trace for all sizes.
+    - `dynamic=True` makes one trace for all sizes. `dynamic={0: (0, 1), "mask": 1}` leaves open only those axes
+      of those arguments, and the code is specialised to the other sizes.
     - `guards=False` keeps a trace even where Python would have seen other sizes or values.
     - `opt_level=1` allows algebra that assumes finite, non-zero values.
     - `profiling=True` times each kernel, for `get_profile`.
@@ -284,7 +265,7 @@ def jit(
     """
     numbers = as_ints("static_argnums", static_argnums, as_position)
     names = (static_argnames,) if isinstance(static_argnames, str) else tuple(static_argnames)
-    options = JitOptions(symbolic, dynamic, guards, opt_level, profiling, sublinear_memory_config)
+    options = JitOptions(symbolic, as_dynamic(dynamic), guards, opt_level, profiling, sublinear_memory_config)
     if function is None:
         return functools.partial(Jitted, numbers=numbers, names=names, options=options)
     return Jitted(function, numbers, names, options)

@@ -5,12 +5,13 @@ from __future__ import annotations
 from dataclasses import dataclass, fields
 
 from treadle.compiler.sublinear import SublinearMemoryConfig
+from treadle.program.dynamic_axes import DynamicAxes
 
 
 @dataclass(frozen=True)
 class JitOptions:
     symbolic: bool = True
-    dynamic: bool = False
+    dynamic: bool | DynamicAxes = False
     guards: bool = True
     opt_level: int = 0
     profiling: bool = False

@@ -154,7 +154,8 @@ class Program:
         if not sizes:
             return self._template
         types = [Type(with_sizes(shape, sizes), dtype) for shape, dtype in types]
-        return Call((Instance(graph, sizes), updates), types, predicate and Instance(predicate, sizes))
+        at = with_sizes if self._traced.shape_env and self._traced.shape_env.names_to_fix(sizes) else Instance
+        return Call((at(graph, sizes), updates), types, predicate and at(predicate, sizes))
 
     def _needs_pinning(self, arguments: Arguments) -> bool:
         """Whether the passed refs behave otherwise than the stand-ins that were traced."""

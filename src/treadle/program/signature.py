@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import inspect
 import weakref
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, Self
 
 from treadle import tree
@@ -17,10 +18,10 @@ from treadle.ir.graph.leaves import placeholder
 from treadle.ir.graph.node import Node, Type
 from treadle.ir.keys import Identity, value_key
 from treadle.ir.scope import here
-from treadle.ir.shapes.sizes import Symbolic, symbol
+from treadle.ir.shapes.sizes import Symbolic, plain, symbol
 from treadle.ir.trace import Cell
 from treadle.ops.arguments import as_dtype, as_shape
-from treadle.transforms.flattening import is_numeric
+from treadle.transforms.flattening import is_numeric, name_of
 
 
 class ShapeDtype:
@@ -91,9 +92,9 @@ class Static:
 
 def _strict_key(value: Any) -> Any:
     """Python holds 1, 1.0 and True to be equal, and 0.0 and -0.0, but they trace differently."""
-    hash(value)
     if isinstance(value, tuple):
         return type(value), tuple(map(_strict_key, value))
+    hash(value := plain(value))
     if isinstance(value, frozenset):
         return type(value), frozenset(map(_strict_key, value))
     if isinstance(value, Ref):
@@ -200,15 +201,37 @@ class Arguments:
     def __str__(self) -> str:
         def shown(leaf: Any) -> str:
             if isinstance(leaf, ShapeDtype | Ref | Array) or hasattr(leaf, "__array__"):
-                return f"{'Ref of ' if isinstance(leaf, Ref) else ''}{leaf.dtype} {leaf.shape}"
+                return f"{'Ref of ' if isinstance(leaf, Ref) else ''}{leaf.dtype} {tuple(map(plain, leaf.shape))}"
             return repr(leaf.value) if isinstance(leaf, Static) else type(leaf).__name__
 
         return ", ".join(map(shown, self.leaves)) + (f" in {self.structure}" if self.structure else "")
 
 
+def both_spellings(
+    function: Callable[..., Any], numbers: Sequence[int], names: Sequence[str], role: str
+) -> tuple[set[int], set[str]]:
+    """The positions and the names of these parameters, since a caller may pass each in either way."""
+    try:
+        parameters = list(inspect.signature(function).parameters.values()) if numbers or names else []
+    except (TypeError, ValueError):
+        return set(numbers), set(names)
+    kinds = {parameter.kind for parameter in parameters}
+    positional = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    unknown: list[object] = []
+    if inspect.Parameter.VAR_POSITIONAL not in kinds:
+        unknown += [number for number in numbers if not -len(positional) <= number < len(positional)]
+        numbers = [number % max(len(positional), 1) for number in numbers]
+    if inspect.Parameter.VAR_KEYWORD not in kinds:
+        unknown += set(names) - {parameter.name for parameter in parameters}
+    if unknown:
+        raise ValueError(f"jit was told that {unknown[0]!r} is {role}, but {name_of(function)} has no such parameter.")
+    pairs = [(number, name) for number, name in enumerate(positional) if number in numbers or name in names]
+    return {*numbers, *(number for number, _ in pairs)}, {*names, *(name for _, name in pairs)}
+
+
 def _traced(leaf: Any, describes: bool) -> tuple[Node, bool]:
     if describes and isinstance(leaf, ShapeDtype):
-        return placeholder(tuple(symbol(n) if isinstance(n, str) else n for n in leaf.shape), leaf.dtype), False
+        return placeholder(tuple(symbol(str(n)) if isinstance(n, str) else n for n in leaf.shape), leaf.dtype), False
     if not is_numeric(leaf):
         raise DTypeError(
             f"jit traces arrays, numbers, refs and trees of them, but got {type(leaf).__name__}. "

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from treadle import tree
 from treadle.compiler.passes.algebra import with_real_algebra
@@ -18,21 +18,14 @@ from treadle.ir.graph.instances import with_sizes
 from treadle.ir.graph.leaves import placeholder
 from treadle.ir.graph.node import Node, Type
 from treadle.ir.scope import current, here, is_being_staged
-from treadle.ir.shapes.shape_env import ShapeEnv
-from treadle.ir.shapes.sizes import Size, Symbolic, names_in, simplest
+from treadle.ir.shapes.shape_env import RangedName, ShapeEnv, SizeGuard
+from treadle.ir.shapes.sizes import Size, Symbolic, names_in, plain
 from treadle.ir.trace import Cell, Closure, stage
+from treadle.program.dynamic_axes import open_axes
 from treadle.program.examples import Examples, at_pinned_sizes
 from treadle.program.options import JitOptions
 from treadle.program.signature import Arguments, Form, ShapeDtype, Stateful, Static, living
 from treadle.transforms.flattening import flatten_results, name_of
-
-
-class SizeGuard(NamedTuple):
-    """That a size is not negative, or else that it is not zero."""
-
-    size: Size
-    is_nonnegative: bool
-    text: str
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,21 +53,14 @@ class Traced:
 
     @property
     def size_guards(self) -> list[SizeGuard]:
-        """What those values must meet, beyond being at least 1."""
-        shape_env, guards = self.shape_env or ShapeEnv(), {}
-        for sizes, is_nonnegative in ((shape_env.nonnegative_guards, True), (shape_env.nonzero, False)):
-            for size in map(simplest, sizes):
-                if isinstance(size, Symbolic):
-                    guards[size.terms, is_nonnegative] = SizeGuard(
-                        size, is_nonnegative, f"{size} {'>=' if is_nonnegative else '!='} 0"
-                    )
-        return list(guards.values())
+        """What those values must meet, beyond being at least 0 or 1."""
+        return self.shape_env.guards() if self.shape_env else []
 
 
 def trace(function: Callable[..., Any], arguments: Arguments, options: JitOptions, pinned: bool) -> Traced:
     """A `pinned` trace uses the passed refs themselves, as it must if it also captures one of them."""
     name, outer = f"jit({name_of(function)})", current.get()
-    shape_env, types = _generalized(arguments, options, pinned)
+    shape_env, types = _generalized(function, arguments, options, pinned)
     count = len(arguments.nodes)
     stand_ins = {} if pinned else {cell: Cell(placeholder(*t)) for cell, t in zip(arguments.cells, types[count:])}
     structures: list[tree.Structure] = []
@@ -165,35 +151,44 @@ def _is_described(node: Node) -> bool:
     return node.op is placeholder and not is_being_staged()
 
 
-def _generalized(arguments: Arguments, options: JitOptions, pinned: bool) -> tuple[ShapeEnv | None, list[Type]]:
+def _generalized(
+    function: Callable[..., Any], arguments: Arguments, options: JitOptions, pinned: bool
+) -> tuple[ShapeEnv | None, list[Type]]:
     """The types to trace with, and the `ShapeEnv` of any named sizes in them."""
     outer = current.get().trace
     named = [size for size in arguments.open_sizes if not size.shape_env]
     if not named and (not options.dynamic or (outer and outer.shape_env)):
         return None, arguments.types
     shape_env = ShapeEnv(guards_python=options.guards)
+    for leaf in arguments.leaves:
+        for name in leaf.shape if isinstance(leaf, ShapeDtype) else ():
+            if isinstance(name, RangedName):
+                shape_env.named(str(name), name.example, name.low, name.high)
     names = {name: shape_env.named(name) for size in named for name in names_in(size.terms)}
 
-    def generalized(size: Size) -> Size:
+    def generalized(size: Size, is_open: bool) -> Size:
         if isinstance(size, Symbolic):
             return with_sizes(size, names)
-        return shape_env.fresh(size) if size and options.dynamic and not named else size
+        return shape_env.fresh(size) if size and is_open else size
 
     free = len(arguments.nodes) if pinned else len(arguments.types)
-    types = [Type(tuple(map(generalized, shape)), dtype) for shape, dtype in arguments.types[:free]]
+    chosen = open_axes(function, False if named else options.dynamic, arguments)
+    types = [
+        Type(tuple([generalized(size, axis in axes) for axis, size in enumerate(shape)]), dtype)
+        for (shape, dtype), axes in zip(arguments.types[:free], chosen)
+    ]
     return shape_env, types + arguments.types[free:]
 
 
 def settled(graph: Graph, shape_env: ShapeEnv) -> Graph:
-    """The graph in terms of the names that are still free, with a guard that no other size is 0."""
-    count = -1
-    while count != len(shape_env.solved):
-        count = len(shape_env.solved)
-        for size in {
-            size.terms: size for node in graph.nodes() for size in node.shape if isinstance(size, Symbolic)
-        }.values():
+    """The graph in terms of the names that are still free, with guards that keep its axes from being empty."""
+    while True:
+        axes = {size.terms: size for node in graph.nodes() for size in node.shape if isinstance(size, Symbolic)}
+        for size in axes.values():
             if size.shape_env is not shape_env:
                 raise shape_env.leak(size)
-            bool(size)
+        shape_env.assume_nonempty(list(map(plain, axes.values())))
+        version = shape_env.version
         graph = with_sizes(graph, {name: shape_env.value_of(name) for name in shape_env.examples})
-    return graph
+        if shape_env.version == version:
+            return graph

@@ -13,6 +13,7 @@ from treadle.ir.dtypes import KIND, promote_weak
 from treadle.ir.errors import DTypeError, ShapeError
 from treadle.ir.graph.node import Node, Type
 from treadle.ir.scope import here
+from treadle.ir.shapes.sizes import plain
 from treadle.ir.trace import Closure, stage
 from treadle.rewrites.derived import types_of
 from treadle.transforms.flattening import numeric_leaves
@@ -34,7 +35,7 @@ class Leaves:
 
     def described(self, position: int) -> str:
         leaf = wrap(self.nodes[position], self.weak[position])
-        return f"{leaf.dtype} of shape {leaf.shape}"
+        return f"{leaf.dtype} of shape {tuple(map(plain, leaf.shape))}"
 
 
 def _mismatch(first: Leaves, second: Leaves, position: int) -> type[Exception]:

@@ -17,7 +17,7 @@ from treadle.ir.errors import DTypeError, ShapeError
 from treadle.ir.graph.graph import build_graph
 from treadle.ir.graph.node import Node, Type
 from treadle.ir.scope import here
-from treadle.ir.shapes.sizes import Symbolic
+from treadle.ir.shapes.sizes import Symbolic, plain
 from treadle.ir.trace import Closure, stage
 from treadle.ops import elementwise
 from treadle.ops.arguments import ArrayLike, as_size, sizes_of
@@ -108,7 +108,9 @@ def _scan(name: str, f: Callable[..., Any], init: Any, xs: Any, length: int | No
     require_callable(name, f)
     leaves, structure = tree.flatten(xs)
     stacks = [as_node(leaf) for leaf in leaves if not isinstance(leaf, Ref)]
-    count = _length([sizes_of(x) for x in stacks] + [leaf.shape for leaf in leaves if isinstance(leaf, Ref)], length)
+    count = _length(
+        [sizes_of(x) for x in stacks] + [sizes_of(leaf) for leaf in leaves if isinstance(leaf, Ref)], length
+    )
     if len(stacks) < len(leaves):
         stacks.append(iota(count))
     carry = Carry(name, init)
@@ -140,7 +142,7 @@ def _scan(name: str, f: Callable[..., Any], init: Any, xs: Any, length: int | No
 
 
 def _row(ref: Ref, index: Node) -> Ref:
-    return ref_to(Row(ref._cell, index)) if ref.shape[0] else Ref(zeros(ref.shape[1:], ref.dtype))
+    return ref_to(Row(ref._cell, index)) if sizes_of(ref)[0] else Ref(zeros(sizes_of(ref)[1:], ref.dtype))
 
 
 def _length(shapes: list[tuple[int, ...]], length: int | None) -> int:
@@ -193,7 +195,7 @@ def fori_loop(lo: ArrayLike, hi: ArrayLike, body_fn: Callable[[Array, Any], Any]
     With Python ints for bounds it is a `scan`, whose reverse mode is faster. Otherwise it is a `while_loop`.
     """
     require_callable("fori_loop", body_fn)
-    lo, hi = (int(x) if isinstance(x, np.integer) else x for x in (lo, hi))
+    lo, hi = (int(x) if isinstance(x, np.integer) else plain(x) for x in (lo, hi))
     dtype = result_type(lo, hi)
     if not is_integer(dtype) or any(getattr(x, "shape", ()) for x in (lo, hi)):
         raise DTypeError(f"fori_loop needs two integers for bounds, but got {lo!r} and {hi!r}.{here()}")

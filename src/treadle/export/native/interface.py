@@ -13,11 +13,11 @@ from treadle.ir.graph.graph import Graph
 from treadle.ir.graph.instances import specialized
 from treadle.ir.graph.node import Type
 from treadle.ir.scope import here
+from treadle.ir.shapes.shape_env import SizeGuard
 from treadle.ir.shapes.sizes import hint, names_in, symbol, terms_of
 from treadle.ir.trace import Cell
 from treadle.program.program import Program
 from treadle.program.signature import Form
-from treadle.program.tracing import SizeGuard
 from treadle.runtime.variants import SPAN
 
 RANDOM_STATE = "(random state)"
@@ -72,6 +72,9 @@ class Interface:
         if missing := traced.free_sizes.keys() - set(self.sizes):
             raise ShapeError(f"export_native cannot export {program!r}: no axis gives {min(missing)}.{here()}")
         self.guards = [SizeGuard(symbol(name) - 1, True, f"{name} >= 1") for name in self.sizes] + traced.size_guards
+        for size in traced.shape_env.may_be_empty if traced.shape_env else ():  # the code serves no empty axis
+            if str(size) not in self.sizes:
+                self.guards.append(SizeGuard(size - 1, True, f"{size} >= 1"))
 
     def _planned(self, graph: Graph) -> Graph:
         return specialized(graph, {}, self.examples) if self.examples else graph

@@ -12,7 +12,7 @@ from treadle.compiler.stages.counts import Count, Number, Tape
 from treadle.export.native.statuses import TOO_LARGE
 from treadle.ir.dtypes import int64
 from treadle.ir.scope import here
-from treadle.program.tracing import SizeGuard
+from treadle.ir.shapes.shape_env import SizeGuard
 
 
 class Measures:

@@ -15,6 +15,7 @@ from treadle.export.onnx.tensors import Tensor
 from treadle.ir.dtypes import DType, Number, accumulator, int32, int64
 from treadle.ir.graph.leaves import Literal
 from treadle.ir.graph.node import NDArray, Node, Type
+from treadle.ir.shapes.polynomials import Operation
 from treadle.ir.shapes.sizes import Size, Terms, simplest, terms_of
 
 
@@ -97,11 +98,12 @@ class Builder:
             self._levels, self.label = outer
         return self._sizes[terms]
 
-    def _factor(self, factor: str | tuple[Terms, int]) -> Tensor:
-        if isinstance(factor, str):
+    def _factor(self, factor: str) -> Tensor:
+        if not isinstance(factor, Operation):
             return self.named_sizes[factor]
-        dividend, divisor = self._polynomial(factor[0]), self.size(factor[1])
-        return (dividend - dividend.op("Mod", divisor)) // divisor
+        left, right = self._polynomial(factor.left), self._polynomial(factor.right)
+        # No operand is negative, so it does not matter which way a division rounds.
+        return left.op({"//": "Div", "min": "Min", "max": "Max"}[factor.kind], right)
 
     def iota(self, size: Size) -> Tensor:
         return self.size(0).op("Range", self.size(size), self.size(1))

@@ -11,9 +11,10 @@ from treadle.export.onnx.tensors import Tensor
 from treadle.ir.dtypes import int64
 from treadle.ir.errors import ShapeError
 from treadle.ir.scope import here
+from treadle.ir.shapes.polynomials import Operation, as_linear
+from treadle.ir.shapes.shape_env import SizeGuard
 from treadle.ir.shapes.sizes import Shape, Symbolic, names_in, simplest
 from treadle.program.signature import Form
-from treadle.program.tracing import SizeGuard
 
 
 def _dotted(path: str) -> str:
@@ -45,10 +46,8 @@ def read_sizes(
     ]
     demands = []
     for what, actual, size in axes:
-        terms = dict(size.terms)
-        offset = terms.pop((), 0)
-        match list(terms.items()):
-            case [((str(name),), scale)] if name not in builder.named_sizes:
+        match as_linear(size.terms):
+            case name, scale, offset if not isinstance(name, Operation) and name not in builder.named_sizes:
                 builder.named_sizes[name] = actual if (offset, scale) == (0, 1) else (actual - offset) // scale
                 if (offset, scale) == (0, 1):
                     continue
@@ -57,6 +56,5 @@ def read_sizes(
         raise ShapeError(f"export_onnx needs an axis that gives the size {min(missing)}, but none does.{here()}")
 
     broken = {f"{what} to be {size}": actual.ne(builder.size(size)) for what, actual, size in demands}
-    broken |= {f"{name} >= 1": size < 1 for name, size in builder.named_sizes.items()}
     broken |= {x.text: builder.size(x.size) < 0 if x.is_nonnegative else builder.size(x.size).eq(0) for x in guards}
     return [builder.alarm(flag, f"The trace needs {demand}.") for demand, flag in broken.items()]

@@ -72,7 +72,8 @@ def _main_graph(builder: Builder, program: Program, graph: Graph) -> onnx.GraphP
         raise ValueError(f"export_onnx needs a result or a written ref, but {traced.name} has neither.{here()}")
 
     inputs = [Tensor(builder, name, x.dtype) for name, x in zip(names, graph.inputs)]
-    alarms = read_sizes(builder, inputs, [x.shape for x in graph.inputs], traced.size_guards)
+    conditions = traced.shape_env.conditions() if traced.shape_env else []
+    alarms = read_sizes(builder, inputs, [x.shape for x in graph.inputs], conditions)
     builder.label = "inputs"
     values = translate(builder, graph, [x.converted(accumulator(x.dtype)) for x in inputs])
     builder.label = "outputs"

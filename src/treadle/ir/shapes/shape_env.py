@@ -2,22 +2,27 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Iterator, Mapping, Sequence
-from types import FrameType
+from typing import NamedTuple, Self
 
-from treadle.ir.errors import TraceError
-from treadle.ir.scope import PACKAGE, here
+from treadle.ir.errors import ShapeError, TraceError
+from treadle.ir.scope import here
+from treadle.ir.shapes.polynomials import Operation, Terms, as_linear, operations_in, substitute
+from treadle.ir.shapes.proofs import Prover
 from treadle.ir.shapes.sizes import (
     TYPICAL_SIZE,
     Shape,
     Size,
     Symbolic,
+    UserSize,
     at_most,
     exact_quotient,
     example,
+    may_be_empty,
     names_in,
+    plain,
     resolve,
+    same,
     simplest,
     substituted,
     symbol,
@@ -29,30 +34,88 @@ _SUPPOSED = 10_007
 _CANDIDATES = sorted({*range(2, 600), *(2**n for n in range(40))}, reverse=True)
 
 
+class RangedName(str):
+    """A size's name for a `ShapeDtype`, with the arguments of `ShapeEnv.named`. Importers declare ranges with it."""
+
+    example: int | None
+    low: int
+    high: int | None
+
+    def __new__(cls, name: str, example: int | None = None, low: int = 1, high: int | None = None) -> Self:
+        self = super().__new__(cls, name)
+        self.example, self.low, self.high = example, low, high
+        return self
+
+
+class SizeGuard(NamedTuple):
+    """That a size is not negative, or else that it is not zero."""
+
+    size: Size
+    is_nonnegative: bool
+    text: str
+
+
 class ShapeEnv:
     """An equation is solved for a name, which is thereby gone. So sizes that must be equal are the same polynomial."""
 
     def __init__(self, *, guards_python: bool = True) -> None:
-        """Without `guards_python`, a question that the user's own code asks is answered and forgotten."""
+        """Without `guards_python`, a question about a `UserSize` is answered and forgotten."""
         self.is_live = True
         self.guards_python = guards_python
         self.examples: dict[str, int] = {}
         #: The names whose examples are made up, and may change.
         self.supposed: set[str] = set()
+        #: The names whose range includes 0. Any other is at least 1.
+        self.may_be_zero: set[str] = set()
+        #: The sizes of the axes that those names can make empty.
+        self.may_be_empty: list[Size] = []
         self.solved: dict[str, Size] = {}
+        #: The same as terms, and for each minimum or maximum that a guard has decided, its operand.
+        self.replacements: dict[str, Terms] = {}
         #: The guards: sizes that must not be negative, and sizes that must not be zero.
         self.nonnegative_guards: list[Size] = []
         self.nonzero: list[Size] = []
+        self._prover, self._prover_version = Prover(), (0, 0, 0)
 
-    def named(self, name: str, value: int | None = None) -> Symbolic:
-        if name not in self.examples:
-            self.examples[name] = _SUPPOSED + 2 * len(self.examples) if value is None else value
-            self.supposed.update([name] * (value is None))
-        return symbol(name, self)
+    def named(self, name: str, value: int | None = None, low: int = 1, high: int | None = None) -> Symbolic:
+        """The size of this name. Its first mention declares its example and its range, both ends included."""
+        size = symbol(name, self)
+        if name in self.examples:
+            return size
+        if value is None:
+            self.supposed.add(name)
+            value = max(_SUPPOSED + 2 * len(self.examples), low)
+            value = value if high is None else min(value, high)
+        if not 0 <= low <= value <= (value if high is None else high):
+            raise ShapeError(f"The size {name!r} cannot range from {low} to {high} with the example {value}.{here()}")
+        self.examples[name] = value
+        if low == 0:
+            self.may_be_zero.add(name)
+        if low > 1:
+            self.nonnegative_guards.append(size - low)
+        if high is not None:
+            self.nonnegative_guards.append(high - size)
+        return size
 
-    def fresh(self, value: int | None) -> Symbolic:
+    def fresh(self, value: int | None, low: int = 1) -> Symbolic:
         names = (f"n{number}" for number in range(len(self.examples) + 1))
-        return self.named(next(name for name in names if name not in self.examples), value)
+        return self.named(next(name for name in names if name not in self.examples), value, low)
+
+    def least(self, name: str) -> int:
+        """0 or 1. A greater lower bound is a guard."""
+        return int(name not in self.may_be_zero)
+
+    @property
+    def version(self) -> tuple[int, int, int]:
+        """Changes whenever more can be proved."""
+        return len(self.examples), len(self.replacements), len(self.nonnegative_guards)
+
+    @property
+    def prover(self) -> Prover:
+        if self._prover_version != (version := self.version):
+            self._prover = Prover(map(terms_of, self.nonnegative_guards), self.may_be_zero, self.examples)
+            self._prover_version = version
+        return self._prover
 
     def typical(self, name: str) -> int:
         """The value for heuristics to go by."""
@@ -79,16 +142,7 @@ class ShapeEnv:
     def _remembers(self, size: Size) -> bool:
         if not self.is_live:
             raise self.leak(size)
-        return self.guards_python or not self.is_asked_by_user()
-
-    @staticmethod
-    def is_asked_by_user() -> bool:
-        """Whether the question in hand comes straight from the user's code, or by way of `len` or `iter`."""
-        frame: FrameType | None = sys._getframe(1)
-        modules, methods = (__name__, Symbolic.__module__), ("__len__", "__iter__")
-        while frame and (frame.f_globals.get("__name__") in modules or frame.f_code.co_name in methods):
-            frame = frame.f_back
-        return frame is None or not frame.f_code.co_filename.startswith(PACKAGE)
+        return self.guards_python or not isinstance(size, UserSize)
 
     def is_nonnegative(self, size: Size, wanted: bool = False) -> bool:
         remembers = self._remembers(size)
@@ -96,25 +150,31 @@ class ShapeEnv:
             self._suppose_otherwise(size)
         answer = example(size) >= 0
         if remembers:
-            self.nonnegative_guards.append(size if answer else -size - 1)
+            self._assume(size if answer else -size - 1)
         return answer
 
+    def _assume(self, nonnegative: Size) -> None:
+        if not at_most(0, nonnegative):
+            self.nonnegative_guards.append(plain(nonnegative))
+
     def _suppose_otherwise(self, natural: Size) -> None:
+        """Look for made-up examples that meet the guards, and at which this size is not negative."""
         for name in sorted(names_in(terms_of(natural)) & self.supposed):
             for value in _CANDIDATES:
                 values = self.examples | {name: value}
                 if resolve(natural, values) >= 0 and self.broken_guard(values) is None:
-                    self.examples = values
+                    self.examples[name] = value
                     return
 
     def is_zero(self, size: Size) -> bool:
         answer = example(size) == 0
         if not self._remembers(size):
             return answer
+        size = plain(size)
         if answer:
             self._solve(size)
         elif at_most(0, size) or at_most(size, 0):
-            self.nonnegative_guards.append((size if at_most(0, size) else -size) - 1)
+            self._assume((size if at_most(0, size) else -size) - 1)
         elif all(terms_of(size) != terms_of(known) for known in self.nonzero):
             self.nonzero.append(size)
         return answer
@@ -127,17 +187,29 @@ class ShapeEnv:
                 f"number in its place, or trace with example arrays and dynamic=True.{here()}"
             )
         if remembers:
-            self._solve(size - value)
+            self._solve(plain(size) - value)
         return value
 
     def _solve(self, zero: Size) -> None:
         """Make a size that is 0 in the example 0 for good, pinning names until the rest can be solved for."""
         while isinstance(zero := simplest(zero), Symbolic):
+            if undecided := next(_extrema_in(zero.terms), None):
+                self._decide(undecided, zero)
+                continue
             newest = max(names_in(zero.terms), key=list(self.examples).index)
             name, value = next(self._solutions(zero), (newest, self.examples[newest]))
-            self.solved[name] = value
-            if not at_most(1, value):
-                self.nonnegative_guards.append(value - 1)
+            self._assume(value - self.least(name))
+            self.solved[name], self.replacements[name] = value, terms_of(value)
+
+    def _decide(self, extremum: Operation, zero: Symbolic) -> None:
+        """Guard that it is the operand that it is in the example. A tie goes to the one that solves the equation."""
+        sign = 1 if extremum.kind == "max" else -1
+        chosen, other = sorted(
+            (Symbolic(operand, self) for operand in (extremum.left, extremum.right)),
+            key=lambda x: (-sign * example(x), len(substitute(zero.terms, {extremum: x.terms}))),
+        )
+        self._assume((chosen - other) * sign)
+        self.replacements[extremum] = chosen.terms
 
     def _solutions(self, zero: Symbolic) -> Iterator[tuple[str, Size]]:
         for name in reversed(list(self.examples)):
@@ -146,13 +218,43 @@ class ShapeEnv:
             if scale and name not in names_in(terms_of(rest)) and (value := exact_quotient(-rest, scale)) is not None:
                 yield name, value
         # What is left may be about divisibility. A name that is a multiple, plus a constant, divides exactly.
-        for factor in (factor for monomial, _ in zero.terms for factor in monomial if not isinstance(factor, str)):
-            for name in sorted(names_in(factor[0])):
-                count, rest = divmod(self.examples[name], factor[1])
+        for quotient in operations_in(zero.terms):
+            for name in sorted(quotient.names):
+                count, rest = divmod(self.examples[name], quotient.divisor)
                 if count:
-                    multiple = self.fresh(count)
+                    multiple = self.fresh(count, self.least(name))
                     self.supposed.update(names_in(multiple.terms) if name in self.supposed else ())
-                    yield name, multiple * factor[1] + rest
+                    yield name, multiple * quotient.divisor + rest
+
+    def assume_nonempty(self, axes: Sequence[Size]) -> None:
+        """Guard that no axis is empty, as the compiler assumes. Those that may be are left to `names_to_fix`."""
+        for size in axes:
+            if not may_be_empty(size):
+                bool(size)
+        self.may_be_empty = list(filter(may_be_empty, axes))
+
+    def names_to_fix(self, values: Mapping[str, Size]) -> set[str]:
+        """The names that must be constants in the graph that is compiled for these values, as an axis is empty."""
+        if not self.may_be_zero:
+            return set()
+        zeros = {name: terms_of(0) for name, value in values.items() if same(value, 0)}
+        empty = [size for size in self.may_be_empty if same(substituted(size, values), 0)]
+        return set(zeros).union(*(names_in(substitute(terms_of(size), zeros)) for size in empty))
+
+    def guards(self) -> list[SizeGuard]:
+        """What the free names must meet beyond being at least 0 or 1, each once."""
+        guards: dict[tuple[Terms, bool], SizeGuard] = {}
+        for sizes, is_nonnegative, relation in ((self.nonnegative_guards, True, ">="), (self.nonzero, False, "!=")):
+            for size in map(simplest, sizes):
+                if isinstance(size, Symbolic):
+                    guards[size.terms, is_nonnegative] = SizeGuard(size, is_nonnegative, f"{size} {relation} 0")
+        return list(guards.values())
+
+    def conditions(self) -> list[SizeGuard]:
+        """All that the free names must meet: their lower bounds, and then the guards."""
+        free = {name: self.least(name) for name in self.examples if name not in self.solved}
+        bounds = [SizeGuard(symbol(name, self) - low, True, f"{name} >= {low}") for name, low in free.items()]
+        return bounds + self.guards()
 
     def broken_guard(self, values: Mapping[str, Size]) -> str | None:
         """A condition that does not hold for these values of the free names."""
@@ -168,10 +270,8 @@ class ShapeEnv:
         pairs = [(simplest(p), size) for pattern, shape in zip(patterns, shapes) for p, size in zip(pattern, shape)]
         values: dict[str, Size] = {}
         for pattern, size in pairs:
-            terms = dict(terms_of(pattern))
-            offset = terms.pop((), 0)
-            match list(terms.items()):
-                case [((str(name),), scale)] if name not in values:
+            match as_linear(terms_of(pattern)):
+                case name, scale, offset if not isinstance(name, Operation) and name not in values:
                     values[name] = (size - offset) // scale
 
         if missing := {name for pattern, _ in pairs for name in names_in(terms_of(pattern))}.difference(values):
@@ -179,5 +279,15 @@ class ShapeEnv:
         for pattern, size in pairs:
             if substituted(pattern, values) != size:
                 return f"an axis of {size} should be {pattern}" + (f", with {values}" if values else "")
-        broken = next((f"{name} >= 1" for name, size in values.items() if size < 1), None) or self.broken_guard(values)
+        too_small = (f"{name} >= {self.least(name)}" for name, size in values.items() if size < self.least(name))
+        broken = next(too_small, None) or self.broken_guard(values)
         return values if broken is None else f"it needs {broken}, but has {values}"
+
+
+def _extrema_in(terms: Terms) -> Iterator[Operation]:
+    """The minima and maxima, from the outside in."""
+    pending = list(operations_in(terms))
+    for operation in pending:
+        if operation.kind != "//":
+            yield operation
+        pending += [inner for inner in operations_in(operation.left) if inner not in pending]

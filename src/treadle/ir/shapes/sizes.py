@@ -1,6 +1,6 @@
 """Sizes: plain ints, or polynomials in named sizes that are known only when a program runs.
 
-A named size stands for an integer of at least 1. There are three ways to ask about sizes:
+A named size stands for an integer of at least 1, unless it is declared to include 0. There are three ways to ask:
 
 - `same`, `at_most`, `exact_quotient` and `common_factor` answer only what they can prove. They suit a choice
   between two ways that are both right, which is every choice that the compiler makes.
@@ -8,25 +8,27 @@ A named size stands for an integer of at least 1. There are three ways to ask ab
 - Python's operators always give the true answer, for the sizes of the call that is being traced.
 
 The last two leave a guard in the sizes' `ShapeEnv`, so a trace is only ever used where its answers hold.
+`smaller` and `larger` ask nothing: they give a size that is right either way.
 """
 
 from __future__ import annotations
 
 import math
-import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
-from itertools import chain, combinations
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
+from treadle.ir.shapes import polynomials
+from treadle.ir.shapes.polynomials import Extremum, add, as_constant, constant, multiply, rejoined, show
+from treadle.ir.shapes.polynomials import Terms as Terms
+from treadle.ir.shapes.polynomials import evaluate as evaluate
+from treadle.ir.shapes.polynomials import names_in as names_in
+from treadle.ir.shapes.proofs import Prover
+
 if TYPE_CHECKING:
     from treadle.ir.shapes.shape_env import ShapeEnv
-
-#: Sorted factors. A factor is a name, or (the terms of a dividend, divisor) for a quotient that is rounded down.
-Monomial: TypeAlias = tuple["str | tuple[Terms, int]", ...]
-Terms: TypeAlias = frozenset[tuple[Monomial, int]]
 
 #: What heuristics assume of a named size that has no example.
 TYPICAL_SIZE = 256
@@ -39,15 +41,15 @@ class Symbolic:
 
     def __init__(self, terms: Terms, shape_env: ShapeEnv | None) -> None:
         self._terms, self.shape_env = terms, shape_env
-        self._version = len(shape_env.solved) if shape_env else 0
+        self._version = len(shape_env.replacements) if shape_env else 0
 
     @property
     def terms(self) -> Terms:
         """In the names that are still free, since a trace may find that one is a function of others."""
         shape_env = self.shape_env
-        if shape_env and self._version != len(shape_env.solved):
-            self._version = len(shape_env.solved)
-            self._terms = terms_of(evaluate(self._terms, shape_env.value_of))
+        if shape_env and self._version != len(shape_env.replacements):
+            self._terms = polynomials.substitute(self._terms, shape_env.replacements)
+            self._version = len(shape_env.replacements)
         return self._terms
 
     @property
@@ -59,15 +61,14 @@ class Symbolic:
         return NotImplemented
 
     def __add__(self, other: Size) -> Size:
-        if not isinstance(other, int | Symbolic):
+        if not isinstance(other, _SIZES):
             return self._otherwise("__add__", other)
-        return _collect(chain(self.terms, terms_of(other)), self, other)
+        return _derived(add(self.terms, terms_of(other)), self, other)
 
     def __mul__(self, other: Size) -> Size:
-        if not isinstance(other, int | Symbolic):
+        if not isinstance(other, _SIZES):
             return self._otherwise("__mul__", other)
-        pairs = ((_sorted(left + right), a * b) for left, a in self.terms for right, b in terms_of(other))
-        return _collect(pairs, self, other)
+        return _derived(multiply(self.terms, terms_of(other)), self, other)
 
     __radd__ = __add__
     __rmul__ = __mul__
@@ -82,22 +83,21 @@ class Symbolic:
         return -self if self < 0 else self
 
     def __sub__(self, other: Size) -> Size:
-        return self + -other if isinstance(other, int | Symbolic) else self._otherwise("__sub__", other)
+        if not isinstance(other, _SIZES):
+            return self._otherwise("__sub__", other)
+        return _derived(add(self.terms, terms_of(other), -1), self, other)
 
     def __rsub__(self, other: Size) -> Size:
-        return -self + other
+        return _derived(add(constant(other), self.terms, -1), self) if isinstance(other, int) else -self + other
 
     def __floordiv__(self, divisor: Size) -> Size:
-        if not isinstance(divisor, int | Symbolic):
+        if not isinstance(divisor, _SIZES):
             return self._otherwise("__floordiv__", divisor)
-        if (exact := exact_quotient(self, divisor)) is not None:
+        if isinstance(divisor, Symbolic) and (exact := exact_quotient(self, divisor)) is not None:
             return exact
-        dividend, divisor = simplest(self), int(divisor)
-        if isinstance(dividend, int) or divisor <= 0:
-            return -dividend // -divisor if divisor < 0 else int(dividend) // divisor
-        if dividend.is_live and dividend < 0:  # so that a quotient is never negative
-            return -((divisor - 1 - dividend) // divisor)
-        return Symbolic(frozenset([(((dividend.terms, divisor),), 1)]), self.shape_env)
+        if (divisor := int(divisor)) == 0:
+            raise ZeroDivisionError("integer division or modulo by zero")
+        return -self // -divisor if divisor < 0 else _derived(polynomials.quotient(self.terms, divisor), self)
 
     def __rfloordiv__(self, dividend: int) -> Size:
         if not isinstance(dividend, int):
@@ -105,7 +105,7 @@ class Symbolic:
         return dividend and dividend // int(self)
 
     def __mod__(self, divisor: Size) -> Size:
-        if not isinstance(divisor, int | Symbolic):
+        if not isinstance(divisor, _SIZES):
             return self._otherwise("__mod__", divisor)
         return self - self // divisor * divisor
 
@@ -130,21 +130,33 @@ class Symbolic:
     def __rtruediv__(self, other: Any) -> Any:
         return self._otherwise("__rtruediv__", other)
 
+    def at_most(self, limit: Size) -> Size:
+        """The smaller of the two, with no guard."""
+        return self if at_most(self, limit) else limit if at_most(limit, self) else self._extremum("min", limit)
+
+    def at_least(self, limit: Size) -> Size:
+        """The larger of the two, with no guard."""
+        return self if at_most(limit, self) else limit if at_most(self, limit) else self._extremum("max", limit)
+
+    def _extremum(self, kind: Extremum, other: Size) -> Size:
+        return _derived(polynomials.extremum(kind, self.terms, terms_of(other)), self, other)
+
     def __eq__(self, other: Any) -> Any:
-        if not isinstance(other, int | Symbolic):
+        if not isinstance(other, _SIZES):
             return (
                 self.is_live and other.is_integer() and self == int(other)
                 if isinstance(other, float | np.integer)
                 else NotImplemented
             )
-        if self.terms == terms_of(other):
+        terms, others = self.terms, terms_of(other)
+        if terms == others or rejoined(terms) == rejoined(others):
             return True
         return self.is_live and _is_zero(self - other)
 
     def __le__(self, other: Size) -> bool:
         if isinstance(other, float):
             return other > 0 if not math.isfinite(other) else self <= math.floor(other)
-        return _is_nonnegative(other - self) if isinstance(other, int | Symbolic) else self._otherwise("__le__", other)
+        return _is_nonnegative(other - self) if isinstance(other, _SIZES) else self._otherwise("__le__", other)
 
     def __ge__(self, other: Size) -> bool:
         return -self <= -other if isinstance(other, int | float | Symbolic) else self._otherwise("__ge__", other)
@@ -172,10 +184,8 @@ class Symbolic:
         return float(int(self))
 
     def __hash__(self) -> int:
-        size = simplest(self)
-        if isinstance(size, int) or (self.shape_env and self.is_live and self.shape_env.is_asked_by_user()):
-            return hash(int(size))  # as a key of the user's, it must find the int that it equals
-        return hash(size.terms)
+        value = as_constant(terms := rejoined(self.terms))
+        return hash(terms if value is None else value)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
         return np.array(int(self), dtype)
@@ -187,17 +197,31 @@ class Symbolic:
     def __round__(self, digits: int | None = None) -> Size:
         return self if digits is None else round(int(self), digits)
 
-    def _as_text(self) -> int | str:
-        """The user's code gets the value, since it may act on that. The library's messages get the names."""
-        has_value = self.shape_env and self.is_live and not names_in(self.terms) & self.shape_env.supposed
-        is_users = has_value and not sys._getframe(2).f_globals.get("__name__", "").startswith("treadle.")
-        return int(self) if is_users else _shown(self.terms)
+    def _printed(self) -> int | str:
+        return show(self.terms)
 
     def __format__(self, spec: str) -> str:
-        return format(self._as_text(), spec)
+        return format(self._printed(), spec)
 
     def __repr__(self) -> str:
-        return str(self._as_text())
+        return str(self._printed())
+
+
+class UserSize(Symbolic):
+    """A size as `Array.shape` gives it, which passes for an int in every way that it can.
+
+    It prints and hashes as its value, at the price of a guard, and `guards=False` forgets what is asked about it.
+    Arithmetic keeps the class. The library takes sizes in through `plain`, and reads shapes with `sizes_of`.
+    """
+
+    __slots__ = ()
+
+    def __hash__(self) -> int:
+        return hash(int(self)) if self.is_live else super().__hash__()
+
+    def _printed(self) -> int | str:
+        has_value = self.shape_env and self.is_live and self.shape_env.supposed.isdisjoint(names_in(self.terms))
+        return int(self) if has_value else super()._printed()
 
 
 def _by_value(name: str) -> Callable[..., Any]:
@@ -214,65 +238,66 @@ for _name in ("__invert__", "bit_length", "bit_count"):
 Size: TypeAlias = int | Symbolic
 Shape: TypeAlias = tuple[Size, ...]
 
-
-def _shown(terms: Terms) -> str:
-    def term(monomial: Monomial, scale: int) -> str:
-        factors = [f if isinstance(f, str) else f"(({_shown(f[0])})//{f[1]})" for f in monomial]
-        return "*".join(factors if scale == 1 and factors else [str(scale), *factors])
-
-    return " + ".join(sorted((term(*item) for item in terms), reverse=True)).replace("+ -", "- ") or "0"
-
-
-def _sorted(monomial: Iterable[Any]) -> Monomial:
-    return tuple(sorted(monomial, key=_factor_key))
-
-
-def _factor_key(factor: str | tuple[Terms, int]) -> str:
-    return factor if isinstance(factor, str) else f"({_shown(factor[0])}){factor[1]}"
+_SIZES = (int, Symbolic)
 
 
 def terms_of(size: Size) -> Terms:
-    if isinstance(size, Symbolic):
-        return size.terms
-    return frozenset([((), size)] if size else ())
+    return size.terms if isinstance(size, Symbolic) else constant(size)
 
 
-def _collect(terms: Iterable[tuple[Monomial, int]], *sources: Size) -> Size:
-    total: dict[Monomial, int] = {}
-    for monomial, scale in terms:
-        total[monomial] = total.get(monomial, 0) + scale
-    kept = [term for term in total.items() if term[1]]
-    if not any(monomial for monomial, _ in kept):
-        return total.get((), 0)
-    first, *others = (source for source in sources if isinstance(source, Symbolic))
-    for other in others:
-        if other.shape_env is not first.shape_env and (shape_env := first.shape_env or other.shape_env):
-            raise shape_env.leak(first if other.is_live else other)
-    return Symbolic(frozenset(kept), first.shape_env)
+def _derived(terms: Terms, first: Symbolic, second: Size = 0) -> Size:
+    """The result of arithmetic on these operands, as an int if it is a constant."""
+    if (value := as_constant(terms)) is not None:
+        return value
+    kind = type(first)
+    if isinstance(second, Symbolic):
+        if second.shape_env is not first.shape_env and (shape_env := first.shape_env or second.shape_env):
+            raise shape_env.leak(first if second.is_live else second)
+        if type(second) is not kind:
+            kind = Symbolic
+    return kind(terms, first.shape_env)
 
 
 def simplest(size: Size) -> Size:
     """An int, if it has turned out to be a constant."""
-    return _collect(size.terms, size) if isinstance(size, Symbolic) else size
+    value = as_constant(size.terms) if isinstance(size, Symbolic) else None
+    return size if value is None else value
+
+
+def plain(value: Any) -> Any:
+    """A `UserSize` as the library's own kind of size, and anything else as it is."""
+    return Symbolic(value.terms, value.shape_env) if type(value) is UserSize else value
+
+
+def for_user(shape: Shape) -> Shape:
+    return tuple([UserSize(x.terms, x.shape_env) if isinstance(x, Symbolic) and x.is_live else x for x in shape])
 
 
 def symbol(name: str, shape_env: ShapeEnv | None = None) -> Symbolic:
-    return Symbolic(frozenset([((name,), 1)]), shape_env)
+    return Symbolic(polynomials.variable(name), shape_env)
 
 
-def names_in(terms: Terms) -> set[str]:
-    factors = (factor for monomial, _ in terms for factor in monomial)
-    return {name for factor in factors for name in ([factor] if isinstance(factor, str) else names_in(factor[0]))}
+def smaller(first: Size, second: Size) -> Any:
+    """`min`, with no guard."""
+    return polynomials.apply("min", first, second)
 
 
-def evaluate(terms: Terms, value_of: Callable[[str], Any]) -> Any:
-    """In any arithmetic that has `+`, `*` and `//`, and takes ints."""
-    total: Any = 0
-    for monomial, term in terms:
-        for factor in monomial:
-            term = term * (value_of(factor) if isinstance(factor, str) else evaluate(factor[0], value_of) // factor[1])
-        total = total + term
-    return total
+def larger(first: Size, second: Size) -> Any:
+    """`max`, with no guard."""
+    return polynomials.apply("max", first, second)
+
+
+def is_supposed(size: Size) -> bool:
+    """Whether its example is made up, since it has a name that no array gave a value to."""
+    shape_env = size.shape_env if isinstance(size, Symbolic) else None
+    return shape_env is not None and not shape_env.supposed.isdisjoint(names_in(terms_of(size)))
+
+
+def may_be_empty(size: Size) -> bool:
+    """Whether one trace should serve for an axis of this size even when it is 0, as a declared range asks."""
+    shape_env = size.shape_env if isinstance(size, Symbolic) else None
+    is_open = shape_env is not None and not shape_env.may_be_zero.isdisjoint(names_in(terms_of(size)))
+    return is_open and not at_most(1, size)
 
 
 def resolve(size: Size, values: Mapping[str, int]) -> int:
@@ -329,31 +354,7 @@ def at_most(low: Size, high: Size) -> bool:
     gap = high - low
     if not isinstance(gap, Symbolic):
         return gap >= 0
-    facts = gap.shape_env.nonnegative_guards if gap.shape_env else ()
-    return _is_plainly_nonnegative(gap) or any(_is_plainly_nonnegative(gap - fact) for fact in facts)
-
-
-def _is_plainly_nonnegative(size: Size) -> bool:
-    if not isinstance(size, Symbolic):
-        return size >= 0
-    # Write each name as 1 + t with t >= 0. The size cannot be negative if no coefficient then is.
-    shifted: Counter[Monomial] = Counter()
-    for monomial, scale in size.terms:
-        names = [factor for factor in monomial if isinstance(factor, str)]
-        quotients = tuple(factor for factor in monomial if not isinstance(factor, str))
-        for count in range(len(names) + 1):
-            for chosen in combinations(names, count):
-                shifted[chosen + quotients] += scale
-    if all(scale >= 0 for scale in shifted.values()):
-        return True
-    # Otherwise bound a quotient by its dividend: `divisor * quotient` is less than `divisor` below that.
-    for monomial, scale in sorted(size.terms, key=lambda term: [*map(_factor_key, term[0])]):
-        if len(monomial) == 1 and not isinstance(monomial[0], str):
-            dividend, divisor = monomial[0]
-            rest = size - Symbolic(frozenset([(monomial, scale)]), size.shape_env)
-            multiple = Symbolic(dividend, size.shape_env) - (divisor - 1 if scale > 0 else 0)
-            return _is_plainly_nonnegative(rest * divisor + multiple * scale + (divisor - 1))
-    return False
+    return (gap.shape_env.prover if gap.shape_env else Prover()).is_nonnegative(gap.terms)
 
 
 def _is_nonnegative(size: Size) -> bool:
@@ -369,6 +370,8 @@ def _is_nonnegative(size: Size) -> bool:
 def _is_zero(size: Size) -> bool:
     if not isinstance(size, Symbolic):
         return size == 0
+    if (value := as_constant(rejoined(size.terms))) is not None:
+        return value == 0
     return not (at_most(1, size) or at_most(size, -1)) and size.shape_env is not None and size.shape_env.is_zero(size)
 
 
@@ -379,29 +382,18 @@ def require(low: Size, high: Size) -> bool:
         return gap >= 0
     if at_most(0, gap) or gap.shape_env is None:
         return at_most(0, gap)
-    return not gap.is_live or gap.shape_env.is_nonnegative(gap, wanted=True)  # afterwards, rewrites only repeat it
+    # Once the trace is over, rewrites only repeat what it required.
+    return not gap.is_live or gap.shape_env.is_nonnegative(plain(gap), wanted=True)
 
 
 def exact_quotient(size: Size, divisor: Size) -> Size | None:
     """`size / divisor` if that is certainly whole, or else None."""
     if not isinstance(size, Symbolic) and not isinstance(divisor, Symbolic):
         return size // divisor if divisor and size % divisor == 0 else None
-    # Long division, which ends because each step cancels the leading term of what remains.
-    quotient: Size = 0
-    if same(divisor, 0):
+    terms = polynomials.divide(terms_of(size), terms_of(divisor))
+    if terms is None:
         return None
-    factors, scale = _leading_term(divisor)
-    while not same(size, 0):
-        monomial, coefficient = _leading_term(size)
-        if coefficient % scale or Counter(factors) - Counter(monomial):
-            return None
-        step = _collect([(tuple((Counter(monomial) - Counter(factors)).elements()), coefficient // scale)], size)
-        quotient, size = quotient + step, size - step * divisor
-    return quotient
-
-
-def _leading_term(size: Size) -> tuple[Monomial, int]:
-    return max(terms_of(size), key=lambda term: (len(term[0]), list(map(_factor_key, term[0][::-1]))))
+    return _derived(terms, size, divisor) if isinstance(size, Symbolic) else as_constant(terms)
 
 
 def common_factor(first: Size, second: Size) -> Size:
@@ -415,4 +407,5 @@ def common_factor(first: Size, second: Size) -> Size:
     shared = Counter(terms[0][0])
     for monomial, _ in terms:
         shared &= Counter(monomial)
-    return _collect([(_sorted(shared.elements()), math.gcd(*(scale for _, scale in terms)))], first, second)
+    term = tuple(sorted(shared.elements())), math.gcd(*(scale for _, scale in terms))
+    return _derived(frozenset([term]), *(size for size in (first, second) if isinstance(size, Symbolic)))
