@@ -124,7 +124,7 @@ def _keyed_by_name(function: Callable[P, Array]) -> Callable[P, Array]:
 
     @functools.wraps(function)
     def draw(*args: P.args, **options: P.kwargs) -> Array:
-        if args and "key" not in options and type(x := args[0]) is Array and (x.shape, x.dtype) == ((2,), uint32):
+        if args and "key" not in options and type(x := args[0]) is Array and (x.dtype, sizes_of(x)) == (uint32, (2,)):
             raise TypeError(f"{name} takes the key by name, and not first: {name}({first}, key=key).{here()}")
         return checked(*args, **options)
 

@@ -53,7 +53,7 @@ def test_truncated_and_corrupted(path):
 def test_a_newer_format_and_a_file_of_weights(path):
     with open(path, "rb") as file:
         tensors, metadata = read_safetensors(file)
-    for changed, cause in [(metadata | {"treadle.version": "2"}, "newer format version 2"), ({}, "no program")]:
+    for changed, cause in [(metadata | {"treadle.version": "3"}, "newer format version 3"), ({}, "no program")]:
         with open(path, "wb") as file:
             write_safetensors(file, tensors, changed)
         refused(path, cause)

@@ -11,16 +11,8 @@ from treadle.ir.graph.verify import verify
 every_op = pytest.mark.parametrize("op", OPS.values(), ids=OPS)
 every_smooth_op = pytest.mark.parametrize("name", [name for name, op in OPS.items() if op.smooth])
 STEP = 1e-6
-FIXES_SIZES = [
-    "array_split",
-    "diagonal",
-    "interpolate",
-    "max_pool1d with ceil_mode",
-    "prod on axes",
-    "reshape",
-    "roll",
-    "unique",
-]
+#: The longer operands change a quotient in these, or an axis that the row itself fixes.
+FIXES_SIZES = ["reshape", "roll"]
 
 
 def operands(op, seed=0, dtype=np.float64, lanes=()):

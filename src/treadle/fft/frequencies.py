@@ -8,11 +8,11 @@ from treadle.core.convert import as_node
 from treadle.ir import dtypes
 from treadle.ir.errors import DTypeError, ShapeError
 from treadle.ir.scope import here
-from treadle.ops.arguments import ArrayLike, Axes, DTypeLike, Place, as_axes, as_dtype, as_int, sizes_of
+from treadle.ops.arguments import ArrayLike, Axes, DTypeLike, Place, as_axes, as_dtype, as_size, sizes_of
 
 
 def _frequencies(name: str, n: int, d: ArrayLike, dtype: DTypeLike, device: Place, *, is_real: bool) -> Array:
-    n, dtype = as_int(name, n), dtypes.float32 if dtype is None else as_dtype(dtype)
+    n, dtype = as_size(name, n), dtypes.float32 if dtype is None else as_dtype(dtype)
     if n < 1:
         raise ShapeError(f"{name} needs a length of at least 1, but got {n}.{here()}")
     if not dtypes.is_float(dtype):

@@ -13,7 +13,7 @@ from treadle.ir import dtypes
 from treadle.ir.errors import AxisError, DTypeError, ShapeError
 from treadle.ir.graph.node import Node
 from treadle.ir.scope import here
-from treadle.ops.arguments import ArrayLike, as_axes, as_int, as_ints, as_shape, sizes_of
+from treadle.ops.arguments import ArrayLike, as_axes, as_ints, as_shape, as_size, sizes_of
 from treadle.primitives import views
 from treadle.primitives.complex import conjugate
 from treadle.primitives.elementwise import cast
@@ -29,7 +29,7 @@ def _as_norm(name: str, norm: str | None) -> str:
 
 def _lengths(name: str, x: Node, s: Ints, axes: Ints, ends_halved: bool) -> dict[int, int]:
     """The length of the signal along each axis, counted from the end. `ends_halved` if the last holds half."""
-    wanted = None if s is None else as_ints(name, s)
+    wanted = None if s is None else as_ints(name, s, as_size)
     numbers = as_axes(name, range(-len(wanted), 0) if axes is None and wanted is not None else axes, x)
     if wanted is not None and len(wanted) != len(numbers):
         raise ShapeError(f"{name} needs one length for each of the axes {axes}, but got {s}.{here()}")
@@ -92,7 +92,7 @@ class AlongAxes(Protocol):
 
 def _along_axis(name: str, summary: str) -> AlongAxis:
     def function(x: ArrayLike, /, n: int | None = None, axis: int = -1, norm: str = "backward") -> Array:
-        s = None if n is None else [_as_length(name, as_int(name, n), as_node(x))]
+        s = None if n is None else [_as_length(name, as_size(name, n), as_node(x))]
         return _transform(name, name, x, s, [axis], norm)
 
     function.__name__ = function.__qualname__ = name

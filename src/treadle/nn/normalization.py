@@ -17,7 +17,7 @@ from treadle.nn.arguments import widened_real
 from treadle.nn.module import Module, Parameter
 from treadle.ops import elementwise as ops
 from treadle.ops.advice import explained
-from treadle.ops.arguments import ArrayLike, Axes, DTypeLike, ShapeLike, as_axes, as_int, as_shape, sizes_of
+from treadle.ops.arguments import ArrayLike, Axes, DTypeLike, ShapeLike, as_axes, as_shape, as_size, sizes_of
 from treadle.ops.centring import centred, mean_magnitude, safe_scale
 from treadle.ops.conversion import asarray
 from treadle.ops.creation import ones, zeros
@@ -167,7 +167,7 @@ def batch_norm(
 
 
 def _require_groups(name: str, groups: int, channels: int) -> None:
-    if as_int(name, groups) < 1 or channels % groups:
+    if as_size(name, groups) < 1 or channels % groups:
         raise ShapeError(f"{name} cannot cut {channels} channels into {groups} equal groups.{here()}")
 
 
@@ -210,7 +210,7 @@ def instance_norm(
     if sizes_of(x)[0] != 0:
         _follow(running_mean, x.mean(axes).mean(0), momentum)
         _follow(running_var, x.var(axes, correction=1).mean(0), momentum)
-    return group_norm(x, x.shape[1], weight, bias, eps).astype(dtype)
+    return group_norm(x, sizes_of(x)[1], weight, bias, eps).astype(dtype)
 
 
 class _Norm(Module):

@@ -16,7 +16,7 @@ from treadle.ir import dtypes
 from treadle.ir.errors import ShapeError
 from treadle.ir.graph.node import Node
 from treadle.ir.scope import here
-from treadle.ir.shapes.sizes import Size, hint
+from treadle.ir.shapes.sizes import Size, example, hint
 from treadle.ops.arguments import ArrayLike, as_int
 from treadle.ops.diagonals import diagonal
 from treadle.ops.products import matmul
@@ -153,6 +153,8 @@ def _sizes(subscripts: str, terms: Sequence[_Term]) -> dict[_Label, Size]:
     sizes: dict[_Label, Size] = {}
     for term in terms:
         for label, size in term.sizes.items():
+            if label in sizes and example(size) == example(sizes[label]) and size == sizes[label]:
+                continue  # dynamic sizes that are both 1 are taken to be equal, as in broadcasting
             if sizes.get(label, 1) == 1:
                 sizes[label] = size
             elif size not in (1, sizes[label]):

@@ -16,7 +16,17 @@ from treadle.ir.graph.node import Node
 from treadle.ir.scope import current, here
 from treadle.ir.shapes.sizes import Symbolic, larger, plain, product
 from treadle.ops.advice import explained
-from treadle.ops.arguments import ArrayLike, DTypeLike, Place, ShapeLike, as_choice, as_dtype, as_int, as_shape, made_on
+from treadle.ops.arguments import (
+    ArrayLike,
+    DTypeLike,
+    Place,
+    ShapeLike,
+    as_choice,
+    as_dtype,
+    as_shape,
+    as_size,
+    made_on,
+)
 from treadle.ops.conversion import asarray
 from treadle.ops.datatypes import result_type
 from treadle.primitives.arithmetic import div, floor, mul, sub
@@ -126,8 +136,14 @@ def arange(
     step = 1 if step is None else step
     given = (0, start, step) if stop is None else (start, stop, step)
     start, stop, step = (_real_number("arange", x) for x in given)
-    if any(isinstance(x, Symbolic) for x in (start, stop)) and not any(isinstance(x, float) for x in given):
-        count, dtype = larger(-((start - stop) // int(step)), 0), _optional(dtype, int32)
+    if any(isinstance(x, Symbolic) for x in (start, stop)) and all(
+        x.is_integer() and not isinstance(source, Operand)
+        for x, source in zip((start, stop, step), given)
+        if isinstance(x, float)
+    ):
+        dtype = _optional(dtype, float32 if any(isinstance(x, float) for x in (start, stop, step)) else int32)
+        start, stop, step = (int(x) if isinstance(x, float) else x for x in (start, stop, int(step)))
+        count = larger(-((start - stop) // step), 0)
         with made_on(device, stream):
             scalar_node(stop - 1, dtype if dtypes.is_integer(dtype) else int64)  # raises if it does not fit
             return wrap(cast.to(_ramp(count, start, step, int64), dtype))
@@ -221,7 +237,8 @@ def diagonal_numbers(rows: int, columns: int) -> Node:
 
 def against_diagonal(name: str, compare: Elementwise, rows: int, columns: int, k: int) -> Node:
     """For each element of a matrix, how the number of its diagonal compares with `k`."""
-    k = min(max(as_int(name, k), -(2**62)), 2**62)
+    k = as_size(name, k)
+    k = k if isinstance(k, Symbolic) else min(max(k, -(2**62)), 2**62)
     return compare(diagonal_numbers(rows, columns), scalar_node(k, int64))
 
 

@@ -24,6 +24,7 @@ from treadle.ir.shapes.sizes import (
     larger,
     may_be_empty,
     plain,
+    ranges_from_zero,
     require,
     same,
     smaller,
@@ -244,7 +245,7 @@ def span_of(item: slice, size: int) -> Span:
 
 def _clamped(low: int, high: int, least: int, most: int) -> tuple[int, int]:
     """The ends of a slice within those of its axis, where some of them are dynamic."""
-    if any(map(may_be_empty, (most - least, high - low, high - least, most - low))):
+    if any(map(ranges_from_zero, (low, high, most))):
         low = smaller(larger(low, least), most)
         return low, larger(smaller(high, most), low)
     inner = least if example(low) < example(least) else low, most if example(high) > example(most) else high

@@ -14,7 +14,7 @@ from treadle.ir.dtypes import bool_
 from treadle.ir.errors import AxisError, ShapeError
 from treadle.ir.graph.node import Node
 from treadle.ir.scope import here
-from treadle.ir.shapes.sizes import Symbolic, example, plain
+from treadle.ir.shapes.sizes import Symbolic, example, plain, same
 from treadle.ops.arguments import (
     ArrayLike,
     Axes,
@@ -38,7 +38,7 @@ __all__ = ["pad", "roll", "tile"]
 
 def repeated(x: Node, axis: int, count: int, *, each: bool = False) -> Node:
     """The whole of an axis `count` times over, or else `each` element of it."""
-    if count == 1:
+    if same(count, 1):
         return x
     before, after = x.shape[: axis + each], x.shape[axis + each :]
     copies = broadcast(reshape(x, (*before, 1, *after)), (*before, count, *after))
@@ -67,8 +67,9 @@ def roll(x: ArrayLike, /, shift: int | Sequence[int], axis: Axes = None) -> Arra
         raise AxisError(f"roll needs one shift, or one for each axis, but got {shift} for the axes {axis}.{here()}")
     for steps, a in zip(shifts * len(axes) if len(shifts) == 1 else shifts, axes * len(shifts)):
         size = sizes_of(node)[a]
-        is_short = isinstance(size, Symbolic) and -size <= steps <= size  # a remainder would fix a dynamic size
-        if moved := (steps if steps >= 0 else steps + size) if is_short else size and steps % size:
+        # A remainder of one dynamic size by another would fix them both.
+        is_short = isinstance(steps, Symbolic) and abs(steps) < size
+        if moved := (steps + size if steps < 0 else steps) if is_short else size and steps % size:
             node = concatenate([slice_.along(node, a, size - moved, moved), slice_.along(node, a, 0, size - moved)], a)
     return wrap(node)
 

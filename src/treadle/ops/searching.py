@@ -21,8 +21,9 @@ from treadle.ir.dtypes import bool_, int64
 from treadle.ir.errors import DTypeError, ShapeError, TraceError
 from treadle.ir.graph.node import Node
 from treadle.ir.scope import here
+from treadle.ir.shapes.sizes import Symbolic
 from treadle.ops import elementwise, reductions
-from treadle.ops.arguments import ArrayLike, Axes, Place, as_axis, as_int, as_shape, count_of, placed, sizes_of
+from treadle.ops.arguments import ArrayLike, Axes, Place, as_axis, as_shape, as_size, count_of, placed, sizes_of
 from treadle.ops.cumulative import cumsum
 from treadle.ops.index_parser import as_int64
 from treadle.ops.repetition import repeated
@@ -48,7 +49,7 @@ def result_size(name: str, size: int | None, count: Array) -> int:
                 f"The size of the result of {name} depends on values, which a traced function does not have. "
                 f"Pass size=, the most elements that there may be.{here()}"
             ) from None
-    return as_shape(name, as_int(name, size))[0]
+    return as_shape(name, as_size(name, size))[0]
 
 
 def filled(x: Node, count: Array, fill_value: ArrayLike) -> Node:
@@ -65,7 +66,9 @@ def true_positions(mask: Array, size: int, fill: int) -> Node:
     """The first `size` positions at which a vector is true, and then `fill`."""
     places = elementwise.where(mask, cumsum(mask, dtype=int64) - 1, size)
     # A scatter clamps, so all that is not wanted goes to one spare place at the end.
-    return slice_.along(scatter(full((size + 1,), fill, int64), iota(count_of(mask)), [places._node]), 0, 0, size)
+    return slice_.along(
+        scatter(broadcast(as_node(fill, int64), (size + 1,)), iota(count_of(mask)), [places._node]), 0, 0, size
+    )
 
 
 def count_nonzero(x: ArrayLike, /, axis: Axes = None, *, keepdims: bool = False) -> Array:
@@ -185,8 +188,12 @@ def repeat(
     """
     node = as_node(x) if axis is not None else ravel(x)._node
     axis = as_axis("repeat", 0 if axis is None else axis, node)
-    if isinstance(repeats, int | np.integer) and size is None:
-        return wrap(repeated(node, axis, as_shape("repeat", int(repeats))[0], each=True))
+    if isinstance(repeats, int | np.integer | Symbolic) and size is None:
+        return wrap(
+            repeated(
+                node, axis, as_shape("repeat", repeats if isinstance(repeats, Symbolic) else int(repeats))[0], each=True
+            )
+        )
     counts, length = _counts("repeat", repeats), sizes_of(node)[axis]
     if counts.shape not in ((), (1,), (length,)):
         raise ShapeError(f"repeat needs one count or {length}, but got counts of the shape {counts.shape}.{here()}")

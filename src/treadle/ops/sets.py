@@ -16,6 +16,7 @@ from treadle.core.convert import as_node, promote
 from treadle.ir import dtypes
 from treadle.ir.dtypes import bool_, int64
 from treadle.ir.graph.node import Node
+from treadle.ir.shapes.sizes import smaller
 from treadle.ops.arguments import ArrayLike, as_axis, count_of, sizes_of
 from treadle.ops.cumulative import cumsum
 from treadle.ops.elementwise import imag, isnan, real, where
@@ -71,7 +72,7 @@ class _Runs:
         differs = rows[1:] != rows[:-1]
         if equal_nan:
             differs &= ~(isnan(rows[1:]) & isnan(rows[:-1]))
-        self._is_start = concat([wrap(full((min(length, 1),), True, bool_)), differs.any(1)])
+        self._is_start = concat([wrap(full((smaller(length, 1),), True, bool_)), differs.any(1)])
         self._count = count_nonzero(self._is_start)
         self._bounds = wrap(true_positions(self._is_start, result_size(name, size, self._count) + 1, length))
 

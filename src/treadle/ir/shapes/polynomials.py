@@ -264,7 +264,7 @@ def substitute(terms: Terms, replacements: Mapping[str, Terms]) -> Terms:
 def show(terms: Terms) -> str:
     def term(monomial: Monomial, scale: int) -> str:
         factors = list(map(_show_factor, monomial))
-        return "*".join(factors if scale == 1 and factors else [str(scale), *factors])
+        return "-" * (scale < 0) + "*".join(factors if abs(scale) == 1 and factors else [str(abs(scale)), *factors])
 
     ordered = sorted(terms, key=lambda term: (term[1] < 0, -len(term[0]), term[0]))
     return " + ".join(term(*item) for item in ordered).replace("+ -", "- ") or "0"

@@ -242,11 +242,12 @@ class ShapeEnv:
         return set(zeros).union(*(names_in(substitute(terms_of(size), zeros)) for size in empty))
 
     def guards(self) -> list[SizeGuard]:
-        """What the free names must meet beyond being at least 0 or 1, each once."""
+        """What the free names must meet beyond being at least 0 or 1: each once, and none that always holds."""
         guards: dict[tuple[Terms, bool], SizeGuard] = {}
+        unguarded = Prover((), self.may_be_zero, self.examples)
         for sizes, is_nonnegative, relation in ((self.nonnegative_guards, True, ">="), (self.nonzero, False, "!=")):
             for size in map(simplest, sizes):
-                if isinstance(size, Symbolic):
+                if isinstance(size, Symbolic) and not unguarded.is_nonnegative(terms_of(size - (not is_nonnegative))):
                     guards[size.terms, is_nonnegative] = SizeGuard(size, is_nonnegative, f"{size} {relation} 0")
         return list(guards.values())
 

@@ -102,7 +102,13 @@ class Symbolic:
     def __rfloordiv__(self, dividend: int) -> Size:
         if not isinstance(dividend, int):
             return self._otherwise("__rfloordiv__", dividend)
-        return dividend and dividend // int(self)
+        if dividend == 0 or not self.is_live or is_supposed(self) or example(self) <= 0:
+            return dividend and dividend // int(self)
+        # Guard the quotient, which holds for more sizes than this one.
+        quotient = dividend // example(self)
+        _is_nonnegative(dividend - quotient * self)
+        _is_nonnegative((quotient + 1) * self - dividend - 1)
+        return quotient
 
     def __mod__(self, divisor: Size) -> Size:
         if not isinstance(divisor, _SIZES):
@@ -293,11 +299,15 @@ def is_supposed(size: Size) -> bool:
     return shape_env is not None and not shape_env.supposed.isdisjoint(names_in(terms_of(size)))
 
 
+def ranges_from_zero(size: Size) -> bool:
+    """Whether it has a name whose declared range includes 0."""
+    shape_env = size.shape_env if isinstance(size, Symbolic) else None
+    return shape_env is not None and not shape_env.may_be_zero.isdisjoint(names_in(terms_of(size)))
+
+
 def may_be_empty(size: Size) -> bool:
     """Whether one trace should serve for an axis of this size even when it is 0, as a declared range asks."""
-    shape_env = size.shape_env if isinstance(size, Symbolic) else None
-    is_open = shape_env is not None and not shape_env.may_be_zero.isdisjoint(names_in(terms_of(size)))
-    return is_open and not at_most(1, size)
+    return ranges_from_zero(size) and not at_most(1, size)
 
 
 def resolve(size: Size, values: Mapping[str, int]) -> int:
