@@ -214,6 +214,15 @@ def test_bad_sizes_are_refused_before_memory_is_touched(tmp_path):
     agree(built, function, [normal(8)], [8])
 
 
+def test_minima_and_maxima_of_open_axes(tmp_path):
+    def function(x):
+        return x[:6] * 2, x[-6:] + 1
+
+    built = Built(td.jit(function, dynamic={0: 0}).trace(normal(4, 3)), tmp_path)
+    for rows in (2, 9):
+        agree(built, function, [normal(rows, 3)], [rows])
+
+
 def test_a_value_that_python_read_is_guarded(tmp_path):
     x = np.abs(normal(4))
     built = Built(td.jit(lambda x: x * 2 if x.sum() > 0 else x, symbolic=False).trace(x), tmp_path)

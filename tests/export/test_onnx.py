@@ -16,6 +16,7 @@ from tests.support.onnx_runs import exported, load, run
 from treadle import nn
 from treadle.core.array import wrap
 from treadle.demo.model import GPT, Config
+from treadle.ir.shapes.shape_env import RangedName
 from treadle.primitives.indexing import gather, scatter, scatter_add
 
 
@@ -231,6 +232,18 @@ def test_size_guards():
             run(session, normal(first), normal(second))
     with pytest.raises(InvalidArgument, match="The trace needs n >= 1"):
         run(load(td.jit(lambda x: x + 1).trace(vector())), normal(0))
+
+
+def test_minima_and_maxima_of_sizes_that_may_be_zero():
+    def function(past, new):
+        return td.concat([past, new])[-4:], past[:3] * 2
+
+    types = td.ShapeDtype((RangedName("past", low=0), 2), td.float32), td.ShapeDtype((1, 2), td.float32)
+    session, new = load(td.jit(function).trace(*types)), normal(1, 2)
+    for past in (normal(0, 2), normal(2, 2), normal(7, 2)):
+        window, head = run(session, past, new)
+        same(window, np.concatenate([past, new])[-4:])
+        same(head, past[:3] * 2)
 
 
 def test_a_refusal_names_every_op_and_leaves_the_old_file(tmp_path):

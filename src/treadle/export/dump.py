@@ -25,6 +25,9 @@ from treadle.rewrites.composite import decomposed
 from treadle.storage.atomic import PathLike, atomic_write
 from treadle.storage.files import as_path
 
+#: How the names of the primitives begin whose shape rules take a quotient.
+_OPS_THAT_DIVIDE = ("windows", "overlap_add", "conv", "rfft", "irfft")
+
 
 def dump(program: Program, path: PathLike, optimize_for_inference: bool) -> None:
     """If anything fails, the old file stays as it was."""
@@ -44,9 +47,7 @@ def _version(text: str) -> int:
     """The oldest version of the format that can hold a description."""
     has_new_sizes = any(f'"{key}":[' in text for key in ("min", "max", "may_be_zero"))
     # A reader of version 1 does not normalise the quotients that it infers, so it would find them unlike the file's.
-    infers_quotients = '{"quotient":' in text and any(
-        f'"op":"{op}' in text for op in ("windows", "overlap_add", "conv")
-    )
+    infers_quotients = '{"quotient":' in text and any(f'"op":"{op}' in text for op in _OPS_THAT_DIVIDE)
     return 2 if has_new_sizes or infers_quotients else 1
 
 

@@ -20,6 +20,7 @@ from treadle.ir.shapes.sizes import (
     Size,
     Symbolic,
     example,
+    is_empty_unlike,
     is_supposed,
     larger,
     may_be_empty,
@@ -29,7 +30,7 @@ from treadle.ir.shapes.sizes import (
     same,
     smaller,
 )
-from treadle.ops.arguments import as_int, as_shape, as_size, sizes_of
+from treadle.ops.arguments import as_int, as_shape, as_size
 from treadle.primitives.arithmetic import minimum
 from treadle.primitives.checks import in_range
 from treadle.primitives.elementwise import add, cast, select
@@ -276,7 +277,7 @@ def as_int64(positions: Node) -> Node:
 
 def checked_positions(positions: Node, size: int, message: str) -> Node:
     """Positions that may count from the end, checked when they are computed."""
-    if size == 0 and 0 not in sizes_of(positions):
+    if is_empty_unlike(size, positions.shape):
         raise IndexError(message.format("...") + here())
     return _from_the_front(in_range(as_int64(positions), -size, size - 1, "index", message), size)
 

@@ -189,11 +189,7 @@ def repeat(
     node = as_node(x) if axis is not None else ravel(x)._node
     axis = as_axis("repeat", 0 if axis is None else axis, node)
     if isinstance(repeats, int | np.integer | Symbolic) and size is None:
-        return wrap(
-            repeated(
-                node, axis, as_shape("repeat", repeats if isinstance(repeats, Symbolic) else int(repeats))[0], each=True
-            )
-        )
+        return wrap(repeated(node, axis, as_shape("repeat", as_size("repeat", repeats))[0], each=True))
     counts, length = _counts("repeat", repeats), sizes_of(node)[axis]
     if counts.shape not in ((), (1,), (length,)):
         raise ShapeError(f"repeat needs one count or {length}, but got counts of the shape {counts.shape}.{here()}")

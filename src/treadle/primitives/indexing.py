@@ -18,7 +18,7 @@ from treadle.ir.errors import DTypeError, ShapeError
 from treadle.ir.graph.leaves import Literal, constant
 from treadle.ir.graph.node import NDArray, Node, Primitive
 from treadle.ir.loops.language import Affine, Expression, NestBuilder, StageBuilder
-from treadle.ir.shapes.sizes import Shape, Size, hint, product, same
+from treadle.ir.shapes.sizes import Shape, Size, hint, is_empty_unlike, product, same
 from treadle.primitives.arithmetic import maximum, minimum, mul
 from treadle.primitives.elementwise import Elementwise, add, cast, select
 from treadle.primitives.logic import eq
@@ -267,7 +267,7 @@ def _selected_shape(name: str, x: Node, indices: Sequence[Node]) -> Shape:
     if any(index.dtype is not int64 for index in indices):
         raise DTypeError(f"{name} needs int64 indices.")
     shape = common_shape("indexing", indices)
-    if 0 in x.shape[: len(indices)] and 0 not in shape:
+    if any(is_empty_unlike(size, shape) for size in x.shape[: len(indices)]):
         raise ShapeError(f"{name} cannot index an empty axis of {x.shape}.")
     return shape + x.shape[len(indices) :]
 

@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from itertools import repeat
 
 from treadle.ir.shapes.polynomials import (
+    Monomial,
     Operation,
     Terms,
     add,
@@ -88,7 +89,7 @@ class Prover:
             return False
         if all(scale > 0 for monomial, scale in goal if monomial):
             return True
-        shifted = []
+        shifted: list[tuple[Monomial, int]] = []
         for monomial, scale in goal:
             term = constant(scale)
             for factor in monomial:

@@ -310,6 +310,16 @@ def may_be_empty(size: Size) -> bool:
     return ranges_from_zero(size) and not at_most(1, size)
 
 
+def is_empty_unlike(size: Size, shape: Shape) -> bool:
+    """Whether `size` is 0 though this shape has elements. That needs no guard if the two are empty together."""
+    if isinstance(size, Symbolic) and may_be_empty(size):
+        count, zeros = product(shape), dict.fromkeys(names_in(size.terms), polynomials.ZERO)
+        is_name = size.terms == polynomials.variable(min(zeros))
+        if exact_quotient(count, size) is not None or (is_name and not polynomials.substitute(terms_of(count), zeros)):
+            return False
+    return size == 0 and 0 not in shape
+
+
 def resolve(size: Size, values: Mapping[str, int]) -> int:
     """The value of a size, given those of its names."""
     return evaluate(size.terms, values.__getitem__) if isinstance(size, Symbolic) else size
