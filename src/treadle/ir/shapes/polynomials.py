@@ -64,6 +64,7 @@ def constant_term(terms: Terms) -> int:
     return next((scale for monomial, scale in terms if not monomial), 0)
 
 
+@_cached
 def as_constant(terms: Terms) -> int | None:
     """Its value, if it has no factors."""
     for monomial, scale in terms:

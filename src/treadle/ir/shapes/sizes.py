@@ -63,11 +63,15 @@ class Symbolic:
     def __add__(self, other: Size) -> Size:
         if not isinstance(other, _SIZES):
             return self._otherwise("__add__", other)
+        if type(other) is int and other == 0:
+            return simplest(self)
         return _derived(add(self.terms, terms_of(other)), self, other)
 
     def __mul__(self, other: Size) -> Size:
         if not isinstance(other, _SIZES):
             return self._otherwise("__mul__", other)
+        if type(other) is int and 0 <= other <= 1:
+            return other and simplest(self)
         return _derived(multiply(self.terms, terms_of(other)), self, other)
 
     __radd__ = __add__
