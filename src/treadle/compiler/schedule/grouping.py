@@ -80,10 +80,12 @@ def order_stages(
     ordered: list[Stage] = []
     waiting: dict[Tensor, Stage] = {}  # by the tensor that they would overwrite
     while ready or waiting:
-        stage = stages[heapq.heappop(ready)[1]] if ready else None
-        if stage and is_premature(stage) and waiting.setdefault(overwrites[stage.target], stage) is stage:
-            continue
-        stage = stage or waiting.pop(next(iter(waiting)))
+        if ready:
+            stage = stages[heapq.heappop(ready)[1]]
+            if is_premature(stage) and waiting.setdefault(overwrites[stage.target], stage) is stage:
+                continue
+        else:
+            stage = waiting.pop(next(iter(waiting)))
         ordered.append(stage)
         for tensor, _ in stage.reads:
             readers[tensor].discard(stage)
