@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import atexit
-import os
 import sys
 import threading
 
@@ -15,14 +14,11 @@ from treadle.ir.graph.node import edges_lock
 from treadle.runtime import stream as streams
 from treadle.runtime.job import Job, unreported
 from treadle.runtime.memory import allocator
+from treadle.runtime.platform.forking import around_fork
 
 
 def install_hooks() -> None:
-    os.register_at_fork(
-        before=_before_fork,
-        after_in_parent=lambda: _after_fork(in_child=False),
-        after_in_child=lambda: _after_fork(in_child=True),
-    )
+    around_fork(_before_fork, _after_fork)
     atexit.register(_at_exit)
     try:
         threading._register_atexit(_at_end_of_main_thread)  # type: ignore[attr-defined]
@@ -42,7 +38,7 @@ def _before_fork() -> None:
         allocator.lock.acquire()
 
 
-def _after_fork(*, in_child: bool) -> None:
+def _after_fork(in_child: bool) -> None:
     allocator.lock.release()
     for backend in backends.values():
         backend.resume(in_child=in_child)

@@ -12,7 +12,7 @@ from treadle.distributed import ending
 from treadle.distributed.world import World
 from treadle.ir.graph.node import edges_lock
 from treadle.ir.scope import here
-from treadle.runtime.platform.resources import usable_cores
+from treadle.runtime.platform.resources import allowed_cores, usable_cores
 
 #: Where launchers say how many processes they started: MPICH's and Intel's, Open MPI's, MVAPICH's and Slurm's.
 _SIZE_VARIABLES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "MV2_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS")
@@ -58,8 +58,7 @@ def _join() -> World | None:
     if world.size == 1:
         return None
     ending.guard(world)
-    own = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(usable_cores()))
-    threads = share_of_cores(*world.on_this_host(own), usable_cores())
+    threads = share_of_cores(*world.on_this_host(allowed_cores()), usable_cores())
     if threads and not os.environ.get("TREADLE_NUM_THREADS", "").strip():
         set_num_threads(threads)
     return world

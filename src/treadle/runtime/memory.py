@@ -20,7 +20,7 @@ import numpy as np
 
 from treadle.compiler.memory.arena import ALIGNMENT
 from treadle.ir.graph.node import NDArray
-from treadle.runtime.platform import guard_pages
+from treadle.runtime import guard_pages
 from treadle.runtime.platform.resources import process_limits, usable_memory
 
 #: Memory and its aligned address.

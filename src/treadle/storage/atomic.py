@@ -6,9 +6,10 @@ import errno
 import os
 import stat
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import IO, TypeAlias
 
+from treadle.runtime.platform.files import inherit_access, sync_folder
 from treadle.runtime.platform.partial_files import replacing
 
 PathLike: TypeAlias = str | os.PathLike[str]
@@ -22,7 +23,7 @@ def atomic_write(path: PathLike) -> Iterator[IO[bytes]]:
         old = _replaceable(target)
         with replacing(target, 0o666 if old is None else 0o600) as file:
             if old is not None:
-                _inherit(file.fileno(), old)
+                inherit_access(file.fileno(), old)
             yield file
             file.flush()
             os.fsync(file.fileno())
@@ -30,7 +31,7 @@ def atomic_write(path: PathLike) -> Iterator[IO[bytes]]:
         if error.errno and error.filename in (None, target):
             raise OSError(error.errno, error.strerror, os.fspath(path)) from None
         raise
-    _sync_folder(os.path.dirname(target))
+    sync_folder(os.path.dirname(target))
 
 
 def _replaceable(target: str) -> os.stat_result | None:
@@ -44,22 +45,3 @@ def _replaceable(target: str) -> os.stat_result | None:
     if not os.access(target, os.W_OK):
         raise OSError(errno.EACCES, os.strerror(errno.EACCES))
     return status
-
-
-def _inherit(descriptor: int, old: os.stat_result) -> None:
-    """Take the old file's group, owner and permissions, as far as this user and file system allow."""
-    with suppress(OSError):
-        os.fchown(descriptor, -1, old.st_gid)
-        os.fchown(descriptor, old.st_uid, -1)
-    with suppress(OSError):
-        os.fchmod(descriptor, stat.S_IMODE(old.st_mode))
-
-
-def _sync_folder(folder: str) -> None:
-    """Make the rename survive a power cut. Not every file system can."""
-    with suppress(OSError):
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)

@@ -1,1 +1,1 @@
-"""What differs between operating systems."""
+"""The operating system, for Python and for generated code. No other package names anything particular to POSIX."""

@@ -7,9 +7,7 @@ helper to arrive, only for those that came to leave.
 
 from __future__ import annotations
 
-import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 
 from treadle.backends.cpu.llvm.builder import Function, Module, Variable
 from treadle.backends.cpu.llvm.target import Target
@@ -27,7 +25,8 @@ from treadle.backends.cpu.runtime.records import (
     Shared,
     Stage,
 )
-from treadle.ir.dtypes import int32, int64, uint8
+from treadle.ir.dtypes import int64, uint8
+from treadle.runtime.platform import native as system
 from treadle.runtime.profiler import LOG_ENTRIES, Meter
 
 #: A helper looks for work this many times (a few tenths of a millisecond) before it sleeps.
@@ -36,16 +35,8 @@ _SPINS = 8192
 _SPINS_PER_YIELD = 256
 
 
-def c_call(f: Function, name: str, *arguments: Pointer | str) -> Value:
-    """Call a function of the C library that returns an int."""
-    return Value(f, f.external(name, "i32", arguments), int32)
-
-
-@contextmanager
-def locked(f: Function, shared: Pointer) -> Iterator[None]:
-    c_call(f, "pthread_mutex_lock", shared + Shared.MUTEX)
-    yield
-    c_call(f, "pthread_mutex_unlock", shared + Shared.MUTEX)
+def locked(f: Function, shared: Pointer) -> AbstractContextManager[None]:
+    return system.holding(f, shared + Shared.MUTEX)
 
 
 def _base(job: Pointer, slot: Value, scratch: Value) -> Value:
@@ -119,7 +110,7 @@ class PoolEmitter:
             shared[Shared.LAUNCHES] += 1
             (shared + Shared.OPEN).atomic_store(shared[Shared.LAUNCHES])
             with f.when((shared + Shared.SLEEPERS).atomic_load().ne(0)), locked(f, shared):
-                c_call(f, "pthread_cond_broadcast", shared + Shared.POOL_WAKE)
+                system.wake_all(f, shared + Shared.POOL_WAKE)
             f.call(self.share, shared, 0, scratch)
             (shared + Shared.OPEN).atomic_store(0)
             spins = Variable(f.constant(0))
@@ -151,10 +142,10 @@ class PoolEmitter:
             with f.when(record[0].eq(Kind.LAUNCH)):
                 meter, start = record[Launch.METER], Variable(f.constant(0))
                 with f.when(meter.ne(0), rarely=True):
-                    start.set(_now(f))
+                    start.set(system.now(f))
                 f.call(self.launch, shared, record, job, cancel, scratch)
                 with f.when(meter.ne(0), rarely=True):
-                    _note(meter.pointer(int64), start.get(), _now(f) - start.get())
+                    _note(meter.pointer(int64), start.get(), system.now(f) - start.get())
                 with f.when(cancel.pointer(int64).atomic_load().ne(0)):
                     f.ret(1)
             job[Job.STEP] = following.get()
@@ -180,7 +171,7 @@ class PoolEmitter:
             with f.when(is_idle()), locked(f, shared):
                 (shared + Shared.SLEEPERS).atomic("add", 1)
                 with f.when(is_idle()):
-                    c_call(f, "pthread_cond_wait", shared + Shared.POOL_WAKE, shared + Shared.MUTEX)
+                    system.wait(f, shared + Shared.POOL_WAKE, shared + Shared.MUTEX)
                 (shared + Shared.SLEEPERS).atomic("add", -1)
             # Join first and look second: a launch that is seen open then cannot end without this thread.
             (shared + Shared.JOINED).atomic("add", 1)
@@ -195,14 +186,7 @@ class PoolEmitter:
         if self.target.triple.startswith("x86"):
             f.external("llvm.x86.sse2.pause", "void", [])
         with f.when((spins.get() % _SPINS_PER_YIELD).eq(0)):
-            c_call(f, "sched_yield")
-
-
-def _now(f: Function) -> Value:
-    """In nanoseconds, by the clock of `time.monotonic_ns`."""
-    reading = f.array(int64, 2)
-    c_call(f, "clock_gettime", f"i32 {time.CLOCK_MONOTONIC}", reading)
-    return reading[0] * 10**9 + reading[1]
+            system.yield_core(f)
 
 
 def _note(meter: Pointer, start: Value, duration: Value) -> None:

@@ -11,10 +11,11 @@ from enum import IntEnum
 from treadle.backends.cpu.llvm.builder import Function, Module, Variable
 from treadle.backends.cpu.llvm.target import Target
 from treadle.backends.cpu.llvm.values import Pointer, Value
-from treadle.backends.cpu.runtime.native_pool import PoolEmitter, c_call, locked
+from treadle.backends.cpu.runtime.native_pool import PoolEmitter, locked
 from treadle.backends.cpu.runtime.records import Job, Queue, Shared, State
 from treadle.backends.cpu.runtime.table import emit_fill
 from treadle.ir.dtypes import int64
+from treadle.runtime.platform import native as system
 
 #: How long a wait lasts before Python gets to look for signals.
 _PATIENCE_NANOSECONDS = 50_000_000
@@ -73,8 +74,8 @@ class _QueueEmitter:
         address = f.parameters[0].pointer(int64)
         f.either(
             f.parameters[1].ne(0),
-            lambda: c_call(f, "pthread_mutex_init", address, "ptr null"),
-            lambda: c_call(f, "pthread_cond_init", address, "ptr null"),
+            lambda: system.initialize_mutex(f, address),
+            lambda: system.initialize_condition(f, address),
         )
 
     def emit_signal(self) -> None:
@@ -83,7 +84,7 @@ class _QueueEmitter:
         shared, flag, condition = (parameter.pointer(int64) for parameter in f.parameters)
         with locked(f, shared):
             flag.atomic_store(1)
-        c_call(f, "pthread_cond_broadcast", condition)
+        system.wake_all(f, condition)
 
     def emit_push(self) -> None:
         f, queue, shared = self.on_queue("push")
@@ -101,7 +102,7 @@ class _QueueEmitter:
         with f.loop(0, job[Job.DEPENDENCY_COUNT]) as position:
             state = job[job[Job.DEPENDENCIES_AT] + position].pointer(int64) + Job.STATE
             with locked(f, shared), f.repeat(lambda: state.atomic_load().eq(State.PENDING)):
-                c_call(f, "pthread_cond_wait", shared + Shared.PROGRESS, shared + Shared.MUTEX)
+                system.wait(f, shared + Shared.PROGRESS, shared + Shared.MUTEX)
             with f.when(state.atomic_load().ne(State.CLEAN)):
                 job[Job.NEEDS_PYTHON] = 1
         with f.when(job[Job.NEEDS_PYTHON].eq(0)):
@@ -122,8 +123,8 @@ class _QueueEmitter:
             with f.when(queue[Queue.HEAD].eq(0)):
                 queue[Queue.IS_STARTED] = 0
             with f.when(queue[Queue.IS_STARTED].ne(0)):
-                c_call(f, "pthread_cond_broadcast", queue + Queue.WAKE)
-            c_call(f, "pthread_cond_broadcast", shared + Shared.PROGRESS)
+                system.wake_all(f, queue + Queue.WAKE)
+            system.wake_all(f, shared + Shared.PROGRESS)
         return f
 
     def emit_serve(self) -> None:
@@ -137,7 +138,7 @@ class _QueueEmitter:
         with f.repeat():
             with locked(f, shared):
                 with f.repeat(has_nothing_to_do):
-                    c_call(f, "pthread_cond_wait", queue + Queue.WAKE, shared + Shared.MUTEX)
+                    system.wait(f, queue + Queue.WAKE, shared + Shared.MUTEX)
                 closed = queue[Queue.IS_CLOSED]
                 with f.when(closed.eq(0)):
                     queue[Queue.IS_BUSY] = 1
@@ -154,7 +155,7 @@ class _QueueEmitter:
         """
         f, queue, shared = self.on_queue("await")
         state = f.parameters[1].pointer(int64) + Job.STATE
-        is_alone, deadline = f.parameters[2].ne(0), f.array(int64, 2)
+        is_alone = f.parameters[2].ne(0)
         may_run, outcome = Variable(f.constant(0)), Variable(f.constant(Waited.DONE))
 
         def look() -> None:
@@ -172,12 +173,8 @@ class _QueueEmitter:
 
         def sleep() -> None:
             with f.when(queue[Queue.IS_BUSY].eq(0)):
-                c_call(f, "pthread_cond_broadcast", queue + Queue.WAKE)
-            c_call(f, "clock_gettime", "i32 0", deadline)
-            nanoseconds = deadline[1] + _PATIENCE_NANOSECONDS
-            deadline[0] += nanoseconds // 1_000_000_000
-            deadline[1] = nanoseconds % 1_000_000_000
-            c_call(f, "pthread_cond_timedwait", shared + Shared.PROGRESS, shared + Shared.MUTEX, deadline)
+                system.wake_all(f, queue + Queue.WAKE)
+            system.wait_at_most(f, shared + Shared.PROGRESS, shared + Shared.MUTEX, _PATIENCE_NANOSECONDS)
             outcome.set(Waited.NOT_YET)
 
         with f.repeat(lambda: state.atomic_load().eq(State.PENDING)):

@@ -6,7 +6,7 @@ from enum import IntEnum
 
 from treadle.compiler.steps.steps import SCRATCH
 
-#: Room for a pthread mutex or condition variable on any platform, and a whole number of cache lines.
+#: Room for a mutex or a condition variable on any platform, and a whole number of cache lines.
 SYNC_WORDS = 16
 MAX_THREADS = 1024
 MAX_OPERANDS = 512

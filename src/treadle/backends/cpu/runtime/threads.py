@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
-import mmap
 import threading
 import weakref
 from array import array
@@ -19,6 +17,7 @@ from treadle.backends.cpu.runtime.records import Shared, State
 from treadle.ir.interrupts import Write, collector_paused, handlers_postponed
 from treadle.runtime.backend import Queue
 from treadle.runtime.job import INTERRUPTED, Job
+from treadle.runtime.platform.pages import zeroed_pages
 from treadle.runtime.stream import exiting, queued_jobs
 
 # Plain ints, since these are on the path of every call.
@@ -30,10 +29,7 @@ class _Pages:
     """Zeroed memory, which takes no room until it is touched."""
 
     def __init__(self, nbytes: int) -> None:
-        self._map = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE)
-        if nbytes >= 1 << 21 and hasattr(mmap, "MADV_HUGEPAGE"):
-            with contextlib.suppress(OSError):
-                self._map.madvise(mmap.MADV_HUGEPAGE)
+        self._map = zeroed_pages(nbytes, prefers_huge=True)
         self.words = (ctypes.c_int64 * (nbytes // 8)).from_buffer(self._map)
         self.address = ctypes.addressof(self.words)
 
