@@ -75,3 +75,14 @@ def test_long_work_that_an_effect_needs_is_finished(then):
     {then}
     """
     assert outcome(script) == ("2250000.0\n", "")
+
+
+def test_an_effect_from_before_a_fork_happens_once():
+    script = """
+    import multiprocessing, warnings, treadle as td
+    warnings.simplefilter("ignore", DeprecationWarning)
+    td.jit(lambda x: td.debug_print("x is {}", x))(3)
+    process = multiprocessing.get_context("fork").Process(target=int)
+    process.start(), process.join()
+    """
+    assert outcome(script) == ("x is 3\n", "")

@@ -222,3 +222,54 @@ def test_any_exception_during_a_wait_stops_endless_work(wait, error):
         print((td.ones(3) + 1).tolist())
     """
     assert run_python(script) == "[2.0, 2.0, 2.0]"
+
+
+def test_a_handler_may_allocate_as_a_loop_of_the_allocator_goes_round():
+    script = """
+    import signal
+    from treadle.runtime.memory import allocator
+    handled = []
+    def handler(*_):
+        handled.append(td.clear_cache())
+        signal.setitimer(signal.ITIMER_REAL, 1e-4)
+    signal.signal(signal.SIGALRM, handler)
+    handler()
+    while len(handled) < 1000:
+        [allocator.allocate(64) for _ in range(50)]
+        td.clear_cache()
+    signal.signal(signal.SIGALRM, signal.SIG_IGN)
+    print(td.get_active_memory(), td.get_cache_memory())
+    """
+    assert run_python(script) == "0 0"
+
+
+@pytest.mark.parametrize(("error", "reported"), [("SystemExit(1)", "SystemExit"), ("Odd(1, 2)", "RuntimeError")])
+def test_no_error_of_a_host_step_leaves_its_job_pending(error, reported):
+    script = f"""
+    import contextlib
+    class Odd(Exception):
+        def __init__(self, first, second):
+            super().__init__(first + second)
+    class Broken:
+        def write(self, text):
+            raise {error}
+    try:
+        with contextlib.redirect_stdout(Broken()):
+            td.debug_print("{{}}", 1), td.synchronize()
+    except {reported}:
+        print((td.ones(3) + 1).tolist())
+    """
+    assert run_python(script) == "[2.0, 2.0, 2.0]"
+
+
+def test_a_host_step_runs_while_another_backend_has_jobs():
+    script = """
+    from tests.support.helpers import reference
+    x = td.asarray(2 * np.eye(2))
+    with reference():
+        y = x + 1
+    z = td.linalg.det(x)
+    td.eval(y, z)
+    print(z.item())
+    """
+    assert run_python(script) == "4.0"

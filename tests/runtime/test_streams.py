@@ -7,7 +7,7 @@ import pytest
 
 import treadle as td
 from tests.support.helpers import close, compiled_modules, normal, run_python, same
-from treadle.runtime import stream as streams
+from treadle.runtime.state import runtime
 
 
 def slowly(x):
@@ -44,7 +44,7 @@ def test_async_eval_returns_before_the_work_is_done():
     td.async_eval(y)
     assert not gate._queue.is_done(y._node.data.job)
     td.synchronize()
-    assert not streams.busy
+    assert not runtime.busy
 
 
 @pytest.mark.parametrize("transform", [td.grad, td.vmap, td.jit])

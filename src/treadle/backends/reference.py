@@ -31,7 +31,8 @@ class ReferenceQueue(Queue):
     def start(self) -> None:
         with edges_lock:
             while self._jobs:
-                self.wait(self._jobs[0])
+                for head in list(self._jobs)[:1]:  # none, if a signal handler has just run it
+                    self.wait(head)
 
     def wait(self, job: Job) -> None:
         """No job writes over an input, so a signal handler may run again one that it has interrupted."""

@@ -10,7 +10,7 @@ from typing import Any
 from treadle import tree
 from treadle.cli.inputs import arguments_of, dotted, from_files, made_up
 from treadle.core import requests
-from treadle.core.submission import owners
+from treadle.core.executables import owners
 from treadle.export import load_program
 from treadle.ir.graph.node import Type, result
 from treadle.ir.shapes.sizes import example

@@ -9,20 +9,20 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
-from treadle.core.backlog import backlog
+from treadle.core import backlog
 from treadle.core.callsite import callee
 from treadle.core.escapes import TO_ARRAY, TO_NUMBER, check_escape
 from treadle.core.evaluation import read
 from treadle.core.item import fetch
 from treadle.core.residence import device_of
 from treadle.core.warning import warn
-from treadle.core.watch import watched
 from treadle.ir.dtypes import DEFAULT, KIND, DType, is_inexact, is_integer
 from treadle.ir.errors import DTypeError, ShapeError, TraceError
 from treadle.ir.graph.node import NDArray, Node
 from treadle.ir.scope import current, here, is_being_staged
 from treadle.ir.shapes.sizes import for_user, product
 from treadle.ir.trace import Trace
+from treadle.runtime.state import runtime
 from treadle.runtime.stream import Device
 
 _Method = Callable[..., "Array"]
@@ -46,7 +46,12 @@ def _value(node: Node, advice: str) -> NDArray:
         if not is_being_staged():
             raise
         raise TraceError(f"{advice} {error}") from None
-    if node in watched and is_inexact(node.dtype) and (trace := current.get().trace) and trace not in float_reads:
+    if (
+        node in runtime.watched
+        and is_inexact(node.dtype)
+        and (trace := current.get().trace)
+        and trace not in float_reads
+    ):
         for enclosing in trace.ancestry():
             float_reads.setdefault(enclosing, here())
     return value
@@ -119,7 +124,7 @@ class Operand:
     def _exported(self, advice: str, conversions: Collection[object] | None = None) -> NDArray:
         """The value, for a method that gives it to its caller."""
         value = _value(self._node, advice)
-        if watched:
+        if runtime.watched:
             check_escape(self._node, sys._getframe(2), conversions)
         return value
 
@@ -130,7 +135,7 @@ class Operand:
     def _number(self, conversions: Collection[object] | None = None) -> Any:
         """The only element, for a method that gives it to its caller."""
         value = self._item(_FOR_A_NUMBER)
-        if watched:
+        if runtime.watched:
             check_escape(self._node, sys._getframe(2), conversions)
         return value
 
@@ -298,7 +303,7 @@ def wrap(node: Node, weak: bool = False) -> Array:
     array._node = node
     array._weak = weak
     array._owner = current.get().trace
-    if node.depth > backlog.depth:
+    if node.depth > runtime.backlog.depth:
         backlog.relieve(node, array)
     return array
 

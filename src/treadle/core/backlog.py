@@ -13,7 +13,6 @@ from contextlib import suppress
 from operator import attrgetter
 from typing import Any
 
-from treadle.core.plans import held_from_outside
 from treadle.core.submission import Submission
 from treadle.ir.graph.graph import by_serial, reachable
 from treadle.ir.graph.node import Bundle, Node, edges_lock, holds_edges_lock, result
@@ -22,8 +21,9 @@ from treadle.ir.shapes.sizes import hint, product
 from treadle.ir.trace import Cell
 from treadle.runtime import stream as streams
 from treadle.runtime.memory import allocator
+from treadle.runtime.references import SOLE_REFERENCE, reference_counts
+from treadle.runtime.state import MAX_DEPTH, Backlog, runtime
 
-MAX_DEPTH = 512
 #: The growth in memory from which pending values are noted, and that at which they are computed.
 SUSPECT_BYTES = 8 << 20
 MAX_BYTES = 256 << 20
@@ -31,62 +31,55 @@ MAX_BYTES = 256 << 20
 _PATIENCE = 1024
 
 
-class Backlog:
-    def __init__(self) -> None:
-        #: A new value that is deeper than this must be shown to `relieve`.
-        self.depth = MAX_DEPTH
-        self._floor = 0  # the least active memory since the last relief
-        self._borrowed = 0  # the bytes of other libraries' memory that arrays have been given since then
-        self._holders: list[weakref.ref[Any]] = []  # arrays and cells
-        self._next_review = _PATIENCE
-
-    @property
-    def _growth(self) -> int:
-        return allocator.active - self._floor + self._borrowed
-
-    def note_memory(self) -> None:
-        if allocator.active < self._floor:
-            self._floor = allocator.active
-        elif allocator.active + self._borrowed > self._floor + SUSPECT_BYTES:
-            self.depth = 0
-
-    def note_borrowed(self, nbytes: int) -> None:
-        self._borrowed += nbytes
-        self.note_memory()
-
-    def relieve(self, node: Node, holder: Any) -> None:
-        """Hear of a new value, and of the array or the cell that holds it.
-
-        The node itself stays pending: its operand is often about to lose its last name, and can then be donated.
-        """
-        if node.depth <= self.depth or is_being_staged() or holds_edges_lock():
-            return
-        if node.depth > MAX_DEPTH:
-            _cut_chain(node)
-        if not self.depth:
-            self.note_memory()
-            if self._growth > MAX_BYTES or len(self._holders) > self._next_review:
-                self._review()
-            self._holders.append(weakref.ref(holder))
-
-    def _review(self) -> None:
-        """Compute the values that memory is kept for, if there is too much of it. Stop noting if there are none."""
-        with edges_lock:
-            holders = {_held_by(holder): holder for reference in self._holders if (holder := reference()) is not None}
-            self._holders = [weakref.ref(holder) for node, holder in holders.items() if node.data is None]
-            roots, saved = _worth_computing([node for node in holders if node.data is None])
-        del holders
-        self._next_review = _PATIENCE + 2 * len(self._holders)
-        is_guilty, is_full = 8 * saved > self._growth, self._growth > MAX_BYTES
-        if is_guilty and is_full:
-            _compute_in_turn(roots)
-        if is_full or not is_guilty:
-            self._floor, self._borrowed = allocator.collect().active, 0
-        if not is_guilty:
-            self.depth, self._holders, self._next_review = MAX_DEPTH, [], _PATIENCE
+def _growth() -> int:
+    return allocator.active - runtime.backlog.floor + runtime.backlog.borrowed
 
 
-backlog = Backlog()
+def note_memory() -> None:
+    backlog = runtime.backlog
+    if allocator.active < backlog.floor:
+        backlog.floor = allocator.active
+    elif allocator.active + backlog.borrowed > backlog.floor + SUSPECT_BYTES:
+        backlog.depth = 0
+
+
+def note_borrowed(nbytes: int) -> None:
+    runtime.backlog.borrowed += nbytes
+    note_memory()
+
+
+def relieve(node: Node, holder: Any) -> None:
+    """Hear of a new value, and of the array or the cell that holds it.
+
+    The node itself stays pending: its operand is often about to lose its last name, and can then be donated.
+    """
+    backlog = runtime.backlog
+    if node.depth <= backlog.depth or is_being_staged() or holds_edges_lock():
+        return
+    if node.depth > MAX_DEPTH:
+        _cut_chain(node)
+    if not backlog.depth:
+        note_memory()
+        if _growth() > MAX_BYTES or len(backlog.holders) > _PATIENCE + 2 * backlog.reviewed:
+            _review(backlog)
+        backlog.holders.append(weakref.ref(holder))
+
+
+def _review(backlog: Backlog) -> None:
+    """Compute the values that memory is kept for, if there is too much of it. Stop noting if there are none."""
+    with edges_lock:
+        holders = {_held_by(holder): holder for reference in backlog.holders if (holder := reference()) is not None}
+        backlog.holders = [weakref.ref(holder) for node, holder in holders.items() if node.data is None]
+        roots, saved = _worth_computing([node for node in holders if node.data is None])
+    del holders
+    backlog.reviewed = len(backlog.holders)
+    explains_growth, is_full = 8 * saved > _growth(), _growth() > MAX_BYTES
+    if explains_growth and is_full:
+        _compute_in_turn(roots)
+    if is_full or not explains_growth:
+        backlog.floor, backlog.borrowed = allocator.collect().active, 0
+    if not explains_growth:
+        backlog.depth, backlog.holders, backlog.reviewed = MAX_DEPTH, [], 0
 
 
 def _held_by(holder: Any) -> Node:
@@ -112,7 +105,8 @@ def _worth_computing(roots: list[Node]) -> tuple[list[Node], float]:
     pending = reachable(roots, lambda node: node.data is None)
     uses = Counter(operand for node in pending for operand in node.inputs)
     ready = [node for node in uses if node.data is not None]
-    is_held = held_from_outside(ready, [uses[node] + 1 for node in ready])
+    counts = reference_counts(ready)  # `uses` holds each once more
+    is_held = [count > SOLE_REFERENCE + 1 + uses[node] for node, count in zip(ready, counts)]
     kept: dict[Node, float] = {node: _nbytes(node) for node, held in zip(ready, is_held) if not held}
     for node in pending:
         kept[node] = sum(kept.get(operand, 0) / uses[operand] for operand in node.inputs)

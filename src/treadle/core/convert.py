@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from treadle.core import backlog
 from treadle.core.array import Operand
-from treadle.core.backlog import backlog
 from treadle.core.foreign_arrays import has_stray_bits, to_numpy
-from treadle.core.streams import default_device, gpu, gpu_in_use
+from treadle.core.streams import default_device, gpu
 from treadle.ir import dtypes
 from treadle.ir.dtypes import DEFAULT, KIND, KIND_RANK, DType, Number
 from treadle.ir.errors import DTypeError, ShapeError
@@ -27,6 +27,7 @@ from treadle.primitives.elementwise import add, as_scalar, cast
 from treadle.primitives.indexing import concatenate
 from treadle.primitives.views import reshape
 from treadle.runtime.buffer import Buffer
+from treadle.runtime.state import runtime
 
 #: The dtype that holds a weak value of each kind.
 WIDE = {"b": dtypes.bool_, "i": dtypes.int64, "f": dtypes.float64, "c": dtypes.complex128}
@@ -132,7 +133,7 @@ def _from_numpy(array: NDArray, dtype: DType | None) -> Node:
     # To a lower kind, NumPy would neither saturate nor refuse, as `cast` does.
     converts = dtype is not None and KIND_RANK[KIND[own]] <= KIND_RANK[KIND[dtype]]
     node = given(array.shape, dtype if converts and dtype is not None else own)
-    space = gpu_in_use[0].space if gpu_in_use and default_device() == gpu else None
+    space = runtime.gpu.space if runtime.gpu and default_device() == gpu else None
     with np.errstate(all="ignore"):
         node.data = Buffer.copy_of(dtypes.ready_to_round(array, node.dtype), node.dtype, space)
     backlog.note_memory()

@@ -19,10 +19,10 @@ import numpy as np
 
 from treadle.core.callsite import callee, discards_result, is_assignment
 from treadle.core.warning import warn
-from treadle.core.watch import watched
 from treadle.ir.dtypes import is_inexact
 from treadle.ir.graph.node import Node
 from treadle.ir.scope import PACKAGE, current
+from treadle.runtime.state import runtime
 
 _SCALAR_TYPES = (np.float16, np.float32, np.float64, np.complex64, np.complex128)
 _PREDICATES = [getattr(module, name) for module in (math, cmath) for name in ("isnan", "isinf", "isfinite", "isclose")]
@@ -53,7 +53,7 @@ def needs_derivatives() -> bool:
 
 def check_escape(node: Node, frame: FrameType, conversions: Collection[object] | None = None) -> None:
     """`frame` has read this node, by a protocol that `conversions` use, or else by calling a method such as `item`."""
-    if node not in watched or not is_inexact(node.dtype) or not needs_derivatives():
+    if node not in runtime.watched or not is_inexact(node.dtype) or not needs_derivatives():
         return
     # The frames from the reader out to the function that Treadle called, and then the one that called Treadle.
     stack = [outer for outer, _ in traceback.walk_stack(frame)]

@@ -5,13 +5,14 @@ from __future__ import annotations
 import threading
 from collections.abc import Sequence
 
-from treadle.core.backlog import backlog
-from treadle.core.submission import Submission, deferred
+from treadle.core import backlog
+from treadle.core.submission import SUBMISSION_ERRORS, Submission
 from treadle.ir.graph.node import NDArray, Node, edges_lock
 from treadle.ir.scope import current
 from treadle.runtime import stream as streams
 from treadle.runtime.buffer import Buffer
-from treadle.runtime.job import INTERRUPTED, unreported
+from treadle.runtime.job import INTERRUPTED
+from treadle.runtime.state import runtime
 
 
 def start(nodes: Sequence[Node]) -> None:
@@ -22,23 +23,29 @@ def start(nodes: Sequence[Node]) -> None:
 
 def start_deferred() -> None:
     """Begin the calls that came before one that is about to be recorded. Call it before taking the edges lock."""
-    if deferred and current.get().trace is None:
+    if runtime.deferred and current.get().trace is None:
         start(())
+
+
+def start_all_deferred() -> None:
+    """Begin the deferred calls of every thread, even those that another thread has still to compile."""
+    Submission(for_all_threads=True).start(())
 
 
 def compute(nodes: Sequence[Node]) -> None:
     """Finish the nodes and any deferred calls. Raises the error of the first node that failed."""
     submission = Submission()
-    submission.submit(nodes)
     jobs = submission.jobs
     try:
+        submission.submit(nodes)
         backlog.note_memory()
-        for job in jobs if len(streams.busy) > 1 else ():
+        for job in jobs if len(runtime.busy) > 1 else ():
             streams.start(job)
         for job in jobs:
             streams.wait(job)
-    except BaseException:  # from a signal handler, just before or after a wait
-        streams.stop_long_work()
+    except BaseException as error:
+        if not isinstance(error, SUBMISSION_ERRORS) and any(job.undo for job in jobs):
+            streams.stop_long_work()  # a signal handler has raised between waits, or in a compilation
         raise
     failure = None
     for node in nodes:
@@ -51,11 +58,11 @@ def compute(nodes: Sequence[Node]) -> None:
                 streams.wait(source)
             if source.failures and buffer.slot in source.failures:
                 failure = failure or source.failures[buffer.slot]
-            elif source.rolled_back_by in unreported:  # an old value must not pass for the new one
+            elif source.rolled_back_by in runtime.unreported:  # an old value must not pass for the new one
                 failure = failure or source.rolled_back_by
             else:
                 buffer.job = None
-    if streams.busy:
+    if runtime.busy:
         with edges_lock:
             streams.retire()
     if failure is INTERRUPTED and any(node.data is None for node in nodes):
@@ -76,7 +83,7 @@ def drain(stream: streams.Stream | None = None) -> None:
 
 def raise_unreported() -> None:
     """Raise the oldest error of this thread's work that no read of a result has raised."""
-    for failure, thread in list(unreported.items()):
+    for failure, thread in list(runtime.unreported.items()):
         if thread is threading.current_thread() or not thread.is_alive():
             raise failure.report()
 

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-from treadle.core.submission import deferred
-from treadle.core.watch import watched
 from treadle.ir.graph.node import NDArray, Node, edges_lock, holds_edges_lock
 from treadle.primitives.indexing import gather
 from treadle.primitives.views import reshape, slice_
 from treadle.runtime.buffer import Buffer
+from treadle.runtime.state import runtime
 
 
 def fetch(node: Node) -> None:
     """If a node of one element is only an index into ready data, evaluate it by copying that element."""
-    if node.data is None and node.scope.trace is None and not (watched or deferred or holds_edges_lock()):
+    if (
+        node.data is None
+        and node.scope.trace is None
+        and not (runtime.watched or runtime.deferred or holds_edges_lock())
+    ):
         with edges_lock:
             if node.data is None and (element := _indexed(node)) is not None:
                 buffer = Buffer.copy_of(element, node.dtype)

@@ -7,23 +7,22 @@ kernels any shapes.
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Callable
 from itertools import compress
 from operator import call
-from sys import getrefcount
 from typing import Any, NamedTuple
 
 from treadle.core.residence import is_free, stream_of
-from treadle.core.streams import default_stream, gpu_in_use
+from treadle.core.streams import default_stream
 from treadle.ir.graph.graph import by_serial
 from treadle.ir.graph.leaves import Leaf
 from treadle.ir.graph.node import Bundle, Node
 from treadle.ir.memo import Memo
 from treadle.ir.trace import extract, unreadable
 from treadle.runtime.backend import Executable, Options
+from treadle.runtime.references import SOLE_REFERENCE
+from treadle.runtime.state import runtime
 from treadle.runtime.stream import Stream
-
-#: What `map(getrefcount, items)` says of an object that only `items` holds.
-SOLE_REFERENCE = next(map(getrefcount, [object()]))
 
 
 class Plan(NamedTuple):
@@ -40,9 +39,6 @@ class Structure(NamedTuple):
     references: list[int]
     #: A plan for each pattern of which nodes are held.
     plans: Memo[tuple[bool, ...], Plan]
-
-
-_structures: Memo[tuple[Any, ...], Structure] = Memo(512)
 
 
 def walk(roots: list[Node], stream: Stream) -> tuple[list[Node], list[bool], tuple[Any, ...] | None]:
@@ -82,14 +78,14 @@ def walk(roots: list[Node], stream: Stream) -> tuple[list[Node], list[bool], tup
                 if sibling not in positions and sibling.data is None:
                     positions[sibling] = len(nodes)
                     nodes.append(sibling)
-    if gpu_in_use:
+    if runtime.gpu:
         is_local = all(stream_of(x) is stream or is_free(x) for x in nodes if x.data is None and x.inputs)
     return nodes, is_pending, tuple(key) if is_local else None
 
 
 def structure_of(nodes: list[Node], is_pending: list[bool], key: tuple[Any, ...]) -> Structure | None:
     """None if the nodes include a call, which runs as a program of its own."""
-    structure = _structures.get(key)
+    structure: Structure | None = runtime.structures.get(key)
     if structure is not None:
         return structure
     pending = list(compress(nodes, is_pending))
@@ -97,7 +93,7 @@ def structure_of(nodes: list[Node], is_pending: list[bool], key: tuple[Any, ...]
     if any(node.op.is_opaque for node in pending):
         return None
     uses = Counter(operand for node in pending for operand in node.inputs)
-    return _structures.store(key, Structure([SOLE_REFERENCE + uses[node] for node in nodes], Memo(16)))
+    return runtime.structures.store(key, Structure([SOLE_REFERENCE + uses[node] for node in nodes], Memo(16)))
 
 
 def require_values(nodes: list[Node]) -> None:
@@ -106,9 +102,12 @@ def require_values(nodes: list[Node]) -> None:
             raise unreadable(node)
 
 
-def make_plan(nodes: list[Node], is_pending: list[bool], roots: int, held: tuple[bool, ...], stream: Stream) -> Plan:
-    """Compute the roots, and whatever else is `held`, lest it be computed over and over.
+def planner(
+    nodes: list[Node], is_pending: list[bool], roots: int, held: tuple[bool, ...], stream: Stream
+) -> Callable[[], Plan]:
+    """A function that compiles a plan from a copy of the nodes, and so needs no lock.
 
+    The plan computes the roots, and whatever else is `held`, lest it be computed over and over.
     A held view is free to compute again, so what it views is kept instead.
     """
     pending = set(compress(nodes, is_pending))
@@ -126,10 +125,4 @@ def make_plan(nodes: list[Node], is_pending: list[bool], roots: int, held: tuple
     graph, _ = extract([nodes[p] for p in inputs], [nodes[p] for p in outputs], pending.__contains__)
     donatable = [position for position, goes in enumerate(unreachable) if goes]
     options = Options(atomic=False, donatable=donatable, specialize=False)
-    return Plan(stream._backend.compile(graph, options), inputs, outputs, unreachable)
-
-
-def held_from_outside(nodes: list[Node], known: list[int]) -> list[bool]:
-    """Whether each node has more references than the list's and the number that are `known`."""
-    counts = list(map(getrefcount, nodes))
-    return [count > SOLE_REFERENCE + own for count, own in zip(counts, known)]
+    return lambda: Plan(stream._backend.compile(graph, options), inputs, outputs, unreachable)

@@ -7,14 +7,14 @@ import sys
 import threading
 
 from treadle.core import evaluation
-from treadle.core.streams import backends
-from treadle.core.submission import deferred
 from treadle.ir.graph.graph import reachable
 from treadle.ir.graph.node import edges_lock
+from treadle.ir.interrupts import end_pauses_of_other_threads
 from treadle.runtime import stream as streams
-from treadle.runtime.job import Job, unreported
+from treadle.runtime.job import Job
 from treadle.runtime.memory import allocator
 from treadle.runtime.platform.forking import around_fork
+from treadle.runtime.state import runtime
 
 
 def install_hooks() -> None:
@@ -24,26 +24,37 @@ def install_hooks() -> None:
         threading._register_atexit(_at_end_of_main_thread)  # type: ignore[attr-defined]
     except RuntimeError:  # it has ended already
         if threading.current_thread() is threading.main_thread():  # so this is an exit handler, and ours will not run
-            streams.exiting.set()
+            runtime.is_exiting = True
 
 
 def _before_fork() -> None:
-    """A child has only the thread that forked, so no other may be in the middle of anything."""
+    """A child has only the thread that forked, so no other may be in the middle of a submission or a job.
+
+    One may be compiling, since that changes nothing until it ends. A backend's `pause` waits for its native part.
+    """
+    try:
+        evaluation.start_deferred()  # or both processes would run them
+    finally:
+        _stop_the_world()
+
+
+def _stop_the_world() -> None:
     edges_lock.acquire()
     try:
         evaluation.drain()
     finally:
-        for backend in backends.values():
+        for backend in runtime.backends.values():
             backend.pause()
         allocator.lock.acquire()
 
 
 def _after_fork(in_child: bool) -> None:
     allocator.lock.release()
-    for backend in backends.values():
+    for backend in runtime.backends.values():
         backend.resume(in_child=in_child)
     if in_child:
-        unreported.clear()  # the parent will hear of them
+        runtime.forget_parent()
+        end_pauses_of_other_threads()
     edges_lock.release()
 
 
@@ -63,19 +74,19 @@ def _at_exit() -> None:
         for job in set(streams.queued_jobs()) - _needed_for_effects():
             if job.undo:
                 job.stream._queue.cancel(job)
-        evaluation.compute([])
+        evaluation.start_all_deferred()
         evaluation.drain()
-        streams.exiting.set()
-        for backend in backends.values():
+        runtime.is_exiting = True
+        for backend in runtime.backends.values():
             backend.pause()
             backend.resume(in_child=False)
-    for failure in list(unreported):
+    for failure in list(runtime.unreported):
         print(f"Treadle: work whose result was never read failed with {failure.report()!r}", file=sys.stderr)
 
 
 def _needed_for_effects() -> set[Job]:
     """The jobs that write refs, and those that they or the deferred calls wait for."""
-    pending = reachable(deferred, lambda node: node.data is None)
+    pending = reachable([call for call, _ in runtime.deferred.copy()], lambda node: node.data is None)
     stack = [x.data.job for node in pending for x in node.inputs if x.data and x.data.job]
     stack += [job for job in streams.queued_jobs() if job.executable.options.updates]
     needed = set()

@@ -9,14 +9,13 @@ from treadle import tree
 from treadle.core import evaluation, process
 from treadle.core.array import Array, Operand
 from treadle.core.streams import as_stream, backend_of, cpu
-from treadle.core.submission import deferred
 from treadle.core.watch import is_differentiated
 from treadle.ir.errors import TraceError
 from treadle.ir.graph.node import Node, edges_lock
 from treadle.ir.scope import current, here
 from treadle.runtime import stream as streams
-from treadle.runtime.job import unreported
 from treadle.runtime.memory import Allocator, allocator
+from treadle.runtime.state import runtime
 
 process.install_hooks()
 
@@ -32,9 +31,9 @@ def eval(*trees: Any) -> None:
     nodes = _nodes(trees)
     if (trace := current.get().trace) and trace.example_of:
         nodes = [trace.example_of(node, False) for node in nodes]
-    if deferred or len(nodes) != 1 or nodes[0].data is None or nodes[0].data.job is not None:
+    if runtime.deferred or len(nodes) != 1 or nodes[0].data is None or nodes[0].data.job is not None:
         evaluation.compute(nodes)
-    if unreported:
+    if runtime.unreported:
         evaluation.raise_unreported()
 
 
@@ -49,7 +48,7 @@ def async_eval(*trees: Any) -> None:
 def synchronize(stream: streams.Stream | streams.Device | None = None) -> None:
     """Wait for all the work that has been started, or for that of one stream."""
     chosen = None if stream is None else as_stream(stream)
-    evaluation.start([])
+    evaluation.start_all_deferred()
     evaluation.drain(chosen)
     evaluation.raise_unreported()
 

@@ -5,30 +5,27 @@ A value that is made from numbers alone is *free*. It goes wherever it is needed
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Iterable
 
-from treadle.core.streams import cpu, default_device_at, default_stream, gpu, gpu_in_use, stream
+from treadle.core.streams import cpu, default_device_at, default_stream, gpu, stream
 from treadle.ir.graph.graph import reachable
 from treadle.ir.graph.leaves import constant
 from treadle.ir.graph.node import Node, edges_lock
 from treadle.ir.scope import is_being_staged
 from treadle.ir.trace import library_state
 from treadle.primitives.views import identity
+from treadle.runtime.state import runtime
 from treadle.runtime.stream import Device, Stream
-
-#: For pending nodes, the device, or None for those that are free.
-_residences: weakref.WeakKeyDictionary[Node, Device | None] = weakref.WeakKeyDictionary()
 
 
 def _residence(node: Node) -> Device | None:
     if node.data is not None:
         return None if node.op is constant else cpu if node.data.block.space is None else gpu
-    if node not in _residences:
+    if node not in runtime.residences:
         with edges_lock:
-            for x in reachable([node], lambda x: x.data is None and x not in _residences):
-                _residences[x] = x.scope.stream.device if x.scope.stream else _meeting_place(x.inputs)
-    return _residences[node] if node in _residences else _residence(node)
+            for x in reachable([node], lambda x: x.data is None and x not in runtime.residences):
+                runtime.residences[x] = x.scope.stream.device if x.scope.stream else _meeting_place(x.inputs)
+    return runtime.residences[node] if node in runtime.residences else _residence(node)
 
 
 def _meeting_place(operands: Iterable[Node]) -> Device | None:
@@ -38,11 +35,11 @@ def _meeting_place(operands: Iterable[Node]) -> Device | None:
 
 
 def is_free(node: Node) -> bool:
-    return bool(gpu_in_use) and _residence(node) is None
+    return runtime.gpu is not None and _residence(node) is None
 
 
 def device_of(node: Node) -> Device:
-    return (_residence(node) or default_device_at(node.serial)) if gpu_in_use else cpu
+    return (_residence(node) or default_device_at(node.serial)) if runtime.gpu else cpu
 
 
 def stream_of(node: Node) -> Stream:
@@ -51,7 +48,7 @@ def stream_of(node: Node) -> Stream:
 
 def stream_for(operands: Iterable[Node], beside: Device | None = None) -> Stream | None:
     """That of an op on these and on others that are `beside` them, if they decide it."""
-    device = gpu if beside == gpu else (_meeting_place(operands) if gpu_in_use else None) or beside
+    device = gpu if beside == gpu else (_meeting_place(operands) if runtime.gpu else None) or beside
     return default_stream(device) if device else None
 
 

@@ -13,18 +13,11 @@ from treadle.ir.graph.node import edges_lock, next_serial
 from treadle.ir.interrupts import collector_paused, handlers_postponed
 from treadle.ir.scope import Scope, current, entered, here
 from treadle.runtime.backend import Backend
+from treadle.runtime.state import runtime
 from treadle.runtime.stream import Device, Stream
 
 cpu = Device("cpu")
 gpu = Device("gpu")
-
-#: The backends that have been used, by device.
-backends: dict[Device, Backend] = {}
-#: Empty until the GPU is first used. Until then, nothing need ask where an array is.
-gpu_in_use: list[Backend] = []
-_default_streams: dict[str, Stream] = {}
-#: Each default device in turn, after the serial of the last node to be recorded before it.
-_defaults: list[tuple[int, Device]] = [(-1, cpu)]
 
 
 def _checked(device: Device) -> Device:
@@ -44,33 +37,38 @@ def is_available(device: Device) -> bool:
 def default_device() -> Device:
     """The device on which new arrays are made."""
     chosen = current.get().stream
-    return chosen.device if chosen else _defaults[-1][1]
+    return chosen.device if chosen else _latest_default()
+
+
+def _latest_default() -> Device:
+    return runtime.default_devices[-1][1] if runtime.default_devices else cpu
 
 
 def default_device_at(serial: int) -> Device:
     """What `set_default_device` had last been given when a node was recorded."""
-    return _defaults[bisect.bisect(_defaults, serial, key=lambda change: change[0]) - 1][1]
+    changes = bisect.bisect(runtime.default_devices, serial, key=lambda change: change[0])
+    return runtime.default_devices[changes - 1][1] if changes else cpu
 
 
 def set_default_device(device: Device) -> None:
     """Make new arrays on this device, in every thread."""
     with edges_lock:
         backend_of(device)
-        if device != _defaults[-1][1]:
-            _defaults.append((next_serial(), device))
+        if device != _latest_default():
+            runtime.default_devices.append((next_serial(), device))
 
 
 def backend_of(device: Device) -> Backend:
-    if _checked(device) in backends:
-        return backends[device]
+    if _checked(device) in runtime.backends:
+        return runtime.backends[device]
     with handlers_postponed(), collector_paused(), edges_lock:  # which would meet half an import
-        if device not in backends:
+        if device not in runtime.backends:
             name = os.environ.get("TREADLE_BACKEND") or "cpu"
             if name not in ("cpu", "reference"):
                 raise ValueError(f'TREADLE_BACKEND must be "cpu" or "reference", but it is "{name}".')
-            backends[device] = load_backend("gpu" if device != cpu else "cpu" if name == "cpu" else "reference")
-            gpu_in_use[:] = [backends[gpu]] if gpu in backends else []
-        return backends[device]
+            runtime.backends[device] = load_backend("gpu" if device != cpu else "cpu" if name == "cpu" else "reference")
+            runtime.gpu = runtime.backends.get(gpu)
+        return runtime.backends[device]
 
 
 def new_stream(device: Device = cpu) -> Stream:
@@ -80,9 +78,10 @@ def new_stream(device: Device = cpu) -> Stream:
 
 def default_stream(device: Device = cpu) -> Stream:
     """The stream that the device's work goes to unless another is named."""
-    if (device is not cpu or "cpu" not in _default_streams) and _checked(device).kind not in _default_streams:
-        _default_streams.setdefault(device.kind, new_stream(device))
-    return _default_streams[device.kind]
+    known = runtime.default_streams
+    if (device is not cpu or "cpu" not in known) and _checked(device).kind not in known:
+        known.setdefault(device.kind, new_stream(device))
+    return known[device.kind]
 
 
 def as_stream(place: Stream | Device) -> Stream:

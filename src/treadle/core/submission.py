@@ -6,6 +6,7 @@ reference: the counts are taken first, before any loop names a node.
 
 A signal handler or a finaliser may start a submission of its own in the middle of another (`ir/interrupts.py`).
 So a job is prepared without changing anything, and is dropped if some of its work has been submitted meanwhile.
+For the same reason any step can be abandoned and begun again, as it is to compile (`runtime/compilation.py`).
 """
 
 from __future__ import annotations
@@ -14,82 +15,72 @@ import math
 import operator
 import threading
 import weakref
-from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from functools import partial
 from itertools import compress
-from sys import getrefcount
-from typing import cast
 
-from treadle.compiler.sublinear import SublinearMemoryConfig
 from treadle.core import plans
-from treadle.core.plans import SOLE_REFERENCE
+from treadle.core.executables import compiled_already, executable_for
 from treadle.core.residence import is_free, stream_of
-from treadle.core.streams import default_stream, gpu_in_use
-from treadle.core.watch import Watchers, watched, watchers_of
+from treadle.core.streams import default_stream
+from treadle.core.watch import watchers_of
 from treadle.ir.dtypes import float32
 from treadle.ir.errors import TraceError
 from treadle.ir.graph.graph import Graph, bodies, build_graph, by_serial, reachable
-from treadle.ir.graph.instances import Instance
 from treadle.ir.graph.leaves import given, placeholder
 from treadle.ir.graph.node import Bundle, Node, Type, edges_lock, holds_edges_lock, reapply, result
 from treadle.ir.interrupts import Write, atomically
 from treadle.ir.scope import Scope, Source, current, entered
 from treadle.primitives.views import identity
 from treadle.rewrites import call as calls
-from treadle.rewrites.nested import Nested, Pairs
+from treadle.rewrites.nested import Nested
 from treadle.runtime import stream as streams
-from treadle.runtime.backend import Backend, Executable, Options
+from treadle.runtime.backend import Executable
 from treadle.runtime.buffer import Buffer
+from treadle.runtime.compilation import Compilation, Uncompiled, with_edges_lock
 from treadle.runtime.job import Failure, Job
-from treadle.runtime.profiler import Profiler
+from treadle.runtime.references import SOLE_REFERENCE, reference_counts
+from treadle.runtime.state import DeferredCall, Watchers, runtime
 from treadle.runtime.stream import Stream
-from treadle.runtime.variants import Sizes, Variants
 
-#: Calls with effects, in program order. Each waits for the next call or evaluation, by when the
-#: handles on its arguments have often gone, so that their buffers can be reused.
-deferred: deque[Bundle] = deque()
+#: What a submission itself can raise. Anything else is taken for a signal handler's doing.
+SUBMISSION_ERRORS = (MemoryError, TraceError, AssertionError, RuntimeError)
 
-
-@dataclass(eq=False)
-class Owner:
-    """What a jitted function wants to know of the code for its graphs."""
-
-    profiler: Profiler | None = None
-    sublinear: SublinearMemoryConfig | None = None
-    compiles: int = 0
-
-
-owners: weakref.WeakKeyDictionary[Graph, Owner] = weakref.WeakKeyDictionary()
 
 #: Results up to this size are not worth waiting for a donation for.
 _TINY_BYTES = 4096
-
-#: Nodes that were evaluated in the middle of a walk over the graph, and so still have their edges.
-_uncut: list[weakref.ref[Node]] = []
 
 _DEAD: weakref.ref[Node] = weakref.ref(placeholder((), float32))
 _data, _has_run = operator.attrgetter("data"), operator.attrgetter("has_run")
 
 
 class Submission:
-    """The jobs for one request. It `is_nested` if its thread held the edges lock already."""
+    """The jobs for one request. It `is_nested` if its thread held the edges lock already.
 
-    __slots__ = ("is_nested", "jobs")
+    It submits the deferred calls of all threads. But one that would have to be compiled is left to its own thread,
+    unless the request needs it or is `for_all_threads`. Calls that use the same ref or both have effects depend on each
+    other through their operands, so this changes no order that can be seen.
+    """
 
-    def __init__(self) -> None:
+    __slots__ = ("for_all_threads", "is_nested", "jobs", "thread")
+
+    def __init__(self, for_all_threads: bool = False) -> None:
         self.jobs: list[Job] = []
         self.is_nested = holds_edges_lock()
+        self.for_all_threads = for_all_threads
+        #: The thread that new jobs belong to, while that is not the current one.
+        self.thread: threading.Thread | None = None
 
     def submit(self, roots: Sequence[Node]) -> None:
         """Queue the deferred calls, and then give every root its buffer."""
-        with edges_lock:
-            while deferred:
-                self._deferred_call(deferred[0])
-            self._nodes(roots)
-            if _uncut and not self.is_nested:
-                _cut_edges()
+        if runtime.deferred:
+            waiting = runtime.deferred.copy()
+            while waiting:
+                self._deferred_call(waiting.popleft(), roots)
+        if roots:
+            with_edges_lock(self._nodes, roots)
+        if runtime.uncut and not self.is_nested:
+            _cut_edges()
 
     def start(self, roots: Sequence[Node]) -> list[Job]:
         """Submit, and have the streams' workers begin."""
@@ -100,17 +91,37 @@ class Submission:
                 streams.start(job)
         return self.jobs
 
-    def _deferred_call(self, call: Bundle) -> None:
+    def _deferred_call(self, entry: DeferredCall, roots: Sequence[Node]) -> None:
+        call, thread = entry
         try:
-            if not call.has_run:
-                self._call(call)
-        except (MemoryError, TraceError, AssertionError, RuntimeError) as error:
-            # It will never start, and must not hold up all that follows. Anything else is a signal's doing.
-            if not call.has_run:
-                _revoke(call, call.results)
-            Failure(error, threading.current_thread())
-        if deferred and deferred[0] is call:
-            del deferred[0]
+            if self.for_all_threads or thread is threading.current_thread():
+                thread = threading.current_thread()
+                with_edges_lock(self._call, call)
+            else:
+                with_edges_lock(partial(self._call_for_thread, thread, roots), call)
+                if not call.has_run:
+                    return
+        except SUBMISSION_ERRORS as error:  # it will never start, and must not hold up all that follows
+            with edges_lock:
+                if not call.has_run:
+                    _revoke(call, call.results)
+                if entry in runtime.deferred:  # or another thread has met the same error
+                    Failure(error, thread)
+                    _forget(entry)
+        else:
+            _forget(entry)
+
+    def _call_for_thread(self, thread: threading.Thread, roots: Sequence[Node], call: Bundle) -> None:
+        """Submit another thread's call, whose errors and interrupts stay that thread's."""
+        self.thread = thread
+        try:
+            self._call(call)
+        except Uncompiled as uncompiled:
+            is_in_hand = thread.is_alive() or uncompiled.compilation.has_begun
+            if not is_in_hand or call in reachable(roots, lambda node: node.data is None):
+                raise
+        finally:
+            self.thread = None
 
     def _nodes(self, roots: Sequence[Node]) -> None:
         groups: dict[Stream, dict[Node, None]] = {}
@@ -136,54 +147,59 @@ class Submission:
             node = remaining.pop()
             if not isinstance(node, Bundle):
                 self._nodes([node])
-            elif not node.has_run:
+            else:
                 self._call(node)
 
     def _segment(self, roots: list[Node], stream: Stream) -> bool:
         """Submit the roots as one fused program, or some of their work. False if they have prerequisites."""
         nodes, is_pending, key = plans.walk(roots, stream)
-        counts = list(map(getrefcount, nodes))
+        counts = reference_counts(nodes)
         structure = plans.structure_of(nodes, is_pending, key) if key else None
         if structure is None:
             return False
         held = tuple(map(operator.gt, counts, structure.references))
-        if gpu_in_use and (guests := _held_elsewhere(compress(nodes, held), stream)):
+        if runtime.gpu and (guests := _held_elsewhere(compress(nodes, held), stream)):
             self._nodes(guests)
             return True
-        watchers = watchers_of(nodes) if watched else None
+        watchers = watchers_of(nodes) if runtime.watched else None
         if watchers:  # the backward pass will want these, and they are too dear to compute again
             held = tuple([is_held or (x in watchers and not x.op.is_fusible) for x, is_held in zip(nodes, held)])
         plan = structure.plans.get(held)
         if plan is None:
-            plan = structure.plans.store(held, plans.make_plan(nodes, is_pending, len(roots), held, stream))
+            raise Uncompiled(
+                Compilation(structure.plans, held, plans.planner(nodes, is_pending, len(roots), held, stream))
+            )
 
         buffers = [nodes[position].data for position in plan.inputs]
         spare = _spare(buffers, plan.unreachable) if plan.executable.donors and not watchers else None
         outputs: list[Node | None] = [nodes[position] for position in plan.outputs]
-        if gpu_in_use:
+        if runtime.gpu:
             spare = _bring(buffers, spare, stream, _TINY_BYTES)
         writes = self._writes(stream, plan.executable, buffers, spare, outputs, watchers)
         atomically(writes, unless=map(_data, compress(nodes, is_pending)))
         return True
 
     def _call(self, call: Bundle) -> None:
-        if not all(map(_data, call.inputs)):
-            self._nodes(call.inputs)
-        self._ready_call(call)
+        if not call.has_run:
+            if not all(map(_data, call.inputs)):
+                self._nodes(call.inputs)
+            self._ready_call(call)
 
     def _ready_call(self, call: Bundle) -> None:
-        counts = list(map(getrefcount, call.inputs))
+        counts = reference_counts(call.inputs)
         stream = stream_of(call)
         body, updates = call.attrs if call.op is calls.call else (_graph_of(call), ())
-        executable = body.derived.get((stream._backend, updates)) or executable_for(body, updates, stream)
+        executable = body.derived.get((stream._backend, updates)) or executable_for(
+            body, updates, stream, Compilation.demand
+        )
         outputs = list(map(operator.call, call.results))
-        watchers = watchers_of([call, *filter(None, outputs)]) if watched else None
+        watchers = watchers_of([call, *filter(None, outputs)]) if runtime.watched else None
 
         buffers = list(map(_data, call.inputs))
         spare = None
         if SOLE_REFERENCE in counts and not watchers:
             spare = _spare(buffers, [count == SOLE_REFERENCE for count in counts])
-        if gpu_in_use:
+        if runtime.gpu:
             spare = _bring(buffers, spare, stream, math.inf)
         writes = self._writes(stream, executable, buffers, spare, outputs, watchers)
         atomically([(setattr, call, "has_run", True), *writes], unless=map(_has_run, (call,)))
@@ -200,10 +216,12 @@ class Submission:
         """Those that queue the executable's job, if it needs one, and give the outputs their buffers."""
         results: list[Buffer] | None = None
         writes: list[Write] = []
-        if executable.is_instant and spare is None and not streams.busy:
+        if executable.is_instant and spare is None and not runtime.busy:
             results = streams.run_instantly(executable, buffers)
         if results is None:
             job, results, writes = streams.prepare(stream, executable, buffers, spare)
+            if self.thread:
+                job.thread = self.thread
             if streams.may_be_interrupted(job):
                 job.undo = _undoing(outputs)
             writes.append((self.jobs.append, job))
@@ -212,20 +230,28 @@ class Submission:
             if node is not None:
                 writes += (setattr, node, "data", buffer), (setattr, node, "depth", 0)
                 if watchers and node in watchers:
-                    writes.append((operator.setitem, watched, node, watchers[node]))
+                    writes.append((operator.setitem, runtime.watched, node, watchers[node]))
                 elif self.is_nested:
-                    writes.append((_uncut.append, weakref.ref(node)))
+                    writes.append((runtime.uncut.append, weakref.ref(node)))
                 else:
                     cuts.append((setattr, node, "inputs", ()))
         return writes + cuts
 
 
+def _forget(entry: DeferredCall) -> None:
+    try:  # noqa: SIM105  # `suppress` would slow every call that writes a ref
+        runtime.deferred.remove(entry)
+    except ValueError:  # another submission has taken it
+        pass
+
+
 def _cut_edges() -> None:
-    references = _uncut.copy()
-    del _uncut[: len(references)]
-    for reference in references:
-        if (node := reference()) and node.data is not None:
-            node.inputs = ()
+    with edges_lock:
+        references = runtime.uncut.copy()
+        del runtime.uncut[: len(references)]
+        for reference in references:
+            if (node := reference()) and node.data is not None:
+                node.inputs = ()
 
 
 def _revoke(call: Bundle, results: Sequence[weakref.ref[Node]]) -> None:
@@ -278,9 +304,10 @@ def _held_elsewhere(held: Iterable[Node], stream: Stream) -> list[Node]:
 def call_at_once(body: Graph, inputs: Sequence[Node], types: Sequence[Type], origin: Source) -> list[Node] | None:
     """The results of a pure call, if it is compiled, ready to run and so tiny that recording it would cost more."""
     scope = current.get()
-    if scope.trace or scope.stream or watched or streams.busy or gpu_in_use:
+    if scope.trace or scope.stream or runtime.watched or runtime.busy or runtime.gpu:
         return None
-    executable = body.derived.get((default_stream()._backend, ()))
+    backend = default_stream()._backend
+    executable = body.derived.get((backend, ())) or compiled_already(body, (), backend)
     if executable is None or not executable.is_instant or sum(executable.output_bytes) > _TINY_BYTES:
         return None
     buffers = list(map(_data, inputs))
@@ -309,39 +336,9 @@ def _graph_of(bundle: Bundle) -> Graph:
     return bodies(bundle.attrs)[0].derive((bundle.op, types, bundle.attrs), build)
 
 
-def executable_for(body: Graph, updates: Pairs, stream: Stream) -> Executable:
-    backend = stream._backend
-    if found := body.derived.get((backend, updates)):
-        return found
-    graph = body.template if isinstance(body, Instance) else body
-    if not isinstance(body, Instance) or (graph in owners and owners[graph].sublinear):
-        # What to compute again depends on the very sizes.
-        executable = _compiled(graph, backend, body, _options(graph, updates))
-    elif (variants := graph.derived.get((backend, updates, Variants))) is not None:
-        executable = variants.at(cast(Sizes, body.sizes))
-    else:
-        variants = Variants(graph, _options(graph, updates), partial(_compiled, graph, backend))
-        executable = graph.derived.store((backend, updates, Variants), variants).at(cast(Sizes, body.sizes))
-    return body.derived.store((backend, updates), executable)
-
-
-def _options(graph: Graph, updates: Pairs) -> Options:
-    owner = owners.get(graph) or Owner()
-    donatable = tuple([position for position, node in enumerate(graph.inputs) if node.op is placeholder])
-    return Options(True, updates, donatable, profiler=owner.profiler, sublinear=owner.sublinear)
-
-
-def _compiled(traced: Graph, backend: Backend, graph: Graph, options: Options) -> Executable:
-    """`graph` is the one that was `traced`, or that at certain sizes. Its owner counts each trace once."""
-    executable = backend.compile(graph, options)
-    if (backend, "is compiled") not in traced.derived and traced in owners:
-        owners[traced].compiles += traced.derived.store((backend, "is compiled"), 1)
-    return executable
-
-
 def _spare(buffers: list[Buffer], unreachable: list[bool]) -> list[bool] | None:
     """Which buffers are held by nothing but this list and a node that is about to go."""
-    counts = list(map(getrefcount, buffers))
+    counts = reference_counts(buffers)
     spare = [goes and count == SOLE_REFERENCE + 1 for goes, count in zip(unreachable, counts)]
     return spare if True in spare else None
 

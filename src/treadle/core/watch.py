@@ -10,12 +10,7 @@ from treadle.ir.graph.node import Bundle, Node, edges_lock
 from treadle.ir.scope import current
 from treadle.primitives.views import identity, is_differentiable
 from treadle.rewrites.differentiation import differentiated_inputs
-
-Watchers = frozenset[object]
-
-#: The arguments of each differentiation, and the evaluated nodes that depend on them.
-watched: dict[Node, Watchers] = {}
-_sources: set[Node] = set()
+from treadle.runtime.state import Watchers, runtime
 
 
 @contextmanager
@@ -26,20 +21,20 @@ def watching() -> Iterator[Callable[[Node], Node]]:
     def source(value: Node) -> Node:
         node = identity(value)
         with edges_lock:
-            watched[node] = own
-            _sources.add(node)
+            runtime.watched[node] = own
+            runtime.watched_arguments.add(node)
         return node
 
     try:
         yield source
     finally:
         with edges_lock:
-            for node, watchers in list(watched.items()):
+            for node, watchers in list(runtime.watched.items()):
                 if watchers != own:
-                    watched[node] = watchers - own
+                    runtime.watched[node] = watchers - own
                     continue
-                del watched[node]
-                _sources.discard(node)
+                del runtime.watched[node]
+                runtime.watched_arguments.discard(node)
                 if node.data is not None:
                     node.inputs = ()
 
@@ -48,9 +43,9 @@ def watchers_of(nodes: Iterable[Node]) -> dict[Node, Watchers]:
     """Who needs the edges of each of these nodes, for those that anyone does."""
     found: dict[Node, Watchers] = {}
     for node in sorted(nodes, key=by_serial):
-        watchers = watched.get(node, frozenset())
+        watchers = runtime.watched.get(node, frozenset())
         if node.data is None and _passes_derivatives(node):
-            watchers = watchers.union(*(found.get(x) or watched.get(x, ()) for x in node.inputs))
+            watchers = watchers.union(*(found.get(x) or runtime.watched.get(x, ()) for x in node.inputs))
         if watchers:
             found[node] = watchers
     return found
@@ -58,13 +53,13 @@ def watchers_of(nodes: Iterable[Node]) -> dict[Node, Watchers]:
 
 def is_differentiated(nodes: Sequence[Node], apart_from: Collection[Node] = ()) -> bool:
     """Whether a differentiation around the caller reaches any of the nodes, other than through `apart_from`."""
-    if not watched or current.get().trace is None:
+    if not runtime.watched or current.get().trace is None:
         return False
     pending, seen = list(nodes), set(apart_from)
     with edges_lock:
         while pending:
             if (node := pending.pop()) not in seen:
-                if node in _sources:
+                if node in runtime.watched_arguments:
                     return True
                 seen.add(node)
                 pending += differentiated_inputs(node)

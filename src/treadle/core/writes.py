@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 import weakref
 from collections.abc import Sequence
 from functools import lru_cache
@@ -9,9 +10,7 @@ from itertools import islice, repeat
 from operator import attrgetter, is_not
 from typing import Any
 
-from treadle.core import evaluation
-from treadle.core.backlog import backlog
-from treadle.core.submission import deferred
+from treadle.core import backlog, evaluation
 from treadle.ir.graph.graph import Graph, build_graph, has_effect, reachable
 from treadle.ir.graph.node import Node, Primitive, Type, edges_lock, result
 from treadle.ir.interrupts import atomically
@@ -20,12 +19,8 @@ from treadle.ir.shapes.sizes import hint, product
 from treadle.ir.trace import Cell
 from treadle.rewrites.call import call
 from treadle.rewrites.nested import Pairs
-from treadle.runtime import stream as streams
+from treadle.runtime.state import runtime
 
-#: For the nodes that have been asked about, whether they may fail or print.
-_risks: weakref.WeakKeyDictionary[Node, bool] = weakref.WeakKeyDictionary()
-#: For each large ref, the parts of it that have been read and may not have been computed.
-_reads: weakref.WeakKeyDictionary[Cell, list[weakref.ref[Node]]] = weakref.WeakKeyDictionary()
 _LARGE_BYTES = 64 << 10
 _value = attrgetter("value")
 
@@ -34,7 +29,7 @@ def note_read(cell: Cell, part: Node) -> None:
     whole = hint(product(cell.type.shape))
     is_small = 2 * hint(product(part.shape)) <= whole and whole * part.dtype.itemsize > _LARGE_BYTES
     if is_small and current.get().trace is None:
-        reads = _reads.setdefault(cell, [])
+        reads = runtime.partial_reads.setdefault(cell, [])
         if len(reads) % 256 == 255:
             reads[:] = [reference for reference in reads if (node := reference()) and node.data is None]
         reads.append(weakref.ref(part))
@@ -42,7 +37,9 @@ def note_read(cell: Cell, part: Node) -> None:
 
 def start_reads(cell: Cell) -> None:
     """Get pending reads of a ref out of the way of a write, which would otherwise have to copy it all."""
-    if _reads and (parts := [node for reference in _reads.pop(cell, ()) if (node := reference())]):
+    if runtime.partial_reads and (
+        parts := [node for reference in runtime.partial_reads.pop(cell, ()) if (node := reference())]
+    ):
         evaluation.start(parts)
 
 
@@ -95,13 +92,13 @@ def commit(
         return True
     old = expected or list(map(_value, cells))  # held, so that no write frees them
     writes = zip(repeat(setattr), cells, repeat("value"), values)
-    deferral = [(deferred.append, call)] if call and cells else []
+    deferral = [(runtime.deferred.append, (call, threading.current_thread()))] if call and cells else []
     if not atomically([*writes, *deferral], unless=map(is_not, expected, map(_value, cells))):
         return False
     del old
     for cell, value in zip(cells, values):
         cell.note_write(value)
-    if call and streams.exiting.is_set():
+    if call and runtime.is_exiting:
         evaluation.compute(())
         evaluation.raise_unreported()
     return True
@@ -136,11 +133,11 @@ def _update(
 
 def _may_fail(value: Node) -> bool:
     """The caller holds the edges lock."""
-    for node in reachable([value], lambda node: node.data is None and node not in _risks):
+    for node in reachable([value], lambda node: node.data is None and node not in runtime.risks):
         if node.op is result and (old := _old_value(node)):
-            _risks[node] = _is_risky(old)  # a call rolls its refs back
+            runtime.risks[node] = _is_risky(old)  # a call rolls its refs back
         else:
-            _risks[node] = has_effect(node) or any(map(_is_risky, node.inputs))
+            runtime.risks[node] = has_effect(node) or any(map(_is_risky, node.inputs))
     return _is_risky(value)
 
 
@@ -152,6 +149,6 @@ def _old_value(node: Node) -> Node | None:
 
 def _is_risky(node: Node) -> bool:
     if node.data is None:
-        return _risks.get(node, True)
+        return runtime.risks.get(node, True)
     job = node.data.job
     return job is not None and (bool(job.failures) or (not job.is_retired and job.may_fail))

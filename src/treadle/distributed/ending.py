@@ -65,7 +65,7 @@ def require_in_step(world: World) -> None:
 def _leave(world: World) -> None:
     """Exiting is the last collective, so a rank that waits in another one hears of it."""
     try:
-        evaluation.compute([])
+        evaluation.start_all_deferred()
         for job in streams.queued_jobs():
             if job.executable.options.updates:
                 streams.wait(job)

@@ -7,7 +7,7 @@ from collections import Counter
 from dataclasses import replace
 from typing import Any
 
-from treadle.core.submission import Owner
+from treadle.core.executables import Owner
 from treadle.export.min_cut import latest_min_cut
 from treadle.export.prepacking import rearranges, with_weights_in_panels
 from treadle.export.roles import frozen

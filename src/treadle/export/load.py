@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from treadle import tree
 from treadle.compiler.sublinear import SublinearMemoryConfig
 from treadle.core.cells import lane_salt
-from treadle.core.submission import Owner
+from treadle.core.executables import Owner
 from treadle.export import limits, plain_data, trees
 from treadle.export.container import read_dump
 from treadle.export.graphs import GraphReader

@@ -23,6 +23,10 @@ Write: TypeAlias = tuple[Any, ...]
 
 _SIGNALS = range(1, _signal.NSIG)
 
+#: The collector's pauses, each with its thread. They may overlap, and the last to end restores these thresholds.
+_pauses: set[tuple[object, int]] = set()
+_thresholds: list[int] = []
+
 
 def atomically(writes: Iterable[Write], unless: Iterable[object] = ()) -> bool:
     """Make all the writes, or none if an item of `unless` is true. Returns whether they were made.
@@ -75,10 +79,24 @@ def handlers_postponed() -> Iterator[None]:
 @contextmanager
 def collector_paused() -> Iterator[None]:
     """The cycle collector does not start by itself, and so runs no finaliser here. `gc.isenabled()` is unchanged."""
-    thresholds = gc.get_threshold()
+    pause = object(), threading.get_ident()
     try:
-        gc.set_threshold(0)
+        _pauses.add(pause)
+        if (thresholds := gc.get_threshold())[0]:
+            _thresholds[:] = thresholds
+            gc.set_threshold(0)
         yield
     finally:
-        if thresholds[0] and not gc.get_threshold()[0]:
-            gc.set_threshold(*thresholds)
+        _end_pauses([pause])
+
+
+def end_pauses_of_other_threads() -> None:
+    """For a forked child, in which those threads do not exist."""
+    if orphans := [pause for pause in _pauses if pause[1] != threading.get_ident()]:
+        _end_pauses(orphans)
+
+
+def _end_pauses(ended: list[tuple[object, int]]) -> None:
+    _pauses.difference_update(ended)
+    if _thresholds and not gc.get_threshold()[0]:
+        atomically([(gc.set_threshold, *_thresholds), (_thresholds.clear,)], unless=map(len, [_pauses]))

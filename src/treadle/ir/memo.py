@@ -1,8 +1,8 @@
-"""A bounded cache whose hits cost no more than a dict's."""
+"""Caches whose hits cost no more than a dict's, and which take no lock."""
 
 from __future__ import annotations
 
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 K = TypeVar("K")
 V = TypeVar("V")
@@ -20,3 +20,23 @@ class Memo(dict[K, V]):
                 self.pop(oldest, None)
         self[key] = value
         return value
+
+
+if TYPE_CHECKING:
+    from functools import cached_property as cached_property
+else:
+
+    class cached_property:
+        """As that of `functools`, without the lock that Python 3.11 shares among all instances.
+
+        Threads that compile at once could deadlock on two such locks, and a forked child could inherit one held.
+        """
+
+        def __init__(self, function):
+            self.function, self.__doc__ = function, function.__doc__
+
+        def __set_name__(self, owner, name):
+            self.name = name
+
+        def __get__(self, instance, owner=None):
+            return self if instance is None else vars(instance).setdefault(self.name, self.function(instance))

@@ -7,7 +7,6 @@ from typing import Any
 
 from treadle.core.array import Array, Operand, wrap
 from treadle.core.convert import as_node, number_kind, scalar_node, weak_kind
-from treadle.core.streams import gpu_in_use
 from treadle.ir import dtypes
 from treadle.ir.dtypes import DType, float32, float64, int32, int64
 from treadle.ir.errors import DTypeError
@@ -33,6 +32,7 @@ from treadle.primitives.arithmetic import div, floor, mul, sub
 from treadle.primitives.elementwise import Elementwise, add, cast, select
 from treadle.primitives.logic import eq, le
 from treadle.primitives.views import broadcast, common_shape, iota, replaced, reshape
+from treadle.runtime.state import runtime
 
 __all__ = [
     "arange",
@@ -88,7 +88,7 @@ def full_like(
 ) -> Array:
     """An array of the same shape and dtype, filled with one value."""
     like = x if isinstance(x, Operand) else asarray(x)
-    if gpu_in_use and device is None and stream is None and current.get().stream is None:
+    if runtime.gpu and device is None and stream is None and current.get().stream is None:
         device = like.device
     return full(like.shape, fill_value, _optional(dtype, like.dtype), device=device, stream=stream)
 

@@ -9,8 +9,8 @@ from collections.abc import Callable
 from types import FrameType, ModuleType
 from typing import Any
 
+from treadle.core import backlog
 from treadle.core.array import Array, Operand, wrap
-from treadle.core.backlog import backlog
 from treadle.core.callsite import is_assignment
 from treadle.core.convert import as_node
 from treadle.core.ref import Ref

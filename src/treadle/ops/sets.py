@@ -8,7 +8,6 @@ first occurrence.
 from __future__ import annotations
 
 import math
-from functools import cached_property
 from typing import Any, NamedTuple
 
 from treadle.core.array import Array, wrap
@@ -16,6 +15,7 @@ from treadle.core.convert import as_node, promote
 from treadle.ir import dtypes
 from treadle.ir.dtypes import bool_, int64
 from treadle.ir.graph.node import Node
+from treadle.ir.memo import cached_property
 from treadle.ir.shapes.sizes import smaller
 from treadle.ops.arguments import ArrayLike, as_axis, count_of, sizes_of
 from treadle.ops.cumulative import cumsum

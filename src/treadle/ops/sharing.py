@@ -2,22 +2,21 @@
 
 from __future__ import annotations
 
-from sys import getrefcount
-
 import numpy as np
 
+from treadle.core import backlog
 from treadle.core.array import Array
-from treadle.core.backlog import backlog
 from treadle.core.convert import as_node
 from treadle.core.evaluation import compute, drain, read
 from treadle.core.foreign_arrays import has_stray_bits
-from treadle.core.plans import SOLE_REFERENCE
 from treadle.ir.graph.graph import reachable
 from treadle.ir.graph.leaves import given
 from treadle.ir.graph.node import NDArray, Node, edges_lock
 from treadle.ir.scope import current
 from treadle.ops.arguments import as_dtype
-from treadle.runtime.buffer import Buffer, as_numpy, shared_blocks
+from treadle.runtime.buffer import Buffer, as_numpy
+from treadle.runtime.references import other_holders
+from treadle.runtime.state import runtime
 
 
 def obstacle(source: NDArray) -> str | None:
@@ -58,20 +57,19 @@ def lent(array: Array) -> NDArray:
 
 def _can_lend(array: Array) -> bool:
     block = array._node.data.block
-    if block in shared_blocks:
+    if block in runtime.shared_blocks:
         return isinstance(block.owner, np.ndarray) and block.owner.flags.writeable
-    nodes, buffers = (array._node,), (array._node.data,)
-    # Beside the tuple, the array alone should hold the node, and the node and NumPy's views alone the buffer.
-    node_count, buffer_count = (*map(getrefcount, nodes), *map(getrefcount, buffers))
-    return block.pooled and node_count == buffer_count - buffers[0].view_count == SOLE_REFERENCE + 1
+    # The array alone should hold the node, and the node and NumPy's views alone the buffer.
+    is_alone = not other_holders(array, "_node") and other_holders(array._node, "data") == array._node.data.view_count
+    return block.pooled and is_alone
 
 
 def detached(node: Node) -> Node:
     """The same value, which a later write to shared memory cannot change."""
-    if not shared_blocks or current.get().trace is not None:
+    if not runtime.shared_blocks or current.get().trace is not None:
         return node
     with edges_lock:
         pending = reachable([node], lambda ancestor: ancestor.data is None)
         sources = [node, *(operand for ancestor in pending for operand in ancestor.inputs)]
-        is_shared = any(source.data and source.data.block in shared_blocks for source in sources)
+        is_shared = any(source.data and source.data.block in runtime.shared_blocks for source in sources)
     return as_node(read(node)) if is_shared else node

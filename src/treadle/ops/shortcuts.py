@@ -11,13 +11,14 @@ from collections.abc import Callable
 from sys import _getframe
 from typing import Any
 
+from treadle.core import backlog
 from treadle.core.array import Array, new_object
-from treadle.core.backlog import backlog
 from treadle.core.convert import scalar_node, scalars
 from treadle.ir.dtypes import DType, float32, float64
 from treadle.ir.graph.node import Node
 from treadle.ir.scope import PACKAGE, current, user_source
 from treadle.primitives.elementwise import Elementwise
+from treadle.runtime.state import runtime
 
 
 def _recorded(op: Elementwise, inputs: tuple[Node, ...], like: Node, dtype: DType, depth: int) -> Array:
@@ -28,7 +29,7 @@ def _recorded(op: Elementwise, inputs: tuple[Node, ...], like: Node, dtype: DTyp
     array._node = Node(op, inputs, (), like.shape, dtype, scope, origin, depth + 1)
     array._weak = False
     array._owner = scope.trace
-    if depth >= backlog.depth:
+    if depth >= runtime.backlog.depth:
         backlog.relieve(array._node, array)
     return array
 

@@ -12,10 +12,11 @@ from typing import Any, NamedTuple
 
 from treadle.compiler.sublinear import SublinearMemoryConfig
 from treadle.core.array import Array
+from treadle.core.executables import Owner
 from treadle.core.requests import synchronize
 from treadle.core.residence import stream_for
-from treadle.core.submission import Owner
 from treadle.core.warning import warn
+from treadle.ir.graph.node import Node
 from treadle.ir.memo import Memo
 from treadle.ir.scope import current, here, line_of, user_source
 from treadle.ir.trace import Cell
@@ -24,7 +25,7 @@ from treadle.program.dynamic_axes import as_dynamic, split_keys
 from treadle.program.options import JitOptions
 from treadle.program.profile import Profile
 from treadle.program.program import Call, GuardError, Program, record_chosen
-from treadle.program.signature import Arguments, Static, both_spellings
+from treadle.program.signature import Arguments, Static, both_spellings, without_sizes
 from treadle.program.tracing import adopt_escaped, trace
 from treadle.runtime.profiler import Profiler
 from treadle.storage.atomic import PathLike
@@ -87,14 +88,20 @@ class Jitted(Transformed):
             nodes.append(node)
             key.append((node.shape, node.dtype, x._weak))
         else:
-            for program, call in () if kwargs else self._calls.get(tuple(key), ()):
-                if call.predicate is None and (not program._closure.guards or program._holds()):
+            for program, call in () if kwargs else self._calls.get(tuple(key)) or self._matched(key, nodes):
+                if call.predicate is None and (program._is_unconditional or program._holds()):
                     self._hits += 1
                     self._latest = program
                     return program._record(call, nodes, (), user_source())
         arguments = Arguments(*self._marked(args, kwargs))
         with self._turn:
             return record_chosen(lambda: self._program(arguments), arguments)
+
+    def _matched(self, key: Sequence[Hashable], nodes: Sequence[Node]) -> Sequence[tuple[Program, Call]]:
+        """For plain arrays, if one dynamic trace has served all sizes so far, and serves these."""
+        programs = self._dynamic.get(tuple(map(without_sizes, key)), ())
+        call = programs[0]._matched([node.shape for node in nodes], nodes) if len(programs) == 1 else None
+        return ((programs[0], call),) if call else ()
 
     def __getstate__(self) -> dict[str, Any]:
         """With no traces: a copied method has other refs."""
@@ -138,9 +145,11 @@ class Jitted(Transformed):
     def _added(
         self, key: Hashable, arguments: Arguments, identities: tuple[Cell, ...], pinned: bool
     ) -> tuple[Program, Call]:
-        """The call for a signature that has none, kept for the next time."""
-        family = (arguments.form, arguments.structure and arguments.structure.details(), identities)
-        reused, reason = self._among_dynamic(self._dynamic.get(family, ()), arguments)
+        """The call for a signature that has none. It is kept, unless the one dynamic trace gives it as quickly."""
+        family = (*arguments.family, *identities)
+        reused, reason = self._among_dynamic(programs := self._dynamic.get(family, ()), arguments)
+        if reused and len(programs) == 1:
+            return reused
         kept = self._kept
         program, _ = found = reused or self._traced(arguments, pinned)
         if _is_ephemeral(program):

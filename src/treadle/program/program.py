@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, ClassVar, Literal, NamedTuple
 
 from treadle import tree
@@ -13,21 +12,23 @@ from treadle.core import evaluation
 from treadle.core.array import wrap
 from treadle.core.cells import effect_token, is_masked, lane_salt, substituted
 from treadle.core.convert import as_written, number_kind
+from treadle.core.executables import Owner, executable_for, owners
 from treadle.core.residence import stream_for
 from treadle.core.streams import default_device, default_stream
-from treadle.core.submission import Owner, call_at_once, deferred, executable_for, owners
+from treadle.core.submission import call_at_once
 from treadle.core.writes import commit, start_reads
 from treadle.ir.dtypes import bool_
 from treadle.ir.errors import CheckError, ShapeError
 from treadle.ir.graph.graph import Graph
-from treadle.ir.graph.instances import Instance, with_sizes
+from treadle.ir.graph.instances import Instance, Instances, with_sizes
 from treadle.ir.graph.node import Node, Type, edges_lock, next_serial
-from treadle.ir.memo import Memo
+from treadle.ir.memo import Memo, cached_property
 from treadle.ir.scope import Source, current, here, user_source
 from treadle.ir.shapes.shape_env import ShapeEnv
 from treadle.ir.shapes.sizes import Shape, Size
 from treadle.ir.trace import Cell, Setting, observers
 from treadle.program.examples import predicate_of
+from treadle.program.matcher import Matcher, compile_matcher
 from treadle.program.parameters import Held, Parameters, names_for
 from treadle.program.signature import Arguments, Form, Slot
 from treadle.program.tracing import Traced
@@ -36,10 +37,11 @@ from treadle.rewrites.derived import types_of
 from treadle.rewrites.inlining import inline_calls
 from treadle.rewrites.nested import Pairs
 from treadle.runtime.backend import Executable
+from treadle.runtime.state import runtime
 from treadle.runtime.stream import Device, Stream
 from treadle.storage.atomic import PathLike
 
-_MAX_SIZES = 256
+_MAX_KEPT_INSTANCES = 256
 
 
 @dataclass(frozen=True)
@@ -88,15 +90,19 @@ class Program:
         self._edition = Setting(0)
         #: The stand-ins, if a backward rule uses one: its shadow must then become that of the caller's ref.
         self._shadowed = traced.stand_ins if any(cell.shadow_in_use for cell in traced.stand_ins) else ()
+        self._is_unconditional = not (closure.guards or closure.observations)
         self._result_count, self._structure = closure.result_count, traced.result_structure
         self._arrays = len(graph.inputs) - len(closure.needs)
         updates = tuple((closure.result_count + n, self._arrays + cell) for n, cell in enumerate(closure.written))
         self._template = Call((graph, updates), types_of(graph.outputs), predicate_of(graph))
-        self._calls: Memo[tuple[Shape, ...], Call] = Memo(_MAX_SIZES)
+        #: The shapes of the latest call, and that call.
+        self._latest: tuple[list[Shape] | None, Call] = None, self._template
+        self._instances: Instances = Memo(_MAX_KEPT_INSTANCES)
         #: Where the arguments were when it was last asked for, if they decided anything.
         self._device: Device | None = None
         self._is_profiled = bool(owner and owner.profiler)
         self._memory_config = owner.sublinear if owner else None
+        self._has_budget = self._memory_config is not None and self._memory_config.budget is not None
         if owner:
             owners[graph] = owner
 
@@ -135,27 +141,45 @@ class Program:
 
     def _call_for(self, arguments: Arguments) -> Call | str:
         """For arguments of the right form, or else why their sizes will not do."""
-        shapes = tuple([shape for shape, _ in arguments.types[: self._arrays + self._passed]])
-        is_plain = all(isinstance(size, int) for shape in shapes for size in shape)
-        if is_plain and shapes in self._calls:
-            return self._calls[shapes]
-        graph, shape_env = self._closure.graph, self._traced.shape_env
-        sizes = (shape_env or ShapeEnv()).match([x.shape for x in graph.inputs], shapes)
+        shapes = arguments.shapes[: self._arrays + self._passed]
+        is_plain = not arguments.open_sizes
+        if is_plain and (call := self._matched(shapes, arguments.nodes)):
+            return call
+        sizes = (self._traced.shape_env or ShapeEnv()).match([x.shape for x in self._closure.graph.inputs], shapes)
         if isinstance(sizes, str):
             return sizes
-        call = self._at(sizes)
-        has_budget = self._memory_config is not None and self._memory_config.budget is not None
-        if is_plain and has_budget and current.get().trace is None:
-            executable_for(*call.attrs, self._stream(arguments.nodes))  # raises if it does not fit
-        return self._calls.store(shapes, call) if is_plain else call
+        return self._chosen(shapes, self._at(sizes), arguments.nodes) if is_plain else self._at(sizes)
 
-    def _at(self, sizes: Mapping[str, Size]) -> Call:
-        (graph, updates), types, predicate = self._template
+    def _matched(self, shapes: list[Shape], nodes: Sequence[Node]) -> Call | None:
+        """The quick way, for shapes of ints. None if it cannot tell, or they will not do."""
+        latest, call = self._latest
+        if shapes == latest:
+            return call
+        if latest is None or self._traced.shape_env is None or (found := self._matcher(shapes)) is None:
+            return None
+        return self._chosen(shapes, self._at(*found), nodes)
+
+    @cached_property
+    def _matcher(self) -> Matcher:
+        patterns = [x.shape for x in self._closure.graph.inputs[: self._arrays + self._passed]]
+        return compile_matcher(self._traced.shape_env or ShapeEnv(), patterns, self._template.types)
+
+    def _chosen(self, shapes: list[Shape], call: Call, nodes: Sequence[Node]) -> Call:
+        if self._has_budget and current.get().trace is None:
+            executable_for(*call.attrs, self._stream(nodes))  # raises if it does not fit
+        self._latest = shapes, call
+        return call
+
+    def _at(self, sizes: Mapping[str, Size], types: list[Type] | None = None) -> Call:
+        (graph, updates), open_types, predicate = self._template
         if not sizes:
             return self._template
-        types = [Type(with_sizes(shape, sizes), dtype) for shape, dtype in types]
-        at = with_sizes if self._traced.shape_env and self._traced.shape_env.names_to_fix(sizes) else Instance
-        return Call((at(graph, sizes), updates), types, predicate and at(predicate, sizes))
+        kept: Instances | None = self._instances
+        if types is None:
+            types = [Type(with_sizes(shape, sizes), dtype) for shape, dtype in open_types]
+            kept = kept if all(type(size) is int for size in sizes.values()) else None
+        instance = (kept and kept.get(tuple(sizes.values()))) or Instance(graph, sizes, kept)
+        return Call((instance, updates), types, predicate and Instance(predicate, sizes))
 
     def _needs_pinning(self, arguments: Arguments) -> bool:
         """Whether the passed refs behave otherwise than the stand-ins that were traced."""
@@ -200,7 +224,7 @@ class Program:
             while (results := self._take_turn(found, nodes, cells, origin)) is None:
                 pass
             return self._results(results)
-        if deferred:
+        if runtime.deferred:
             evaluation.start_deferred()
         inputs, (attrs, types, _) = (*nodes, *self._captures), found
         results = call_at_once(attrs[0], inputs, types, origin) or call.record(inputs, attrs, types, origin)

@@ -18,7 +18,7 @@ from treadle.ir.graph.leaves import placeholder
 from treadle.ir.graph.node import Node, Type
 from treadle.ir.keys import Identity, value_key
 from treadle.ir.scope import here
-from treadle.ir.shapes.sizes import Symbolic, plain, symbol
+from treadle.ir.shapes.sizes import Shape, Symbolic, plain, symbol
 from treadle.ir.trace import Cell
 from treadle.ops.arguments import as_dtype, as_shape
 from treadle.transforms.flattening import is_numeric, name_of
@@ -176,9 +176,20 @@ class Arguments:
         return [node.type for node in self.nodes] + [cell.type for cell in self.cells]
 
     @property
+    def shapes(self) -> list[Shape]:
+        """In the same order."""
+        return [node.shape for node in self.nodes] + [cell.type.shape for cell in self.cells]
+
+    @property
     def open_sizes(self) -> list[Symbolic]:
         """Those that are not numbers: names in a `ShapeDtype`, or the sizes of a dynamic trace around this call."""
-        return [size for shape, _ in self.types for size in shape if isinstance(size, Symbolic)]
+        return [size for shape in self.shapes for size in shape if isinstance(size, Symbolic)]
+
+    @property
+    def family(self) -> tuple[Hashable, ...]:
+        """`key`, with ranks in place of shapes."""
+        start = len(self.key) - len(self.leaves)
+        return (*self.key[:start], *map(without_sizes, self.key[start:]))
 
     @property
     def form(self) -> Form:
@@ -205,6 +216,13 @@ class Arguments:
             return repr(leaf.value) if isinstance(leaf, Static) else type(leaf).__name__
 
         return ", ".join(map(shown, self.leaves)) + (f" in {self.structure}" if self.structure else "")
+
+
+def without_sizes(key: Any) -> Hashable:
+    """Of the key of a leaf: an array, a ref, or else something static."""
+    if len(key) == 3:
+        return len(key[0]), key[1], key[2]
+    return (key[0], len(key[1].shape), key[1].dtype, Ref) if len(key) == 2 else key
 
 
 def both_spellings(

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import weakref
-from sys import getrefcount
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -12,12 +10,11 @@ from treadle.ir.dtypes import DType, uint8
 from treadle.ir.graph.node import NDArray
 from treadle.ir.shapes.sizes import Shape
 from treadle.runtime.memory import Block, Space, address_of, allocator
+from treadle.runtime.references import other_holders
+from treadle.runtime.state import runtime
 
 if TYPE_CHECKING:
     from treadle.runtime.job import Job
-
-#: The memory that another library can reach, and may write to.
-shared_blocks: weakref.WeakSet[Block] = weakref.WeakSet()
 
 
 class Buffer:
@@ -71,12 +68,12 @@ class Buffer:
     @property
     def view_count(self) -> int:
         """How many of the references to this buffer are those of its views."""
-        return 0 if self._token is None else getrefcount(self._token) - 2
+        return 0 if self._token is None else other_holders(self, "_token")
 
     def share(self) -> None:
         """Note that another library has the memory. It is then never handed on, even by its last holder."""
         self.block.pooled, self.mirror = False, None
-        shared_blocks.add(self.block)
+        runtime.shared_blocks.add(self.block)
 
 
 def as_numpy(block: Block, shape: Shape, dtype: DType, offset: int = 0) -> NDArray:

@@ -10,9 +10,17 @@ from typing import TYPE_CHECKING, Any
 from treadle.ir.graph.node import Node
 from treadle.runtime.backend import Executable
 from treadle.runtime.memory import Block
+from treadle.runtime.state import runtime
 
 if TYPE_CHECKING:
     from treadle.runtime.stream import Stream
+
+
+def _without_traceback(error: BaseException) -> BaseException:
+    try:
+        return copy.copy(error)
+    except TypeError:  # its class cannot be called with its `args`
+        return RuntimeError(f"{type(error).__name__}: {error}")
 
 
 class Failure:
@@ -20,18 +28,15 @@ class Failure:
 
     def __init__(self, error: BaseException, owed_to: threading.Thread | None) -> None:
         """If no read raises it, it is `owed_to` the thread that asked for the work."""
-        self._error = copy.copy(error)  # which leaves its traceback behind
+        self._error = _without_traceback(error)
         if owed_to is not None:
-            unreported[self] = owed_to
+            runtime.unreported[self] = owed_to
 
     def report(self) -> BaseException:
         """A new exception, since a kept one would keep the frames of its traceback too."""
-        unreported.pop(self, None)
+        runtime.unreported.pop(self, None)
         return copy.copy(self._error)
 
-
-#: The failures that nobody has been told of, oldest first.
-unreported: dict[Failure, threading.Thread] = {}
 
 INTERRUPTED = Failure(RuntimeError("The work that was computing this array was interrupted."), None)
 
@@ -76,7 +81,7 @@ class Job:
         elif cause:
             self.failures = self._roll_back(cause, inputs, steps_begun)
         causes = {self.rolled_back_by, *(self.failures or {}).values()}
-        unreported.update({failure: self.thread for failure in checks.values() if failure in causes})
+        runtime.unreported.update({failure: self.thread for failure in checks.values() if failure in causes})
         if interrupted:
             self.can_undo = all(self.executable.first_writes[slot] >= steps_begun for slot in self._donated())
 
@@ -85,7 +90,7 @@ class Job:
         outputs = self.blocks[len(self.executable.graph.inputs) :]
         return [slot for slot, donor in self.executable.donors.items() if outputs[slot] is self.blocks[donor]]
 
-    def abandon(self, error: Exception, steps_begun: int) -> None:
+    def abandon(self, error: BaseException, steps_begun: int) -> None:
         """Fail as a whole, on an error from Python."""
         cause = Failure(error, self.thread)
         self.failures = self._roll_back(cause, self.failed_inputs(), steps_begun)

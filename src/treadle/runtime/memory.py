@@ -4,8 +4,8 @@ A block returns to the pool when its last reference goes. No Python code runs at
 an interrupt that landed in a finaliser would be swallowed. A weak reference only notes the fact, and
 the allocator catches up before it does or says anything.
 
-A signal handler may allocate too, and may run at any call. So no call comes between a change to the pool and the
-change to its counter.
+A signal handler may allocate too, and may run after any call or as a loop goes round. So neither comes between a
+test of the pool, the change to it and the change to its counter.
 """
 
 from __future__ import annotations
@@ -153,7 +153,9 @@ class Allocator:
 
     def _take_back(self) -> None:
         ended = self._ended
-        while ended:
+        while True:
+            if not ended:  # not the loop's condition, since a handler may run between that and the body
+                break
             lease = ended[0]
             nbytes, kind, chunk = self._leases[lease]
             del ended[0], self._leases[lease]
@@ -171,7 +173,9 @@ class Allocator:
         with self.lock:
             for kind in list(self._pool) if self.cached > most else ():
                 spare = self._pool[kind]
-                while spare and self.cached > most:
+                while True:
+                    if not spare or self.cached <= most:
+                        break
                     del spare[-1]
                     self.cached -= kind[0]
                 if not spare and kind in self._pool and self._pool[kind] is spare:

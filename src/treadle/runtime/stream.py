@@ -13,9 +13,10 @@ from operator import setitem
 from treadle.ir.graph.node import edges_lock
 from treadle.ir.interrupts import Write
 from treadle.runtime.backend import Backend, Executable
-from treadle.runtime.buffer import Buffer, shared_blocks
+from treadle.runtime.buffer import Buffer
 from treadle.runtime.job import Job
 from treadle.runtime.memory import Block, Space, allocator
+from treadle.runtime.state import runtime
 
 #: Submission waits when a stream has this many jobs, so that Python cannot run ahead without bound.
 _MAX_QUEUED = 8
@@ -29,12 +30,6 @@ class Device:
 
     def __repr__(self) -> str:
         return f"td.{self.kind}"
-
-
-#: The streams that hold jobs.
-busy: dict[Stream, None] = {}
-#: Set once the process has begun to end. No thread may start then, and no work may be left for later.
-exiting = threading.Event()
 
 
 class Stream:
@@ -80,7 +75,7 @@ def prepare(
 
     Nothing else can read the `spare` inputs. The caller holds the edges lock.
     """
-    if busy:
+    if runtime.busy:
         _make_room(stream, executable)
     job = Job(executable, stream)
     blocks = job.blocks
@@ -110,7 +105,7 @@ def prepare(
             workspace = _allocate(executable.workspace_bytes, stream._backend.space)
             stream._workspace = weakref.ref(workspace)
         blocks.append(workspace)
-    writes = [(stream._jobs.append, job), (setitem, busy, stream, None), stream._queue.prepare(job)]
+    writes = [(stream._jobs.append, job), (setitem, runtime.busy, stream, None), stream._queue.prepare(job)]
     return job, list(map(buffers.__getitem__, executable.results)), writes
 
 
@@ -119,7 +114,7 @@ def _allocate(nbytes: int, space: Space | None) -> Block:
     try:
         return allocator.allocate(nbytes, space)
     except MemoryError:
-        if space is None or not busy:
+        if space is None or not runtime.busy:
             raise
     for job in queued_jobs():
         wait(job)
@@ -137,7 +132,7 @@ def brought_to(stream: Stream, buffer: Buffer, keeps: bool) -> Buffer:
     if buffer.job is not None and not buffer.job.is_retired:
         wait(buffer.job)
     copy = buffer.copied_to(space)
-    if keeps and buffer.block not in shared_blocks:
+    if keeps and buffer.block not in runtime.shared_blocks:
         buffer.mirror = copy
     return copy
 
@@ -172,12 +167,12 @@ def may_be_interrupted(job: Job) -> bool:
 
 
 def queued_jobs() -> list[Job]:
-    return [job for stream in list(busy) for job in list(stream._jobs)]
+    return [job for stream in list(runtime.busy) for job in list(stream._jobs)]
 
 
 def retire() -> None:
     """Let go of the memory of the jobs that are done. The caller holds the edges lock."""
-    for stream in list(busy):
+    for stream in list(runtime.busy):
         jobs, is_done = stream._jobs, stream._queue.is_done
         while jobs and is_done(job := jobs[0]):
             if job.undo and job.can_undo:
@@ -185,14 +180,14 @@ def retire() -> None:
             if not job.is_retired:  # by a signal handler, since it was found
                 del jobs[0]
                 job.is_retired, job.undo, job.blocks, job.sources = True, None, [], []
-        if not jobs and stream in busy:
-            del busy[stream]
+        if not jobs and stream in runtime.busy:
+            del runtime.busy[stream]
 
 
 def _make_room(stream: Stream, executable: Executable) -> None:
     retire()
     needed = sum(executable.output_bytes) + executable.workspace_bytes
-    while busy:
+    while runtime.busy:
         if len(stream._jobs) >= _MAX_QUEUED:
             oldest = list(stream._jobs)[:1]
         elif allocator.collect().active + needed > allocator.limit:

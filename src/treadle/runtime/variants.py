@@ -9,14 +9,15 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import cached_property
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 from treadle.ir.graph.graph import Graph
-from treadle.ir.graph.instances import specialized
-from treadle.ir.memo import Memo
+from treadle.ir.graph.instances import shape_env_of, specialized
+from treadle.ir.memo import Memo, cached_property
 from treadle.ir.shapes.sizes import Size, Symbolic, names_in, product, resolve
 from treadle.runtime.backend import Executable, Options
+from treadle.runtime.compilation import Compilation
 
 Sizes = Mapping[str, int]
 
@@ -43,25 +44,36 @@ class _Variant(NamedTuple):
 class Variants:
     def __init__(self, template: Graph, options: Options, compile: Callable[[Graph, Options], Executable]) -> None:
         self._options, self._compile, self._template = options, compile, template
-        self._variants: list[_Variant] = []
+        self._shape_env = shape_env_of(template)
+        #: By number, oldest first. Those for empty axes may come to more than `_MAX_VARIANTS`.
+        self._variants: Memo[int, _Variant] = Memo(256)
         #: The short last axes of the first call.
         self._short: Sizes | None = None
 
-    def at(self, sizes: Sizes) -> Executable:
-        variant = self._oldest_for(sizes) or self._added(sizes)
+    def at(self, sizes: Sizes) -> Executable | None:
+        """None if something must be compiled first."""
+        variant = self._oldest_for(sizes)
+        if variant is None:
+            return None
         if not variant.ranges:
             return variant.executable
-        if executable := variant.executable.at(sizes):
-            return executable
-        free = {name: sizes[name] for name in variant.ranges}
-        if (key := tuple(free.values())) not in variant.assembled:
-            variant.assembled.store(key, self._compile(variant.graph, replace(self._options, sizes=free)))
-        return variant.assembled[key]
+        return variant.executable.at(sizes) or variant.assembled.get(tuple(map(sizes.__getitem__, variant.ranges)))
+
+    def compilation(self, sizes: Sizes) -> Compilation[Any]:
+        """What `at` lacks."""
+        number = max(self._variants, default=-1) + 1  # first, lest another thread add a variant that would do
+        variant = self._oldest_for(sizes)
+        if variant is None:
+            return Compilation(self._variants, number, partial(self._variant, sizes))
+        options = replace(self._options, sizes={name: sizes[name] for name in variant.ranges})
+        key = tuple(options.sizes.values())
+        return Compilation(variant.assembled, key, partial(self._compile, variant.graph, options))
 
     def _oldest_for(self, sizes: Sizes) -> _Variant | None:
-        required, short, usable = self._required(sizes), self._short or {}, None
-        for variant in self._variants:
-            if not (variant.fixed.items() <= sizes.items() and required <= variant.fixed.keys()):
+        required, short, usable = self._shape_env.names_to_fix(sizes), self._short or {}, None
+        for variant in list(self._variants.values()):
+            fixed = variant.fixed
+            if (fixed or required) and not (fixed.items() <= sizes.items() and required <= fixed.keys()):
                 continue
             for name, suited in variant.ranges.items():
                 if sizes[name] not in suited or sizes[name] == short.get(name):
@@ -73,7 +85,7 @@ class Variants:
             usable = usable or variant
         return usable if len(self._variants) >= _MAX_VARIANTS else None
 
-    def _added(self, sizes: Sizes) -> _Variant:
+    def _variant(self, sizes: Sizes) -> _Variant:
         if self._short is None:
             last_axes = (x.shape[-1] for x in self._template.inputs if len(x.shape) > 1)
             names = {name for size in last_axes if isinstance(size, Symbolic) for name in names_in(size.terms)}
@@ -81,16 +93,12 @@ class Variants:
         special = {name for name, size in sizes.items() if size in (1, self._short.get(name))}
         if special and (len(self._variants) >= _MAX_VARIANTS or self._is_light(sizes)):
             special = set()
-        fixed = {name: sizes[name] for name in special | self._required(sizes)}
+        fixed = {name: sizes[name] for name in special | self._shape_env.names_to_fix(sizes)}
         examples = {name: max(size, SPAN) for name, size in sizes.items() if name not in fixed}
         graph = specialized(self._template, fixed, examples)
         executable = self._compile(graph, replace(self._options, sizes=examples))
         ranges = {name: range(max(size // SPAN, 2), size * SPAN + 1) for name, size in examples.items()}
-        self._variants.append(variant := _Variant(fixed, ranges, graph, executable, Memo(256)))
-        return variant
-
-    def _required(self, sizes: Sizes) -> set[str]:
-        return set()
+        return _Variant(fixed, ranges, graph, executable, Memo(256))
 
     def _is_light(self, sizes: Sizes) -> bool:
         return resolve(self._work, sizes) < _LIGHT_WORK

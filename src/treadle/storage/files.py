@@ -9,9 +9,8 @@ from typing import IO, Any
 import numpy as np
 
 from treadle import tree
-from treadle.core import requests
+from treadle.core import backlog, requests
 from treadle.core.array import Array, wrap
-from treadle.core.backlog import backlog
 from treadle.ir.dtypes import DType, canonical
 from treadle.ir.graph.leaves import given
 from treadle.ir.graph.node import NDArray

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import NamedTuple
 
 from treadle.compiler.lowering.lowering import Lowering, Split
@@ -16,6 +15,7 @@ from treadle.compiler.stages.stage import Access, Index, Tensor
 from treadle.ir.dtypes import DType
 from treadle.ir.graph.node import Node
 from treadle.ir.loops.language import ZERO, Affine, Counter, flatten
+from treadle.ir.memo import cached_property
 from treadle.ir.shapes.sizes import Shape, Size, hint, product
 from treadle.primitives.matmul import matmul
 from treadle.primitives.views import transpose

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 from treadle.compiler.machine import Machine
@@ -12,6 +11,7 @@ from treadle.compiler.stages.stage import Access, Index, Stage, Tensor
 from treadle.ir.dtypes import DType, is_inexact
 from treadle.ir.graph.node import Node, Primitive
 from treadle.ir.loops.language import Expression
+from treadle.ir.memo import cached_property
 from treadle.ir.shapes.sizes import Shape, Size, product
 
 

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Self
 
 from treadle.compiler.stages.kernel import Schedule
 from treadle.compiler.stages.stage import Stage, Tensor
 from treadle.ir.graph.graph import can_fail
+from treadle.ir.memo import cached_property
 from treadle.ir.shapes.sizes import Size, hint
 
 #: What a loop of unknown length is taken to cost: enough that it can be interrupted.

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from functools import cached_property
 from operator import attrgetter
 from typing import Any, TypeVar
 
 from treadle.ir.graph.leaves import placeholder
 from treadle.ir.graph.node import Node, Type, reapply, result
-from treadle.ir.memo import Memo
+from treadle.ir.memo import Memo, cached_property
 from treadle.ir.scope import Scope, closed_scope, current, entered, transformed
 
 T = TypeVar("T")

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Mapping
-from functools import cached_property
-from typing import Any
+from typing import Any, TypeAlias
 
 from treadle.ir.graph.graph import Graph, replay
 from treadle.ir.graph.leaves import placeholder
 from treadle.ir.graph.node import Node, reapply_with
-from treadle.ir.memo import Memo
+from treadle.ir.memo import Memo, cached_property
 from treadle.ir.scope import Scope, entered
 from treadle.ir.shapes.shape_env import ShapeEnv
 from treadle.ir.shapes.sizes import Size, Symbolic, substituted
@@ -33,10 +32,14 @@ def with_sizes(value: Any, sizes: Mapping[str, Size]) -> Any:
     return value
 
 
+def shape_env_of(graph: Graph) -> ShapeEnv:
+    known = (size.shape_env for x in graph.inputs for size in x.shape if isinstance(size, Symbolic))
+    return next(known, None) or ShapeEnv()
+
+
 def specialized(graph: Graph, fixed: Mapping[str, int], examples: Mapping[str, int]) -> Graph:
     """For the compiler: with some names as constants, and with these examples for the others."""
-    known = (size.shape_env for x in graph.inputs for size in x.shape if isinstance(size, Symbolic))
-    return with_sizes(graph, (next(known, None) or ShapeEnv()).specialized(fixed, examples))
+    return with_sizes(graph, shape_env_of(graph).specialized(fixed, examples))
 
 
 def leaf_with_sizes(leaf: Node, sizes: Mapping[str, Size]) -> Node:
@@ -44,21 +47,29 @@ def leaf_with_sizes(leaf: Node, sizes: Mapping[str, Size]) -> Node:
 
 
 class Instance(Graph):
-    """A `template` at these sizes. Running it needs only the template's code, so its nodes wait for a reader."""
+    """A `template` at these sizes. Running it needs only the template's code, so its nodes wait for a reader.
 
-    def __init__(self, template: Graph, sizes: Mapping[str, Size]) -> None:
-        self.template, self.sizes = template, sizes
+    It is quicker to make than to look up. Once it has a reader, such as a transform, it joins those that are `kept`.
+    """
+
+    def __init__(self, template: Graph, sizes: Mapping[str, Size], kept: Instances | None = None) -> None:
+        self.template, self.sizes, self._kept = template, sizes, kept
         self.derived = Memo(64)
         self.can_fail, self.has_effect = template.can_fail, template.has_effect
 
     @cached_property
     def _graph(self) -> Graph:
+        if self._kept is not None:
+            self._kept.store(tuple(self.sizes.values()), self)
         return with_sizes(self.template, self.sizes)
 
     def __getattr__(self, name: str) -> Any:
         if name not in ("inputs", "outputs", "body"):
             raise AttributeError(name)
         return getattr(self._graph, name)
+
+
+Instances: TypeAlias = Memo[tuple[Size, ...], Instance]
 
 
 def node_with_sizes(node: Node, sizes: Mapping[str, Size]) -> Node:

@@ -269,12 +269,8 @@ class ShapeEnv:
         The shapes may be in another trace's sizes, which then takes on the guards.
         """
         pairs = [(simplest(p), size) for pattern, shape in zip(patterns, shapes) for p, size in zip(pattern, shape)]
-        values: dict[str, Size] = {}
-        for pattern, size in pairs:
-            match as_linear(terms_of(pattern)):
-                case name, scale, offset if not isinstance(name, Operation) and name not in values:
-                    values[name] = (size - offset) // scale
-
+        defined = definitions([pattern for pattern, _ in pairs])
+        values = {name: (pairs[axis][1] - offset) // scale for name, (axis, scale, offset) in defined.items()}
         if missing := {name for pattern, _ in pairs for name in names_in(terms_of(pattern))}.difference(values):
             return f"no axis gives the size {min(missing)}"
         for pattern, size in pairs:
@@ -283,6 +279,16 @@ class ShapeEnv:
         too_small = (f"{name} >= {self.least(name)}" for name, size in values.items() if size < self.least(name))
         broken = next(too_small, None) or self.broken_guard(values)
         return values if broken is None else f"it needs {broken}, but has {values}"
+
+
+def definitions(axes: Sequence[Size]) -> dict[str, tuple[int, int, int]]:
+    """For each name, the first of these axes that is `scale * name + offset`, and that scale and offset."""
+    defined: dict[str, tuple[int, int, int]] = {}
+    for axis, size in enumerate(axes):
+        match as_linear(terms_of(size)):
+            case name, scale, offset if not isinstance(name, Operation):
+                defined.setdefault(name, (axis, scale, offset))
+    return defined
 
 
 def _extrema_in(terms: Terms) -> Iterator[Operation]:

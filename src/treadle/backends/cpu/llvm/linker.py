@@ -12,6 +12,7 @@ import llvmlite
 import llvmlite.binding as llvm
 
 from treadle.backends.cpu.llvm.target import Target
+from treadle.ir.interrupts import collector_paused, handlers_postponed
 from treadle.runtime.code_cache import CodeCache
 
 #: The emitter writes good code, so these passes only put variables in registers and tidy the branches.
@@ -66,7 +67,8 @@ class Linker:
 
     def link(self, text: str, names: Sequence[str]) -> Library:
         key = f"{self._settings}\n{text}"
-        with self.lock:
+        # Code that ran in here and waited for the edges lock would deadlock with a thread that forks.
+        with handlers_postponed(), collector_paused(), self.lock:
             code = self.cache.load(key)
             if code is None:
                 code = self._machine.emit_object(self._optimized(text))

@@ -15,10 +15,11 @@ from treadle.backends.cpu.runtime import records
 from treadle.backends.cpu.runtime.native_queue import ENTRY_POINTS, Waited, runtime_module
 from treadle.backends.cpu.runtime.records import Shared, State
 from treadle.ir.interrupts import Write, collector_paused, handlers_postponed
+from treadle.runtime import state
 from treadle.runtime.backend import Queue
 from treadle.runtime.job import INTERRUPTED, Job
 from treadle.runtime.platform.pages import zeroed_pages
-from treadle.runtime.stream import exiting, queued_jobs
+from treadle.runtime.stream import queued_jobs
 
 # Plain ints, since these are on the path of every call.
 _STATE, _SLOTS = int(records.Job.STATE), int(records.Job.SLOTS)
@@ -39,7 +40,7 @@ class _Pages:
 
 def _started(work: Callable[[], None], name: str) -> threading.Thread | None:
     """A new thread, unless the process is ending or the system will give no more."""
-    if exiting.is_set():
+    if state.runtime.is_exiting:
         return None
     thread = threading.Thread(target=work, name=name, daemon=True)
     with handlers_postponed():
@@ -149,10 +150,11 @@ class _Worker:
         """Take the first job, which needs Python, as far as it should go."""
         self.attendant = threading.get_ident()
         with collector_paused():  # a finaliser that computed would wait for this very job
-            job = next(job for job in queued_jobs() if _address(job) == self.record.words[records.Queue.HEAD])
+            own = (job for job in queued_jobs() if isinstance(job.executable, CpuExecutable))
+            job = next(job for job in own if _address(job) == self.record.words[records.Queue.HEAD])
             try:
                 self._drive(job)
-            except Exception as error:  # from a host step
+            except BaseException as error:  # from a host step. Even `SystemExit` must not leave the job pending
                 job.abandon(error, job.record[records.Job.STEPS_BEGUN])
             self.attendant = None
             self.runtime.native["finish"](self.record.address, State.SPOILED if job.failures else State.CLEAN)
