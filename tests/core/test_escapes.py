@@ -17,7 +17,7 @@ import scipy.stats
 from matplotlib.figure import Figure
 
 import treadle as td
-from tests.support.helpers import close, python_command
+from tests.support.helpers import close, python_command, run_python
 
 X = np.array([0.5, 1.5, 2.25])
 
@@ -72,7 +72,7 @@ def test_a_gradient_cut_by_torch_warns(name):
     import torch
 
     convert = getattr(torch, name)
-    with pytest.warns(UserWarning, match="through torch"):
+    with pytest.warns(UserWarning, match="through (torch|a compiled function)"):
         td.grad(lambda x: (td.from_dlpack(convert(x).exp()) + x).sum())(X)
 
 
@@ -116,6 +116,28 @@ def test_logging_is_quiet():
         return loss
 
     close(td.grad(function)(X), 2 * X)
+
+
+def test_plotting_on_the_way_is_quiet_and_so_is_any_library_once_the_result_is_made():
+    def function(x):
+        Figure().subplots().plot(x)
+        np.testing.assert_allclose(x, X)
+        loss = (2 * x * x).sum() / math.sqrt(4) + 0 * float(x[0])
+        return loss, scipy.stats.describe(x).mean
+
+    close(td.grad(function, has_aux=True)(X)[0], 2 * X)
+
+
+def test_code_with_no_source_is_judged_by_the_names_in_its_function():
+    code = """
+        import math, warnings
+        with warnings.catch_warnings(record=True) as caught:
+            td.grad(lambda x: math.exp(x) * x)(1.0)
+            td.grad(lambda x: x * math.sqrt(2) if float(x) > 0 else x)(1.0)
+            td.grad(lambda x: (x * np.asarray(x)).sum())(td.ones(2))
+        print([str(warning.message)[:15] for warning in caught])
+    """
+    assert run_python(code) == "['The math module']"
 
 
 def test_a_library_may_call_a_function_that_logs():

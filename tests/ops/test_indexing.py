@@ -83,6 +83,35 @@ def test_an_update_that_nothing_uses_warns(mode, kind):
     assert len(caught) == 5
 
 
+def test_an_update_that_is_used_or_kept_is_quiet(mode):
+    def function(x):
+        ref, shape = td.Ref(x), x.at[0].set(1.0).shape
+        ref[...] = ref.at[0].add(1.0)
+        total = x.at[1].set(5.0).at[0].add(1.0).sum() + ref.at[1].set(0.0).sum()
+        for position in range(2):
+            _latest = x.at[position].set(3.0)
+        for position in range(2):
+            x = x.at[position].set(total)  # the last is never needed
+        return td.broadcast_to(total, shape)
+
+    assert mode(function)(td.ones(2)).tolist() == [9, 9]
+
+
+def test_a_lost_update_names_its_line_and_in_a_trace_can_be_an_error():
+    def function(x):
+        x.at[0].set(
+            1.0,
+        )
+        return x
+
+    line = function.__code__.co_firstlineno + 1
+    with pytest.raises(UserWarning, match=rf"update is lost.*test_indexing.py:{line}, in jit"):
+        td.jit(function)(td.ones(2))
+    with pytest.warns(UserWarning, match="update is lost") as caught:
+        function(td.ones(2))
+    assert (caught[0].filename, caught[0].lineno) == (__file__, line)
+
+
 def test_a_lost_write_in_a_kernel_warns():
     def body(x_ref, o_ref):
         o_ref[...] = x_ref.at[0].set(2.0)

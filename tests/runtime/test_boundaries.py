@@ -21,3 +21,11 @@ def files_that_name(pattern):
 
 def test_only_the_platform_package_names_the_operating_system():
     assert {name.rpartition("/")[0] for name in files_that_name(POSIX)} == {"runtime/platform"}
+
+
+def test_one_module_reads_reference_counts():
+    assert files_that_name("getrefcount") == {"runtime/references.py"}
+
+
+def test_no_module_reads_bytecode():
+    assert files_that_name(r"\b(import|from)\ (dis|opcode)\b | \bco_code\b") == set()

@@ -52,7 +52,7 @@ def a_call():
 
 def a_call_with_effects():
     ref = td.Ref(td.asarray(np.zeros(2)))
-    td.jit(lambda x: (ref.__iadd__(x), td.check(x > 0)) and None)(td.asarray(np.ones(2)))
+    td.jit(lambda x: (ref.__setitem__(..., x), td.check(x > 0)))(td.asarray(np.ones(2)))
     return ref.tolist() == [1, 1]
 
 

@@ -84,7 +84,8 @@ def members(cls, public_classes):
     names = {name for base in own for name in (*vars(base), *inspect.get_annotations(base), *assigned_attributes(base))}
     for name in sorted(getattr(cls, "__all__", names)):
         member = inspect.getattr_static(cls, name, None)
-        is_special = name.endswith("__") and inspect.isfunction(member) and not PLUMBING.fullmatch(name)
+        is_method = inspect.isfunction(member) or inspect.isfunction(getattr(cls, name, None))
+        is_special = name.endswith("__") and is_method and not PLUMBING.fullmatch(name)
         if is_special and name != "__call__":
             yield name, None
         elif is_special or not name.startswith("_"):

@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import sys
-import weakref
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
 from treadle.core import backlog
-from treadle.core.callsite import callee
-from treadle.core.escapes import TO_ARRAY, TO_NUMBER, check_escape
+from treadle.core.callers import mentioned
+from treadle.core.escapes import Protocol, check_escape
 from treadle.core.evaluation import read
 from treadle.core.item import fetch
 from treadle.core.residence import device_of
@@ -29,9 +28,6 @@ _Method = Callable[..., "Array"]
 _Unary = Callable[[Any], "Array"]
 _Binary = Callable[[Any, Any], "Array"]
 
-#: For each trace, where Python first read a float that was being differentiated, and so made a constant of it.
-float_reads: weakref.WeakKeyDictionary[Trace, str] = weakref.WeakKeyDictionary()
-
 _FOR_A_BRANCH = "Python's if and while need a value. Their compiled forms are td.cond and td.while_loop."
 _FOR_A_COUNT = "A size, an axis or a range needs the value of this integer. For a traced range, use td.fori_loop."
 _FOR_A_NUMBER = "A Python number needs a value. To print a traced one, use td.debug_print."
@@ -46,14 +42,9 @@ def _value(node: Node, advice: str) -> NDArray:
         if not is_being_staged():
             raise
         raise TraceError(f"{advice} {error}") from None
-    if (
-        node in runtime.watched
-        and is_inexact(node.dtype)
-        and (trace := current.get().trace)
-        and trace not in float_reads
-    ):
+    if node in runtime.watched and is_inexact(node.dtype) and (trace := current.get().trace):
         for enclosing in trace.ancestry():
-            float_reads.setdefault(enclosing, here())
+            enclosing.float_read = enclosing.float_read or here()
     return value
 
 
@@ -115,28 +106,28 @@ class Operand:
         return np.array(self._exported(_FOR_NUMPY), self.dtype)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray:
-        return np.array(self._exported(_FOR_NUMPY, TO_ARRAY), self.dtype if dtype is None else dtype, copy=copy)
+        return np.array(self._exported(_FOR_NUMPY, "array"), self.dtype if dtype is None else dtype, copy=copy)
 
     def tolist(self) -> Any:
         """The value as nested lists of Python numbers."""
         return self._exported(_FOR_A_NUMBER).tolist()
 
-    def _exported(self, advice: str, conversions: Collection[object] | None = None) -> NDArray:
+    def _exported(self, advice: str, protocol: Protocol | None = None) -> NDArray:
         """The value, for a method that gives it to its caller."""
         value = _value(self._node, advice)
         if runtime.watched:
-            check_escape(self._node, sys._getframe(2), conversions)
+            check_escape(self._node, sys._getframe(2), protocol)
         return value
 
     def item(self) -> Any:
         """The only element, as a Python number."""
         return self._number()
 
-    def _number(self, conversions: Collection[object] | None = None) -> Any:
+    def _number(self, protocol: Protocol | None = None) -> Any:
         """The only element, for a method that gives it to its caller."""
         value = self._item(_FOR_A_NUMBER)
         if runtime.watched:
-            check_escape(self._node, sys._getframe(2), conversions)
+            check_escape(self._node, sys._getframe(2), protocol)
         return value
 
     def _item(self, advice: str) -> Any:
@@ -156,15 +147,15 @@ class Operand:
         return int(self.item())
 
     def __float__(self) -> float:
-        return float(self._number(TO_NUMBER))
+        return float(self._number("number"))
 
     def __complex__(self) -> complex:
-        return complex(self._number(TO_NUMBER))
+        return complex(self._number("number"))
 
     def __index__(self) -> int:
         if not self._is_index():
             # `bytearray` tries this first, and then iterates. It does not look for `__bytes__`.
-            if self.itemsize > 1 and is_integer(self.dtype) and callee(sys._getframe(1)) is bytearray:
+            if self.itemsize > 1 and is_integer(self.dtype) and id(bytearray) in mentioned(sys._getframe(1)):
                 warn("bytearray(x) makes one byte of each element. For the raw bytes, write bytearray(bytes(x)).")
             raise DTypeError(f"An integer is needed here, but got an array of {self._node.type}.{here()}")
         return int(self._item(_FOR_A_COUNT))
@@ -281,10 +272,12 @@ class Operand:
 class Array(Operand):
     """A lazy n-dimensional array, which behaves as a value. Make one with `asarray`, `zeros` and so on."""
 
-    __slots__ = ("__weakref__", "_node", "_owner", "_weak")
+    __slots__ = ("__weakref__", "_node", "_owner", "_untouched", "_weak")
 
     #: The trace within which `x[i] = v` is allowed.
     _owner: Trace | None
+    #: In place of `_node` until the result of an `at` update is first used (`core/lost_updates.py`).
+    _untouched: Any
 
     def __init__(self, *args: object, **kwargs: object) -> None:
         raise TypeError(f"Make an Array with td.asarray(value), or with a function such as td.zeros.{here()}")

@@ -1,4 +1,4 @@
-"""Handing pending nodes to streams, with the edges lock held.
+"""Handing pending nodes to streams. Each step holds the edges lock.
 
 Reference counts tell which nodes and buffers the user can still reach. A count can only be too high,
 which costs a buffer and is never wrong, so long as no local variable is mistaken for the graph's own
@@ -166,9 +166,8 @@ class Submission:
             held = tuple([is_held or (x in watchers and not x.op.is_fusible) for x, is_held in zip(nodes, held)])
         plan = structure.plans.get(held)
         if plan is None:
-            raise Uncompiled(
-                Compilation(structure.plans, held, plans.planner(nodes, is_pending, len(roots), held, stream))
-            )
+            planner = plans.planner(nodes, is_pending, len(roots), held, stream)
+            plan = Compilation(structure.plans, held, planner).demand()
 
         buffers = [nodes[position].data for position in plan.inputs]
         spare = _spare(buffers, plan.unreachable) if plan.executable.donors and not watchers else None
@@ -189,9 +188,9 @@ class Submission:
         counts = reference_counts(call.inputs)
         stream = stream_of(call)
         body, updates = call.attrs if call.op is calls.call else (_graph_of(call), ())
-        executable = body.derived.get((stream._backend, updates)) or executable_for(
-            body, updates, stream, Compilation.demand
-        )
+        executable = body.derived.get((stream._backend, updates))
+        if executable is None:
+            executable = executable_for(body, updates, stream, Compilation.demand)
         outputs = list(map(operator.call, call.results))
         watchers = watchers_of([call, *filter(None, outputs)]) if runtime.watched else None
 

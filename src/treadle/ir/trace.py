@@ -48,6 +48,12 @@ class Trace:
         #: Values that were recorded and dropped, such as that of a function under `grad`.
         self.unused: list[Node] = []
         self.guards: dict[Setting[Any], Any] = {}
+        #: Where Python first read a float that was being differentiated, and so made a constant of it.
+        self.float_read: str | None = None
+        #: When another library first did, as a serial, and a function that warns of it.
+        self.escape: tuple[int, Callable[[], None]] | None = None
+        #: Functions that give the warnings which are due once the function has returned.
+        self.warnings: list[Callable[[], None]] = []
         self.observations = Observations()
         #: The dynamic sizes in use, here or in a trace around this one.
         self.shape_env: ShapeEnv | None = self.parent.shape_env if self.parent else None
@@ -64,6 +70,8 @@ class Trace:
                     stack.enter_context(collector_paused())
                 with entered(Scope(names, current.get().stream, self)):
                     yield
+            while self.warnings:
+                self.warnings.pop(0)()
         finally:
             self.live = False
             self.overlay, self.written, self.imported, self.on_shadow = {}, {}, {}, None

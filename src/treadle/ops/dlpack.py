@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from treadle.core.array import Array, Operand
-from treadle.core.escapes import TO_ARRAY, check_escape
+from treadle.core.escapes import check_escape
 from treadle.core.foreign_arrays import is_lazy_view, resolved
 from treadle.core.streams import cpu
 from treadle.ir.dtypes import bfloat16, uint16
@@ -64,7 +64,7 @@ def to_capsule(
         raise BufferError(f"With copy=False, only an array on the CPU can be exported, outside any transform.{here()}")
     else:
         view, copy = np.asarray(self), True  # NumPy makes the copy, and flags the capsule as one
-        check_escape(self._node, sys._getframe(1), TO_ARRAY)
+        check_escape(self._node, sys._getframe(1), "array")
     options: dict[str, Any] = {"max_version": max_version, "copy": copy}
     if view.dtype != bfloat16:
         return view.__dlpack__(**options)

@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import math
-import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
 from typing import Any, NamedTuple
 
 from treadle.core.array import Array, Operand, wrap
-from treadle.core.callsite import discards_result, final_receiver
 from treadle.core.convert import as_node, as_written, scalar_node, weak_kind
-from treadle.core.warning import warn
+from treadle.core.lost_updates import wrap_update
 from treadle.ir.dtypes import KIND, bool_, bounds, int32, int64, is_inexact, is_integer
 from treadle.ir.errors import DTypeError, ShapeError, TraceError
 from treadle.ir.graph.node import Node
@@ -193,13 +191,7 @@ class At:
 
     def _updated(self, op: Scatter, value: ArrayLike, mode: str | None) -> Array:
         updated = reshape(set_item(*self._target(mode), value, op, mode), sizes_of(self._array))
-        caller = sys._getframe(2)
-        if discards_result(caller if isinstance(self._array, Array) else final_receiver(caller)):
-            warn(
-                "This update is lost: x.at[index] gives a changed copy, even of a ref, and nothing uses that. "
-                "To write, use x[index] = value or x[index] += value, or keep the result."
-            )
-        return wrap(updated)
+        return wrap_update(updated, is_of_ref=not isinstance(self._array, Array))
 
     def set(self, value: ArrayLike, *, mode: str | None = None) -> Array:
         """With the selected elements replaced. Of duplicate indices, the last wins."""

@@ -6,13 +6,13 @@ import functools
 import math
 import sys
 from collections.abc import Callable
-from types import FrameType, ModuleType
+from types import ModuleType
 from typing import Any
 
 from treadle.core import backlog
 from treadle.core.array import Array, Operand, wrap
-from treadle.core.callsite import is_assignment
 from treadle.core.convert import as_node
+from treadle.core.lost_updates import touch
 from treadle.core.ref import Ref
 from treadle.core.warning import warn
 from treadle.core.writes import note_read, write_ref
@@ -46,6 +46,7 @@ from treadle.ops.sharing import detached
 from treadle.primitives import arithmetic, logic
 from treadle.primitives.elementwise import add
 from treadle.primitives.transcendental import power
+from treadle.runtime.references import TemporaryAwareMethod
 
 _ARITHMETIC = {
     "add": add,
@@ -74,18 +75,7 @@ _FUNCTIONS = {
     products: ("dot",),
 }
 _NUMPY_OPTIONS = ("out", "dtype", "kind", "order", "stable")
-
-
-class _Unnamed:
-    """Finds the reference count that `__setitem__` sees of an object which nothing else holds."""
-
-    count = 0
-
-    def __setitem__(self, index: None, value: None) -> None:
-        _Unnamed.count = sys.getrefcount(self)
-
-
-_Unnamed()[None] = None
+_advised_attribute = attribute_advice(foreign.ARRAY, has_functions=True)
 
 
 def _assign_to_array(self: Array, index: Any, value: Any) -> None:
@@ -97,13 +87,18 @@ def _assign_to_array(self: Array, index: Any, value: Any) -> None:
         )
     self._node, self._weak = set_item(as_node(self), index, value), False
     backlog.relieve(self._node, self)
-    if sys.getrefcount(self) == _Unnamed.count and _is_lost(self, sys._getframe(1)):
+
+
+def _assign_to_temporary(self: Array, index: Any, value: Any) -> None:
+    _assign_to_array(self, index, value)
+    if not any(local is self for local in sys._getframe(1).f_locals.values()):
         warn("This writes to a temporary array, since there are no views. For x[i][j] = v, write x[i, j] = v.")
 
 
-def _is_lost(array: Array, caller: FrameType) -> bool:
-    """Whether it is the target of an assignment statement, and no local, which Python 3.14 does not count."""
-    return is_assignment(caller) and not any(value is array for value in caller.f_locals.values())
+def _array_attribute(self: Array, name: str) -> Any:
+    if name == "_node":
+        touch(self)
+    return _advised_attribute(self, name)
 
 
 def _assign_to_ref(self: Ref, index: Any, value: Any) -> None:
@@ -204,7 +199,7 @@ def _attach() -> None:
         "__abs__": unary_operator(arithmetic.abs_),
         "__invert__": unary_operator(logic.not_),
         "__hash__": None,
-        "__getattr__": attribute_advice(foreign.ARRAY, has_functions=True),
+        "__getattr__": _advised_attribute,
         "__array_ufunc__": array_ufunc,
         "__array_function__": array_function,
         "__round__": lambda self, ndigits=0: conveniences.round(self, ndigits),
@@ -243,8 +238,10 @@ def _attach() -> None:
         setattr(Array, name, _copied)
     Symbolic._otherwise = _size_as_number  # type: ignore[assignment,method-assign]
     Ref.__getitem__ = _read_from_ref
-    for kind, assign in ((Array, _assign_to_array), (Ref, _assign_to_ref)):
-        kind.__setitem__ = assign  # type: ignore[method-assign]
+    Ref.__setitem__ = _assign_to_ref  # type: ignore[method-assign]
+    assign = TemporaryAwareMethod(_assign_to_array, _assign_to_temporary)
+    for name, method in {"__setitem__": assign, "__getattr__": _array_attribute}.items():
+        setattr(Array, name, method)
 
 
 _attach()

@@ -10,7 +10,8 @@ import numpy as np
 
 from treadle import tree
 from treadle.core.array import Operand
-from treadle.core.escapes import needs_derivatives, warn_of_escape
+from treadle.core.escapes import escape_message, needs_derivatives
+from treadle.core.warning import warn
 from treadle.core.watch import is_differentiated
 from treadle.ir.dtypes import bfloat16
 from treadle.ir.errors import TraceError
@@ -65,7 +66,7 @@ def _by_numpy(name: str, apply: Callable[[], Any], arguments: Any) -> Any:
         return results
     if needs_derivatives() and is_differentiated([x._node for x in leaves if isinstance(x, Operand)]):
         if writes_floats:
-            warn_of_escape(f"np.{name}")
+            warn(escape_message(f"np.{name}"))
             return None
         raise TraceError(
             f"np.{name} would treat a value that is being differentiated as a constant. {_instead(name)}, "

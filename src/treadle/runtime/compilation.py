@@ -53,7 +53,7 @@ class Compilation(Generic[T]):
             runtime.compilations.pop(self._entry, None)
 
     def demand(self) -> T:
-        """In place of `run`, for a step of `with_edges_lock`."""
+        """In place of `run`, for a step of `with_edges_lock` that has not found what it needs in the cache."""
         raise Uncompiled(self)
 
 

@@ -9,7 +9,7 @@ import weakref
 from collections import deque
 from collections.abc import Hashable
 from dataclasses import dataclass, field
-from threading import Thread
+from threading import Thread, current_thread
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from treadle.ir.memo import Memo
@@ -117,6 +117,9 @@ class RuntimeState:
         """In a forked child, drop what the parent and its other threads will see to."""
         self.unreported.clear()
         self.compilations.clear()
+        own = [entry for entry in self.deferred if entry[1] is current_thread()]
+        self.deferred.clear()
+        self.deferred.extend(own)
 
 
 runtime = RuntimeState()

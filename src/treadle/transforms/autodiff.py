@@ -6,9 +6,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from treadle import tree
-from treadle.core.array import Array, Operand, float_reads, wrap, wrap_argument
+from treadle.core.array import Array, Operand, wrap, wrap_argument
 from treadle.core.cells import fetched
 from treadle.core.convert import as_argument, as_node, weak_kind
+from treadle.core.escapes import warn_of_escape
 from treadle.core.ref import Ref
 from treadle.core.residence import device_of, is_free, moved
 from treadle.core.streams import gpu
@@ -64,9 +65,10 @@ class _Recording:
                 extras = [trace.overlay[cell] for cell in (*self._shadows, *self._written)]
                 extras += [as_node(leaf) for leaf in self._aux if isinstance(leaf, Operand)]
             self.tape = Tape([*sources, *self._shadows.values()], [*self.results, *extras], trace.start)
+        warn_of_escape(trace, self.results)
         #: What to warn of if no argument turns out to have a derivative.
         self.if_constant: str | None = None
-        if place := float_reads.get(trace):
+        if place := trace.float_read:
             self.if_constant = (
                 f"The gradient is zero, since Python read a value{place[1:]}, which made a constant of it. "
                 "Compute with arrays and Treadle's functions, and not with float, item, math or NumPy."
