@@ -48,7 +48,7 @@ def walk(roots: list[Node], stream: Stream) -> tuple[list[Node], list[bool], tup
     a signal handler may evaluate a node at any time.
     """
     nodes, is_pending = roots.copy(), []
-    positions = {node: position for position, node in enumerate(nodes)}
+    positions = {nodes[0]: 0} if len(nodes) == 1 else {node: position for position, node in enumerate(nodes)}
     key: list[Any] = [stream._backend, len(nodes)]
     append = key.append
     scope, is_local = None, True

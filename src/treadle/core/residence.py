@@ -43,7 +43,7 @@ def device_of(node: Node) -> Device:
 
 
 def stream_of(node: Node) -> Stream:
-    return node.scope.stream or default_stream(device_of(node))
+    return node.scope.stream or default_stream(device_of(node) if runtime.gpu else cpu)
 
 
 def stream_for(operands: Iterable[Node], beside: Device | None = None) -> Stream | None:

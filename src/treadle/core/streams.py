@@ -79,7 +79,9 @@ def new_stream(device: Device = cpu) -> Stream:
 def default_stream(device: Device = cpu) -> Stream:
     """The stream that the device's work goes to unless another is named."""
     known = runtime.default_streams
-    if (device is not cpu or "cpu" not in known) and _checked(device).kind not in known:
+    if device is cpu and "cpu" in known:
+        return known["cpu"]
+    if _checked(device).kind not in known:
         known.setdefault(device.kind, new_stream(device))
     return known[device.kind]
 

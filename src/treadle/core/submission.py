@@ -17,7 +17,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
-from itertools import compress
+from itertools import compress, filterfalse
 
 from treadle.core import plans
 from treadle.core.executables import compiled_already, executable_for
@@ -76,7 +76,7 @@ class Submission:
         if runtime.deferred:
             waiting = runtime.deferred.copy()
             while waiting:
-                self._deferred_call(waiting.popleft(), roots)
+                self._deferred_call(waiting.pop(0), roots)
         if roots:
             with_edges_lock(self._nodes, roots)
         if runtime.uncut and not self.is_nested:
@@ -94,8 +94,9 @@ class Submission:
     def _deferred_call(self, entry: DeferredCall, roots: Sequence[Node]) -> None:
         call, thread = entry
         try:
-            if self.for_all_threads or thread is threading.current_thread():
+            if self.for_all_threads:
                 thread = threading.current_thread()
+            if thread is threading.current_thread():
                 with_edges_lock(self._call, call)
             else:
                 with_edges_lock(partial(self._call_for_thread, thread, roots), call)
@@ -133,7 +134,7 @@ class Submission:
                 else:
                     groups.setdefault(stream_of(root), {})[root] = None
         for stream, group in groups.items():
-            while pending := [root for root in group if root.data is None]:
+            while pending := [*filterfalse(_data, group)]:
                 if not self._segment(pending, stream):
                     self._prerequisites(pending)
 
@@ -169,9 +170,9 @@ class Submission:
             planner = plans.planner(nodes, is_pending, len(roots), held, stream)
             plan = Compilation(structure.plans, held, planner).demand()
 
-        buffers = [nodes[position].data for position in plan.inputs]
+        buffers = [*map(_data, map(nodes.__getitem__, plan.inputs))]
         spare = _spare(buffers, plan.unreachable) if plan.executable.donors and not watchers else None
-        outputs: list[Node | None] = [nodes[position] for position in plan.outputs]
+        outputs: list[Node | None] = [*map(nodes.__getitem__, plan.outputs)]
         if runtime.gpu:
             spare = _bring(buffers, spare, stream, _TINY_BYTES)
         writes = self._writes(stream, plan.executable, buffers, spare, outputs, watchers)
@@ -194,7 +195,7 @@ class Submission:
         outputs = list(map(operator.call, call.results))
         watchers = watchers_of([call, *filter(None, outputs)]) if runtime.watched else None
 
-        buffers = list(map(_data, call.inputs))
+        buffers = [*map(_data, call.inputs)]
         spare = None
         if SOLE_REFERENCE in counts and not watchers:
             spare = _spare(buffers, [count == SOLE_REFERENCE for count in counts])
@@ -309,7 +310,7 @@ def call_at_once(body: Graph, inputs: Sequence[Node], types: Sequence[Type], ori
     executable = body.derived.get((backend, ())) or compiled_already(body, (), backend)
     if executable is None or not executable.is_instant or sum(executable.output_bytes) > _TINY_BYTES:
         return None
-    buffers = list(map(_data, inputs))
+    buffers = [*map(_data, inputs)]
     with edges_lock:
         results = None if None in buffers else streams.run_instantly(executable, buffers)
     if results is None:

@@ -6,7 +6,6 @@ Its containers are changed in place and never replaced, so that a write which wa
 from __future__ import annotations
 
 import weakref
-from collections import deque
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from threading import Thread, current_thread
@@ -81,7 +80,7 @@ class RuntimeState:
         # Work that has been recorded.
         #: Calls with effects, in program order. Each waits for the next call or evaluation, by when the
         #: handles on its arguments have often gone, so that their buffers can be reused.
-        self.deferred: deque[DeferredCall] = deque()
+        self.deferred: list[DeferredCall] = []
         self.backlog = Backlog()
         #: For pending nodes, the device, or None for those that can be computed on any.
         self.residences: weakref.WeakKeyDictionary[Node, Device | None] = weakref.WeakKeyDictionary()
@@ -117,9 +116,7 @@ class RuntimeState:
         """In a forked child, drop what the parent and its other threads will see to."""
         self.unreported.clear()
         self.compilations.clear()
-        own = [entry for entry in self.deferred if entry[1] is current_thread()]
-        self.deferred.clear()
-        self.deferred.extend(own)
+        self.deferred[:] = [entry for entry in self.deferred if entry[1] is current_thread()]
 
 
 runtime = RuntimeState()

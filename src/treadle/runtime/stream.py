@@ -65,7 +65,7 @@ def run_instantly(executable: Executable, inputs: list[Buffer]) -> list[Buffer] 
         workspace = allocator.allocate(executable.workspace_bytes)
         addresses.append(workspace.address)
     executable.run_instantly(addresses)
-    return list(map(buffers.__getitem__, executable.results))
+    return [*map(buffers.__getitem__, executable.results)]
 
 
 def prepare(
@@ -78,7 +78,7 @@ def prepare(
     if runtime.busy:
         _make_room(stream, executable)
     job = Job(executable, stream)
-    blocks = job.blocks
+    blocks, job.may_fail = job.blocks, executable.graph.can_fail
     for position, buffer in enumerate(inputs):
         blocks.append(buffer.block)
         source = buffer.job
@@ -87,10 +87,10 @@ def prepare(
                 buffer.job = None
             else:
                 job.sources.append((position, source, buffer.slot))
+                job.may_fail |= source.may_fail
                 if source.stream is not stream:
                     start(source)
 
-    job.may_fail = executable.graph.can_fail or any(source.may_fail for _, source, _ in job.sources)
     buffers = list(inputs)
     donated = _donated(job, spare) if spare else None
     for slot, nbytes in enumerate(executable.output_bytes):
@@ -106,7 +106,7 @@ def prepare(
             stream._workspace = weakref.ref(workspace)
         blocks.append(workspace)
     writes = [(stream._jobs.append, job), (setitem, runtime.busy, stream, None), stream._queue.prepare(job)]
-    return job, list(map(buffers.__getitem__, executable.results)), writes
+    return job, [*map(buffers.__getitem__, executable.results)], writes
 
 
 def _allocate(nbytes: int, space: Space | None) -> Block:
@@ -163,7 +163,7 @@ def stop_long_work() -> None:
 
 def may_be_interrupted(job: Job) -> bool:
     """Whether the job is long, or needs one that is."""
-    return not job.executable.is_short or any(source.undo for _, source, _ in job.sources)
+    return not job.executable.is_short or (bool(job.sources) and any(source.undo for _, source, _ in job.sources))
 
 
 def queued_jobs() -> list[Job]:
@@ -201,6 +201,9 @@ def _make_room(stream: Stream, executable: Executable) -> None:
 
 def _donated(job: Job, spare: Sequence[bool]) -> dict[int, Block]:
     """The inputs' blocks that outputs can take. Earlier jobs of this stream are done with them in time."""
+    blocks, donors = job.blocks, job.executable.donors
+    offered = {slot: blocks[donor] for slot, donor in donors.items() if spare[donor] and blocks[donor].pooled}
+    if not runtime.busy:
+        return offered
     elsewhere = {block for queued in queued_jobs() if queued.stream is not job.stream for block in queued.blocks}
-    offered = {slot: job.blocks[donor] for slot, donor in job.executable.donors.items() if spare[donor]}
-    return {slot: block for slot, block in offered.items() if block.pooled and block not in elsewhere}
+    return {slot: block for slot, block in offered.items() if block not in elsewhere}
