@@ -28,6 +28,7 @@ MACHINES = [
         scratch_bytes=12_000,
         gemm_rows=2,
         reduction_chunk=8,
+        max_kept_elements=0,
     ),
     Machine(
         32,

@@ -5,23 +5,19 @@ import pytest
 import scipy.special
 
 import treadle as td
+from tests.fuzz.machines import compiled_for
 from tests.support.helpers import close, normal, reference, same
 from treadle import nn
-from treadle.compiler import pipeline
 from treadle.compiler.machine import Machine
 from treadle.compiler.passes.algorithms import choose_algorithms
-from treadle.core import plans
 
 MACHINES = {"whole": Machine(), "bands": Machine(gemm_rows=9), "blocks": Machine(gemm_rows=2, max_kept_elements=0)}
 
 
 @pytest.fixture(params=MACHINES)
-def tiling(request, monkeypatch):
-    machine = MACHINES[request.param]
-    monkeypatch.setattr(pipeline, "choose_algorithms", lambda graph, _, keeps: choose_algorithms(graph, machine, keeps))
-    plans._structures.clear()
-    yield
-    plans._structures.clear()
+def tiling(request):
+    with compiled_for(MACHINES[request.param]):
+        yield
 
 
 def ops_of(graph):

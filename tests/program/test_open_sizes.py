@@ -156,7 +156,7 @@ def test_one_trace_serves(name):
 
 
 #: Rows that take an array apart in Python, or divide one open size by another.
-NEEDS_AN_INT = {"unstack", "attention"}
+NEEDS_AN_INT = {"unstack"}
 
 
 @pytest.mark.parametrize("name", [name for name in OPS if name not in NEEDS_AN_INT])

@@ -9,7 +9,7 @@ from treadle.export.sealed import sealed
 from treadle.ir.graph.leaves import Leaf
 from treadle.ir.graph.node import Primitive, result
 from treadle.rewrites.collective import Collective
-from treadle.rewrites.composite import Transformed
+from treadle.rewrites.composite import DeferredTransform
 from treadle.rewrites.custom import Custom
 from treadle.rewrites.while_loop import independent_steps
 
@@ -30,4 +30,4 @@ def _is_storable(op: Primitive) -> bool:
 
     A collective belongs to the processes of one job. A transformed composite is stored as its decomposition.
     """
-    return not isinstance(op, Leaf | Custom | Collective | Transformed) and op not in (result, independent_steps)
+    return not isinstance(op, Leaf | Custom | Collective | DeferredTransform) and op not in (result, independent_steps)

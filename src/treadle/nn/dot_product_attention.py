@@ -13,10 +13,11 @@ from treadle.ir.errors import DTypeError, ShapeError
 from treadle.ir.graph.leaves import constant
 from treadle.ir.graph.node import Node
 from treadle.ir.scope import here
+from treadle.ir.shapes.sizes import larger
 from treadle.nn.arguments import widened_real
 from treadle.nn.layers import require_probability
 from treadle.ops.advice import explained
-from treadle.ops.arguments import ArrayLike
+from treadle.ops.arguments import ArrayLike, sizes_of
 from treadle.ops.conversion import asarray
 from treadle.primitives.views import broadcast_shapes
 from treadle.rewrites import attention as composite
@@ -57,16 +58,17 @@ def _checked(
 ) -> tuple[list[Node], composite.Form, DType]:
     """The node's operands and attributes, and the dtype of the result."""
     (q, dtype), (k, _), (v, _) = (widened_real("attention", x) for x in (q, k, v))
-    fits = q.ndim == k.ndim == v.ndim == 4 and k.shape[:3] == v.shape[:3] and q.shape[::3] == k.shape[::3]
-    if not fits or (q.shape[1] % k.shape[1] if k.shape[1] != 0 else q.shape[1]):
+    of_q, of_k, of_v = map(sizes_of, (q, k, v))
+    fits = q.ndim == k.ndim == v.ndim == 4 and of_k[:3] == of_v[:3] and of_q[::3] == of_k[::3]
+    if not fits or (of_q[1] != of_k[1] and (of_k[1] == 0 or of_q[1] % of_k[1])):
         raise ShapeError(
             "attention needs (batch, heads, seq, dim) arrays, where k matches q in dim and v in heads and seq, "
-            f"and its heads divide those of q, but got {q.shape}, {k.shape} and {v.shape}.{here()}"
+            f"and its heads divide those of q, but got {of_q}, {of_k} and {of_v}.{here()}"
         )
     require_probability("dropout", dropout_p)
-    scale = max(q.shape[3], 1) ** -0.5 if scale is None else scale
+    scale = larger(of_q[3], 1) ** -0.5 if scale is None else scale
     operands, modifiers = list(promote("attention", (q, k, v, scale))), [("mul", 0)]
-    wide, scores = operands[0].dtype, (*q.shape[:3], k.shape[2])
+    wide, scores = operands[0].dtype, (*of_q[:3], of_k[2])
     _require_broadcast("scale", operands[3], scores)
     if mask is not None:
         mask = asarray(mask)

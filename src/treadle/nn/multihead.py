@@ -15,7 +15,7 @@ from treadle.nn.init import xavier_uniform_
 from treadle.nn.layers import Linear, linear, require_probability
 from treadle.nn.module import Module, Parameter
 from treadle.ops import elementwise as ops
-from treadle.ops.arguments import ArrayLike, DTypeLike, as_ints
+from treadle.ops.arguments import ArrayLike, DTypeLike, as_ints, sizes_of
 from treadle.ops.conversion import asarray
 from treadle.ops.creation import diagonal_numbers, zeros
 from treadle.ops.repetition import pad
@@ -33,9 +33,9 @@ def _xavier(rows: int, columns: int, dtype: DTypeLike) -> Parameter:
 def _penalty(role: str, mask: ArrayLike, *shapes: tuple[int, ...]) -> Array:
     """One of the masks of `MultiheadAttention`, as floats to add."""
     mask = asarray(mask)
-    if mask.shape not in shapes:
+    if sizes_of(mask) not in shapes:
         expected = " or ".join(map(str, shapes))
-        raise ShapeError(f"MultiheadAttention needs {role} of shape {expected}, but got {mask.shape}.{here()}")
+        raise ShapeError(f"MultiheadAttention needs {role} of shape {expected}, but got {sizes_of(mask)}.{here()}")
     if mask.dtype is not dtypes.bool_ and not dtypes.is_float(mask.dtype):
         raise DTypeError(f"MultiheadAttention needs a boolean or a float {role}, but got {mask.dtype}.{here()}")
     return ops.where(mask, -math.inf, 0.0) if mask.dtype is dtypes.bool_ else mask
@@ -85,14 +85,14 @@ class MultiheadAttention(Module):
     def _batches(self, inputs: list[Array]) -> list[Array]:
         """The queries, keys and values as `(batch, seq, features)`."""
         widths = [self.embed_dim, self.kdim, self.vdim]
-        if {x.ndim for x in inputs} in ({2}, {3}) and [x.shape[-1] for x in inputs] == widths:
+        if {x.ndim for x in inputs} in ({2}, {3}) and [sizes_of(x)[-1] for x in inputs] == widths:
             q, k, v = (x[None] if x.ndim == 2 else x if self.batch_first else x.swapaxes(0, 1) for x in inputs)
-            if q.shape[0] == k.shape[0] and k.shape[:2] == v.shape[:2]:
+            if sizes_of(q)[0] == sizes_of(k)[0] and sizes_of(k)[:2] == sizes_of(v)[:2]:
                 return [q, k, v]
         layout = "(batch, seq, features)" if self.batch_first else "(seq, batch, features)"
         raise ShapeError(
             f"MultiheadAttention needs a query, a key and a value like {layout}, with {widths} features "
-            f"and a value for each key, but got {[x.shape for x in inputs]}.{here()}"
+            f"and a value for each key, but got {[sizes_of(x) for x in inputs]}.{here()}"
         )
 
     def _heads(self, inputs: list[Array]) -> list[Array]:
@@ -102,11 +102,11 @@ class MultiheadAttention(Module):
         biases = (None,) * 3 if self.in_proj_bias is None else split(self.in_proj_bias, 3)
         q, k, v = map(linear, inputs, weights, biases)
         if self.bias_k is not None:
-            row = (q.shape[0], 1, self.embed_dim)
+            row = (sizes_of(q)[0], 1, self.embed_dim)
             k, v = (concatenate([x, broadcast_to(own, row)], 1) for x, own in ((k, self.bias_k), (v, self.bias_v)))
         if self.add_zero_attn:
             k, v = (pad(x, ((0, 0), (0, 1), (0, 0))) for x in (k, v))
-        return [x.reshape(*x.shape[:2], self.num_heads, self.head_dim).swapaxes(1, 2) for x in (q, k, v)]
+        return [x.reshape(*sizes_of(x)[:2], self.num_heads, self.head_dim).swapaxes(1, 2) for x in (q, k, v)]
 
     def forward(
         self,
@@ -122,7 +122,7 @@ class MultiheadAttention(Module):
         """The result, and the weights if they are needed. With no `attn_mask`, `is_causal` makes one."""
         inputs = [asarray(x) for x in (query, key, value)]
         is_batched, inputs = inputs[0].ndim == 3, self._batches(inputs)
-        (batch, queries, _), keys, heads = inputs[0].shape, inputs[1].shape[1], self.num_heads
+        (batch, queries, _), keys, heads = sizes_of(inputs[0]), sizes_of(inputs[1])[1], self.num_heads
         if is_causal and attn_mask is None:
             if queries != keys:
                 raise ShapeError(f"is_causal needs an attn_mask to align {queries} queries with {keys} keys.{here()}")

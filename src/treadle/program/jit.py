@@ -25,7 +25,7 @@ from treadle.program.dynamic_axes import as_dynamic, split_keys
 from treadle.program.options import JitOptions
 from treadle.program.profile import Profile
 from treadle.program.program import Call, GuardError, Program, record_chosen
-from treadle.program.signature import Arguments, Static, both_spellings, without_sizes
+from treadle.program.signature import Arguments, Static, both_spellings
 from treadle.program.tracing import adopt_escaped, trace
 from treadle.runtime.profiler import Profiler
 from treadle.storage.atomic import PathLike
@@ -36,7 +36,18 @@ _MAX_VARIANTS = 16
 #: How many traces it takes to suspect that the user does not mean to have so many.
 _SUSPICIOUS_TRACES = 8
 #: The attributes of a jitted function that `_start_untraced` sets, and which a copy does without.
-_OF_TRACES = ("_calls", "_dynamic", "_hits", "_kept", "_latest", "_latest_arguments", "_owner", "_traces", "_turn")
+_OF_TRACES = (
+    "_calls",
+    "_dynamic",
+    "_hits",
+    "_kept",
+    "_latest",
+    "_latest_arguments",
+    "_latest_match",
+    "_owner",
+    "_traces",
+    "_turn",
+)
 
 
 class RetraceWarning(UserWarning):
@@ -74,6 +85,7 @@ class Jitted(Transformed):
         self._dynamic: Memo[Hashable, list[Program]] = Memo(_MAX_SIGNATURES)
         self._latest: Program | None = None
         self._latest_arguments = ""
+        self._latest_match: tuple[object, Sequence[tuple[Program, Call]]] = None, ()
         #: Calls that read values go one at a time, or each would find that the values had changed under it.
         self._turn = nullcontext() if options.symbolic else threading.RLock()
         self._hits = self._traces = self._kept = 0
@@ -97,11 +109,15 @@ class Jitted(Transformed):
         with self._turn:
             return record_chosen(lambda: self._program(arguments), arguments)
 
-    def _matched(self, key: Sequence[Hashable], nodes: Sequence[Node]) -> Sequence[tuple[Program, Call]]:
+    def _matched(self, key: list[Any], nodes: Sequence[Node]) -> Sequence[tuple[Program, Call]]:
         """For plain arrays, if one dynamic trace has served all sizes so far, and serves these."""
-        programs = self._dynamic.get(tuple(map(without_sizes, key)), ())
-        call = programs[0]._matched([node.shape for node in nodes], nodes) if len(programs) == 1 else None
-        return ((programs[0], call),) if call else ()
+        latest_key, found = self._latest_match
+        if key != latest_key:
+            programs = self._dynamic.get(tuple([(len(shape), dtype, weak) for shape, dtype, weak in key]), [])
+            if len(programs) != 1 or not (call := programs[0]._matched([node.shape for node in nodes], nodes)):
+                return ()
+            self._latest_match = _, found = key, ((programs[0], call),)
+        return found
 
     def __getstate__(self) -> dict[str, Any]:
         """With no traces: a copied method has other refs."""

@@ -189,7 +189,7 @@ class Arguments:
     def family(self) -> tuple[Hashable, ...]:
         """`key`, with ranks in place of shapes."""
         start = len(self.key) - len(self.leaves)
-        return (*self.key[:start], *map(without_sizes, self.key[start:]))
+        return (*self.key[:start], *map(_without_sizes, self.key[start:]))
 
     @property
     def form(self) -> Form:
@@ -218,7 +218,7 @@ class Arguments:
         return ", ".join(map(shown, self.leaves)) + (f" in {self.structure}" if self.structure else "")
 
 
-def without_sizes(key: Any) -> Hashable:
+def _without_sizes(key: Any) -> Hashable:
     """Of the key of a leaf: an array, a ref, or else something static."""
     if len(key) == 3:
         return len(key[0]), key[1], key[2]

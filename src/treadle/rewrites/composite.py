@@ -1,8 +1,8 @@
 """Composites: operations that stay one node until the compiler chooses an algorithm for them.
 
 A subclass declares its `name`, `infer_results` and `decompose`. Every other rule follows from the decomposition, and
-may be overridden. The default derivatives and batching are composites too (`Transformed`), so they work on whichever
-algorithm the compiler picks later: the tangent of an operation that runs in blocks is computed in blocks.
+may be overridden. The default derivatives and batching are composites too (`DeferredTransform`), so they work on
+whichever algorithm the compiler picks later: the tangent of an operation that runs in blocks is computed in blocks.
 """
 
 from __future__ import annotations
@@ -94,7 +94,7 @@ def _given(derivatives: Sequence[Node | None]) -> Mask:
     return tuple([x is not None for x in derivatives])
 
 
-class Transformed(Composite):
+class DeferredTransform(Composite):
     """A transform of the composite `op`, put off until it is known which algorithm computes that."""
 
     def of(self, op: Composite, attrs: tuple[Any, ...], inputs: Sequence[Node], *masks: Mask) -> list[Node]:
@@ -113,7 +113,7 @@ class Transformed(Composite):
         return f"{self.name}({node.attrs[0].name})"
 
 
-class Jvp(Transformed):
+class Jvp(DeferredTransform):
     """From the operands, and the tangents of the `active` ones, to the tangents of the inexact results."""
 
     name = "jvp"
@@ -128,7 +128,7 @@ class Jvp(Transformed):
         return replay(with_tangents(graph, active, inexact)[0], inputs)[len(inexact) :]
 
 
-class Vjp(Transformed):
+class Vjp(DeferredTransform):
     """From the operands, and the cotangents of the `given` results, to the wide cotangents of the `active` operands."""
 
     name = "vjp"
@@ -148,7 +148,7 @@ class Vjp(Transformed):
         return list(map(widened, or_zeros(scatter_by(backward.nonzero, found), operands, active)))
 
 
-class Vmap(Transformed):
+class Vmap(DeferredTransform):
     """The `mapped` operands, and all the results, have a batch as their first axis."""
 
     name = "vmap"

@@ -20,7 +20,7 @@ from treadle.ir.graph.node import Node, reapply_with
 from treadle.ir.scope import Scope, entered
 from treadle.primitives.convolution import conv
 from treadle.rewrites.attention_matching import match_attention
-from treadle.rewrites.composite import Composite, Transformed
+from treadle.rewrites.composite import Composite, DeferredTransform
 from treadle.rewrites.derived import types_of
 from treadle.rewrites.inlining import inline_calls
 
@@ -56,7 +56,7 @@ def _chosen(graph: Graph, machine: Machine, keeps: Callable[[Node], bool]) -> Gr
 def _record_algorithm(
     machine: Machine, op: Composite, attrs: tuple[Any, ...], inputs: Sequence[Node]
 ) -> Sequence[Node]:
-    if isinstance(op, Transformed):
+    if isinstance(op, DeferredTransform):
         inner, inner_attrs, *masks = attrs
         return op.transform(partial(_record_algorithm, machine, inner, inner_attrs), inputs, *masks)
     return CHOOSERS[op](machine, inputs, *attrs) if op in CHOOSERS else op.decompose(inputs, *attrs)
