@@ -85,9 +85,15 @@ def serve(name: str, framework: str, answer_file: str) -> None:
 
 class Contestant:
     def __init__(
-        self, name: str, framework: str, threads: int, cleanup: ExitStack, scratch: Path | None = None
+        self,
+        name: str,
+        framework: str,
+        threads: int,
+        cleanup: ExitStack,
+        scratch: Path | None = None,
+        checkout: Path | None = None,
     ) -> None:
-        """Its compilation cache is in `scratch`, and so empty unless that is another's."""
+        """Its compilation cache is in `scratch`, and so empty unless that is another's. Treadle is `checkout`'s."""
         self.scratch = scratch = scratch or Path(cleanup.enter_context(tempfile.TemporaryDirectory()))
         environment = {key: value for key, value in os.environ.items() if not key.startswith("OPENBLAS_")}
         environment |= dict.fromkeys(("TREADLE_NUM_THREADS", "OMP_NUM_THREADS"), str(threads))
@@ -95,6 +101,8 @@ class Contestant:
         if not WORKLOADS[name].trains:  # whose first calls go unreported, and need not probe the C++ compiler anew
             environment["TORCHINDUCTOR_CACHE_DIR"] = SHARED_CACHE.name
         environment |= {"BENCHMARK_FRAMEWORK": framework, "JAX_PLATFORMS": "cpu"}
+        if checkout:
+            environment["PYTHONPATH"] = str(checkout / "src")
         # Without these, the peers return large buffers to the system and fault them in again on each call.
         environment |= dict.fromkeys(("MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_"), str(1 << 30))
         self.log = scratch / "log"
@@ -141,6 +149,10 @@ def compare(name: str, processor: str, arguments: argparse.Namespace) -> tuple[R
             except RuntimeError as error:
                 print(f"  {framework:14} failed: {error}")
                 is_sound = False
+        if arguments.against:
+            entered["other checkout"] = Contestant(
+                name, "treadle", arguments.threads, cleanup, checkout=arguments.against
+            )
         if name in SUITE and "treadle" in entered and arguments.threads > 1 and arguments.extras:
             entered["alone"] = Contestant(name, "treadle", 1, cleanup)
         for _ in range(arguments.turns):
@@ -186,12 +198,17 @@ def main() -> None:
     parser.add_argument(
         "--no-extras", dest="extras", action="store_false", help="skip Treadle on one thread and with a warm cache"
     )
+    parser.add_argument("--against", type=Path, help="another checkout of Treadle, to run in place of the peers")
     parser.add_argument("--results", type=Path, default=RESULTS, help="the folder of results to update")
     parser.add_argument("--child", nargs=2, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.child:
         serve(arguments.patterns[0], *arguments.child)
         return
+    if arguments.against:
+        if not (arguments.against / "src" / "treadle").is_dir():
+            parser.error(f"{arguments.against} is not a checkout of Treadle")
+        arguments.frameworks, arguments.extras = ["treadle"], False
     if arguments.avx2:
         os.environ.update(AVX2)
     if hasattr(os, "sched_setaffinity"):  # the only way to limit JAX's threads
