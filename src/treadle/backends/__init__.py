@@ -10,7 +10,7 @@ from treadle.runtime.backend import Backend
 
 @cache
 def load_backend(name: Literal["cpu", "gpu", "reference"]) -> Backend:
-    """Imports on first use, so that importing Treadle loads neither LLVM nor a driver."""
+    """Create a backend. It is imported on first use, so that importing Treadle loads neither LLVM nor a driver."""
     if name == "cpu":
         from treadle.backends.cpu.backend import CpuBackend
 

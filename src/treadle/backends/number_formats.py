@@ -25,7 +25,7 @@ def _multiply(z: S, w: S) -> S:
 
 
 def _divide(z: S, w: S) -> S:
-    """By the ratio of the divisor's parts (Smith, 1962), since their squares may overflow."""
+    """Complex division by the ratio of the divisor's parts (Smith, 1962), since their squares may overflow."""
     (a, b), (c, d) = parts(z), parts(w)
     is_flat = abs(c) >= abs(d)
     large, small = is_flat.select(c, d), is_flat.select(d, c)
@@ -51,7 +51,7 @@ COMPLEX_ARITHMETIC: dict[str, Callable[..., Any]] = {
 
 
 def rounded_to_odd(x: S) -> S:
-    """A float32 that rounds on to the narrow float nearest to this value, which the nearest one may not."""
+    """`x` as a float32, rounded to odd, so that rounding it again to a narrow float is correct."""
     single = x.cast(float32)
     if x.dtype is not float64:
         return single
@@ -61,7 +61,7 @@ def rounded_to_odd(x: S) -> S:
 
 
 def bfloat16_bits(x: S) -> S:
-    """In integers, since some processors' own instruction flushes subnormals."""
+    """`x` as bfloat16 bits, by integer arithmetic, since some processors' own instruction flushes subnormals."""
     single = rounded_to_odd(x)
     bits = single.bitcast(uint32)
     nearest_even = bits + 0x7FFF + ((bits >> 16) & 1)

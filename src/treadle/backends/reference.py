@@ -19,7 +19,7 @@ from treadle.runtime.job import Job
 
 
 class ReferenceQueue(Queue):
-    """Has no thread. Whoever starts it, or waits for it, runs its jobs. A job's record says whether it is done."""
+    """A queue with no thread: whoever starts it or waits for it runs its jobs. A job's record says if it is done."""
 
     def __init__(self) -> None:
         self._jobs: deque[Job] = deque()
@@ -35,7 +35,7 @@ class ReferenceQueue(Queue):
                     self.wait(head)
 
     def wait(self, job: Job) -> None:
-        """No job writes over an input, so a signal handler may run again one that it has interrupted."""
+        """Run the jobs up to this one. None overwrites an input, so a signal handler may rerun one it interrupted."""
         with edges_lock:
             while not job.record:
                 head = self._jobs[0]
@@ -69,7 +69,7 @@ class ReferenceQueue(Queue):
         return bool(job.record)
 
     def cancel(self, job: Job) -> None:
-        """An exception stops the job that is running, and no other is waiting for long."""
+        """Do nothing: an exception stops the running job, and no other waits for long."""
 
 
 class ReferenceBackend(Backend):
@@ -88,10 +88,10 @@ class ReferenceBackend(Backend):
         return ReferenceQueue()
 
     def set_num_threads(self, count: int) -> None:
-        """It has no threads."""
+        """Do nothing: this backend has no threads."""
 
     def pause(self) -> None:
-        """It has no threads."""
+        """Do nothing: this backend has no threads."""
 
     def resume(self, *, in_child: bool) -> None:
-        """It has no threads."""
+        """Do nothing: this backend has no threads."""

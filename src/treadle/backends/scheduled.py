@@ -33,7 +33,7 @@ class ScheduledBackend(Backend):
 
     @abstractmethod
     def trial_planner(self, measure: Measure) -> Planner:
-        """One that only lays out memory."""
+        """A planner that only lays out memory."""
 
     @abstractmethod
     def assemble(self, schedule: Schedule, options: Options) -> Executable: ...
@@ -69,8 +69,8 @@ class ScheduledExecutable(Executable):
         self.output_bytes = [self.value(tensor.nbytes) for tensor in schedule.outputs]
         self.last_phase = self._last_phase()
         schedule.protect_refs(before=self.last_phase)
-        # An interrupt can make results pending again only while their inputs are whole. That is worth a
-        # buffer to lazy work, which may be all that stands for a model's state, and wherever one is small.
+        # An interrupt can make results pending again only while their inputs are intact. So donation is declined for
+        # lazy work, which may hold the only copy of a model's state, and for small buffers.
         self.donors = {
             slot: donor
             for slot, donor in schedule.donors.items()
@@ -86,7 +86,7 @@ class ScheduledExecutable(Executable):
         return planner.plan(self.schedule, slots, Place(len(slots), planner.reserved_bytes(self.schedule)))
 
     def _last_phase(self) -> int:
-        """The kernel from which there is little left to do but overwrite inputs, so that an interrupt waits."""
+        """The first kernel of the commit phase, which does little but overwrite inputs, and so is not interrupted."""
         overwriting, remaining = {self.schedule.spans[slot][0] for slot in self.schedule.donors}, 0
         for number, kernel in reversed(list(enumerate(self.schedule.kernels))):
             if number not in overwriting or not all(isinstance(stage, Nest) for stage in kernel.stages):
@@ -102,7 +102,7 @@ class ScheduledExecutable(Executable):
         return f"at {sizes}\n{summary}" if sizes else summary
 
     def host_types(self, node: Node) -> tuple[list[Type], list[Type]]:
-        """Those of what a host step writes, and of what it reads."""
+        """The types of what a host step writes, and of what it reads."""
         written = node.types if isinstance(node, Bundle) else [node.type]
         first, second = (
             [Type(tuple(map(self.value, shape)), dtype) for shape, dtype in types]

@@ -32,7 +32,7 @@ class Assembler:
         self._may_cancel = False
 
     def program(self, kernels: Sequence[Steps], commit: int) -> tuple[Link, list[int]]:
-        """Its record, and the first step of each kernel and then the end. Those before `commit` can be cancelled."""
+        """The program's record, and each kernel's first step, then the end. Cancellation works until `commit`."""
         starts = [0]
         for number, steps in enumerate(kernels):
             self._may_cancel = number < commit
@@ -84,12 +84,12 @@ class Assembler:
         return self.table.record([*fields, *(word for place in places for word in place)])
 
     def _jump_unless(self, place: Place, value: int, *, is_byte: bool) -> Link:
-        """A jump, yet to be aimed, that is taken unless the word or the byte there has the value."""
+        """A jump, taken unless the word or byte at `place` has this value. The caller patches in its target."""
         self.records.append(self.table.record([Kind.JUMP, 0, place.slot, place.offset, is_byte, value]))
         return self.records[-1]
 
     def _jump(self) -> Link:
-        return self._jump_unless(Place(JOB_SLOT), 256, is_byte=True)  # which no byte is
+        return self._jump_unless(Place(JOB_SLOT), 256, is_byte=True)  # no byte is 256, so it is always taken
 
     def _aim(self, jump: Link, target: int) -> None:
         self.table.words[jump + records.Jump.TARGET] = target

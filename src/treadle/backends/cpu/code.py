@@ -1,4 +1,4 @@
-"""What the CPU's code for any stage looks like to those who link it and call it."""
+"""The interface through which a stage's CPU code is linked and called."""
 
 from __future__ import annotations
 

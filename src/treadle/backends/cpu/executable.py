@@ -36,7 +36,7 @@ class Native(NamedTuple):
 
 
 class CpuExecutable(ScheduledExecutable):
-    """Its steps are planned once, for all sizes. Other sizes need only another copy of its table."""
+    """An executable whose steps are planned once, for all sizes. Other sizes need only another copy of its table."""
 
     #: A job's record, lacking the addresses of its blocks and its dependencies.
     blank_record: array[int]
@@ -122,7 +122,7 @@ class CpuExecutable(ScheduledExecutable):
         return {check: record[cell + 1] for check, cell in zip(self._checks, cells) if record[cell]}
 
     def run_on_host(self, number: int, blocks: Sequence[Block]) -> bool:
-        """Do a step, if it is one for Python."""
+        """Run step `number` if it is a host step. Returns whether it was."""
         if (step := self._hosted.get(number)) is None:
             return False
         node, start = self._kernels[step.kernel].stages[0].nodes[0], time.monotonic_ns()

@@ -10,7 +10,7 @@ from treadle.ir.memo import Memo
 class Libraries:
     def __init__(self, linker: Linker) -> None:
         self._linker = linker
-        # Each takes a few memory maps, of which a process may have only so many.
+        # Each library takes a few memory maps, of which a process may have only so many.
         self._recent: Memo[Code, Library] = Memo(2048)
 
     def _text(self, code: Code) -> str:

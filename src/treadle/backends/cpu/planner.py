@@ -39,9 +39,9 @@ class CpuPlanner(Planner):
         return choose_blocking(kernel, self.machine, self.measure)
 
     def fusion(self, loop: Loop) -> Fusion | None:
-        """That suits a loop over small tensors, where calling each stage would cost more than the stage does.
+        """Fuse a loop over small tensors, where calling each stage would cost more than the stage does.
 
-        It also suits one whose steps are independent, of which each thread then runs some from start to end.
+        Also fuse one whose steps are independent, of which each thread then runs some from start to end.
         """
         stages = list(within(loop.bodies[0].stages))
         if len(stages) > _MAX_FUSED or len(loop.accesses) >= MAX_OPERANDS - 3:
@@ -50,7 +50,7 @@ class CpuPlanner(Planner):
             return None
         threads, small = self.machine.threads, self.machine.dispatch_cycles
         trips, step_cycles = (typical(self.measure(size)) for size in (loop.trips or 0, loop.step_cycles))
-        # With fewer steps than threads, a large step does better to have them all in turn.
+        # With fewer steps than threads, a large step runs faster with all the threads working on it.
         has_enough = trips >= threads or step_cycles <= trips * small
         if loop.is_parallel and has_enough and trips * step_cycles > small:
             return Fusion(smaller(self.measure(loop.trips or 0), threads))

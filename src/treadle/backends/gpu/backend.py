@@ -58,7 +58,7 @@ class GpuBackend(ScheduledBackend):
         return queue
 
     def set_num_threads(self, count: int) -> None:
-        """The device decides that."""
+        """Do nothing: the device decides how many threads run."""
 
     def pause(self) -> None:
         self._building.acquire()

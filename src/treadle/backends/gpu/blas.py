@@ -33,7 +33,7 @@ class BlasCall(NamedTuple):
 
 
 def blas_call_for(stage: Gemm, value: Value) -> BlasCall | None:
-    """Row-major `left @ right` is column-major `right @ left`, so the first operand is the stage's right one."""
+    """The BLAS call for a GEMM, if there is one. BLAS is column-major, so it computes `right @ left`."""
     *batch, m, n, k = extents = list(map(value, stage.extents))
     result, left, right = (list(map(value, access.at.strides)) for access in stage.accesses[:3])
     if stage.left_loops or stage.shifts or stage.panel_stride is not None or math.prod(extents) < _LARGE:
@@ -49,7 +49,7 @@ def blas_call_for(stage: Gemm, value: Value) -> BlasCall | None:
 
 
 def _matrix(rows: tuple[int, int], columns: tuple[int, int], batch_stride: int) -> Matrix | None:
-    """Each axis is an extent and a stride."""
+    """An operand as a BLAS matrix, if its layout allows. `rows` and `columns` are each (extent, stride)."""
     for is_transposed, (extent, stride), (_, leading) in ((False, rows, columns), (True, columns, rows)):
         if stride == 1 and leading >= extent and batch_stride >= 0:
             return Matrix(is_transposed, leading, batch_stride)

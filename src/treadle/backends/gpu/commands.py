@@ -57,7 +57,7 @@ class Run:
             self.commands.write(self.address(place), np.ascontiguousarray(value).reshape(-1).view(uint8))
 
     def do(self, steps: Sequence[Any]) -> None:
-        """Each is a command, or a branch or a loop around some."""
+        """Run the steps, each of which is a command, or a branch or a loop around commands."""
         for step in steps:
             self.stop_if_cancelled()
             if isinstance(step, Repeat):
@@ -69,7 +69,7 @@ class Run:
                 step.run(self)
 
     def _repeat(self, loop: Repeat) -> None:
-        """If the number of trips is known, the flag is read once at most."""
+        """Run a loop. If its trip count is known, the flag is read at most once."""
         if loop.trips is None:
             while self.decision(loop.flag, Type((), bool_)):
                 self.stop_if_cancelled()  # even if it has nothing to do

@@ -19,7 +19,7 @@ from treadle.ir.errors import UnavailableError
 from treadle.ir.graph.node import NDArray
 from treadle.runtime.code_cache import CodeCache, default_directory
 
-#: The status, from both the runtime and the driver.
+#: The out-of-memory status of both the runtime and the driver.
 _OUT_OF_MEMORY = 2
 
 
@@ -36,7 +36,7 @@ def compiled(text: str, capability: str) -> bytes:
 
 
 def _cublas() -> Any:
-    """None if the library is not installed."""
+    """CuPy's cuBLAS module, or None if the library is not installed."""
     try:
         from cupy.cuda import cublas
     except ImportError:
@@ -46,7 +46,7 @@ def _cublas() -> Any:
 
 @contextmanager
 def _making() -> Iterator[None]:
-    """What is made belongs to the thread's current device, which another library may have changed."""
+    """Make device 0 current, since another library may have changed it, and turn exhaustion into `MemoryError`."""
     try:
         with cupy.cuda.Device(0):
             yield
@@ -57,7 +57,7 @@ def _making() -> Iterator[None]:
 
 
 class CudaDriver(Driver):
-    """For the first device that `CUDA_VISIBLE_DEVICES` shows, which is the current one of a stream's thread."""
+    """The driver for the first device in `CUDA_VISIBLE_DEVICES`, which is current on a stream's thread."""
 
     prelude = dialects.CUDA
     error = runtime.CUDARuntimeError

@@ -21,7 +21,7 @@ class Commands(ABC):
     def launch(self, function: Any, groups: int, tables: Any, first_word: int, memories: Sequence[Any]) -> None: ...
 
     def multiply(self, gemm: BlasCall, result: Address, first: Address, second: Address) -> None:
-        """If the driver `has_blas`."""
+        """Queue a BLAS GEMM. Required only if the driver `has_blas`."""
         raise NotImplementedError
 
     @abstractmethod
@@ -32,7 +32,7 @@ class Commands(ABC):
 
     @abstractmethod
     def write(self, target: Address, source: NDArray) -> None:
-        """The array is contiguous, and not empty. So is that of `read`."""
+        """Copy an array to the device. Here and in `read`, the array is contiguous and not empty."""
 
     @abstractmethod
     def read(self, target: NDArray, source: Address) -> None: ...
@@ -47,7 +47,7 @@ class Commands(ABC):
 
 
 class Driver(ABC):
-    """It is also the `Space` of the device's memory."""
+    """A device, through OpenCL or CUDA. It is also the `Space` of the device's memory."""
 
     description: str
     prelude: str
@@ -58,9 +58,9 @@ class Driver(ABC):
     threads: int
     largest_allocation: int
     has_blas = False
-    #: For copies that are no job's.
+    #: The queue for copies that belong to no job.
     transfers: Commands
-    #: A child of a fork has the handles, but not the driver's threads or its connection.
+    #: Whether this is a forked child, which has the handles, but not the driver's threads or its connection.
     is_inherited = False
 
     @abstractmethod
@@ -68,7 +68,7 @@ class Driver(ABC):
 
     @abstractmethod
     def build(self, text: str, names: Sequence[str]) -> list[Any]:
-        """The functions of these names."""
+        """Compile the text, and return the kernels with these names."""
 
     @abstractmethod
     def allocate(self, nbytes: int) -> Any:
@@ -76,18 +76,18 @@ class Driver(ABC):
 
     @abstractmethod
     def has_happened(self, event: Any) -> bool:
-        """It never does if the device has failed. Waiting for it then raises `error`."""
+        """Whether the event is complete. If the device has failed it never is, and waiting for it raises `error`."""
 
     @abstractmethod
     def wait_for(self, event: Any) -> None: ...
 
     @abstractmethod
     def nanoseconds_between(self, first: Any, second: Any) -> int:
-        """Of two events that have happened."""
+        """The time between two completed events."""
 
     @property
     def groups(self) -> int:
-        """The work-groups that fill the device. Four to a unit hide each other's waiting."""
+        """The work-groups that fill the device. Four to a compute unit hide each other's latency."""
         return 4 * self.units
 
     def require_usable(self) -> None:

@@ -24,7 +24,7 @@ Build = Callable[[Mapping[str, str]], dict[str, Any]]
 
 
 class GpuExecutable(ScheduledExecutable):
-    """Its steps, as a job counts them, are the kernels of its schedule."""
+    """A program on the GPU. Its steps, as a job counts them, are the kernels of its schedule."""
 
     def __init__(self, schedule: Schedule, options: Options, driver: Driver, build: Build) -> None:
         super().__init__(schedule, options)

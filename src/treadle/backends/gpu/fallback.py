@@ -35,7 +35,7 @@ def _falls_back(node: Node) -> bool:
 
 
 def with_host_fallbacks(graph: Graph) -> Graph:
-    """Of a graph that will be transformed no further."""
+    """The graph with those functions as host steps. The result cannot be transformed further."""
 
     def rule(node: Node, inputs: list[Node]) -> Any:
         if isinstance(node.op, Elementwise) and _falls_back(node):

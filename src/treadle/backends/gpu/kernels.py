@@ -18,7 +18,7 @@ from treadle.ir.dtypes import DType, bool_, int64
 
 
 class KernelWriter:
-    """Faults lie at the start of the slot `workspace`, and scratch memory is the work-group's shared memory."""
+    """Writes a kernel's C. Faults lie at the start of the slot `workspace`, and scratch is shared memory."""
 
     def __init__(self, source: Source, workspace: int) -> None:
         self.source, self.workspace = source, workspace
@@ -65,7 +65,7 @@ class LoopWriter(KernelWriter):
         self.loop, self.faults = loop, [fault for call in calls for fault in call.faults]
 
     def write(self, most: int) -> None:
-        """An ordered loop takes up to so many steps, after which the host may launch it again.
+        """Write the loop. A serial one runs at most `most` steps, after which the host may launch it again.
 
         The work-groups take independent steps in turn, each with a counter of its own.
         """
@@ -80,7 +80,7 @@ class LoopWriter(KernelWriter):
             self._steps(loop.steps, "true")
 
     def _agreed(self, expression: str) -> str:
-        """What one thread makes of memory that others may be about to change."""
+        """Evaluate an expression on one thread and broadcast it, as others may be about to change its memory."""
         source, cell = self.source, f"((LOCAL i64*){self.source.shared('agreed', 8)})[0]"
         with source.block("if (lane == 0)"):
             source.do(f"{cell} = {expression};")
@@ -90,7 +90,7 @@ class LoopWriter(KernelWriter):
         return value
 
     def _repeat(self, loop: Repeat, active: str, *conditions: str) -> None:
-        """It also ends once a check in it has failed, as it otherwise might never."""
+        """Write a serial loop. It also exits once a check in it has failed, or else it might never end."""
         source = self.source
         with source.section():
             checks = [f"!{self.pointer(place, int64).name}[0]" for place in self.faults]

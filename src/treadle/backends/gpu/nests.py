@@ -29,7 +29,7 @@ _OWNERS = (251, 61, 13, 3, 1)
 
 
 def nest_work(nest: Nest, value: Value, threads: int, is_alone: bool) -> Work:
-    """`threads` is how many it takes to fill the device."""
+    """The `Work` for a nest. `threads` is how many it takes to fill the device."""
     node = nest.nodes[0]
     if nest.collides and not (isinstance(node.op, Scatter) and node.attrs[0]):
         return _Colliding(nest, value, threads)
@@ -139,7 +139,7 @@ class _Map(Work):
 
 
 class _Transposing(Work):
-    """An item is a square, which is read along one loop into the group's memory, and written along the other."""
+    """A tiled transpose. An item is a tile, read along one loop into shared memory and written along the other."""
 
     def __init__(self, nest: Nest) -> None:
         self.nest = nest
@@ -166,7 +166,7 @@ class _Transposing(Work):
 
 
 class _Reduction(Work):
-    """An item is a result. A team of threads shares one whose terms are consecutive, and otherwise one thread does."""
+    """A reduction, with an item for each result. A team of threads shares one whose terms are consecutive."""
 
     def __init__(self, nest: Nest, value: Value) -> None:
         self.nest, self.free, self.reduced = nest, nest.extents[: -nest.reduced], nest.extents[-nest.reduced :]
@@ -221,7 +221,7 @@ class _Reduction(Work):
 
 
 class _Colliding(Work):
-    """Writes that may meet. Each element has one thread for its owner, which makes its updates in order.
+    """A scatter whose writes may collide. Each element has one thread for its owner, which makes its updates in order.
 
     Threads take the loops at either end whose steps cannot meet. If those are too few, several threads follow
     the same steps, and each makes the updates whose address is its own modulo their number.

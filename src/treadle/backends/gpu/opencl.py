@@ -19,7 +19,7 @@ from treadle.ir.graph.node import NDArray
 
 def _find_device(on_cpu: bool) -> Any:
     kind, devices = cl.device_type.CPU if on_cpu else cl.device_type.GPU, []
-    with suppress(cl.Error):  # which is how it says that there is no platform
+    with suppress(cl.Error):  # which is how OpenCL says that there is no platform
         for platform in cl.get_platforms():
             with suppress(cl.Error):
                 devices += platform.get_devices(kind)
@@ -59,7 +59,7 @@ class OpenClDriver(Driver):
         return [cl.Kernel(program, name) for name in names]
 
     def allocate(self, nbytes: int) -> Any:
-        """A buffer is only a promise until it is first used, so this uses it."""
+        """Allocate a buffer and write to it, since OpenCL may put off the allocation until first use."""
         try:
             memory = cl.Buffer(self.context, cl.mem_flags.READ_WRITE, nbytes)
             self.transfers.write((memory, 0), np.zeros(1, np.uint8))

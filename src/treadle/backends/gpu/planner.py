@@ -25,7 +25,7 @@ from treadle.ir.shapes.sizes import product
 
 #: Its scratch memory is the shared memory for the values that pass between the stages of a kernel.
 MACHINE = Machine(is_simt=True, scratch_bytes=16 << 10)
-#: What a work-group does of the largest stage in a kernel of several.
+#: The points that one work-group computes of the largest stage in a kernel of several.
 _BLOCK_POINTS = 4 * GROUP
 #: The most stages in a loop that stays on the device.
 _MAX_RESIDENT = 64
@@ -38,12 +38,12 @@ def capabilities() -> Capabilities:
 
 
 def in_blocks(rows: int, wanted: int) -> Blocking:
-    """With at least so many rows for each work-group."""
+    """A blocking with at least `wanted` rows for each work-group."""
     return Blocking(rows, max(wanted, -(-rows // _MAX_GROUPS), 1), 1)
 
 
 class GpuPlanner(Planner):
-    """Its `measure` must give ints, since the code itself depends on the sizes."""
+    """The GPU's planner. Its `measure` must give ints, since the code itself depends on the sizes."""
 
     double_buffers = False  # the host would have to read the flag at every other step
 

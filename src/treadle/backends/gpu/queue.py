@@ -28,7 +28,7 @@ class _Record:
 
 
 class _Worker:
-    """It is apart from the queue so that its thread does not keep that alive."""
+    """A queue's thread and commands. They are apart from the queue, so that the thread does not keep it alive."""
 
     def __init__(self, driver: Driver) -> None:
         self.driver, self.commands = driver, driver.new_commands()
@@ -101,7 +101,7 @@ class GpuQueue(Queue):
         return self.worker.jobs.put, job
 
     def start(self) -> None:
-        """A job starts when it is pushed."""
+        """Do nothing: a job starts when it is pushed."""
 
     def is_done(self, job: Job) -> bool:
         record: _Record = job.record

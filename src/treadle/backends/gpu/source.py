@@ -37,7 +37,7 @@ class Source:
         self._numbers = itertools.count()
 
     def finished(self) -> tuple[str, str]:
-        """The kernel's name, which stands for its text, and that text."""
+        """The kernel's name, which is a digest of its text, and that text."""
         bits = 32 if self._reach < _NARROW_REACH else 64
         memory = "".join(f", GLOBAL char* slot{number}" for number in range(len(self.slots)))
         lines = [
@@ -143,6 +143,6 @@ class Source:
         return f"slot{self.slots.index(slot)}"
 
     def shared(self, name: str, nbytes: int) -> str:
-        """At least so much of the work-group's own memory. Its users take turns, with a barrier between."""
+        """At least `nbytes` of shared memory. Its users take turns, with a barrier between."""
         self._shared[name] = max(self._shared.get(name, 8), nbytes)
         return f"(LOCAL char*){name}"

@@ -139,7 +139,7 @@ def _spelled(value: Number, dtype: DType) -> str:
 
 
 def _complex_exp(z: Term) -> Term:
-    """In two factors, since `exp(x)` may overflow where `exp(x) * cos(y)` does not."""
+    """Complex exp, with `exp(x)` in two factors, since `exp(x)` may overflow where `exp(x) * cos(y)` does not."""
     x, y = parts(z)
     half, is_wild = (x * 0.5).apply("exp"), ~(abs(y) < math.inf)
     real, imag = half * y.apply("cos") * half, half * y.apply("sin") * half
@@ -148,7 +148,7 @@ def _complex_exp(z: Term) -> Term:
 
 
 def held_as(dtype: DType) -> DType:
-    """The real numbers that memory holds."""
+    """The real dtype in which memory holds elements of this dtype."""
     return uint16 if dtypes.is_narrow(dtype) else uint8 if dtype is bool_ else dtypes.real_dtype(dtype)
 
 
@@ -173,7 +173,7 @@ class Pointer(NamedTuple):
         return [f"{self.name}[{index}]"]
 
     def load(self, index: str, guard: Term | str | None = None) -> Term:
-        """Zero, and no access, unless the guard holds."""
+        """Load an element. If the guard is false, the result is zero and nothing is accessed."""
         elements = [x if guard is None else f"{guard} ? {x} : 0" for x in self._elements(index)]
         dtype = self.dtype if dtypes.is_complex(self.dtype) else held_as(self.dtype)
         return Term.computed(self.source, dtype, *elements).from_memory(self.dtype)

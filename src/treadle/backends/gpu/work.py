@@ -11,12 +11,12 @@ from treadle.ir.shapes.sizes import Size
 
 class Work(ABC):
     items: Size
-    #: How many of them keep one work-group busy.
+    #: How many items keep one work-group busy.
     share: int = 1
 
     @abstractmethod
     def emit(self, source: Source, operands: list[Pointer], begin: str, end: str) -> None:
-        """There is an operand for each access, and one more for the fault of each check.
+        """Emit the items from `begin` to `end`. There is an operand for each access, then one for each check's fault.
 
         Every thread of the group has the same range, so the code may hold barriers.
         """

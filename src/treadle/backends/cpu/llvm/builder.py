@@ -112,7 +112,7 @@ class Function:
         return Value(self, self.compute(f"call i64 {name}({', '.join(map(str, words))})"), int64)
 
     def ret(self, value: Value | int = 0) -> None:
-        """Return."""
+        """Emit a return."""
         self.do(f"ret {self.word(value)}")
         self._begin(self._label())
 

@@ -55,7 +55,7 @@ class Linker:
         self.cache = cache
         self.lock = threading.RLock()
         self.linked = 0
-        self.compiled = 0  # of those linked, the ones that the cache lacked
+        self.compiled = 0  # how many of the linked modules missed the cache
         self._machine = llvm.Target.from_triple(target.triple).create_target_machine(
             cpu=target.cpu, features=target.features, **_MACHINE
         )
@@ -84,7 +84,7 @@ class Linker:
             return Library(builder.link(engine, f"treadle{number}"), engine)
 
     def object_file(self, texts: Sequence[str], names: Collection[str]) -> bytes:
-        """These modules as one, for another program to link. It shows no symbols but `names`."""
+        """These modules as one object file, for another program to link. It exports only `names`."""
         with self.lock:
             module = self._optimized(*texts)
             for function in module.functions:
@@ -93,7 +93,7 @@ class Linker:
             return bytes(self._machine.emit_object(module))
 
     def shown(self, text: str, as_assembly: bool) -> str:
-        """What is compiled of this text, for people to read."""
+        """The optimised LLVM IR of this text, or its assembly, for people to read."""
         with self.lock:
             module = self._optimized(text)
             return str(self._machine.emit_assembly(module) if as_assembly else module)

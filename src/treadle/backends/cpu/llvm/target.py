@@ -46,7 +46,7 @@ class Target:
     vector_registers: int
 
     def machine(self, l1_bytes: int = Machine.l1_bytes, l2_bytes: int = Machine.l2_bytes) -> Machine:
-        """What the compiler should know of this processor, given what its name does not say."""
+        """The `Machine` for this processor, given the cache sizes, which its name does not determine."""
         features = self.features.split(",")
         dot_products = frozenset(name for feature, name in _DOT_PRODUCTS.items() if feature in features)
         machine = Machine(self.vector_bytes, self.vector_registers, dot_products)
@@ -75,7 +75,7 @@ def host_target() -> Target:
 
 
 def named_target(name: str) -> Target:
-    """Linux on a family of processors, such as "aarch64" or "x86_64-linux-gnu". One of them may follow a colon."""
+    """Linux on a family of processors, such as "aarch64" or "x86_64-linux-gnu". A processor may follow a colon."""
     found = _NAME.fullmatch(name) if isinstance(name, str) else None
     if found is None:
         raise ValueError(

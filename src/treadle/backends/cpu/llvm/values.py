@@ -1,8 +1,8 @@
 """Typed values and pointers in generated code, whose operators emit LLVM instructions.
 
-A value is a scalar or a vector, and a scalar spreads when it meets a vector. A vector may be wider
-than a register: LLVM splits it, which is how loops here are unrolled. Narrow floats exist only in
-memory, and are float32 in registers.
+A value is a scalar or a vector, and a scalar is broadcast when it meets a vector. A vector may be wider than a
+register: LLVM splits it, which is how loops here are unrolled. Narrow floats exist only in memory, and are float32 in
+registers.
 """
 
 from __future__ import annotations
@@ -116,7 +116,7 @@ class Value(Scalar):
         return other if isinstance(other, Value) else self.literal(other)
 
     def emit(self, instruction: str, dtype: DType | None = None, lanes: int | None = None) -> Value:
-        """The result of an instruction, which is like this value unless said otherwise."""
+        """Emit an instruction. Its result has this value's dtype and lanes, unless others are given."""
         dtype = self.dtype if dtype is None else dtype
         return Value(self.function, self.function.compute(instruction), dtype, lanes or self.lanes)
 
@@ -211,7 +211,7 @@ class Value(Scalar):
         return bits.from_memory(dtype) if is_narrow(dtype) or dtype is bool_ else bits.bitcast(dtype)
 
     def shuffle(self, other: Value, lanes: Sequence[int]) -> Value:
-        """The chosen lanes of this vector followed by another."""
+        """A vector of the chosen `lanes`, which index this vector concatenated with `other`."""
         if len(lanes) == 1:
             return self.lane(lanes[0])
         choice = ", ".join(f"i32 {lane}" for lane in lanes)
@@ -233,7 +233,7 @@ class Value(Scalar):
         return self.emit(f"icmp ne i{self.lanes} {bits}, 0", lanes=1)
 
     def first_lanes(self, lanes: int) -> Value:
-        """A mask of as many lanes as this int64 says, which may be fewer than none or more than all."""
+        """A mask of `lanes` lanes, of which the first `self` are set. That int64 may be negative, or exceed `lanes`."""
         return Value.lane_numbers(self.function, lanes, int32) < self.at_most(lanes).at_least(0).cast(int32)
 
     def pointer(self, dtype: DType) -> Pointer:
@@ -287,7 +287,7 @@ class Pointer:
         return Value(self.function, self.function.compute(f"ptrtoint {self} to i64"), int64)
 
     def load(self, lanes: int = 1, mask: Value | None = None) -> Value:
-        """Consecutive elements, or one from each address. Where the mask is off, zero, and no access."""
+        """Load consecutive elements, or gather one from each address. Masked-off lanes are zero, and access nothing."""
         function, held, lanes = self.function, self._held, max(lanes, self.lanes)
         if is_complex(held):
             if self.lanes > 1 or lanes == 1:
@@ -319,7 +319,7 @@ class Pointer:
         return value
 
     def store(self, value: Value, mask: Value | None = None) -> None:
-        """Where addresses repeat, the last lane wins."""
+        """Store consecutive elements, or scatter one to each address. Where addresses repeat, the last lane wins."""
         if isinstance(value, Pair):
             if self.lanes > 1 or value.lanes == 1:
                 for position, part in enumerate(value.parts):
@@ -368,7 +368,7 @@ def _for_both_parts(mask: Value | None, lanes: int) -> Value | None:
 
 
 def interleaved(vectors: Sequence[Value]) -> list[Value]:
-    """As many vectors, which hold the first lane of each of these, then the second lane of each, and so on."""
+    """Interleave the vectors into as many others: the first lane of each, then the second lane of each, and so on."""
     count, lanes, mixed = len(vectors), vectors[0].lanes, []
     for start in range(0, count * lanes, lanes):
         sources = [divmod(position, count) for position in range(start, start + lanes)]

@@ -26,12 +26,12 @@ class LoopCode(NamedTuple):
     cancelled: Place | None
 
     def emit(self, entry: Entry) -> None:
-        """It ignores its range of rows."""
+        """Emit the whole loop. The entry's range of rows is ignored."""
         _LoopEmitter(self, entry).steps((self.loop,))
 
 
 def describe_loop(fused: FusedLoop, cancelled: Place | None, link: Callable[[Code], int]) -> Call:
-    """The call of its function. Loops that differ only in their buffers and their dynamic sizes have the same code."""
+    """The call of a fused loop. Loops that differ only in their buffers and their dynamic sizes have the same code."""
     slots: dict[Number, int] = {PRIVATE: 0}
     sizes: list[Number] = []
 

@@ -20,7 +20,7 @@ from treadle.primitives.reductions import starting_value
 if TYPE_CHECKING:
     from treadle.backends.cpu.loops.nest_code import NestCode
 
-#: The most instructions in a reduction whose loops are written out.
+#: The most instructions in a reduction whose loops are fully unrolled.
 _MAX_UNROLLED = 160
 
 
@@ -66,7 +66,7 @@ class NestEmitter:
 
     @property
     def has_short_reduction(self) -> bool:
-        """Whether its steps are so few, as those of a window are, that they had best be written out."""
+        """Whether the reduction has so few steps, as a pooling window has, that it should be fully unrolled."""
         extents = self.code.extents[self.free_axes :]
         is_known = all(isinstance(extent, int) for extent in extents) and not self.code.ragged
         return is_known and math.prod(extents) * len(self.code.body) <= _MAX_UNROLLED
@@ -97,7 +97,7 @@ class NestEmitter:
                 self.loop(point, ((begin - first).at_least(0), (end - first).at_most(length)), self.free_loops)
 
     def loop(self, point: _Point, bounds: tuple[Value, Value] | None, body: Callable[[_Point], None]) -> None:
-        """The next loop, over `bounds` or else its whole extent."""
+        """Emit the next loop, over `bounds` or else its whole extent."""
         function, code, axis = self.function, self.code, len(point.counters)
         extent = code.extents[axis]
         start, stop = bounds or (function.constant(0), self.size(extent))
@@ -257,7 +257,7 @@ class NestEmitter:
         return list(map(folded, code.results, totals))
 
     def evaluated(self, point: _Point) -> _Point:
-        """The point with the values that belong in its innermost loop."""
+        """The point, after emitting the instructions that belong in its innermost loop."""
         point = replace(point, values=dict(point.values))
         for number, step in enumerate(self.code.body):
             if self.depths[number] == len(point.counters):
@@ -290,7 +290,7 @@ class NestEmitter:
         return value.cast(step.dtype) if is_narrow(step.dtype) else value
 
     def is_negative(self, at: Index, point: _Point) -> Value:
-        """Where the index moves by one from lane to lane, the lanes need only their numbers, in 32 bits."""
+        """The mask of lanes whose index is negative. With a stride of 1 or -1, it compares only 32-bit lane numbers."""
         stride = self.stride(at, point)
         if stride not in (1, -1) or any(point.values[value].lanes > 1 for value, _ in at.loaded):
             return self.offset(at, point, stride) < 0

@@ -32,7 +32,7 @@ def expm1(z: Pair) -> Value:
 
 
 def tanh(z: Pair) -> Pair:
-    """At infinity the standard signs the zero like `z.imag`, where C signs it like `sin(2 * z.imag)`."""
+    """Complex tanh. At infinity the standard signs the zero like `z.imag`, where C signs it like `sin(2 * z.imag)`."""
     real, imag = _by_c_library("ctanh", z).parts
     return Pair(real, abs(z.real).eq(math.inf).select(imag.apply("copysign", z.imag), imag))
 

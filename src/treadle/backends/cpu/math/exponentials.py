@@ -64,7 +64,7 @@ def log2(x: Value) -> Value:
 
 
 def log10(x: Value) -> Value:
-    """With spare precision, so that powers of ten give whole numbers."""
+    """log10 with extra precision, so that powers of ten give whole numbers."""
     if x.dtype is float64:
         return by_c_library("log10", x)
     return (log(x.cast(float64)) * (1 / math.log(10))).cast(float32)

@@ -58,13 +58,13 @@ def _short_of(right_angles: int, angle: Value) -> Value:
 
 
 def _bearing(x: Value, is_steep: Value, angle: Value) -> Value:
-    """From 0 to pi, for a ray on the side of x that is `angle` from the horizontal, or if steep from the vertical."""
+    """The direction, from 0 to pi, of a ray on x's side that is `angle` from the horizontal (the vertical if steep)."""
     flat = is_negative(x).select(_short_of(2, angle), angle)
     return is_steep.select(_short_of(1, angle.apply("copysign", x)), flat)
 
 
 def _arc(x: Value) -> tuple[Value, Value]:
-    """Whether `abs(x)` is at most a half, and then its arcsine, or else its arccosine."""
+    """Whether `abs(x) <= 0.5`, and the arcsine of `abs(x)` if so, or else its arccosine."""
     size = abs(x)
     is_small = size <= 0.5
     z = is_small.select(x * x, size.fma(-0.5, 0.5))  # acos(x) = 2 asin(sqrt((1 - x) / 2))
@@ -82,7 +82,7 @@ def acos(x: Value) -> Value:
 
 
 def _ordered(x: Value, y: Value) -> tuple[Value, Value, Value]:
-    """Whether y is the larger in size, the smaller size, and the larger. A NaN may be either."""
+    """Whether `abs(y) > abs(x)`, the smaller magnitude, and the larger. A NaN may be either."""
     x, y = abs(x), abs(y)
     is_steep = y > x
     return is_steep, is_steep.select(x, y), is_steep.select(y, x)

@@ -18,7 +18,8 @@ class PanelArguments(NamedTuple):
     result: Any
     result_stride: Any
     left: Any
-    #: With tables, their address: an offset for each row, and after `mc` of those, one for each step.
+    #: The left operand's row stride. With tables it is their address: an offset for each row, and after `mc` of those,
+    #: one for each step.
     left_stride: Any
     panel: Any
     rows: Any
@@ -33,7 +34,7 @@ class PanelArguments(NamedTuple):
 
 
 def emit_microkernel(module: Module, dtype: DType, lanes: int, vectors: int, is_full: bool, mc: int | None) -> Function:
-    """For panels that are so many `vectors` wide. With `mc`, the left operand is addressed through tables."""
+    """Emit the microkernel for panels `vectors` wide. With `mc`, the left operand is addressed through tables."""
     f, given = module.helper(f"microkernel{vectors}", PanelArguments)
     result, left, panel = (address.pointer(dtype) for address in (given.result, given.left, given.panel))
     zero, tiles, tables = f.constant(0, dtype).spread(lanes), Variable(f.constant(0)), given.left_stride.pointer(int64)

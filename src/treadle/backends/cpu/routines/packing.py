@@ -25,7 +25,7 @@ class PackArguments(NamedTuple):
 
 class TabulateArguments(NamedTuple):
     table: Any
-    #: The extent and the stride of each, innermost first.
+    #: The extent and the stride of each loop, innermost first.
     loops: Any
     loop_count: Any
     first_step: Any

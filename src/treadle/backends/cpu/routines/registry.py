@@ -21,7 +21,7 @@ ROUTINES: dict[type[Routine], type[RoutineCode]] = {}
 class RoutineCode(ABC):
     """The `Code` of a routine. Declaring `class MyCode(RoutineCode, routine=MyRoutine)` registers it."""
 
-    #: Those of the stage's accesses: the results, and then the operands.
+    #: The dtypes of the stage's accesses: the results, and then the operands.
     dtypes: tuple[DType, ...]
 
     def __init_subclass__(cls, routine: type[Routine]) -> None:

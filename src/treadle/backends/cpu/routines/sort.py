@@ -34,7 +34,7 @@ def _word(keys: Pointer, position: Value) -> Value:
 
 
 def _by_counting(f: Function, positions: Pointer, keys: Pointer, words: Pointer, length: Value) -> None:
-    """A word's place is the number of words below it."""
+    """A rank sort: each word's position is the number of words less than it."""
     with f.loop(0, length) as i:
         words[i] = _word(keys, i)
     with f.loop(0, length, _LANES) as first:

@@ -153,7 +153,7 @@ class PoolEmitter:
         return f
 
     def emit_help(self) -> None:
-        """The whole life of a helper thread."""
+        """Emit a helper thread's main loop."""
         f = self.module.function("help", 3)
         shared, thread, scratch = f.parameters[0].pointer(int64), *f.parameters[1:]
         served, spins = Variable(f.constant(0)), Variable(f.constant(0))

@@ -25,7 +25,7 @@ class Waited(IntEnum):
     DONE = 0
     NOT_YET = 1
     NEEDS_WORKER = 2
-    NEEDS_PYTHON = 3  # the head does, and the caller must `finish` it
+    NEEDS_PYTHON = 3  # the first job needs Python, and the caller must `finish` it
 
 
 #: The exported functions, and how many arguments each takes.
@@ -96,7 +96,7 @@ class _QueueEmitter:
             queue[Queue.TAIL] = job.address()
 
     def emit_attempt(self) -> Function:
-        """Run the head, once its dependencies are done. Returns 1 if it needs Python."""
+        """Run the queue's first job, once its dependencies are done. Returns 1 if it needs Python."""
         f, queue, shared = self.on_queue("attempt")
         job = queue[Queue.HEAD].pointer(int64)
         with f.loop(0, job[Job.DEPENDENCY_COUNT]) as position:

@@ -13,7 +13,7 @@ MAX_OPERANDS = 512
 
 
 class Job(IntEnum):
-    """Then come the slots, two words for each check (a flag and the culprit), and the dependencies."""
+    """A job's fields. The slots follow, then two words for each check (flag and culprit), then the dependencies."""
 
     STATE = 0
     NEXT = 1
@@ -99,7 +99,7 @@ class Shared(IntEnum):
 
     MUTEX = 0
     PROGRESS = SYNC_WORDS  # a condition variable: some job is done
-    POOL_WAKE = 2 * SYNC_WORDS  # another: there is work for the helpers
+    POOL_WAKE = 2 * SYNC_WORDS  # a condition variable: there is work for the helpers
     OPEN = 3 * SYNC_WORDS  # the number of the launch that helpers may join, or 0
     IS_CLOSED = OPEN + 1
     LAUNCH = OPEN + 2

@@ -57,7 +57,7 @@ class Runtime:
     def __init__(self, linker: Linker, threads: int, scratch_bytes: int) -> None:
         self._library = linker.link(str(runtime_module(linker.target)), list(ENTRY_POINTS))
         self.native = {name: self._function(ctypes.CFUNCTYPE, name) for name in ENTRY_POINTS}
-        #: These never wait for long, and giving up the GIL for them could cost far more.
+        #: These functions keep the GIL: they never wait for long, and giving up the GIL for them could cost far more.
         self.push, self.signal, self._run = (self._function(ctypes.PYFUNCTYPE, n) for n in ("push", "signal", "run"))
         self.push.restype = None  # type: ignore[attr-defined]  # as a `Write` must
         self.fill = self._function(ctypes.PYFUNCTYPE, "fill")
@@ -82,7 +82,7 @@ class Runtime:
         self._run(self.shared.address, record.buffer_info()[0], self._scratch.address)
 
     def start_helpers(self) -> None:
-        """Called with the edges lock held. Until there are helpers, launches run alone."""
+        """Start the pool's threads, with the edges lock held. Until then, launches run on one thread."""
         for number in range(len(self.helpers) + 1, self.threads):
             helper = _started(partial(self._help, number, _Pages(self.scratch_bytes)), "treadle-pool")
             if helper is None:  # the others take this one's share
@@ -119,7 +119,7 @@ class _Worker:
         runtime.workers.add(self)
 
     def signaller(self, flag: int) -> Callable[[], object]:
-        """Sets a flag and wakes the thread, with no Python code, and so even while the interpreter is taken apart."""
+        """A function that sets a flag and wakes the thread. It runs no Python, so it works during finalisation too."""
         shared, record = self.runtime.shared, self.record
         return partial(self.runtime.signal, shared.address, record.at(flag), record.at(records.Queue.WAKE))
 
@@ -128,7 +128,7 @@ class _Worker:
             self.threads.append(thread)
 
     def start(self) -> bool:
-        """Returns whether there is a thread to do the work."""
+        """Start the worker. Returns whether there is a thread to do the work."""
         if not self.threads:
             self.add_thread()
         if not self.threads:
@@ -147,7 +147,7 @@ class _Worker:
             self.attend()
 
     def attend(self) -> None:
-        """Take the first job, which needs Python, as far as it should go."""
+        """Drive the first job, which needs Python for a host step, a fault, a cancellation or a failed dependency."""
         self.attendant = threading.get_ident()
         with collector_paused():  # a finaliser that computed would wait for this very job
             own = (job for job in queued_jobs() if isinstance(job.executable, CpuExecutable))
@@ -227,7 +227,7 @@ class CpuQueue(Queue):
             was_idle = is_idle
 
     def _run_alone(self, job: Job) -> None:
-        """Do the worker's part, since there can be none."""
+        """Run the queue up to this job on the calling thread, since no worker thread can be started."""
         for earlier in list(job.stream._jobs):
             for _, source, _ in earlier.sources:
                 source.stream._queue.wait(source)

@@ -29,7 +29,7 @@ class _Axis(NamedTuple):
 
     @classmethod
     def of(cls, loops: Loops, other_stride: Size, value: Value) -> _Axis:
-        """The loops are those of the first operand. They may go in any order, so they follow its memory."""
+        """An axis from the first operand's loops, sorted to follow that operand's memory."""
         extents, strides = zip(*loops)
         rows = zip(extents, strides, (other_stride * weight for weight in strides_of(extents)))
         extents, own, other = zip(*sorted(rows, key=lambda row: -abs(value(row[1]))))

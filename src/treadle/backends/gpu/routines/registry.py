@@ -26,5 +26,5 @@ class RoutineWork(Work):
 
     @classmethod
     def launches(cls, stage: Any, value: Value, driver: Driver) -> Sequence[Work | BlasCall]:
-        """What to do in turn when the stage has the whole device, rather than one work-group inside a loop."""
+        """The launches to make in turn when the stage has the whole device, not one work-group inside a loop."""
         return [cls(stage, value)]

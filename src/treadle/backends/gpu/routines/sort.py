@@ -51,7 +51,7 @@ class RowSort(RoutineWork, routine=Sort):
 
 
 class _Pass(Work):
-    """An item is an element."""
+    """One pass of the sort, as a launch of its own. An item is an element."""
 
     def __init__(self, stage: Sort, value: Value, step: Literal["join", "part"] | tuple[int, int]) -> None:
         self.length, self.step = value(stage.extents[1]), step
@@ -67,7 +67,7 @@ class _Pass(Work):
 
 
 class _Rows:
-    """Each method does its part for a range of elements."""
+    """Emits the phases of the sort. Each method covers a range of elements."""
 
     def __init__(self, source: Source, operands: list[Pointer], length: int) -> None:
         self.source, self.keys, self.length = source, operands[1].name, source.variable(length)
@@ -82,7 +82,7 @@ class _Rows:
             self.source.do(f"{self.words}[{i}] &= 0xffffffffUL;")
 
     def compare(self, begin: str, end: str, run: str, distance: str) -> None:
-        """Sorted runs are merged first against their mirror images, and then at distances that halve."""
+        """One compare-exchange pass. Sorted runs merge first against their mirror images, then at halving distances."""
         source, words = self.source, self.words
         with source.shared_out(begin, end) as i:
             own = source.let("idx", f"{i} % {self.length}")
