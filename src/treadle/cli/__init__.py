@@ -44,7 +44,7 @@ class _CommandParser(_Parser):
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """The exit status. An error is one line on standard error."""
+    """Run the command, and return its exit status. An error is one line on standard error."""
     options = vars(_parser().parse_args(arguments))
     try:
         options.pop("command")(**options)

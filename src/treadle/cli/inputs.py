@@ -44,7 +44,7 @@ def _call_with(program: Program, leaves: Sequence[Any]) -> tuple[tuple[Any, ...]
 
 
 def arguments_of(program: Program) -> dict[int, Argument]:
-    """By the number of the leaf, in the order in which a call is written."""
+    """The program's arguments by leaf number, in the order in which a call is written."""
     slots: Sequence[Any] = program._traced.form.leaves
     inputs = program._closure.graph.inputs
     arrays = iter(inputs)
@@ -54,7 +54,7 @@ def arguments_of(program: Program) -> dict[int, Argument]:
 
 
 def from_files(program: Program, inputs: Sequence[str]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """An array in an .npz file that has an argument's name is that one. The rest are taken in order."""
+    """Arguments from files and numbers. Arrays in an .npz are matched by name, and the rest are taken in order."""
     arguments, named, unnamed = arguments_of(program), dict[str, Any](), list[Any]()
     names = [argument.name for argument in arguments.values()]
     for text in inputs:
@@ -74,7 +74,7 @@ def from_files(program: Program, inputs: Sequence[str]) -> tuple[tuple[Any, ...]
 
 
 def made_up(program: Program, settings: Sequence[str]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """Ones, at the sizes that `NAME=N` settings give."""
+    """Arguments filled with ones, at the sizes that `NAME=N` settings give."""
     shape_env = program._traced.shape_env
     names, sizes = list(shape_env.examples) if shape_env else [], {}
     for setting in settings:
@@ -120,7 +120,7 @@ def _holds(dtype: DType, number: NDArray) -> bool:
 
 
 def _converted(value: Any, argument: Argument) -> Any:
-    """An array must have the very dtype. A number takes it, if that does not change its kind for a lower one."""
+    """The value as the argument's dtype. An array must have it already, and a number must fit in it."""
     dtype, is_number = argument.type.dtype, argument.slot.is_weak or not isinstance(value, Array)
     array = np.asarray(value)
     fits = _holds(dtype, array) if is_number else array.dtype == dtype
