@@ -1,1 +1,1 @@
-"""From a graph to a schedule that any backend can run. `schedule.draft_of` shows the order."""
+"""From a graph to a schedule that any backend can run. `pipeline.draft_of` shows the order."""

@@ -13,7 +13,7 @@ from treadle.ir.scope import RECOMPUTED
 
 
 def explain(schedule: Schedule, value: Value, temporaries: int, peak: int) -> str:
-    """`value` gives the sizes at which the bytes are counted."""
+    """A report of the schedule's kernels, memory and copies. `value` gives the sizes at which bytes are counted."""
     copies = list(_copies(schedule))
     count = len(_with_work(schedule))
     lines = [
@@ -32,7 +32,7 @@ def explain(schedule: Schedule, value: Value, temporaries: int, peak: int) -> st
 
 
 def _repeated(schedule: Schedule, value: Value) -> Iterator[tuple[Stage, int]]:
-    """The stages that do work again, and their FLOPs in all."""
+    """The stages that recompute values, each with its total FLOPs."""
     for stage in schedule.stages:
         if stage.is_repeated or RECOMPUTED in stage.nodes[0].scope.names:
             yield stage, flops(stage, value)

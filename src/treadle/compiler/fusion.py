@@ -1,4 +1,4 @@
-"""Which values are stored. Every other one is computed where it is read, which is fusion."""
+"""Fusion: choosing which values are stored. Every other one is computed where it is read."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ _MAX_READERS = 6
 
 _AFFINE = (iota, constant, size_value, add, reshape, broadcast, slice_)
 
-#: A nest that reads a value, and a number for the way its coordinates lead there.
+#: A nest that reads a value, and a number that identifies the index mapping through which it does.
 _Reader = tuple[Node, int]
 
 
@@ -90,7 +90,7 @@ def choose_stored(graph: Graph, required: Iterable[Node]) -> set[Node]:
 
 
 def _can_check(node: Node, position: int) -> bool:
-    """Whether it reads every element of an operand, and so would find every bad index in that.
+    """Whether the node reads every element of an operand, so that a bounds check fused there finds every bad index.
 
     An update in place must not begin before its checks have passed, so only one of a fresh array can.
     """
@@ -102,7 +102,7 @@ def _can_check(node: Node, position: int) -> bool:
 
 
 def _coordinate_changes(graph: Graph) -> set[Node]:
-    """Views, positions that are affine in the coordinates, and reads at those, as of `x[ds(start, size)]`."""
+    """The nodes that are free once fused: views, affine indices, and gathers at those, as in `x[ds(start, size)]`."""
     affine: set[Node] = set()
     free: set[Node] = set()
     for node in graph.body:
@@ -130,19 +130,19 @@ def _reads_before_updates(graph: Graph) -> list[Node]:
 
 
 class _Cone(NamedTuple):
-    """What computing one element of a value on the spot would take."""
+    """The cost of computing one element of a value inline, with all that is fused into it."""
 
     cost: int
     loads: frozenset[Hashable]  # of arrays as large as the value
 
     @property
     def is_cheap(self) -> bool:
-        """Whether computing it again is no dearer than loading it."""
+        """Whether recomputing the value costs no more than loading it."""
         return self.cost <= _REPEATABLE_COST and len(self.loads) <= 1
 
 
 def _estimate_cones(graph: Graph, stored: set[Node], free: set[Node]) -> dict[Node, _Cone]:
-    """Each fusible node's cone, supposing that what is dear and is used twice will be stored."""
+    """Each fusible node's cone, assuming that expensive values with several uses will be stored."""
     uses = Counter(operand for node in graph.body for operand in set(node.inputs))
     cones: dict[Node, _Cone] = {}
     for node in graph.body:

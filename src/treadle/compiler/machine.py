@@ -9,7 +9,7 @@ from treadle.ir.dtypes import DType
 
 @dataclass(frozen=True)
 class Machine:
-    """The defaults describe an ordinary core with AVX2. Any values give right answers.
+    """A target's parameters. The defaults describe an ordinary core with AVX2. Any values give right answers.
 
     Tests use tiny machines, on which small inputs take the blocked, packed and threaded paths.
     """
@@ -27,7 +27,7 @@ class Machine:
     threads: int = 1
     #: Work that takes no longer than this is not worth sharing among them.
     dispatch_cycles: int = 40_000
-    #: Fewer rows than this do not keep them busy.
+    #: Fewer rows than this do not keep the threads busy.
     enough_rows: int = 16
     #: Each thread's own memory, for packed operands and for the blocks that pass between the stages of a kernel.
     scratch_bytes: int = 4 << 20

@@ -33,7 +33,7 @@ class Capabilities(NamedTuple):
     """What a backend tells the compiler of itself."""
 
     machine: Machine
-    #: Those that it has code for.
+    #: The routines that the backend has code for.
     routines: Mapping[Primitive, type[Routine]]
     should_fuse: Grouping
 
@@ -53,7 +53,7 @@ def draft_of(
     """Begin to plan a graph, whose `donatable` inputs the caller may have no further use for."""
     graph = choose_algorithms(simplify(graph), backend.machine, backend.keeps)
     plan_body = _BodyPlanner(backend, finish_body)
-    # Where a failure spoils every output, none of them may simply be an input.
+    # If a failed check must fail every output, no output may alias an input.
     return Draft(graph, updates, donatable, plan_body, backend, forwards=not (atomic and graph.can_fail))
 
 
@@ -70,7 +70,7 @@ class _BodyPlanner:
 
 
 def _with_updates_in_place(schedule: Schedule, updates: Pairs, machine: Machine) -> Schedule:
-    """In the body of a loop or a branch, each update must end up in the memory of its input."""
+    """The schedule of a loop's or a branch's body, with each update made to end in the buffer of its input."""
     end = len(schedule.kernels)
     for new, old in updates:
         slot, carried = schedule.results[new] - len(schedule.inputs), schedule.inputs[old]
@@ -100,7 +100,7 @@ class Draft:
         forwards: bool = False,
         is_nested: bool = False,
     ) -> None:
-        """If it `forwards`, an output that is an input needs no buffer of its own."""
+        """With `forwards`, an output that is an input needs no buffer of its own."""
         exclusive = {new for new, _ in updates} if forwards else range(len(graph.outputs))
         values = _output_values(graph, exclusive, _counters(graph, updates))
         tensors = {node: Tensor.for_node(node) for node in (*graph.inputs, *values)}
@@ -109,7 +109,7 @@ class Draft:
         self.inputs, self.outputs = [tensors[node] for node in graph.inputs], [tensors[node] for node in computed]
         self.external = {*self.inputs, *self.outputs}
         self.returned = [tensors[node] for node in values]
-        #: From the new value of each ref to its old one.
+        #: Maps the new value of each ref to its old one.
         self.refs = {self.returned[new]: self.inputs[old] for new, old in updates}
         reserved = {*self.returned, *self.refs.values()}
         self.spare = [self.inputs[position] for position in donatable if self.inputs[position] not in reserved]
@@ -123,7 +123,7 @@ class Draft:
         self.stages = order_stages(stages, overwrites, late, backend.machine)
 
     def _overwrites(self, stages: Sequence[Stage]) -> tuple[dict[Tensor, Tensor], dict[Tensor, Tensor], set[Tensor]]:
-        """What tensors would best be written over, the same with the refs, and the tensors that end up in refs."""
+        """The proposed reuses of buffers, the same plus the refs' updates, and the tensors that end up in refs."""
         returned = set(self.returned)
         refs_in_place = {new: old for new, old in self.refs.items() if old not in returned}
         kept = returned.union(self.inputs).difference(self.spare, refs_in_place.values())
@@ -131,7 +131,7 @@ class Draft:
         return proposed, refs_in_place | proposed, _chains(refs_in_place | proposed, self.refs)
 
     def finished(self, chosen: Sequence[Stage] | None = None) -> Schedule:
-        """Stages that were `chosen` in place of the draft's own are kept strictly in their order."""
+        """Group the stages and plan their memory. `chosen` stages replace the draft's, and keep their exact order."""
         stages, inputs, outputs, refs = chosen or self.stages, self.inputs, self.outputs, self.refs
         proposed, overwrites, late = self._overwrites(stages) if chosen else self._wishes
         kernels = group_stages(stages, overwrites, late, self.backend.should_fuse, keeps_order=bool(chosen))
@@ -169,7 +169,7 @@ class Draft:
 
 
 def _counters(graph: Graph, updates: Pairs) -> list[Node]:
-    """The updates of the form `i + 1`. A stage that read both `i` and that would keep it from being made in place."""
+    """The updates of the form `i + 1`. A stage that read both `i` and `i + 1` would prevent an update in place."""
     pairs = ((graph.outputs[new], graph.inputs[old]) for new, old in updates)
     return [x for x, old in pairs if x.op is add and not x.shape and x.inputs[0] is old and x.inputs[1].op is constant]
 

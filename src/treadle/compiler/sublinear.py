@@ -31,7 +31,7 @@ _MAX_SCAN_LEVELS = 3
 
 @dataclass(frozen=True)
 class SublinearMemoryConfig:
-    """For `jit`: drop values and compute them again, so that a call needs less memory.
+    """An option of `jit` for gradient checkpointing: recompute values, so that a call needs less memory.
 
     With a `budget` in bytes, the plan is the one found with the least repeated work that fits. Otherwise it is the
     one with the least memory that repeats the forward pass at most once, or the cheapest within `lb_memory_mb`.
@@ -61,7 +61,7 @@ class _Plan(NamedTuple):
 def plan_for_memory(
     graph: Graph, config: SublinearMemoryConfig, draft: Callable[..., Draft], measure: Callable[[Schedule], int]
 ) -> Schedule:
-    """`draft` is `draft_of` with the caller's options, and `measure` gives a schedule's peak on the backend."""
+    """The best schedule under `config`. `draft` is `draft_of` with the caller's options, and `measure` gives a peak."""
     target = config.lb_memory_mb << 20 if config.budget is None else config.budget
     plans: list[_Plan] = []
 
@@ -85,7 +85,7 @@ def plan_for_memory(
 
 
 def _variants(graph: Graph, config: SublinearMemoryConfig, draft: Callable[..., Draft]) -> Iterator[Draft]:
-    """With more and more saved inside loops and branches."""
+    """Drafts of the graph that recompute more and more inside loops and branches."""
     yield draft(graph)
     gains = []
 
@@ -108,7 +108,7 @@ def _cycles(schedule: Schedule) -> int:
 
 
 def _by_thresholds(chain: Chain, count: int) -> list[Choice]:
-    """No cuts, and then segments of `count` sizes around that at which they and the cuts cost the same."""
+    """The choice of no cuts, then `count` segment sizes around the one at which segments and cuts take equal memory."""
     crossings = [size for size in chain.crossing if size]
     if not crossings:
         return [Choice(())]
@@ -166,7 +166,7 @@ class _Search:
         return with_cuts(bisect.bisect_left(counts, True, key=lambda n: self.outcome(with_cuts(n)).peak <= room))
 
     def _bred(self, parents: list[Choice]) -> list[Choice]:
-        """Each child has one parent's cuts up to some point and another's after it, and one moved, added or removed."""
+        """A genetic search. A child is a crossover of two parents' cuts, with one cut moved, added or removed."""
         rng, size, split = random.Random(0), max(self.config.genetic_pool_size, 1), self.chain.split
         pool = sorted(parents, key=self.outcome)[:size]
         for _ in range(self.config.genetic_nr_iter):

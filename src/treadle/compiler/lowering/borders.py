@@ -11,7 +11,7 @@ from treadle.ir.shapes.sizes import Shape, Size, hint, product
 
 
 def with_border_copies(stages: list[Stage]) -> list[Stage]:
-    """The stages of one node. A copy whose original is read by the update that follows cannot be in place."""
+    """One node's stages, where a copy that cannot be in place, as the update reads its source, is cut to the border."""
     if len(stages) != 2 or not (isinstance(copy := stages[0], Nest) and isinstance(update := stages[1], Nest)):
         return stages
     if not copy.is_copy or copy.reads[0].tensor not in (tensor for tensor, _ in update.reads):

@@ -23,7 +23,7 @@ from treadle.rewrites.cond import cond
 from treadle.rewrites.nested import Pairs
 
 PlanBody = Callable[[Graph, Pairs], Schedule]
-#: For each primitive that is a routine on the backend, what makes the stage of a node.
+#: For each primitive that is a routine on the backend, the function that lowers a node to its stage.
 Routines = Mapping[Primitive, Callable[["Lowering", Node], Stage]]
 
 
@@ -40,7 +40,7 @@ class Lowering:
     def __init__(
         self, stored: Iterable[Node], tensors: Mapping[Node, Tensor], routines: Routines, plan_body: PlanBody
     ) -> None:
-        """`tensors` has the homes of some of the `stored` nodes, and of the graph's inputs."""
+        """`tensors` has the tensors already assigned: to the graph's inputs, and to some of the `stored` nodes."""
         self.routines, self.plan_body = routines, plan_body
         self.tensors = dict(tensors)
         self.waiting: list[tuple[int, Node]] = []
@@ -134,7 +134,7 @@ class Lowering:
         return [self.tensors.setdefault(x, Tensor.for_node(x)) for x in _result_nodes(node)]
 
     def in_memory(self, node: Node) -> Tensor:
-        """The node's value, row-major. It is stored if it was not going to be."""
+        """The tensor that holds the node's value, row-major. This forces the node to be stored."""
         node = node.inputs[0] if node.op is reshape else node
         if node not in self.tensors:
             self._store(node)

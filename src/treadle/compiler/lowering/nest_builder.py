@@ -97,7 +97,7 @@ class Builder:
         return value if guard == outer else self.apply(select, node.dtype, [*guard, value, fill])
 
     def _inside(self, at: Sequence[Affine], shape: Shape) -> tuple[Expression, ...]:
-        """The present guard, and that the coordinates are in range."""
+        """The current guard, and-ed with the condition that the coordinates are in range."""
         guard = self._guard
         for coordinate, size in zip(at, shape):
             for excess in (coordinate * -1 + -1, coordinate + -size):

@@ -79,7 +79,7 @@ def _merged(counters: list[Counter], addresses: list[Affine]) -> list[list[Count
 
 
 def _is_one_to_one(index: Index, extents: Shape) -> bool:
-    """Whether each loop steps over all that the finer ones reach. A loaded term stays put, or is no help."""
+    """Whether no two points share an address: each loop's stride must exceed the span of the finer loops."""
     reach: Size = 0
     steps = [(s if at_most(0, s) else -s, extent) for s, extent in zip(index.strides, extents)]
     for stride, extent in sorted(steps, key=lambda step: hint(step[0])):

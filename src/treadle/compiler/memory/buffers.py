@@ -14,7 +14,7 @@ from treadle.ir.shapes.sizes import Size, at_most, exact_quotient
 def propose_overwrites(
     stages: Sequence[Stage], outputs: Collection[Tensor], kept: Collection[Tensor], spare: Collection[Tensor]
 ) -> dict[Tensor, Tensor]:
-    """For some tensors, the one that they would best be written over.
+    """Pair tensors with the tensors whose buffers they should reuse in place.
 
     A copy that is then updated wants its original, and an output wants a `spare` input that it is
     computed from element by element. The `kept` tensors must keep their values.
@@ -58,7 +58,7 @@ class Timeline:
         return (touches[0][0], touches[-1][0]) if touches else (-1, -1)
 
     def may_overwrite(self, target: Tensor, source: Tensor) -> bool:
-        """Whether every result would be the same if the two began at one address."""
+        """Whether `target` can reuse the buffer of `source` without changing any result."""
         if not self.touches.get(target) or self.span(source)[1] < self.span(target)[0]:
             return True
         k, s = self.touches[target][0]
@@ -75,9 +75,9 @@ class Timeline:
 
 
 class Sharing(NamedTuple):
-    #: The tensor in whose memory another one lives. It has no home itself.
+    #: For each tensor that lives in another's buffer, that buffer's owner: its home. A home has no home itself.
     homes: dict[Tensor, Tensor]
-    #: For some outputs, an input whose buffer the caller may hand over for it.
+    #: For some outputs, an input whose buffer the caller may donate for it.
     donors: dict[Tensor, Tensor]
 
 

@@ -22,13 +22,13 @@ _NEGLIGIBLE = 64
 class Choice(NamedTuple):
     #: The first stage of each segment after the first. The last segment is never dropped.
     cuts: tuple[int, ...]
-    #: If not 0, segments nest in groups of this many, and only the cuts of the groups around the one in hand are kept.
+    #: If not 0, segments nest in groups of this many, and only the cuts of the groups around the current one are kept.
     fanout: int = 0
     keeps_products: bool = False
 
 
 class Outcome(NamedTuple):
-    """An estimate: it knows nothing of kernels, or of what is written in place."""
+    """The estimated cost of a `Choice`. It ignores kernels, and writes in place."""
 
     peak: int
     cycles: int  # of the work that is repeated
@@ -39,7 +39,7 @@ _Step = tuple[int, Sequence[int]]
 
 
 class Chain:
-    """Tensors go by number here, since a search plays the stages through many times."""
+    """The stages and tensors that a search works on. Tensors are numbered, since it simulates the stages many times."""
 
     def __init__(self, stages: Sequence[Stage], external: Collection[Tensor]) -> None:
         """The `external` tensors take no memory of the plan's, and are never dropped."""
@@ -86,7 +86,7 @@ class Chain:
         return tuple(cuts[1:])
 
     def _played(self, choice: Choice) -> tuple[list[_Step], list[int]]:
-        """The steps, and for each copy the tensor that it is of. The first copy has the tensor's own number."""
+        """Simulate a choice: the steps, and the tensor behind each copy. The first copy has the tensor's own number."""
         cuts, fanout, keeps_products = choice
         segment = {t: bisect.bisect_right(cuts, self.writers[t][-1]) for t in self.droppable}
 
@@ -145,7 +145,7 @@ def _is_on_the_way(cut: int, present: int, fanout: int) -> bool:
 
 
 def _live_bytes(steps: Sequence[_Step], sizes: Sequence[int]) -> list[int]:
-    """During each step."""
+    """The bytes that are live during each step."""
     first: dict[int, int] = {}
     last: dict[int, int] = {}
     for position, (_, accesses) in enumerate(steps):

@@ -20,7 +20,7 @@ from treadle.rewrites.nested import Nested
 
 
 def with_real_algebra(graph: Graph) -> Graph:
-    """Custom derivatives stay as they are, so the result can still be transformed."""
+    """The graph, simplified by real algebra. Custom derivatives are kept, so the result can still be transformed."""
     recorded: dict[tuple[Any, ...], Node] = {}
 
     def rule(node: Node, inputs: list[Node]) -> Any:

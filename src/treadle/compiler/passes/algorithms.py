@@ -26,13 +26,13 @@ from treadle.rewrites.inlining import inline_calls
 
 
 def choose_algorithms(graph: Graph, machine: Machine, keeps: Callable[[Node], bool]) -> Graph:
-    """From a simplified graph to a simplified graph. The nodes that it `keeps` stay whole, for the caller to lower."""
+    """Replace a simplified graph's composites by algorithms, and simplify again. Nodes that it `keeps` stay whole."""
     chosen = _chosen(match_attention(graph), machine, keeps)
     return graph if chosen is graph else simplify_inlined(chosen)
 
 
 def _chosen(graph: Graph, machine: Machine, keeps: Callable[[Node], bool]) -> Graph:
-    """The very same graph if there is nothing to choose."""
+    """The graph with an algorithm for each composite and convolution. It is the same object if there are none."""
 
     def is_due(node: Node) -> bool:
         return (node.op in CHOOSERS or isinstance(node.op, Composite)) and not keeps(node)

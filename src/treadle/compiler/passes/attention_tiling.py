@@ -51,7 +51,7 @@ def _choose_backward(machine: Machine, inputs: Sequence[Node], *attrs: Any) -> S
 
 
 def _causal_bands(whole: Tile, least: int) -> list[Tile]:
-    """Bands of at least so many queries, each without the keys that none of them sees."""
+    """Bands of at least `least` queries, each without the keys that none of them sees."""
     queries, keys = whole.extent
     if not (whole.form.causal and isinstance(queries, int) and isinstance(keys, int) and 2 * least <= queries <= keys):
         return [whole]
@@ -119,7 +119,7 @@ def _first_keys(tile: Tile, count: int) -> Tile:
 
 
 def _varies(x: Node, axis: int) -> bool:
-    """Whether it is not broadcast along an axis of the scores, counted from the end."""
+    """Whether `x` is not broadcast along an axis of the scores, counted from the end."""
     return len(x.shape) >= -axis and not same(x.shape[axis], 1)
 
 

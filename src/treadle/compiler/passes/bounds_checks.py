@@ -27,7 +27,7 @@ from treadle.primitives.views import size_value
 
 
 def without_needless_checks(graph: Graph) -> Graph:
-    """Takes a simplified graph, and gives that very one if there is nothing to drop."""
+    """A simplified graph without its redundant bounds checks. It is the same object if there are none."""
     has_indices = any(node.op in (in_range, gather) or isinstance(node.op, Scatter) for node in graph.nodes())
     return _rewritten(Ranges(graph)) if has_indices else graph
 

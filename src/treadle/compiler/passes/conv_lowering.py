@@ -21,7 +21,7 @@ from treadle.primitives.reductions import reduce_sum
 from treadle.primitives.views import move_axis, reshape, transpose
 from treadle.primitives.windows import windows
 
-#: A row that fills a vector.
+#: The length of a row that fills a vector.
 _LONG_ROW = 16
 
 
@@ -57,7 +57,7 @@ def _im2col_gemm(x: Node, w: Node) -> Node:
 
 
 def _depthwise_nchw(x: Node, w: Node) -> Node:
-    """One filter to a group, with vectors along the rows of the images."""
+    """A depthwise convolution (one filter a group), vectorised along the rows of the images."""
     positions, taps = _window_axes(x)
     rank = len(positions)
     terms = mul(transpose(x, [0, 1, *positions, 2, *taps]), reshape(w, (w.shape[0], *[1] * rank, *w.shape[1:])))
@@ -65,7 +65,7 @@ def _depthwise_nchw(x: Node, w: Node) -> Node:
 
 
 def _depthwise_nhwc(x: Node, w: Node) -> Node:
-    """One filter to a group, with vectors across the groups."""
+    """A depthwise convolution (one filter a group), vectorised across the channels."""
     positions, taps = _window_axes(x)
     rank = len(positions)
     terms = mul(transpose(x, [0, *positions, 2, *taps, 1]), move_axis(w, 0, rank + 1))

@@ -103,7 +103,7 @@ def _lower_bound(first: Size, second: Size) -> Size:
 
 
 def _either_upper(first: Size, second: Size) -> Size:
-    """The better of two upper bounds. If neither is certainly less, a symbolic one is likelier to match an axis."""
+    """The tighter of two upper bounds. If neither is provably less, a symbolic one, which may match an axis."""
     if _ordered(first, second):
         return first
     return second if _ordered(second, first) or isinstance(first, int) else first
@@ -171,7 +171,7 @@ def _shift(scale: Callable[[Interval, Interval], Interval | None]) -> Callable[.
     return rule
 
 
-#: From the intervals of the operands to that of the result, as if integers had no limit. None is for no knowledge.
+#: Transfer functions: the result's interval from the operands', ignoring overflow. None means unknown.
 _ELEMENTWISE: dict[Primitive, Callable[..., Interval | None]] = {
     add: _sum,
     sub: lambda x, y: _sum(x, _negated(y)),

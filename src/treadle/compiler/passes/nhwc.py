@@ -37,12 +37,12 @@ def propagate_nhwc(node: Any) -> Any:
 
 
 def is_nhwc(x: Node) -> bool:
-    """Whether it is an NCHW view of a value that has its channels last."""
+    """Whether `x` is an NCHW view of a value that has its channels last."""
     return x.op is transpose and list(x.attrs[0]) == _second(len(x.shape))
 
 
 def _nhwc_attributes(node: Node) -> tuple[Any, ...] | None:
-    """The attributes that do the same to operands in that layout, if any do."""
+    """The node's attributes for NHWC operands, or None if it cannot take them."""
     op, attrs, moved = node.op, node.attrs, _second(len(node.inputs[0].shape))
     if isinstance(op, Elementwise):
         return attrs

@@ -148,7 +148,7 @@ def _loop_invariant(body: Graph, fixed: list[Interval], first: list[Interval], t
 
 
 def _increment(old: Node, new: Node, ranges: Ranges, depth: int) -> Interval | None:
-    """The interval of `new - old`, if a counter advances so plainly as `old + 1` or `select(c, old - 2, old)`."""
+    """The interval of `new - old`, if a counter advances as simply as `old + 1` or `select(c, old - 2, old)`."""
     if new is old:
         return ZERO
     if not depth or new.dtype is bool_:

@@ -37,7 +37,7 @@ def simplify(graph: Graph) -> Graph:
 
 
 def simplify_inlined(graph: Graph) -> Graph:
-    """For a graph with no calls, whose nodes have their names in full."""
+    """`simplify`, for a graph that has no calls and whose nodes have their full names."""
     is_due = any(isinstance(node, Bundle) for node in graph.body)
     while is_due:  # each step may bring nodes out of a nested graph
         graph = rewrite(graph, _expand)
@@ -131,7 +131,7 @@ def _general_rule(node: Node) -> Node | None:
 
 
 def _scattered_in_place(node: Node) -> Node | None:
-    """Scatters between a transpose and its inverse, as `vmap` makes for a ref, go to the array itself."""
+    """Move the scatters between a transpose and its inverse, as `vmap` makes for a ref, onto the array itself."""
     (axes,), (base, chain) = node.attrs, scatter_chain(node.inputs[0])
     if not 0 < len(chain) <= 16 or base.op is not transpose or list(base.attrs[0]) != inverse_permutation(axes):
         return None

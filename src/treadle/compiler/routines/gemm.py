@@ -27,7 +27,7 @@ MR = 6
 #: Added to a packed row of the left operand, so that rows spread over the cache's sets.
 ROW_PADDING = 64
 
-#: The (extent, stride) of each, outermost first.
+#: The (extent, stride) of each loop, outermost first.
 Loops = tuple[tuple[Size, Size], ...]
 
 
@@ -133,11 +133,11 @@ class Gemm(Routine):
         return CacheBlocks.of(machine).scratch_bytes
 
     def prefers_own_kernel(self, machine: Machine) -> bool:
-        """With so few rows, threads had better share out its columns."""
+        """Whether there are so few rows that threads should divide the columns instead."""
         return hint(self.rows) < min(2 * machine.gemm_rows, hint(self.extents[-2]))
 
     def own_blocking(self, machine: Machine, measure: Measure, threads: Number) -> Blocking:
-        """The `detail` is the width of the groups of columns, each of which has every row again.
+        """Cut the GEMM into tasks. `detail` is the width of a group of columns, and each group covers every row.
 
         Cutting the rows repeats the packing of the right operand, and cutting the columns that of the left.
         """
@@ -164,7 +164,7 @@ class Operand(NamedTuple):
 
 
 def _read_operand(builder: Builder, node: Node, at: Sequence[Affine], is_left: bool) -> Operand:
-    """Two views need not be strided: on the left one that is larger than what it views, and on the right panels."""
+    """Lower an operand to an address. It must be strided, except for im2col on the left and panels on the right."""
     step = builder.body[builder.read(node, at)]
     if step.kind != "load" or step.operands:
         is_turned = node.op is transpose and builder.tensor_of(node.inputs[0]) is None
@@ -191,7 +191,7 @@ def _is_in_panels(address: Affine, rows: Affine, columns: Affine, itemsize: int)
 
 
 def _finish(nodes: tuple[Node, ...], domain: Shape, loops: Sequence[Split], operands: Sequence[Operand]) -> Gemm:
-    """`loops` are those that the addresses are written in."""
+    """Build the GEMM stage. `loops` are the loops that the operands' addresses are written in."""
     counters: list[list[Counter]] = [[] for _ in domain]
     for position, (axis, extent) in enumerate(loops):
         counters[axis].append(Counter(position, extent))

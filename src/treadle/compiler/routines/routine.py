@@ -19,12 +19,12 @@ class Blocking(NamedTuple):
     rows: Number
     block: Number  # the rows in one task
     is_parallel: Number
-    #: Whatever else a routine that chose its own blocking must tell its code.
+    #: Any further parameter that a routine's `own_blocking` passes to its code.
     detail: Number | None = None
 
 
 def balanced(rows: Number, block: Number, threads: Number) -> Number:
-    """A block no larger than about this, that gives each thread the same number of tasks."""
+    """A block size of about `block` at most, which gives each thread the same number of tasks."""
     block = ceiling(rows, larger(rounded_up(ceiling(rows, block), threads), 1))
     return select(less(1024, block), rounded_up(block, 64), larger(block, 1))
 
@@ -44,7 +44,7 @@ class Routine(Stage):
 
     @classmethod
     def accepts(cls, node: Node) -> bool:
-        """Whether it can compute this node. A composite that it cannot is decomposed."""
+        """Whether the routine can compute this node. If not, a composite is decomposed."""
         return True
 
     @classmethod
@@ -84,13 +84,13 @@ class Routine(Stage):
         return product(self.extents)
 
     def best_block(self, machine: Machine) -> int:
-        """If it is compute bound, the rows that it would like at a time."""
+        """The preferred number of rows in a block, if the routine is compute bound."""
         return self.min_block(machine)
 
     def prefers_own_kernel(self, machine: Machine) -> bool:
-        """Whether it shares out its work better by `own_blocking` than by rows."""
+        """Whether `own_blocking` parallelises the routine better than blocks of rows do."""
         return False
 
     def own_blocking(self, machine: Machine, measure: Measure, threads: Number) -> Blocking | None:
-        """For a kernel of this stage alone, if it has a better way than that of any other."""
+        """The blocking of a kernel that has only this stage, or None for the default."""
         return None

@@ -11,7 +11,7 @@ from treadle.primitives.sorting import order
 
 
 class Sort(Routine):
-    """The loops are (rows, length), and the accesses are the positions, the uint32 keys and spare memory."""
+    """A sort. The loops are (rows, length), and the accesses are the positions, the uint32 keys and spare memory."""
 
     op = order
 
@@ -31,5 +31,5 @@ class Sort(Routine):
 
     @property
     def is_repeatable(self) -> bool:
-        """No stage writes the spare memory beforehand, so a second run would keep it alive in between."""
+        """False: no stage writes the spare memory beforehand, so a second run would keep it live in between."""
         return False

@@ -15,7 +15,7 @@ Value = Callable[[Size], int]
 
 class Summary(NamedTuple):
     kernel: Kernel
-    name: str  # that of its dearest stage
+    name: str  # that of its most expensive stage
     op_names: tuple[str, ...]
     sources: tuple[str, ...]
     flops: int
@@ -32,7 +32,7 @@ def summarize(kernel: Kernel, value: Value) -> Summary:
 
 
 def flops(stage: Stage, value: Value) -> int:
-    """Each operation on floats counts as one. A loop of unknown length counts one step, and a branch its dearest."""
+    """A stage's floating-point operations. A loop of unknown length counts one step, and a branch its costliest arm."""
     if isinstance(stage, Region):
         once = max(sum(flops(inner, value) for inner in body.stages) for body in stage.bodies)
         return once * (value(stage.trips) if isinstance(stage, Loop) and stage.trips is not None else 1)
@@ -40,7 +40,7 @@ def flops(stage: Stage, value: Value) -> int:
 
 
 def _traffic(kernel: Kernel, value: Value) -> int:
-    """The bytes of each tensor that it touches, once, less those that it both makes and uses."""
+    """The bytes of each tensor that the kernel touches, counted once, less those that it both writes and reads."""
     touched: dict[Tensor, int] = {}
     for stage in kernel.stages:
         for access in stage.accesses:

@@ -13,9 +13,9 @@ from treadle.compiler.stages.stage import Stage, Tensor
 from treadle.ir.shapes.sizes import hint
 
 _MAX_STAGES = 64
-#: How many compute-bound kernels such a stage may jump ahead of. What they read stays in memory until they have run.
+#: The most compute-bound kernels that a compute-bound stage may be moved ahead of, as their inputs stay live meanwhile.
 _MAX_OVERTAKEN = 3
-#: The urgency of a write to a ref, on a scale from 0.
+#: The priority class of a write to a ref. Classes start at 0, which is scheduled first.
 _LAST = 4
 
 #: Whether a stage would run faster in a kernel. It would always be correct there.
@@ -71,7 +71,7 @@ def order_stages(
         return 2 if stage.target in overwrites else int(hint(stage.cycles) > machine.dispatch_cycles // 8)
 
     def is_premature(stage: Stage) -> bool:
-        """Whether it writes a ref whose old value another stage has yet to read."""
+        """Whether the stage writes a ref whose old value another stage has yet to read."""
         old = overwrites.get(stage.target)
         return keys[stage][0] == _LAST and old is not None and bool(readers[old] - {stage})
 

@@ -36,7 +36,7 @@ def joined(parts: Sequence[Nest]) -> Nest:
 
 
 def scalarized(nest: Nest, axis: int, extent: int) -> Nest:
-    """With a result for each step of a short loop, in place of that loop.
+    """Unroll a short loop, so that the nest has a result for each of its steps.
 
     for i, c:                               for i:
         y[i, c] = x[i, c] * s[i]     ->         t = s[i]

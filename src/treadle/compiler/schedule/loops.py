@@ -14,7 +14,7 @@ from treadle.ir.shapes.sizes import hint, product
 
 #: The most results of one nest, and so the longest axis that becomes scalars.
 MAX_RESULTS = 4
-#: The most instructions in a nest that has several.
+#: The most instructions in a nest that has several results.
 MAX_JOINED_BODY = 160
 #: A loop this long fills a vector, and this is about what one gathered vector costs in instructions.
 _VECTOR = 16
@@ -30,7 +30,7 @@ def schedule_nest(nest: Nest, machine: Machine) -> list[Nest]:
 
 
 def _short_extent(nest: Nest) -> int | None:
-    """That of the last free loop, if it is so short that lanes had better run along the batch before it."""
+    """The extent of the last free loop, if it is so short that the loop before it should be vectorised instead."""
     extent = nest.extents[nest.free_axes - 1] if nest.free_axes else None
     if not isinstance(extent, int) or extent > MAX_RESULTS or extent * len(nest.body) > MAX_JOINED_BODY:
         return None
@@ -61,7 +61,7 @@ def _runs_along_reduction(nest: Nest) -> bool:
 
 
 def with_walk(nest: Nest, machine: Machine) -> Nest:
-    """The rest of the schedule, for a nest whose loops are final."""
+    """The nest with the rest of its `LoopSchedule` filled in, once its loops are final."""
     axes = loop_dependencies(nest.body, [at for _, at in nest.accesses])
     axis, written = lane_axis(nest), nest.accesses[0].at
     if axis is not None and nest.collides:
@@ -79,7 +79,7 @@ def with_walk(nest: Nest, machine: Machine) -> Nest:
 
 
 def _borders(nest: Nest) -> tuple[Expression, ...]:
-    """The tests that padding makes along the vector loop, if that is long and they hold in nearly all of it."""
+    """The padding tests to peel: those along a long vector loop that hold for nearly all of it."""
     axis = nest.walk.vector_axis
     if axis is None or nest.walk.is_tiled or (extent := hint(nest.extents[axis])) < 8 * nest.walk.lanes:
         return ()
@@ -94,7 +94,7 @@ def _borders(nest: Nest) -> tuple[Expression, ...]:
 
 
 def _row_axes(nest: Nest, machine: Machine) -> int:
-    """The last free loop stays whole inside a row, where its trip count is a constant, if that leaves enough rows."""
+    """How many loops number the rows. The last free loop stays whole within a row if that leaves enough rows."""
     free = nest.extents[: nest.free_axes]
     if nest.walk.is_tiled:
         return len(free) - 1
@@ -107,7 +107,7 @@ def _row_axes(nest: Nest, machine: Machine) -> int:
 
 
 def _interleave(nest: Nest, machine: Machine) -> int:
-    """A reduction, or the polynomial of an elementary function, is a chain of steps that each wait for the last."""
+    """How many vectors to keep in flight, to hide the latency of a reduction or of an elementary function."""
     cost = nest.arithmetic
     if cost > 100 or (nest.written > 1 and not nest.reduced):
         return 1

@@ -1,4 +1,4 @@
-"""Joining the nests of a kernel that go over the same elements, so that one pass serves them all.
+"""Horizontal fusion: joining the nests of a kernel that go over the same elements, so that one pass serves them all.
 
 It comes after the buffer plan, and so must mind which tensors share memory.
 """
@@ -54,13 +54,13 @@ def _is_plain(nest: Nest) -> bool:
 
 
 def _is_one_component(nest: Nest) -> bool:
-    """Whether it writes every second, third or fourth element, as each part of `stack([x, y, z], -1)` does."""
+    """Whether the nest writes every second, third or fourth element, as each part of `stack([x, y, z], -1)` does."""
     axis = nest.walk.vector_axis
     return axis is not None and nest.combine is None and nest.accesses[0].at.strides[axis] in NEAR_STRIDES[1:]
 
 
 def _gains(first: Nest, second: Nest) -> bool:
-    """Reductions gain if they read the same elements, and components if they interleave in one tensor."""
+    """Whether joining two nests pays: reductions that read the same elements, or components of one tensor."""
     loops = [(x.extents, x.reduced, x.ragged, x.row_axes, x.walk.vector_axis, x.is_repeated) for x in (first, second)]
     if loops[0] != loops[1] or not _is_plain(first):
         return False

@@ -20,7 +20,7 @@ def split_reduction(nest: Nest, machine: Machine) -> list[Nest]:
     """The nest, or one for partial results and more to combine them."""
     free, is_along = nest.free_axes, nest.walk.along_reduction
     chunk = machine.reduction_chunk if is_along else max(machine.reduction_chunk // _LANES_ALONG, 2)
-    # A named size may be long, which only a row that lanes share can bear unsplit.
+    # A named size may be long. Only a reduction that is vectorised along its terms can stay unsplit then.
     length = partial(hint, at_least=1 if is_along and free else _LANES_ALONG * machine.reduction_chunk)
     if nest.is_running or length(product(nest.extents[free:])) <= chunk * (4 if is_along else 2):
         return [nest]

@@ -18,7 +18,7 @@ _MIN_TILE = 8
 
 
 def lane_axis(nest: Nest) -> int | None:
-    """The loop along which lanes should run, going by `along_reduction`."""
+    """The loop to vectorise, going by `along_reduction`."""
     axis = (len(nest.extents) if nest.walk.along_reduction else nest.free_axes) - 1
     return None if axis < 0 or (nest.is_running and nest.walk.along_reduction) else axis
 
@@ -40,7 +40,7 @@ def _scattered(nest: Nest, axis: int) -> list[int]:
 
 
 def with_consecutive_reads(nest: Nest, machine: Machine) -> list[Nest]:
-    """The nest, after any that copy its operands into its own order."""
+    """The nest, preceded by any copies that transpose its operands into its own loop order."""
     axis = lane_axis(nest)
     if axis is None or hint(nest.extents[axis]) < _MIN_TILE:
         return [nest]
@@ -56,7 +56,7 @@ def with_consecutive_reads(nest: Nest, machine: Machine) -> list[Nest]:
 
 
 def _is_worth_transposing(nest: Nest, position: int, axis: int, machine: Machine) -> bool:
-    """A transposed copy pays even for one reading if it stays in cache, unless the original is tiny."""
+    """Whether a transposed copy pays for a single read: it must stay in cache, and the original not be tiny."""
     access = nest.accesses[position]
     if 1 not in access.at.strides or access.at.strides[axis] in NEAR_STRIDES or not _is_plain(nest, position):
         return False
@@ -76,7 +76,7 @@ def _copy(nest: Nest, position: int, last: int) -> tuple[Nest, Access]:
 
 
 def _in_tiles(nest: Nest) -> Nest | None:
-    """If it reads along one loop and writes along another: with its loops in the order of the reads, and tiled."""
+    """The nest tiled, with its loops in the order of its reads, if it reads along one loop and writes along another."""
     written, dtype = len(nest.extents) - 1, nest.target.dtype
     is_map = not (nest.combine or nest.reduced or nest.collides or nest.can_fail) and nest.guard is None
     apart = [n for n in _scattered(nest, written) if not is_reused(nest, n)] if is_map and nest.written == 1 else []

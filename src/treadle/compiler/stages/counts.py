@@ -80,7 +80,7 @@ class Operation(NamedTuple):
 
 
 class Tape:
-    """The values of the named sizes come first, and then the result of each operation."""
+    """Straight-line integer code. The values of the named sizes come first, and then the result of each operation."""
 
     def __init__(self, examples: Mapping[str, int]) -> None:
         self.names = {name: Count(self, position, examples[name]) for position, name in enumerate(examples)}
@@ -109,7 +109,7 @@ class Tape:
 
 
 def typical(number: Number) -> int:
-    """Its value at the example's sizes, which may steer speed but never correctness."""
+    """The number's value at the example's sizes, which may steer speed but never correctness."""
     return number.example if isinstance(number, Count) else number
 
 
@@ -132,7 +132,7 @@ def largest(numbers: Iterable[Number]) -> Number:
 
 
 def less(first: Number, second: Number) -> Number:
-    """1 or 0, so that `*` is "and", and `larger` is "or"."""
+    """1 if `first < second`, or else 0. On such flags `*` is "and", and `larger` is "or"."""
     return _applied("less", first, second)
 
 
@@ -143,7 +143,7 @@ def select(condition: Number, if_true: Number, if_false: Number) -> Number:
 
 
 def quotient(dividend: Number, divisor: Number) -> Number:
-    """Rounded down. A divisor below 1 counts as 1."""
+    """Floor division. A divisor below 1 counts as 1."""
     return _applied("div", dividend, divisor) if divisor != 1 else dividend
 
 

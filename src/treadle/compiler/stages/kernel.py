@@ -8,7 +8,7 @@ from treadle.compiler.stages.stage import Stage, Tensor
 from treadle.ir.graph.graph import Graph
 from treadle.ir.shapes.sizes import Size, common_factor
 
-#: A buffer no larger than this is as good as free to copy. The manual promises it of refs.
+#: A buffer no larger than this is as good as free to copy. Only larger refs are promised updates in place.
 SMALL_BYTES = 64 << 10
 
 
@@ -58,7 +58,7 @@ class Schedule:
     lifetimes: dict[Tensor, tuple[int, int]]  # the first and last kernel of each temporary that has no home
     local: set[Tensor]  # the temporaries of which a kernel needs only one block at a time
     spans: list[tuple[int, int]]  # the first and last kernel to touch each output
-    #: The outputs that are refs which a donor saves no copying, or next to none.
+    #: Ref outputs that are cheap to write to a new buffer, so that a failed call can keep the old value.
     replaceable: set[int]
     #: In a loop's body, the carries that cannot be updated in place, each with the output that holds its new value.
     #: The last kernels copy them back, which a backend can spare by exchanging the two on every other step.

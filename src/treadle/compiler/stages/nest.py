@@ -51,13 +51,13 @@ class Result(NamedTuple):
 
 
 class LoopSchedule(NamedTuple):
-    """How a nest is walked, once its loops have been put in the order that suits that. See `schedule/loops.py`."""
+    """How a nest's loops are vectorised, tiled and unrolled, once they are in order. See `schedule/loops.py`."""
 
     #: The outer loops whose steps can be shared out.
     row_axes: int = 0
     #: Whether lanes run along the last reduced loop, rather than along the last other one.
     along_reduction: bool = False
-    #: The loop that becomes vectors, if lanes cannot get in each other's way.
+    #: The vectorised loop, or None if lanes could conflict.
     vector_axis: int | None = None
     lanes: int = 1
     #: The vectors in flight at once, to hide latency.
@@ -94,7 +94,7 @@ class Nest(Stage):
         return replace(self, accesses=tuple(Access(tensor, change(at)) for tensor, at in self.accesses), body=body)
 
     def with_loops(self, order: Sequence[int]) -> Nest:
-        """With these of its loops, in this order."""
+        """The nest with only these loops, in this order."""
         nest = self.with_indices(lambda at: at._replace(strides=tuple([at.strides[axis] for axis in order])))
         nest.extents = tuple([self.extents[axis] for axis in order])
         return nest
@@ -110,7 +110,7 @@ class Nest(Stage):
 
     @property
     def combine(self) -> Primitive | None:
-        """That of the first result. If it has none, neither do the others."""
+        """The first result's `combine`. If that is None, so are the others."""
         return self.results[0].combine
 
     @property
@@ -154,14 +154,14 @@ class Nest(Stage):
         return len(self.body) == 1 and self.combine is None and [a.at for a in self.reads] == [self.accesses[0].at]
 
     def min_block(self, machine: Machine) -> int:
-        """Where the rows are the lanes of vectors, a block must have enough to fill some."""
+        """If rows are vector lanes, enough of them to fill a few vectors."""
         if self.walk.along_reduction:
             return 1
         lanes = machine.enough_rows
         return 4 * lanes if self.walk.is_tiled else 16 * lanes if self.row_axes == self.free_axes else 1
 
     def reads_in_step(self, source: Tensor) -> bool:
-        """At each point, every load comes before any store."""
+        """Whether `source` is read only at the elements being written. At each point, all loads precede any store."""
         if not (reads := [at for tensor, at in self.reads if tensor is source]):
             return True
         is_elementwise = self.combine is None and not self.collides

@@ -19,7 +19,7 @@ _STAGE_CYCLES = 30
 
 @dataclass(eq=False)
 class Control(Stage):
-    """It has a kernel to itself, and may touch any element of its tensors."""
+    """A stage that has a kernel to itself, and may touch any element of its tensors."""
 
     result_count: int
 
@@ -59,7 +59,7 @@ class Host(Control):
 
 @dataclass(eq=False)
 class Region(Control):
-    """Each of the `bodies` takes the `operands` for its inputs, and puts its outputs in the targets.
+    """A stage that holds schedules. Each body takes the `operands` as inputs, and writes its outputs to the targets.
 
     An operand that is also a target is updated in place.
     """
@@ -73,7 +73,7 @@ class Region(Control):
         return twin
 
     def bound(self, body: Schedule) -> dict[Tensor, Tensor]:
-        """The tensor here that each of a body's inputs and outputs is."""
+        """Map a body's inputs and outputs to this stage's operands and targets."""
         return dict(zip((*body.inputs, *body.outputs), (*self.operands, *self.targets), strict=True))
 
     def only_updates(self, tensors: set[Tensor]) -> bool:

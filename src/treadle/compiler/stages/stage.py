@@ -59,7 +59,7 @@ class Stage:
     is_repeated = False
 
     def on(self, tensors: Mapping[Tensor, Tensor]) -> Self:
-        """The same work on other tensors."""
+        """A copy of the stage with its tensors replaced."""
         twin = copy.copy(self)
         twin.accesses = tuple([Access(tensors[tensor], at) for tensor, at in self.accesses])
         return twin
@@ -103,12 +103,12 @@ class Stage:
 
     @property
     def is_repeatable(self) -> bool:
-        """Whether its result may be dropped, and had by running it again."""
+        """Whether its result may be dropped, and recomputed by running it again."""
         return len(self.targets) == 1 and not self.can_fail
 
     @property
     def stands_alone(self) -> bool:
-        """Whether it can share a kernel with nothing."""
+        """Whether it must have a kernel to itself."""
         return False
 
     @property
@@ -125,11 +125,11 @@ class Stage:
         return 1
 
     def scratch_bytes(self, machine: Machine) -> int:
-        """What it uses at the start of its thread's scratch memory."""
+        """The bytes that it uses at the start of its thread's scratch memory."""
         return 0
 
     def reads_in_step(self, source: Tensor) -> bool:
-        """Whether it reads each element of the source only as it writes that of its target, if at all."""
+        """Whether it reads each element of `source` only as it writes the same element of its target, if at all."""
         return all(tensor is not source for tensor, _ in self.reads)
 
     def touched(self, access: Access) -> Size:

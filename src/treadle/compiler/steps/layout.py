@@ -41,7 +41,7 @@ def lay_out_blocks(
 def lay_out(
     schedule: Schedule, given: Places, blocks: Mapping[Tensor, Blocks], free: Place, measure: Measure
 ) -> tuple[Places, Place]:
-    """Every tensor's place, and where the workspace is free from after this schedule has taken its part."""
+    """Every tensor's place, and the start of the workspace that this schedule leaves free."""
     places, lifetimes = dict(given), []
     for tensor, span in schedule.lifetimes.items():
         fits = blocks[tensor].fits if tensor in blocks else 0
@@ -52,7 +52,7 @@ def lay_out(
     offsets, total = arrange(lifetimes)
     for tensor, offset in offsets.items():
         places[tensor] = whole = free.plus(offset)
-        if block := blocks.get(tensor):  # which of the two it is may depend on the call's sizes
+        if block := blocks.get(tensor):  # whether it is in scratch or in the workspace may depend on the call's sizes
             places[tensor] = Place(*(select(block.fits, *pair) for pair in zip(block.places[tensor], whole)))
     for tensor in schedule.homes:
         places[tensor] = places[schedule.home_of(tensor)]

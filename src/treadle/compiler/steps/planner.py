@@ -40,7 +40,7 @@ _ONE_BLOCK = Blocking(1, 1, 0)
 
 
 class Fusion(NamedTuple):
-    """That a loop becomes one function: its steps in order, or shared out among so many tasks."""
+    """The decision to compile a loop as one function: serial if `tasks` is None, or else parallel in so many tasks."""
 
     tasks: Number | None = None
 
@@ -57,14 +57,14 @@ class _Frame(NamedTuple):
 class Planner(ABC):
     """A backend subclasses this, to say how it cuts kernels, which loops it fuses and what its code for a stage is."""
 
-    #: Whether a large carry that cannot be updated in place should go to and fro between two buffers.
+    #: Whether a large carry that cannot be updated in place should alternate between two buffers.
     double_buffers = True
 
     def __init__(self, machine: Machine, measure: Measure, *, is_trial: bool = False) -> None:
-        """A trial only lays out memory, and its launches have no calls."""
+        """With `is_trial`, it only lays out memory, and its launches have no calls."""
         self.machine, self.measure, self.is_trial = machine, measure, is_trial
         self.scratch_capacity: int | None = machine.scratch_bytes
-        #: What the numbers in the steps stand for.
+        #: The number by which steps refer to each kernel, and to each check.
         self.kernels: dict[Kernel, int] = {}
         self.checks: dict[Node, int] = {}
         self.workspace_bytes: Number = 0
@@ -82,11 +82,11 @@ class Planner(ABC):
         """The `code` and the `sizes` of a call."""
 
     def reserved_bytes(self, schedule: Schedule) -> int:
-        """What the backend keeps of the start of the workspace for itself."""
+        """The bytes that the backend reserves at the start of the workspace."""
         return 0
 
     def scratch_start(self, kernel: Kernel) -> int:
-        """What the kernel's stages take of scratch memory for themselves."""
+        """The bytes of scratch memory that the kernel's stages reserve for themselves."""
         return max(stage.scratch_bytes(self.machine) for stage in kernel.stages)
 
     def plan(self, schedule: Schedule, given: Places, free: Place) -> list[Steps]:
@@ -181,5 +181,5 @@ class Planner(ABC):
 
 
 def _is_idle(stage: Stage, places: Places) -> bool:
-    """Whether it copies a tensor onto itself."""
+    """Whether the stage copies a tensor onto itself."""
     return stage.is_copy and places[stage.target] == places[stage.reads[0].tensor]

@@ -34,7 +34,7 @@ class Call(NamedTuple):
 
     code: Any
     sizes: tuple[Number, ...]
-    #: Those of the stage's accesses, and then a fault for each of its checks.
+    #: The places of the stage's accesses, and then a fault for each of its checks.
     operands: tuple[Place, ...]
     scale: Number
 
@@ -44,7 +44,7 @@ class Call(NamedTuple):
 
 
 class Launch(NamedTuple):
-    """Each task takes a block of rows through every call."""
+    """One run of a kernel. Each task takes a block of rows through every call."""
 
     blocking: Blocking
     calls: tuple[Call, ...]
@@ -59,7 +59,7 @@ class OnHost(NamedTuple):
 
 
 class Choose(NamedTuple):
-    """The branch that an int64, or a boolean, picks. One that is out of range picks the last."""
+    """Run the branch that an int64 or a boolean picks. A selector that is out of range picks the last."""
 
     selector: Place
     branches: tuple[Steps, ...]
@@ -67,7 +67,7 @@ class Choose(NamedTuple):
 
 
 class Repeat(NamedTuple):
-    """The steps, while a boolean is true. If it is at first, and `trips` is known, that is how often."""
+    """Run the steps while a boolean is true. `trips`, if known, is the count, given that the boolean starts true."""
 
     flag: Place
     steps: Steps
@@ -76,7 +76,7 @@ class Repeat(NamedTuple):
 
 
 class ForEach(NamedTuple):
-    """Independent steps that tasks share out. Each sets its own `counter`, and may count them off at `cursor`."""
+    """A parallel loop. Each task has its own `counter`, and may claim iterations from the shared `cursor`."""
 
     cursor: Place
     counter: Place
