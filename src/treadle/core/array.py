@@ -35,7 +35,7 @@ _FOR_NUMPY = "NumPy needs a value. Use Treadle's functions, and to index a NumPy
 
 
 def _value(node: Node, advice: str) -> NDArray:
-    """`advice` is for a traced node, which has none."""
+    """The node's value. `advice` begins the error for a traced node, which has no value."""
     try:
         value = read(node)
     except TraceError as error:
@@ -54,7 +54,7 @@ class Operand:
     __slots__ = ()
 
     _node: Node
-    #: A traced Python number. It is held at full precision until it meets an array.
+    #: Whether it is weakly typed: a traced Python number, held at full precision until an array decides its dtype.
     _weak: bool
 
     @property

@@ -1,4 +1,4 @@
-"""Starting pending work unasked, so that a loop which never evaluates stays bounded.
+"""Evaluating pending work automatically, so that a loop which never evaluates stays bounded.
 
 Pending work costs in two ways. A long chain of operations takes long to compile, so it is cut by its depth. And any
 pending node keeps its operands alive, as `losses.append(f(batch))` keeps every batch. So once memory has grown a
@@ -49,7 +49,7 @@ def note_borrowed(nbytes: int) -> None:
 
 
 def relieve(node: Node, holder: Any) -> None:
-    """Hear of a new value, and of the array or the cell that holds it.
+    """Track a new value and the array or cell that holds it, and evaluate older work if too much is pending.
 
     The node itself stays pending: its operand is often about to lose its last name, and can then be donated.
     """
@@ -66,7 +66,7 @@ def relieve(node: Node, holder: Any) -> None:
 
 
 def _review(backlog: Backlog) -> None:
-    """Compute the values that memory is kept for, if there is too much of it. Stop noting if there are none."""
+    """Compute the pending values that keep memory alive, if there is too much. Stop tracking if there are none."""
     with edges_lock:
         holders = {_held_by(holder): holder for reference in backlog.holders if (holder := reference()) is not None}
         backlog.holders = [weakref.ref(holder) for node, holder in holders.items() if node.data is None]
@@ -119,7 +119,7 @@ def _nbytes(node: Node) -> int:
 
 
 def _stored_bytes(node: Node) -> float:
-    """A call stores all its results together, as they share what it keeps alive."""
+    """The bytes that the node would store. A call's results are stored together, so each counts their mean."""
     call = node.inputs[0] if node.op is result else None
     if not isinstance(call, Bundle):
         return _nbytes(node)
@@ -128,7 +128,7 @@ def _stored_bytes(node: Node) -> float:
 
 
 def _compute_in_turn(nodes: list[Node]) -> None:
-    """One at a time, so that those of one structure share a plan. An error is left for a reader to raise."""
+    """Compute the nodes one at a time, so that like ones share a plan. An error is left for a reader to raise."""
     nodes.sort(key=by_serial, reverse=True)
     while nodes:
         with suppress(MemoryError):

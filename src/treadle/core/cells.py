@@ -16,7 +16,7 @@ from treadle.primitives.indexing import gather, scatter
 from treadle.primitives.views import broadcast, full
 from treadle.rewrites.custom import seed
 
-#: Every check and print reads and writes this. Being a ref's writers, they are in order and never dropped.
+#: Every check and print reads and writes this. As writes to a ref, they stay in order and are never dropped.
 effect_token = Cell(scalar_node(0, TOKEN.dtype), shared=True)
 
 #: A number that differs from lane to lane under `vmap`, however deeply nested or jitted its reader is.
@@ -65,7 +65,7 @@ def is_masked(cell: Cell) -> bool:
 
 
 def mask_of(cell: Cell) -> Node:
-    """For a cell that `is_masked`, where writes land."""
+    """The mask of a cell that `is_masked`: true where writes take effect."""
     if isinstance(cell, Row):
         return gather(mask_of(cell.whole), [usable(cell.index)])
     assert isinstance(cell, Masked)
@@ -89,7 +89,7 @@ class Shadow(Cell):
         self.serial, self.original = original.serial, original
 
     def leaving(self, outputs: list[Node]) -> list[Node]:
-        """The ref ends with its trace, so the backward pass must start from the last value that it had there."""
+        """Seed the backward pass with the ref's last value, since the ref ends with its trace."""
         inputs = [*outputs, self.read(), fetched(self)]
         return seed.apply(inputs, build_graph([x.type for x in inputs], lambda xs: xs[:-2]), None) if outputs else []
 
@@ -116,6 +116,6 @@ def from_shadow(value: Node, dtype: DType) -> Node:
 
 
 def substituted(cells: Iterable[Cell], callers: Mapping[Cell, Cell]) -> list[Cell]:
-    """The cells, with the caller's own for each stand-in, and the shadow of that for the stand-in's."""
+    """The cells, with each stand-in replaced by the caller's cell, and each stand-in's shadow by that cell's shadow."""
     shadows = {own: shadow_of(cell) for stand_in, cell in callers.items() if (own := stand_in.shadow_in_use)}
     return [callers.get(cell) or shadows.get(cell, cell) for cell in cells]

@@ -1,4 +1,4 @@
-"""From what users pass to nodes: arrays, refs, NumPy arrays, Python numbers and lists of them."""
+"""Converting to nodes what users pass: arrays, refs, NumPy arrays, Python numbers and lists of them."""
 
 from __future__ import annotations
 
@@ -188,10 +188,10 @@ def stack_nodes(parts: Sequence[Node], axis: int) -> Node:
 
 
 def promote(name: str, values: Sequence[Any], least_kind: str = "b", *, compares: bool = False) -> list[Node]:
-    """The values in the dtype where they meet, whose kind is at least `least_kind`.
+    """The values as nodes of their promoted dtype, whose kind is at least `least_kind`.
 
-    Python numbers, and lists of them, go straight to that dtype, and so lose nothing on the way.
-    With `compares` there are two, and the results need only compare as they do.
+    Python numbers, and lists of them, go straight to that dtype, and so lose nothing on the way. With `compares` there
+    are two values, and only their order need be preserved.
     """
     weak, strong, nodes = [least_kind], [], []
     for value in values:

@@ -76,7 +76,7 @@ def escape_message(reader: str) -> str:
 
 
 def check_escape(node: Node, frame: FrameType, protocol: Protocol | None = None) -> None:
-    """`frame` has read this node: by a method such as `item`, or else by a protocol that compiled code uses too."""
+    """Note an escape if `frame` has read a differentiated node, by a method such as `item` or through `protocol`."""
     if node not in runtime.watched or not is_inexact(node.dtype) or not needs_derivatives():
         return
     # A function that was handed to Treadle, as in `grad(f)`, may be a library's. It may log numbers, but not arrays.
@@ -93,7 +93,7 @@ def check_escape(node: Node, frame: FrameType, protocol: Protocol | None = None)
 
 
 def warn_of_escape(trace: Trace, results: Sequence[Node]) -> None:
-    """At the end of a differentiation, warn of a library's read that any of the results may owe something to."""
+    """At the end of a differentiation, warn of a library's read that any of the results may depend on."""
     if trace.escape and not all(trace.start < result.serial < trace.escape[0] for result in results):
         trace.escape[1]()
 

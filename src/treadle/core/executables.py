@@ -22,7 +22,7 @@ from treadle.runtime.variants import Sizes, Variants
 
 @dataclass(eq=False)
 class Owner:
-    """What a jitted function wants to know of the code for its graphs."""
+    """A jitted function's settings and counters for the compilation of its graphs."""
 
     profiler: Profiler | None = None
     sublinear: SublinearMemoryConfig | None = None
@@ -35,7 +35,7 @@ owners: weakref.WeakKeyDictionary[Graph, Owner] = weakref.WeakKeyDictionary()
 def executable_for(
     body: Graph, updates: Pairs, stream: Stream, obtain: Callable[[Compilation[Any]], object] = Compilation.run
 ) -> Executable:
-    """Within a submission, `obtain` must be `Compilation.demand`."""
+    """The body's executable, compiled by `obtain` if need be. In a submission that must be `Compilation.demand`."""
     while (found := compiled_already(body, updates, stream._backend)) is None:
         obtain(_compilation(body, updates, stream._backend))
     return found

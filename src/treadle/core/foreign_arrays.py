@@ -10,7 +10,7 @@ from treadle.ir.errors import DTypeError
 from treadle.ir.graph.node import NDArray
 from treadle.ir.scope import here
 
-#: What PyTorch leaves undone in a tensor's memory: the method that tells, and the method that does it.
+#: PyTorch's lazy views: the method that detects each, and the method that materialises it.
 _LAZY_VIEWS = {"is_conj": "resolve_conj", "is_neg": "resolve_neg", "_is_zerotensor": "clone"}
 
 

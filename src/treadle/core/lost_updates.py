@@ -42,7 +42,7 @@ def touch(array: Array) -> None:
 
 
 def _dropped(warning: PendingWarning, mark: object, is_of_ref: bool, _: object) -> None:
-    """An array's update may be kept in a variable and never needed, as a loop's last is. A ref's was meant to write."""
+    """Warn of an unused update, unless it is an array's that was kept in a variable, as a loop's last may be."""
     frame = sys._getframe().f_back
     if frame and mark is _latest[0] and (is_of_ref or _is_finishing_statement(frame, warning)):
         trace = current.get().trace

@@ -26,7 +26,7 @@ from treadle.runtime.stream import Stream
 
 
 class Plan(NamedTuple):
-    """`inputs` and `outputs` are positions in the walk."""
+    """An executable for some pending nodes. `inputs` and `outputs` are positions in the walk."""
 
     executable: Executable
     inputs: list[int]
@@ -84,7 +84,7 @@ def walk(roots: list[Node], stream: Stream) -> tuple[list[Node], list[bool], tup
 
 
 def structure_of(nodes: list[Node], is_pending: list[bool], key: tuple[Any, ...]) -> Structure | None:
-    """None if the nodes include a call, which runs as a program of its own."""
+    """The cached `Structure` of a walk, or None if it includes a call, which runs as a program of its own."""
     structure: Structure | None = runtime.structures.get(key)
     if structure is not None:
         return structure

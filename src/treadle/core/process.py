@@ -28,7 +28,7 @@ def install_hooks() -> None:
 
 
 def _before_fork() -> None:
-    """A child has only the thread that forked, so no other may be in the middle of a submission or a job.
+    """Wait until no other thread is in a submission or a job, since the child has only the thread that forked.
 
     One may be compiling, since that changes nothing until it ends. A backend's `pause` waits for its native part.
     """
@@ -59,7 +59,7 @@ def _after_fork(in_child: bool) -> None:
 
 
 def _at_end_of_main_thread() -> None:
-    """A process that `multiprocessing` has forked ends without running the handlers of `atexit`."""
+    """Run the exit handler in a child of `multiprocessing`, which ends without running those of `atexit`."""
     multiprocessing = sys.modules.get("multiprocessing")
     if multiprocessing and multiprocessing.parent_process():
         _at_exit()

@@ -1,4 +1,4 @@
-"""The user's hold on evaluation, memory and threads."""
+"""The public functions that control evaluation, memory and threads."""
 
 from __future__ import annotations
 
@@ -54,7 +54,7 @@ def synchronize(stream: streams.Stream | streams.Device | None = None) -> None:
 
 
 def _settled() -> Allocator:
-    """The allocator, once it has had back all that is no longer needed."""
+    """The allocator, after it has reclaimed all the memory that is no longer needed."""
     with edges_lock:
         streams.retire()
     return allocator.collect()

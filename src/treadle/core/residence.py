@@ -29,7 +29,7 @@ def _residence(node: Node) -> Device | None:
 
 
 def _meeting_place(operands: Iterable[Node]) -> Device | None:
-    """The random state and the like have no say, or one call on the GPU would draw all later ones there."""
+    """The device for an op on these operands. The library's state has no vote, or one GPU call would attract all."""
     found = {_residence(x) for x in operands if x not in library_state}
     return gpu if gpu in found else cpu if cpu in found else None
 
@@ -47,7 +47,7 @@ def stream_of(node: Node) -> Stream:
 
 
 def stream_for(operands: Iterable[Node], beside: Device | None = None) -> Stream | None:
-    """That of an op on these and on others that are `beside` them, if they decide it."""
+    """The stream for an op on these operands and on others on the device `beside`, or None if they do not decide."""
     device = gpu if beside == gpu else (_meeting_place(operands) if runtime.gpu else None) or beside
     return default_stream(device) if device else None
 

@@ -55,7 +55,7 @@ _data, _has_run = operator.attrgetter("data"), operator.attrgetter("has_run")
 
 
 class Submission:
-    """The jobs for one request. It `is_nested` if its thread held the edges lock already.
+    """The jobs for one request. `is_nested` says that its thread held the edges lock already.
 
     It submits the deferred calls of all threads. But one that would have to be compiled is left to its own thread,
     unless the request needs it or is `for_all_threads`. Calls that use the same ref or both have effects depend on each
@@ -163,7 +163,7 @@ class Submission:
             self._nodes(guests)
             return True
         watchers = watchers_of(nodes) if runtime.watched else None
-        if watchers:  # the backward pass will want these, and they are too dear to compute again
+        if watchers:  # the backward pass will want these, and they are too costly to recompute
             held = tuple([is_held or (x in watchers and not x.op.is_fusible) for x, is_held in zip(nodes, held)])
         plan = structure.plans.get(held)
         if plan is None:
@@ -213,7 +213,7 @@ class Submission:
         outputs: list[Node | None],
         watchers: Mapping[Node, Watchers] | None,
     ) -> list[Write]:
-        """Those that queue the executable's job, if it needs one, and give the outputs their buffers."""
+        """The `Write`s that queue the executable's job, if it needs one, and give the outputs their buffers."""
         results: list[Buffer] | None = None
         writes: list[Write] = []
         if executable.is_instant and spare is None and not runtime.busy:
@@ -337,7 +337,7 @@ def _graph_of(bundle: Bundle) -> Graph:
 
 
 def _spare(buffers: list[Buffer], unreachable: list[bool]) -> list[bool] | None:
-    """Which buffers are held by nothing but this list and a node that is about to go."""
+    """Which buffers can be donated: those that only this list, and a node that is about to be freed, hold."""
     counts = reference_counts(buffers)
     spare = [goes and count == SOLE_REFERENCE + 1 for goes, count in zip(unreachable, counts)]
     return spare if True in spare else None

@@ -18,7 +18,7 @@ def _user_frame() -> tuple[FrameType, int]:
 
 
 def warn(message: str) -> None:
-    """For what has a result by Treadle's rules, but hardly the one that was meant."""
+    """Warn at the user's line, of a result that follows Treadle's rules but is probably not what was meant."""
     warnings.warn(message + here(), stacklevel=_user_frame()[1])
 
 

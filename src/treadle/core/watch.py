@@ -40,7 +40,7 @@ def watching() -> Iterator[Callable[[Node], Node]]:
 
 
 def watchers_of(nodes: Iterable[Node]) -> dict[Node, Watchers]:
-    """Who needs the edges of each of these nodes, for those that anyone does."""
+    """The differentiations that need each node's edges, for the nodes that have any."""
     found: dict[Node, Watchers] = {}
     for node in sorted(nodes, key=by_serial):
         watchers = runtime.watched.get(node, frozenset())

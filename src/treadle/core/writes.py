@@ -36,7 +36,7 @@ def note_read(cell: Cell, part: Node) -> None:
 
 
 def start_reads(cell: Cell) -> None:
-    """Get pending reads of a ref out of the way of a write, which would otherwise have to copy it all."""
+    """Start the pending reads of a ref before a write, which would otherwise have to copy the whole ref."""
     if runtime.partial_reads and (
         parts := [node for reference in runtime.partial_reads.pop(cell, ()) if (node := reference())]
     ):
@@ -44,7 +44,7 @@ def start_reads(cell: Cell) -> None:
 
 
 def write_ref(cell: Cell, value: Node) -> None:
-    """Most writes just box the pending value. One that may fail or print becomes a call, which can roll back."""
+    """Write a pending value to a ref. A value that may fail or print becomes a call, which can roll back."""
     if current.get().trace is not None:
         cell.write(value)
         return
@@ -119,7 +119,7 @@ def _update_chain(old: Node, value: Node) -> list[Node]:
 def _update(
     types: tuple[Type, ...], steps: tuple[tuple[Primitive, tuple[Any, ...], int], ...], origin: Source
 ) -> Graph:
-    """Applies each (primitive, attributes, count of further operands) to its first input, or else gives its second."""
+    """A graph that applies each (primitive, attributes, operand count) to input 0. With no steps it returns input 1."""
 
     def body(inputs: list[Node]) -> list[Node]:
         value, others = inputs[0], iter(inputs[1:])
@@ -132,7 +132,7 @@ def _update(
 
 
 def _may_fail(value: Node) -> bool:
-    """The caller holds the edges lock."""
+    """Whether computing the value may fail or print. The caller holds the edges lock."""
     for node in reachable([value], lambda node: node.data is None and node not in runtime.risks):
         if node.op is result and (old := _old_value(node)):
             runtime.risks[node] = _is_risky(old)  # a call rolls its refs back
