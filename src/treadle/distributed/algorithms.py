@@ -52,7 +52,7 @@ def _add_own_column(world: World, columns: NDArray, total: NDArray, divisor: int
 
 
 def _summed(world: World, flat: NDArray, divisor: int) -> NDArray:
-    """Each rank adds up its share of a piece, and sends that to all. What is too short to share, all add up."""
+    """All-reduce, as a reduce-scatter and an all-gather. Every rank sums whatever is too short to divide."""
     total = np.empty_like(flat)
     is_short = world.size * flat.nbytes <= 2 * _SMALL_BYTES
     shared = 0 if is_short else flat.size // world.size * world.size
@@ -90,7 +90,7 @@ def all_mean(world: World, arrays: Sequence[NDArray], root: None) -> list[NDArra
 
 
 def sum_to_root(world: World, arrays: Sequence[NDArray], root: int) -> list[NDArray]:
-    """The other ranks get zeros."""
+    """The sum on the root, and zeros on the other ranks."""
     return [total if world.rank == root else np.zeros_like(total) for total in all_sum(world, arrays, None)]
 
 

@@ -84,7 +84,7 @@ def _countable(node: Node, path: str) -> Node:
 
 
 def _collective(op: Exchange, values: Any, prepare: Callable[[Node, str], Node], root: int | None = None) -> Any:
-    """For one rank, each is the identity on what `prepare` makes of the leaves."""
+    """Apply a collective to a tree. With one rank, it is the identity on what `prepare` makes of the leaves."""
     leaves, structure = tree.flatten(values)
     paths = tuple(structure.paths())
     for leaf, path in zip(leaves, paths):
@@ -101,7 +101,7 @@ def _collective(op: Exchange, values: Any, prepare: Callable[[Node, str], Node],
 
 
 def _start(op: Exchange, nodes: Sequence[Node], terms: Terms) -> list[Node]:
-    """Outside any transform it starts at once, so that no rank waits for another to read a result."""
+    """Record a collective. Outside any transform it starts at once, so that no rank waits on another's laziness."""
     cells = [effect_token, baton]
     body = interned(build_graph([cell.type for cell in cells] + [x.type for x in nodes], lambda xs: op(xs, terms)))
     evaluation.start_deferred()

@@ -18,7 +18,7 @@ _endings: list[Callable[[str], None]] = []
 
 
 def end_job_on_exception() -> None:
-    """Until the ranks are connected, only the launcher can end them, which it does when one dies of a signal."""
+    """End the job on an uncaught exception before the ranks connect: die of a signal, which the launcher notices."""
 
     def die(reason: str) -> None:
         print(f"Treadle: a rank {reason} before it joined the others, so the job ends.", file=sys.stderr, flush=True)
@@ -29,7 +29,7 @@ def end_job_on_exception() -> None:
 
 
 def guard(world: World) -> None:
-    """From now on this process ends only together with the others. A forked child is none of the job's."""
+    """From now on this process ends only together with the others. A forked child is not part of the job."""
     process = os.getpid()
 
     def on_exit() -> None:
@@ -57,13 +57,13 @@ def _on_exception(end: Callable[[str], None]) -> None:
 
 
 def require_in_step(world: World) -> None:
-    """A rank that has left out a collective would pair its next one with the wrong one of the others'."""
+    """End the job if this rank has skipped a collective, since its next would be paired with the wrong one."""
     if reason := ordering.skipped():
         world.abort(f"a call with collectives failed on rank {world.rank}, so the job ends. {reason}")
 
 
 def _leave(world: World) -> None:
-    """Exiting is the last collective, so a rank that waits in another one hears of it."""
+    """Announce the exit as a last collective, so that a rank which waits in another one finds out."""
     try:
         evaluation.start_all_deferred()
         for job in streams.queued_jobs():

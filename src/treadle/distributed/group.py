@@ -16,7 +16,7 @@ from treadle.runtime.platform.resources import allowed_cores, usable_cores
 
 #: Where launchers say how many processes they started: MPICH's and Intel's, Open MPI's, MVAPICH's and Slurm's.
 _SIZE_VARIABLES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "MV2_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS")
-#: What others set, which leave the count to MPI.
+#: What other launchers set, which leave the count to MPI.
 _RANK_VARIABLES = ("PMI_RANK", "PMI_ID", "PMIX_RANK")
 
 

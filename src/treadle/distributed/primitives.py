@@ -35,7 +35,7 @@ class Terms(NamedTuple):
     #: Where each array is in its tree.
     paths: tuple[str, ...]
     root: int | None = None
-    #: How it came of the user's call, such as "backward ".
+    #: How it derives from the user's call, such as "backward ".
     derivation: str = ""
 
     def derived(self, word: str, kept: Mask) -> Terms:
@@ -46,7 +46,7 @@ class Terms(NamedTuple):
 
 
 class Exchange(Collective):
-    """The operands are the effect token, the baton (see `ordering`) and arrays. The results are the same."""
+    """A collective. Its operands, and its results, are the effect token, the baton (see `ordering`) and arrays."""
 
     attr_names = ("body", "terms")
     transposed: Exchange
@@ -89,7 +89,7 @@ class Exchange(Collective):
         )
 
     def _results(self, node: Node, inputs: Sequence[Node]) -> list[Any]:
-        """Its derivatives need nothing from inside it, so it never runs twice for them."""
+        """The node's results, reused if it has run: its derivatives need no residuals, so it never runs twice."""
         assert isinstance(node, Bundle)
         return [reference() for reference in node.results] if node.has_run else self.apply(inputs, *node.attrs)
 
@@ -105,7 +105,7 @@ class Exchange(Collective):
         return pushed[:2] + results[2:], [None, None, *scatter_by(floats, pushed[2:])]
 
     def linearize(self, node: Node, inputs: Sequence[Node], active: Mask, wanted: Mask) -> tuple[list[Node], Pullback]:
-        """Every float goes back, active here or not: another rank may need this one's cotangent."""
+        """Transpose for every float operand, active here or not: another rank may need this one's cotangent."""
         assert isinstance(node, Bundle)
         floats = _floats(inputs)
         types, terms = node.types, node.attrs[1].derived("backward", floats)
@@ -123,14 +123,14 @@ class Exchange(Collective):
         return self._results(node, inputs), pullback
 
     def batch_results(self, node: Node, inputs: Sequence[Node], mapped: Mask, size: Size) -> list[Lanes]:
-        """The lanes go last, where no collective looks."""
+        """Batch by moving the batch axis last, which no collective acts on."""
         assert not any(mapped[:2])
         moved = [move_axis(x, 0, len(x.shape) - 1) if m else x for x, m in zip(inputs, mapped)]
         results = self.apply(moved, *node.attrs)
         return [(move_axis(x, len(x.shape) - 1, 0) if m else x, m) for x, m in zip(results, mapped)]
 
     def pruned(self, inputs: Sequence[Node], attrs: tuple[Any, ...], used: Sequence[bool]) -> list[Node | None]:
-        """Another rank may use what this one does not."""
+        """Prune nothing: another rank may use what this one does not."""
         return [*self.apply(inputs, *attrs)]
 
     def lower(self, lowering: StageBuilder, node: Node) -> None:

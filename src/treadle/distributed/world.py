@@ -30,7 +30,7 @@ class Intent(NamedTuple):
 
 
 class World:
-    """The arrays that it moves must be contiguous, and under 2 GiB for each rank."""
+    """The MPI communicator. The arrays that it moves must be contiguous, and under 2 GiB for each rank."""
 
     def __init__(self) -> None:
         try:
@@ -62,15 +62,15 @@ class World:
         return found
 
     def gather(self, own: NDArray, rows: NDArray) -> None:
-        """Fill each row with what that rank gives."""
+        """All-gather: fill row `r` with the `own` of rank `r`."""
         self._all.Allgather(_bytes(own), _bytes(rows))
 
     def transpose(self, given: NDArray, rows: NDArray) -> None:
-        """Fill each row with the one that that rank gives for this one."""
+        """All-to-all: fill row `r` with the row that rank `r` gives for this rank."""
         self._all.Alltoall(_bytes(given), _bytes(rows))
 
     def spread(self, array: NDArray, root: int) -> None:
-        """Fill the array with the root's."""
+        """Broadcast: fill the array with the root's."""
         self._all.Bcast(_bytes(array), root)
 
     def agree(self, intent: Intent, *, is_urgent: bool = True) -> None:
@@ -100,13 +100,13 @@ class World:
 
 
 def _bytes(array: NDArray) -> NDArray:
-    """MPI knows nothing of bfloat16, and need know nothing of any dtype."""
+    """The array as bytes, so that MPI need know no dtype, such as bfloat16."""
     assert array.flags.c_contiguous
     return array.reshape(-1).view(np.uint8)
 
 
 def disagreement(intents: list[Intent]) -> str:
-    """Each rank's view. Of a tree, it shows the first array on which they differ."""
+    """A message that lists what each rank intends. For a tree, it shows the first array on which they differ."""
     longest = max(len(intent.operands) for intent in intents)
     first = next((n for n in range(longest) if len({x.operands[n : n + 1] for x in intents if x.operands}) > 1), 0)
     ranks: dict[str, list[str]] = {}
