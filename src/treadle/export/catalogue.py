@@ -16,7 +16,7 @@ from treadle.rewrites.while_loop import independent_steps
 
 @cache
 def primitives() -> dict[str, Primitive]:
-    """By name. Importing Treadle imports every module that declares one."""
+    """The storable primitives, by name. Importing Treadle imports every module that declares one."""
     found: dict[str, Primitive] = {sealed.name: sealed}
     modules = [module for name, module in list(sys.modules.items()) if name.startswith("treadle.")]
     for op in (value for module in modules for value in list(vars(module).values())):
@@ -26,7 +26,7 @@ def primitives() -> dict[str, Primitive]:
 
 
 def _is_storable(op: Primitive) -> bool:
-    """The compiler takes the independence of steps on trust, and a custom derivative is Python.
+    """Whether a file may name the primitive. A parallel loop cannot be verified, and a custom derivative is Python.
 
     A collective belongs to the processes of one job. A transformed composite is stored as its decomposition.
     """

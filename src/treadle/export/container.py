@@ -18,7 +18,7 @@ from treadle.storage.diagnosis import START_BYTES, diagnosis
 from treadle.storage.numpy_formats import NPY_MAGIC, ZIP_MAGICS, check_npz
 from treadle.storage.safetensors_format import is_safetensors, read_safetensors, write_safetensors
 
-#: The newest. A file gets the oldest version that can hold it.
+#: The newest version of the format. A file gets the oldest version that can hold it.
 VERSION = 2
 VERSION_KEY, GRAPH_KEY, CHECKSUM_KEY = "treadle.version", "treadle.graph", "treadle.checksum"
 
@@ -53,7 +53,7 @@ def read_dump(file: IO[bytes], allocate: Allocate = np.empty) -> tuple[str, dict
 
 
 def checksum(text: str, tensors: Mapping[str, NDArray]) -> str:
-    """It finds accidents. Nothing rests on it being hard to forge, since the graph is verified as well."""
+    """A CRC-32 against accidental damage. It need not be hard to forge, since the graph is verified as well."""
     total = zlib.crc32(text.encode(errors="surrogatepass"))
     for name, array in sorted(tensors.items()):
         total = zlib.crc32(as_json([name, array.dtype.name, array.shape]).encode(), total)

@@ -25,12 +25,12 @@ from treadle.rewrites.composite import decomposed
 from treadle.storage.atomic import PathLike, atomic_write
 from treadle.storage.files import as_path
 
-#: How the names of the primitives begin whose shape rules take a quotient.
+#: The name prefixes of the primitives whose shape rules take a quotient.
 _OPS_THAT_DIVIDE = ("windows", "overlap_add", "conv", "rfft", "irfft")
 
 
 def dump(program: Program, path: PathLike, optimize_for_inference: bool) -> None:
-    """If anything fails, the old file stays as it was."""
+    """Write the program to `path`. If anything fails, the old file stays as it was."""
     path = as_path("dump", path)
     try:
         description, nodes = _describe(for_inference(program) if optimize_for_inference else program)
@@ -114,7 +114,7 @@ def _parameters(program: Program) -> tuple[list[dict[str, Any] | None], dict[str
 
 
 def _restricted(graph: Graph, inputs: list[int], outputs: list[int]) -> Graph:
-    """With only these inputs and outputs. The other inputs are zero."""
+    """The graph with only these inputs and outputs. The other inputs become zeros."""
     if len(inputs) == len(graph.inputs):
         return graph
     with entered(Scope()):
@@ -125,7 +125,7 @@ def _restricted(graph: Graph, inputs: list[int], outputs: list[int]) -> Graph:
 
 
 def _arguments(program: Program) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """With the number of an input for each leaf. A module is part of the program now, like a static argument."""
+    """The arguments' trees, with an input's number for each leaf. Modules are left out, like static arguments."""
     form = program._traced.form
     arrays, module = iter(range(program._arrays)), object()
     leaves = [

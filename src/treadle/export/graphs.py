@@ -33,7 +33,7 @@ class GraphWriter:
         return [{"names": list(names), "file": file, "line": line} for names, file, line in self._places]
 
     def write(self, graph: Graph) -> dict[str, Any]:
-        """Values are numbered: first the inputs, and then each node's results."""
+        """The graph as JSON data. Values are numbered: first the inputs, and then each node's results."""
         numbers = {node: number for number, node in enumerate(graph.inputs)}
         count, nodes = len(graph.inputs), []
         for node in graph.body:
@@ -72,14 +72,14 @@ class GraphWriter:
 
 
 class GraphReader:
-    """Every node goes through its primitive's `infer`, so a graph that is read at all is well typed."""
+    """Reads graphs from JSON. Every node goes through its primitive's `infer`, so the result is well typed."""
 
     def __init__(self, places: Sequence[Any], shape_env: ShapeEnv) -> None:
         self._scopes, self._shape_env = list(map(_scope_of, places)), shape_env
         self._count = 0
 
     def read(self, data: Any, leaves: Sequence[Leaf] | None = None, depth: int = 0) -> Graph:
-        """`leaves` says what each input is, if not a placeholder."""
+        """Read one graph. `leaves` has the kind of each input, and by default all are placeholders."""
         limits.at_most(limits.MAX_DEPTH, depth, "levels of nesting in its graphs")
         match data:
             case {"inputs": [*inputs], "nodes": [*nodes], "outputs": [*outputs]}:
@@ -144,7 +144,7 @@ class GraphReader:
         return plain_data.decode(data, self._shape_env)
 
     def check_sizes(self) -> None:
-        """A trace is stored with its equations solved, so one that is new is a disagreement."""
+        """Raise if reading solved for a size: a trace is stored with its equations solved, so the file is wrong."""
         shape_env = self._shape_env
         for name, size in shape_env.solved.items():
             raise GraphError(f"Its graph works only if the size {name} is {size}, but it does not say so.")

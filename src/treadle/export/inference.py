@@ -1,4 +1,4 @@
-"""Fixing a program's parameters, and doing once whatever depends on them alone."""
+"""Freezing a program's parameters, and constant folding whatever depends on them alone."""
 
 from __future__ import annotations
 
@@ -56,12 +56,12 @@ def for_inference(program: Program) -> Program:
 
 
 def _without_calls(node: Node, inputs: list[Node]) -> Any:
-    """Unlike `inline_calls`, it leaves a function with a custom derivative as one."""
+    """A rule that inlines calls. Unlike `inline_calls`, it keeps functions with custom derivatives."""
     return replay(node.attrs[0], inputs, _without_calls) if node.op is call else reapply(node, inputs)
 
 
 def _can_be_known(node: Node) -> bool:
-    """Whether its operands alone decide it. A fixed index that is out of range may as well fail now."""
+    """Whether the node can be folded, given fixed operands. A fixed index that is out of range may as well fail now."""
     return (node.op is in_range or not has_effect(node)) and not _has_names((node.shape, node.attrs))
 
 
@@ -95,7 +95,7 @@ class _Scales:
         """The inputs after the first `varying` are fixed."""
         self._uses = Counter([operand for node in graph.body for operand in node.inputs] + list(graph.outputs))
         inputs = [_leaf_like(x, x.op) for x in graph.inputs]
-        #: Of the new graph: the values that have other readers, and whether each is fixed.
+        #: In the new graph: the values that have several readers, and whether each value is fixed.
         self._shared = {new for old, new in zip(graph.inputs, inputs) if self._uses[old] > 1}
         self._known = {x: position >= varying for position, x in enumerate(inputs)}
         #: The values that the file will hold.
@@ -130,7 +130,7 @@ class _Scales:
         return add(y, shift) if self._is_product(y) else None
 
     def _is_product(self, y: Node) -> bool:
-        """Whether it is a product with fixed weights, perhaps with its rows rearranged, that nothing else reads."""
+        """Whether `y` is a product with fixed weights, perhaps with its rows rearranged, that nothing else reads."""
         if y in self._shared:
             return False
         if y.op is reshape and y.inputs[0].op is matmul:
@@ -202,7 +202,7 @@ def _precomputed(graph: Graph, varying: int, values: list[Node]) -> tuple[Graph,
 
 
 def _worth_storing(graph: Graph, leaves: tuple[Node, ...]) -> list[Node]:
-    """The fixed values with the fewest bytes in all that can replace the leaves, and among equals the latest.
+    """The fixed values with the fewest bytes in all that can replace the leaves, and on a tie the latest.
 
     So `exp(w)` replaces `w`, but `int8_weights * scale` is computed on each call, from a quarter of the bytes.
     """

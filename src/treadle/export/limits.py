@@ -8,11 +8,11 @@ from treadle.ir.errors import GraphError
 from treadle.ir.shapes.sizes import Shape, Size, Symbolic, require
 
 MAX_NODES = 1_000_000
-#: Of graphs within graphs, of trees, and of quotients within sizes.
+#: The deepest nesting of graphs within graphs, of trees, and of quotients within sizes.
 MAX_DEPTH = 40
 MAX_GUARDS = 256
 MAX_NAMES = 256
-#: In one size, with those inside its quotients.
+#: The most factors in one size, counting those inside its quotients.
 MAX_FACTORS = 1024
 MAX_WEIGHT = 1 << 14
 
@@ -27,7 +27,7 @@ def at_most(most: int, count: int, what: str) -> None:
 
 
 def weight(size: Size) -> int:
-    """How many terms a proof about it may have to look at. That of a product is at most the product of these."""
+    """How many terms a proof about the size may examine. A product's weight is at most the product of its factors'."""
     return sum(1 << len(monomial) for monomial, _ in size.terms) if isinstance(size, Symbolic) else 1
 
 

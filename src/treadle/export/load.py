@@ -1,4 +1,4 @@
-"""Reading a program from a file, which is trusted in nothing."""
+"""Reading a program from an untrusted file."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ _FIELDS = {
 
 
 class LoadedProgram(Program):
-    """It knows named tuples and dataclasses only by the names of their fields."""
+    """A program from a file. It knows named tuples and dataclasses only by the names of their fields."""
 
     def _conformed(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
         form = self._traced.form
@@ -113,7 +113,7 @@ def _role(data: Any) -> _Role:
 
 
 def _graph(description: dict[str, Any], roles: Sequence[_Role], shape_env: ShapeEnv) -> Graph:
-    """Recorded in a live `ShapeEnv`, so that all that it needs of its sizes is guarded, whatever the file says."""
+    """Read the graph in a live `ShapeEnv`, so that all it needs of its sizes is guarded, whatever the file says."""
     limits.at_most(limits.MAX_NAMES, len(description["sizes"]), "named sizes")
     may_be_zero = description.get("may_be_zero", [])
     if not (isinstance(may_be_zero, list) and set(may_be_zero) <= description["sizes"].keys()):

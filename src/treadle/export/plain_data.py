@@ -54,7 +54,7 @@ def _encoded_terms(terms: Terms) -> list[Any]:
 
 
 def decode(data: Any, shape_env: ShapeEnv, depth: int = 0) -> Any:
-    """Sizes are in the names of the `ShapeEnv`, which is live."""
+    """Plain data from JSON. Sizes are built from the names in `shape_env`, which must be live."""
     limits.at_most(limits.MAX_DEPTH, depth, "levels of nesting in a value")
     match data:
         case None | bool() | str():
@@ -86,7 +86,7 @@ def dtype_named(name: Any) -> DType:
 
 
 def position(data: Any, count: int, what: str) -> int:
-    """One of the numbers below `count`."""
+    """`data`, checked to be an int in `range(count)`."""
     if type(data) is not int or not 0 <= data < count:
         raise malformed(f"the number of one of the {count} {what}", data)
     return data
@@ -113,7 +113,7 @@ def _literal(dtype: DType, digits: str) -> Literal:
 
 
 def _count_factors(terms: Any, depth: int) -> int:
-    """Also checks their form, and that no arithmetic on them will take long."""
+    """Count the factors in a stored size, and check its form and that arithmetic on it will be quick."""
     limits.at_most(limits.MAX_DEPTH, depth, "levels of quotients in a size")
     if not isinstance(terms, list) or not all(isinstance(term, list) and term for term in terms):
         raise malformed("a list of terms", terms)
@@ -135,7 +135,7 @@ def _count_factors(terms: Any, depth: int) -> int:
 
 
 def _size(terms: list[Any], shape_env: ShapeEnv) -> Size:
-    """By arithmetic, which keeps what sizes promise, such as that no factor is negative."""
+    """Rebuild a size by arithmetic, which keeps the invariants of sizes, such as that no factor is negative."""
     total: Size = 0
     for scale, *factors in terms:
         term: Size = _integer(scale)

@@ -23,7 +23,7 @@ _Readers = defaultdict[Node, list[tuple[Node | None, int]]]
 
 
 def with_weights_in_panels(graph: Graph, values: Sequence[Node]) -> tuple[Graph, list[Node]]:
-    """The last inputs are fixed at these values. Each that is only the right operand of GEMMs is laid out for them.
+    """Prepack each fixed input that is only ever a GEMM's right operand. `values` are those of the last inputs.
 
     The rest keep their layout. That goes for the weights of a product with one row, which reads each of them once.
     """
@@ -53,7 +53,7 @@ def with_weights_in_panels(graph: Graph, values: Sequence[Node]) -> tuple[Graph,
 
 
 def rearranges(node: Node) -> bool:
-    """Whether it is a view with as many elements as its operand."""
+    """Whether the node is a view with as many elements as its operand."""
     return node.op.is_view and same(product(node.shape), product(node.inputs[0].shape))
 
 
@@ -77,7 +77,7 @@ def _is_right_operand(node: Node, readers: _Readers) -> bool:
 
 
 def _last_rearrangement(node: Node, readers: _Readers) -> Node:
-    """The view of it that every reader goes through, such as the `weight.T` of a linear layer."""
+    """The view of the node that every reader goes through, such as the `weight.T` of a linear layer."""
     while len(readers[node]) == 1 and (view := readers[node][0][0]) and rearranges(view):
         if not all(isinstance(size, int) for size in view.shape):
             break
@@ -99,7 +99,7 @@ def _fits(weights: Node, axis: int) -> bool:
 
 
 def _cut(weights: Node, axis: int) -> Node:
-    """As (panel, inner, column)."""
+    """The weights cut into panels along `axis`, with the axes (panel, inner, column)."""
     width, columns = PANEL_BYTES // weights.dtype.itemsize, weights.shape[axis]
     inner = product(weights.shape) // columns
     if axis:

@@ -1,4 +1,4 @@
-"""What a node from a file must keep to besides its types: things that tracing ensures, and the compiler trusts."""
+"""Checking a loaded node for the invariants beyond types that tracing ensures and the compiler relies on."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ from treadle.rewrites.while_loop import while_
 
 #: `str.format` follows any attribute, and from an array's those it could reach the whole process.
 _FIELD = re.compile(r"(\w*)(\.(shape|dtype|ndim|size|real|imag|T)|\[\d+\])*")
-#: With no field inside it, and no width that would fill memory.
+#: A format specification with no field inside it, and no width that would fill memory.
 _SPECIFICATION = re.compile(r"(?!.*\d{5})[^{}]*", re.DOTALL)
 #: The most numbers that checking one index map may compute.
 _MAX_INDEX_WORK = 1 << 24

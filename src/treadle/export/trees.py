@@ -39,7 +39,7 @@ class Record(tuple[Any, ...]):
 
 @cache
 def _record_class(name: str, fields: tuple[str, ...]) -> type[Record]:
-    """Not by `namedtuple`, which makes source code of the names."""
+    """A `Record` class with these fields. `namedtuple` would make source code of the untrusted names."""
     is_free = [not (f.startswith("__") or (f.startswith("_") and hasattr(Record, f)) or f == "_fields") for f in fields]
     members = {field: property(itemgetter(n)) for n, field in enumerate(fields) if is_free[n]}
     return type(name, (Record,), {**members, "_fields": fields, "__slots__": ()})
@@ -88,7 +88,7 @@ def decode(data: Any, count: int, depth: int = 0) -> Any:
 
 
 def conformed(value: Any, like: Any) -> Any:
-    """The value, with a record wherever `like` has one, and it has anything with fields or keys of those names."""
+    """The value, with anything whose fields or keys match a record in `like` converted to that record."""
     if isinstance(like, Record):
         fields = value if isinstance(value, dict) else record_fields(value)
         if fields is not None and fields.keys() == set(like._fields):

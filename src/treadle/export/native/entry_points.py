@@ -27,7 +27,7 @@ _WEIGHTS, _WORKSPACE, _ARGUMENTS = range(3)
 
 
 class EntryPoints:
-    """The workspace holds what is reserved for the whole call, then the temporaries, and last the scratch memory."""
+    """Emits the C entry points. The workspace holds per-call reservations, then temporaries, then scratch memory."""
 
     def __init__(self, interface: Interface, schedule: Schedule, target: Target, machine: Machine) -> None:
         self.interface, self.schedule = interface, schedule
@@ -60,7 +60,7 @@ class EntryPoints:
         return [str(module) for module in (self.module, *self.steps.modules())]
 
     def _emit_steps(self) -> None:
-        """Refs are written only once nothing can fail: in place if that comes late enough, or else by a copy."""
+        """Emit the steps. Refs are written once nothing can fail: in place if that is late enough, or by a copy."""
         interface, schedule, steps = self.interface, self.schedule, self.steps
         tensors = [*schedule.inputs, *schedule.outputs]
         values = [tensors[place] for place in schedule.results]
@@ -101,13 +101,13 @@ class EntryPoints:
         return place
 
     def _reserve(self, tensor: Tensor) -> Place:
-        """Workspace for the whole call."""
+        """Reserve workspace for a tensor, for the whole call."""
         place = Place(_WORKSPACE, self._reserved)
         self._reserved += rounded_up(self.measures.of(tensor.nbytes), ALIGNMENT)
         return place
 
     def _measure(self, f: Function, sizes: Sequence[Value]) -> tuple[Pointer, Value]:
-        """The table and the status. It has room to spare, for the workspace's size and scratch."""
+        """Emit a call of `measure`. Returns the table, with spare words for workspace and scratch, and the status."""
         table = f.array(int64, len(self.measures.slots) + 2)
         return table, f.call(self.measures.function, table, *sizes)
 

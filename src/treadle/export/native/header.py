@@ -132,7 +132,7 @@ def _table(rows: Sequence[Iterable[str]]) -> list[str]:
 
 
 def _comment(*lines: str) -> str:
-    """Names come from the user, and must not end the comment, begin another, or make a trigraph."""
+    """A C comment, sanitised so that the user's names cannot end it, begin another or make a trigraph."""
     lines = tuple(re.sub(r"(?<=\*)(?=/)|(?<=/)(?=\*)|(?<=\?\?)", " ", line) for line in lines)
     printable = ("".join(c if c.isprintable() else " " for c in line).rstrip("\\ ") for line in lines)
     return "\n".join(("/*", *(f" * {line}".rstrip() for line in printable), " */"))

@@ -81,6 +81,6 @@ class Interface:
 
 
 def _paths(form: Form) -> list[str]:
-    """Of the arrays among the arguments, and then of the distinct refs."""
+    """The paths of the arrays among the arguments, and then of the distinct refs."""
     paths = [name + path for name, part in zip(("args", "kwargs"), form.whole.children) for path in part.paths()]
     return [paths[n] for n in form.passed]

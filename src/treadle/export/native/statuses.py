@@ -6,7 +6,7 @@ OK, WRONG_WEIGHTS, TOO_LARGE = range(3)
 
 
 class Statuses:
-    """The messages by number. Guards and checks take theirs as they are met."""
+    """The message of each status code. Guards and checks are given codes as they are met."""
 
     def __init__(self) -> None:
         self.messages = {

@@ -31,7 +31,7 @@ class _Planner(CpuPlanner):
         self.scratch_capacity = None  # it is part of the workspace, whose size the caller asks for
 
     def fusion(self, loop: Loop) -> None:
-        """A fused loop would not say which of its checks had failed."""
+        """Fuse no loop, since a fused one would not say which of its checks had failed."""
 
 
 class StepEmitter:
@@ -49,7 +49,7 @@ class StepEmitter:
         self._words: dict[int, Pointer] = {}
 
     def modules(self) -> Iterable[Module]:
-        """Those of the stages that are called."""
+        """The LLVM modules of the stages that are called."""
         return (module_for(code, self.target, name) for code, name in self.names.items())
 
     def read(self, number: Number) -> Value:
@@ -110,7 +110,7 @@ class StepEmitter:
                 f.ret(self.statuses.number(str(check.op.failure(check, _CULPRIT))))
 
     def _stored(self, values: Sequence[Value]) -> Pointer:
-        """On the stack, in memory that the next call will use again."""
+        """Store the values on the stack, in memory that the next call reuses."""
         length = 1 << len(values).bit_length()
         if length not in self._words:
             self._words[length] = self.f.array(int64, length)

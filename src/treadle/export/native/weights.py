@@ -25,7 +25,7 @@ class Weights:
         self.nbytes = ALIGNMENT
 
     def add(self, name: str, array: NDArray, is_written: bool) -> int:
-        """Gives its offset."""
+        """Append an array, and return its offset."""
         self.entries.append(Weight(name, array, self.nbytes, is_written))
         self.nbytes += array.nbytes + -array.nbytes % ALIGNMENT
         return self.entries[-1].offset
@@ -36,7 +36,7 @@ class Weights:
 
     @property
     def stamp(self) -> bytes:
-        """One word that stands for the layout, so that code knows its own weights whatever their values."""
+        """A hash of the layout, by which the code recognises its own file of weights, whatever their values."""
         layout = [(entry.name, entry.array.dtype.name, entry.array.shape) for entry in self.entries]
         return hashlib.sha256(repr(layout).encode()).digest()[:8]
 

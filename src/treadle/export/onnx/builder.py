@@ -72,11 +72,11 @@ class Builder:
         return self.constant(Literal.of(value, dtype).array.astype(accumulator(dtype)))
 
     def size(self, size: Size) -> Tensor:
-        """As an int64 scalar."""
+        """A size as an int64 scalar."""
         return self._polynomial(terms_of(size))
 
     def sizes(self, sizes: Iterable[Size]) -> Tensor:
-        """As an int64 vector."""
+        """Sizes as an int64 vector."""
         sizes = [simplest(size) for size in sizes]
         if all(isinstance(size, int) for size in sizes):
             return self.constant(np.array(sizes, int64))
@@ -84,7 +84,7 @@ class Builder:
         return parts[0].op("Concat", *parts[1:], axis=0)
 
     def _polynomial(self, terms: Terms) -> Tensor:
-        """It is computed once, in the main graph, where every subgraph can see it."""
+        """A polynomial's value. It is computed once, in the main graph, where every subgraph can see it."""
         if not any(monomial for monomial, _ in terms):
             return self.scalar(sum(scale for _, scale in terms), int64)
         if terms not in self._sizes:
@@ -157,6 +157,6 @@ def _operands(node: NodeProto) -> Iterator[str]:
 
 
 def described(name: str, type_: Type, *, names_sizes: bool = False) -> ValueInfoProto:
-    """Inner values leave their named sizes unknown, so that a runtime assumes nothing that the guards have to check."""
+    """A value's type declaration. Inner values leave named sizes unknown, so that a runtime assumes no guard."""
     sizes = [s if isinstance(s, int) else repr(s) if names_sizes else None for s in map(simplest, type_.shape)]
     return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(type_.dtype), sizes)

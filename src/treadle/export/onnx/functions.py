@@ -13,13 +13,13 @@ from treadle.ir.dtypes import KIND, float64, int32, uint32, uint64
 if TYPE_CHECKING:
     from treadle.export.onnx.tensors import Tensor
 
-#: In pieces, of which the first two have exact products with any whole number below 2**22.
+#: pi/2 in pieces, of which the first two have exact products with any whole number below 2**22.
 _HEAD = round(math.pi * 2**28) / 2**29
 _HALF_PI = (_HEAD, math.pi / 2 - _HEAD, 6.123233995736766e-17)
 
 
 def _remainder(x: Tensor, y: Tensor) -> Tensor:
-    """With the dividend's sign. `Mod` can give that too, but by way of floats, which loses digits."""
+    """The remainder, with the dividend's sign. `Mod` can give that too, but by way of floats, which loses digits."""
     rest = x.op("Mod", y)
     return rest if KIND[x.dtype] == "u" else (rest.ne(0) & ((x ^ y) < 0)).select(rest - y, rest)
 
@@ -59,7 +59,7 @@ def _log1p(x: Tensor) -> Tensor:
 
 def _logarithm(base: int) -> Callable[[Tensor], Tensor]:
     def function(x: Tensor) -> Tensor:
-        """It is whole at the powers of the base, which the quotient alone can miss."""
+        """The logarithm, made exact at the powers of the base, which the quotient alone can miss."""
         quotient = x.apply("log") / math.log(base)
         whole = quotient.apply("rint")
         return x.literal(base).apply("pow", whole).eq(x).select(whole, quotient)

@@ -23,7 +23,7 @@ def _dotted(path: str) -> str:
 
 
 def argument_names(form: Form) -> list[str]:
-    """Of the arrays, and then of the distinct refs."""
+    """The names of the arrays, and then of the distinct refs."""
     positional, keywords = form.whole.children
     names = [f"input{_dotted(path)}" for path in positional.paths()] + [_dotted(path)[1:] for path in keywords.paths()]
     return [names[n] for n in form.passed]

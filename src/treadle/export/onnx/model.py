@@ -95,7 +95,7 @@ def _is_state(cell: Cell) -> bool:
 
 
 def _name_of(held: Held) -> str:
-    """The random state is the only one of the library's own cells that a caller has to know of."""
+    """A captured input's name. The random state is the only one of the library's cells that a caller must know."""
     return held.name or ("random_state" if held.cell is random._state._cell else "internal")
 
 

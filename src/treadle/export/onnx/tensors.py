@@ -1,4 +1,4 @@
-"""ONNX values that speak the scalar language, so that an elementwise primitive's own definition exports it.
+"""ONNX values that implement the scalar language, so that an elementwise primitive's own definition exports it.
 
 All that ONNX Runtime does differently on single elements is made up for here. As in a CPU register,
 a narrow float is held as a float32.
@@ -81,7 +81,7 @@ class Tensor(Scalar):
         return dtypes.is_float(self.dtype) and (known is None or bool(((known == 0) & np.signbit(known)).any()))
 
     def converted(self, dtype: DType) -> Tensor:
-        """By ONNX's own `Cast`, which wraps integers, and is undefined for a float beyond an integer's range."""
+        """Convert by ONNX's `Cast`, which wraps integers, and is undefined for a float beyond an integer's range."""
         if dtype is self.dtype:
             return self
         if self.known is not None and not dtypes.is_float(self.dtype):
@@ -89,13 +89,13 @@ class Tensor(Scalar):
         return self.op("Cast", dtype=dtype, to=helper.np_dtype_to_tensor_dtype(dtype))
 
     def carried(self) -> Tensor:
-        """In a dtype that every operator has, and from which `converted` gets it back. A uint64 may turn negative."""
+        """The value in a dtype that every operator takes. `converted` undoes it. A uint64 may turn negative."""
         if dtypes.is_float(self.dtype):
             return self
         return self.converted(int64 if self.dtype.itemsize == 8 or self.dtype is uint32 else int32)
 
     def ordered(self) -> Tensor:
-        """As `carried`, but in the same order. `unordered` gets it back."""
+        """As `carried`, but preserving order. `unordered` undoes it."""
         return (self ^ 2**63 if self.dtype is uint64 else self).carried()
 
     def unordered(self, dtype: DType) -> Tensor:

@@ -1,4 +1,4 @@
-"""What can fail. Each makes the run fail, and its result depends on that, so that no optimiser drops it."""
+"""Checks. Each makes the run fail, and feeds its result, so that no optimiser drops it."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from treadle.primitives.effects import Check, after
 
 
 def following(x: Tensor, token: Tensor) -> Tensor:
-    """The same value, which cannot be had without the token. That is always zero."""
+    """`x`, with a data dependency on the token, whose value is always zero."""
     return x.op("Reshape", x.op("Shape", dtype=int64) + token.converted(int64), allowzero=1)
 
 

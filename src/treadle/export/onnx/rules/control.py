@@ -44,7 +44,7 @@ def _cond(builder: Builder, node: Bundle, index: Tensor, *operands: Tensor) -> l
 
 @rule(While)
 def _while(builder: Builder, node: Bundle, *operands: Tensor) -> list[Tensor]:
-    """A stack that is filled row by row is a scan output. As a carry, it would be copied in every step."""
+    """A `Loop`. A stack that is filled row by row is a scan output, since a carry is copied in every step."""
     body, constants, _, trips = node.attrs
     direction = _direction(node)
     stacks = _stacks(node) if direction else []

@@ -18,7 +18,7 @@ from treadle.primitives.views import pad
 
 
 def combined(op: Elementwise, x: Tensor, y: Tensor) -> Tensor:
-    """The two by a binary primitive. `Max` and `Min` let NaN win, as ours do."""
+    """Combine two tensors by a binary primitive. `Max` and `Min` let NaN win, as ours do."""
     made: Any = x.op(op.name.title(), y) if op in (maximum, minimum) and is_float(x.dtype) else op.scalar(x, y)
     return made
 
@@ -52,7 +52,7 @@ def _select(builder: Builder, node: Node, condition: Tensor, x: Tensor, y: Tenso
 
 
 def _is_padding(inside: Node, values: Node, fill: Node) -> bool:
-    """Padding with a value is recorded as a choice between it and padding with zeros."""
+    """Whether these operands of a `select` pad with a value, which is recorded as a choice against zero padding."""
     if not (inside.op is values.op is pad and inside.attrs == values.attrs and not fill.shape):
         return False
     return is_filled_with(inside.inputs[0], True) and inside.inputs[0].shape == values.inputs[0].shape

@@ -25,7 +25,7 @@ def clamped(x: Tensor, low: Size, high: Size) -> Tensor:
 
 
 def _located(indices: Sequence[Tensor], shape: Shape) -> tuple[Tensor, Tensor]:
-    """The row that is nearest to each index, and whether that is the very one."""
+    """The row that each index is clamped to, and whether the index was in range."""
     nearest = [clamped(index, 0, size - 1) for index, size in zip(indices, shape)]
     rows = nearest[0]
     for index, size in zip(nearest[1:], shape[1:]):
@@ -71,7 +71,7 @@ def _winners(rows: Tensor, count: Size, height: Size) -> Tensor:
 
 
 def _accumulated(combine: Elementwise, x: Tensor, places: Tensor, updates: Tensor, axis: int = 0) -> Tensor:
-    """By `ScatterElements`, since the runtime's `ScatterND` lets its threads race for a row."""
+    """A combining scatter, by `ScatterElements`, since the runtime's `ScatterND` lets threads race for a row."""
 
     def scattered(how: Elementwise, base: Tensor, values: Tensor) -> Tensor:
         return base.op("ScatterElements", places, values, axis=axis, reduction=how.name)

@@ -38,7 +38,7 @@ def _with_margins(node: Node, x: Tensor) -> Tensor:
 
 
 def _by_patches(builder: Builder, node: Node, x: Tensor, w: Tensor) -> Tensor:
-    """For what `Conv` does not take: the filters times a matrix of the patches that they meet."""
+    """A convolution as an im2col matrix product, for the cases that `Conv` does not take."""
     strides, _, dilations, groups = Geometry(*node.attrs)
     (batch, _, *space), (outputs, inputs, *taps) = node.shape, node.inputs[1].shape
     for axis, geometry in enumerate(zip(space, taps, strides, dilations)):

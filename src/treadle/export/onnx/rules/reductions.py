@@ -33,7 +33,8 @@ def _reduction(builder: Builder, node: Node, x: Tensor) -> Tensor:
     extreme = x.ordered().op(name, builder.sizes(axes)).unordered(x.dtype)
     if not is_float(x.dtype):
         return extreme
-    has_nan = x.op("IsNaN", dtype=bool_).converted(uint8).op("ReduceMax", builder.sizes(axes))  # which it may skip
+    # `ReduceMax` may skip NaN.
+    has_nan = x.op("IsNaN", dtype=bool_).converted(uint8).op("ReduceMax", builder.sizes(axes))
     return has_nan.converted(bool_).select(math.nan, extreme)
 
 
@@ -42,7 +43,7 @@ def _is_few(taps: Size) -> bool:
 
 
 def _pooled(builder: Builder, node: Node, source: Node) -> Tensor:
-    """Each tap of the windows is a slice, so they need never be gathered."""
+    """Pool by combining a slice for each tap, so that the windows are never gathered."""
     assert isinstance(node.op, Reduction)
     x, (axis, size, step, dilation) = builder.values[source.inputs[0]], source.attrs
     taps = [x.along(axis, tap * dilation, source.shape[axis], step) for tap in range(size)]
@@ -62,5 +63,5 @@ def _sum(builder: Builder, node: Node, x: Tensor) -> Tensor:
 
 @rule(order)
 def _order(builder: Builder, node: Node, keys: Tensor) -> Tensor:
-    """`TopK` is stable by its specification."""
+    """A stable argsort, as `TopK` is by its specification."""
     return builder.emit("TopK", [keys.converted(int64), builder.sizes(node.shape[-1:])], [int64, int64], largest=0)[1]
