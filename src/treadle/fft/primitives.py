@@ -49,7 +49,7 @@ class Transform(OnHost, Linear):
 
 
 class Complex(Transform):
-    """Its matrix is symmetric, so it is its own transpose."""
+    """The complex FFT. Its matrix is symmetric, so it is its own transpose."""
 
     name = "fft"
     attr_names = ("axis", "norm", "inverse")
@@ -62,7 +62,7 @@ class Complex(Transform):
 
 
 class FromReal(Transform):
-    """Gives the frequencies that are not negative."""
+    """The FFT of a real signal, which gives the frequencies that are not negative."""
 
     name = "rfft"
     attr_names = ("axis", "norm")
@@ -81,7 +81,7 @@ class FromReal(Transform):
 
 
 class ToReal(Transform):
-    """Takes the frequencies that are not negative. Those alone do not say whether the length is odd."""
+    """The inverse of `FromReal`. Its operand alone does not say whether the signal's length is odd."""
 
     name = "irfft"
     attr_names = ("axis", "norm", "odd")
