@@ -1,1 +1,1 @@
-"""The graph language and the loop language, which every other package speaks."""
+"""The graph IR and the loop IR, which every other package builds on."""

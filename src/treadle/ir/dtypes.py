@@ -75,22 +75,22 @@ def is_complex(dtype: DType) -> bool:
 
 
 def is_inexact(dtype: DType) -> bool:
-    """Whether it is floating or complex, and so can have a derivative."""
+    """Whether the dtype is floating or complex, and so can have a derivative."""
     return KIND.get(dtype) in ("f", "c")
 
 
 def real_dtype(dtype: DType) -> DType:
-    """That of the real part."""
+    """The dtype of the real part."""
     return float32 if dtype is complex64 else float64 if dtype is complex128 else dtype
 
 
 def complex_dtype(dtype: DType) -> DType:
-    """The one in which this dtype meets a complex Python number."""
+    """The result of promoting this dtype with a complex Python number."""
     return complex128 if real_dtype(dtype) is float64 else complex64
 
 
 def widest(dtype: DType) -> DType:
-    """The most precise dtype of an inexact kind, and any other dtype itself."""
+    """float64 for a float dtype, complex128 for a complex one, and otherwise the dtype itself."""
     return float64 if is_float(dtype) else complex128 if is_complex(dtype) else dtype
 
 
@@ -109,7 +109,7 @@ def accumulator(dtype: DType) -> DType:
 
 @cache
 def promote(first: DType, second: DType) -> DType | None:
-    """The dtype in which two arrays meet, or None where no dtype holds both."""
+    """The dtype that two arrays are promoted to, or None if no dtype holds both."""
     if first is second:
         return first
     low, high = sorted((first, second), key=lambda dtype: (KIND_RANK[KIND[dtype]], dtype.itemsize))
@@ -126,7 +126,7 @@ def promote(first: DType, second: DType) -> DType | None:
 
 
 def promote_weak(dtype: DType, kind: str) -> DType:
-    """The dtype in which an array meets a Python scalar of `kind`."""
+    """The result of promoting an array's dtype with a Python scalar of `kind`."""
     if kind == "c":
         return complex_dtype(dtype)
     return DEFAULT[kind] if KIND_RANK[kind] > KIND_RANK[KIND[dtype]] else dtype
@@ -141,7 +141,7 @@ def bounds(dtype: DType) -> tuple[float, float]:
 
 
 def ready_to_round(array: NDArray[Any], dtype: DType) -> NDArray[Any]:
-    """What NumPy must convert to `dtype` to give the values nearest to these.
+    """The array, prepared so that NumPy's conversion to `dtype` rounds it correctly.
 
     ml_dtypes before 0.7 takes float64 to bfloat16 through the nearest float32, which may be a tie that the
     value was not. Of the float32s on either side, the odd one never is. Integers go by way of float64.

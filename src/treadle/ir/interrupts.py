@@ -1,4 +1,4 @@
-"""Living with Python code that runs in the middle of ours: signal handlers, finalisers and debuggers.
+"""Safety against Python code that interrupts the library's: signal handlers, finalisers and debuggers.
 
 Such code runs on the thread that it interrupts, so a lock cannot keep it out. It may use the library, and it
 may raise. Shared state is therefore changed as a transaction: work out the writes while changing nothing, and
@@ -91,7 +91,7 @@ def collector_paused() -> Iterator[None]:
 
 
 def end_pauses_of_other_threads() -> None:
-    """For a forked child, in which those threads do not exist."""
+    """End the collector pauses of other threads. A forked child calls this, since it has no such threads."""
     if orphans := [pause for pause in _pauses if pause[1] != threading.get_ident()]:
         _end_pauses(orphans)
 

@@ -21,7 +21,7 @@ class Identity:
 
 
 def value_key(value: Any) -> Any:
-    """Python holds 1, 1.0 and True to be equal, and 0.0 and -0.0. What it cannot hash is keyed by its identity."""
+    """A hashable key that tells apart 1, 1.0 and True, and 0.0 and -0.0. Unhashable values are keyed by identity."""
     if isinstance(value, dict):
         return type(value), value_key(list(value.items()))
     if isinstance(value, list | tuple):

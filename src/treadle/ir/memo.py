@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 else:
 
     class cached_property:
-        """As that of `functools`, without the lock that Python 3.11 shares among all instances.
+        """`functools.cached_property`, without the lock that Python 3.11 shares among all instances.
 
         Threads that compile at once could deadlock on two such locks, and a forked child could inherit one held.
         """

@@ -19,7 +19,7 @@ _PLAIN = (bool, int, float, complex, str, bytes, np.generic, np.dtype)
 
 
 class Observations:
-    """Each piece of state has a key, such as the id of its owner and its name."""
+    """The Python state that one trace read. Each piece has a key, such as the id of its owner and its name."""
 
     def __init__(self) -> None:
         self._seen: dict[Hashable, tuple[Probe, Any]] = {}
@@ -31,18 +31,18 @@ class Observations:
         return bool(self._seen)
 
     def note(self, key: Hashable, probe: Probe) -> bool:
-        """Remember what the probe gives now. Returns whether that is news."""
+        """Remember what the probe gives now. Returns whether the key is new."""
         if key in self._seen or key in self._assigned:
             return False
         self._seen[key] = probe, probe()
         return True
 
     def note_item(self, table: dict[Any, Any], name: Hashable) -> bool:
-        """The same, for an item of a dict, or its absence."""
+        """`note` an item of a dict, or its absence."""
         return self.note((id(table), name), partial(dict.get, table, name, _MISSING))
 
     def note_assignment(self, table: dict[Any, Any], name: Hashable) -> None:
-        """What the trace reads there from now on is its own doing."""
+        """Record that the trace assigned this item, so that its later reads of it are not dependencies."""
         self._assigned.add((id(table), name))
 
     def close(self) -> None:
@@ -52,7 +52,7 @@ class Observations:
         self._assigned.clear()
 
     def hold(self) -> bool:
-        """Whether all is as it was. Only after `close`."""
+        """Whether all the observed state is unchanged. Call it only after `close`."""
         if all(map(operator.is_, map(operator.call, self._probes), self._values)):
             return True
         now = list(map(operator.call, self._probes))
@@ -61,13 +61,13 @@ class Observations:
         return is_same
 
     def include(self, other: Observations) -> None:
-        """For a trace that calls the program of the other."""
+        """Add another trace's observations, because this trace calls its program."""
         for key, (probe, _) in other._seen.items():
             self.note(key, probe)
 
 
 def _is_same(new: Any, old: Any) -> bool:
-    """A list or a dict is itself alone, since the trace may have gone on to look at its items."""
+    """Whether an observed value is unchanged. Lists and dicts compare by identity, as their items are observed too."""
     if isinstance(new, tuple) and type(new) is type(old):
         return len(new) == len(old) and all(map(_is_same, new, old))
     return new is old or (isinstance(new, _PLAIN) and value_key(new) == value_key(old))

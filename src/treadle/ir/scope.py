@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 if TYPE_CHECKING:
     from treadle.ir.trace import Trace
 
-#: A code object and an instruction offset. Turning that into a line is slow, so it waits for a reader.
+#: A code object and an instruction offset. Turning that into a line is slow, so it is done on demand.
 Source: TypeAlias = tuple[CodeType, int]
 
 #: The segment of an op's name that marks work which is done again to save memory.

@@ -43,21 +43,22 @@ class Trace:
         self.imported: dict[Cell, Node] = {}
         #: The cells that were made inside, and are still held.
         self.made: weakref.WeakSet[Cell] = weakref.WeakSet()
-        #: In reverse mode, makes the first value that the trace sees of a shadow.
+        #: In reverse mode, makes the initial value of a shadow cell, when the trace first uses it.
         self.on_shadow: Callable[[Cell, Node], Node] | None = None
         #: Values that were recorded and dropped, such as that of a function under `grad`.
         self.unused: list[Node] = []
         self.guards: dict[Setting[Any], Any] = {}
         #: Where Python first read a float that was being differentiated, and so made a constant of it.
         self.float_read: str | None = None
-        #: When another library first did, as a serial, and a function that warns of it.
+        #: When another library first read such a float, as a node serial, and a function that warns of it.
         self.escape: tuple[int, Callable[[], None]] | None = None
         #: Functions that give the warnings which are due once the function has returned.
         self.warnings: list[Callable[[], None]] = []
         self.observations = Observations()
         #: The dynamic sizes in use, here or in a trace around this one.
         self.shape_env: ShapeEnv | None = self.parent.shape_env if self.parent else None
-        #: Where values may be read, what stands for a node outside the trace, given whether Python will look at it.
+        #: If the trace has example values: maps a node to its example. The flag says whether Python will read the
+        #: value.
         self.example_of: Callable[[Node, bool], Node] | None = self.parent.example_of if self.parent else None
 
     @contextmanager
@@ -88,7 +89,7 @@ class Trace:
 
 
 def observers() -> list[Observations]:
-    """Those of the `jit` traces in progress, which are kept and so can go stale."""
+    """The observations of the `jit` traces in progress. Only those traces are cached, and so can go stale."""
     trace = current.get().trace
     return [outer.observations for outer in trace.ancestry() if outer.transform == "jit"] if trace else []
 
@@ -110,7 +111,7 @@ class Cell:
         if shared:
             library_state.add(value)
         self._shadow: weakref.ref[Cell] | None = None
-        #: If this is a shadow, what of.
+        #: The cell that this one shadows, if it is a shadow.
         self.original: Cell | None = None
         trace = current.get().trace
         if trace is not None and trace.staging is not None:
@@ -134,7 +135,7 @@ class Cell:
         return shadow
 
     def leaving(self, outputs: list[Node]) -> list[Node]:
-        """The outputs of the trace that this cell is local to, as that ends."""
+        """A hook that may replace the outputs of the trace that this cell is local to, when that trace ends."""
         return outputs
 
     def read(self) -> Node:
@@ -167,7 +168,7 @@ class Cell:
         trace.written[self] = None
 
     def note_write(self, value: Node) -> None:
-        """Hears of each new value, whether `write` stores it or a call stores it along with those of other cells."""
+        """Called with each new value, whether `write` stores it or a call stores it along with those of other cells."""
         if self.shared:
             library_state.add(value)
 
@@ -269,7 +270,8 @@ def stage(
 
 
 def _escaped(trace: Trace, inputs: Sequence[Node], shared: dict[Cell, tuple[Node, Node]]) -> Escaped:
-    """`shared` has the first and last values of the library's cells that the trace wrote."""
+    """Collect the cells that the trace made and kept. `shared` has the first and last values of the library's cells
+    that it wrote."""
     made = list(trace.made)
     used = set(reachable([cell.value for cell in made], trace.owns))
     advanced = [cell for cell, (first, _) in shared.items() if first in used]

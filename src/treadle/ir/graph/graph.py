@@ -52,7 +52,7 @@ class Graph:
                 yield from body.nodes()
 
     def graphs(self) -> Iterator[Graph]:
-        """This one, and those nested in it."""
+        """This graph, and every graph nested in it."""
         yield self
         for node in self.body:
             for body in bodies(node.attrs):
@@ -67,14 +67,14 @@ class Graph:
         return any(map(has_effect, self.body))
 
     def derive(self, key: Hashable, make: Callable[[], T]) -> T:
-        """Something computed from this graph, and kept with it."""
+        """The result of `make()`, cached on this graph under `key`."""
         found: T | None = self.derived.get(key)
         if found is None:
             found = self.derived.store(key, make())
         return found
 
     def __str__(self) -> str:
-        from treadle.ir.graph.printer import format_graph  # which is written in terms of graphs
+        from treadle.ir.graph.printer import format_graph  # imported late: the printer imports this module
 
         return format_graph(self)
 
@@ -96,7 +96,7 @@ def has_effect(node: Node) -> bool:
 
 
 def bodies(attrs: tuple[Any, ...]) -> tuple[Graph, ...]:
-    """The graphs that a node holds. Its first attribute is the only one, or a tuple of them."""
+    """The graphs that a node holds. They are its first attribute: one graph, or a tuple."""
     first = attrs[0] if attrs else None
     if isinstance(first, Graph):
         return (first,)
@@ -150,7 +150,7 @@ _interned: Memo[Hashable, Graph] = Memo(256)
 
 
 def interned(graph: Graph) -> Graph:
-    """A recent graph that is the same, if there is one, and with it all that was derived from that."""
+    """A recently seen graph with the same structure, if any, so that its `derive` cache is shared."""
     numbers = {node: number for number, node in enumerate((*graph.inputs, *graph.body))}
     steps = (
         (x.op, map_bodies(x.attrs, interned), x.type, x.origin, x.scope.names, *map(numbers.get, x.inputs))

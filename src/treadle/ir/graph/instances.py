@@ -1,4 +1,4 @@
-"""Graphs with named sizes, and what they are for particular values of those."""
+"""Graphs with named sizes, and their instances at particular values of the names."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ def shape_env_of(graph: Graph) -> ShapeEnv:
 
 
 def specialized(graph: Graph, fixed: Mapping[str, int], examples: Mapping[str, int]) -> Graph:
-    """For the compiler: with some names as constants, and with these examples for the others."""
+    """The graph to compile: the `fixed` names become constants, and the others take these `examples`."""
     return with_sizes(graph, shape_env_of(graph).specialized(fixed, examples))
 
 
@@ -47,9 +47,9 @@ def leaf_with_sizes(leaf: Node, sizes: Mapping[str, Size]) -> Node:
 
 
 class Instance(Graph):
-    """A `template` at these sizes. Running it needs only the template's code, so its nodes wait for a reader.
+    """A `template` at these sizes. It runs the template's code, so its own nodes are built only when they are read.
 
-    It is quicker to make than to look up. Once it has a reader, such as a transform, it joins those that are `kept`.
+    It is quicker to make than to look up. Once a transform or the like reads it, it is cached in `kept`.
     """
 
     def __init__(self, template: Graph, sizes: Mapping[str, Size], kept: Instances | None = None) -> None:
@@ -73,7 +73,7 @@ Instances: TypeAlias = Memo[tuple[Size, ...], Instance]
 
 
 def node_with_sizes(node: Node, sizes: Mapping[str, Size]) -> Node:
-    """The same operation, on stand-ins for its operands."""
+    """A copy of the node at these sizes, with placeholders for its operands."""
     with entered(Scope(node.scope.names, source=node.origin)):
         made = reapply_with(
             node.op, [leaf_with_sizes(placeholder(*x.type), sizes) for x in node.inputs], with_sizes(node.attrs, sizes)

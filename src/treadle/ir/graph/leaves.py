@@ -32,7 +32,7 @@ class Leaf(Primitive):
 placeholder = Leaf("input")
 #: A graph's stand-in for an array or a ref that the traced function captured.
 parameter = Leaf("parameter")
-#: An array that was born with its data.
+#: An array that was created from data, not computed.
 given = Leaf("array")
 
 

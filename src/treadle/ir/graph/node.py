@@ -26,7 +26,7 @@ next_serial = itertools.count().__next__
 
 #: Evaluation cuts a node's edges. This lock is held for that, and for any walk that must not see it.
 edges_lock = threading.RLock()
-#: Whether this thread holds it, as it may when a signal handler or a finaliser has interrupted such a walk.
+#: Whether this thread holds `edges_lock`, as it may when a signal handler or a finaliser has interrupted such a walk.
 holds_edges_lock: Callable[[], bool] = edges_lock._is_owned  # type: ignore[attr-defined]
 
 
@@ -201,7 +201,7 @@ class Primitive:
         lowering.nest(node, node.shape, lambda nest, at: nest.store(at, self.element(nest, node, at)))
 
     def unrolls(self, node: Node) -> bool:
-        """Whether an element is made of so few of the operand's that `element` serves, though it is not fusible."""
+        """Whether each element reads so few operand elements that `element` serves, though the op is not fusible."""
         return False
 
     def needs_stored(self, node: Node, position: int) -> bool:
@@ -209,7 +209,7 @@ class Primitive:
         return False
 
     def guarded(self, node: Node, inputs: Sequence[Node], active: Node) -> Any:
-        """If `has_effect`, the same application, which has none unless the boolean `active` is true."""
+        """Record the node so that it has its effect only if the boolean `active` is true. Required if `has_effect`."""
         raise NotImplementedError(self.name)
 
     def rule_graphs(self, attrs: tuple[Any, ...]) -> Sequence[Graph]:
@@ -221,7 +221,7 @@ class Primitive:
         return slice(None)
 
     def culprit(self, node: Node, /, *arrays: Any, **_: Any) -> int | None:
-        """If `can_fail`, the value that it fails on, by NumPy. None if it does not."""
+        """The value that the node fails on, by NumPy, or None if it does not fail. Required if `can_fail`."""
         raise NotImplementedError(self.name)
 
     def failure(self, node: Node, value: int) -> Exception:
@@ -282,7 +282,7 @@ class Result(Primitive):
         return bundle.types[position]
 
     def lower(self, lowering: StageBuilder, node: Node) -> None:
-        """Its bundle writes it."""
+        """Emit nothing: the bundle's stages write the result."""
 
     def label(self, node: Node) -> str:
         return f"{node.inputs[0].op_type}/result" if node.inputs else self.name

@@ -55,7 +55,7 @@ class Affine:
         return hash((frozenset(self.terms.items()), self.offset))
 
     def is_at_most(self, limit: Size) -> bool:
-        """Whether that is certain."""
+        """Whether the value is provably at most `limit`."""
         highest = self.offset
         for counter, scale in self.terms.items():
             if at_most(0, scale):

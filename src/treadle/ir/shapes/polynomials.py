@@ -66,14 +66,14 @@ def constant_term(terms: Terms) -> int:
 
 @_cached
 def as_constant(terms: Terms) -> int | None:
-    """Its value, if it has no factors."""
+    """The polynomial's value if it is a constant, or else None."""
     for monomial, scale in terms:
         return None if monomial or len(terms) > 1 else scale
     return 0
 
 
 def as_linear(terms: Terms) -> tuple[str, int, int] | None:
-    """The factor, scale and offset, if it is `scale * factor + offset`."""
+    """The factor, scale and offset, if the polynomial is `scale * factor + offset`."""
     match [term for term in terms if term[0]]:
         case [((factor,), scale)]:
             return factor, scale, constant_term(terms)
@@ -142,7 +142,7 @@ def quotient(dividend: Terms, divisor: int) -> Terms:
 
 
 def _proper_quotient(dividend: Terms, divisor: int) -> Terms:
-    """The same, where the divisor divides no coefficient."""
+    """`quotient`, for a divisor that divides none of the coefficients."""
     scales = [scale for monomial, scale in dividend if monomial]
     if not scales:
         return constant(constant_term(dividend) // divisor)
@@ -162,7 +162,7 @@ def _proper_quotient(dividend: Terms, divisor: int) -> Terms:
 
 @_cached
 def rejoined(terms: Terms) -> Terms:
-    """With the strided parts of a whole put back together: `n // 2 + (n + 1) // 2` is `n` (Hermite's identity)."""
+    """Simplify by Hermite's identity: `n // 2 + (n + 1) // 2` is `n`."""
     scales = dict(terms)
     for monomial, scale in sorted(terms):
         for factor in monomial:
@@ -197,12 +197,12 @@ def names_in(terms: Terms) -> frozenset[str]:
 
 @_cached
 def operations_in(terms: Terms) -> tuple[Operation, ...]:
-    """Those among its own factors, in a fixed order."""
+    """The `Operation`s among the polynomial's top-level factors, in a fixed order."""
     return tuple(sorted({factor for monomial, _ in terms for factor in monomial if isinstance(factor, Operation)}))
 
 
 def evaluate(terms: Terms, value_of: Callable[[str], Any], known: dict[str, Any] | None = None) -> Any:
-    """In any arithmetic that takes ints, and has `+`, `*`, `//` and the methods `at_most` and `at_least`.
+    """The polynomial's value, in any number type that takes ints and has `+`, `*`, `//`, `at_most` and `at_least`.
 
     `known` has the values of the operations that were met before.
     """
@@ -223,7 +223,7 @@ def evaluate(terms: Terms, value_of: Callable[[str], Any], known: dict[str, Any]
 
 
 def apply(kind: str, left: Any, right: Any) -> Any:
-    """An operation on values."""
+    """Apply the operation `kind` ("//", "min" or "max") to two values."""
     if kind == "//":
         return left // right
     if isinstance(left, int):

@@ -25,17 +25,18 @@ from treadle.ir.shapes.polynomials import (
     without,
 )
 
-#: How many goals one search may take apart.
+#: The most goals that one search may expand.
 _MAX_STEPS = 48
 
 
 class Prover:
-    """What follows from some facts, each a polynomial that is not negative."""
+    """Proves inequalities from `facts`, each a polynomial that is known to be nonnegative."""
 
     def __init__(
         self, facts: Iterable[Terms] = (), may_be_zero: Collection[str] = (), example: Mapping[str, int] | None = None
     ) -> None:
-        """Any other name is at least 1. `example` meets the facts, so a goal that is negative there needs no search."""
+        """Names outside `may_be_zero` are at least 1. `example` meets the facts, so a goal that is negative there is
+        refuted without a search."""
         self._facts = dict.fromkeys(facts)
         self._may_be_zero, self._example = may_be_zero, example
         self._stated_bounds: dict[str, int] = {}
@@ -63,7 +64,7 @@ class Prover:
         return self._example is not None and evaluate(goal, self._example.__getitem__) < 0
 
     def _learn_bound(self, fact: Terms) -> None:
-        """From `n // 4 - 2 >= 0`, that `n // 4` is at least 2, and so that `n` is at least 8."""
+        """Record the lower bounds that a fact implies: `n // 4 - 2 >= 0` gives `n // 4 >= 2`, and so `n >= 8`."""
         match as_linear(fact):
             case factor, scale, offset if scale > 0:
                 least = -(offset // scale)
@@ -84,7 +85,7 @@ class Prover:
         return sum(scale * math.prod(map(self._lower_bound, monomial)) for monomial, scale in terms)
 
     def _is_plainly_nonnegative(self, goal: Terms) -> bool:
-        """Write each factor as its lower bound plus something. It is so if no coefficient is then negative."""
+        """Whether no coefficient is negative once each factor is written as its lower bound plus a nonnegative rest."""
         if self._at_bounds(goal) < 0:
             return False
         if all(scale > 0 for monomial, scale in goal if monomial):
@@ -98,7 +99,7 @@ class Prover:
         return all(scale > 0 for _, scale in collect(shifted))
 
     def _search(self, goal: Terms, steps: Iterator[bool]) -> bool:
-        """Replace one operation after another by a bound on it, until the goal is plain."""
+        """Replace one operation after another by a bound on it, until the goal is plainly nonnegative."""
         if self._is_plainly_nonnegative(goal):
             return True
         operations = operations_in(goal)
@@ -114,7 +115,8 @@ class Prover:
         rises = self._is_plainly_nonnegative(weight)
         falls = not rises and self._is_plainly_nonnegative(scaled(weight, -1))
         if operation.kind != "//":
-            # It is one of its operands. If the other could only make the goal smaller, either will do.
+            # A minimum or maximum equals one of its operands. If the other could only make the goal smaller, either
+            # will do.
             cases = (self._search(add(rest, multiply(weight, x)), steps) for x in (operation.left, operation.right))
             return any(cases) if (falls if operation.kind == "min" else rises) else all(cases)
         # `divisor * quotient` is at most `slack` below the dividend, and `divisor * goal >= -slack` is enough.

@@ -48,7 +48,7 @@ class RangedName(str):
 
 
 class SizeGuard(NamedTuple):
-    """That a size is not negative, or else that it is not zero."""
+    """The condition `size >= 0` if `is_nonnegative`, and otherwise `size != 0`."""
 
     size: Size
     is_nonnegative: bool
@@ -56,10 +56,11 @@ class SizeGuard(NamedTuple):
 
 
 class ShapeEnv:
-    """An equation is solved for a name, which is thereby gone. So sizes that must be equal are the same polynomial."""
+    """The named sizes of a trace, and the guards on them. An equality is solved for one name, which is then eliminated,
+    so sizes that must be equal are the same polynomial."""
 
     def __init__(self, *, guards_python: bool = True) -> None:
-        """Without `guards_python`, a question about a `UserSize` is answered and forgotten."""
+        """Unless `guards_python`, comparing a `UserSize` leaves no guard."""
         self.is_live = True
         self.guards_python = guards_python
         self.examples: dict[str, int] = {}
@@ -70,7 +71,7 @@ class ShapeEnv:
         #: The sizes of the axes that those names can make empty.
         self.may_be_empty: list[Size] = []
         self.solved: dict[str, Size] = {}
-        #: The same as terms, and for each minimum or maximum that a guard has decided, its operand.
+        #: `solved` as terms, and the operand that a guard has chosen for each minimum or maximum.
         self.replacements: dict[str, Terms] = {}
         #: The guards: sizes that must not be negative, and sizes that must not be zero.
         self.nonnegative_guards: list[Size] = []
@@ -102,7 +103,7 @@ class ShapeEnv:
         return self.named(next(name for name in names if name not in self.examples), value, low)
 
     def least(self, name: str) -> int:
-        """0 or 1. A greater lower bound is a guard."""
+        """The name's implicit lower bound, 0 or 1. A greater one is a guard."""
         return int(name not in self.may_be_zero)
 
     @property
@@ -125,7 +126,7 @@ class ShapeEnv:
         return simplest(self.solved[name]) if name in self.solved else symbol(name, self)
 
     def specialized(self, fixed: Mapping[str, int], examples: Mapping[str, int]) -> dict[str, Size]:
-        """A value for each free name: a constant, or a name with a new example, of which the same is known."""
+        """A value for each free name: a constant, or a name with a new example, under the same guards."""
         twin = ShapeEnv()
         values: dict[str, Size] = {**fixed, **{name: twin.named(name, size) for name, size in examples.items()}}
         twin.is_live = False
@@ -191,7 +192,7 @@ class ShapeEnv:
         return value
 
     def _solve(self, zero: Size) -> None:
-        """Make a size that is 0 in the example 0 for good, pinning names until the rest can be solved for."""
+        """Guard that a size, which is 0 in the example, is always 0. Names are pinned until one can be solved for."""
         while isinstance(zero := simplest(zero), Symbolic):
             if undecided := next(_extrema_in(zero.terms), None):
                 self._decide(undecided, zero)
@@ -202,7 +203,8 @@ class ShapeEnv:
             self.solved[name], self.replacements[name] = value, terms_of(value)
 
     def _decide(self, extremum: Operation, zero: Symbolic) -> None:
-        """Guard that it is the operand that it is in the example. A tie goes to the one that solves the equation."""
+        """Guard that a minimum or maximum picks the same operand as in the example. A tie goes to the one that solves
+        the equation."""
         sign = 1 if extremum.kind == "max" else -1
         chosen, other = sorted(
             (Symbolic(operand, self) for operand in (extremum.left, extremum.right)),

@@ -35,7 +35,8 @@ TYPICAL_SIZE = 256
 
 
 class Symbolic:
-    """A polynomial with integer coefficients. `ops.methods` lets it meet floats and arrays, as a Python int does."""
+    """A polynomial with integer coefficients. `ops.methods` adds arithmetic with floats and arrays, as for a Python
+    int."""
 
     __slots__ = ("_terms", "_version", "shape_env")
 
@@ -45,7 +46,7 @@ class Symbolic:
 
     @property
     def terms(self) -> Terms:
-        """In the names that are still free, since a trace may find that one is a function of others."""
+        """The polynomial in the names that are still free, since a trace may solve one name in terms of others."""
         shape_env = self.shape_env
         if shape_env and self._version != len(shape_env.replacements):
             self._terms = polynomials.substitute(self._terms, shape_env.replacements)
@@ -57,7 +58,7 @@ class Symbolic:
         return self.shape_env is not None and self.shape_env.is_live
 
     def _otherwise(self, operator: str, other: Any) -> Any:
-        """An operator on something that is not a size."""
+        """Apply an operator whose other operand is not a size."""
         return NotImplemented
 
     def __add__(self, other: Size) -> Size:
@@ -201,7 +202,7 @@ class Symbolic:
         return np.array(int(self), dtype)
 
     def __array_ufunc__(self, ufunc: Any, method: str, *operands: Any, **options: Any) -> Any:
-        """To NumPy it is a Python int, which widens nothing."""
+        """Behave as a Python int in NumPy's ufuncs, so that no dtype is widened."""
         return getattr(ufunc, method)(*(int(x) if isinstance(x, Symbolic) else x for x in operands), **options)
 
     def __round__(self, digits: int | None = None) -> Size:
@@ -269,7 +270,7 @@ def _derived(terms: Terms, first: Symbolic, second: Size = 0) -> Size:
 
 
 def simplest(size: Size) -> Size:
-    """An int, if it has turned out to be a constant."""
+    """The size, as an int if it has turned out to be a constant."""
     value = as_constant(size.terms) if isinstance(size, Symbolic) else None
     return size if value is None else value
 
@@ -298,13 +299,13 @@ def larger(first: Size, second: Size) -> Any:
 
 
 def is_supposed(size: Size) -> bool:
-    """Whether its example is made up, since it has a name that no array gave a value to."""
+    """Whether the size's example is made up, because no array gave a value to one of its names."""
     shape_env = size.shape_env if isinstance(size, Symbolic) else None
     return shape_env is not None and not shape_env.supposed.isdisjoint(names_in(terms_of(size)))
 
 
 def ranges_from_zero(size: Size) -> bool:
-    """Whether it has a name whose declared range includes 0."""
+    """Whether the size has a name whose declared range includes 0."""
     shape_env = size.shape_env if isinstance(size, Symbolic) else None
     return shape_env is not None and not shape_env.may_be_zero.isdisjoint(names_in(terms_of(size)))
 
@@ -330,7 +331,7 @@ def resolve(size: Size, values: Mapping[str, int]) -> int:
 
 
 def substituted(size: Size, values: Mapping[str, Size]) -> Size:
-    """The same, where the values may be the sizes of another `ShapeEnv`."""
+    """As `resolve`, but the values may be sizes of another `ShapeEnv`."""
     return evaluate(size.terms, values.__getitem__) if isinstance(size, Symbolic) else size
 
 
@@ -343,7 +344,7 @@ def hint(size: Size, at_least: int = 1) -> int:
 
 
 def example(size: Size) -> int:
-    """Its value in the call that is being traced. Unlike `int`, this leaves no guard."""
+    """The size's value in the call that is being traced. Unlike `int`, this leaves no guard."""
     return resolve(size, size.shape_env.examples) if isinstance(size, Symbolic) and size.shape_env else hint(size)
 
 
@@ -363,7 +364,7 @@ def strides_of(shape: Shape) -> Shape:
 
 
 def same(first: Size, second: Size) -> bool:
-    """Whether they are certainly equal."""
+    """Whether two sizes are provably equal."""
     if isinstance(first, Symbolic) or isinstance(second, Symbolic):
         return terms_of(first) == terms_of(second)
     return first == second
@@ -400,7 +401,7 @@ def _is_zero(size: Size) -> bool:
 
 
 def require(low: Size, high: Size) -> bool:
-    """Whether an operation may go ahead that needs `low <= high`. If so, the trace serves only where that holds."""
+    """Whether `low <= high`, for an operation that needs it. If so, it becomes a guard of the trace."""
     gap = high - low
     if not isinstance(gap, Symbolic):
         return gap >= 0
