@@ -22,7 +22,7 @@ from treadle.transforms.naming import named_scope
 
 
 class BlockCell(Masked):
-    """What is written past the end of the array is dropped at once, and so reads back as zero."""
+    """A block's cell. What is written past the end of the array is dropped at once, and so reads back as zero."""
 
     __slots__ = ("array", "tiling")
 
@@ -43,7 +43,7 @@ class BlockCell(Masked):
 
 
 class BlockRef(Ref):
-    """Its reads and writes bear the name of its operand, so that an error in an index does too."""
+    """A ref to a block. Its reads and writes are named after its operand, so that index errors name it too."""
 
     __slots__ = ("_name",)
 

@@ -99,7 +99,7 @@ class _Recipe:
 
 
 class _Tracing:
-    """The operands are the inputs, the outputs and the scratch arrays, and then what the body captures."""
+    """One trace of a kernel. Its operands are the inputs, outputs and scratch arrays, then the body's captures."""
 
     def __init__(self, recipe: _Recipe, inputs: tuple[Any, ...]) -> None:
         self.recipe, self.name, self.grid = recipe, name_of(recipe.body), recipe.grid

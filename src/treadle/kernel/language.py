@@ -40,7 +40,7 @@ def in_step(ids: Sequence[Node], grid: tuple[int, ...]) -> Iterator[None]:
 
 
 class _Grid(Setting[tuple[int, ...] | None]):
-    """A jitted function that a body calls, and that looks at the grid, is traced again for another grid."""
+    """The current grid as a setting, so that a jitted function which reads it is traced again for another grid."""
 
     def read(self) -> tuple[int, ...] | None:
         step, trace = _step.get(), current.get().trace

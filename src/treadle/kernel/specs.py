@@ -97,7 +97,7 @@ def _traced(operand: str, function: Callable[..., Any], shape: Shape, grid: tupl
 
 
 def accepts(function: Callable[..., Any], count: int) -> bool:
-    """Whether it can be called with this many positional arguments, as far as its signature tells."""
+    """Whether the function can be called with this many positional arguments, as far as its signature tells."""
     try:
         inspect.signature(function).bind(*range(count))
     except (TypeError, ValueError) as error:
