@@ -33,7 +33,7 @@ def outside(basis: Array, x: Array) -> Array:
 
 
 def with_fixed_phase(leader: Array, *followers: Array) -> list[Array]:
-    """Turn complex vectors so that the largest element of each is positive, and the followers' with them.
+    """Rotate complex vectors so that each one's largest element is positive, and the followers by the same phases.
 
     The derivative rules are free to choose a phase, and so is LAPACK. After this, the choices agree.
     """

@@ -21,7 +21,7 @@ _BLOCK = 64
 
 
 def stack_shape(name: str, operands: Sequence[Node]) -> Shape:
-    """The shape in which stacks of matrices meet."""
+    """The shape that the batch axes of these stacks of matrices broadcast to."""
     first = operands[0]
     stack: Shape | None = ()
     for x in operands:
@@ -63,11 +63,11 @@ class Routine(OnHost):
     ) -> None:
         self.name = name
         self.numpy = numpy  # may raise LinAlgError
-        self.shapes = shapes  # of the results, from the rows and columns of the last operand, and the attributes
+        self.shapes = shapes  # gives the results' shapes, from the last operand's rows and columns and the attributes
         self.attr_names = attr_names
-        self.complaint = complaint  # about a failure, with `{}` for which matrix it was
-        self.is_complex = is_complex  # even for real operands
-        self.is_square = is_square  # the first operand, with as many rows in any other
+        self.complaint = complaint  # the message for a failure, with `{}` for which matrix it was
+        self.is_complex = is_complex  # whether the results are complex even for real operands
+        self.is_square = is_square  # whether the first operand must be square, with as many rows in any other
         self.operand_count = operand_count
 
     def __call__(self, operands: Sequence[Node], *attrs: Any) -> list[Node]:
@@ -113,7 +113,7 @@ class Routine(OnHost):
 
 
 def _finite(a: NDArray) -> NDArray:
-    """On anything else, an iteration may never end."""
+    """`a`, or LinAlgError unless it is finite, since LAPACK's iterations might otherwise never end."""
     if not np.isfinite(a).all():
         raise np.linalg.LinAlgError
     return a

@@ -54,7 +54,7 @@ def _constant_rank_tangent(da: Array, a: Array, x: Array) -> Array:
 
 
 def _truncated_tangent(da: Array, a: Array, x: Array, kept: Array) -> Array:
-    """Exact even if what was dropped is not small, by divided differences of `1 / s` cut off."""
+    """The tangent of a truncated pseudo-inverse, by divided differences, exact whatever was dropped."""
     u, s, v = thin_svd(None, a)
     g = _reciprocal(s, kept)
     (s_row, g_row, kept_row), (s_column, g_column, kept_column) = (

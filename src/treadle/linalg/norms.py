@@ -57,7 +57,7 @@ def factored_norm(name: str, x: Array, axes: tuple[int, ...], power: float) -> t
 
 
 def _vector_norm(name: str, x: Array, axes: tuple[int, ...], order: Any) -> Array:
-    """The axes stay."""
+    """The vector norm along these axes, which are kept."""
     order = 2 if order is None else order
     if not isinstance(order, Real) or math.isnan(order):
         raise ValueError(f"{name} needs a number for the order of a vector norm, but got {order!r}.{here()}")
@@ -68,7 +68,7 @@ def _vector_norm(name: str, x: Array, axes: tuple[int, ...], order: Any) -> Arra
 
 
 def _matrix_norm(name: str, a: Array, order: Any) -> Array:
-    """The last two axes stay."""
+    """The matrix norm over the last two axes, which are kept."""
     if not isinstance(order, str | Real) or order not in _MATRIX_ORDERS:
         raise ValueError(f"{name} needs one of {_MATRIX_ORDERS} for a matrix norm, but got {order!r}.{here()}")
     if order == "fro":

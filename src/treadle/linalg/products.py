@@ -23,7 +23,7 @@ def diagonal(x: ArrayLike, /, *, offset: int = 0) -> Array:
 
 
 def trace(x: ArrayLike, /, *, offset: int = 0, dtype: DTypeLike = None) -> Array:
-    """The sum of that diagonal."""
+    """The sum of a diagonal of each matrix, chosen as in `diagonal`."""
     require_matrices("trace", a := wrap(as_terms(x, dtype)))
     return ops.sum(diagonal(a, offset=offset), -1, dtype=dtype)
 
