@@ -17,14 +17,14 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 def as_real(name: str, x: ArrayLike) -> Array:
-    """For what would otherwise give a complex array a meaningless result."""
+    """`x` as an array, refusing a complex one, for which the result would be meaningless."""
     x = asarray(x)
     require_kind(name, "biuf", x.dtype)
     return x
 
 
 def widened_real(name: str, x: ArrayLike) -> tuple[Array, DType]:
-    """As real floats of at least 32 bits, and the dtype to give the result."""
+    """`x` as real floats of at least 32 bits, and the dtype to give the result."""
     x, dtype = widened(name, x)
     require_kind(name, "f", dtype)
     return x, dtype
@@ -42,11 +42,11 @@ def as_channels(name: str, x: ArrayLike, rank: int) -> Array:
 
 
 def along(vector: Array, axis: int) -> Array:
-    """Shaped to broadcast along an axis that is counted from the end."""
+    """The vector, shaped to broadcast along an axis that is counted from the end."""
     return vector.reshape(vector.shape + (1,) * (-1 - axis))
 
 
 def named(function: F, name: str) -> F:
-    """One of the functions that a factory makes for each rank."""
+    """Name one of the functions that a factory makes for each rank."""
     function.__name__ = function.__qualname__ = name
     return function

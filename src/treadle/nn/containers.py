@@ -14,7 +14,7 @@ __all__ = ["ModuleDict", "ModuleList", "Sequential"]
 
 
 class _Container(Module):
-    """Its items are attributes, and `_names` lists those in order."""
+    """A module whose items are its attributes. `_names` lists them in order."""
 
     _names: tuple[str, ...] = ()
 

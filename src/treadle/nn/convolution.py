@@ -24,7 +24,7 @@ PerAxis = int | Sequence[int]
 def per_axis(
     name: str, option: str, value: PerAxis, rank: int, least: int = 1, each: Callable[[str, Any], int] = as_int
 ) -> tuple[int, ...]:
-    """One int for each spatial axis, from that or from one for all."""
+    """One int for each spatial axis, given either that or a single int for all."""
     numbers = as_ints(name, value, each)
     if len(numbers) not in (1, rank) or any(number < least for number in numbers):
         raise ValueError(f"{name} needs {option} of at least {least}, once or {rank} times, but got {value}.{here()}")

@@ -83,7 +83,7 @@ class _Conv(_Filters):
         self._add_weights(out_channels, in_channels, bias, dtype)
 
     def _extended(self, x: ArrayLike) -> Array:
-        """With the padding that is not zeros."""
+        """`x` padded by `padding_mode`, for the modes other than "zeros"."""
         name, pairs = type(self).__name__, self._pairs()
         x = as_channels(name, x, self._rank)
         for size, pair in zip(sizes_of(x)[-self._rank :], pairs):

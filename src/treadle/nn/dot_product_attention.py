@@ -47,7 +47,7 @@ def attention(
 
 
 def attention_with_weights(q: Array, k: Array, v: Array, mask: Array | None, dropout_p: float) -> tuple[Array, Array]:
-    """The weights are the whole matrix of scores, so this records the decomposition, which computes them once."""
+    """Attention and its weights. It records the decomposition, so that the whole matrix is computed only once."""
     operands, form, dtype = _checked(q, k, v, mask, False, None, dropout_p)
     attended = composite.Tile.whole(operands, form).attend()
     return wrap(attended.output).astype(dtype), wrap(attended.weights)

@@ -1,4 +1,4 @@
-"""Ways to start a weight. Each writes a ref in place, and gives it back."""
+"""Weight initialisers. Each writes a ref in place, and gives it back."""
 
 from __future__ import annotations
 
@@ -46,31 +46,31 @@ def _dtype(ref: Ref) -> DType:
 
 
 def constant_(ref: Ref, val: float) -> Ref:
-    """One value throughout."""
+    """Fill the ref with one value."""
     _dtype(ref)
     ref[...] = val
     return ref
 
 
 def zeros_(ref: Ref) -> Ref:
-    """Zeros."""
+    """Fill the ref with zeros."""
     return constant_(ref, 0)
 
 
 def ones_(ref: Ref) -> Ref:
-    """Ones."""
+    """Fill the ref with ones."""
     return constant_(ref, 1)
 
 
 def uniform_(ref: Ref, a: float = 0.0, b: float = 1.0) -> Ref:
-    """Uniform in `[a, b)`."""
+    """Fill the ref with draws that are uniform in `[a, b)`."""
     dtype = _dtype(ref)
     ref[...] = random.uniform(ref.shape, a, b, dtype=dtype)
     return ref
 
 
 def normal_(ref: Ref, mean: float = 0.0, std: float = 1.0) -> Ref:
-    """Normal."""
+    """Fill the ref with normal draws."""
     dtype = accumulator(_dtype(ref))
     ref[...] = mean + std * random.normal(ref.shape, dtype=dtype)
     return ref

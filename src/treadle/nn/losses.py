@@ -147,7 +147,7 @@ def nll_loss(
 def _pointwise(
     name: str, loss: Callable[[Array, Array], Array], prediction: ArrayLike, target: ArrayLike, reduction: str
 ) -> Array:
-    """The shapes must be equal, since broadcasting here is nearly always a mistake."""
+    """Apply and reduce an elementwise loss. The shapes must be equal: broadcasting here is nearly always a mistake."""
     (prediction, dtype), target = widened_real(name, prediction), as_real(name, target)
     if sizes_of(prediction) != sizes_of(target):
         raise ShapeError(

@@ -124,14 +124,14 @@ class Module(Stateful):
             return object.__getattribute__(self, name)
 
     def __copy__(self) -> Self:
-        """With the same members, but a mode and options of its own."""
+        """A module with the same members, but a mode and options of its own."""
         twin = type(self).__new__(type(self))
         own = vars(self).items()
         vars(twin).update({name: Setting(x.value) if isinstance(x, Setting) else x for name, x in own})
         return twin
 
     def __setstate__(self, state: Any) -> None:
-        """The first release kept some options, such as `p`, in a `Setting` named `_p`."""
+        """Restore a pickle. The first release kept some options, such as `p`, in a `Setting` named `_p`."""
         attributes, slots = state if isinstance(state, tuple) else (state, {})
         for name, value in (attributes or {}).items():
             is_option = isinstance(value, Setting) and name not in _MACHINERY
@@ -186,7 +186,7 @@ class Module(Stateful):
         return iter(_first_names(self._own_members(), Module).items())
 
     def children(self) -> Iterator[Module]:
-        """The same, without their names."""
+        """The modules directly below this one, without their names."""
         return (module for _, module in self.named_children())
 
     def get_submodule(self, name: str) -> Module:
@@ -315,7 +315,7 @@ class Module(Stateful):
         return self.train(False)
 
     def requires_grad_(self, flag: bool = True) -> Self:
-        """Freeze or thaw every parameter."""
+        """Freeze or unfreeze every parameter."""
         for parameter in self.parameters().values():
             parameter.requires_grad = flag
         return self
@@ -338,7 +338,7 @@ def _members(name: str, value: Any) -> Iterator[tuple[str, Module | Ref]]:
 
 
 def _observe(attributes: dict[str, Any], name: str) -> None:
-    """A trace holds only while the module has the same members, and this attribute the same value."""
+    """Make the traces in progress depend on the module's members, and on this attribute's value."""
     attributes["_revision"].read()
     if name not in _MACHINERY and not isinstance(value := attributes.get(name), _MEMBERS):
         for observer in observers():

@@ -96,7 +96,7 @@ class MultiheadAttention(Module):
         )
 
     def _heads(self, inputs: list[Array]) -> list[Array]:
-        """Their projections as `(batch, heads, seq, dim)`, with any keys and values of the layer's own last."""
+        """The inputs projected to `(batch, heads, seq, dim)`, with any keys and values of the layer's own last."""
         separate = (self.q_proj_weight, self.k_proj_weight, self.v_proj_weight)
         weights = separate if self.in_proj_weight is None else split(self.in_proj_weight, 3)
         biases = (None,) * 3 if self.in_proj_bias is None else split(self.in_proj_bias, 3)

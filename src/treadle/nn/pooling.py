@@ -66,7 +66,7 @@ class _Windows(Protocol):
     def axis(self) -> int: ...
 
     def cut(self, x: Array, fill: float) -> Array:
-        """With the axis replaced by two, the window and the place in it. Places with no element hold `fill`."""
+        """`x` with the axis replaced by two: the window and the place in it. Empty places hold `fill`."""
 
     def lengths(self, with_padding: bool) -> Array | int:
         """How many elements each window has."""
@@ -103,7 +103,7 @@ class _Sliding(NamedTuple):
 
 
 class _Adaptive(NamedTuple):
-    """Window `i` is the least that covers the `i`th of `number` equal parts."""
+    """Adaptive pooling: window `i` is the least that covers the `i`th of `number` equal parts."""
 
     axis: int
     extent: int
@@ -170,7 +170,7 @@ def _average(name: str, x: Array, plan: list[_Windows], with_padding: bool = Tru
 
 
 def _largest(name: str, x: Array, plan: list[_Windows], return_indices: bool) -> Any:
-    """`max` would share a derivative among ties, so that comes from picking the first of them by its position."""
+    """Max pooling. The first of tied elements is picked by position, since `max` would share the derivative."""
     picked, box = as_real(name, x), sizes_of(x)[-len(plan) :]
     peaks, nowhere, lowest = stop_gradient(x), math.prod(box), dtypes.bounds(x.dtype)[0]
     places = arange(nowhere, dtype=dtypes.int32 if nowhere < 2**31 else dtypes.int64).reshape(box)

@@ -27,7 +27,7 @@ State = tuple[Array, ...]
 
 
 class _Weights(NamedTuple):
-    """Those of one layer in one direction."""
+    """The weights of one layer in one direction."""
 
     weight_ih: Any
     weight_hh: Any
@@ -77,7 +77,7 @@ class _Recurrence(Module):
         return (hidden if weights.weight_hr is None else linear(hidden, weights.weight_hr), *rest)
 
     def _input(self, x: ArrayLike, layout: str, weight: ArrayLike) -> tuple[Array, DType]:
-        """In the dtype to compute in, and the dtype to give the results."""
+        """The checked input in the dtype to compute in, and the dtype to give the results."""
         x, rank = asarray(x), layout.count(",") + 2
         if x.ndim not in (rank - 1, rank) or sizes_of(x)[-1] != self.input_size:
             raise ShapeError(
@@ -181,7 +181,7 @@ class _Layers(_Recurrence):
                 self._add_weights(f"_l{layer}{direction}", inputs, dtype)
 
     def _sweep(self, weights: _Weights, state: State, x: Array, reverse: bool) -> tuple[State, Array]:
-        """The inputs of all steps are projected in one product, which leaves the loop only what recurs."""
+        """Run one layer in one direction. All the inputs are projected in one product, outside the loop."""
 
         def step(state: State, from_input: Array) -> tuple[State, Array]:
             state = self._advance(weights, state, from_input)

@@ -62,7 +62,7 @@ def _scaled(extent: int, factor: float) -> int:
 
 
 def _nearest(x: Array, axis: int, size: int, spacing: float, is_centred: bool) -> Array:
-    """Positions are rounded to float32 as PyTorch's are, since that decides those which fall on an edge."""
+    """Nearest-neighbour resizing. Positions are rounded to float32 as PyTorch's are, since that decides ties."""
     old = sizes_of(x)[axis]
     places = arange(size, dtype=float32 if old < 2**23 and size < 2**23 else float64)
     places = (places + 0.5 if is_centred else places) * spacing
