@@ -58,7 +58,7 @@ def advise_on_names(*namespaces: str) -> None:
 
 
 def explained(function: Callable[P, T]) -> Callable[P, T]:
-    """For a function whose namesakes take other arguments. A call that does not fit is told what would."""
+    """Decorate a function whose namesakes in other libraries take other arguments, to give advice on a bad call."""
 
     @functools.wraps(function)
     def call(*args: P.args, **options: P.kwargs) -> T:

@@ -30,7 +30,7 @@ ShapeLike: TypeAlias = int | Sequence[int]
 Place: TypeAlias = Stream | Device | None
 
 _MAX_ELEMENTS = 2**60
-#: For a function that is given a second array where its axis belongs.
+#: Advice for a function that is given a second array where its axis belongs.
 _FOR_TWO_ARRAYS = {
     "max": " For the larger of two arrays, use td.maximum.",
     "min": " For the smaller of two arrays, use td.minimum.",
@@ -134,7 +134,7 @@ def require_order(name: str, dtype: DType) -> None:
 
 
 def refusal(is_unusable: ArrayLike, message: str) -> Array:
-    """Zero, to add to what must not be used if the condition holds. Computing it then raises ValueError."""
+    """A zero to add to a result. Computing it raises ValueError if `is_unusable` holds."""
     return wrap(in_range(as_node(is_unusable, dtypes.int64), 0, 0, "value", message))
 
 
@@ -157,7 +157,7 @@ def made_on(device: Place, stream: Place = None) -> AbstractContextManager[None]
 
 
 def sizes_of(x: Node | Operand) -> tuple[int, ...]:
-    """A shape, to be treated as ints. What the library asks about it is guarded, even under `guards=False`."""
+    """The shape, for the library's own use. Comparing its sizes leaves guards, even under `guards=False`."""
     return x._sizes if isinstance(x, Operand) else x.shape  # type: ignore[return-value]
 
 

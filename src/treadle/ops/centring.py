@@ -63,7 +63,7 @@ def _first(x: Array, axes: tuple[int, ...]) -> Array:
 
 
 def mean_magnitude(x: Array, axes: tuple[int, ...], known: Array | None = None) -> Array:
-    """With no derivative, and with the axes kept. If its sum overflows, infinity gets the least scale, which fits."""
+    """The mean of `abs(x)`, with no derivative and the axes kept. If it overflows, infinity gets the least scale."""
     return abs(_detached(x)).mean(axes, keepdims=True, where=known)
 
 
@@ -87,7 +87,7 @@ def centred(x: Array, axes: tuple[int, ...], scaling: Scaling, known: Array | No
 
 
 def squared_magnitude(x: Array) -> Array:
-    """Unlike `abs(x) ** 2`, it has the right second derivative at zero."""
+    """`abs(x) ** 2`, written so that it has the right second derivative at zero."""
     return x.real * x.real + x.imag * x.imag if dtypes.is_complex(x.dtype) else x * x
 
 

@@ -43,14 +43,14 @@ class _Term(NamedTuple):
         return dict(zip(self.labels, self.node.shape))
 
     def arranged(self, *groups: Sequence[_Label]) -> Node:
-        """With one axis for each group of labels. A label that it lacks counts as an axis of size 1."""
+        """The term with one axis for each group of labels. A label that it lacks counts as an axis of size 1."""
         order = [self.labels.index(label) for group in groups for label in group if label in self.labels]
         sizes = self.sizes
         shape = [math.prod(sizes.get(label, 1) for label in group) for group in groups]
         return reshape(transpose(self.node, order), tuple(shape))
 
     def summed(self, needed: Collection[_Label]) -> _Term:
-        """With only the labels that are needed."""
+        """The term summed over every label that is not `needed`."""
         total = reduce_sum(self.node, [axis for axis, label in enumerate(self.labels) if label not in needed])
         kept = {label: size for label, size in self.sizes.items() if label in needed}
         return _Term(reshape(total, tuple(kept.values())), list(kept))
@@ -171,7 +171,7 @@ def _needed(terms: Sequence[_Term], pair: tuple[int, int], output: Sequence[_Lab
 def _cost(
     terms: Sequence[_Term], pair: tuple[int, int], output: Sequence[_Label], sizes: dict[_Label, Size]
 ) -> tuple[bool, int]:
-    """Outer products come last. Before them, the pair that leaves the fewest elements in all."""
+    """A pair's rank for contraction: outer products last, and otherwise by how few elements it leaves in all."""
     left, right = (set(terms[number].labels) for number in pair)
     kept = (left | right) & _needed(terms, pair, output)
     made, *consumed = (math.prod(hint(sizes[label]) for label in labels) for labels in (kept, left, right))

@@ -60,12 +60,12 @@ true_divide = elementwise.divide
 
 
 def deg2rad(x: ArrayLike, /) -> Array:
-    """Degrees in radians."""
+    """Convert degrees to radians."""
     return elementwise.multiply(x, math.pi / 180)
 
 
 def rad2deg(x: ArrayLike, /) -> Array:
-    """Radians in degrees."""
+    """Convert radians to degrees."""
     return elementwise.multiply(x, 180 / math.pi)
 
 

@@ -41,7 +41,7 @@ def _dtype_of(x: Any) -> DType:
 
 
 def result_type(*arrays_and_dtypes: Any) -> DType:
-    """The dtype in which these arrays, dtypes and numbers meet."""
+    """The dtype that these arrays, dtypes and numbers are promoted to."""
     if not arrays_and_dtypes:
         raise DTypeError(f"result_type needs at least one array, dtype or number.{here()}")
     strong = [_dtype_of(x) for x in arrays_and_dtypes if not weak_kind(x)]
@@ -110,7 +110,7 @@ class NamespaceInfo:
     """What `__array_namespace_info__()` gives."""
 
     def capabilities(self) -> dict[str, Any]:
-        """Outside `jit` and `vmap`, shapes may depend on values."""
+        """The standard's optional capabilities. Shapes may depend on values only outside `jit` and `vmap`."""
         return {"boolean indexing": True, "data-dependent shapes": True, "max dimensions": 64}
 
     def default_device(self) -> Device:

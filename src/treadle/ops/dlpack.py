@@ -53,7 +53,7 @@ def to_capsule(
     dl_device: tuple[int, int] | None = None,
     copy: bool | None = None,
 ) -> Any:
-    """Evaluate, and give the memory to another library. What is not an array on the CPU gives a copy."""
+    """Evaluate, and give the memory to another library. Anything but an array on the CPU is copied."""
     if stream is not None:
         raise ValueError(f"DLPack has no streams on the CPU, but got stream={stream!r}.{here()}")
     if dl_device is not None and tuple(dl_device) != HOST:

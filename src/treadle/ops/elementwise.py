@@ -110,7 +110,7 @@ class Binary(Protocol):
 
 
 def _applied(name: str, build: Callable[..., Node], operands: list[Node], kinds: str | None) -> Array:
-    """A primitive knows which kinds of dtype it takes. A formula takes all, unless `kinds` says otherwise."""
+    """Apply `build`, after checking the dtype's kind against `kinds`, or else against those that a primitive takes."""
     require_kind(name, kinds or getattr(build, "kinds", "biufc"), operands[0].dtype)
     return wrap(build(*operands))
 

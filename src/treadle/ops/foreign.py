@@ -15,7 +15,7 @@ _NOTHING_TO_ZERO = "Gradients are returned and never accumulate, so leave this c
 _BY_MASK = "Use td.where(mask, value, x)."
 _BY_INDEX = "Use x[index], x.at[index].set(value), x.at[index].add(value) or td.take_along_axis(x, index, axis)."
 
-#: For `td` and each namespace in it.
+#: Advice for the names missing from `td` and each namespace in it.
 NAMESPACE = _each(
     {
         "tensor as_tensor from_numpy FloatTensor LongTensor": "Use td.asarray(value).",
@@ -70,7 +70,7 @@ NAMESPACE = _each(
     }
 )
 
-#: For an array or a ref, `x`. A name that is a function here needs no entry.
+#: Advice for the attributes missing from an array or a ref, `x`. A name that is a function here needs no entry.
 ARRAY = _each(
     {
         "backward grad grad_fn requires_grad requires_grad_ retain_grad": GRADIENTS,
@@ -162,5 +162,5 @@ OPTIONS = _each(
     }
 )
 
-#: Arguments that a namesake does without.
+#: Advice for the required arguments that the same function in another library does without.
 REQUIRED = {"grads": GRADIENTS}

@@ -49,7 +49,7 @@ def _even_edges(values: Array, count: int, bounds: Sequence[ArrayLike] | None) -
 
 
 def _given_edges(values: Array, bins: ArrayLike) -> Array:
-    """A list of numbers is weak, and takes the dtype of the values."""
+    """The user's edges as an array. A list of numbers is weak, and takes the dtype of the values."""
     edges = wrap(as_node(bins, values.dtype if isinstance(bins, list | tuple | range) else None))
     if edges.ndim != 1 or count_of(edges) < 2:
         raise ShapeError(f"histogram needs a number of bins or at least 2 edges, but got {edges.shape}.{here()}")

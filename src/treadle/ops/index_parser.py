@@ -72,7 +72,7 @@ Selector = Size | Span | Node | Window | None
 
 class ParsedIndex(NamedTuple):
     selectors: list[Selector]
-    #: The shape in which the index arrays meet, and how many of the other result axes come before it.
+    #: The shape that the index arrays broadcast to, and how many of the other result axes come before it.
     arrays_shape: tuple[int, ...]
     arrays_at: int
 
@@ -82,7 +82,7 @@ class IndexTypeError(IndexError, TypeError):
 
 
 def parse_index(index: Any, shape: tuple[int, ...], checked: bool = True) -> ParsedIndex:
-    """Unless it is `checked`, positions may be out of range."""
+    """Parse an index into an array of this shape. Unless it is `checked`, positions may be out of range."""
     items = [_classified(item) for item in (index if isinstance(index, tuple) else (index,))]
     used = sum(map(_axes_used, items))
     if used > len(shape):
@@ -153,7 +153,7 @@ def _holds_arrays(items: Sequence[Any]) -> bool:
 
 
 def _stacked(item: Any) -> Node:
-    """Nested sequences as one array. Integers meet in int64, so that each keeps its value whatever the others are."""
+    """Nested sequences as one array. Integers become int64, so that each keeps its value whatever the others are."""
     if isinstance(item, list | tuple) and _holds_arrays(item):
         parts = [_stacked(part) for part in item]
         return stack_nodes(promote("An index", list(map(wrap, parts))), 0)
@@ -271,7 +271,7 @@ def _window(item: DynamicSlice, axis: int, size: int) -> Selector:
 
 
 def as_int64(positions: Node) -> Node:
-    """A uint64 too large to convert stays too large, instead of turning negative."""
+    """Positions as int64. A uint64 too large to convert saturates, instead of turning negative."""
     return cast.to(minimum(positions, 2**63 - 1) if positions.dtype is dtypes.uint64 else positions, int64)
 
 

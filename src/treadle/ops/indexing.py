@@ -194,23 +194,23 @@ class At:
         return wrap_update(updated, is_of_ref=not isinstance(self._array, Array))
 
     def set(self, value: ArrayLike, *, mode: str | None = None) -> Array:
-        """With the selected elements replaced. Of duplicate indices, the last wins."""
+        """A copy with the selected elements replaced. Of duplicate indices, the last wins."""
         return self._updated(scatter, value, mode)
 
     def add(self, value: ArrayLike, *, mode: str | None = None) -> Array:
-        """With the value added to the selected elements. Duplicate indices each add."""
+        """A copy with the value added to the selected elements. Duplicate indices each add."""
         return self._updated(scatter_add, value, mode)
 
     def multiply(self, value: ArrayLike, *, mode: str | None = None) -> Array:
-        """With the selected elements multiplied by the value, once for each duplicate."""
+        """A copy with the selected elements multiplied by the value, once for each duplicate."""
         return self._updated(scatter_mul, value, mode)
 
     def min(self, value: ArrayLike, *, mode: str | None = None) -> Array:
-        """With the selected elements no larger than the value."""
+        """A copy with the selected elements no larger than the value."""
         return self._updated(scatter_min, value, mode)
 
     def max(self, value: ArrayLike, *, mode: str | None = None) -> Array:
-        """With the selected elements no smaller than the value."""
+        """A copy with the selected elements no smaller than the value."""
         return self._updated(scatter_max, value, mode)
 
 

@@ -183,7 +183,7 @@ def flatten(self: Operand, start_axis: int = 0, end_axis: int = -1) -> Array:
 
 
 def _size_as_number(size: Symbolic, operator: str, other: Any) -> Any:
-    """A dynamic size with anything but another size, where it acts as a traced Python int."""
+    """Apply an operator to a dynamic size and a value that is no size. The size acts as a traced Python int."""
     return getattr(wrap(as_node(size, int64), weak=True), operator)(other)
 
 

@@ -54,7 +54,7 @@ def _finish(node: Node, axes: tuple[int, ...], keepdims: bool) -> Array:
 
 
 def total_dtype(own: DType, chosen: DTypeLike, count: Size = 1) -> DType:
-    """Booleans and short integers get 32 bits, or 64 if a sum of `count` of them might not fit in 32."""
+    """The dtype of a total. Booleans and short integers get 32 bits, or 64 if `count` of them might overflow."""
     if chosen is not None:
         return as_dtype(chosen)
     if dtypes.is_inexact(own) or own.itemsize >= 4:
@@ -65,7 +65,7 @@ def total_dtype(own: DType, chosen: DTypeLike, count: Size = 1) -> DType:
 
 
 def as_terms(x: ArrayLike, dtype: DTypeLike) -> Node:
-    """What is to be totalled in `dtype`. Python numbers go straight to one of 64 bits, and so lose nothing."""
+    """`x` as the terms of a total in `dtype`. Python numbers go straight to a 64-bit dtype, and so lose nothing."""
     is_plain = isinstance(x, list | tuple | range) or weak_kind(x)
     if is_plain and dtype is not None and as_dtype(dtype) in (dtypes.int64, dtypes.float64, dtypes.complex128):
         return promote("asarray", (x, wrap(views.full((), 0, as_dtype(dtype)))))[0]
@@ -73,7 +73,7 @@ def as_terms(x: ArrayLike, dtype: DTypeLike) -> Node:
 
 
 def widened(name: str, x: ArrayLike) -> tuple[Array, DType]:
-    """As floats of at least 32 bits, and the dtype to give the result."""
+    """`x` as floats of at least 32 bits, and the dtype to give the result."""
     x = x if isinstance(x, Operand) or weak_kind(x) else wrap(as_node(x))
     (node,) = promote(name, (x,), "f")
     is_long = isinstance(x, Operand) and dtypes.is_integer(x.dtype) and x.dtype.itemsize > 2
@@ -157,7 +157,7 @@ def prod(
 
 
 def _product_by_halves(x: Node, axis: int) -> Node:
-    """Made of multiplications alone, its derivatives of every order are right where elements are zero."""
+    """A product by repeated halving. It only multiplies, so its derivatives of every order are right at zeros."""
     odd_ones = []
     while size := sizes_of(x)[axis]:
         half = size // 2
@@ -168,7 +168,7 @@ def _product_by_halves(x: Node, axis: int) -> Node:
 
 
 def _running_product(x: Node, axis: int) -> Node:
-    """For a dynamic axis, which would need a dynamic number of halvings. Its derivatives never divide either."""
+    """A product by `cumprod`, for a dynamic axis, whose number of halvings is unknown. Its derivatives never divide."""
     if may_be_empty(x.shape[axis]):
         x = concatenate([views.full(views.replaced(x.shape, axis, 1), 1, x.dtype), x], axis)
     return views.slice_.along(cumulative_product(x, axis), axis, x.shape[axis] - 1, 1)

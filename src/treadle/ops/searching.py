@@ -53,7 +53,7 @@ def result_size(name: str, size: int | None, count: Array) -> int:
 
 
 def filled(x: Node, count: Array, fill_value: ArrayLike) -> Node:
-    """With `fill_value` in every row from `count` on."""
+    """`x` with `fill_value` in every row from `count` on."""
     return select(lt(iota(x.shape[0], len(x.shape) - 1), count._node), x, as_written(fill_value, x.dtype))
 
 
@@ -135,7 +135,7 @@ def where(
 
 
 def _integers(name: str, values: ArrayLike) -> Node:
-    """As int64. Python's own need not fit in the default dtype, and an empty list is one of integers."""
+    """The values as int64. Python ints need not fit in the default dtype, and an empty list counts as integers."""
     is_plain = not isinstance(values, Operand) and all(number_kind(x) == "i" for x in tree.leaves(values))
     node = as_node(values, int64 if is_plain else None)
     if dtypes.is_inexact(node.dtype):

@@ -50,7 +50,7 @@ class UniqueInverseResult(NamedTuple):
 
 
 def _row_order(rows: Array) -> Node:
-    """The stable order of the rows of a matrix, as of words in a dictionary."""
+    """The stable lexicographic order of the rows of a matrix."""
     order = iota(sizes_of(rows)[0])
     for column in list(rows.T)[::-1]:
         for key in (imag(column), real(column)) if dtypes.is_complex(rows.dtype) else (column,):

@@ -146,7 +146,7 @@ def broadcast_arrays(*arrays: ArrayLike) -> list[Array]:
 
 
 def broadcast_shapes(*shapes: ShapeLike) -> tuple[int, ...]:
-    """The shape in which arrays of these shapes meet."""
+    """The shape that arrays of these shapes broadcast to."""
     met: Any = ()
     for shape in shapes:
         met = views.broadcast_shapes(met, as_shape("broadcast_shapes", shape))

@@ -50,7 +50,7 @@ def unary_shortcut(op: object, general: Callable[..., Any]) -> Callable[..., Any
 
 
 def binary_shortcut(op: object, general: Callable[..., Any], *, reflected: bool = False) -> Callable[..., Any]:
-    """The second operand may be a Python number, or an array of the same shape or of none."""
+    """A fast path for a binary op, whose second operand is a Python number, a scalar or an array of the same shape."""
     if not isinstance(op, Elementwise) or "f" not in op.kinds:
         return general
     result = op.result

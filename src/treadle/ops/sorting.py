@@ -85,7 +85,7 @@ def searchsorted(
 
 
 def _search_by_bits(table: Node, queries: Node, precedes: Callable[[Node, Node], Node]) -> Node:
-    """For a table of dynamic length: the answer's bits from the top down, for any length of as many bytes."""
+    """Binary search in a table of dynamic length, a bit at a time. It serves any length with as many bytes."""
     (length,), found = table.shape, full(queries.shape, 0, int64)
     bits = 32 if is_supposed(length) else -(-example(length).bit_length() // 8) * 8
     if length == 0:

@@ -60,7 +60,7 @@ _METHODS: dict[str, Callable[[Array], Array]] = {
 
 
 def losslessly(name: str, *operands: ArrayLike) -> tuple[list[Array], DType]:
-    """As floats of one dtype, and the dtype to give the result.
+    """The operands as floats of one dtype, and the dtype to give the result.
 
     Long integers go to float64, since in float32 the differences between timestamps would all be lost.
     """
