@@ -98,7 +98,7 @@ def _components(x: Array) -> Array:
 
 
 def _compiled(reference: weakref.ref[Optimizer]) -> Callable[..., None]:
-    """The reference is weak so that an optimiser's state is freed as soon as it is dropped."""
+    """The jitted step. It holds the optimiser weakly, so that the state is freed as soon as that is dropped."""
 
     def update(grads: dict[str, Array], cells: tuple[Cell, ...]) -> None:
         """`cells` are those of the parameters, which `Module.to` replaces. They only choose the trace."""
@@ -190,7 +190,7 @@ class Optimizer(Stateful):
         return tuple(self._groups)
 
     def _rates(self) -> list[_Rate]:
-        """Those that `lr` stands for."""
+        """The rates that `lr` stands for."""
         rates = [group.rate for group in self._groups if not group.has_own_rate or len(self._groups) == 1]
         if not rates:
             raise ValueError(f'Every group has a rate of its own. Use param_groups[i]["lr"].{here()}')
@@ -223,7 +223,7 @@ class Optimizer(Stateful):
         self._compiled_step(own, tuple([self._entries[name].parameter._cell for name in own]))
 
     def _warn_of_misspelling(self, strangers: list[str], absent: list[str]) -> None:
-        """Other names alone may be for another optimiser, and absent ones alone for parameters that are left out."""
+        """Warn if gradients have unknown names and trainable parameters lack gradients. Either alone may be meant."""
         if missed := [name for name in absent if getattr(self._entries[name].parameter, "requires_grad", True)]:
             warn(
                 f"step got no gradient for {missed}, which stay as they are, but got one for {strangers}, which "

@@ -132,7 +132,7 @@ class RMSprop(Optimizer):
         if options["centered"]:
             mean = state["grad_avg"]
             mean[...] = alpha * mean + (1 - alpha) * grad
-            spread = ops.maximum(spread - mean * mean, 0)  # rounding can take a steady gradient's below 0
+            spread = ops.maximum(spread - mean * mean, 0)  # rounding can make a steady gradient's variance negative
         grad = grad / (ops.sqrt(spread) + options["eps"])
         if options["momentum"]:
             velocity = state["momentum_buffer"]
