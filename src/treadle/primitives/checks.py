@@ -25,7 +25,7 @@ _ERRORS: dict[str, type[Exception]] = {
 
 
 class Clamp(Primitive):
-    """Integers kept to `[low, high]`. The compiler knows that range, and so can address memory with them."""
+    """Integers clamped to `[low, high]`. The compiler knows that range, and so can address memory with them."""
 
     name = "clamp"
     attr_names: tuple[str, ...] = ("low", "high")

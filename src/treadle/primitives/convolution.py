@@ -21,7 +21,7 @@ Padding = tuple[tuple[Size, Size], ...]
 
 
 class Geometry(NamedTuple):
-    """All but `groups` have an entry for each spatial axis."""
+    """A convolution's attributes. All but `groups` have an entry for each spatial axis."""
 
     strides: tuple[int, ...]
     padding: Padding
@@ -30,7 +30,7 @@ class Geometry(NamedTuple):
 
 
 class Conv(Primitive):
-    """`(batch, groups * inputs, *space)` with `(groups * outputs, inputs, *taps)`."""
+    """Convolves images `(batch, groups * inputs, *space)` with filters `(groups * outputs, inputs, *taps)`."""
 
     name = "conv"
     attr_names = Geometry._fields
@@ -112,7 +112,7 @@ conv = Conv()
 
 
 def padded(x: Node, padding: Padding) -> Node:
-    """With zeros around its last axes."""
+    """`x` with zeros around its last axes."""
     widths = ((0, 0),) * (len(x.shape) - len(padding)) + padding
     return pad(x, [low for low, _ in widths], tuple([n + low + high for n, (low, high) in zip(x.shape, widths)]))
 
@@ -185,13 +185,15 @@ def _by_phases(y: Node, w: Node, space: Shape, geometry: Geometry) -> Node:
 
 
 def _interleaved(x: Node, rank: int) -> Node:
-    """`(images, *space, groups, *taps, channels)` with each axis of space beside its taps, and the groups after."""
+    """Transpose `(images, *space, groups, *taps, channels)` so that each spatial axis is beside its taps, and the
+    groups follow."""
     pairs = (a for axis in range(1, rank + 1) for a in (axis, rank + 1 + axis))
     return transpose(x, [0, *pairs, rank + 1, 2 * rank + 2])
 
 
 def _placed(x: Node, axis: int, start: Size, length: Size) -> tuple[Node, tuple[Size, Size]]:
-    """What is seen of an axis that begins at `start` in a frame of `length`, and the padding around that."""
+    """Crop an axis that begins at `start` to `range(length)`. Returns what is left, and the padding that fills the
+    range."""
     size = x.shape[axis]
     first, low = (0, start) if start >= 0 else (-start, 0)
     kept = size - first if start + size <= length else length - low

@@ -81,7 +81,7 @@ class CumulativeSum(Cumulative, Linear):
 
 
 class CumulativeProduct(Cumulative):
-    """Its derivatives never divide, and so are right where elements are zero."""
+    """A running product. Its derivatives never divide, and so are right where elements are zero."""
 
     def _before(self, out: Node) -> Node:
         (axis,) = out.attrs
@@ -95,7 +95,7 @@ class CumulativeProduct(Cumulative):
 
 
 class CumulativeExtreme(Cumulative):
-    """The derivative goes to the latest of the elements that tie."""
+    """A running maximum or minimum. The derivative goes to the latest of the elements that tie."""
 
     def _sources(self, out: Node, x: Node) -> Node:
         (axis,) = out.attrs

@@ -21,7 +21,7 @@ TOKEN = Type((), int32)
 
 
 class Effect(Primitive):
-    """The operands start with a token and a boolean."""
+    """A check or a print. Its first operands are a token and a boolean."""
 
     has_effect = True
     keeps_lanes = False
@@ -101,7 +101,7 @@ class Print(Effect):
 
 
 def format_values(template: str, keywords: Sequence[str], arrays: Sequence[Any]) -> str:
-    """The last arrays go by the `keywords`."""
+    """Format the template with the arrays, the last of which are passed by the names in `keywords`."""
     values = [array.item() if array.ndim == 0 and array.dtype.kind == "V" else array for array in arrays]
     values = [_Shortest(value) if isinstance(value, np.floating) else value for value in values]
     count = len(values) - len(keywords)

@@ -131,7 +131,7 @@ class Cast(Elementwise):
         return dtype
 
     def vjp(self, out: Node, inputs: Sequence[Node], cotangent: Node, position: int) -> Node:
-        from treadle.primitives.complex import real_part  # which is written in terms of this module
+        from treadle.primitives.complex import real_part  # imported late: that module imports this one
 
         dtype = inputs[0].dtype
         return self.to(cotangent if dtypes.is_complex(dtype) else real_part(cotangent), dtype)

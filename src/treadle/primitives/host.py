@@ -11,7 +11,7 @@ from treadle.ir.loops.language import StageBuilder
 
 
 class OnHost(Primitive):
-    """Its `reference` is all that runs, on any backend. That may neither raise nor warn."""
+    """A primitive whose `reference` is what runs, on any backend. It must neither raise nor warn."""
 
     def compute(self, /, *arrays_then_attrs: Any, **_: Any) -> NDArray:
         """The result, in any precision. Sizes come from the arrays, as the node's may be symbolic."""

@@ -69,7 +69,7 @@ class Gather(Primitive):
         return position == 0 and hint(product(node.shape)) >= hint(product(node.inputs[0].shape))
 
     def simplify(self, inputs: Sequence[Node], padded: bool) -> Node | None:
-        """One row of a constant array with one row added to needs neither array."""
+        """Fold a one-row gather from a one-row `scatter_add` into a constant array, so that neither array is made."""
         x, *indices = inputs
         if x.op is not scatter_add or not isinstance(x.shape[0], int) or len(x.inputs) != 3 or len(indices) != 1:
             return None
@@ -104,7 +104,7 @@ class Scatter(Primitive):
         return cast.to(self.bind((cast.to(x, wide), cast.to(updates, wide), *indices), unique, padded), x.dtype)
 
     def inert(self, x: Node, indices: Sequence[Node], padded: bool) -> Node:
-        """Updates that would change nothing, if all were such."""
+        """The updates that would leave `x` unchanged."""
         return gather(x, indices, padded)
 
     def infer(self, inputs: Sequence[Node], unique: bool, padded: bool) -> tuple[Shape, DType]:
@@ -299,7 +299,7 @@ def _located(nest: NestBuilder, x: Node, indices: Sequence[Node], at: Sequence[A
 
 
 def _batched_indices(indices: Sequence[Node], mapped: Sequence[bool], size: Size) -> list[Node]:
-    """The indices with any batch axis first, after an index of the lane itself."""
+    """The indices with any batch axis first, preceded by an index along the batch axis."""
     rank = max(len(index.shape) - m for index, m in zip(indices, mapped))
     return [
         iota(size, rank),

@@ -75,7 +75,7 @@ def transposed(x: Node) -> Node:
 
 
 def times_matrix(stack: Node, matrix: Node) -> Node:
-    """`(*batch, m, k) @ (k, n)` as one tall product, which also makes the matrix's gradient one."""
+    """`(*batch, m, k) @ (k, n)` as one tall product, so that the matrix's gradient is one product too."""
     rows = reshape(stack, (product(stack.shape[:-1]), stack.shape[-1]))
     return reshape(matmul(rows, matrix), (*stack.shape[:-1], matrix.shape[-1]))
 

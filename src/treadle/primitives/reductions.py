@@ -22,7 +22,7 @@ _MAX_UNROLLED = 4
 
 
 def starting_value(combine: Primitive, dtype: DType) -> Number:
-    """The result of reducing no elements."""
+    """The identity of `combine`: the result of reducing no elements."""
     least, greatest = dtypes.bounds(dtype)
     starts: dict[Primitive, Number] = {add: 0, mul: 1, maximum: least, minimum: greatest}
     return starts[combine]
@@ -95,7 +95,7 @@ class Sum(Reduction, Linear):
 
 
 class Extreme(Reduction):
-    """The elements that tie for the result share its derivative equally."""
+    """A maximum or minimum. The elements that tie for the result share its derivative equally."""
 
     def _shared(self, t: Node, out: Node, x: Node) -> Node:
         chosen = eq(x, out)

@@ -17,7 +17,7 @@ from treadle.primitives.logic import eq, lt, ne, not_, shift_right, xor
 
 
 class Order(Primitive):
-    """The positions that put the last axis in order. Equal keys stay as they are."""
+    """A stable argsort along the last axis."""
 
     name = "sort"
 

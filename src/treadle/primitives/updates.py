@@ -18,7 +18,7 @@ from treadle.primitives.views import common_shape, flipped, full, reshape, zeros
 
 
 class Nonlinear(ScatterCombine):
-    """It is never `padded`."""
+    """A scatter that is not linear in its operands. It is never `padded`."""
 
     def slope(self, out: Node, inputs: Sequence[Node], position: int) -> Node:
         """For each element of the array or of the updates, the derivative of the result where it lands."""
@@ -61,7 +61,7 @@ def _other_factors(x: Node, updates: Node, indices: Sequence[Node]) -> Node:
 
 
 class ScatterExtreme(Nonlinear):
-    """The values that tie for a place share its derivative equally."""
+    """A scatter of maxima or minima. The values that tie for a place share its derivative equally."""
 
     def slope(self, out: Node, inputs: Sequence[Node], position: int) -> Node:
         x, updates, *indices = inputs

@@ -372,7 +372,7 @@ def positions_along(shape: Shape, axis: int) -> Node:
 
 
 def broadcast_shapes(first: Shape, second: Shape) -> Shape | None:
-    """The shape in which two meet by NumPy's rules, or None."""
+    """The shape that two shapes broadcast to by NumPy's rules, or None."""
     if first is second or not second:
         return first
     if len(first) < len(second):
