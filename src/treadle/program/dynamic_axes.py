@@ -34,7 +34,7 @@ def as_dynamic(value: Any) -> bool | DynamicAxes:
 
 
 def open_axes(function: Callable[..., Any], dynamic: bool | DynamicAxes, arguments: Arguments) -> list[Collection[int]]:
-    """For each of `arguments.types`. An argument that is a tree has these axes open in each leaf that has them."""
+    """The dynamic axes of each of `arguments.types`. For a tree, they apply to each leaf that has them."""
     if not isinstance(dynamic, tuple):
         return [range(len(shape) if dynamic else 0) for shape, _ in arguments.types]
     # For each leaf that is an array or a ref, its position among the types.

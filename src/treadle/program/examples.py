@@ -31,7 +31,7 @@ _NEVER = Setting(False)
 
 
 class Examples:
-    """Beside each node that is asked about, the same work on the arguments. That prints and writes nothing."""
+    """The example value of each traced node that is read, computed from the arguments with no prints or writes."""
 
     def __init__(self, trace: Trace, outer: Scope, given: dict[Node, Node], callers: dict[Cell, Cell]) -> None:
         """`given` has the argument for each placeholder, and `callers` the cell for each stand-in."""
@@ -95,7 +95,7 @@ class _Pinning(dict[str, int]):
 
 
 def at_pinned_sizes(shape_env: ShapeEnv, outer: Scope, node: Node, is_read: bool) -> Node:
-    """What depends on no argument's values can be read in any trace, once the sizes in it are numbers."""
+    """The node with its named sizes pinned, so that it can be read, if it depends on no argument's values."""
     graph, captures = extract([], [node], lambda x: x.data is None)
     if any(x.data is None and x.scope.trace and x.scope.trace.shape_env is shape_env for x in captures):
         return node
@@ -115,7 +115,7 @@ def _is_still(node: Node, seen: Any) -> Node:
 
 
 def predicate_of(graph: Graph) -> Graph | None:
-    """If it has guards, a graph of the same inputs that has no effects, and says whether they hold."""
+    """A graph of the same inputs, with no effects, that says whether this one's guards hold. None if it has none."""
     conditions = [node.inputs[1] for node in graph.body if node.op is guard]
 
     def body(xs: list[Node]) -> list[Node]:

@@ -86,7 +86,7 @@ class Jitted(Transformed):
         self._latest: Program | None = None
         self._latest_arguments = ""
         self._latest_match: tuple[object, Sequence[tuple[Program, Call]]] = None, ()
-        #: Calls that read values go one at a time, or each would find that the values had changed under it.
+        #: Serialises the calls that read values, or else each would find that another had changed them.
         self._turn = nullcontext() if options.symbolic else threading.RLock()
         self._hits = self._traces = self._kept = 0
         self._owner = Owner(Profiler() if options.profiling else None, options.sublinear_memory_config)
@@ -110,7 +110,7 @@ class Jitted(Transformed):
             return record_chosen(lambda: self._program(arguments), arguments)
 
     def _matched(self, key: list[Any], nodes: Sequence[Node]) -> Sequence[tuple[Program, Call]]:
-        """For plain arrays, if one dynamic trace has served all sizes so far, and serves these."""
+        """The fast path for plain arrays: the call of the only dynamic trace so far, if that serves these sizes."""
         latest_key, found = self._latest_match
         if key != latest_key:
             programs = self._dynamic.get(tuple([(len(shape), dtype, weak) for shape, dtype, weak in key]), [])
@@ -120,7 +120,7 @@ class Jitted(Transformed):
         return found
 
     def __getstate__(self) -> dict[str, Any]:
-        """With no traces: a copied method has other refs."""
+        """The state without the traces, since a copied method has other refs."""
         return {name: x for name, x in super().__getstate__().items() if name not in _OF_TRACES}
 
     def _restore(self, parts: dict[str, Any]) -> None:
@@ -161,7 +161,7 @@ class Jitted(Transformed):
     def _added(
         self, key: Hashable, arguments: Arguments, identities: tuple[Cell, ...], pinned: bool
     ) -> tuple[Program, Call]:
-        """The call for a signature that has none. It is kept, unless the one dynamic trace gives it as quickly."""
+        """Find or trace the call for a new signature, and cache it unless the only dynamic trace is as quick."""
         family = (*arguments.family, *identities)
         reused, reason = self._among_dynamic(programs := self._dynamic.get(family, ()), arguments)
         if reused and len(programs) == 1:
@@ -250,7 +250,7 @@ class Jitted(Transformed):
 
 
 def _is_ephemeral(program: Program) -> bool:
-    """Whether it captured something of a transform around it, which the next call will not share."""
+    """Whether the program captured a value of an enclosing transform, which the next call will not share."""
     trace = current.get().trace
     if trace is None:
         return False

@@ -11,7 +11,7 @@ from treadle.ir.graph.node import Type
 from treadle.ir.shapes.shape_env import ShapeEnv, definitions
 from treadle.ir.shapes.sizes import Shape
 
-#: From the shapes of the arguments, the values of the named sizes and the types of the results, if the trace serves.
+#: Maps the arguments' shapes to the values of the named sizes and the results' types, or to None if they do not fit.
 Matcher: TypeAlias = Callable[[Sequence[Shape]], tuple[dict[str, int], list[Type]] | None]
 
 _SOURCE = {

@@ -27,12 +27,12 @@ class Held(NamedTuple):
 
 
 def is_own(need: Cell | Node) -> bool:
-    """Whether it is one of the library's cells, and no concern of the user's."""
+    """Whether `need` is one of the library's cells, and no concern of the user's."""
     return isinstance(need, Cell) and (need.shared or need.original is not None or need is lane_salt)
 
 
 def names_for(needs: Sequence[Cell | Node]) -> list[str | None]:
-    """A ref has its name in the module that holds the most of them. The others are numbered."""
+    """Name each captured ref as the module that holds the most of them does. The others are numbered."""
     wanted, names = set(needs), dict[Cell | Node, str]()
     tables = [owner._refs() for owner in list(living.values())]
     tables = [{name: ref for name, ref in table.items() if ref._cell in wanted} for table in tables]
@@ -71,7 +71,7 @@ class Parameters(Mapping[str, Array]):
         self.update({name: value})
 
     def update(self, values: Mapping[str, Any]) -> None:
-        """Assign each. If anything is wrong with them, nothing is assigned."""
+        """Assign several parameters. If any value is invalid, none is assigned."""
         nodes = {name: as_written(value, self[name].dtype) for name, value in values.items()}
         for name, node in nodes.items():
             if node.shape != self[name].shape:

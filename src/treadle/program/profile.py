@@ -14,7 +14,7 @@ class Profile(dict[str, Any]):
     """Plain data: under "profiler", a dict for each kernel, and under "traceEvents", their latest runs."""
 
     def table(self) -> str:
-        """The kernels, the dearest first."""
+        """A table of the kernels, the slowest first."""
         kernels = sorted(self["profiler"], key=lambda row: -row["seconds"])
         total = sum(row["seconds"] for row in kernels)
         lines = [f"{'share':>6} {'total ms':>10} {'calls':>7} {'GFLOP/s':>8} {'GB/s':>7}  kernel"]

@@ -46,18 +46,18 @@ _MAX_KEPT_INSTANCES = 256
 
 @dataclass(frozen=True)
 class RefEffect:
-    """That a program reads or writes an outside ref, which is input number `input_index` of its graph."""
+    """A program's read or write of an outside ref, which is input number `input_index` of its graph."""
 
     kind: Literal["read", "write"]
     input_index: int
 
 
 class GuardError(ShapeError, IndexError, CheckError):
-    """A call breaks an assumption of a trace, and there is to be no other trace."""
+    """A call breaks an assumption of a trace, and the function cannot be traced again."""
 
 
 class Call(NamedTuple):
-    """What recording the program takes, at particular sizes."""
+    """The attributes and result types of a `call` of the program, at particular sizes."""
 
     attrs: tuple[Graph, Pairs]
     types: list[Type]
@@ -98,7 +98,7 @@ class Program:
         #: The shapes of the latest call, and that call.
         self._latest: tuple[list[Shape] | None, Call] = None, self._template
         self._instances: Instances = Memo(_MAX_KEPT_INSTANCES)
-        #: Where the arguments were when it was last asked for, if they decided anything.
+        #: The device of the arguments of the latest `trace`, if they decided one.
         self._device: Device | None = None
         self._is_profiled = bool(owner and owner.profiler)
         self._memory_config = owner.sublinear if owner else None
@@ -126,7 +126,7 @@ class Program:
         return record_chosen(admitted, arguments)
 
     def _conformed(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
-        """With lists of numbers and Python numbers as arrays, wherever the trace has an array."""
+        """The arguments, with Python numbers and lists of them converted wherever the trace has an array."""
         form = self._traced.form
         leaves, found = tree.flatten((args, kwargs), is_leaf=_is_numbers)
         if found != form.whole:
@@ -140,7 +140,7 @@ class Program:
         return Arguments(*tree.unflatten(found, leaves))
 
     def _call_for(self, arguments: Arguments) -> Call | str:
-        """For arguments of the right form, or else why their sizes will not do."""
+        """The `Call` for arguments of the right form, or else the reason why their sizes do not fit."""
         shapes = arguments.shapes[: self._arrays + self._passed]
         is_plain = not arguments.open_sizes
         if is_plain and (call := self._matched(shapes, arguments.nodes)):
@@ -151,7 +151,7 @@ class Program:
         return self._chosen(shapes, self._at(sizes), arguments.nodes) if is_plain else self._at(sizes)
 
     def _matched(self, shapes: list[Shape], nodes: Sequence[Node]) -> Call | None:
-        """The quick way, for shapes of ints. None if it cannot tell, or they will not do."""
+        """The fast path of `_call_for`, for shapes of ints. None if it cannot tell, or if they do not fit."""
         latest, call = self._latest
         if shapes == latest:
             return call
@@ -281,7 +281,7 @@ class Program:
         return self._names
 
     def _held(self) -> list[Held]:
-        """The graph's inputs after those that are passed. A call in another thread is wholly before this, or after."""
+        """The captured inputs and their values, as one snapshot that no other thread's call can split."""
         names = self._parameter_names()
         with edges_lock:
             values = [*(cell.read() for cell in self._captured), *self._captures]
@@ -306,7 +306,7 @@ class Program:
 
     @cached_property
     def _example(self) -> Call:
-        """At the sizes of the example that was traced."""
+        """The call at the sizes of the example that was traced."""
         return self._at(self._traced.free_sizes)
 
     @property
@@ -345,7 +345,7 @@ class Program:
 
 
 def record_chosen(choose: Callable[[], tuple[Program, Call]], arguments: Arguments) -> Any:
-    """Record a call. If the choice rested on the value of a ref that another thread has since written, choose again."""
+    """Record a call. If another thread has since written a ref that the choice depended on, choose again."""
     while True:
         with edges_lock:
             start = next_serial()

@@ -63,7 +63,7 @@ class Stateful:
         return self
 
     def _refs(self) -> dict[str, Ref]:
-        """What a program that captures its refs should call them."""
+        """Its refs, by the names that a program which captures them should use."""
         return {}
 
     def __init_subclass__(cls, **options: Any) -> None:
@@ -91,7 +91,7 @@ class Static:
 
 
 def _strict_key(value: Any) -> Any:
-    """Python holds 1, 1.0 and True to be equal, and 0.0 and -0.0, but they trace differently."""
+    """A key that tells apart 1, 1.0 and True, and 0.0 and -0.0, which are equal but trace differently."""
     if isinstance(value, tuple):
         return type(value), tuple(map(_strict_key, value))
     hash(value := plain(value))
@@ -124,7 +124,7 @@ class Form(NamedTuple):
 
     @property
     def whole(self) -> tree.Structure:
-        """Of (args, kwargs), for plain positional leaves too."""
+        """The structure of (args, kwargs), even where `structure` is None."""
         return self.structure or tree.flatten(((0,) * len(self.leaves), {}))[1]
 
     @property
@@ -136,12 +136,12 @@ class Form(NamedTuple):
 
 
 class Arguments:
-    """`key` is equal for two calls exactly when one trace serves both."""
+    """A call's flattened arguments. `key` is equal for two calls exactly when one trace serves both."""
 
     __slots__ = ("cells", "key", "leaves", "nodes", "structure")
 
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any], describes: bool = False) -> None:
-        self.structure: tree.Structure | None = None  # for plain positional leaves
+        self.structure: tree.Structure | None = None  # None for plain positional leaves
         self.leaves: Any = args
         self.nodes: list[Node] = []
         #: The distinct refs that were passed.
@@ -172,17 +172,17 @@ class Arguments:
 
     @property
     def types(self) -> list[Type]:
-        """Of the arrays, and then of the distinct refs."""
+        """The types of the arrays, and then of the distinct refs."""
         return [node.type for node in self.nodes] + [cell.type for cell in self.cells]
 
     @property
     def shapes(self) -> list[Shape]:
-        """In the same order."""
+        """The shapes of the arrays, and then of the distinct refs."""
         return [node.shape for node in self.nodes] + [cell.type.shape for cell in self.cells]
 
     @property
     def open_sizes(self) -> list[Symbolic]:
-        """Those that are not numbers: names in a `ShapeDtype`, or the sizes of a dynamic trace around this call."""
+        """The symbolic sizes: names in a `ShapeDtype`, or the sizes of a dynamic trace around this call."""
         return [size for shape in self.shapes for size in shape if isinstance(size, Symbolic)]
 
     @property
@@ -219,7 +219,7 @@ class Arguments:
 
 
 def _without_sizes(key: Any) -> Hashable:
-    """Of the key of a leaf: an array, a ref, or else something static."""
+    """A leaf's key with its rank in place of its shape. A static leaf's key is unchanged."""
     if len(key) == 3:
         return len(key[0]), key[1], key[2]
     return (key[0], len(key[1].shape), key[1].dtype, Ref) if len(key) == 2 else key

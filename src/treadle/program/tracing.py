@@ -30,17 +30,17 @@ from treadle.transforms.flattening import flatten_results, name_of
 
 @dataclass(frozen=True, eq=False)
 class Traced:
-    """The closure's graph takes the arrays among the arguments, then the `passed` refs, then the parameters."""
+    """A traced function. Its graph takes the array arguments, then the passed refs, then the parameters."""
 
     name: str
-    #: As it is run, and as it was traced.
+    #: The closure that is run, and the graph as it was traced.
     closure: Closure
     original: Graph
     form: Form
     result_structure: tree.Structure
-    #: Stands for the caller's refs, each of which is one of the closure's first cells.
+    #: The cells that stand for the caller's refs. They are the closure's first cells.
     stand_ins: tuple[Cell, ...]
-    #: If it serves for certain refs only, those.
+    #: The passed refs, if the trace is valid for those alone.
     pinned: list[Cell] | None
     #: The named sizes in the graph, if it is dynamic.
     shape_env: ShapeEnv | None
@@ -53,12 +53,12 @@ class Traced:
 
     @property
     def size_guards(self) -> list[SizeGuard]:
-        """What those values must meet, beyond being at least 0 or 1."""
+        """The guards that `free_sizes` must meet, beyond being at least 0 or 1."""
         return self.shape_env.guards() if self.shape_env else []
 
 
 def trace(function: Callable[..., Any], arguments: Arguments, options: JitOptions, pinned: bool) -> Traced:
-    """A `pinned` trace uses the passed refs themselves, as it must if it also captures one of them."""
+    """Trace a function. A `pinned` trace uses the passed refs themselves, as it must if it also captures one."""
     name, outer = f"jit({name_of(function)})", current.get()
     shape_env, types = _generalized(function, arguments, options, pinned)
     count = len(arguments.nodes)
@@ -142,12 +142,12 @@ def adopt_escaped(traced: Traced, arguments: Arguments) -> bool:
 
 
 def _is_in_a_module(cells: list[Cell]) -> bool:
-    """A layer may be initialised from its first batch. Any other ref that holds an argument has leaked."""
+    """Whether a module owns one of these cells. A layer may be initialised from an argument, but no other ref may."""
     return any(ref._cell in cells for owner in list(living.values()) for ref in owner._refs().values())
 
 
 def _is_described(node: Node) -> bool:
-    """Whether it stands for a `ShapeDtype`, and so will never have a value."""
+    """Whether the node stands for a `ShapeDtype`, and so will never have a value."""
     return node.op is placeholder and not is_being_staged()
 
 
