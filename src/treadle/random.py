@@ -204,7 +204,7 @@ def set_state(state: ArrayLike) -> None:
 
 
 def _dtype(name: str, dtype: DTypeLike, kinds: str, description: str) -> DType:
-    """None stands for the default dtype of the first of the kinds."""
+    """The checked dtype of a draw. None stands for the default dtype of the first of the `kinds`."""
     chosen = dtypes.DEFAULT[kinds[0]] if dtype is None else as_dtype(dtype)
     if dtypes.KIND[chosen] not in kinds:
         raise DTypeError(f"{name} needs {description} dtype, but got {chosen}.{here()}")
@@ -220,7 +220,7 @@ def bits(shape: ShapeLike | None = (), *, key: ArrayLike | None = None, dtype: D
 
 
 def _fraction(words: Array, dtype: DType) -> Array:
-    """In [0, 1), from as many of the top bits as the dtype holds exactly."""
+    """A float in [0, 1), from as many of the top bits as the dtype holds exactly."""
     precision = {dtypes.bfloat16: 8, dtypes.float16: 11, float32: 24, float64: 53}[dtype]
     top = (words >> (64 - precision)).astype(int64 if dtype is float64 else int32)
     return top.astype(dtypes.accumulator(dtype)) * 2.0**-precision
@@ -268,38 +268,38 @@ def _open_fraction(name: str, shape: ShapeLike | None, key: ArrayLike | None) ->
 def _from_quantiles(
     name: str, shape: ShapeLike | None, key: ArrayLike | None, dtype: DTypeLike, quantile: Callable[[Array], Array]
 ) -> Array:
-    """In float64 whatever the dtype, so that the tails reach as far as they should."""
+    """Sample by the inverse CDF, in float64 whatever the dtype, so that the tails reach as far as they should."""
     dtype = _dtype(name, dtype, "f", "a floating-point")
     return quantile(_open_fraction(name, shape, key)).astype(dtype)
 
 
 @_keyed_by_name
 def exponential(shape: ShapeLike | None = (), *, key: ArrayLike | None = None, dtype: DTypeLike = float32) -> Array:
-    """With the density `exp(-x)`, above 0."""
+    """Exponential, with the density `exp(-x)` above 0."""
     return _from_quantiles("exponential", shape, key, dtype, lambda u: -ops.log(u))
 
 
 @_keyed_by_name
 def gumbel(shape: ShapeLike | None = (), *, key: ArrayLike | None = None, dtype: DTypeLike = float32) -> Array:
-    """With the distribution function `exp(-exp(-x))`."""
+    """Gumbel, with the distribution function `exp(-exp(-x))`."""
     return _from_quantiles("gumbel", shape, key, dtype, lambda u: -ops.log(-ops.log(u)))
 
 
 @_keyed_by_name
 def laplace(shape: ShapeLike | None = (), *, key: ArrayLike | None = None, dtype: DTypeLike = float32) -> Array:
-    """With the density `exp(-abs(x)) / 2`."""
+    """Laplace, with the density `exp(-abs(x)) / 2`."""
     return _from_quantiles("laplace", shape, key, dtype, lambda u: ops.sign(0.5 - u) * ops.log1p(-abs(2 * u - 1)))
 
 
 @_keyed_by_name
 def logistic(shape: ShapeLike | None = (), *, key: ArrayLike | None = None, dtype: DTypeLike = float32) -> Array:
-    """With the distribution function `sigmoid(x)`."""
+    """Logistic, with the distribution function `sigmoid(x)`."""
     return _from_quantiles("logistic", shape, key, dtype, lambda u: ops.log(u / (1 - u)))
 
 
 @_keyed_by_name
 def cauchy(shape: ShapeLike | None = (), *, key: ArrayLike | None = None, dtype: DTypeLike = float32) -> Array:
-    """With the density `1 / (pi * (1 + x * x))`."""
+    """Cauchy, with the density `1 / (pi * (1 + x * x))`."""
     return _from_quantiles("cauchy", shape, key, dtype, lambda u: -ops.cos(math.pi * u) / ops.sin(math.pi * u))
 
 
@@ -369,7 +369,7 @@ def _high_product(x: Array, y: Array) -> Array:
 
 
 def _below(span: Array, words: Array) -> Array:
-    """`span` times a fraction of 128 bits. From 64 alone, a span near 2**64 would favour some values twofold."""
+    """A uniform integer below `span`, from 128 random bits. With 64, a huge span would favour some values twofold."""
     low = span * words
     carry = low + _high_product(span, _encrypt(words, words)) < low
     return _high_product(span, words) + carry.astype(uint64)
@@ -420,7 +420,7 @@ def _population(name: str, x: ArrayLike, axis: int) -> tuple[Array, int]:
 
 
 def _shuffled(count: int, key: ArrayLike | None) -> Array:
-    """Every order is as likely: the words never tie, since a cipher takes distinct counters to distinct words."""
+    """A uniform permutation. The sort keys never tie: a cipher maps distinct counters to distinct words."""
     return argsort(_draw("permutation", count, key))
 
 
