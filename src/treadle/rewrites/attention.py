@@ -27,8 +27,8 @@ from treadle.rewrites.while_loop import Mask
 
 #: The elementwise primitives that may change the scores before the softmax, by name.
 MODIFIERS = {op.name: op for op in (mul, div, add, sub, select, tanh)}
-#: A chain of them, each with the position of the scores among its operands.
-#: `where(mask, scores * scale, fill)` is `(("mul", 0), ("select", 1))`, with the arguments `scale, mask, fill`.
+#: A chain of modifiers, each with the position of the scores among its operands. `where(mask, scores * scale, fill)` is
+#: `(("mul", 0), ("select", 1))`, with the arguments `scale, mask, fill`.
 Modifiers = tuple[tuple[str, int], ...]
 
 
@@ -40,8 +40,8 @@ class Form(NamedTuple):
     causal: bool = False
     #: The share of the weights to drop.
     dropout: float = 0.0
-    #: If so, it rounds as `softmax(scores) @ v` does, and a query that sees no key gives NaN.
-    #: If not, the result is normalised in place of the weights, and such a query gives zeros.
+    #: If true, it rounds as `softmax(scores) @ v` does, and a query that sees no key gives NaN. If not, the result is
+    #: normalised in place of the weights, and such a query gives zeros.
     is_literal: bool = False
 
 
@@ -68,7 +68,7 @@ class Tile(NamedTuple):
 
     @property
     def shape(self) -> Shape:
-        """That of the scores."""
+        """The shape of the scores."""
         return (*self.q.shape[:-1], self.k.shape[-2])
 
     def attend(self) -> Attended:
@@ -85,7 +85,7 @@ class Tile(NamedTuple):
         return Attended(mul(_grouped_matmul(terms, self.v), share), logsumexp, mul(terms, share))
 
     def _dropped(self, weights: Node) -> Node:
-        """The draws are those of `nn.dropout` on all the weights, so they do not depend on the tiling."""
+        """The weights after dropout. The mask is what `nn.dropout` draws for all the weights, whatever the tiling."""
         if self.seed is None:
             return weights
         p, (queries, keys), lanes = self.form.dropout, self.extent, self.seed.shape
@@ -114,7 +114,7 @@ def _modified(scores: Node, modifiers: Modifiers, arguments: Sequence[Node]) -> 
 
 
 def _grouped_matmul(left: Node, right: Node) -> Node:
-    """Each head of `right` serves a group of heads of `left`, whose rows are stacked to make one product."""
+    """A matmul in which each head of `right` serves a group of heads of `left`, whose rows are stacked."""
     if same_shape(left.shape[:-2], right.shape[:-2]):
         return matmul(left, right)
     rows = left.shape[-3] // right.shape[-3] * left.shape[-2]
@@ -195,7 +195,7 @@ class AttentionBackward(Composite):
         return self.reversing(lambda operands: attention.decompose(operands, *attrs[:-1]), inputs, attrs[-1])
 
     def reversing(self, forward: Algorithm, inputs: Sequence[Node], active: Mask) -> list[Node]:
-        """Its results, by differentiating an algorithm for attention."""
+        """Record the backward pass by differentiating `forward`, an algorithm for attention."""
         return vjp_of.transform(forward, inputs[:-2], active, (True, False))
 
     def differentiated_operands(self, node: Node) -> slice:

@@ -32,7 +32,7 @@ class _Scores(NamedTuple):
 
 
 def as_attention(product: Node) -> Node:
-    """A product that has just been recorded, as attention if it is that.
+    """An attention node in place of a matmul that has just been recorded, if it matches. Otherwise the matmul.
 
     Outside any transform it is left to the compiler, which knows by then whether the user still holds the weights.
     """
@@ -41,7 +41,7 @@ def as_attention(product: Node) -> Node:
         return product
 
     def is_local(node: Node) -> bool:
-        """Work that is done already, or outside a loop, or on another stream, stays where it is."""
+        """Whether the node may join the match: it is unevaluated, and in the product's trace and stream."""
         return node.data is None and node.scope.trace is scope.trace and node.scope.stream is scope.stream
 
     with edges_lock:
@@ -54,7 +54,7 @@ def as_attention(product: Node) -> Node:
 
 
 def match_attention(graph: Graph) -> Graph:
-    """For a simplified graph. It matches what is left, and undoes the matches whose scores have other uses."""
+    """Match the attention that is left in a simplified graph, and undo the matches whose scores have other uses."""
 
     def is_concerned(node: Node) -> bool:
         return _is_literal(node) or (node.op is matmul and _scores_of(node.inputs[0]) is not None)
@@ -96,7 +96,7 @@ def _recorded(scores: _Scores, v: Node) -> Node:
 
 
 def _scores_of(weights: Node, is_local: Callable[[Node], bool] = lambda node: True) -> _Scores | None:
-    """What the weights are the softmax of, over their last axis, if that comes of a product."""
+    """The scores, if the weights are the softmax over the last axis of a matmul, perhaps modified."""
     x = weights
     for op in (mul, exp, sub):
         if x.op is not op or not is_local(x):
@@ -120,7 +120,8 @@ def _traced_back(x: Node, is_local: Callable[[Node], bool], steps: int) -> _Scor
 
 
 def _is_like(node: Node, pattern: Node, x: Node) -> bool:
-    """Whether they apply the same operations to `x`. The node may have lost a `stop_gradient` to `simplify`."""
+    """Whether node and pattern apply the same operations to `x`. The node may have lost a `stop_gradient` to
+    `simplify`."""
     if pattern is x:
         return node is x
     if pattern.op is stop_gradient and node.op is not stop_gradient:

@@ -18,7 +18,7 @@ from treadle.rewrites.nested import Nested, Pairs, Pullback
 
 
 class Call(Nested):
-    """`updates` says which results and operands are refs, for the buffer plan and for rolling back."""
+    """A call of a graph. `updates` pairs the results and operands that are refs, for buffer planning and rollback."""
 
     name = "call"
     attr_names = ("body", "updates")

@@ -47,7 +47,7 @@ class _Scan(NamedTuple):
         return scan.apply([*self.constants, *self.carries, *self.rows], self.body, *counts, length, self.reverse)
 
     def giving(self, outputs: Sequence[int]) -> _Scan:
-        """With only these stacks among its results."""
+        """The scan with only these stacked outputs, besides its carries."""
         kept = [*self.body.outputs[: len(self.carries)], *(self.body.outputs[n] for n in outputs)]
         return self._replace(body=Graph(self.body.inputs, kept))
 
@@ -57,7 +57,8 @@ def has_reversed_scans(graph: Graph) -> bool:
 
 
 def in_chunks(graph: Graph, levels: int) -> Graph:
-    """For a graph without calls. With each further level, a scan of T steps keeps the next root of T."""
+    """Checkpoint the scans of a graph that has no calls. A scan of T steps keeps about T ** (1 / (levels + 1)) carries
+    a level."""
     pairs = _pairs(graph)
     forward_of = {backward: forward for forward, (backward, _) in pairs.items()}
     saved: dict[Node, tuple[_Scan, list[Node]]] = {}
@@ -80,7 +81,7 @@ def in_chunks(graph: Graph, levels: int) -> Graph:
 
 
 def _pairs(graph: Graph) -> dict[Node, tuple[Node, dict[int, int]]]:
-    """For some scans, the one that reverses it, and for each of that one's rows that only it reads, the result.
+    """Map each forward scan to its backward scan, and to the stacks that only that reads: {operand: forward result}.
 
     A scan with a collective is left whole: each process has its own plan, and all must repeat the same steps.
     """
@@ -108,7 +109,7 @@ def _pairs(graph: Graph) -> dict[Node, tuple[Node, dict[int, int]]]:
 
 
 def _is_undone_transpose(x: Node) -> bool:
-    """As `vmap` leaves between two scans."""
+    """Whether `x` is a transpose of the inverse transpose, as `vmap` leaves between two scans."""
     return x.op is transpose is x.inputs[0].op and inverse_permutation(x.attrs[0]) == list(x.inputs[0].attrs[0])
 
 
@@ -145,7 +146,7 @@ def _blank_stacks(own: _Scan, length: int) -> list[Node]:
 
 
 def _on_chunk(own: _Scan, constants: Sequence[Node], carries: Sequence[Node], positions: Node) -> _Scan:
-    """`constants` has the scan's own, and then its whole rows."""
+    """The scan over one chunk's rows. `constants` has the scan's own constants, and then its whole stacks of rows."""
     rows = [gather(x, [positions]) for x in constants[len(own.constants) :]]
     return own._replace(constants=[*constants[: len(own.constants)]], carries=[*carries], rows=rows)
 

@@ -17,7 +17,7 @@ class Collective(Nested):
     has_effect = True
 
     def complete(self, nodes: Iterable[Node | None]) -> None:
-        """Compute these now, after every collective that came before."""
+        """Evaluate these nodes now, after every collective that came before."""
         raise NotImplementedError(self.name)
 
 

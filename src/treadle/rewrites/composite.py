@@ -28,7 +28,8 @@ Algorithm: TypeAlias = Callable[[Sequence[Node]], Sequence[Node]]
 
 
 class Composite(Nested):
-    """Record one with `apply(inputs, *attrs)`. If its decomposition holds a check, set `can_fail` and `has_effect`."""
+    """An operation that is defined by its decomposition. Record one with `apply(inputs, *attrs)`. If its decomposition
+    holds a check, set `can_fail` and `has_effect`."""
 
     is_opaque = False
 
@@ -98,7 +99,7 @@ class DeferredTransform(Composite):
     """A transform of the composite `op`, put off until it is known which algorithm computes that."""
 
     def of(self, op: Composite, attrs: tuple[Any, ...], inputs: Sequence[Node], *masks: Mask) -> list[Node]:
-        if op.has_effect:  # its checks must be in sight of the guards
+        if op.has_effect:  # predication must be able to see its checks
             return [*self.decompose(inputs, op, attrs, *masks)]
         return self.apply(inputs, op, attrs, *masks)
 
@@ -114,7 +115,7 @@ class DeferredTransform(Composite):
 
 
 class Jvp(DeferredTransform):
-    """From the operands, and the tangents of the `active` ones, to the tangents of the inexact results."""
+    """Maps the operands, and the tangents of the `active` ones, to the tangents of the inexact results."""
 
     name = "jvp"
     attr_names = ("op", "attrs", "active")
@@ -129,7 +130,7 @@ class Jvp(DeferredTransform):
 
 
 class Vjp(DeferredTransform):
-    """From the operands, and the cotangents of the `given` results, to the wide cotangents of the `active` operands."""
+    """Maps the operands, and the cotangents of the `given` results, to the wide cotangents of the `active` operands."""
 
     name = "vjp"
     attr_names = ("op", "attrs", "active", "given")

@@ -86,7 +86,8 @@ class Cond(Nested):
         count = len(wanted)
 
         def forward(chosen: Linearized) -> Graph:
-            """Each branch has results for the residuals of all, and fills its own."""
+            """One branch's forward pass. It returns the residuals of every branch, and leaves the others'
+            uninitialised."""
 
             def body(xs: list[Node]) -> list[Node]:
                 own = replay(chosen.forward, xs)
@@ -146,7 +147,7 @@ class Cond(Nested):
         return self.apply([node.inputs[0], total, *node.inputs[1:]], tuple(graphs), ())[0]
 
     def carried(self, node: Node) -> dict[int, int]:
-        """Those that some branch makes of an operand by changing little or nothing."""
+        """Map each result that some branch passes through, or updates in place, to the position of its operand."""
         pairs: dict[int, int] = {}
         for branch in node.attrs[0]:
             positions = {x: position for position, x in enumerate(branch.inputs, 1)}
@@ -173,7 +174,7 @@ def _bases(branch: Graph) -> list[Node]:
 
 
 def _shared_work(branch: Graph, position: int) -> int:
-    """The elements that are computed both for this result and for another."""
+    """The number of elements that are computed both for this result and for another."""
     others = [output for n, output in enumerate(branch.outputs) if n != position]
     shared = set(Graph(branch.inputs, others).body).intersection(Graph(branch.inputs, [branch.outputs[position]]).body)
     return sum(hint(product(x.shape)) for x in shared if x.inputs and not (x.op.is_view or isinstance(x, Bundle)))
@@ -206,7 +207,8 @@ def _run_every_branch(branches: Sequence[Graph], shared: Pairs, index: Node, ope
 
 
 def _patched(branches: Sequence[Graph]) -> dict[int, int]:
-    """The results that every branch makes from the same operand by scatters, which can go through each in turn."""
+    """Map each result that every branch makes by scatters into one operand to that operand, which can go through the
+    branches in turn."""
 
     def bases(branch: Graph) -> set[tuple[int, int]]:
         positions = {node: position for position, node in enumerate(branch.inputs)}

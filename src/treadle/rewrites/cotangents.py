@@ -21,7 +21,7 @@ from treadle.rewrites.predication import condition_at
 
 #: A padded cotangent is scattered if it fills no more than one part in this many.
 _SPARSE = 8
-#: The elements from which it pays to run part of a branch or a loop again, in order to scatter.
+#: The number of elements above which it pays to run part of a branch or a loop again, in order to scatter.
 _LARGE = 8192
 #: Besides views, the primitives whose pullbacks only pass a cotangent on, in whatever dtype it has.
 _ROUTING = frozenset([add, sub, select, scatter, scatter_add, concatenate, pad])

@@ -39,7 +39,8 @@ UNBATCHED_WRITE = (
 
 @dataclass(frozen=True, eq=False)
 class Rules:
-    """The operands are `arguments` that the rules cover, what the function closes over, and `shadows`.
+    """The derivative rules of a custom function. The operands are `arguments` that the rules cover, what the function
+    closes over, and `shadows`.
 
     The results are `outputs` that the rules cover, the new values of refs, and the shadows again.
     """
@@ -64,7 +65,7 @@ class Rules:
         return self.name
 
     def covered(self, nodes: Sequence[Node], count: int) -> Mask:
-        """Which of these operands or results have derivatives in the rules."""
+        """Which of these operands or results the rules give derivatives for."""
         first_shadow = len(nodes) - self.shadows
         return tuple((n < count and is_inexact(x.dtype)) or n >= first_shadow for n, x in enumerate(nodes))
 
@@ -176,7 +177,8 @@ class CustomJvp(Custom):
         return results[:count], scatter_by(rules.covered(body.outputs, rules.outputs), results[count:])
 
     def linearize(self, node: Node, inputs: Sequence[Node], active: Mask, wanted: Mask) -> tuple[list[Node], Pullback]:
-        """The rule is linear in the tangents, so its pullback, taken anywhere, is its transpose."""
+        """Linearize by transposing the user's rule. It is linear in the tangents, so its pullback at any point is its
+        transpose."""
         body, rules = node.attrs
         if not rules.applies(node, active, wanted):
             return self.apply(inputs, body, rules), lambda _: [None] * len(inputs)
@@ -206,7 +208,7 @@ class CustomJvp(Custom):
 
 
 def _plain_in_tangents(rule: Graph, primals: int, name: str) -> Graph:
-    """The rule, where a custom function that is applied to tangents is just its body.
+    """The rule, with each custom function that it applies to tangents inlined.
 
     It is linear there, and transposing it by its own rule, which may well be this one, would never end.
     """
@@ -302,7 +304,7 @@ class Immediate(Custom):
     attr_names = ("body", "backward", "arguments")
 
     def apply(self, inputs: Sequence[Node], *attrs: Any) -> list[Node]:
-        """It counts as one op of pending work, not as a program, or a short chain would be computed and kept."""
+        """Record it as one op of pending work, not as a program, or a short chain would be computed and kept."""
         results, depth = super().apply(inputs, *attrs), 1 + max((x.depth for x in inputs), default=0)
         for node in results:
             node.depth = depth
@@ -325,7 +327,7 @@ class Immediate(Custom):
 
 
 class Seed(Custom):
-    """Gives its operands but the last two: a shadow, and what the shadow's cotangent is to be."""
+    """Returns all but its last two operands, which are a shadow and the cotangent to seed that shadow with."""
 
     name = "seed"
 

@@ -49,7 +49,7 @@ def or_zeros(derivatives: Sequence[Node | None], values: Sequence[Node], mask: S
 def with_tangents(
     graph: Graph, active: tuple[bool, ...], forced: tuple[bool, ...] = ()
 ) -> tuple[Graph, tuple[bool, ...]]:
-    """A graph that also takes the tangents of the active inputs, and which outputs it gives those of.
+    """A graph that also takes the tangents of the active inputs, and a mask of the outputs whose tangents it returns.
 
     They are the ones that are not zero, and the `forced` ones.
     """
@@ -76,7 +76,8 @@ def dependents(graph: Graph, active: tuple[bool, ...]) -> list[bool]:
 
 
 class Backward(NamedTuple):
-    """Takes the given cotangents, wide, and then the `saved` values, and returns the `nonzero` cotangents."""
+    """A backward graph. It takes the given cotangents, wide, and then the `saved` values, and returns the `nonzero`
+    cotangents."""
 
     graph: Graph
     saved: list[int]  # positions among the forward graph's inputs and then its outputs
@@ -114,7 +115,7 @@ class Linearized:
         return self.forward.derive(("backward", given), derive)
 
     def again(self, inputs: Sequence[Node], cotangents: Sequence[Node], given: tuple[bool, ...]) -> list[Node]:
-        """Record the backward pass, after as much of the forward pass as it needs, which prints nothing."""
+        """Record the backward pass, after recomputing as much of the forward pass as it needs, without its prints."""
         backward, values = self.backward(given), (*self.forward.inputs, *self.forward.outputs)
         needed = Graph(self.forward.inputs, [values[position] for position in backward.saved])
         with entered(current.get().named(RECOMPUTED)):
@@ -135,14 +136,15 @@ class Linearized:
 
 
 def _with_results(cotangents: Sequence[Node], graph: Graph, inputs: Sequence[Node]) -> list[Node]:
-    """The cotangents and the graph's results. Its collectives come after what makes the former, and before any use."""
-    from treadle.rewrites.cond import cond  # which is written in terms of this module
+    """The cotangents and the graph's results. Its collectives run after the cotangents are computed, and before they
+    are used."""
+    from treadle.rewrites.cond import cond  # imported late: that module imports this one
 
     if not collective_in(graph):
         return [*cotangents, *replay(graph, inputs)]
     operands, count = [*cotangents, *inputs], len(cotangents)
     whole = build_graph(types_of(operands), lambda xs: [*xs[:count], *replay(graph, xs[count:])])
-    return cond.apply([constant(0, int64), *operands], (whole,), ())  # an only branch stays in one piece
+    return cond.apply([constant(0, int64), *operands], (whole,), ())  # a cond with one branch is scheduled as a unit
 
 
 def _is_free(node: Node) -> bool:

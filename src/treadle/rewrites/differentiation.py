@@ -92,7 +92,8 @@ class Tape:
                 yield step
 
     def _reuse(self, node: Bundle, step: _Step, inputs: list[Node], nested: _Nested) -> None:
-        """A composite's rules refer to its results, as a primitive's do, so it stays unless its operands change."""
+        """Differentiate a composite as it was recorded, unless its operands have changed. Its rules use its results, as
+        a primitive's do."""
         like: Node = node
         if inputs == step.inputs:
             node.scope = Scope(current.get().names, node.scope.stream, node.scope.trace)
@@ -103,7 +104,8 @@ class Tape:
             nested(node, like, step.inputs, inputs)
 
     def _record_again(self, node: Bundle, step: _Step, inputs: list[Node], nested: _Nested) -> None:
-        """Only one of the two recordings prints: the first if it is in use, and otherwise the second."""
+        """Record a node that holds graphs again. Only one recording prints: the first if it is in use, or else the
+        second."""
         first_is_used = self.first_is_used or node.has_run
         if node not in self.active and (first_is_used or inputs == step.inputs):
             return
@@ -122,7 +124,7 @@ class Tape:
 
 
 def _keep_in_step(node: Node, values: Sequence[Node | None]) -> None:
-    """Over real values, compute at once what comes of a node that holds a collective.
+    """If the node holds a collective, evaluate `values` at once, unless they are being staged.
 
     Which recordings of it run, and when, would otherwise depend on what this process happens to read.
     """

@@ -1,4 +1,4 @@
-"""Rewrites of what a graph does besides computing its results."""
+"""Rewrites of a graph's effects: predicating them, and removing prints."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Putting the bodies of calls in their place."""
+"""Inlining calls."""
 
 from __future__ import annotations
 

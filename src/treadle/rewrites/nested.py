@@ -24,23 +24,23 @@ class Nested(Compound):
     takes_wide_cotangents: ClassVar[bool] = False
 
     def inlined(self, attrs: tuple[Any, ...]) -> Graph | None:
-        """The graph that can simply stand in its place, once nothing is left to differentiate."""
+        """The graph that replaces the node once nothing is left to differentiate, if there is one."""
         return None
 
     def expands(self, attrs: tuple[Any, ...]) -> bool:
-        """Whether the compiler takes it as `expanded`, and does not lower it itself."""
+        """Whether the compiler replaces the node with `expanded`, instead of lowering it."""
         return False
 
     def expanded(self, inputs: Sequence[Node], attrs: tuple[Any, ...]) -> list[Node]:
-        """The same in terms of simpler primitives."""
+        """Record the node in terms of simpler primitives."""
         raise NotImplementedError(self.name)
 
     def carried(self, node: Node) -> dict[int, int]:
-        """For the results that are new values of an operand, its position."""
+        """Map each result that is the new value of an operand to that operand's position."""
         return {}
 
     def pruned(self, inputs: Sequence[Node], attrs: tuple[Any, ...], used: Sequence[bool]) -> list[Node | None]:
-        """Record it for the compiler, with no more work than the `used` results need."""
+        """Record the node for the compiler, with no more work than the `used` results need."""
         raise NotImplementedError(self.name)
 
     def accumulated(self, node: Node, position: int, total: Node) -> Node | None:

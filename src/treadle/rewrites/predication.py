@@ -27,7 +27,8 @@ _DENSE = 4
 
 
 def with_predicated_updates(graph: Graph) -> Graph:
-    """For a graph that is about to be differentiated. The derivative of a select would touch the whole array."""
+    """The graph with its updates predicated, ahead of differentiation: a select's derivative would touch the whole
+    array."""
 
     def rule(node: Node, inputs: list[Node]) -> Any:
         return (predicated(*inputs) if node.op is select else None) or reapply(node, inputs)
@@ -51,7 +52,7 @@ def predicated(condition: Node, x: Node, y: Node) -> Node | None:
 
 
 def _diverging_chains(condition: Node, x: Node, y: Node) -> tuple[list[Node], list[Node]] | None:
-    """The scatters that make each of two arrays from the last that they share, first to last."""
+    """The scatters that make `x` and `y` from their latest common ancestor, first to last."""
     first, second = _ancestors(x), _ancestors(y)
     shared = next((node for node in first if node in second), None)
     if shared is None or x is y or not _broadcasts_to(condition, x):

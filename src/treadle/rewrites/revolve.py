@@ -35,7 +35,7 @@ _Step = Callable[[list[Node], list[Node]], Sequence[Node]]
 
 
 def _while(constants: Sequence[Node], carries: Sequence[Node], step: _Step) -> list[Node]:
-    """The carries after the first, which says whether to go on."""
+    """Record a `while` of `step`. Returns the final carries, except the first, which is the condition."""
     count = len(constants)
     body = build_graph(types_of([*constants, *carries]), lambda xs: step(xs[:count], xs[count:]))
     return while_.apply([*constants, *carries], body, count, (), None)[1:]

@@ -37,7 +37,8 @@ from treadle.rewrites.while_loop import (
 
 
 class Scan(Nested):
-    """The operands are constants, carries and stacks of rows. The results are carries and stacks of rows."""
+    """A loop over rows. The operands are constants, carries and stacks of rows. The results are carries and stacks of
+    rows."""
 
     name = "scan"
     attr_names = ("body", "constants", "carries", "length", "reverse")
@@ -105,7 +106,7 @@ class Scan(Nested):
         ]
 
     def accumulated(self, node: Node, position: int, total: Node) -> Node | None:
-        """A carry that starts as zeros, and is only ever scattered into, may as well start as the total."""
+        """Start a carry at `total`, if it starts as zeros and is only ever scattered into."""
         body, constants, carries, *_ = node.attrs
         start, chain = constants + position, [body.outputs[position]]
         while chain[-1].op is scatter_add:
@@ -124,7 +125,7 @@ class Scan(Nested):
         return True
 
     def expanded(self, inputs: Sequence[Node], attrs: tuple[Any, ...]) -> list[Node]:
-        """As a `while` over a counter, which gathers each row and scatters each result in place."""
+        """Record the scan as a `while` over a counter, which gathers each row and scatters each result in place."""
         body, constants, carries, length, reverse = attrs
         rows = constants + carries
         stacks = [empty((length, *y.shape), y.dtype) for y in body.outputs[carries:]]
@@ -132,7 +133,7 @@ class Scan(Nested):
             return [*inputs[constants:rows], *stacks]
         fixed = [*inputs[:constants], *inputs[rows:]]
 
-        own = current.get().named(self.name)  # the names in the body are whole already
+        own = current.get().named(self.name)  # the body's nodes have their full names already
 
         def step(xs: list[Node]) -> list[Node]:
             _, counter, *carried = xs[len(fixed) :]

@@ -29,7 +29,7 @@ Mask = tuple[bool, ...]
 
 
 def spread_over_carries(marked: Mask, first: int, count: int, outputs_of: Callable[[Mask], Sequence[bool]]) -> Mask:
-    """Mark each of the `count` carries from `first` on that any step would mark, until none is left to."""
+    """Propagate marks through the body to the `count` carries that begin at `first`, to a fixed point."""
     while True:
         carries = union(marked[first : first + count], outputs_of(marked)[:count])
         if carries == marked[first : first + count]:
@@ -47,7 +47,7 @@ def interleaved_tangents(body: Graph, active: Mask, groups: Sequence[int], carri
 
 
 def grouped(values: Sequence[Node], tangents: Sequence[Node | None], groups: Sequence[int]) -> list[Node]:
-    """Each group of values followed by its tangents. What is left after the `groups` is one more."""
+    """Each group of values followed by its tangents. `groups` has their sizes, and the rest form a last group."""
     nodes, start = [], 0
     for size in (*groups, len(values) - sum(groups)):
         nodes += [*values[start : start + size], *filter(None, tangents[start : start + size])]
@@ -137,7 +137,7 @@ class While(Nested):
         return ungrouped(results, nonzero, carries)
 
     def linearize(self, node: Node, inputs: Sequence[Node], active: Mask, wanted: Mask) -> tuple[list[Node], Pullback]:
-        from treadle.rewrites.revolve import Revolve  # which is written in terms of this class
+        from treadle.rewrites.revolve import Revolve  # imported late: that module imports this one
 
         reversal = Revolve(node, inputs, active, wanted)
         return reversal.results, reversal.pullback

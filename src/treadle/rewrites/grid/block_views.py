@@ -37,7 +37,7 @@ class View(NamedTuple):
         return self.tiling.is_ragged(self.array.shape)
 
     def positions(self, indices: Sequence[Node] = ()) -> tuple[list[Node], Shape]:
-        """The indices into the array that select what these do from the block, and the shape of that."""
+        """Translate indices into the block to indices into the array. Also returns the shape that they select."""
         shape, (block, sizes) = self.array.shape, (self.tiling.block, self.tiling.sizes)
         selected = (common_shape("indexing", indices) if indices else ()) + self.tiling.seen[len(indices) :]
         seen_at = [axis for axis, size in enumerate(block) if size is not None]
@@ -78,7 +78,8 @@ def _made(block: Block) -> Node:
 
 
 def run_on_views(graph: Graph, arguments: Sequence[Block], updated: dict[int, int]) -> list[Node]:
-    """Record the graph. `updated` pairs outputs with arguments, and where that is a view the output is its array."""
+    """Record the graph on blocks. `updated` maps outputs to arguments. If the argument is a view, the output is its
+    whole array."""
     viewed = {output: view for output, position in updated.items() if isinstance(view := arguments[position], View)}
     patched: set[Node] = set()
     for output in viewed:
@@ -89,7 +90,8 @@ def run_on_views(graph: Graph, arguments: Sequence[Block], updated: dict[int, in
     overwritten: set[Node] = set()
 
     def control(op: Nested, node: Node, operands: list[Block]) -> list[Block]:
-        """What a block held before it was patched is copied out, or else its whole array would have to be."""
+        """Record a branch or a loop. A block of an overwritten array is copied out, so that the whole array need not
+        be."""
         carries = {new: old for new, old in op.carried(node).items() if (node, new) in carried}
         views = {n: x for n, x in enumerate(operands) if isinstance(x, View)}
         overwritten.update(views[n].array for n in carries.values() if n in views)

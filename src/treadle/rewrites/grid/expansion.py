@@ -65,7 +65,7 @@ def _over(
     arrays: _Arrays,
     step: Callable[[_Ids, _Arrays], _Arrays],
 ) -> _Arrays:
-    """The states after a step at each point of these axes."""
+    """Loop over these axes of the grid, running `step` at each point. Returns the final states."""
     if not axes:
         return step(ids, arrays)
     trips = math.prod(launch.grid[axis] for axis in axes)
@@ -88,7 +88,7 @@ def _over(
 
 
 def _plan(launch: Launch, axes: list[int]) -> tuple[list[int], set[int]]:
-    """The axes whose steps are independent, and the scratch operands of which each such step has its own."""
+    """The grid axes whose steps are independent, and the scratch operands that can be private to each such step."""
     surveys = {position: survey(launch.tilings[position].index_map, launch.grid) for position in launch.states}
     scratch = {position for position in launch.states if not launch.tilings[position].is_result}
 

@@ -1,4 +1,4 @@
-"""What an index map does over a grid. It depends on the program ids alone, so this is known exactly."""
+"""Which blocks an index map visits over a grid. It depends on the program ids alone, so the analysis is exact."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ class Survey(NamedTuple):
 
 
 def survey(index_map: Graph, grid: tuple[int, ...]) -> Survey:
-    """For a grid that is not empty."""
+    """Analyse which blocks the index map visits over a grid, which must not be empty."""
     return index_map.derive(("survey", grid), lambda: _surveyed(inline_calls(index_map), grid))
 
 

@@ -1,4 +1,4 @@
-"""What a kernel node holds."""
+"""The attributes of a `kernel` node."""
 
 from __future__ import annotations
 
@@ -22,9 +22,9 @@ class Tiling(NamedTuple):
     """How an operand is cut into blocks."""
 
     role: Role
-    #: None is an axis of 1 that the body does not see.
+    #: The block's shape. None is an axis of 1 that the body does not see.
     block: tuple[Size | None, ...]
-    #: From the program ids to the block's number along each axis.
+    #: Maps the program ids to the block's number along each axis.
     index_map: Graph
 
     @property
@@ -52,7 +52,7 @@ class Tiling(NamedTuple):
 
 
 class Launch(NamedTuple):
-    """The body takes the program ids and a block of each operand, and returns a block of each state."""
+    """A kernel launch. The body maps the program ids and a block of each operand to a block of each state."""
 
     body: Graph
     tilings: tuple[Tiling, ...]
@@ -66,7 +66,7 @@ class Launch(NamedTuple):
 
     @property
     def attrs(self) -> tuple[Any, ...]:
-        """With the graphs first, where passes look for them."""
+        """The launch as node attributes, with the graphs first, where passes look for them."""
         roles, blocks, index_maps = ([tiling[field] for tiling in self.tilings] for field in range(3))
         return (self.body, *index_maps), tuple(roles), tuple(blocks), self.grid, self.interpret
 
@@ -80,7 +80,7 @@ class Launch(NamedTuple):
 
     @property
     def blocks(self) -> tuple[Node, ...]:
-        """The body's inputs for them."""
+        """The body's inputs that are blocks, one for each operand."""
         return self.body.inputs[len(self.grid) :]
 
 

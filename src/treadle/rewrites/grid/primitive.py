@@ -23,7 +23,7 @@ from treadle.rewrites.guarding import guarded
 from treadle.rewrites.nested import Nested, Pullback, Run
 from treadle.rewrites.while_loop import Mask
 
-#: Blocks of fewer elements than this leave vectors empty, which the lanes of a `vmap` had better fill.
+#: Blocks of fewer elements than this underfill SIMD vectors, so `vmap` puts its batch inside the block.
 _TINY_BLOCK = 64
 
 
@@ -126,7 +126,7 @@ kernel = GridCall()
 
 
 def _part(x: NDArray, sizes: Any, numbers: Sequence[NDArray]) -> NDArray:
-    """A view of as much of a block as there is."""
+    """A view of one block of `x`, cut short at the array's edge."""
     index: Any = (..., *(slice(int(n) * size, (int(n) + 1) * size) for n, size in zip(numbers, sizes)))
     return x[index]
 
@@ -138,7 +138,7 @@ def _filled_out(part: NDArray, tiling: Any) -> NDArray:
 
 
 def _with_lanes_in_grid(launch: Launch, lanes: Mask, size: int) -> Launch:
-    """With a new first axis of the grid, which the body does not look at."""
+    """The launch batched over a new first grid axis, which the body does not see."""
 
     def retiled(tiling: Tiling, has_lanes: bool) -> Tiling:
         moved = index_map(1 + len(launch.grid), lambda ids: [*ids[:has_lanes], *replay(tiling.index_map, ids[1:])])
@@ -149,7 +149,7 @@ def _with_lanes_in_grid(launch: Launch, lanes: Mask, size: int) -> Launch:
 
 
 def _with_lanes_in_blocks(launch: Launch, lanes: Mask, size: Size) -> Launch:
-    """With every lane in each block, and a batched body."""
+    """The launch batched inside each block, with a batched body."""
 
     def retiled(tiling: Tiling, has_lanes: bool) -> Tiling:
         moved = index_map(len(launch.grid), lambda ids: [*[0] * has_lanes, *replay(tiling.index_map, ids)])

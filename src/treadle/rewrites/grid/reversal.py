@@ -24,7 +24,7 @@ Apply = Callable[[Launch, Sequence[Node]], list[Node]]
 
 
 def settled(launch: Launch, marked: Mask, outputs_of: Callable[[Mask], Sequence[bool]]) -> Mask:
-    """Mark each state that any step would mark, given which of the body's inputs are, until none is left to."""
+    """Propagate marks from the body's inputs to the states that they reach, to a fixed point."""
     while True:
         reached = set(compress(launch.states, outputs_of((False,) * len(launch.grid) + marked)))
         if all(marked[position] for position in reached):
@@ -33,7 +33,7 @@ def settled(launch: Launch, marked: Mask, outputs_of: Callable[[Mask], Sequence[
 
 
 class Reversal:
-    """A step of the pullback computes its step again. What that needs of the states, the forward pass saves."""
+    """A kernel's forward and backward launches. Each backward step recomputes its forward step from saved states."""
 
     def __init__(self, apply: Apply, launch: Launch, inputs: Sequence[Node], active: Mask, wanted: Mask) -> None:
         self.apply, self.launch, self.inputs, self.active = apply, launch, inputs, active
@@ -85,7 +85,7 @@ class Reversal:
         return Tiling("out", (None,) * rank + x.shape, index_map(rank, lambda ids: [*ids, *[0] * len(x.shape)]))
 
     def _cotangent_dtype(self, position: int) -> DType:
-        """Wide, if several steps add to one block of the operand's cotangent."""
+        """The dtype of an operand's cotangent: wide if several steps add to one block of it."""
         dtype, grid = self.inputs[position].dtype, self.launch.grid
         if not is_narrow(dtype) or 0 in grid:
             return dtype
