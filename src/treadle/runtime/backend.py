@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 class Options:
     """How a graph is to be run."""
 
-    #: A call succeeds or fails as a whole. Otherwise a failure spoils only what depends on it.
+    #: Whether a call succeeds or fails as a whole. If not, a failure affects only what depends on it.
     atomic: bool = True
     updates: Pairs = ()
     donatable: Collection[int] = ()
@@ -52,7 +52,7 @@ class Executable:
 
     @property
     def peak_memory(self) -> int:
-        """What a call allocates if it is given no argument to reuse. A ref is as a rule written over its old value."""
+        """The bytes that a call allocates if no argument is donated. A ref is as a rule updated in place."""
         refs = {(self.results[new] - len(self.graph.inputs), old) for new, old in self.options.updates}
         fresh = (size for slot, size in enumerate(self.output_bytes) if (slot, self.donors.get(slot)) not in refs)
         return self.workspace_bytes + sum(fresh)
@@ -74,7 +74,7 @@ class Queue(ABC):
 
     @abstractmethod
     def prepare(self, job: Job) -> Write:
-        """Do all that can fail, and give the write that queues the job. It need not start before `start` or `wait`."""
+        """Do all that can fail, and return the `Write` that queues the job, which need not begin until `start`."""
 
     @abstractmethod
     def start(self) -> None:
@@ -89,10 +89,10 @@ class Queue(ABC):
 
     @abstractmethod
     def cancel(self, job: Job) -> None:
-        """Ask a job to stop early, unless it is in its last phase."""
+        """Ask a job to stop early, unless it is in its commit phase."""
 
     def copy(self, target: Block, source: Block, nbytes: int) -> None:
-        """For the job that is being run: copy, after all that it has done so far."""
+        """Copy bytes on behalf of the running job, after all the work that it has done so far."""
         ctypes.memmove(target.address, source.address, nbytes)
 
 
@@ -108,7 +108,7 @@ class Backend(ABC):
 
     @abstractmethod
     def set_num_threads(self, count: int) -> None:
-        """Called with every queue empty."""
+        """Resize the thread pool. It is called with every queue empty."""
 
     @abstractmethod
     def pause(self) -> None:
@@ -116,4 +116,4 @@ class Backend(ABC):
 
     @abstractmethod
     def resume(self, *, in_child: bool) -> None:
-        """Follows `pause` after a fork. Threads start again when they are needed."""
+        """Undo `pause` after a fork. Threads start again when they are needed."""

@@ -20,8 +20,8 @@ if TYPE_CHECKING:
 class Buffer:
     """A contiguous value. Until it has been awaited, it is output number `slot` of `job`.
 
-    Whoever may yet read the value holds the Buffer, and running work holds only its Block. So a Buffer
-    with a single reference is one whose memory can be handed on.
+    Whoever may yet read the value holds the Buffer, and running work holds only its Block. So a Buffer with a single
+    reference is one whose memory can be donated.
     """
 
     __slots__ = ("_token", "block", "job", "mirror", "slot")
@@ -71,7 +71,7 @@ class Buffer:
         return 0 if self._token is None else other_holders(self, "_token")
 
     def share(self) -> None:
-        """Note that another library has the memory. It is then never handed on, even by its last holder."""
+        """Note that another library has the memory. It is then never donated, even by its last holder."""
         self.block.pooled, self.mirror = False, None
         runtime.shared_blocks.add(self.block)
 

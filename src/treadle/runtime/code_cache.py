@@ -89,5 +89,5 @@ def _name(key: str) -> str:
 
 
 def _checksum(name: str, payload: bytes) -> bytes:
-    """It covers the name too, so that one entry copied over another is refused."""
+    """An entry's checksum. It covers the name too, so that one entry copied over another is refused."""
     return hashlib.sha256(name.encode() + payload).digest()

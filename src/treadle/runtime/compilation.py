@@ -29,11 +29,11 @@ class Compilation(Generic[T]):
 
     @property
     def has_begun(self) -> bool:
-        """Whether some thread is compiling the same."""
+        """Whether some thread is already compiling this entry."""
         return self._entry in runtime.compilations
 
     def run(self) -> T:
-        """Compile, or wait for a thread that is already compiling the same."""
+        """Compile, or wait for a thread that is already compiling this entry."""
         while (found := self._cache.get(self._key)) is None:
             with self._running:
                 may_wait = not (holds_edges_lock() or _is_compiling())  # or the other thread may be waiting for this
@@ -53,7 +53,7 @@ class Compilation(Generic[T]):
             runtime.compilations.pop(self._entry, None)
 
     def demand(self) -> T:
-        """In place of `run`, for a step of `with_edges_lock` that has not found what it needs in the cache."""
+        """Ask `with_edges_lock` to release the lock and `run` this. A step calls it on a cache miss."""
         raise Uncompiled(self)
 
 
@@ -63,7 +63,7 @@ class Uncompiled(Exception):
 
 
 def _is_compiling() -> bool:
-    """Whether this thread is, as it may be when a signal handler or a finaliser has interrupted it."""
+    """Whether this thread is compiling, as it may be when a signal handler or a finaliser has interrupted it."""
     return any(compilation._running._is_owned() for compilation in list(runtime.compilations.values()))
 
 

@@ -21,7 +21,7 @@ def chosen_side() -> str | None:
 
 
 def guarded(nbytes: int, side: str) -> tuple[Any, int]:
-    """A mapping of its own, and the address in it of so many bytes. They are aligned only as their count is."""
+    """Map `nbytes` between guard pages. Returns the mapping and their address, aligned only as `nbytes` is."""
     page = PAGE_BYTES
     room = -(-nbytes // page) * page
     try:

@@ -24,10 +24,10 @@ def _without_traceback(error: BaseException) -> BaseException:
 
 
 class Failure:
-    """An error that may be raised many times, once for each read of something that it spoiled."""
+    """An error that may be raised many times, once for each read of an output that it made fail."""
 
     def __init__(self, error: BaseException, owed_to: threading.Thread | None) -> None:
-        """If no read raises it, it is `owed_to` the thread that asked for the work."""
+        """If no read raises the error, it is reported to `owed_to`, the thread that asked for the work."""
         self._error = _without_traceback(error)
         if owed_to is not None:
             runtime.unreported[self] = owed_to
@@ -46,13 +46,13 @@ class Job:
         self.executable = executable
         self.stream = stream
         self.thread = threading.current_thread()
-        #: Those of the inputs, of the outputs and, if there is one, of the workspace.
+        #: The blocks of the inputs, of the outputs and, if there is one, of the workspace.
         self.blocks: list[Block] = []
         #: (input position, job, its output) for each input that may not be ready, or may have failed.
         self.sources: list[tuple[int, Job, int]] = []
         self.record: Any = None  # the queue's own
 
-    #: For each spoiled output, why. This is final once the job is done.
+    #: The cause of each output that failed. This is final once the job is done.
     failures: Mapping[int, Failure] | None = None
     #: Why its refs kept their old values, if they did.
     rolled_back_by: Failure | None = None
@@ -63,7 +63,7 @@ class Job:
     is_retired = False
 
     def failed_inputs(self) -> dict[int, Failure]:
-        """Valid once the sources are done."""
+        """The failure of each input that failed, by position. It is valid once the sources are done."""
         return {
             position: job.failures[slot]
             for position, job, slot in self.sources
@@ -71,7 +71,7 @@ class Job:
         }
 
     def settle(self, faults: Mapping[Node, int], steps_begun: int, interrupted: bool = False) -> None:
-        """Decide the outputs of a job that may have met trouble. `faults` has each failed check's culprit."""
+        """Decide which outputs fail, after a fault or an interrupt. `faults` has each failed check's culprit."""
         inputs = self.failed_inputs()
         checks = {node: Failure(node.op.failure(node, culprit), None) for node, culprit in faults.items()}
         stop = INTERRUPTED if interrupted else None

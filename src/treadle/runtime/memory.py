@@ -56,7 +56,7 @@ class Block:
 
 class _Lease(weakref.ref[Block]):
     __slots__ = ()
-    __hash__, __eq__ = object.__hash__, object.__eq__  # as itself, and so even once its block has gone
+    __hash__, __eq__ = object.__hash__, object.__eq__  # by identity, which still works once its block has gone
 
 
 #: The bytes asked for, the size class and space, and the memory unless it is to be freed with its block.
@@ -64,7 +64,7 @@ _Terms = tuple[int, tuple[int, Space | None], _Chunk | None]
 
 
 def address_of(array: NDArray) -> int:
-    """Not by `array.ctypes`, which imports a module, as a finaliser at exit cannot."""
+    """The address of an array's data. `array.ctypes` would import a module, which a finaliser at exit cannot."""
     return array.__array_interface__["data"][0]
 
 
@@ -78,7 +78,7 @@ class Allocator:
     def __init__(self) -> None:
         self.lock = threading.RLock()
         self.active = 0  # bytes asked for by the blocks in use
-        self.remote = 0  # those of them that are not the host's
+        self.remote = 0  # how many of those bytes are on other devices
         self.peak = 0
         self.cached = 0
         self.physical = usable_memory()
@@ -113,7 +113,7 @@ class Allocator:
         return block
 
     def require(self, nbytes: int, beside: int = 0) -> None:
-        """Refuse more than there is. The system would grant it, and kill the process on its use."""
+        """Raise if the request exceeds physical memory. The system would grant it, and kill the process on its use."""
         if nbytes + beside > self.physical:
             raise self._exhausted(nbytes)
 
@@ -183,7 +183,7 @@ class Allocator:
 
 
 class GuardingAllocator(Allocator):
-    """Each block on the host lies against a page that cannot be touched, and is unmapped once it has gone."""
+    """A debugging allocator: each host block lies against a guard page, and is unmapped once it is freed."""
 
     def __init__(self, side: str) -> None:
         super().__init__()

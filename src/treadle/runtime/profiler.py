@@ -36,7 +36,7 @@ class Profiler:
         return self.meters[-1][1]
 
     def note(self, meter: array[int], start: int, duration: int | None = None) -> None:
-        """Count a run that Python saw to, from `time.monotonic_ns()` until now, or for so many nanoseconds."""
+        """Record a run that Python timed. `start` is by `time.monotonic_ns()`, and by default it lasted until now."""
         duration = time.monotonic_ns() - start if duration is None else duration
         entry = 1 + 3 * (self.log[0] % LOG_ENTRIES)
         self.log[0] += 1

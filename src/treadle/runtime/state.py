@@ -33,11 +33,11 @@ MAX_DEPTH = 512
 
 @dataclass(slots=True, eq=False)
 class Backlog:
-    """What `core/backlog.py` knows of the work that nobody has asked for yet."""
+    """The state of `core/backlog.py`, which tracks the pending work that nobody has asked for yet."""
 
     #: A new value that is deeper than this must be shown to `relieve`. It is 0 while every value must be.
     depth: int = MAX_DEPTH
-    #: The least active memory since the last relief.
+    #: The least active memory since the backlog's last review reset it.
     floor: int = 0
     #: The bytes of other libraries' memory that arrays have been given since then.
     borrowed: int = 0
@@ -74,7 +74,7 @@ class RuntimeState:
         #: None until the GPU is first used. Until then, nothing need ask where an array is.
         self.gpu: Backend | None = None
         self.default_streams: dict[str, Stream] = {}
-        #: Each device given to `set_default_device`, after the serial of the last node to be recorded before that.
+        #: Each device given to `set_default_device`, paired with the node serial from which it applies.
         self.default_devices: list[tuple[int, Device]] = []
 
         # Work that has been recorded.
@@ -105,7 +105,7 @@ class RuntimeState:
         # Work that has been submitted.
         #: The streams that hold jobs.
         self.busy: dict[Stream, None] = {}
-        #: The failures that nobody has been told of, oldest first, and the thread that is owed each.
+        #: The failures that nobody has been told of, oldest first, and the thread to report each to.
         self.unreported: dict[Failure, Thread] = {}
         #: The memory that another library can reach, and may write to.
         self.shared_blocks: weakref.WeakSet[Block] = weakref.WeakSet()
@@ -113,7 +113,7 @@ class RuntimeState:
         self.is_exiting = False
 
     def forget_parent(self) -> None:
-        """In a forked child, drop what the parent and its other threads will see to."""
+        """In a forked child, drop what the parent and its other threads are responsible for."""
         self.unreported.clear()
         self.compilations.clear()
         self.deferred[:] = [entry for entry in self.deferred if entry[1] is current_thread()]

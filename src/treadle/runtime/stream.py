@@ -71,7 +71,7 @@ def run_instantly(executable: Executable, inputs: list[Buffer]) -> list[Buffer] 
 def prepare(
     stream: Stream, executable: Executable, inputs: Sequence[Buffer], spare: Sequence[bool] | None
 ) -> tuple[Job, list[Buffer], list[Write]]:
-    """A job, its results and the writes that queue it, until which it may simply be dropped.
+    """A job, its results, and the `Write`s that queue it. Until those are made, the job can simply be dropped.
 
     Nothing else can read the `spare` inputs. The caller holds the edges lock.
     """
@@ -110,7 +110,7 @@ def prepare(
 
 
 def _allocate(nbytes: int, space: Space | None) -> Block:
-    """A device's memory may be full of what queued jobs are about to give back."""
+    """Allocate a block. If the device is full, wait for the queued jobs to free memory, and try again."""
     try:
         return allocator.allocate(nbytes, space)
     except MemoryError:
@@ -123,7 +123,7 @@ def _allocate(nbytes: int, space: Space | None) -> Block:
 
 
 def brought_to(stream: Stream, buffer: Buffer, keeps: bool) -> Buffer:
-    """The value on the stream's device. If it `keeps` a copy that it makes, there will be no need for another."""
+    """The buffer, copied to the stream's device if need be. With `keeps`, the copy is cached as its `mirror`."""
     space = stream._backend.space
     if buffer.block.space is space:
         return buffer

@@ -1,6 +1,6 @@
-"""The few schedules of a dynamic graph, for sizes that differ in kind.
+"""The variants of a dynamic graph: a few schedules, each tuned for a different range of sizes.
 
-A schedule is right at any sizes, and fast at those like its example's. The first call of each kind is that kind's
+A schedule is right at any sizes, and fast at those like its example's. The first call in each range is that range's
 example. A call goes to the oldest variant that suits it, so the same sizes always give the same bits.
 """
 
@@ -37,7 +37,7 @@ class _Variant(NamedTuple):
     ranges: Mapping[str, range]
     graph: Graph
     executable: Executable
-    #: Where a backend cannot give other sizes cheaply, what it has assembled for them.
+    #: Executables by sizes, for a backend that cannot rebind one to other sizes cheaply.
     assembled: Memo[tuple[int, ...], Executable]
 
 
@@ -51,7 +51,7 @@ class Variants:
         self._short: Sizes | None = None
 
     def at(self, sizes: Sizes) -> Executable | None:
-        """None if something must be compiled first."""
+        """The executable for these sizes, or None if something must be compiled first."""
         variant = self._oldest_for(sizes)
         if variant is None:
             return None
@@ -60,7 +60,7 @@ class Variants:
         return variant.executable.at(sizes) or variant.assembled.get(tuple(map(sizes.__getitem__, variant.ranges)))
 
     def compilation(self, sizes: Sizes) -> Compilation[Any]:
-        """What `at` lacks."""
+        """The compilation that `at` needs for these sizes."""
         number = max(self._variants, default=-1) + 1  # first, lest another thread add a variant that would do
         variant = self._oldest_for(sizes)
         if variant is None:

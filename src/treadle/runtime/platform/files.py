@@ -1,4 +1,4 @@
-"""Who owns a file, and making a rename last."""
+"""File ownership, and making a rename durable."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Hearing of forks, on systems that have them."""
+"""Fork handlers, on systems that have `fork`."""
 
 from __future__ import annotations
 

@@ -66,13 +66,13 @@ def yield_core(f: Function) -> None:
 
 
 def now(f: Function) -> Value:
-    """In nanoseconds, by the clock of `time.monotonic_ns`."""
+    """The time in nanoseconds, by the clock of `time.monotonic_ns`."""
     reading = _read_clock(f, time.CLOCK_MONOTONIC)
     return reading[0] * _SECOND + reading[1]
 
 
 def _read_clock(f: Function, clock: int) -> Pointer:
-    """Seconds and nanoseconds."""
+    """Read a clock into two words: seconds and nanoseconds."""
     reading = f.array(int64, 2)
     _call(f, "clock_gettime", f"i32 {clock}", reading)
     return reading

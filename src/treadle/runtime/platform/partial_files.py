@@ -20,7 +20,8 @@ from treadle.ir.memo import Memo
 _PARTIAL = re.compile(r"\.treadle-(?P<host>[0-9a-f]{8})-[0-9a-f]{16}\.tmp")
 _OLD_SECONDS = 24 * 60 * 60
 
-#: By process and folder. Once is enough, or writing many files to one folder would take quadratic time.
+#: The (process, folder) pairs already swept. Once is enough, or writing many files to one folder would take quadratic
+#: time.
 _swept: Memo[tuple[int, str], None] = Memo(1024)
 
 
