@@ -1,4 +1,4 @@
-"""An array's elements as bytes, moved a slab at a time so that no second copy is ever held."""
+"""An array's elements as bytes, moved a chunk at a time so that no second copy is ever held."""
 
 from __future__ import annotations
 

@@ -72,7 +72,7 @@ _MEMBERS = {
 
 
 def diagnosis(start: bytes) -> str:
-    """For a file that begins with these bytes."""
+    """Why a file that begins with these bytes cannot be read."""
     if len(start) <= 8:
         return f"It is truncated: it has only {len(start)} bytes." if start else "It is empty."
     for signature, cause in _SIGNATURES.items():
@@ -84,7 +84,7 @@ def diagnosis(start: bytes) -> str:
 
 
 def zip_diagnosis(names: Sequence[str]) -> str | None:
-    """For a zip archive with these members, unless it is an .npz."""
+    """Why a zip archive with these members cannot be read, or None if it is an .npz."""
     others = [name for name in names if not name.endswith(".npy")]
     for member, cause in _MEMBERS.items():
         if any(re.fullmatch(member, name) for name in others):

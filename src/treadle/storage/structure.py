@@ -34,7 +34,7 @@ _Path = tuple[Any, ...]
 
 
 def take_apart(tree: Any) -> tuple[dict[str, Any], str | None]:
-    """The arrays by name, and the description, unless those arrays are the whole story."""
+    """The arrays by name, and the description, or None if the tree is a flat dict of them."""
     describer = _Describer()
     description = describer.describe(tree, ())
     if description == {"dict": [[name, {"array": name}] for name in describer.arrays]}:
@@ -74,7 +74,7 @@ class _Describer:
         return {"array": self._add(as_storable(value, path), path)}
 
     def _field(self, value: Any, path: _Path) -> Any:
-        """A number with a name of its own is stored as an array, where other libraries will look for it."""
+        """Describe a named value. A number is stored as an array, where other libraries will look for it."""
         if isinstance(value, float | complex) or (isinstance(value, int) and -(2**63) <= value < 2**63):
             return {"number": self._add(np.asarray(value), path)}
         return self.describe(value, path)
@@ -90,7 +90,7 @@ class _Describer:
 
 
 def record_fields(value: Any) -> dict[str, Any] | None:
-    """Those of a named tuple or a dataclass. A module is neither, since its fields need not hold its weights."""
+    """The fields of a named tuple or a dataclass. A module gives None, since its fields need not hold its weights."""
     if isinstance(value, tuple) and hasattr(value, "_fields"):
         return dict(zip(value._fields, value))
     if dataclasses.is_dataclass(type(value)) and rules_for(type(value)):
@@ -143,7 +143,7 @@ def _described_tree(text: str | bytes) -> Any:
 
 
 def _build(description: Any, unused: dict[str, Any], convert: Callable[[Any], Any]) -> Any:
-    """Not a closure, which by calling itself would hold every array until the next garbage collection."""
+    """Build the described tree. A recursive closure would hold every array until the next garbage collection."""
     build = partial(_build, unused=unused, convert=convert)
     match description:
         case None | str() | int():
