@@ -43,7 +43,7 @@ def _mismatch(first: Leaves, second: Leaves, position: int) -> type[Exception]:
 
 
 def agreed_types(name: str, returned: Mapping[str, Leaves]) -> tuple[list[Type], list[bool]]:
-    """The types of what the branches return, and which are still weak. A Python number gives way to an array."""
+    """The types of what the branches return, and which are still weak. A Python number takes an array's dtype."""
     (first_label, first), *_ = returned.items()
     for label, leaves in returned.items():
         if leaves.structure != first.structure:
@@ -137,7 +137,7 @@ class Carry(Leaves):
                 changes[position] = (new.dtype, is_weak)
         return changes
 
-    # `fori_loop` carries its counter first, which is not the user's to hear of.
+    # `fori_loop` carries its counter first, which error messages should not show.
     def _shown(self, structure: tree.Structure) -> tree.Structure:
         return structure.children[1] if self.name == "fori_loop" else structure
 

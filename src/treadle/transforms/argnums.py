@@ -10,7 +10,7 @@ from treadle.ops.arguments import as_ints, as_position
 
 
 class ArgNums:
-    """The arguments that are differentiated. If one number was given and not several, `is_single`."""
+    """The arguments that are differentiated. `is_single` says that `argnums` was an int, not a sequence."""
 
     def __init__(self, transform: str, argnums: int | Iterable[int]) -> None:
         if callable(argnums):
@@ -21,7 +21,7 @@ class ArgNums:
         self.is_single = len(self.numbers) == 1 and not isinstance(argnums, Sequence)
 
     def among(self, args: Sequence[Any]) -> list[int]:
-        """Their positions in a call, counted from the front."""
+        """The arguments' positions in a call, counted from the front."""
         shown = self.numbers[0] if self.is_single else self.numbers
         if any(not -len(args) <= number < len(args) for number in self.numbers):
             raise TypeError(

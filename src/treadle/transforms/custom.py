@@ -33,7 +33,7 @@ class _CustomFunction(Transformed):
         super()._restore({"_transform": type(self).__name__, "_rules": rules} | parts)
 
     def _positional(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
-        """The rules see every argument by position, defaults included."""
+        """All the arguments by position, defaults included, which is how the rules see them."""
         try:
             signature = inspect.signature(self._function)
         except ValueError:

@@ -61,7 +61,7 @@ def residuals_of(value: Any) -> Mixed:
 
 
 class CustomCall:
-    """The rules cover `nodes`: the arrays among the arguments, and then the values of the float refs among them."""
+    """One call. Its rules cover `nodes`: the array arguments, and then the values of the float ref arguments."""
 
     def __init__(
         self,
@@ -76,7 +76,7 @@ class CustomCall:
         self.fixed = {number: args[number] for number in sorted(number % len(args) for number in fixed)}
         varying = tuple(arg for number, arg in enumerate(args) if number not in self.fixed)
         self.arguments = Mixed(varying, lambda leaf: is_numeric(leaf) and not isinstance(leaf, Ref))
-        #: By their positions among the leaves.
+        #: The float refs among the arguments, by position in `arguments.others`.
         self.refs = {n: x for n, x in enumerate(self.arguments.others) if isinstance(x, Ref) and is_inexact(x.dtype)}
         self.nodes = [*self.arguments.nodes, *map(as_node, self.refs.values())]
 
@@ -94,7 +94,7 @@ class CustomCall:
         return self.arguments.rebuilt(nodes[: len(self.arguments.nodes)])
 
     def tangents(self, nodes: Sequence[Node]) -> Any:
-        """Likewise, but with an array for each float ref, and None for whatever has no node."""
+        """As `primals`, but with an array for each float ref, and None for whatever has no node."""
         count = len(self.arguments.nodes)
         of_refs = dict(zip(self.refs, map(wrap, nodes[count:])))
         return self.arguments.rebuilt(nodes[:count], list(map(of_refs.get, range(len(self.arguments.others)))))

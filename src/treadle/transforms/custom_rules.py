@@ -92,7 +92,7 @@ class _Staged:
         return is_same and alike(own.identity, call.identity) and still_holds(self.primal)
 
     def rules(self, trace: Callable[[], list[Closure]], method: str) -> list[Closure]:
-        """The traced rules. A fault in them is no concern of a caller who never differentiates."""
+        """The traced rules. An error in them is deferred, since the caller may never differentiate."""
         call, depth = self.call, len(_in_rules.get())
 
         def attempt() -> Traced:
@@ -129,7 +129,7 @@ class _Staged:
         return self.call.like(what, value, self.structure, types)
 
     def record(self, op: custom.Custom, forward: Closure | None, backward: Closure | None) -> Any:
-        """Operands are arguments, constants, state and shadows. Results are outputs, state and shadows."""
+        """Record the node. Operands are arguments, constants, state and shadows. Results: outputs, state, shadows."""
         environment = Environment(self.primal, *filter(None, [forward]))
         needs = backward.needs if backward else []
         refs = {shadow_of(x): x for x in needs if isinstance(x, Cell) and not x.original and x is not lane_salt}
@@ -173,7 +173,7 @@ class _Staged:
 
 
 def _without_frames(error: Exception) -> Exception:
-    """The error, fit to be kept: a traceback would hold every array of the callers."""
+    """The error without its traceback, which would hold every array of the callers."""
     cause: BaseException | None = error
     while cause is not None and cause.__traceback__ is not None:
         cause.__traceback__ = None
@@ -229,7 +229,7 @@ def _run_backward(
 
 
 def immediate_vjp(call: CustomCall) -> Any:
-    """Under `grad` alone, both rules run on real values, so they may read them or hand them to NumPy."""
+    """Record a `custom_vjp` under `grad` alone. Both rules run on real values, so they may hand them to NumPy."""
     trace = current.get().trace
     depth = sum(enclosing.transform in ("grad", "vjp", "jvp") for enclosing in trace.ancestry()) if trace else 0
     if trace is None or depth <= _order(call):  # each differentiation around this call is served by a rule around it

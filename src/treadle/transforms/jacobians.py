@@ -22,7 +22,7 @@ _Blocks = tuple[list[list[Array]], tree.Structure, Any]
 
 
 def _basis(name: str, leaves: Sequence[Array]) -> tuple[list[Array], list[slice]]:
-    """For each leaf, its part of every basis vector of them all, and the vectors that are its own."""
+    """The standard basis over all the leaves: each leaf's part of every vector, and the slice that is its own."""
     if not all(is_float(leaf.dtype) for leaf in leaves):
         found = ", ".join(str(leaf.dtype) for leaf in leaves)
         raise DTypeError(f"{name} needs real floats, but got {found}.{here()}")

@@ -60,7 +60,7 @@ class RuleCache:
         return traced
 
     def _computation(self, primal: Closure) -> Hashable:
-        """Equal for traces that compute the same from the same. What only nested rules capture does not count."""
+        """A key that is equal for traces with the same graph and captures, ignoring what only nested rules capture."""
         graph = inline_calls(primal.graph)
         count, used = len(graph.inputs) - len(primal.needs), set(reachable(graph.outputs, lambda node: True))
         needs = {node: x for node, x in zip(graph.inputs[count:], primal.needs) if node in used}
@@ -71,7 +71,7 @@ class RuleCache:
         return captured.serial < self._start
 
     def _outlasts_traces(self, captured: Cell | Node) -> bool:
-        """Of what was made since the start, all but constant arrays ends with the trace that made it."""
+        """Whether a captured value outlives the traces: it is a constant array, or is older than this cache."""
         is_constant = isinstance(captured, Node) and captured.data is not None and not captured.inputs
         return is_constant or self._is_old(captured)
 
@@ -101,12 +101,12 @@ def rule_cache() -> Iterator[tuple[RuleCache, bool]]:
 
 
 def still_holds(closure: Closure) -> bool:
-    """Whether its settings are as they were. Reading them makes the traces around the caller depend on them too."""
+    """Whether the closure's settings are unchanged. Reading them makes enclosing traces depend on them too."""
     return all(setting.read() == value for setting, value in closure.guards)
 
 
 def alike(first: object, second: object) -> bool:
-    """Whether they are the same, or were made in the same way of the same things, as a local function is each time."""
+    """Whether two objects are identical, or built alike from the same parts, as a local function is each time."""
     pending, seen = [(first, second)], {}
     while pending:
         a, b = pair = pending.pop()

@@ -25,7 +25,7 @@ def _on_the_way_back(value: Node, action: Callable[[Node], Node]) -> Node:
 
 
 def storing(shadow: Cell, value: Node) -> Node:
-    """The same value of the shadow. When the backward pass gets here, it writes the ref."""
+    """The shadow's value, wrapped so that the backward pass writes the ref when it gets here."""
 
     def store(cotangent: Node) -> Node:
         assert shadow.original is not None
@@ -37,7 +37,7 @@ def storing(shadow: Cell, value: Node) -> Node:
 
 @contextmanager
 def refs_up_to_date() -> Iterator[None]:
-    """The backward rule of what is recorded inside will find every ref's value in the ref."""
+    """A context whose recorded backward rules find each ref's value in the ref, and not in its shadow."""
     trace = current.get().trace
     shadows = {cell: None for outer in (trace.ancestry() if trace else ()) for cell in outer.overlay if cell.original}
     for shadow in shadows:

@@ -12,7 +12,7 @@ from treadle.transforms.flattening import name_of, require_callable
 
 
 class Transformed:
-    """Has the name, docstring and signature of the function that it wraps, and binds as a method.
+    """A transformed function. It has the wrapped one's name, docstring and signature, and binds as a method.
 
     A closure would do as much. But `deepcopy` shares closures, so a copied module would call the original's layers,
     and `pickle` refuses them.
@@ -47,7 +47,7 @@ class Transformed:
         return own | {name: getattr(self, name) for name in slots}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """By its parts, unless it has taken its function's name, as a decorator's result does.
+        """Pickle by parts, unless it has taken its function's name, as a decorator's result does.
 
         It must then go wherever a function of that name would: `pickle` and `copy` keep only the name, while
         cloudpickle sends all of what a script defines. Neither says which it will do. So both are given
