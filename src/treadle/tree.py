@@ -78,9 +78,10 @@ class _Attributes(tuple[()]):
 
 
 def _attributes_of(tree: Any, fields: Collection[str]) -> Hashable:
-    """An array is left out, lest one that was computed from the fields be used with other leaves.
+    """A record's attributes beside its fields, without arrays, which may have been computed from the old leaves.
 
-    Reading it then raises. Where the class has a value of that name, it would not, so there the array is kept.
+    Reading such an array then raises. Where the class has a value of that name, it would not, so there the array is
+    kept.
     """
     own = getattr(tree, "__dict__", None)
     if not own or own.keys() <= set(fields):
