@@ -5,6 +5,7 @@ import pickle
 import numpy as np
 import pytest
 import safetensors
+import scipy.special
 
 import treadle as td
 from tests.support.helpers import close, normal, reference, same
@@ -156,7 +157,8 @@ def test_one_trace_serves(name):
 
 
 #: Rows that take an array apart in Python, or divide one open size by another.
-NEEDS_AN_INT = {"unstack"}
+#: These need the number of results, and the number of query heads for each key head.
+NEEDS_AN_INT = {"unstack", "attention"}
 
 
 @pytest.mark.parametrize("name", [name for name in OPS if name not in NEEDS_AN_INT])
@@ -208,3 +210,11 @@ def test_sizes_stay_small_through_many_strides():
         x = normal(*shape[:-1], shape[-1] + 1)
         with reference():
             close(program(x), function(td.asarray(x)))
+
+
+def test_attention_leaves_equal_numbers_of_heads_open():
+    attend = td.jit(td.nn.attention, dynamic=True)
+    for shape in ((2, 3, 5, 4), (3, 6, 7, 8)):
+        q, k, v = (normal(*shape, seed=seed) for seed in range(3))
+        close(attend(q, k, v), scipy.special.softmax(q @ k.mT / shape[3] ** 0.5, -1) @ v)
+    assert attend.cache_info().traces == 1

@@ -98,5 +98,5 @@ def end_pauses_of_other_threads() -> None:
 
 def _end_pauses(ended: list[tuple[object, int]]) -> None:
     _pauses.difference_update(ended)
-    if _thresholds and not gc.get_threshold()[0]:
-        atomically([(gc.set_threshold, *_thresholds), (_thresholds.clear,)], unless=map(len, [_pauses]))
+    if (thresholds := _thresholds.copy()) and not gc.get_threshold()[0]:
+        atomically([(gc.set_threshold, *thresholds), (_thresholds.clear,)], unless=map(len, [_pauses]))

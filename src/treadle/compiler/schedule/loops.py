@@ -37,7 +37,10 @@ def _short_extent(nest: Nest) -> int | None:
     if nest.collides or nest.is_running or nest.guard is not None:
         return None
     if nest.reduced and hint(nest.extents[-1]) >= _VECTOR:
-        return extent
+        # Results that each reduce a contiguous row of their own have nothing to share.
+        streams = [at for _, at in nest.reads if at.strides[-1] != 0 or at.loaded]
+        is_separate = streams and all(at.strides[-1] == 1 and at.strides[nest.free_axes - 1] != 0 for at in streams)
+        return None if is_separate else extent
     batch = nest.free_axes - 2
     if batch < 0 or hint(nest.extents[batch]) < _VECTOR // 2 or nest.accesses[0].at.strides[batch] != extent:
         return None

@@ -13,8 +13,8 @@ from treadle.ir.graph.graph import Graph
 from treadle.ir.graph.instances import specialized
 from treadle.ir.graph.node import Type
 from treadle.ir.scope import here
-from treadle.ir.shapes.shape_env import SizeGuard
-from treadle.ir.shapes.sizes import hint, names_in, symbol, terms_of
+from treadle.ir.shapes.shape_env import ShapeEnv, SizeGuard
+from treadle.ir.shapes.sizes import names_in, symbol, terms_of
 from treadle.ir.trace import Cell
 from treadle.program.program import Program
 from treadle.program.signature import Form
@@ -38,7 +38,7 @@ class Interface:
     def __init__(self, program: Program, name: str) -> None:
         traced, closure = program._traced, program._closure
         #: The sizes to plan for. There is one schedule for all, so none is taken to be small.
-        self.examples = {size: max(hint(symbol(size, traced.shape_env)), SPAN) for size in traced.free_sizes}
+        self.examples = _typical_sizes(traced.shape_env, traced.free_sizes) if traced.shape_env else {}
         self.name, self.function, self.graph = name, traced.name, self._planned(closure.graph)
         #: If Python read values as it was traced, a graph of the same inputs that says whether they are the same.
         self.predicate = program._template.predicate and self._planned(program._template.predicate)
@@ -78,6 +78,11 @@ class Interface:
 
     def _planned(self, graph: Graph) -> Graph:
         return specialized(graph, {}, self.examples) if self.examples else graph
+
+
+def _typical_sizes(shape_env: ShapeEnv, examples: dict[str, int]) -> dict[str, int]:
+    typical = {name: shape_env.typical(name) for name in examples}
+    return shape_env.enlarged(examples if shape_env.broken_guard(typical) else typical, examples, SPAN)
 
 
 def _paths(form: Form) -> list[str]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple, Self
 
 from treadle.ir.errors import ShapeError, TraceError
@@ -124,6 +124,14 @@ class ShapeEnv:
 
     def value_of(self, name: str) -> Size:
         return simplest(self.solved[name]) if name in self.solved else symbol(name, self)
+
+    def enlarged(self, values: Mapping[str, int], names: Collection[str], least: int) -> dict[str, int]:
+        """The values of these names, each raised to `least` if that breaks no guard and empties no axis."""
+        for name in sorted(names):
+            trial = {**values, name: max(values[name], least)}
+            if self.broken_guard(trial) is None and self.names_to_fix(trial).isdisjoint(names):
+                values = trial
+        return {name: size for name, size in values.items() if name in names}
 
     def specialized(self, fixed: Mapping[str, int], examples: Mapping[str, int]) -> dict[str, Size]:
         """A value for each free name: a constant, or a name with a new example, under the same guards."""
