@@ -61,3 +61,10 @@ def test_the_schedules_are_few(schedules):
         shape = [1 if ones >> axis & 1 else 2 for axis in range(5)]
         same(function(np.zeros((*shape, 2**17), np.int8)), np.ones((*shape, 2**17), np.int8))
     assert len(schedules) == 8
+
+
+def test_a_dozen_short_axes():
+    x = normal(*[2] * 7)
+    close(td.jit(lambda x: td.tensordot(x, x, 0), dynamic=True)(x), np.multiply.outer(x, x))
+    x = normal(*[2] * 16)
+    close(td.jit(lambda x: td.tanh(x).sum(0), dynamic=True)(x), np.tanh(x).sum(0))

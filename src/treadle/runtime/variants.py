@@ -94,7 +94,12 @@ class Variants:
         if special and (len(self._variants) >= _MAX_VARIANTS or self._is_light(sizes)):
             special = set()
         fixed = {name: sizes[name] for name in special | self._shape_env.names_to_fix(sizes)}
-        examples = self._shape_env.enlarged(sizes, sizes.keys() - fixed.keys(), SPAN)
+        try:
+            return self._scheduled(fixed, self._shape_env.enlarged(sizes, sizes.keys() - fixed.keys(), SPAN))
+        except MemoryError:  # with a dozen axes as long as that, an array's size overflows
+            return self._scheduled(fixed, {name: size for name, size in sizes.items() if name not in fixed})
+
+    def _scheduled(self, fixed: Sizes, examples: Sizes) -> _Variant:
         graph = specialized(self._template, fixed, examples)
         executable = self._compile(graph, replace(self._options, sizes=examples))
         ranges = {name: range(max(size // SPAN, 2), size * SPAN + 1) for name, size in examples.items()}
