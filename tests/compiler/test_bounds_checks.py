@@ -265,3 +265,14 @@ def test_random_indices_give_what_the_reference_does(seed):
     compiled = [outcome(size) for size in (9, 2, 30)]
     with reference():
         assert [outcome(size) for size in (9, 2, 30)] == compiled
+
+
+def test_a_quotient_of_sizes_may_be_far_larger_than_a_size():
+    def wrapped(x):
+        n = x.shape[0]
+        return x[td.minimum(td.asarray(n**4 // 2, td.int64) * 4096, 0) + td.arange(n)]
+
+    n = 9000
+    assert 2**63 < n**4 // 2 * 4096 < 2**64 - n  # so the product is negative
+    with pytest.raises(IndexError):
+        td.jit(wrapped, dynamic=True)(normal(n)).numpy()

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from functools import cache, reduce
+from functools import cache, lru_cache, reduce
 from typing import NamedTuple
 
 from treadle.ir.dtypes import KIND, DType, bool_, bounds
 from treadle.ir.graph.leaves import constant
 from treadle.ir.graph.node import Node, Primitive
+from treadle.ir.shapes.polynomials import Operation, apply
 from treadle.ir.shapes.sizes import Size, Terms, at_most, product
 from treadle.primitives.arithmetic import abs_, floor_divide, maximum, minimum, mul, neg, remainder, sub
 from treadle.primitives.checks import Clamp
@@ -83,8 +84,16 @@ def _greatest(terms: Terms) -> int:
     total = 0
     for factors, scale in terms:
         if scale > 0 or not factors:  # no factor is negative
-            total += scale * math.prod(_MAX_SIZE if isinstance(f, str) else _greatest(f[0]) // f[1] for f in factors)
+            total += scale * math.prod(map(_greatest_factor, factors))
     return total
+
+
+@lru_cache(maxsize=1 << 10)
+def _greatest_factor(factor: str) -> int:
+    if not isinstance(factor, Operation):
+        return _MAX_SIZE
+    greatest: int = apply(factor.kind, _greatest(factor.left), _greatest(factor.right))
+    return greatest
 
 
 def _ordered(low: Size, high: Size) -> bool:
