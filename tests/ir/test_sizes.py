@@ -92,3 +92,15 @@ def test_a_declared_range():
         assert shape_env.names_to_fix(dict(zip(["past", "batch"], values))) == names
     with pytest.raises(td.ShapeError, match="cannot range from 2 to 5 with the example 7"):
         shape_env.named("other", 7, 2, 5)
+
+
+@pytest.mark.parametrize("divisor", range(2, 7))
+def test_a_quotient_is_the_same_whenever_its_names_were_solved_for(divisor):
+    shape_env = ShapeEnv()
+    n, m = shape_env.named("n", 50), shape_env.named("m", 7)
+    early = [(n - m + offset) // divisor for offset in range(divisor)]
+    int(n)
+    shape_env.is_live = False
+    late = [(n - m + offset) // divisor for offset in range(divisor)]
+    for (i, first), (j, second) in itertools.product(enumerate(early), enumerate(late)):
+        assert (first * m == second * m) == (i == j)

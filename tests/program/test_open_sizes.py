@@ -218,3 +218,13 @@ def test_attention_leaves_equal_numbers_of_heads_open():
         q, k, v = (normal(*shape, seed=seed) for seed in range(3))
         close(attend(q, k, v), scipy.special.softmax(q @ k.mT / shape[3] ** 0.5, -1) @ v)
     assert attend.cache_info().traces == 1
+
+
+def test_a_size_that_is_pinned_after_a_stride_has_divided_it():
+    def strided(x, y):
+        z = nn.conv1d(x[None, None, y.shape[0] :], td.ones((1, 1, 1)), stride=2)
+        return z.reshape(z.shape[-1], 1) * len(x)
+
+    function, x = td.jit(strided, dynamic=True), normal(12)
+    for start in (3, 4):
+        close(function(x, normal(start)), x[start::2, None] * 12)

@@ -179,6 +179,30 @@ def rejoined(terms: Terms) -> Terms:
 
 
 @_cached
+def equal(first: Terms, second: Terms) -> bool:
+    """Whether they are one size, though perhaps in two forms.
+
+    A quotient has two: `2 * n // 3` is `n - (n + 2) // 3`. Which it takes depends on when its names were solved for.
+    """
+    gap = add(first, second, -1)
+    operations = operations_in(gap)
+    mirrors = {operation: _mirrored(operation) for operation in operations if operation.kind == "//"}
+    doubled = {
+        operation: mirror
+        for operation, mirror in mirrors.items()
+        if any(other < operation and other in operations for other in operations_in(mirror))
+    }
+    return rejoined(first) == rejoined(second) or not rejoined(substitute(gap, doubled) if doubled else gap)
+
+
+def _mirrored(operation: Operation) -> Terms:
+    """A quotient in terms of the one whose coefficients are what its own lack of the divisor."""
+    whole = frozenset([(monomial, 1) for monomial, _ in operation.left if monomial])
+    lacking = add(add(constant(operation.divisor - 1), whole, operation.divisor), operation.left, -1)
+    return add(whole, _operation("//", lacking, operation.right), -1)
+
+
+@_cached
 def extremum(kind: Extremum, first: Terms, second: Terms) -> Terms:
     """The minimum or maximum, with what the operands share taken out: `max(n - 2, 0)` is `max(n, 2) - 2`."""
     gap = add(first, second, -1)

@@ -160,7 +160,7 @@ class Symbolic:
                 else NotImplemented
             )
         terms, others = self.terms, terms_of(other)
-        if terms == others or rejoined(terms) == rejoined(others):
+        if terms == others or polynomials.equal(terms, others):
             return True
         return self.is_live and _is_zero(self - other)
 
