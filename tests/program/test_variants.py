@@ -68,3 +68,25 @@ def test_a_dozen_short_axes():
     close(td.jit(lambda x: td.tensordot(x, x, 0), dynamic=True)(x), np.multiply.outer(x, x))
     x = normal(*[2] * 16)
     close(td.jit(lambda x: td.tanh(x).sum(0), dynamic=True)(x), np.tanh(x).sum(0))
+
+
+def overwrite_and_check(ref, i):
+    ref[0] = 7.0
+    return td.arange(3)[i + ref[1].astype(td.int32)]
+
+
+def overwrite_in_a_loop(ref, i):
+    td.fori_loop(0, 2, lambda step, _: ref.__setitem__(step * i, 7.0), None)
+    return ref[0]
+
+
+@pytest.mark.parametrize("step", [overwrite_and_check, overwrite_in_a_loop])
+@pytest.mark.parametrize(("first", "second"), [((20_000,), (1000,)), ((600, 2), (600, 2))])
+def test_a_small_ref_outlasts_a_failed_call_whatever_its_schedule_was_made_for(step, first, second):
+    function = td.jit(step, dynamic=True)
+    function(td.Ref(td.zeros(first) + 1), 1).numpy()
+    ref = td.Ref(td.zeros(second) + 1)
+    td.eval(ref[...])
+    with pytest.raises(IndexError):
+        function(ref, 10**6).numpy()
+    same(ref[...], np.ones(second, np.float32))

@@ -71,11 +71,25 @@ class ScheduledExecutable(Executable):
         schedule.protect_refs(before=self.last_phase)
         # An interrupt can make results pending again only while their inputs are intact. So donation is declined for
         # lazy work, which may hold the only copy of a model's state, and for small buffers.
-        self.donors = {
-            slot: donor
-            for slot, donor in schedule.donors.items()
-            if schedule.spans[slot][0] >= self.last_phase or (options.atomic and self.output_bytes[slot] > SMALL_BYTES)
-        }
+        # A small ref must also outlast a check that fails.
+        checked = max((number for number, kernel in enumerate(schedule.kernels) if kernel.can_fail), default=-1)
+        refs = {schedule.results[new] - len(schedule.inputs) for new, _ in options.updates}
+        self._donors_if_large: dict[int, int] = {}
+        self._donors_always: dict[int, int] = {}
+        for slot, donor in schedule.donors.items():
+            first = schedule.spans[slot][0]
+            if first >= self.last_phase and not (slot in refs and first <= checked):
+                self._donors_always[slot] = donor
+            elif options.atomic:
+                self._donors_if_large[slot] = donor
+        self._choose_donors()
+
+    def _choose_donors(self) -> None:
+        """Decides by the present `output_bytes`, which a dynamic call changes."""
+        self.donors = self._donors_always
+        if self._donors_if_large:
+            sizes = self.output_bytes
+            self.donors = self.donors | {x: y for x, y in self._donors_if_large.items() if sizes[x] > SMALL_BYTES}
 
     def value(self, size: Size) -> int:
         return resolve(size, self.sizes)

@@ -104,6 +104,7 @@ class CpuExecutable(ScheduledExecutable):
         twin = object.__new__(CpuExecutable)
         twin.__dict__ = self.__dict__.copy()
         twin._fill(sizes)
+        twin._choose_donors()
         twin._require_memory()
         return twin
 
