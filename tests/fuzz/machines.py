@@ -12,6 +12,7 @@ from treadle.compiler.machine import Machine
 from treadle.compiler.routines.gemm import PANEL_BYTES
 from treadle.compiler.stages.counts import Count, typical
 from treadle.compiler.steps.steps import SCRATCH, Choose, ForEach, FusedLoop, Launch, Repeat, walk
+from treadle.rewrites.while_loop import While
 
 #: None is the host.
 MACHINES = [
@@ -41,6 +42,7 @@ MACHINES = [
         scratch_bytes=20_000,
         gemm_rows=4,
         reduction_chunk=64,
+        max_kept_elements=1000,
     ),
     Machine(
         64,
@@ -68,6 +70,7 @@ def _stream(machine):
     def noting(schedule, options):
         executable = assemble(schedule, options)
         reached.update(name for name, test in PATHS.items() for step in walk(sum(executable.steps, ())) if test(step))
+        reached.update(name for name, test in ALGORITHMS.items() if any(map(test, schedule.graph.nodes())))
         return executable
 
     backend.assemble = noting
@@ -131,3 +134,5 @@ PATHS = {
     "a parallel loop": lambda step: isinstance(step, ForEach),
     "a double-buffered loop": lambda step: isinstance(step, Choose) and step.is_boolean,
 }
+#: The paths that show in the compiled graph, and not in its steps.
+ALGORITHMS = {"attention in blocks": lambda node: isinstance(node.op, While) and "attention" in node.op_name}

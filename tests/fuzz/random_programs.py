@@ -391,10 +391,41 @@ def combine(p, rng):
 @step(2)
 def convolution(p, rng):
     x = p.pick(lambda value: value.is_float and 3 <= value.ndim <= 4 and value.array.size > 0)
+    if rng.random() < 0.3:  # with enough channels for a GEMM to read its windows in place
+        x = p.new_input((2, 32, 5, 7))
     groups, taps, stride = rng.choice([1, 1, x.shape[1]]), rng.randint(1, 3), rng.randint(1, 2)
     w = p.new_input((groups * rng.choice([1, 2, 17]), x.shape[1] // groups, *[taps] * (x.ndim - 2)))
     op, scale = conv1d if x.ndim == 3 else conv2d, 1 / w.array[0].size ** 0.5
     p.add(f"conv {stride} {groups}", lambda x, w: op(x, w, None, stride, 1, groups=groups) * scale, x, w, exact=False)
+
+
+@step(2)
+def attention(p, rng):
+    """The reference run writes out the definition, with no composite."""
+    x = p.pick(lambda value: value.is_float and 2 <= value.ndim <= 4 and value.array.size > 0)
+    if rng.random() < 0.4:  # long enough for a tiny machine to work in blocks
+        x = p.new_input((rng.choice([1, 2]), rng.choice([17, 32, 35]), rng.choice([1, 3, 8])))
+    (batch, heads, queries, width), keys = (1, 1, *x.shape)[-4:], rng.choice([x.shape[-2], rng.choice(SIZES)])
+    if batch * heads * queries * keys > 2 * p.most:
+        raise Unsuitable
+    kv = p.new_input((batch, rng.choice([1, heads]), keys, width))
+    bias = p.new_input(rng.choice([(), (keys,), (queries, keys), (heads, queries, 1)]))
+    causal, by_hand = rng.random() < 0.5, rng.random() < 0.3
+
+    def run(x, k, bias):
+        q, v, scale = x[(None,) * (4 - x.ndim)], td.sin(k), 1 / width
+        if not (p.unrolled or by_hand):
+            with td.named_scope("attention"):
+                return td.nn.attention(q, k, v, bias, causal, scale).reshape(x.shape)
+        scores = q @ k.mT * scale + bias
+        last = td.arange(q.shape[2])[:, None] + (k.shape[2] - q.shape[2])
+        if causal:
+            scores = td.where(td.arange(k.shape[2]) <= last, scores, -1e9)
+        weights = td.exp(scores - td.stop_gradient(scores.max(-1, keepdims=True)))
+        weights = weights / weights.sum(-1, keepdims=True) if p.unrolled else td.nn.softmax(scores)
+        return td.where((last >= 0) | (not causal), weights @ v, 0).reshape(x.shape)
+
+    p.add(f"attention {causal} {by_hand}", run, x, kv, bias, exact=False)
 
 
 @step(1)
@@ -407,6 +438,8 @@ def through_complex(p, rng):
 def matmul(p, rng):
     x = p.pick(lambda value: value.is_float and value.ndim > 0)
     inner, columns = x.shape[-1], rng.choice(SIZES)
+    if x.ndim > 1 and 1 < math.prod(x.shape[:-1]) < 16 and 130 * inner <= p.most:
+        columns = max(columns, 130)  # so wide that threads share out the columns
     scale = 1 / max(inner, 1) ** 0.5
     if x.ndim > 1 and rng.random() < 0.3:
         y = p.pick(lambda value: value.is_float and value.shape == x.shape)

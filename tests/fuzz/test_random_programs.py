@@ -12,7 +12,7 @@ def test_backends_agree_in_a_run_that_reaches_every_routine_and_every_path():
     machines.reached.clear()
     for seed in range(250):
         random_programs.check(seed)
-    assert machines.PATHS.keys() - machines.reached == set()
+    assert (machines.PATHS | machines.ALGORITHMS).keys() - machines.reached == set()
 
 
 @pytest.mark.parametrize(
