@@ -228,3 +228,17 @@ def test_a_size_that_is_pinned_after_a_stride_has_divided_it():
     function, x = td.jit(strided, dynamic=True), normal(12)
     for start in (3, 4):
         close(function(x, normal(start)), x[start::2, None] * 12)
+
+
+def test_a_maximum_that_is_decided_after_two_strides_have_divided_it():
+    def loss(x, y):
+        z = nn.conv1d(x.T[None], td.ones((2, 2, 3)) / 4, stride=3, padding=1)[0].T[-y.shape[0] :]
+        z = nn.conv1d(z.T[None], td.ones((2, 2, 3)) / 4, stride=2, padding=1)[0].T
+        return td.sin(z @ y.T @ y).sum()
+
+    function = td.jit(td.grad(loss), dynamic=True)
+    for rows in (3, 1):
+        x, y = td.asarray(normal(40_000, 2)), td.asarray(normal(rows, 2))
+        with reference():
+            expected = td.grad(loss)(x, y).numpy()
+        close(function(x, y), expected, 1e-4)

@@ -15,6 +15,7 @@ from treadle.ir.shapes.polynomials import (
     as_linear,
     collect,
     constant,
+    divide,
     evaluate,
     multiply,
     names_in,
@@ -50,6 +51,15 @@ class Prover:
         if answer is None:
             answer = self._answers[goal] = goal in self._facts or self._prove(rejoined(goal))
         return answer
+
+    def is_zero(self, goal: Terms) -> bool:
+        """Whether its quotients, minima and maxima cancel, as in `(n + 3 * (n // 3)) // 6 - n // 3`."""
+        if not operations_in(goal):
+            return not goal
+        for factor in sorted({factor for monomial, _ in goal for factor in monomial}):
+            if (rest := divide(goal, variable(factor))) is not None:
+                return self.is_zero(rest)
+        return self.is_nonnegative(goal) and self.is_nonnegative(scaled(goal, -1))
 
     def _prove(self, goal: Terms) -> bool:
         if self._is_refuted(goal):

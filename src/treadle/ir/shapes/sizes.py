@@ -162,7 +162,11 @@ class Symbolic:
         terms, others = self.terms, terms_of(other)
         if terms == others or polynomials.equal(terms, others):
             return True
-        return self.is_live and _is_zero(self - other)
+        if self.is_live:
+            return _is_zero(self - other)
+        # Solving for a name can leave a quotient in another form than the one that replaying its operation gives.
+        is_related = not isinstance(other, Symbolic) or other.shape_env is self.shape_env
+        return is_related and self.shape_env is not None and self.shape_env.prover.is_zero(add(terms, others, -1))
 
     def __le__(self, other: Size) -> bool:
         if isinstance(other, float):
