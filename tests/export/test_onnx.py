@@ -266,3 +266,10 @@ def test_without_the_package(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "onnx", None)
     with pytest.raises(ModuleNotFoundError, match=r"treadle\[onnx\]"):
         td.jit(td.sin).trace(vector()).export_onnx(tmp_path / "model.onnx")
+
+
+def test_no_indices_break_no_bound():
+    count = RangedName("count", 3, low=0)
+    program = td.jit(lambda x, i: x[i]).trace(td.ShapeDtype(4, td.float32), td.ShapeDtype((count,), td.int64))
+    (found,) = run(load(program), np.ones(4, np.float32), np.zeros(0, np.int64))
+    assert found.shape == (0,)

@@ -150,4 +150,4 @@ class Tensor(Scalar):
 
     def any(self) -> Tensor:
         """Whether any element is true, as a scalar."""
-        return self.converted(int32).op("ReduceMax", keepdims=0).converted(bool_)
+        return self.converted(int32).op("ReduceMax", keepdims=0) > 0  # the maximum of nothing is negative
