@@ -187,7 +187,7 @@ def equal(first: Terms, second: Terms) -> bool:
     gap = add(first, second, -1)
     operations = operations_in(gap)
     mirrors = {operation: _mirrored(operation) for operation in operations if operation.kind == "//"}
-    doubled = {
+    doubled: dict[str, Terms] = {
         operation: mirror
         for operation, mirror in mirrors.items()
         if any(other < operation and other in operations for other in operations_in(mirror))
