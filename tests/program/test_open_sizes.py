@@ -242,3 +242,13 @@ def test_a_maximum_that_is_decided_after_two_strides_have_divided_it():
         with reference():
             expected = td.grad(loss)(x, y).numpy()
         close(function(x, y), expected, 1e-4)
+
+
+def test_grouped_attention_serves_any_heads_in_the_same_ratio():
+    f = td.jit(nn.attention, dynamic=True)
+    for heads, groups in [(4, 2), (6, 3), (2, 1), (6, 2)]:
+        q, k = normal(2, heads, 5, 3), normal(2, groups, 7, 3)
+        repeated = np.repeat(k, heads // groups, 1)
+        weights = np.exp(q @ repeated.swapaxes(-1, -2) / 3**0.5)
+        close(f(q, k, k), weights / weights.sum(-1, keepdims=True) @ repeated, 1e-4)
+    assert f.cache_info().traces == 2

@@ -13,7 +13,7 @@ from treadle.ir.errors import DTypeError, ShapeError
 from treadle.ir.graph.leaves import constant
 from treadle.ir.graph.node import Node
 from treadle.ir.scope import here
-from treadle.ir.shapes.sizes import larger
+from treadle.ir.shapes.sizes import Size, Symbolic, example, is_supposed, larger
 from treadle.nn.arguments import widened_real
 from treadle.nn.layers import require_probability
 from treadle.ops.advice import explained
@@ -60,7 +60,7 @@ def _checked(
     (q, dtype), (k, _), (v, _) = (widened_real("attention", x) for x in (q, k, v))
     of_q, of_k, of_v = map(sizes_of, (q, k, v))
     fits = q.ndim == k.ndim == v.ndim == 4 and of_k[:3] == of_v[:3] and of_q[::3] == of_k[::3]
-    if not fits or (of_q[1] != of_k[1] and (of_k[1] == 0 or of_q[1] % of_k[1])):
+    if not (fits and _divides(of_k[1], of_q[1])):
         raise ShapeError(
             "attention needs (batch, heads, seq, dim) arrays, where k matches q in dim and v in heads and seq, "
             f"and its heads divide those of q, but got {of_q}, {of_k} and {of_v}.{here()}"
@@ -84,6 +84,15 @@ def _checked(
     if dropout_p:
         operands.append(as_node(random._packed(None)))
     return operands, composite.Form(tuple(modifiers), bool(causal), float(dropout_p)), dtype
+
+
+def _divides(groups: Size, heads: Size) -> bool:
+    """Where both are open, the guard is on their ratio, so that neither is pinned."""
+    if heads == groups or groups == 0:
+        return heads == groups
+    if all(isinstance(size, Symbolic) and not is_supposed(size) for size in (groups, heads)):
+        return heads == groups * (example(heads) // example(groups))
+    return heads % groups == 0
 
 
 def _require_broadcast(role: str, x: Node, scores: tuple[int, ...]) -> None:
