@@ -1,4 +1,4 @@
-"""The step IR, and the tape that gives its numbers for each call's sizes."""
+"""The step IR, and the size program that gives its numbers for each call's sizes."""
 
 import itertools
 import random
@@ -11,42 +11,42 @@ from tests.support.helpers import close, compiled_modules, normal
 from treadle.backends import load_backend
 from treadle.backends.cpu.runtime.table import Image, Table
 from treadle.compiler.memory.arena import arrange
-from treadle.compiler.stages.counts import OPERATIONS, Tape
+from treadle.compiler.stages.counts import OPERATIONS, SizeProgram
 from treadle.compiler.stages.stage import Stage, Tensor
 from treadle.ir.graph.graph import Graph
 from treadle.ir.graph.node import Node
 
 
-def natively(tape, numbers, sizes):
-    table = Table(tape)
+def natively(size_program, numbers, sizes):
+    table = Table(size_program)
     table.record(numbers)
     return list(Image(table).filled(sizes, load_backend("cpu").runtime.fill)[: len(numbers)])
 
 
 @pytest.mark.parametrize("name", OPERATIONS)
 def test_native_code_computes_as_python_does(name):
-    tape = Tape({"a": 1, "b": 1})
-    count = tape.apply(name, *tape.names.values())
+    size_program = SizeProgram({"a": 1, "b": 1})
+    count = size_program.apply(name, *size_program.names.values())
     for pair in itertools.product((-7, -1, 0, 1, 2, 7, 2**31), repeat=2):
-        assert natively(tape, [count], pair) == [OPERATIONS[name](*pair)]
+        assert natively(size_program, [count], pair) == [OPERATIONS[name](*pair)]
 
 
 def test_an_overflow_is_refused():
-    tape = Tape({"n": 1})
+    size_program = SizeProgram({"n": 1})
     with pytest.raises(MemoryError, match="64 bits"):
-        natively(tape, [tape.names["n"] * tape.names["n"]], [2**32])
+        natively(size_program, [size_program.names["n"] * size_program.names["n"]], [2**32])
 
 
 @pytest.mark.parametrize("seed", range(5))
 def test_buffers_that_are_alive_together_overlap_at_no_size(seed):
-    rng, tape = random.Random(seed), Tape({"a": 40, "b": 3})
-    a, b = tape.names.values()
+    rng, size_program = random.Random(seed), SizeProgram({"a": 40, "b": 3})
+    a, b = size_program.names.values()
     spans = [sorted(rng.choices(range(12), k=2)) for _ in range(30)]
     sizes = [rng.choice([a, b, a * b, a * a, 100]) * rng.randint(1, 9) for _ in spans]
     offsets, total = arrange([(n, size, *span) for n, (size, span) in enumerate(zip(sizes, spans))])
     for values in ((40, 3), (1, 1), (2, 5000), (777, 1)):
-        *found, end = natively(tape, [*(offsets[n] for n in range(30)), total], values)
-        buffers = list(zip(found, natively(tape, sizes, values), spans))
+        *found, end = natively(size_program, [*(offsets[n] for n in range(30)), total], values)
+        buffers = list(zip(found, natively(size_program, sizes, values), spans))
         assert all(start % 64 == 0 and start + size <= end for start, size, _ in buffers)
         for (start, size, (first, last)), (other, length, (born, dies)) in itertools.combinations(buffers, 2):
             assert last < born or dies < first or start + size <= other or other + length <= start

@@ -156,9 +156,8 @@ def test_one_trace_serves(name):
     assert f.cache_info().traces == 1
 
 
-#: Rows that take an array apart in Python, or divide one open size by another.
-#: These need the number of results, and the number of query heads for each key head.
-NEEDS_AN_INT = {"unstack", "attention"}
+#: Rows that take an array apart in Python, and so need the number of results.
+NEEDS_AN_INT = {"unstack"}
 
 
 @pytest.mark.parametrize("name", [name for name in OPS if name not in NEEDS_AN_INT])

@@ -100,9 +100,9 @@ def test_numpy_agrees(tmp_path, savez):
 
 
 @formats
-@pytest.mark.parametrize("slab", [8, 40, 1 << 20])
-def test_any_layout_is_written_and_read(tmp_path, monkeypatch, suffix, slab):
-    monkeypatch.setattr(elements, "_SLAB_BYTES", slab)
+@pytest.mark.parametrize("chunk", [8, 40, 1 << 20])
+def test_any_layout_is_written_and_read(tmp_path, monkeypatch, suffix, chunk):
+    monkeypatch.setattr(elements, "_CHUNK_BYTES", chunk)
     x = np.arange(60, dtype=np.int32).reshape(3, 4, 5)
     for view in [x.T, x[::-1, ::2], x.astype(">i4"), x.astype(">i4").T, np.broadcast_to(x[0, 0], (2, 5))]:
         expected = spelled(np.ascontiguousarray(view, np.int32))

@@ -12,7 +12,7 @@ from treadle.ir.errors import ShapeError
 from treadle.ir.graph.graph import build_graph, replay
 from treadle.ir.graph.node import NDArray, Node, Primitive
 from treadle.ir.shapes.sizes import Shape, Size, product
-from treadle.linalg.lapack import Routine
+from treadle.linalg.lapack import LapackOp
 from treadle.primitives.checks import in_range
 from treadle.primitives.effects import after
 from treadle.primitives.elementwise import select
@@ -29,7 +29,7 @@ Caller = str | None
 _NO_MATRIX = 2**63 - 1
 
 
-def run(caller: Caller, routine: Routine, operands: Sequence[Array], *attrs: Any) -> list[Array]:
+def run(caller: Caller, routine: LapackOp, operands: Sequence[Array], *attrs: Any) -> list[Array]:
     """The first operand, and then the routine's results as constants.
 
     Each waits for the check, so a failure is raised by whatever is computed from them, a derivative included.

@@ -43,7 +43,7 @@ def in_double(x: NDArray) -> NDArray:
     return x.astype(np.promote_types(x.dtype, np.float64), copy=False)
 
 
-class Routine(OnHost):
+class LapackOp(OnHost):
     """A function of matrices with several results, packed along a last axis whose last element is a status.
 
     Where the function fails, the status is not zero and the results are NaN.
@@ -158,28 +158,30 @@ _SINGULAR = "needs an invertible matrix, but {} is singular. For those, use lsts
 _INDEFINITE = "needs a finite, positive definite matrix, but {} is not. If rounding is why, add to its diagonal."
 _DIVERGES = "needs a finite matrix, but {} holds NaN or an infinity, or else the iteration did not converge."
 
-solve = Routine("solve", _solve, lambda n, k, triangle: [(n, k)], ("triangle",), complaint=_SINGULAR, operand_count=2)
-det = Routine("det", _determinant, lambda m, n: [(), (), ()])
-cholesky = Routine("cholesky", lambda a: [np.linalg.cholesky(_finite(a))], lambda m, n: [(n, n)], complaint=_INDEFINITE)
-qr = Routine(
+solve = LapackOp("solve", _solve, lambda n, k, triangle: [(n, k)], ("triangle",), complaint=_SINGULAR, operand_count=2)
+det = LapackOp("det", _determinant, lambda m, n: [(), (), ()])
+cholesky = LapackOp(
+    "cholesky", lambda a: [np.linalg.cholesky(_finite(a))], lambda m, n: [(n, n)], complaint=_INDEFINITE
+)
+qr = LapackOp(
     "qr",
     lambda a, complete: np.linalg.qr(a, "complete" if complete else "reduced"),
     _qr_shapes,
     ("complete",),
     is_square=False,
 )
-svd = Routine(
+svd = LapackOp(
     "svd", lambda a, full: np.linalg.svd(_finite(a), full), _svd_shapes, ("full",), complaint=_DIVERGES, is_square=False
 )
-svdvals = Routine(
+svdvals = LapackOp(
     "svdvals",
     lambda a: [np.linalg.svdvals(_finite(a))],
     lambda m, n: [(smaller(m, n),)],
     complaint=_DIVERGES,
     is_square=False,
 )
-eigh = Routine("eigh", lambda a: np.linalg.eigh(_finite(a)), lambda m, n: [(n,), (n, n)], complaint=_DIVERGES)
-eigvalsh = Routine("eigvalsh", lambda a: [np.linalg.eigvalsh(_finite(a))], lambda m, n: [(n,)], complaint=_DIVERGES)
-eig = Routine(
+eigh = LapackOp("eigh", lambda a: np.linalg.eigh(_finite(a)), lambda m, n: [(n,), (n, n)], complaint=_DIVERGES)
+eigvalsh = LapackOp("eigvalsh", lambda a: [np.linalg.eigvalsh(_finite(a))], lambda m, n: [(n,)], complaint=_DIVERGES)
+eig = LapackOp(
     "eig", lambda a: np.linalg.eig(_finite(a)), lambda m, n: [(n,), (n, n)], complaint=_DIVERGES, is_complex=True
 )

@@ -24,7 +24,7 @@ from treadle.ops.arguments import as_ints, as_position
 from treadle.program.dynamic_axes import as_dynamic, split_keys
 from treadle.program.options import JitOptions
 from treadle.program.profile import Profile
-from treadle.program.program import Call, GuardError, Program, record_chosen
+from treadle.program.program import CallSite, GuardError, Program, record_chosen
 from treadle.program.signature import Arguments, Static, both_spellings
 from treadle.program.tracing import adopt_escaped, trace
 from treadle.runtime.profiler import Profiler
@@ -80,12 +80,12 @@ class Jitted(Transformed):
     def _start_untraced(self) -> None:
         options = self._options
         #: For each signature, the traces that have served it, each under other settings or values.
-        self._calls: Memo[Hashable, list[tuple[Program, Call]]] = Memo(_MAX_SIGNATURES)
+        self._calls: Memo[Hashable, list[tuple[Program, CallSite]]] = Memo(_MAX_SIGNATURES)
         #: For each form of the arguments, the traces that may serve other sizes.
         self._dynamic: Memo[Hashable, list[Program]] = Memo(_MAX_SIGNATURES)
         self._latest: Program | None = None
         self._latest_arguments = ""
-        self._latest_match: tuple[object, Sequence[tuple[Program, Call]]] = None, ()
+        self._latest_match: tuple[object, Sequence[tuple[Program, CallSite]]] = None, ()
         #: Serialises the calls that read values, or else each would find that another had changed them.
         self._turn = nullcontext() if options.symbolic else threading.RLock()
         self._hits = self._traces = self._kept = 0
@@ -109,7 +109,7 @@ class Jitted(Transformed):
         with self._turn:
             return record_chosen(lambda: self._program(arguments), arguments)
 
-    def _matched(self, key: list[Any], nodes: Sequence[Node]) -> Sequence[tuple[Program, Call]]:
+    def _matched(self, key: list[Any], nodes: Sequence[Node]) -> Sequence[tuple[Program, CallSite]]:
         """The fast path for plain arrays: the call of the only dynamic trace so far, if that serves these sizes."""
         latest_key, found = self._latest_match
         if key != latest_key:
@@ -148,7 +148,7 @@ class Jitted(Transformed):
             {name: Static(value) if name in self._static_names else value for name, value in kwargs.items()},
         )
 
-    def _program(self, arguments: Arguments, pinned: bool = False) -> tuple[Program, Call]:
+    def _program(self, arguments: Arguments, pinned: bool = False) -> tuple[Program, CallSite]:
         identities = tuple(arguments.cells) if pinned else ()
         key = (arguments.key, *identities) if pinned else arguments.key
         found = self._served(self._calls.get(key, ()), arguments) or self._added(key, arguments, identities, pinned)
@@ -160,7 +160,7 @@ class Jitted(Transformed):
 
     def _added(
         self, key: Hashable, arguments: Arguments, identities: tuple[Cell, ...], pinned: bool
-    ) -> tuple[Program, Call]:
+    ) -> tuple[Program, CallSite]:
         """Find or trace the call for a new signature, and cache it unless the only dynamic trace is as quick."""
         family = (*arguments.family, *identities)
         reused, reason = self._among_dynamic(programs := self._dynamic.get(family, ()), arguments)
@@ -180,7 +180,9 @@ class Jitted(Transformed):
             self._note(arguments, reason)
         return found
 
-    def _served(self, known: Iterable[tuple[Program, Call]], arguments: Arguments) -> tuple[Program, Call] | None:
+    def _served(
+        self, known: Iterable[tuple[Program, CallSite]], arguments: Arguments
+    ) -> tuple[Program, CallSite] | None:
         for program, call in known:
             if program._holds() and program._admits(call, arguments.nodes, arguments.cells):
                 self._hits += 1
@@ -189,18 +191,18 @@ class Jitted(Transformed):
 
     def _among_dynamic(
         self, programs: Sequence[Program], arguments: Arguments
-    ) -> tuple[tuple[Program, Call] | None, str | None]:
+    ) -> tuple[tuple[Program, CallSite] | None, str | None]:
         """A trace that serves these sizes, or else why the latest does not."""
         if arguments.open_sizes:
             return None, None
         calls = [(program, program._call_for(arguments)) for program in programs if program._holds()]
-        found = self._served([(program, call) for program, call in calls if isinstance(call, Call)], arguments)
+        found = self._served([(program, call) for program, call in calls if isinstance(call, CallSite)], arguments)
         reason = next((call for _, call in calls if isinstance(call, str)), None)
         if reason and not found and not self._options.guards:
             raise GuardError(f"{self!r} keeps its first trace, which cannot take ({arguments}): {reason}.{here()}")
         return found, reason
 
-    def _traced(self, arguments: Arguments, pinned: bool) -> tuple[Program, Call]:
+    def _traced(self, arguments: Arguments, pinned: bool) -> tuple[Program, CallSite]:
         traced = trace(self._function, arguments, self._options, pinned)
         self._traces += 1
         if adopt_escaped(traced, arguments):  # state that is made on first use is outside state now
@@ -210,7 +212,7 @@ class Jitted(Transformed):
         program = Program(traced, self._owner)
         is_named = any(not size.shape_env for size in arguments.open_sizes)
         call = program._template if is_named else program._call_for(arguments)
-        assert isinstance(call, Call), call
+        assert isinstance(call, CallSite), call
         return program, call
 
     def _note(self, arguments: Arguments, reason: str | None) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any, TypeAlias
 
-from treadle.compiler.stages.counts import Count, Number, Tape
+from treadle.compiler.stages.counts import Count, Number, SizeProgram
 from treadle.ir.graph.node import Type
 from treadle.ir.shapes.shape_env import ShapeEnv, definitions
 from treadle.ir.shapes.sizes import Shape
@@ -30,7 +30,7 @@ def compile_matcher(shape_env: ShapeEnv, patterns: Sequence[Shape], results: Seq
     defined = definitions(sizes)
     if defined.keys() != shape_env.examples.keys() - shape_env.solved.keys():
         return lambda shapes: None
-    tape = Tape({name: shape_env.examples[name] for name in defined})
+    size_program = SizeProgram({name: shape_env.examples[name] for name in defined})
 
     def shown(number: Number) -> str:
         return f"v{number.position}" if isinstance(number, Count) else str(number)
@@ -38,19 +38,19 @@ def compile_matcher(shape_env: ShapeEnv, patterns: Sequence[Shape], results: Seq
     def result(number: int, shape: Shape) -> str:
         if all(type(size) is int for size in shape):
             return f"results[{number}]"
-        return f"typed(({_tuple(shown(tape.measure(size)) for size in shape)}, results[{number}].dtype))"
+        return f"typed(({_tuple(shown(size_program.measure(size)) for size in shape)}, results[{number}].dtype))"
 
-    tests = [f"axis{n} == {shown(tape.measure(size))}" for n, size in enumerate(sizes)]
+    tests = [f"axis{n} == {shown(size_program.measure(size))}" for n, size in enumerate(sizes)]
     for size, is_nonnegative, _ in shape_env.conditions():
-        tests.append(f"{shown(tape.measure(size))} {'>=' if is_nonnegative else '!='} 0")
-    values = ", ".join(f"{name!r}: {shown(count)}" for name, count in tape.names.items())
+        tests.append(f"{shown(size_program.measure(size))} {'>=' if is_nonnegative else '!='} 0")
+    values = ", ".join(f"{name!r}: {shown(count)}" for name, count in size_program.names.items())
     types = ", ".join(result(number, shape) for number, (shape, _) in enumerate(results))
 
     axes = iter(range(len(sizes)))
     lines = [f"{_tuple(_tuple(f'axis{next(axes)}' for _ in pattern) for pattern in patterns)} = shapes"]
     for name, (axis, scale, offset) in defined.items():
-        lines.append(f"{shown(tape.names[name])} = (axis{axis} - {offset}) // {scale}")
-    for (name, first, second), count in tape.results.items():
+        lines.append(f"{shown(size_program.names[name])} = (axis{axis} - {offset}) // {scale}")
+    for (name, first, second), count in size_program.results.items():
         lines.append(f"{shown(count)} = {_SOURCE[name].format(shown(first), shown(second))}")
     lines.append(f"return ({{{values}}}, [{types}]) if {' and '.join(tests) or True} else None")
 

@@ -56,7 +56,7 @@ class GuardError(ShapeError, IndexError, CheckError):
     """A call breaks an assumption of a trace, and the function cannot be traced again."""
 
 
-class Call(NamedTuple):
+class CallSite(NamedTuple):
     """The attributes and result types of a `call` of the program, at particular sizes."""
 
     attrs: tuple[Graph, Pairs]
@@ -94,9 +94,9 @@ class Program:
         self._result_count, self._structure = closure.result_count, traced.result_structure
         self._arrays = len(graph.inputs) - len(closure.needs)
         updates = tuple((closure.result_count + n, self._arrays + cell) for n, cell in enumerate(closure.written))
-        self._template = Call((graph, updates), types_of(graph.outputs), predicate_of(graph))
+        self._template = CallSite((graph, updates), types_of(graph.outputs), predicate_of(graph))
         #: The shapes of the latest call, and that call.
-        self._latest: tuple[list[Shape] | None, Call] = None, self._template
+        self._latest: tuple[list[Shape] | None, CallSite] = None, self._template
         self._instances: Instances = Memo(_MAX_KEPT_INSTANCES)
         #: The device of the arguments of the latest `trace`, if they decided one.
         self._device: Device | None = None
@@ -118,7 +118,7 @@ class Program:
         if traced.pinned not in (None, arguments.cells) or (traced.pinned is None and self._aliases(arguments)):
             raise ValueError(f"{traced.name} was traced with its refs shared in another way. Trace it again.{here()}")
 
-        def admitted() -> tuple[Program, Call]:
+        def admitted() -> tuple[Program, CallSite]:
             if self._admits(found, arguments.nodes, arguments.cells):
                 return self, found
             raise GuardError(f"{self!r} read values as it was traced, and these arguments break that guard.{here()}")
@@ -139,8 +139,8 @@ class Program:
         ]
         return Arguments(*tree.unflatten(found, leaves))
 
-    def _call_for(self, arguments: Arguments) -> Call | str:
-        """The `Call` for arguments of the right form, or else the reason why their sizes do not fit."""
+    def _call_for(self, arguments: Arguments) -> CallSite | str:
+        """The `CallSite` for arguments of the right form, or else the reason why their sizes do not fit."""
         shapes = arguments.shapes[: self._arrays + self._passed]
         is_plain = not arguments.open_sizes
         if is_plain and (call := self._matched(shapes, arguments.nodes)):
@@ -150,7 +150,7 @@ class Program:
             return sizes
         return self._chosen(shapes, self._at(sizes), arguments.nodes) if is_plain else self._at(sizes)
 
-    def _matched(self, shapes: list[Shape], nodes: Sequence[Node]) -> Call | None:
+    def _matched(self, shapes: list[Shape], nodes: Sequence[Node]) -> CallSite | None:
         """The fast path of `_call_for`, for shapes of ints. None if it cannot tell, or if they do not fit."""
         latest, call = self._latest
         if shapes == latest:
@@ -164,13 +164,13 @@ class Program:
         patterns = [x.shape for x in self._closure.graph.inputs[: self._arrays + self._passed]]
         return compile_matcher(self._traced.shape_env or ShapeEnv(), patterns, self._template.types)
 
-    def _chosen(self, shapes: list[Shape], call: Call, nodes: Sequence[Node]) -> Call:
+    def _chosen(self, shapes: list[Shape], call: CallSite, nodes: Sequence[Node]) -> CallSite:
         if self._has_budget and current.get().trace is None:
             executable_for(*call.attrs, self._stream(nodes))  # raises if it does not fit
         self._latest = shapes, call
         return call
 
-    def _at(self, sizes: Mapping[str, Size], types: list[Type] | None = None) -> Call:
+    def _at(self, sizes: Mapping[str, Size], types: list[Type] | None = None) -> CallSite:
         (graph, updates), open_types, predicate = self._template
         if not sizes:
             return self._template
@@ -179,7 +179,7 @@ class Program:
             types = [Type(with_sizes(shape, sizes), dtype) for shape, dtype in open_types]
             kept = kept if all(type(size) is int for size in sizes.values()) else None
         instance = (kept and kept.get(tuple(sizes.values()))) or Instance(graph, sizes, kept)
-        return Call((instance, updates), types, predicate and Instance(predicate, sizes))
+        return CallSite((instance, updates), types, predicate and Instance(predicate, sizes))
 
     def _needs_pinning(self, arguments: Arguments) -> bool:
         """Whether the passed refs behave otherwise than the stand-ins that were traced."""
@@ -205,7 +205,7 @@ class Program:
             observer.include(closure.observations)
         return True
 
-    def _admits(self, found: Call, nodes: Sequence[Node], passed: Sequence[Cell]) -> bool:
+    def _admits(self, found: CallSite, nodes: Sequence[Node], passed: Sequence[Cell]) -> bool:
         """Whether the values that the trace read would be as they were. Finding out has no effects."""
         if found.predicate is None:
             return True
@@ -216,7 +216,7 @@ class Program:
         cells = (*passed[: self._passed], *self._captured)
         return substituted(cells, dict(zip(self._shadowed, passed))) if self._shadowed else cells
 
-    def _record(self, found: Call, nodes: list[Node], passed: Sequence[Cell], origin: Source) -> Any:
+    def _record(self, found: CallSite, nodes: list[Node], passed: Sequence[Cell], origin: Source) -> Any:
         if self._captures:
             self._edition.read()
         if self._closure.cells:
@@ -236,7 +236,9 @@ class Program:
         for position in self._closure.written:
             start_reads(cells[position])
 
-    def _take_turn(self, found: Call, nodes: list[Node], cells: Sequence[Cell], origin: Source) -> list[Node] | None:
+    def _take_turn(
+        self, found: CallSite, nodes: list[Node], cells: Sequence[Cell], origin: Source
+    ) -> list[Node] | None:
         """Record a call that uses refs. None if a signal handler has written one that the call would write."""
         written = self._closure.written
         with edges_lock:  # calls that write the same ref take turns
@@ -305,7 +307,7 @@ class Program:
         return current.get().stream or stream_for(operands, self._device) or default_stream(default_device())
 
     @cached_property
-    def _example(self) -> Call:
+    def _example(self) -> CallSite:
         """The call at the sizes of the example that was traced."""
         return self._at(self._traced.free_sizes)
 
@@ -344,7 +346,7 @@ class Program:
         return f"<Program {self._traced.name}({', '.join(str(x.type) for x in inputs)})>"
 
 
-def record_chosen(choose: Callable[[], tuple[Program, Call]], arguments: Arguments) -> Any:
+def record_chosen(choose: Callable[[], tuple[Program, CallSite]], arguments: Arguments) -> Any:
     """Record a call. If another thread has since written a ref that the choice depended on, choose again."""
     while True:
         with edges_lock:

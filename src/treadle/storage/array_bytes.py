@@ -15,7 +15,7 @@ from treadle.ir.graph.node import NDArray
 Allocate: TypeAlias = Callable[[tuple[int, ...], DType], NDArray]
 
 _STORABLE = {dtype: dtype for dtype in dtypes.KIND}
-_SLAB_BYTES = 4 << 20
+_CHUNK_BYTES = 4 << 20
 
 
 class FormatError(ValueError):
@@ -40,33 +40,33 @@ def require_size(found: int, expected: int) -> None:
 
 def write_elements(file: IO[bytes], array: NDArray) -> None:
     """Write in C order and little-endian, whatever the array's own layout."""
-    for slab in _slabs(array):
-        file.write(_bytes_of(np.ascontiguousarray(slab, little_endian(array.dtype))))
+    for chunk in _chunks(array):
+        file.write(_bytes_of(np.ascontiguousarray(chunk, little_endian(array.dtype))))
 
 
 def read_elements(file: IO[bytes], array: NDArray, stored: DType) -> None:
     """Fill an array or a view in C order. `stored` is its dtype in the file's byte order."""
-    for slab in _slabs(array):
-        landing = slab if slab.flags.c_contiguous and slab.dtype == stored else np.empty(slab.shape, stored)
+    for chunk in _chunks(array):
+        landing = chunk if chunk.flags.c_contiguous and chunk.dtype == stored else np.empty(chunk.shape, stored)
         if file.readinto(_bytes_of(landing)) != landing.nbytes:  # type: ignore[attr-defined]
             raise FormatError("It is truncated: the data ends early.")
         if stored == dtypes.bool_:  # generated code takes a bool to be 0 or 1
-            np.not_equal(landing.view(np.uint8), 0, out=slab)
-        elif landing is not slab:
-            slab[...] = landing
+            np.not_equal(landing.view(np.uint8), 0, out=chunk)
+        elif landing is not chunk:
+            chunk[...] = landing
 
 
-def _slabs(array: NDArray) -> Iterator[NDArray]:
+def _chunks(array: NDArray) -> Iterator[NDArray]:
     """Small views that cover the array in C order."""
-    if array.nbytes <= _SLAB_BYTES:
+    if array.nbytes <= _CHUNK_BYTES:
         if array.size:
             yield array
-    elif rows := _SLAB_BYTES // array[0].nbytes:
+    elif rows := _CHUNK_BYTES // array[0].nbytes:
         for start in range(0, len(array), rows):
             yield array[start : start + rows]
     else:
         for row in array:
-            yield from _slabs(row)
+            yield from _chunks(row)
 
 
 def _bytes_of(array: NDArray) -> memoryview:

@@ -17,7 +17,7 @@ from treadle.backends.cpu.runtime.table import Image, Table
 from treadle.backends.scheduled import SHORT_CYCLES, ScheduledExecutable
 from treadle.compiler.machine import Machine
 from treadle.compiler.schedule.costs import summarize
-from treadle.compiler.stages.counts import Tape, largest
+from treadle.compiler.stages.counts import SizeProgram, largest
 from treadle.compiler.stages.kernel import Schedule
 from treadle.ir.graph.node import Node
 from treadle.runtime.backend import Executable, Options
@@ -51,20 +51,20 @@ class CpuExecutable(ScheduledExecutable):
         self._linked: dict[Code, Library] = {}
         self._meters: dict[int, array[int]] = {}
 
-        tape = Tape(options.sizes)
-        planner = CpuPlanner(machine, tape.measure, specialize=options.specialize)
+        size_program = SizeProgram(options.sizes)
+        planner = CpuPlanner(machine, size_program.measure, specialize=options.specialize)
         self.steps = self.planned(planner)
         self._kernels, self._checks = list(planner.kernels), list(planner.checks)
         self._faults_at = records.Job.SLOTS + len(schedule.inputs) + len(schedule.outputs) + 1
 
-        table = Table(tape)
+        table = Table(size_program)
         assembler = Assembler(table, self._link, self._meter, self._faults_at)
         program, starts = assembler.program(self.steps, self.last_phase)
         self.first_writes = [starts[first] for first, _ in schedule.spans]
         self.commit, self._hosted = starts[self.last_phase], assembler.hosted
-        cycles = sum(tape.measure(stage.cycles) for stage in schedule.stages)
+        cycles = sum(size_program.measure(stage.cycles) for stage in schedule.stages)
         summary = [program, cycles, largest([0, *assembler.parallel]), planner.workspace_bytes]
-        start = table.record([*summary, *(tape.measure(tensor.nbytes) for tensor in schedule.outputs)])
+        start = table.record([*summary, *(size_program.measure(tensor.nbytes) for tensor in schedule.outputs)])
         self._summary, self._image = slice(start, len(table.words)), Image(table)
 
         self.blank_record = array("q", [0] * (self._faults_at + 2 * len(self._checks)))

@@ -19,7 +19,7 @@ from treadle.compiler.stages.nest import Nest
 from treadle.compiler.stages.regions import Host, Loop, within
 from treadle.compiler.stages.stage import Stage
 from treadle.compiler.steps.blocking import choose_blocking
-from treadle.compiler.steps.planner import Fusion, Planner
+from treadle.compiler.steps.planner import LoopFusion, Planner
 
 #: The most stages to compile into one loop function.
 _MAX_FUSED = 200
@@ -38,7 +38,7 @@ class CpuPlanner(Planner):
     def blocking(self, kernel: Kernel) -> Blocking:
         return choose_blocking(kernel, self.machine, self.measure)
 
-    def fusion(self, loop: Loop) -> Fusion | None:
+    def fusion(self, loop: Loop) -> LoopFusion | None:
         """Fuse a loop over small tensors, where calling each stage would cost more than the stage does.
 
         Also fuse one whose steps are independent, of which each thread then runs some from start to end.
@@ -53,8 +53,8 @@ class CpuPlanner(Planner):
         # With fewer steps than threads, a large step runs faster with all the threads working on it.
         has_enough = trips >= threads or step_cycles <= trips * small
         if loop.is_parallel and has_enough and trips * step_cycles > small:
-            return Fusion(smaller(self.measure(loop.trips or 0), threads))
-        return Fusion() if step_cycles <= small else None
+            return LoopFusion(smaller(self.measure(loop.trips or 0), threads))
+        return LoopFusion() if step_cycles <= small else None
 
     def describe(self, stage: Stage, blocking: Blocking, is_fused: bool) -> tuple[Code, Sequence[Number]]:
         if isinstance(stage, Routine):

@@ -19,7 +19,7 @@ from treadle.compiler.stages.kernel import Kernel, Schedule
 from treadle.compiler.stages.nest import Nest
 from treadle.compiler.stages.regions import Host, Loop, within
 from treadle.compiler.stages.stage import Stage
-from treadle.compiler.steps.planner import Fusion, Planner
+from treadle.compiler.steps.planner import LoopFusion, Planner
 from treadle.compiler.steps.steps import FAULT_BYTES
 from treadle.ir.shapes.sizes import product
 
@@ -69,7 +69,7 @@ class GpuPlanner(Planner):
         rows, points = value(kernel.rows), max(value(product(nest.extents)) for nest in nests)
         return in_blocks(rows, rows if points <= _BLOCK_POINTS else _BLOCK_POINTS * rows // points)
 
-    def fusion(self, loop: Loop) -> Fusion | None:
+    def fusion(self, loop: Loop) -> LoopFusion | None:
         """A loop stays on the device if its steps are small, or are independent and enough to go round."""
         stages = list(within(loop.bodies[0].stages))
         if len(stages) > _MAX_RESIDENT or len(loop.accesses) >= MAX_TENSORS:
@@ -78,8 +78,8 @@ class GpuPlanner(Planner):
             return None
         trips, step_cycles, small = self.value(loop.trips or 0), self.value(loop.step_cycles), MACHINE.dispatch_cycles
         if loop.is_parallel and trips and (2 * trips >= self.driver.units or step_cycles <= trips * small):
-            return Fusion(min(trips, self.driver.groups))
-        return Fusion() if step_cycles <= small else None
+            return LoopFusion(min(trips, self.driver.groups))
+        return LoopFusion() if step_cycles <= small else None
 
     def describe(self, stage: Stage, blocking: Blocking, is_fused: bool) -> tuple[Stage, Sequence[Number]]:
         return stage, ()

@@ -1,7 +1,7 @@
 """Numbers that depend on a call's sizes, such as offsets and block sizes, as a straight-line program.
 
-Code that plans with them is written once. On ints it simply computes, and on a `Count` it adds to a `Tape`, which
-native code evaluates on each call. So it chooses with `select`, and never with `if`.
+Code that plans with them is written once. On ints it simply computes, and on a `Count` it adds to a `SizeProgram`,
+which native code evaluates on each call. So it chooses with `select`, and never with `if`.
 """
 
 from __future__ import annotations
@@ -31,24 +31,24 @@ _IDENTITIES = {"add": 0, "sub": 0, "mul": 1, "div": 1}
 
 
 class Count:
-    """The value at a `position` of a tape. The same arithmetic always gives the same object."""
+    """The value at a `position` of a size program. The same arithmetic always gives the same object."""
 
-    __slots__ = ("example", "position", "tape")
+    __slots__ = ("example", "position", "size_program")
 
-    def __init__(self, tape: Tape, position: int, example: int) -> None:
-        self.tape, self.position, self.example = tape, position, example
+    def __init__(self, size_program: SizeProgram, position: int, example: int) -> None:
+        self.size_program, self.position, self.example = size_program, position, example
 
     def __add__(self, other: Number) -> Number:
-        return self.tape.apply("add", self, other)
+        return self.size_program.apply("add", self, other)
 
     def __sub__(self, other: Number) -> Number:
-        return self.tape.apply("sub", self, other)
+        return self.size_program.apply("sub", self, other)
 
     def __rsub__(self, other: int) -> Number:
-        return self.tape.apply("sub", other, self)
+        return self.size_program.apply("sub", other, self)
 
     def __mul__(self, other: Number) -> Number:
-        return self.tape.apply("mul", self, other)
+        return self.size_program.apply("mul", self, other)
 
     __radd__ = __add__
     __rmul__ = __mul__
@@ -58,16 +58,16 @@ class Count:
 
     def __floordiv__(self, divisor: Number) -> Number:
         """A divisor below 1 counts as 1."""
-        return self.tape.apply("div", self, divisor)
+        return self.size_program.apply("div", self, divisor)
 
     def __rfloordiv__(self, dividend: int) -> Number:
-        return self.tape.apply("div", dividend, self)
+        return self.size_program.apply("div", dividend, self)
 
     def at_most(self, ceiling: Number) -> Number:
-        return self.tape.apply("min", self, ceiling)
+        return self.size_program.apply("min", self, ceiling)
 
     def at_least(self, floor: Number) -> Number:
-        return self.tape.apply("max", self, floor)
+        return self.size_program.apply("max", self, floor)
 
     def __bool__(self) -> bool:
         raise TypeError("A count has no value until a call.")
@@ -79,7 +79,7 @@ class Operation(NamedTuple):
     second: Number
 
 
-class Tape:
+class SizeProgram:
     """Straight-line integer code. The values of the named sizes come first, and then the result of each operation."""
 
     def __init__(self, examples: Mapping[str, int]) -> None:
@@ -115,8 +115,10 @@ def typical(number: Number) -> int:
 
 def _applied(name: str, first: Number, second: Number) -> Number:
     if isinstance(first, Count):
-        return first.tape.apply(name, first, second)
-    return second.tape.apply(name, first, second) if isinstance(second, Count) else OPERATIONS[name](first, second)
+        return first.size_program.apply(name, first, second)
+    return (
+        second.size_program.apply(name, first, second) if isinstance(second, Count) else OPERATIONS[name](first, second)
+    )
 
 
 def smaller(first: Number, second: Number) -> Number:

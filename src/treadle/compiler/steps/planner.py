@@ -39,7 +39,7 @@ _TASK_GAP = 4096
 _ONE_BLOCK = Blocking(1, 1, 0)
 
 
-class Fusion(NamedTuple):
+class LoopFusion(NamedTuple):
     """The decision to compile a loop as one function: serial if `tasks` is None, or else parallel in so many tasks."""
 
     tasks: Number | None = None
@@ -75,7 +75,7 @@ class Planner(ABC):
     def blocking(self, kernel: Kernel) -> Blocking: ...
 
     @abstractmethod
-    def fusion(self, loop: Loop) -> Fusion | None: ...
+    def fusion(self, loop: Loop) -> LoopFusion | None: ...
 
     @abstractmethod
     def describe(self, stage: Stage, blocking: Blocking, is_fused: bool) -> tuple[Any, Sequence[Number]]:

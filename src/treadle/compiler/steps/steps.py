@@ -1,7 +1,7 @@
 """The step IR: what a backend runs, with every address and size worked out.
 
 It is plain data, with no nodes or stages, and every backend and the native exporter start from it. Where sizes are
-dynamic, its numbers are positions on a tape.
+dynamic, its numbers are positions in a size program.
 """
 
 from __future__ import annotations

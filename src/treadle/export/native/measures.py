@@ -1,4 +1,4 @@
-"""The tape of an exported program, as code that evaluates it once for each call."""
+"""The size program of an exported program, as code that evaluates it once for each call."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from treadle.backends.cpu.llvm.builder import Module
 from treadle.backends.cpu.llvm.values import Pointer, Value
 from treadle.backends.cpu.runtime.table import emit_operation
-from treadle.compiler.stages.counts import Count, Number, Tape
+from treadle.compiler.stages.counts import Count, Number, SizeProgram
 from treadle.export.native.statuses import TOO_LARGE
 from treadle.ir.dtypes import int64
 from treadle.ir.scope import here
@@ -22,10 +22,10 @@ class Measures:
     """
 
     def __init__(self, module: Module, examples: Mapping[str, int]) -> None:
-        self.function, self._tape = module.function("measure", 1 + len(examples)), Tape(examples)
-        self.of = self._tape.measure
+        self.function, self._size_program = module.function("measure", 1 + len(examples)), SizeProgram(examples)
+        self.of = self._size_program.measure
         self.slots: dict[Count, int] = {}
-        #: By the length that the tape had when they were required: the number, its guard and the status.
+        #: By the length that the size program had when they were required: the number, its guard and the status.
         self._guards: defaultdict[int, list[tuple[Number, SizeGuard, int]]] = defaultdict(list)
 
     def read(self, table: Pointer, number: Number) -> Value:
@@ -36,7 +36,7 @@ class Measures:
 
     def require(self, guard: SizeGuard, status: int) -> None:
         number = self.of(guard.size)
-        self._guards[len(self._tape)].append((number, guard, status))
+        self._guards[len(self._size_program)].append((number, guard, status))
 
     def finish(self) -> None:
         """Emit the function, once every number has been read."""
@@ -51,7 +51,7 @@ class Measures:
                     f.ret(status)
 
         check_guards()
-        for name, first, second in self._tape.results:
+        for name, first, second in self._size_program.results:
             values.append(emit_operation(f, name, value(first), value(second), overflow=TOO_LARGE))
             check_guards()
         table = f.parameters[0].pointer(int64)

@@ -166,12 +166,12 @@ class ShapeEnv:
         if not at_most(0, nonnegative):
             self.nonnegative_guards.append(plain(nonnegative))
 
-    def _suppose_otherwise(self, natural: Size) -> None:
+    def _suppose_otherwise(self, size: Size) -> None:
         """Look for made-up examples that meet the guards, and at which this size is not negative."""
-        for name in sorted(names_in(terms_of(natural)) & self.supposed):
+        for name in sorted(names_in(terms_of(size)) & self.supposed):
             for value in _CANDIDATES:
                 values = self.examples | {name: value}
-                if resolve(natural, values) >= 0 and self.broken_guard(values) is None:
+                if resolve(size, values) >= 0 and self.broken_guard(values) is None:
                     self.examples[name] = value
                     return
 

@@ -8,7 +8,7 @@ from functools import partial
 
 from treadle.backends.cpu.llvm.builder import Function, Module
 from treadle.backends.cpu.llvm.values import Value
-from treadle.compiler.stages.counts import OPERATIONS, Count, Number, Tape
+from treadle.compiler.stages.counts import OPERATIONS, Count, Number, SizeProgram
 from treadle.ir.dtypes import bool_, int64
 
 TOO_LARGE = "Cannot work on an array whose size does not fit in 64 bits."
@@ -21,8 +21,8 @@ class Link(int):
 class Table:
     """Records that point to each other, in one array of int64."""
 
-    def __init__(self, tape: Tape) -> None:
-        self.tape = tape
+    def __init__(self, size_program: SizeProgram) -> None:
+        self.size_program = size_program
         self.words: list[Number] = []
 
     def record(self, words: Iterable[Number]) -> Link:
@@ -34,33 +34,36 @@ class Table:
 class Image:
     """A finished table: its words with blanks for addresses and counts, and the instructions that fill those in.
 
-    The tape's values follow the records, and its constants follow those. The instructions are three counts, and then
-    (operation, target, first, second) for the tape, (target, source) for each count, and the place of each link.
+    The size program's values follow the records, and its constants follow those. The instructions are three counts,
+    then (operation, target, first, second) for the size program, (target, source) for each count, and the place of
+    each link.
     """
 
     def __init__(self, table: Table) -> None:
-        words, tape = table.words, table.tape
+        words, size_program = table.words, table.size_program
         self.names_at, constants = len(words), dict[int, int]()
 
         def place(number: Number) -> int:
             if isinstance(number, Count):
                 return self.names_at + number.position
-            return constants.setdefault(number, self.names_at + len(tape) + len(constants))
+            return constants.setdefault(number, self.names_at + len(size_program) + len(constants))
 
         codes = {name: code for code, name in enumerate(OPERATIONS)}
-        operations = [(codes[name], place(count), place(a), place(b)) for (name, a, b), count in tape.results.items()]
+        operations = [
+            (codes[name], place(count), place(a), place(b)) for (name, a, b), count in size_program.results.items()
+        ]
         copies = [(at, place(word)) for at, word in enumerate(words) if type(word) is Count]
         links = [(at,) for at, word in enumerate(words) if type(word) is Link]
         blanks = [0 if isinstance(word, Count) else word for word in words]
         parts: tuple[Sequence[tuple[int, ...]], ...] = (operations, copies, links)
         try:
-            self._blank = array("q", [*blanks, *[0] * len(tape), *constants])
+            self._blank = array("q", [*blanks, *[0] * len(size_program), *constants])
         except OverflowError:
             raise MemoryError(TOO_LARGE) from None
         self._instructions = array("q", [*map(len, parts), *(word for part in parts for row in part for word in row)])
 
     def filled(self, sizes: Iterable[int], fill: Callable[[int, int], int]) -> array[int]:
-        """The words for these values of the tape's names. `fill` is the native function."""
+        """The words for these values of the size program's names. `fill` is the native function."""
         words = self._blank[:]
         for position, size in enumerate(sizes, self.names_at):
             words[position] = size
@@ -69,12 +72,12 @@ class Image:
         return words
 
     def value(self, words: array[int], number: Number) -> int:
-        """A number of the tape, from words that have been filled in."""
+        """A number of the size program, from words that have been filled in."""
         return words[self.names_at + number.position] if isinstance(number, Count) else number
 
 
 def emit_operation(f: Function, name: str, first: Value, second: Value, overflow: int) -> Value:
-    """An operation of a tape. If it overflows, the function returns that status."""
+    """An operation of a size program. If it overflows, the function returns that status."""
     match name:
         case "div":  # the instruction rounds towards zero
             divisor = second.at_least(1)
