@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 
 import treadle as td
+from tests.fuzz.machines import MACHINES, compiled_for
 from tests.support.helpers import close, normal, same
+from treadle.compiler.machine import Machine
 
 
 def whole(*shape, dtype=np.float32):
@@ -63,3 +65,52 @@ def test_bias_and_activation_fuse_into_the_product():
     assert layer.trace(x, w, b).explain().count("\nkernel ") == 1
     assert layer.trace(x, w, b).peak_memory == 700 * 130 * 4
     close(layer(x, w, b), np.maximum(x @ w.T + b, 0))
+
+
+NARROW = [
+    (td.bfloat16, td.bfloat16, td.float32),
+    (td.float32, td.bfloat16, td.float32),
+    (td.float16, td.int8, td.float32),
+    (td.float32, td.bool, td.float64),
+    (td.int8, td.uint8, td.int32),
+    (td.int32, td.int16, td.int32),
+    (td.int64, td.int32, td.int64),
+]
+EDGES = [(2, 70, 131), (16, 67, 64), (17, 33, 77), (150, 2, 301), (61, 130, 1), (7, 9, 4400), (90, 141, 259)]
+
+
+@pytest.mark.parametrize("machine", [None, MACHINES[2]], ids=["host", "tiny"])
+@pytest.mark.parametrize("dtypes", NARROW, ids=lambda dtypes: "-".join(map(str, dtypes)))
+def test_operands_are_converted_as_they_are_read(dtypes, machine):
+    *given, wide = dtypes
+    for (m, n, k), turns in itertools.product(EDGES, [(False, False), (False, True), (True, True)]):
+        a, b = (abs(whole(*shape)).astype(dtype) for shape, dtype in zip([(m, k), (k, n)], given))
+        left, right = (td.asarray(x.T.copy()).T if turn else td.asarray(x) for x, turn in zip((a, b), turns))
+        with compiled_for(machine):
+            same(left.astype(wide) @ right.astype(wide), a.astype(wide) @ b.astype(wide))
+
+
+@pytest.mark.parametrize("rows", [2, 300])
+def test_narrow_weights_are_not_copied(rows):
+    layer = td.jit(lambda x, w: x @ w.T)
+    assert layer.trace(normal(rows, 512), td.ones((640, 512), td.bfloat16)).peak_memory == rows * 640 * 4
+
+
+def test_integer_products_wrap():
+    for dtype in (np.int8, np.uint8, np.int16, np.uint32, np.uint64):
+        low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
+        a, b = (np.random.default_rng(0).integers(low, high, shape, dtype) for shape in [(40, 90), (90, 50)])
+        a[0], b[:, 0] = low, low
+        same(td.matmul(a, b), a @ b)
+
+
+@pytest.mark.parametrize("shape", [(9, 3000, 700), (3000, 3, 700), (40, 900, 700)])
+@pytest.mark.parametrize("turned", [False, True])
+def test_the_bits_do_not_depend_on_the_blocks(shape, turned):
+    m, n, k = shape
+    a, b = normal(m, k), normal(*((n, k) if turned else (k, n)))
+    answers = []
+    for threads in (1, 5):
+        with compiled_for(Machine(threads=threads)):
+            answers.append(np.asarray(td.asarray(a) @ (td.asarray(b).T if turned else td.asarray(b))))
+    same(*answers)

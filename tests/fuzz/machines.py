@@ -9,7 +9,7 @@ from treadle.backends.cpu.loops.nest_code import NestCode
 from treadle.backends.cpu.routines.gemm import GemmCode, Sizes
 from treadle.backends.cpu.routines.registry import ROUTINES
 from treadle.compiler.machine import Machine
-from treadle.compiler.routines.gemm import PANEL_BYTES
+from treadle.compiler.routines.microkernels import FEW_ROWS
 from treadle.compiler.stages.counts import Count, typical
 from treadle.compiler.steps.steps import SCRATCH, Choose, ForEach, FusedLoop, Launch, Repeat, walk
 from treadle.rewrites.while_loop import While
@@ -21,6 +21,7 @@ MACHINES = [
     Machine(
         16,
         16,
+        frozenset({"bf16"}),
         l1_bytes=1024,
         l2_bytes=4096,
         threads=3,
@@ -47,6 +48,7 @@ MACHINES = [
     Machine(
         64,
         32,
+        frozenset({"bf16"}),
         l1_bytes=4096,
         l2_bytes=1 << 15,
         threads=5,
@@ -92,7 +94,7 @@ def call(kind, test=lambda call: True):
 
 
 def gemm(test):
-    return call(GemmCode, lambda x: test(x.code, Sizes(*map(typical, x.sizes[: len(Sizes._fields)]))))
+    return call(GemmCode, lambda x: test(x.code.driver, Sizes(*map(typical, x.sizes[: len(Sizes._fields)]))))
 
 
 def nest(test):
@@ -112,16 +114,22 @@ PATHS = {
         object, lambda x: any(isinstance(p.slot, Count) for p in x.operands)
     ),
     "a GEMM with an epilogue": lambda step: call(GemmCode)(step) and len(step.calls) > 1,
-    "a GEMM of several passes": gemm(lambda code, size: size.inner > size.kc),
-    "a GEMM of several blocks of rows": gemm(lambda code, size: size.rows > code.blocks.mc),
-    "a GEMM whose columns are shared out": gemm(lambda code, size: size.group_columns < size.columns),
-    "a GEMM that packs its left operand": gemm(lambda code, size: not code.by_tables and size.left_inner_stride != 1),
-    "a GEMM that transposes its right operand": gemm(lambda code, size: size.right_column_stride != 1),
-    "a GEMM on prepacked panels": gemm(
-        lambda code, size: size.right_panel_stride * code.dtypes[0].itemsize != PANEL_BYTES * size.right_column_stride
+    "a GEMM of several passes": gemm(lambda driver, size: size.inner * driver.left.itemsize > driver.blocks.deep_kc),
+    "a GEMM of several blocks of rows": gemm(lambda driver, size: size.rows > driver.blocks.mc),
+    "a GEMM whose columns are shared out": gemm(lambda driver, size: size.group_columns < size.columns),
+    "a GEMM that packs its left operand": gemm(
+        lambda driver, size: not driver.by_tables and size.left_inner_stride != 1
     ),
-    "a GEMM on windows": gemm(lambda code, size: code.by_tables),
-    "a batch of GEMMs": gemm(lambda code, size: size.batch_axes),
+    "a GEMM that transposes its right operand": gemm(lambda driver, size: size.right_column_stride > 1),
+    "a GEMM that converts an operand": gemm(lambda driver, size: driver.right is not driver.kernel.operand),
+    "a GEMM of dot products": gemm(
+        lambda driver, size: driver.streams == "right" and size.rows <= FEW_ROWS and size.inner >= 2 * driver.lanes
+    ),
+    "a GEMM on operands where they lie": gemm(lambda driver, size: driver.is_strided),
+    "a GEMM on a dump's panels": gemm(lambda driver, size: size.panel_stride and not driver.is_packed),
+    "a GEMM on packed weights": gemm(lambda driver, size: driver.is_packed),
+    "a GEMM on windows": gemm(lambda driver, size: driver.by_tables),
+    "a batch of GEMMs": call(GemmCode, lambda x: not x.code.driver.by_tables and x.sizes[len(Sizes._fields) + 2] != 0),
     "transposed tiles": nest(lambda code: code.walk.is_tiled),
     "a reduction in uneven chunks": nest(lambda code: code.ragged),
     "peeled borders": nest(lambda code: code.walk.peeled),

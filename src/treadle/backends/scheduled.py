@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
+from treadle.compiler.capabilities import Capabilities
 from treadle.compiler.explain import explain
-from treadle.compiler.pipeline import Capabilities, draft_of
+from treadle.compiler.pipeline import draft_of
 from treadle.compiler.stages.counts import Measure, typical
 from treadle.compiler.stages.kernel import SMALL_BYTES, Schedule
 from treadle.compiler.stages.nest import Nest
@@ -39,15 +40,25 @@ class ScheduledBackend(Backend):
     def assemble(self, schedule: Schedule, options: Options) -> Executable: ...
 
     def compile(self, graph: Graph, options: Options) -> Executable:
-        return self.assemble(self.schedule(graph, options), options)
+        schedule = self.schedule(graph, options)
+        executable = self.assemble(schedule, options)
+        executable.prologues = [(position, self._prologue(body)) for position, body in schedule.prologues]
+        return executable
+
+    def _prologue(self, graph: Graph) -> Executable:
+        return graph.derive(self, lambda: self.compile(graph, Options(specialize=False)))
 
     def schedule(self, graph: Graph, options: Options) -> Schedule:
+        backend = self.capabilities
+        if options.sublinear:  # memory comes first
+            backend = backend._replace(machine=replace(backend.machine, max_packed_bytes=0))
         draft = partial(
             draft_of,
             updates=options.updates,
             donatable=options.donatable,
             atomic=options.atomic,
-            backend=self.capabilities,
+            backend=backend,
+            constants=options.constants,
         )
         if options.sublinear:
             return plan_for_memory(graph, options.sublinear, draft, partial(self._peak_memory, options))

@@ -37,6 +37,8 @@ class Machine:
     reduction_chunk: int = 2048
     #: An algorithm stores a temporary of up to this many elements, which is quicker than computing it again in blocks.
     max_kept_elements: int = 1 << 25
+    #: The most bytes of packed weights that one program keeps from call to call, or from step to step of its loops.
+    max_packed_bytes: int = 1 << 29
 
     def lanes(self, dtype: DType) -> int:
         return self.vector_bytes // dtype.itemsize

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
+from treadle.compiler.capabilities import Capabilities
 from treadle.compiler.fusion import choose_stored
 from treadle.compiler.lowering.lowering import Lowering, PlanBody
 from treadle.compiler.machine import Machine
 from treadle.compiler.memory.buffers import Timeline, propose_overwrites, share_buffers
 from treadle.compiler.passes.algorithms import choose_algorithms
+from treadle.compiler.passes.gemm_operands import with_gemm_operands
+from treadle.compiler.passes.prologue import Prologue, split_prologues
 from treadle.compiler.passes.simplify import simplify
-from treadle.compiler.routines.routine import Routine
-from treadle.compiler.schedule.grouping import Grouping, group_stages, order_stages
+from treadle.compiler.schedule.grouping import group_stages, order_stages
 from treadle.compiler.schedule.loops import schedule_nest, with_walk
 from treadle.compiler.schedule.siblings import join_siblings
 from treadle.compiler.stages.kernel import SMALL_BYTES, Kernel, Schedule
@@ -21,25 +22,12 @@ from treadle.compiler.stages.nest import Nest
 from treadle.compiler.stages.stage import Access, Index, Stage, Tensor
 from treadle.ir.graph.graph import Graph
 from treadle.ir.graph.leaves import constant
-from treadle.ir.graph.node import Node, Primitive
+from treadle.ir.graph.node import Node
 from treadle.ir.scope import Scope, entered
 from treadle.ir.shapes.sizes import hint
 from treadle.primitives.elementwise import add
 from treadle.primitives.views import broadcast, reshape
 from treadle.rewrites.nested import Pairs
-
-
-class Capabilities(NamedTuple):
-    """What a backend tells the compiler of itself."""
-
-    machine: Machine
-    #: The routines that the backend has code for.
-    routines: Mapping[Primitive, type[Routine]]
-    should_fuse: Grouping
-
-    def keeps(self, node: Node) -> bool:
-        """Whether a routine computes the node, so that it must not be decomposed."""
-        return node.op in self.routines and self.routines[node.op].accepts(node)
 
 
 def draft_of(
@@ -48,13 +36,19 @@ def draft_of(
     donatable: Collection[int],
     atomic: bool,
     backend: Capabilities,
+    constants: Collection[int] = (),
     finish_body: Callable[[Draft], Schedule] = lambda body: body.finished(),
 ) -> Draft:
-    """Begin to plan a graph, whose `donatable` inputs the caller may have no further use for."""
-    graph = choose_algorithms(simplify(graph), backend.machine, backend.keeps)
+    """Begin to plan a graph, whose `donatable` inputs the caller may have no further use for.
+
+    Its `constants` are the inputs that should be the same in the next call. The caller must run their prologues.
+    """
+    graph = with_gemm_operands(choose_algorithms(simplify(graph), backend), backend, constants)
+    graph, prologues = split_prologues(graph, constants)
     plan_body = _BodyPlanner(backend, finish_body)
     # If a failed check must fail every output, no output may alias an input.
-    return Draft(graph, updates, donatable, plan_body, backend, forwards=not (atomic and graph.can_fail))
+    forwards = not (atomic and graph.can_fail)
+    return Draft(graph, updates, donatable, plan_body, backend, prologues=prologues, forwards=forwards)
 
 
 @dataclass(frozen=True)
@@ -97,6 +91,7 @@ class Draft:
         plan_body: PlanBody,
         backend: Capabilities,
         *,
+        prologues: Sequence[Prologue] = (),
         forwards: bool = False,
         is_nested: bool = False,
     ) -> None:
@@ -105,7 +100,7 @@ class Draft:
         values = _output_values(graph, exclusive, _counters(graph, updates))
         tensors = {node: Tensor.for_node(node) for node in (*graph.inputs, *values)}
         computed = list(tensors)[len(graph.inputs) :]
-        self.graph, self.backend, self.is_nested = graph, backend, is_nested
+        self.graph, self.backend, self.prologues, self.is_nested = graph, backend, prologues, is_nested
         self.inputs, self.outputs = [tensors[node] for node in graph.inputs], [tensors[node] for node in computed]
         self.external = {*self.inputs, *self.outputs}
         self.returned = [tensors[node] for node in values]
@@ -159,6 +154,7 @@ class Draft:
             local.difference(homes.values()),
             [lifetimes.get(tensor, (len(kernels), -1)) for tensor in outputs],
             {places[new] - len(inputs) for new in refs if new not in patched},
+            self.prologues,
         )
         checks = [number for number, kernel in enumerate(kernels) if kernel.can_fail]
         if checks and not self.is_nested:

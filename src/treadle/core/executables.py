@@ -54,7 +54,8 @@ def _compilation(body: Graph, updates: Pairs, backend: Backend) -> Compilation[A
     traced = body.template if isinstance(body, Instance) else body
     owner = owners.get(traced) or Owner()
     donatable = tuple([position for position, node in enumerate(traced.inputs) if node.op is placeholder])
-    options = Options(True, updates, donatable, profiler=owner.profiler, sublinear=owner.sublinear)
+    constants = set(range(len(traced.inputs))).difference(donatable, (old for _, old in updates))
+    options = Options(True, updates, donatable, sorted(constants), profiler=owner.profiler, sublinear=owner.sublinear)
 
     def compile(graph: Graph, options: Options) -> Executable:
         executable = backend.compile(graph, options)

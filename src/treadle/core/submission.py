@@ -201,8 +201,19 @@ class Submission:
             spare = _spare(buffers, [count == SOLE_REFERENCE for count in counts])
         if runtime.gpu:
             spare = _bring(buffers, spare, stream, math.inf)
+        for position, prologue in executable.prologues:
+            buffers.append(_kept(buffers[position], prologue) or self._prologue(stream, prologue, buffers[position]))
         writes = self._writes(stream, executable, buffers, spare, outputs, watchers)
         atomically([(setattr, call, "has_run", True), *writes], unless=map(_has_run, (call,)))
+
+    def _prologue(self, stream: Stream, prologue: Executable, weights: Buffer) -> Buffer:
+        """Queue a prologue. Its result stays with the weights, unless another library could change them."""
+        job, (packed,), writes = streams.prepare(stream, prologue, [weights], None)
+        atomically([*writes, (self.jobs.append, job)])
+        weights.packed = prologue, packed
+        if weights.block in runtime.shared_blocks:
+            weights.packed = None
+        return packed
 
     def _writes(
         self,
@@ -236,6 +247,11 @@ class Submission:
                 else:
                     cuts.append((setattr, node, "inputs", ()))
         return writes + cuts
+
+
+def _kept(weights: Buffer, prologue: Executable) -> Buffer | None:
+    packed = weights.packed
+    return packed[1] if packed and packed[0] is prologue else None
 
 
 def _forget(entry: DeferredCall) -> None:
@@ -308,7 +324,9 @@ def call_at_once(body: Graph, inputs: Sequence[Node], types: Sequence[Type], ori
         return None
     backend = default_stream()._backend
     executable = body.derived.get((backend, ())) or compiled_already(body, (), backend)
-    if executable is None or not executable.is_instant or sum(executable.output_bytes) > _TINY_BYTES:
+    if executable is None or not executable.is_instant or executable.prologues:
+        return None
+    if sum(executable.output_bytes) > _TINY_BYTES:
         return None
     buffers = [*map(_data, inputs)]
     with edges_lock:

@@ -30,4 +30,8 @@ def _is_storable(op: Primitive) -> bool:
 
     A collective belongs to the processes of one job. A transformed composite is stored as its decomposition.
     """
-    return not isinstance(op, Leaf | Custom | Collective | DeferredTransform) and op not in (result, independent_steps)
+    is_unverifiable = isinstance(op, Leaf | Custom | Collective | DeferredTransform) or op in (
+        result,
+        independent_steps,
+    )
+    return not (is_unverifiable or op.is_internal)

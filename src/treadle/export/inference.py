@@ -13,9 +13,10 @@ from treadle.export.prepacking import rearranges, with_weights_in_panels
 from treadle.export.roles import frozen
 from treadle.ir.dtypes import is_float
 from treadle.ir.graph.graph import Graph, has_effect, reachable, replay, rewrite
+from treadle.ir.graph.instances import has_names
 from treadle.ir.graph.node import Bundle, Node, reapply
 from treadle.ir.scope import Scope, entered
-from treadle.ir.shapes.sizes import Symbolic, hint, product, same, same_shape
+from treadle.ir.shapes.sizes import hint, product, same, same_shape
 from treadle.primitives.arithmetic import div, mul, neg, sub
 from treadle.primitives.checks import in_range
 from treadle.primitives.convolution import conv
@@ -62,13 +63,7 @@ def _without_calls(node: Node, inputs: list[Node]) -> Any:
 
 def _can_be_known(node: Node) -> bool:
     """Whether the node can be folded, given fixed operands. A fixed index that is out of range may as well fail now."""
-    return (node.op is in_range or not has_effect(node)) and not _has_names((node.shape, node.attrs))
-
-
-def _has_names(value: Any) -> bool:
-    if isinstance(value, Graph):
-        return any(_has_names((node.shape, node.attrs)) for node in (*value.inputs, *value.body))
-    return any(map(_has_names, value)) if isinstance(value, tuple) else isinstance(value, Symbolic)
+    return (node.op is in_range or not has_effect(node)) and not has_names((node.shape, node.attrs))
 
 
 def _merged(graph: Graph, varying: int) -> Graph:

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Sequence
 
-from treadle.compiler.machine import Machine
+from treadle.compiler.capabilities import Capabilities
 from treadle.compiler.passes.algorithms import choose_algorithms
 from treadle.compiler.passes.simplify import simplify
-from treadle.compiler.routines.gemm import PANEL_BYTES
+from treadle.compiler.routines.microkernels import PANEL_BYTES
 from treadle.core import evaluation
 from treadle.ir.graph.graph import Graph, replay
 from treadle.ir.graph.node import Node
@@ -29,7 +29,7 @@ def with_weights_in_panels(graph: Graph, values: Sequence[Node]) -> tuple[Graph,
     """
     varying = len(graph.inputs) - len(values)
     readers = _readers(graph)
-    lowered = choose_algorithms(simplify(graph), Machine(), keeps=lambda node: False)
+    lowered = choose_algorithms(simplify(graph), Capabilities())
     lowered_readers = _readers(lowered)
 
     operands, stored, axes = list(graph.inputs[:varying]), [], {}

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from treadle.ir.dtypes import DType, accumulator, float32, float64, is_complex, is_float
+from treadle.ir.dtypes import DType, accumulator, bool_, float32, float64, int32, int64, is_complex, is_float, widest
 from treadle.ir.errors import DTypeError, ShapeError
 from treadle.ir.graph.node import NDArray, Node, Primitive
 from treadle.ir.shapes.sizes import Shape, Size, product
@@ -18,9 +18,11 @@ from treadle.primitives.elementwise import add, cast
 from treadle.primitives.reductions import reduce_sum
 from treadle.primitives.views import broadcast, move_axis, reshape, with_batch
 
+DTYPES = (float32, float64, int32, int64)
+
 
 class Matmul(Primitive):
-    """`(*batch, m, k) @ (*batch, k, n)`, in float32 or float64."""
+    """`(*batch, m, k) @ (*batch, k, n)`, in one of `DTYPES`. Integers wrap."""
 
     name = "matmul"
 
@@ -32,12 +34,12 @@ class Matmul(Primitive):
         a, b = left.shape, right.shape
         if len(a) < 2 or len(a) != len(b) or a[:-2] != b[:-2] or a[-1] != b[-2]:
             raise ShapeError(f"matmul needs (*batch, m, k) @ (*batch, k, n), but got {a} @ {b}.")
-        if left.dtype is not right.dtype or left.dtype not in (float32, float64):
-            raise DTypeError(f"matmul needs float32 or float64, but got {left.dtype} @ {right.dtype}.")
+        if left.dtype is not right.dtype or left.dtype not in DTYPES:
+            raise DTypeError(f"matmul cannot accumulate {left.dtype} @ {right.dtype}.")
         return (*a[:-1], b[-1]), left.dtype
 
     def reference(self, node: Node, left: NDArray, right: NDArray) -> Any:
-        return np.matmul(left, right, dtype=float64).astype(node.dtype)
+        return np.matmul(left, right, dtype=widest(node.dtype)).astype(node.dtype)
 
     def jvp(self, out: Node, inputs: Sequence[Node], tangents: Sequence[Node | None]) -> Node:
         (left, right), (d_left, d_right) = inputs, tangents
@@ -87,9 +89,10 @@ def multiply_matrices(left: Node, right: Node) -> Node:
         (a, b), (c, d) = ((real(z), imag(z)) for z in (left, right))
         times = multiply_matrices
         return complex_(sub(times(a, c), times(b, d)), add(times(a, d), times(b, c)))
-    if not is_float(dtype):
+    if dtype is bool_:
         return by_summation(left, broadcast(right, (*left.shape[:-2], *right.shape[-2:])))
-    left, right = (cast.to(x, accumulator(dtype)) for x in (left, right))
+    wide = accumulator(dtype) if is_float(dtype) else int64 if dtype.itemsize == 8 else int32
+    left, right = (cast.to(x, wide) for x in (left, right))
     return cast.to(times_matrix(left, right) if len(right.shape) == 2 else matmul(left, right), dtype)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -27,6 +27,8 @@ class Options:
     atomic: bool = True
     updates: Pairs = ()
     donatable: Collection[int] = ()
+    #: The inputs that are likely to be the same in the next call, so that work on one of them alone is worth keeping.
+    constants: Collection[int] = ()
     #: Whether to build sizes into the code, which is a little faster but serves one shape only.
     specialize: bool = True
     #: The values of the graph's named sizes.
@@ -38,7 +40,9 @@ class Options:
 class Executable:
     """A compiled graph. A call gives it the blocks of its inputs, its outputs and its workspace."""
 
-    graph: Graph  # with the inputs and outputs of the graph that was compiled
+    graph: Graph  # with the inputs and outputs of the graph that was compiled, and an input for each prologue
+    #: What makes each of those further inputs: the position of an input, and a function of it alone.
+    prologues: Sequence[tuple[int, Executable]] = ()
     options: Options
     output_bytes: list[int]
     results: list[int]  # for each output of the graph, its place among the inputs and then the outputs

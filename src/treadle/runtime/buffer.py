@@ -24,7 +24,7 @@ class Buffer:
     reference is one whose memory can be donated.
     """
 
-    __slots__ = ("_token", "block", "job", "mirror", "slot")
+    __slots__ = ("_token", "block", "job", "mirror", "packed", "slot")
 
     def __init__(self, block: Block, job: Job | None = None, slot: int = 0) -> None:
         self.block = block
@@ -32,6 +32,8 @@ class Buffer:
         self.slot = slot
         #: A copy on the other device, if one was worth keeping.
         self.mirror: Buffer | None = None
+        #: The latest prologue to have read it, and the result.
+        self.packed: tuple[object, Buffer] | None = None
         self._token: object = None  # held by each view, so that they can be counted
 
     @classmethod
@@ -72,7 +74,7 @@ class Buffer:
 
     def share(self) -> None:
         """Note that another library has the memory. It is then never donated, even by its last holder."""
-        self.block.pooled, self.mirror = False, None
+        self.block.pooled, self.mirror, self.packed = False, None, None
         runtime.shared_blocks.add(self.block)
 
 

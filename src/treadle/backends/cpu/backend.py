@@ -14,8 +14,8 @@ from treadle.backends.cpu.planner import CpuPlanner, capabilities
 from treadle.backends.cpu.runtime.records import MAX_THREADS
 from treadle.backends.cpu.runtime.threads import CpuQueue, Runtime
 from treadle.backends.scheduled import ScheduledBackend
+from treadle.compiler.capabilities import Capabilities
 from treadle.compiler.machine import Machine
-from treadle.compiler.pipeline import Capabilities
 from treadle.compiler.stages.counts import Measure
 from treadle.compiler.stages.kernel import Schedule
 from treadle.compiler.steps.planner import Planner

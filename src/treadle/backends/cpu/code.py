@@ -34,7 +34,7 @@ class Entry(NamedTuple):
 
 
 def module_for(code: Code, target: Target, name: str = ENTRY) -> Module:
-    module = Module(LIBRARY, has_avx512=target.vector_bytes == 64)
+    module = Module(LIBRARY, has_avx512=target.vector_bytes == 64, dot_products=target.machine().dot_products)
     f = module.function(name, 5)
     operands, sizes, *others = f.parameters
     code.emit(Entry(f, operands.pointer(int64), sizes.pointer(int64), *others))

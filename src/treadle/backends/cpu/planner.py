@@ -9,8 +9,8 @@ from treadle.backends.cpu.code import Code
 from treadle.backends.cpu.loops.nest_code import describe_nest
 from treadle.backends.cpu.routines.registry import ROUTINES
 from treadle.backends.cpu.runtime.records import MAX_OPERANDS
+from treadle.compiler.capabilities import Capabilities
 from treadle.compiler.machine import Machine
-from treadle.compiler.pipeline import Capabilities
 from treadle.compiler.routines.routine import Blocking, Routine
 from treadle.compiler.schedule.grouping import shares_cache
 from treadle.compiler.stages.counts import Measure, Number, smaller, typical

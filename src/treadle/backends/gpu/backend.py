@@ -13,7 +13,7 @@ from treadle.backends.gpu.fallback import with_host_fallbacks
 from treadle.backends.gpu.planner import GpuPlanner, capabilities
 from treadle.backends.gpu.queue import GpuQueue
 from treadle.backends.scheduled import ScheduledBackend
-from treadle.compiler.pipeline import Capabilities
+from treadle.compiler.capabilities import Capabilities
 from treadle.compiler.stages.counts import Measure
 from treadle.compiler.stages.kernel import Schedule
 from treadle.compiler.steps.planner import Planner

@@ -10,9 +10,9 @@ from treadle.backends.gpu.driver import Driver
 from treadle.backends.gpu.grouping import MAX_TENSORS, shares_launch
 from treadle.backends.gpu.nests import nest_work
 from treadle.backends.gpu.routines import ROUTINES
+from treadle.compiler.capabilities import Capabilities
 from treadle.compiler.machine import Machine
 from treadle.compiler.memory.arena import ALIGNMENT
-from treadle.compiler.pipeline import Capabilities
 from treadle.compiler.routines.routine import Blocking
 from treadle.compiler.stages.counts import Number, rounded_up, typical
 from treadle.compiler.stages.kernel import Kernel, Schedule

@@ -10,13 +10,13 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from treadle.compiler.machine import Machine
+from treadle.compiler.capabilities import Capabilities
 from treadle.compiler.passes import attention_tiling, conv_lowering  # noqa: F401 (they register their choosers)
 from treadle.compiler.passes.choosers import CHOOSERS
 from treadle.compiler.passes.nhwc import propagate_nhwc
 from treadle.compiler.passes.simplify import simplify_inlined
-from treadle.ir.graph.graph import Graph, build_graph, map_bodies, replay, rewrite
-from treadle.ir.graph.node import Node, reapply_with
+from treadle.ir.graph.graph import Graph, build_graph, map_bodies, reachable, replay, rewrite
+from treadle.ir.graph.node import Node, next_serial, reapply_with
 from treadle.ir.scope import Scope, entered
 from treadle.primitives.convolution import conv
 from treadle.rewrites.attention_matching import match_attention
@@ -25,13 +25,16 @@ from treadle.rewrites.derived import types_of
 from treadle.rewrites.inlining import inline_calls
 
 
-def choose_algorithms(graph: Graph, machine: Machine, keeps: Callable[[Node], bool]) -> Graph:
-    """Replace a simplified graph's composites by algorithms, and simplify again. Nodes that it `keeps` stay whole."""
-    chosen = _chosen(match_attention(graph), machine, keeps)
+def choose_algorithms(graph: Graph, backend: Capabilities, keeps: Callable[[Node], bool] | None = None) -> Graph:
+    """Replace a simplified graph's composites by algorithms, and simplify again.
+
+    The nodes that the backend has routines for stay whole, or else those that the caller `keeps`.
+    """
+    chosen = _chosen(match_attention(graph), backend, keeps or backend.keeps)
     return graph if chosen is graph else simplify_inlined(chosen)
 
 
-def _chosen(graph: Graph, machine: Machine, keeps: Callable[[Node], bool]) -> Graph:
+def _chosen(graph: Graph, backend: Capabilities, keeps: Callable[[Node], bool]) -> Graph:
     """The graph with an algorithm for each composite and convolution. It is the same object if there are none."""
 
     def is_due(node: Node) -> bool:
@@ -40,23 +43,35 @@ def _chosen(graph: Graph, machine: Machine, keeps: Callable[[Node], bool]) -> Gr
     def rule(node: Node, inputs: list[Node]) -> Any:
         op = node.op
         if not is_due(node):
-            made = reapply_with(op, inputs, map_bodies(node.attrs, lambda body: _chosen(body, machine, keeps)))
+            made = reapply_with(op, inputs, map_bodies(node.attrs, lambda body: _chosen(body, backend, keeps)))
             return propagate_nhwc(made) if conv in due else made
         if not isinstance(op, Composite):
-            return CHOOSERS[op](machine, inputs, *node.attrs)
-        algorithm = build_graph(types_of(inputs), partial(_record_algorithm, machine, op, node.attrs))
-        with entered(Scope()):  # inlining gives the nodes their names in full
-            return replay(inline_calls(algorithm, node.scope.names), inputs)
+            return CHOOSERS[op](backend, inputs, *node.attrs)
+        with entered(Scope(source=node.origin, is_closed=True)):  # the chooser may look at how its inputs were made
+            first = next_serial()
+            results = _record_algorithm(backend, op, node.attrs, inputs)
+        # Inlining gives the nodes their names in full.
+        with entered(Scope()):
+            return _inlined(results, first, node.scope.names)
 
     while due := {node.op for node in graph.nodes() if is_due(node)}:  # an algorithm may hold other composites
         graph = rewrite(graph, rule)
     return graph
 
 
+def _inlined(results: Sequence[Node], first: int, names: tuple[str, ...]) -> list[Node]:
+    """The results of the nodes made since `first`, with no calls among them, and under these names."""
+    made = reachable(results, lambda node: node.serial > first)
+    used = list(dict.fromkeys(x for x in (*results, *(x for node in made for x in node.inputs)) if x.serial < first))
+    algorithm = build_graph(types_of(used), partial(replay, Graph(used, results)))
+    return replay(inline_calls(algorithm, names), used)
+
+
 def _record_algorithm(
-    machine: Machine, op: Composite, attrs: tuple[Any, ...], inputs: Sequence[Node]
+    backend: Capabilities, op: Composite, attrs: tuple[Any, ...], inputs: Sequence[Node]
 ) -> Sequence[Node]:
-    if isinstance(op, DeferredTransform):
+    if isinstance(op, DeferredTransform):  # a routine cannot be transformed
         inner, inner_attrs, *masks = attrs
-        return op.transform(partial(_record_algorithm, machine, inner, inner_attrs), inputs, *masks)
-    return CHOOSERS[op](machine, inputs, *attrs) if op in CHOOSERS else op.decompose(inputs, *attrs)
+        algorithm = partial(_record_algorithm, backend._replace(routines={}), inner, inner_attrs)
+        return op.transform(algorithm, inputs, *masks)
+    return CHOOSERS[op](backend, inputs, *attrs) if op in CHOOSERS else op.decompose(inputs, *attrs)

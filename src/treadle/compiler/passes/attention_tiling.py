@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import Any
 
-from treadle.compiler.machine import Machine
+from treadle.compiler.capabilities import Capabilities
 from treadle.compiler.passes.choosers import chooser
 from treadle.ir.dtypes import int64
 from treadle.ir.graph.graph import build_graph
@@ -33,7 +33,8 @@ _MIN_BLOCKS = 4
 
 
 @chooser(attention)
-def _choose_forward(machine: Machine, inputs: Sequence[Node], *attrs: Any) -> Sequence[Node]:
+def _choose_forward(backend: Capabilities, inputs: Sequence[Node], *attrs: Any) -> Sequence[Node]:
+    machine = backend.machine
     whole, block = Tile.whole(inputs, Form(*attrs)), 2 * machine.gemm_rows
     is_long = (
         hint(product(whole.shape)) > machine.max_kept_elements
@@ -45,9 +46,9 @@ def _choose_forward(machine: Machine, inputs: Sequence[Node], *attrs: Any) -> Se
 
 
 @chooser(attention_backward)
-def _choose_backward(machine: Machine, inputs: Sequence[Node], *attrs: Any) -> Sequence[Node]:
+def _choose_backward(backend: Capabilities, inputs: Sequence[Node], *attrs: Any) -> Sequence[Node]:
     *form, active = attrs
-    return attention_backward.reversing(lambda operands: _choose_forward(machine, operands, *form), inputs, active)
+    return attention_backward.reversing(lambda operands: _choose_forward(backend, operands, *form), inputs, active)
 
 
 def _causal_bands(whole: Tile, least: int) -> list[Tile]:

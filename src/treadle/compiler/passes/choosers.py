@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from treadle.ir.graph.node import Primitive
 
-#: `(machine, inputs, *attrs) -> the result`, or all of them for a composite. It records the algorithm that it picks.
+#: `(backend, inputs, *attrs) -> the result`, or all of them for a composite. It records the algorithm that it picks.
 #: Sizes may be dynamic, so it goes by `hint`, and what it records must be right for any sizes.
 Chooser = TypeVar("Chooser", bound=Callable[..., Any])
 

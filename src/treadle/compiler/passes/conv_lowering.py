@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from treadle.compiler.machine import Machine
+from treadle.compiler.capabilities import Capabilities
 from treadle.compiler.passes.choosers import chooser
 from treadle.compiler.passes.nhwc import is_nhwc, propagate_nhwc, to_nchw
 from treadle.ir.graph.node import Node
@@ -26,7 +26,7 @@ _LONG_ROW = 16
 
 
 @chooser(conv)
-def _choose(machine: Machine, inputs: Sequence[Node], *attrs: Any) -> Node:
+def _choose(backend: Capabilities, inputs: Sequence[Node], *attrs: Any) -> Node:
     (x, w), geometry = inputs, Geometry(*attrs)
     x = propagate_nhwc(padded(x, geometry.padding))
     if not w.shape[0] == geometry.groups != 1:

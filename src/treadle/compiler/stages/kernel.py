@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from treadle.compiler.stages.stage import Stage, Tensor
@@ -60,6 +61,8 @@ class Schedule:
     spans: list[tuple[int, int]]  # the first and last kernel to touch each output
     #: Ref outputs that are cheap to write to a new buffer, so that a failed call can keep the old value.
     replaceable: set[int]
+    #: For each of the last inputs, the position of the input that it is made from, and the graph that makes it.
+    prologues: Sequence[tuple[int, Graph]] = ()
     #: In a loop's body, the carries that cannot be updated in place, each with the output that holds its new value.
     #: The last kernels copy them back, which a backend can spare by exchanging the two on every other step.
     copied_back: dict[Tensor, Tensor] = field(default_factory=dict)

@@ -10,7 +10,7 @@ import onnx
 from onnx import helper
 
 from treadle import random
-from treadle.compiler.machine import Machine
+from treadle.compiler.capabilities import Capabilities
 from treadle.compiler.passes.algorithms import choose_algorithms
 from treadle.core.array import wrap
 from treadle.core.cells import effect_token
@@ -35,7 +35,7 @@ _MAX_BYTES = 2**31 - 1
 
 def serialized(program: Program) -> bytes:
     name, builder = program._traced.name, Builder()
-    chosen = choose_algorithms(program.optimized_graph, Machine(), keeps=has_rule)
+    chosen = choose_algorithms(program.optimized_graph, Capabilities(), keeps=has_rule)
     require_exportable(name, chosen)
     graph = _main_graph(builder, program, chosen)
     opset = _OPSET_WITH_BITS if "BitCast" in builder.operators else _OPSET

@@ -32,6 +32,13 @@ def with_sizes(value: Any, sizes: Mapping[str, Size]) -> Any:
     return value
 
 
+def has_names(value: Any) -> bool:
+    """Whether a size, a graph, or an attribute that holds some, depends on a named size."""
+    if isinstance(value, Graph):
+        return any(has_names((node.shape, node.attrs)) for node in (*value.inputs, *value.body))
+    return any(map(has_names, value)) if isinstance(value, tuple) else isinstance(value, Symbolic)
+
+
 def shape_env_of(graph: Graph) -> ShapeEnv:
     known = (size.shape_env for x in graph.inputs for size in x.shape if isinstance(size, Symbolic))
     return next(known, None) or ShapeEnv()

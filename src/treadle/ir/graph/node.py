@@ -150,6 +150,8 @@ class Primitive:
     has_effect: ClassVar[bool] = False
     #: Holds graphs, so lazy evaluation runs it as a program of its own, and differentiation records it again.
     is_opaque: ClassVar[bool] = False
+    #: Only the compiler makes it, so no file may name it.
+    is_internal: ClassVar[bool] = False
     #: Whether the result of `batch` has the batch axis.
     keeps_lanes: ClassVar[bool] = True
     #: Vector instructions per element, roughly.

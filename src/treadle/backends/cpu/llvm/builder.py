@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple, TypeVar
 
@@ -21,9 +21,11 @@ class MathLibrary(NamedTuple):
 
 
 class Module:
-    def __init__(self, library: MathLibrary | None = None, *, has_avx512: bool = False) -> None:
-        """With `has_avx512`, its code may use the instructions that only AVX-512 has."""
-        self.has_avx512 = has_avx512
+    def __init__(
+        self, library: MathLibrary | None = None, *, has_avx512: bool = False, dot_products: Collection[str] = ()
+    ) -> None:
+        """Its code may use the instructions of AVX-512 if it `has_avx512`, and these of `Machine.dot_products`."""
+        self.has_avx512, self.dot_products = has_avx512, dot_products
         self.library = library or MathLibrary()
         self.functions: list[Function] = []
         self.declarations: dict[str, str] = {}

@@ -166,6 +166,11 @@ class Value(Scalar):
     def bitcast(self, dtype: DType) -> Value:
         return self._convert("bitcast", dtype)
 
+    def regrouped(self, dtype: DType) -> Value:
+        """The same bits as a vector of another dtype, which may have another number of lanes."""
+        lanes = self.lanes * self.dtype.itemsize // dtype.itemsize
+        return self if dtype is self.dtype else self.emit(f"bitcast {self} to {llvm_type(dtype, lanes)}", dtype, lanes)
+
     def cast(self, dtype: DType) -> Value:
         if is_narrow(dtype):
             return self.to_memory(dtype).from_memory(dtype)
@@ -283,6 +288,10 @@ class Pointer:
     def __setitem__(self, position: Value | int, value: Value | Number) -> None:
         (self + position).store(value if isinstance(value, Value) else self.function.constant(value, self.dtype))
 
+    def of(self, dtype: DType) -> Pointer:
+        """The same address, as that of another dtype."""
+        return Pointer(self.function, self.name, dtype, self.lanes)
+
     def address(self) -> Value:
         return Value(self.function, self.function.compute(f"ptrtoint {self} to i64"), int64)
 
@@ -325,7 +334,7 @@ class Pointer:
                 for position, part in enumerate(value.parts):
                     (self._of_parts() + position).store(part, mask)
             else:
-                self._of_parts().store(_interleaved(*value.parts), _for_both_parts(mask, value.lanes))
+                self._of_parts().store(zipped(value.parts), _for_both_parts(mask, value.lanes))
             return
         bits = value.to_memory(self.dtype).spread(max(value.lanes, self.lanes))
         if mask is None and self.lanes == 1:
@@ -335,7 +344,7 @@ class Pointer:
             self.function.external(self._masked("store", "scatter", bits.lanes), "void", arguments)
 
     def _of_parts(self) -> Pointer:
-        return Pointer(self.function, self.name, real_dtype(self.dtype), self.lanes)
+        return self.of(real_dtype(self.dtype))
 
     def _masked(self, consecutive: str, scattered: str, lanes: int) -> str:
         kind, addresses = (consecutive, "p0") if self.lanes == 1 else (scattered, f"v{lanes}p0")
@@ -359,12 +368,15 @@ class Pointer:
         return operand.emit(f"atomicrmw {operation} {self}, {operand} seq_cst")
 
 
-def _interleaved(first: Value, second: Value) -> Value:
-    return first.shuffle(second, [lane // 2 + lane % 2 * first.lanes for lane in range(2 * first.lanes)])
+def zipped(vectors: Sequence[Value]) -> Value:
+    """One or two vectors as one, with the lanes of each in turn."""
+    first, last, count = vectors[0], vectors[-1], len(vectors)
+    lanes = [lane // count + lane % count * first.lanes for lane in range(count * first.lanes)]
+    return first.shuffle(last, lanes) if count > 1 else first
 
 
 def _for_both_parts(mask: Value | None, lanes: int) -> Value | None:
-    return None if mask is None else _interleaved(mask.spread(lanes), mask.spread(lanes))
+    return None if mask is None else zipped([mask.spread(lanes)] * 2)
 
 
 def interleaved(vectors: Sequence[Value]) -> list[Value]:

@@ -78,7 +78,7 @@ class _LoopEmitter:
         return self.entry.sizes[number.position] if isinstance(number, Parameter) else self.f.constant(number)
 
     def pointer(self, place: Any, dtype: DType = int64) -> Pointer:
-        return Pointer(self.f, (self.bases[place.slot] + self.number(place.offset)).name, dtype)
+        return (self.bases[place.slot] + self.number(place.offset)).of(dtype)
 
     def sizes_of(self, call: Any) -> Pointer:
         return self.entry.sizes + call.sizes.position

@@ -1,4 +1,4 @@
-"""GEMM's microkernel: rows of the left operand times one packed panel of the right, a tile in registers at a time."""
+"""GEMM's microkernel: rows of the left operand times one panel of the right, a tile in registers at a time."""
 
 from __future__ import annotations
 
@@ -6,60 +6,85 @@ from typing import Any, NamedTuple
 
 from treadle.backends.cpu.llvm.builder import Function, Module, Variable
 from treadle.backends.cpu.llvm.values import Value
-from treadle.compiler.routines.gemm import MR
-from treadle.ir.dtypes import DType, int64
+from treadle.backends.cpu.routines.dot_products import multiply_add, word_dtype
+from treadle.compiler.routines.microkernels import MR, Microkernel
+from treadle.ir.dtypes import int64
 
 #: The steps in one turn of the inner loop, where a tile is so narrow that counting them would cost.
 _UNROLLED_STEPS = 4
-_LINE_BYTES = 64
+LINE_BYTES = 64
 
 
 class PanelArguments(NamedTuple):
+    """Strides and the depth count words."""
+
     result: Any
     result_stride: Any
     left: Any
     #: The left operand's row stride. With tables it is their address: an offset for each row, and after `mc` of those,
-    #: one for each step.
+    #: one for each step. Those offsets count elements.
     left_stride: Any
+    #: From one step to the next, in the left operand and in the panel. Only a strided microkernel reads these.
+    left_step: Any
+    panel_step: Any
     panel: Any
     rows: Any
     columns: Any
     depth: Any
     #: Unless this is 0, the result holds the sums of earlier passes.
     accumulates: Any
-    #: The source of the next panel, which is prefetched meanwhile. Each of the first tiles takes one cache line.
+    #: The source of the next panel, which is prefetched meanwhile. Each of the first tiles takes one cache line of
+    #: each step. Its stride counts bytes.
     following: Any
     following_stride: Any
     following_lines: Any
 
 
-def emit_microkernel(module: Module, dtype: DType, lanes: int, vectors: int, is_full: bool, mc: int | None) -> Function:
-    """Emit the microkernel for panels `vectors` wide. With `mc`, the left operand is addressed through tables."""
+class Tiling(NamedTuple):
+    """What the microkernels for each width of panel have in common."""
+
+    kernel: Microkernel
+    lanes: int
+    nr_vectors: int
+    #: Whether steps may be any distance apart, so that operands need not be packed.
+    is_strided: bool
+    #: If the left operand is addressed through tables, the length of the first.
+    mc: int | None
+
+
+def emit_microkernel(module: Module, tiling: Tiling, vectors: int) -> Function:
+    """Emit the microkernel for panels `vectors` wide."""
+    kernel, lanes, nr_vectors, is_strided, mc = tiling
     f, given = module.helper(f"microkernel{vectors}", PanelArguments)
-    result, left, panel = (address.pointer(dtype) for address in (given.result, given.left, given.panel))
+    dtype, word = kernel.accumulator, word_dtype(kernel)
+    result, left, panel = given.result.pointer(dtype), given.left.pointer(word), given.panel.pointer(word)
     zero, tiles, tables = f.constant(0, dtype).spread(lanes), Variable(f.constant(0)), given.left_stride.pointer(int64)
+    left_step, panel_step = (given.left_step, given.panel_step) if is_strided else (1, vectors * lanes)
 
     def tile(row: Value, height: int) -> None:
         outputs = [result + (row + i) * given.result_stride for i in range(height)]
-        inputs = [left + (tables[row + i] if mc else (row + i) * given.left_stride) for i in range(height)]
+        inputs = [
+            left.of(kernel.operand) + tables[row + i] if mc else left + (row + i) * given.left_stride
+            for i in range(height)
+        ]
         totals = [[Variable(zero) for _ in range(vectors)] for _ in range(height)]
         for output in outputs:
-            for line in (*range(0, vectors * lanes, _LINE_BYTES // dtype.itemsize), vectors * lanes - 1):
+            for line in (*range(0, vectors * lanes, LINE_BYTES // dtype.itemsize), vectors * lanes - 1):
                 (output + line).prefetch(for_writing=True)
         turn = tiles.get()
         tiles.set(turn + 1)
         prefetches = turn < given.following_lines
-        wanted = (given.following + turn.at_most(given.following_lines) * _LINE_BYTES).pointer(dtype)
+        wanted = given.following + turn.at_most(given.following_lines) * LINE_BYTES
         wanted_stride = prefetches.select(given.following_stride, 0)
 
         def step(k: Value) -> None:
-            line_of_panel = panel + k * (vectors * lanes)
+            line_of_panel = panel + k * panel_step
             b = [(line_of_panel + j * lanes).load(lanes) for j in range(vectors)]
-            column = tables[k + mc] if mc else k
+            column = tables[k * kernel.depth + mc] if mc else k * left_step
             for a_row, row_totals in zip(inputs, totals):
-                a = a_row[column].spread(lanes)
+                a = (a_row + column).of(word).load().spread(lanes)
                 for b_part, total in zip(b, row_totals):
-                    total.set(a.apply("fmuladd", b_part, total.get()))
+                    total.set(multiply_add(kernel, a, b_part, total.get()))
 
         unrolled = f.constant(0)
         if height == MR and vectors < 4:
@@ -68,7 +93,7 @@ def emit_microkernel(module: Module, dtype: DType, lanes: int, vectors: int, is_
                 for j in range(_UNROLLED_STEPS):
                     step(k + j)
         with f.loop(unrolled, given.depth) as k:
-            (wanted + k * wanted_stride).prefetch()
+            (wanted + k * wanted_stride).pointer(word).prefetch()
             step(k)
 
         def write(last_mask: Value | None) -> None:
@@ -86,7 +111,7 @@ def emit_microkernel(module: Module, dtype: DType, lanes: int, vectors: int, is_
         ragged = (given.columns - (vectors - 1) * lanes).first_lanes(lanes)
         f.either(given.columns.eq(vectors * lanes), lambda: write(None), lambda: write(ragged))
 
-    height = MR if is_full else 8
+    height = MR if vectors == nr_vectors else 8
     done = given.rows - given.rows % height
     with f.loop(0, done, height) as row:
         tile(row, height)

@@ -1,12 +1,14 @@
-"""Preparing GEMM's operands: packing a strided matrix, and tabulating the offsets of an implicit im2col."""
+"""Preparing GEMM's operands: converting and packing a matrix, and tabulating the offsets of an implicit im2col."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from treadle.backends.cpu.llvm.builder import Function, Module, Variable
-from treadle.backends.cpu.llvm.values import Pointer, Value, transposed
+from treadle.backends.cpu.llvm.values import Pointer, Value, transposed, zipped
+from treadle.backends.cpu.routines.dot_products import load_elements, word_dtype
+from treadle.compiler.routines.microkernels import Microkernel
 from treadle.ir.dtypes import DType, int64
 
 #: Rows that are far apart defeat the hardware's prefetcher.
@@ -32,37 +34,58 @@ class TabulateArguments(NamedTuple):
     steps: Any
 
 
-def emit_pack(module: Module, dtype: DType, lanes: int) -> Function:
-    """Copy a strided matrix into contiguous rows, padded with zeros to whole vectors."""
-    f, (target, stride, source, row_stride, column_stride, rows, columns) = module.helper("pack", PackArguments)
-    target, source = target.pointer(dtype), source.pointer(dtype)
+def emit_pack(module: Module, kernel: Microkernel, dtype: DType, lanes: int, inner_axis: int) -> Function:
+    """Copy a strided matrix of `dtype` into contiguous rows of words, padded with zeros to whole vectors.
 
-    def by_rows(load: Callable[[Pointer, Value | None], Value]) -> None:
-        whole = columns - (columns & (lanes - 1))
+    The elements of a word are neighbours along `inner_axis`. The target's stride counts words, and all else elements.
+    """
+    name = f"pack_{dtype}_{inner_axis * (kernel.depth > 1)}"
+    if emitted := next((function for function in module.functions if function.name == name), None):
+        return emitted
+    f, given = module.helper(name, PackArguments)
+    target, source = given.target.pointer(word_dtype(kernel)), given.source.pointer(dtype)
+    sizes, strides = (given.rows, given.columns), (given.row_stride, given.column_stride)
+    depths = [kernel.depth if axis == inner_axis else 1 for axis in (0, 1)]
+    rows, columns = ((size + (depth - 1)) // depth for size, depth in zip(sizes, depths))
+
+    def start(at: Sequence[Value]) -> Pointer:
+        return source + (at[0] * depths[0] * strides[0] + at[1] * depths[1] * strides[1])
+
+    def line(at: Sequence[Value], axis: int, *, is_ragged: bool, gathers: bool = False) -> Value:
+        """A vector of words along an axis."""
+        count, across, parts = lanes * depths[axis], 1 - axis, []
+        for step in range(depths[across]):
+            first, mask = start(at) + strides[across] * step, None
+            if is_ragged:
+                is_inside = at[across] * depths[across] + step < sizes[across]
+                mask = is_inside.select(sizes[axis] - at[axis] * depths[axis], 0).first_lanes(count)
+            first = first + Value.lane_numbers(f, count) * strides[axis] if gathers else first
+            parts.append(load_elements(kernel, first, count, mask))
+        return zipped(parts).regrouped(target.dtype)
+
+    def by_rows(gathers: bool) -> None:
         with f.loop(0, rows) as row:
-            line, packed = source + row * row_stride, target + row * stride
+            packed, whole = target + row * given.target_stride, given.columns // depths[1] & -lanes
+            whole = ((row + 1) * depths[0] <= given.rows).select(whole, 0)
             with f.loop(0, whole, lanes) as column:
-                (line + (column * column_stride + row_stride * _ROWS_AHEAD)).prefetch()
-                (packed + column).store(load(line + column * column_stride, None))
-            with f.when(whole < columns):
-                (packed + whole).store(load(line + whole * column_stride, (columns - whole).first_lanes(lanes)))
+                start((row + _ROWS_AHEAD, column)).prefetch()
+                (packed + column).store(line((row, column), 1, is_ragged=False, gathers=gathers))
+            with f.loop(whole, columns, lanes) as column:
+                (packed + column).store(line((row, column), 1, is_ragged=True, gathers=gathers))
         f.ret()
 
-    def square(row: Value, column: Value, ragged: bool) -> None:
-        lines = []
-        for j in range(lanes):
-            mask = (column + j < columns).select(rows - row, 0).first_lanes(lanes) if ragged else None
-            lines.append((source + (row + (column + j) * column_stride)).load(lanes, mask))
-        for i, line in enumerate(transposed(lines)):
-            (target + ((row + i) * stride + column)).store(line)
+    def square(row: Value, column: Value, is_ragged: bool) -> None:
+        lines = [line((row, column + j), 0, is_ragged=is_ragged) for j in range(lanes)]
+        for i, vector in enumerate(transposed(lines)):
+            (target + ((row + i) * given.target_stride + column)).store(vector)
 
-    with f.when(column_stride.eq(1)):
-        by_rows(lambda first, mask: first.load(lanes, mask))
-    with f.when(row_stride.ne(1)):
-        by_rows(lambda first, mask: (first + Value.lane_numbers(f, lanes) * column_stride).load(lanes, mask))
+    with f.when(given.column_stride.eq(1)):
+        by_rows(gathers=False)
+    with f.when(given.row_stride.ne(1)):
+        by_rows(gathers=True)
     with f.loop(0, columns, lanes) as column, f.loop(0, rows, lanes) as row:
-        whole = (row + lanes <= rows) & (column + lanes <= columns)
-        f.either(whole, lambda: square(row, column, False), lambda: square(row, column, True))
+        is_whole = ((row + lanes) * depths[0] <= given.rows) & ((column + lanes) * depths[1] <= given.columns)
+        f.either(is_whole, lambda: square(row, column, False), lambda: square(row, column, True))
     return f
 
 

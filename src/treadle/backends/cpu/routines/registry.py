@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from treadle.backends.cpu.code import Entry
 from treadle.backends.cpu.llvm.values import Pointer
@@ -13,6 +13,8 @@ from treadle.compiler.machine import Machine
 from treadle.compiler.routines.routine import Blocking, Routine
 from treadle.compiler.stages.counts import Measure, Number
 from treadle.ir.dtypes import DType
+
+R = TypeVar("R")
 
 ROUTINES: dict[type[Routine], type[RoutineCode]] = {}
 
@@ -39,3 +41,9 @@ class RoutineCode(ABC):
 
     @abstractmethod
     def emit(self, entry: Entry) -> None: ...
+
+
+def read_sizes(entry: Entry, record: Callable[..., R]) -> tuple[R, Pointer]:
+    """The first of a function's sizes as a named tuple, and where the others begin."""
+    count = len(record._fields)  # type: ignore[attr-defined]
+    return record(*(entry.sizes[position] for position in range(count))), entry.sizes + count

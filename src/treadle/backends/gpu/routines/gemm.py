@@ -10,7 +10,8 @@ from treadle.backends.gpu.routines.registry import RoutineWork
 from treadle.backends.gpu.source import Source, c_type
 from treadle.backends.gpu.terms import Pointer
 from treadle.backends.gpu.work import Work
-from treadle.compiler.routines.gemm import PANEL_BYTES, Gemm, Loops
+from treadle.compiler.routines.gemm import Gemm, Loops
+from treadle.compiler.routines.microkernels import PANEL_BYTES
 from treadle.compiler.schedule.costs import Value
 from treadle.ir.dtypes import float32
 from treadle.ir.shapes.sizes import Shape, Size, product, strides_of

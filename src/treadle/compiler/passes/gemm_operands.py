@@ -1,0 +1,148 @@
+"""Choosing how each GEMM gets its operands.
+
+    matmul(cast(x), cast(w))   becomes   matmul(x, w), which converts them as it reads them
+    matmul(x, w)               becomes   matmul(x, pack(w)), if w stays the same from step to step or from call to call
+
+The packing is then hoisted out of its loop, and out of the call by `prologue.py`.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+from treadle.compiler.capabilities import Capabilities
+from treadle.compiler.passes.prologue import sole_sources
+from treadle.compiler.routines.gemm import mixed_matmul, pack
+from treadle.compiler.routines.microkernels import FEW_ROWS, CacheBlocks, Microkernel, microkernel_for
+from treadle.ir.dtypes import is_float
+from treadle.ir.graph.graph import Graph, bodies, map_bodies, rewrite
+from treadle.ir.graph.node import Node, reapply, reapply_with
+from treadle.ir.shapes.sizes import hint, product, same_shape
+from treadle.primitives.elementwise import cast
+from treadle.primitives.matmul import by_summation, matmul
+from treadle.primitives.views import broadcast
+from treadle.primitives.windows import windows
+from treadle.rewrites.while_loop import While, invariants
+
+
+def with_gemm_operands(graph: Graph, backend: Capabilities, constants: Collection[int]) -> Graph:
+    """`constants` are the positions of the inputs that are expected to be the same in the next call."""
+    chooser = _Chooser(backend)
+    return chooser.rewritten(graph, chooser.packed_for_calls(graph, constants))
+
+
+def narrow_source(x: Node) -> Node:
+    """The same view of what `x` is widened from, or else `x`."""
+    *views, base = _views(x)
+    if base.op is not cast or base.inputs[0].dtype.itemsize >= base.dtype.itemsize:
+        return x
+    x = base.inputs[0]
+    for view in reversed(views):
+        x = reapply(view, [x])
+    return x
+
+
+class _Operands(NamedTuple):
+    left: Node
+    right: Node
+    kernel: Microkernel
+
+
+class _Chooser:
+    def __init__(self, backend: Capabilities) -> None:
+        self.machine, self.can_mix = backend.machine, mixed_matmul in backend.routines
+        self.room = self.machine.max_packed_bytes * self.can_mix
+
+    def operands(self, left: Node, right: Node) -> _Operands:
+        """The operands as narrow as they can be read, and the microkernel for those."""
+        a, b = narrow_source(left), narrow_source(right)
+        kernel = microkernel_for(self.machine, left.dtype, a.dtype, b.dtype)
+        if a.dtype is not kernel.operand and any(view.op is windows for view in _views(a)):
+            return _Operands(left, b, microkernel_for(self.machine, left.dtype, left.dtype))  # it is never packed
+        return _Operands(a, b, kernel)
+
+    def packed_for_calls(self, graph: Graph, constants: Collection[int]) -> set[Node]:
+        """The right operands to keep packed between calls. A weight that is needed in two layouts is being trained."""
+        sources, uses = sole_sources(graph, constants), defaultdict[Node, list[Node]](list)
+        for node in graph.body:
+            if node.op is matmul and (source := sources.get(node.inputs[1])):
+                uses[source].append(node)
+        gains = [nodes for source, nodes in uses.items() if len({x.inputs[1] for x in nodes}) == 1]
+        candidates = [node for nodes in gains for node in nodes if self._gains(node, sources[node.inputs[1]])]
+        return self._that_fit(sorted(candidates, key=lambda node: hint(node.shape[-2])), sources)
+
+    def _gains(self, node: Node, source: Node) -> bool:
+        """Whether packed weights are worth their memory. A few rows read them as quickly where they lie."""
+        (k, n), nr = node.inputs[1].shape[-2:], CacheBlocks.of(self.machine).nr(node.dtype)
+        if _views(narrow_source(node.inputs[1]))[-1] is not source:
+            return True
+        is_in_panels = same_shape(source.shape, (n // nr, k, nr))
+        is_small = hint(product((*node.shape, k))) < 8 * self.machine.dispatch_cycles
+        return hint(node.shape[-2]) > FEW_ROWS and not (is_in_panels or is_small)
+
+    def _that_fit(self, products: list[Node], sources: dict[Node, Node]) -> set[Node]:
+        """Their right operands, while there is room. None is packed that would be wider than its source."""
+        chosen = set()
+        for node in products if self.room else ():
+            right = node.inputs[1]
+            _, narrow, kernel = self.operands(*node.inputs)
+            nbytes = hint(product(_unstacked(right).shape)) * kernel.operand.itemsize
+            is_compact = kernel.operand.itemsize <= sources.get(right, narrow).dtype.itemsize
+            fills_vectors = 2 * hint(right.shape[-1]) > self.machine.lanes(node.dtype)
+            if right not in chosen and is_compact and fills_vectors and nbytes <= self.room:
+                self.room -= nbytes
+                chosen.add(right)
+        return chosen
+
+    def rewritten(self, graph: Graph, packed: set[Node]) -> Graph:
+        changed = {}
+        for node in graph.body:
+            attrs = map_bodies(node.attrs, lambda body, node=node: self._body(node, body))  # type: ignore[misc]
+            if bodies(attrs) != bodies(node.attrs):
+                changed[node] = attrs
+        panels: dict[tuple[Node, Microkernel], Node] = {}
+
+        def is_due(node: Node) -> bool:
+            if node.op is not matmul or not is_float(node.dtype):
+                return node.op is matmul
+            return node.inputs[1] in packed or (self.can_mix and any(narrow_source(x) is not x for x in node.inputs))
+
+        def rule(node: Node, inputs: list[Node]) -> Any:
+            if node in changed and isinstance(node.op, While):
+                return node.op.pruned(inputs, changed[node], [True] * (len(inputs) - node.attrs[1]))
+            if node not in due:
+                return reapply_with(node.op, inputs, changed.get(node, node.attrs))
+            is_small = hint(product((*node.shape, inputs[0].shape[-1]))) < self.machine.dispatch_cycles
+            if not is_float(node.dtype) and (is_small or not self.can_mix):
+                return by_summation(*inputs)
+            left, right, kernel = self.operands(*inputs)
+            if node.inputs[1] not in packed:
+                return mixed_matmul.bind([left, right], kernel, None)
+            if (key := (node.inputs[1], kernel)) not in panels:
+                panels[key] = pack.bind([_unstacked(right)], kernel, CacheBlocks.of(self.machine).nr(node.dtype))
+            stacked = broadcast(panels[key], (*right.shape[:-2], *panels[key].shape[-2:]))
+            return mixed_matmul.bind([left, stacked], kernel, right.shape[-1])
+
+        due = set(filter(is_due, graph.body))
+        return rewrite(graph, rule) if due or changed else graph
+
+    def _body(self, node: Node, body: Graph) -> Graph:
+        fixed = invariants(body, node.attrs[1]) if isinstance(node.op, While) else set()
+        products = [x for x in body.body if x.op is matmul and x.inputs[1] in fixed]
+        return self.rewritten(body, self._that_fit(products, {}))
+
+
+def _views(x: Node) -> list[Node]:
+    """A chain of views, from `x` to what it is a view of."""
+    chain = [x]
+    while chain[-1].op.is_view:
+        chain.append(chain[-1].inputs[0])
+    return chain
+
+
+def _unstacked(right: Node) -> Node:
+    """A stack of matrices, without the broadcast that repeats them."""
+    is_repeated = right.op is broadcast and same_shape(right.inputs[0].shape[-2:], right.shape[-2:])
+    return right.inputs[0] if is_repeated else right
