@@ -5,7 +5,7 @@ import pytest
 
 import treadle as td
 from tests.support.helpers import close, normal
-from treadle.compiler.machine import Machine
+from treadle.compiler.capabilities import Capabilities
 from treadle.compiler.passes.algorithms import choose_algorithms
 from treadle.compiler.passes.choosers import CHOOSERS
 from treadle.core.array import wrap
@@ -62,7 +62,7 @@ def digit(x):
 
 
 def ops_after_choosing(function, keeps):
-    graph = choose_algorithms(td.jit(function).trace(X).optimized_graph, Machine(), keeps)
+    graph = choose_algorithms(td.jit(function).trace(X).optimized_graph, Capabilities(), keeps)
     return {node.op_type for node in graph.nodes()}
 
 
@@ -110,7 +110,7 @@ def test_the_pass_reaches_into_loops_branches_and_decompositions():
 
 
 def test_a_chooser_serves_the_derivatives_too(monkeypatch):
-    def horner(machine, inputs):
+    def horner(backend, inputs):
         (x,) = inputs
         return [mul(mul(x, x), add(mul(x, 2), 1))]
 

@@ -8,6 +8,7 @@ import treadle as td
 from tests.fuzz.machines import compiled_for
 from tests.support.helpers import close, normal, reference, same
 from treadle import nn
+from treadle.compiler.capabilities import Capabilities
 from treadle.compiler.machine import Machine
 from treadle.compiler.passes.algorithms import choose_algorithms
 
@@ -25,7 +26,7 @@ def ops_of(graph):
 
 
 def chosen_ops(function, *arguments, machine=MACHINES["whole"], keeps=lambda node: False):
-    return ops_of(choose_algorithms(td.jit(function).trace(*arguments).optimized_graph, machine, keeps))
+    return ops_of(choose_algorithms(td.jit(function).trace(*arguments).optimized_graph, Capabilities(machine), keeps))
 
 
 def operands(queries=37, keys=45):
@@ -147,7 +148,7 @@ def test_both_passes_stay_whole_and_are_stored_whole(tmp_path):
     both = td.jit(with_cotangents(nn.attention))
     both.trace(g, q, k, v).dump(tmp_path / "both.safetensors")
     loaded = td.load_program(tmp_path / "both.safetensors")
-    kept = ops_of(choose_algorithms(loaded.optimized_graph, Machine(), lambda node: True))
+    kept = ops_of(choose_algorithms(loaded.optimized_graph, Capabilities(), lambda node: True))
     assert (kept.count("attention"), kept.count("attention_backward"), kept.count("matmul")) == (1, 1, 0)
     for actual, value in zip(loaded(g, q, k, v), expected(q, k, v, g)):
         close(actual, value, 1e-12)

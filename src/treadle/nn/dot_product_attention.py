@@ -17,12 +17,17 @@ from treadle.ir.shapes.sizes import Size, Symbolic, example, is_supposed, larger
 from treadle.nn.arguments import widened_real
 from treadle.nn.layers import require_probability
 from treadle.ops.advice import explained
-from treadle.ops.arguments import ArrayLike, sizes_of
+from treadle.ops.arguments import ArrayLike, as_int, as_ints, sizes_of
 from treadle.ops.conversion import asarray
-from treadle.primitives.views import broadcast_shapes
+from treadle.primitives.checks import in_range
+from treadle.primitives.elementwise import cast
+from treadle.primitives.views import broadcast_shapes, reshape
 from treadle.rewrites import attention as composite
 
 __all__ = ["attention"]
+
+#: Further than any two keys are apart, and small enough to add to a position.
+_FAR = 1 << 60
 
 
 @explained
@@ -35,14 +40,21 @@ def attention(
     scale: float | None = None,
     *,
     dropout_p: float = 0.0,
+    key_lengths: ArrayLike = None,
+    window: int | tuple[int, int] | None = None,
 ) -> Array:
     """`softmax(q @ k.mT * scale) @ v`, on arrays of shape `(batch, heads, seq, dim)`.
 
     `k` and `v` may have fewer heads, each serving a group of query heads. A boolean mask keeps what is
     True, and a float mask is added. `causal` aligns the last query with the last key. A query that may
     see no key gives zeros. `dropout_p` is the share of the weights to drop.
+
+    `key_lengths` is the number of valid keys, for all or for each row of the batch, as in a KV cache. The others are
+    never read, and the last query is aligned with the last valid key. With `window`, a query sees only the keys that
+    are fewer than that many places from its own, or with a pair, that many before it and that many after.
     """
-    operands, form, dtype = _checked(q, k, v, mask, causal, scale, dropout_p)
+    operands, form, dtype = _checked(q, k, v, mask, causal, scale, dropout_p, key_lengths)
+    form = form._replace(window=_reach(window))
     return wrap(composite.attention.apply(operands, *form)[0]).astype(dtype)
 
 
@@ -54,7 +66,14 @@ def attention_with_weights(q: Array, k: Array, v: Array, mask: Array | None, dro
 
 
 def _checked(
-    q: ArrayLike, k: ArrayLike, v: ArrayLike, mask: ArrayLike, causal: bool, scale: float | None, dropout_p: float
+    q: ArrayLike,
+    k: ArrayLike,
+    v: ArrayLike,
+    mask: ArrayLike,
+    causal: bool,
+    scale: float | None,
+    dropout_p: float,
+    key_lengths: ArrayLike = None,
 ) -> tuple[list[Node], composite.Form, DType]:
     """The node's operands and attributes, and the dtype of the result."""
     (q, dtype), (k, _), (v, _) = (widened_real("attention", x) for x in (q, k, v))
@@ -81,9 +100,35 @@ def _checked(
             modifiers.append(("add", 0))
         else:
             raise DTypeError(f"attention needs a boolean or a float mask, but got {mask.dtype}.{here()}")
+    if key_lengths is not None:
+        operands.append(_lengths(asarray(key_lengths), of_k[0], of_k[2]))
     if dropout_p:
         operands.append(as_node(random._packed(None)))
-    return operands, composite.Form(tuple(modifiers), bool(causal), float(dropout_p)), dtype
+    form = composite.Form(tuple(modifiers), bool(causal), float(dropout_p), has_lengths=key_lengths is not None)
+    return operands, form, dtype
+
+
+def _lengths(lengths: Array, batch: Size, keys: Size) -> Node:
+    if not dtypes.is_integer(lengths.dtype):
+        raise DTypeError(f"attention needs key_lengths that are integers, but got {lengths.dtype}.{here()}")
+    if lengths.ndim and sizes_of(lengths) != (batch,):
+        raise ShapeError(f"attention needs one of key_lengths, or {batch}, but got the shape {lengths.shape}.{here()}")
+    message = "attention needs key_lengths from 0 to the number of keys, but got {}."
+    checked = in_range(cast.to(as_node(lengths), dtypes.int64), 0, keys, "value", message)
+    return reshape(checked, (*checked.shape, 1, 1, 1))
+
+
+def _reach(window: int | tuple[int, int] | None) -> tuple[int, int] | None:
+    """How many keys a query sees before its own, and how many after."""
+    if window is None:
+        return None
+    is_pair = isinstance(window, tuple | list)
+    reach = as_ints("attention", window) if is_pair else (as_int("attention", window) - 1,) * 2
+    if len(reach) != 2 or min(reach) < 0:
+        raise ValueError(
+            f"attention needs a window of at least 1, or a pair that is not negative, but got {window}.{here()}"
+        )
+    return min(reach[0], _FAR), min(reach[1], _FAR)
 
 
 def _divides(groups: Size, heads: Size) -> bool:

@@ -1,5 +1,6 @@
-"""The algorithms for attention: whole, in causal bands, and in blocks of queries.
+"""The algorithms for attention: flash attention where there is a routine for it, and otherwise products and a softmax.
 
+Those run whole, in causal bands, or in blocks of queries.
 The backward pass is the derivative of the same algorithm. Outside blocks, CSE merges its scores with those of the
 forward pass, which are thus kept. Each block is a checkpoint, so its scores are computed again and memory is linear.
 """
@@ -11,6 +12,8 @@ from itertools import pairwise
 from typing import Any
 
 from treadle.compiler.capabilities import Capabilities
+from treadle.compiler.machine import Machine
+from treadle.compiler.passes import flash_attention as flash
 from treadle.compiler.passes.choosers import chooser
 from treadle.ir.dtypes import int64
 from treadle.ir.graph.graph import build_graph
@@ -34,8 +37,21 @@ _MIN_BLOCKS = 4
 
 @chooser(attention)
 def _choose_forward(backend: Capabilities, inputs: Sequence[Node], *attrs: Any) -> Sequence[Node]:
-    machine = backend.machine
-    whole, block = Tile.whole(inputs, Form(*attrs)), 2 * machine.gemm_rows
+    whole = Tile.whole(inputs, Form(*attrs))
+    return flash.forward(whole, backend.machine) if flash.suits(whole, backend) else _tiled(whole, backend.machine)
+
+
+@chooser(attention_backward)
+def _choose_backward(backend: Capabilities, inputs: Sequence[Node], *attrs: Any) -> Sequence[Node]:
+    form, active = Form(*attrs[:-1]), attrs[-1]
+    whole = Tile.whole(inputs[:-3], form)
+    if flash.suits(whole, backend) and not any(active[3:]):
+        return flash.backward(whole, backend.machine, *inputs[-3:], active=active[:3])
+    return attention_backward.reversing(lambda xs: _tiled(Tile.whole(xs, form), backend.machine), inputs, active)
+
+
+def _tiled(whole: Tile, machine: Machine) -> Sequence[Node]:
+    block = 2 * machine.gemm_rows
     is_long = (
         hint(product(whole.shape)) > machine.max_kept_elements
         and min(map(hint, whole.extent)) >= _MIN_BLOCKS * block
@@ -43,12 +59,6 @@ def _choose_forward(backend: Capabilities, inputs: Sequence[Node], *attrs: Any) 
     )
     bands = _causal_bands(whole, machine.gemm_rows)
     return _joined([_in_blocks(band, block) if is_long else band.attend()[:2] for band in bands])
-
-
-@chooser(attention_backward)
-def _choose_backward(backend: Capabilities, inputs: Sequence[Node], *attrs: Any) -> Sequence[Node]:
-    *form, active = attrs
-    return attention_backward.reversing(lambda operands: _choose_forward(backend, operands, *form), inputs, active)
 
 
 def _causal_bands(whole: Tile, least: int) -> list[Tile]:
@@ -96,13 +106,14 @@ def _joined(parts: Sequence[Sequence[Node]]) -> list[Node]:
 
 
 def _operands(tile: Tile) -> list[Node]:
-    return [tile.q, tile.k, tile.v, tile.start, *tile.arguments, *filter(None, [tile.seed])]
+    return [tile.q, tile.k, tile.v, tile.start, *tile.arguments, *filter(None, [tile.lengths, tile.seed])]
 
 
 def _with_operands(tile: Tile, operands: Sequence[Node]) -> Tile:
     q, k, v, start, *arguments = operands
     seed = arguments.pop() if tile.seed else None
-    return tile._replace(q=q, k=k, v=v, start=start, arguments=arguments, seed=seed)
+    lengths = arguments.pop() if tile.lengths else None
+    return tile._replace(q=q, k=k, v=v, start=start, arguments=arguments, lengths=lengths, seed=seed)
 
 
 def _with_queries(tile: Tile, start: Node, rows_of: Callable[[Node], Node]) -> Tile:

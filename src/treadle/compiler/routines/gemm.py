@@ -10,7 +10,7 @@ from treadle.compiler.lowering.lowering import Lowering
 from treadle.compiler.lowering.nest_builder import Builder, NeedsMemory
 from treadle.compiler.machine import Machine
 from treadle.compiler.routines.microkernels import PANEL_BYTES, CacheBlocks, Microkernel
-from treadle.compiler.routines.routine import Blocking, Routine, balanced
+from treadle.compiler.routines.routine import Blocking, Lowered, Routine, balanced
 from treadle.compiler.routines.strided import Operand, StridedRoutine, addressed, matrix
 from treadle.compiler.stages.counts import Measure, Number, ceiling, larger, less, quotient, rounded_up, select, smaller
 from treadle.compiler.stages.stage import Access
@@ -23,15 +23,6 @@ from treadle.primitives.matmul import matmul
 
 #: The (extent, stride) of each loop, outermost first.
 Loops = tuple[tuple[Size, Size], ...]
-
-
-class Lowered(Primitive):
-    """A primitive that the compiler makes for a routine. It is never transformed, and reads its operands in memory."""
-
-    is_internal = True
-
-    def needs_stored(self, node: Node, position: int) -> bool:
-        return True
 
 
 class Pack(Lowered):

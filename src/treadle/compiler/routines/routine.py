@@ -13,6 +13,15 @@ from treadle.ir.graph.node import Bundle, Node, Primitive
 from treadle.ir.shapes.sizes import Shape, Size, exact_quotient, product, strides_of
 
 
+class Lowered(Primitive):
+    """A primitive that the compiler makes for a routine. It is never transformed, and reads its operands in memory."""
+
+    is_internal = True
+
+    def needs_stored(self, node: Node, position: int) -> bool:
+        return True
+
+
 class Blocking(NamedTuple):
     """How a kernel's rows are cut into tasks. No choice of it changes a result."""
 

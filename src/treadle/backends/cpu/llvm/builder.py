@@ -171,3 +171,11 @@ class Function:
             counter.set(following)
             self.do(f"br {following < stop}, label %{top}, label %{end}")
             self._begin(end)
+
+    def vectors(self, count: Value, lanes: int, body: Callable[[Value, Value | None], object]) -> None:
+        """Call `body(position, mask)` for the vectors of `count` elements. Only a ragged last one has a mask."""
+        whole = count & -lanes
+        with self.loop(0, whole, lanes) as position:
+            body(position, None)
+        with self.when(whole < count):
+            body(whole, (count - whole).first_lanes(lanes))

@@ -8,7 +8,7 @@ registers.
 from __future__ import annotations
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from treadle.backends.number_formats import bfloat16_bits, from_bfloat16_bits, rounded_to_odd
@@ -225,6 +225,10 @@ class Value(Scalar):
     def halves(self) -> tuple[Value, Value]:
         half = self.lanes // 2
         return self.shuffle(self, range(half)), self.shuffle(self, range(half, self.lanes))
+
+    def folded(self, combine: Callable[[Value, Value], Value]) -> Value:
+        """All the lanes combined into one, half with half."""
+        return self if self.lanes == 1 else combine(*self.halves()).folded(combine)
 
     def lane(self, position: Value | int) -> Value:
         if self.lanes == 1:

@@ -1,4 +1,5 @@
 """The CPU's code for each routine. Importing a module here registers its code."""
 
+from treadle.backends.cpu.routines import attention as attention
 from treadle.backends.cpu.routines import gemm as gemm
 from treadle.backends.cpu.routines import sort as sort

@@ -8,11 +8,13 @@ contiguous, and otherwise in shallow passes.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
+from treadle.backends.cpu.code import Entry
 from treadle.backends.cpu.llvm.builder import Function, Module
-from treadle.backends.cpu.llvm.values import Value
+from treadle.backends.cpu.llvm.values import Pointer, Value
 from treadle.backends.cpu.routines.dot_products import word_dtype
 from treadle.backends.cpu.routines.microkernel import LINE_BYTES, PanelArguments, Tiling, emit_microkernel
 from treadle.backends.cpu.routines.packing import PackArguments, TabulateArguments, emit_pack, emit_tabulate
@@ -22,6 +24,28 @@ from treadle.ir.dtypes import DType, int64
 
 #: The rows of the right operand that are read side by side in a shallow pass, which a prefetcher can follow.
 _SWEPT_ROWS = 16
+
+
+class Matrix(NamedTuple):
+    start: Pointer
+    row_stride: Value | int
+    column_stride: Value | int
+
+    def at(self, row: Value | int, column: Value | int = 0) -> Matrix:
+        """The part from this row and column on."""
+        return self._replace(start=self.start + self.row_stride * row + self.column_stride * column)
+
+    @property
+    def T(self) -> Matrix:
+        return Matrix(self.start, self.column_stride, self.row_stride)
+
+
+def fill(result: Matrix, rows: Value, columns: Value, lanes: int) -> None:
+    """Zero a matrix whose rows are contiguous."""
+    f = rows.function
+    zeros = f.constant(0, result.start.dtype).spread(lanes)
+    with f.loop(0, rows) as row:
+        f.vectors(columns, lanes, lambda at, mask: (result.at(row).start + at).store(zeros, mask))
 
 
 class Product(NamedTuple):
@@ -65,6 +89,8 @@ class Driver:
     is_strided: bool = False
     #: The operand that is streamed as dot products, if the other turns out to be thin.
     streams: Literal["left", "right"] | None = None
+    #: Whether it is sure to be streamed, so that no microkernel is needed.
+    always_streams: bool = False
     by_tables: bool = False
     #: Whether the right operand is the result of `pack`.
     is_packed: bool = False
@@ -78,6 +104,30 @@ class Driver:
         """With no more columns than this, dot products beat a microkernel whose vectors are mostly empty."""
         return self.lanes // 2
 
+    @property
+    def least_streamed(self) -> int:
+        """Shorter dot products spend their time in adding up lanes."""
+        return 2 * self.lanes
+
+    def caller(self, entry: Entry) -> Callable[..., None]:
+        """Emit the driver, and give what emits a call: `(result, left, right, rows, columns, inner, accumulates)`."""
+        driver = self.emit(entry.f.module)
+
+        def call(
+            result: Matrix,
+            left: Matrix,
+            right: Matrix,
+            m: Value,
+            n: Value,
+            k: Value,
+            adds: Value | int = 0,
+            **place: Any,
+        ) -> None:
+            flag = entry.f.word(adds).cast(int64)
+            entry.f.call(driver, *Product(*result[:2], *left, *right, m, n, k, entry.scratch, flag, **place))
+
+        return call
+
     def emit(self, module: Module) -> Function:
         f, given = module.helper("gemm", Product)
         given = given._replace(
@@ -89,7 +139,8 @@ class Driver:
         )
         if self.streams:
             self._stream_if_thin(f, given)
-        self._multiply(f, given)
+        if not self.always_streams:
+            self._multiply(f, given)
         return f
 
     def _stream_if_thin(self, f: Function, p: Product) -> None:
@@ -103,7 +154,7 @@ class Driver:
             is_thin, dtypes = p.all_columns <= self.few_columns, (self.right, self.left)
             few, (many, stride, step, count), strides = columns, rows, (1, p.result_stride)
         stream = emit_streaming(f.module, self.kernel, *dtypes, self.blocks)
-        with f.when(is_thin & step.eq(1) & (p.inner >= 2 * self.lanes)):
+        with f.when(is_thin & step.eq(1) & (p.inner >= self.least_streamed)):
             f.call(
                 stream, *StreamArguments(result, *strides, *few, many, stride, count, p.inner, p.accumulates, p.scratch)
             )

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from treadle.backends.cpu.code import Entry
 from treadle.backends.cpu.routines.batches import batch_words, located
 from treadle.backends.cpu.routines.dot_products import word_dtype
-from treadle.backends.cpu.routines.driver import Driver, Product
+from treadle.backends.cpu.routines.driver import Driver, Matrix
 from treadle.backends.cpu.routines.packing import PackArguments, emit_pack
 from treadle.backends.cpu.routines.registry import ROUTINES, RoutineCode, read_sizes
 from treadle.compiler.machine import Machine
@@ -65,25 +65,19 @@ class GemmCode(RoutineCode, routine=Gemm):
 
     def emit(self, entry: Entry) -> None:
         """Split a range of rows into runs that lie within one matrix and one group of columns."""
-        f, multiply = entry.f, self.driver.emit(entry.f.module)
+        f, multiply = entry.f, self.driver.caller(entry)
         size, loops = read_sizes(entry, Sizes)
         groups = (size.columns + size.group_columns - 1) // size.group_columns
         with f.loop(entry.begin // size.rows, (entry.end + size.rows - 1) // size.rows) as run:
             first, column = (entry.begin - run * size.rows).at_least(0), run % groups * size.group_columns
             result, left, right = located(entry, loops + (loops[0] + loops[1] + 1) * 2, self.dtypes, run // groups)
-            block = Product(
-                result + first * size.columns,
-                size.columns,
-                left + first * size.left_row_stride,
-                size.left_row_stride,
-                size.left_inner_stride,
-                right,
-                size.right_inner_stride,
-                size.right_column_stride,
-                rows=(entry.end - run * size.rows).at_most(size.rows) - first,
-                columns=(size.columns - column).at_most(size.group_columns),
-                inner=size.inner,
-                scratch=entry.scratch,
+            multiply(
+                Matrix(result, size.columns, 1).at(first),
+                Matrix(left, size.left_row_stride, size.left_inner_stride).at(first),
+                Matrix(right, size.right_inner_stride, size.right_column_stride),
+                (entry.end - run * size.rows).at_most(size.rows) - first,
+                (size.columns - column).at_most(size.group_columns),
+                size.inner,
                 first_row=first,
                 first_column=column,
                 all_rows=size.rows,
@@ -91,7 +85,6 @@ class GemmCode(RoutineCode, routine=Gemm):
                 panel_stride=size.panel_stride,
                 left_loops=loops,
             )
-            f.call(multiply, *block)
 
 
 ROUTINES[MixedGemm] = GemmCode
@@ -99,7 +92,7 @@ ROUTINES[MixedGemm] = GemmCode
 
 def _driver_for(stage: Gemm, machine: Machine) -> Driver:
     """The driver with only the paths that the stage may take, since each takes time to compile."""
-    (m, n, _), (left, right) = stage.extents[-3:], stage.accesses[1:3]
+    (m, n, k), (left, right) = stage.extents[-3:], stage.accesses[1:3]
     driver = Driver(
         stage.microkernel,
         left.tensor.dtype,
@@ -110,11 +103,11 @@ def _driver_for(stage: Gemm, machine: Machine) -> Driver:
     )
     if stage.left_loops or stage.panel_stride is not None:
         return driver
-    may_be_thin = not at_most(FEW_ROWS + 1, m)
+    is_long = at_most(driver.least_streamed, k)
     if hint(n) <= driver.few_columns and hint(n) < hint(m) and left.at.strides[-1] == 1:
-        return replace(driver, streams="left")
-    if may_be_thin and right.at.strides[-1] == 1:
-        return replace(driver, streams="right")
+        return replace(driver, streams="left", always_streams=is_long and at_most(n, driver.few_columns))
+    if not at_most(FEW_ROWS + 1, m) and right.at.strides[-1] == 1:
+        return replace(driver, streams="right", always_streams=is_long and at_most(m, FEW_ROWS))
     is_narrow = hint(n) <= 2 * driver.blocks.nr(stage.target.dtype)
     return replace(driver, is_strided=hint(m) <= FEW_ROWS or (is_narrow and left.at.strides[-1] != 1))
 

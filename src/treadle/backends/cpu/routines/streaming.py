@@ -44,25 +44,29 @@ def emit_streaming(module: Module, kernel: Microkernel, few: DType, many: DType,
         (blocks.streamed_kc + ROW_PADDING) // dtype.itemsize,
     )
     tallest = 3 * blocks.nr_vectors // 2  # which fills the registers
+    # The next rows are prefetched at such a pace that memory is busy during every pass over these.
+    passes = (given.few_rows + (tallest - 1)) // tallest
+    pace = (passes + (step - 1)) // passes
 
     def tile(k: Value, depth: Value, i: Value, j: Value, height: int) -> None:
         # A row past the end repeats the last one, and is not stored.
         numbers = ((j + row).at_most(given.many_rows - 1) for row in range(_STREAMS))
         streams = [given.many.pointer(many) + (number * given.many_stride + k) for number in numbers]
+        ahead = Variable(i // tallest * (depth // step) * pace)
         totals = [[Variable(f.constant(0, dtype).spread(lanes)) for _ in streams] for _ in range(height)]
 
         def accumulate(at: Value, valid: Value | None) -> None:
             ours = [(packed + ((i + row) * packed_stride + at)).load(lanes) for row in range(height)]
             for stream, column in zip(streams, zip(*totals)):
-                place = stream + at * kernel.depth
-                (place + given.many_stride * _STREAMS).prefetch()
-                b = load_words(kernel, place, lanes, valid)
+                (stream + (given.many_stride * _STREAMS + ahead.get())).prefetch()
+                b = load_words(kernel, stream + at * kernel.depth, lanes, valid)
                 for a, total in zip(ours, column):
                     total.set(multiply_add(kernel, a, b, total.get()))
 
         whole = depth // step * lanes
         with f.loop(0, whole, lanes) as at:
             accumulate(at, None)
+            ahead.set(ahead.get() + pace)
         with f.when((depth % step).ne(0)):
             accumulate(whole, depth % step)
         for row, row_totals in enumerate(totals):
