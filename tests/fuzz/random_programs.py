@@ -450,6 +450,25 @@ def matmul(p, rng):
         p.add("matmul.T", lambda x, w: x @ w.T * scale, x, p.new_input((columns, inner)), exact=False)
 
 
+@step(2)
+def ragged_dot(p, rng):
+    """The reference run multiplies every row by every matrix, with no composite."""
+    x = p.pick(lambda value: value.is_float and value.ndim == 2)
+    (rows, inner), groups = x.shape, rng.choice([1, 2, 3, 7])
+    w, scale = p.new_input((groups, inner, rng.choice(SIZES))), 1 / max(inner, 1) ** 0.5
+    eighths = np.array([0, *sorted(rng.choices([0, 1, 2, 3, 5, 8, 8], k=groups))])
+
+    def run(x, w):
+        bounds = td.asarray(eighths) * x.shape[0] // 8
+        if not p.unrolled:
+            return td.ragged_dot(x, w, td.diff(bounds)) * scale
+        row, bounds = td.arange(x.shape[0])[:, None], bounds[:, None, None]
+        is_member = (bounds[:-1] <= row) & (row < bounds[1:])
+        return td.where(is_member, x @ w.reshape(groups, x.shape[1], w.shape[2]), 0).sum(0) * scale
+
+    p.add(f"ragged_dot {eighths * rows // 8}", run, x, w, exact=False)
+
+
 @step(1)
 def prepacked(p, rng):
     """Weights that lie in panels, as a dump for inference has them."""

@@ -17,6 +17,7 @@ from treadle.ops import (
     histograms,
     indexing,
     products,
+    ragged,
     reductions,
     repetition,
     searching,
@@ -41,6 +42,7 @@ from treadle.ops.elementwise import *
 from treadle.ops.histograms import *
 from treadle.ops.indexing import *
 from treadle.ops.products import *
+from treadle.ops.ragged import *
 from treadle.ops.reductions import *
 from treadle.ops.repetition import *
 from treadle.ops.searching import *
@@ -66,6 +68,7 @@ if not TYPE_CHECKING:
     __all__ += histograms.__all__
     __all__ += indexing.__all__
     __all__ += products.__all__
+    __all__ += ragged.__all__
     __all__ += reductions.__all__
     __all__ += repetition.__all__
     __all__ += searching.__all__

@@ -134,7 +134,7 @@ def where(
         return _nonzero("where", condition, size, fill_value)
 
 
-def _integers(name: str, values: ArrayLike) -> Node:
+def as_integers(name: str, values: ArrayLike) -> Node:
     """The values as int64. Python ints need not fit in the default dtype, and an empty list counts as integers."""
     is_plain = not isinstance(values, Operand) and all(number_kind(x) == "i" for x in tree.leaves(values))
     node = as_node(values, int64 if is_plain else None)
@@ -144,12 +144,12 @@ def _integers(name: str, values: ArrayLike) -> Node:
 
 
 def _counts(name: str, values: ArrayLike) -> Node:
-    return in_range(_integers(name, values), 0, _LARGEST, "value", f"{name} needs integers from 0 up, but got {{}}.")
+    return in_range(as_integers(name, values), 0, _LARGEST, "value", f"{name} needs integers from 0 up, but got {{}}.")
 
 
 def unravel_index(indices: ArrayLike, /, shape: Any) -> tuple[Array, ...]:
     """For each axis of a shape, the indices of these positions in the flattened array."""
-    node, sizes = _integers("unravel_index", indices), as_shape("unravel_index", shape)
+    node, sizes = as_integers("unravel_index", indices), as_shape("unravel_index", shape)
     message = f"unravel_index got the position {{}}, which the shape {sizes} does not have."
     if 0 in sizes and 0 not in node.shape:
         raise IndexError(message.format("...") + here())

@@ -1,6 +1,9 @@
 """Repeating, joining, diagonals and contractions."""
 
-from tests.support.op_table.row import both, named
+import numpy as np
+
+import treadle as td
+from tests.support.op_table.row import Op, both, named
 
 CUBE = (4, 3, 5)
 MODES = ("edge", "reflect", "symmetric", "wrap")
@@ -27,6 +30,11 @@ OPS = {
     "inner": named("inner", (2, 5), CUBE),
     "kron": named("kron", (2, 3), (2, 1, 2)),
     "tensordot": both(lambda xp, x, y: xp.tensordot(x, y, ((2, 0), (0, -1))), CUBE, (5, 2, 4)),
+    "ragged_dot": Op(
+        lambda x, w: td.ragged_dot(x, w, [4, 0, 9]),
+        lambda x, w: np.concatenate([x[:4] @ w[0], x[4:13] @ w[2], np.zeros((len(x) - 13, 2))]),
+        ((19, 5), (3, 5, 2)),
+    ),
     "einsum, batched": einsum("...ij,k...j->ki...", (2, 1, 3, 4), (5, 2, 4)),
     "einsum, repeated": einsum("iji,j", (3, 2, 3), (2,)),
     "einsum, three operands": einsum("ab,cd,bc->da", (2, 3), (4, 5), (3, 4)),
