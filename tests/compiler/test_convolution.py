@@ -1,9 +1,12 @@
 """Convolutions at sizes that reach the tiled, threaded code, against the reference backend."""
 
+import re
+
 import numpy as np
 import pytest
 
 import treadle as td
+from tests.fuzz.machines import MACHINES, compiled_for
 from tests.support.helpers import close, normal, reference, same
 from tests.support.op_table.convolutions import convolved
 from treadle.nn.convolution import conv1d, conv2d, conv3d, conv_transpose2d
@@ -112,3 +115,82 @@ def test_one_filter_to_a_group_on_long_rows(inputs):
     patches = np.lib.stride_tricks.sliding_window_view(np.pad(x, [(0, 0), (0, 0), (1, 1), (1, 1)]), (3, 2), (2, 3))
     expected = np.einsum("ngiyxuv,giuv->ngyx", patches.reshape(2, 5, inputs, *patches.shape[2:]), w)
     np.testing.assert_allclose(td.nn.conv2d(td.asarray(x), td.asarray(w), padding=1, groups=5), expected, atol=1e-12)
+
+
+def both_ways(function, cotangent):
+    return lambda x, w: ((pair := td.vjp(function, x, w))[0], *pair[1](td.asarray(cotangent)))
+
+
+def agrees_with_the_reference(function, x, w, tolerance=1e-12, **options):
+    """Gives the compiler's account of the result and both gradients."""
+    with reference():
+        cotangent = normal(*function(td.asarray(x), td.asarray(w)).shape, dtype=x.dtype, seed=1)
+        expected = list(map(np.asarray, both_ways(function, cotangent)(x, w)))
+    compiled = td.jit(both_ways(function, cotangent), **options)
+    for actual, value in zip(compiled(x, w), expected):
+        np.testing.assert_allclose(actual, value, rtol=0, atol=tolerance * abs(value).max())
+    return compiled.trace(x, w).explain()
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_direct_convolution(seed):
+    rng = np.random.default_rng(seed)
+    taps, stride, dilation = (rng.integers(1, high, 2).tolist() for high in (6, 4, 3))
+    padding, (groups, inputs, outputs) = rng.integers(0, 5, (2, 2)).tolist(), [(19, 1, 1), (2, 3, 1)][seed % 4 == 3]
+    x = normal(2, *(9 + int(rng.integers(6, 30)) * s for s in stride), groups * inputs, dtype=float)
+    w, is_planar = normal(groups * outputs, inputs, *taps, dtype=float), seed % 2
+
+    def function(x, w):
+        return conv2d(x if is_planar else td.moveaxis(x, -1, 1), w, None, stride, padding, dilation, groups)
+
+    with compiled_for(MACHINES[seed % len(MACHINES)]):
+        account = agrees_with_the_reference(function, np.moveaxis(x, -1, 1).copy() if is_planar else x, w)
+    assert account.count("direct_conv [") >= 2
+
+
+def test_a_depthwise_convolution_makes_no_padded_copy():
+    x, w = normal(2, 32, 40, 40), normal(32, 1, 3, 3)
+    assert td.jit(lambda x, w: conv2d(x, w, padding=1, groups=32)).trace(x, w).peak_memory == x.nbytes
+
+
+@pytest.mark.parametrize("layout", [(0, 1, 2, 3), (0, 2, 3, 1)])
+def test_an_infinity_reaches_only_the_taps_that_meet_it(layout):
+    x, w = normal(1, 16, 11, 19), normal(16, 1, 3, 3)
+    x[0, 0, -1, -1] = np.inf
+    slope = td.grad(
+        lambda w: conv2d(td.asarray(x.transpose(layout).copy()).transpose(np.argsort(layout)), w, groups=16).sum()
+    )
+    assert np.argwhere(~np.isfinite(slope(w))).tolist() == [[0, 0, 2, 2]]
+
+
+@pytest.mark.parametrize(
+    ("shape", "filters", "padding"),
+    [((3, 40, 37, 30), 50, 1), ((1, 70, 9, 10), 65, ((0, 2), (3, 0))), ((16, 64, 8, 8), 32, 1)],
+)
+@pytest.mark.parametrize(("dtype", "tolerance"), [(np.float32, 5e-6), (np.float64, 1e-14)])
+def test_winograd_is_for_opt_level_1(shape, filters, padding, dtype, tolerance):
+    x, w = normal(*shape, dtype=dtype), normal(filters, shape[1], 3, 3, dtype=dtype)
+
+    def function(x, w):
+        return conv2d(x, w, padding=padding)
+
+    account = agrees_with_the_reference(function, x, w, tolerance, opt_level=1)
+    assert len(re.findall(r"matmul \[(\d+, )?(16|36), ", account)) == 3  # a GEMM for each position in a tile
+    assert "winograd [" not in td.jit(function).trace(x, w).explain()
+
+
+def test_winograd_with_kept_weights_at_dynamic_sizes_and_from_a_dump(tmp_path):
+    w = td.asarray(normal(48, 40, 3, 3))
+    function = td.jit(lambda x: conv2d(x, w, padding=1), opt_level=1, dynamic={0: (0, 2, 3)})
+    function.trace(normal(2, 40, 30, 33)).dump(tmp_path / "conv.safetensors")
+    for compiled in function, td.load_program(tmp_path / "conv.safetensors"):
+        for x in normal(2, 40, 30, 33), normal(3, 40, 5, 18):
+            np.testing.assert_allclose(compiled(x), conv2d(x, w, padding=1), rtol=0, atol=5e-4)
+
+
+@pytest.mark.parametrize(("taps", "padding", "channels"), [(3, 1, 6), (3, 0, 6), (1, 0, 6), (3, 1, 5)])
+def test_bfloat16_operands_in_pairs(taps, padding, channels):
+    x, w = np.round(normal(2, channels, 9, 7)), np.round(normal(20, channels, taps, taps))
+    with compiled_for(MACHINES[4]):
+        y = td.jit(lambda x, w: conv2d(x, w, padding=padding))(x.astype(td.bfloat16), w.astype(td.bfloat16))
+    same(y.astype(td.float32), convolved(x, w, (1, 1), [(padding, padding)] * 2, (1, 1), 1).astype(np.float32))

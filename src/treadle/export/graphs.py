@@ -58,7 +58,8 @@ class GraphWriter:
             )
         if primitives().get(op.name) is not op:
             raise GraphError(f"{op.name} is not one of Treadle's own primitives.{node.place()}")
-        named = {name: self._attribute(value) for name, value in zip(op.attr_names, attrs, strict=True)}
+        pairs = zip(op.attr_names, attrs, strict=True)
+        named = {name: self._attribute(x) for name, x in pairs if (name, x) not in op.attr_defaults.items()}
         return {"op": op.name, "operands": operands, "attrs": named, "place": self._place(node)}
 
     def _attribute(self, value: Any) -> Any:
@@ -118,6 +119,7 @@ class GraphReader:
     def _record(self, name: str, inputs: list[Node], named: dict[str, Any], depth: int) -> list[Node]:
         if (op := primitives().get(name)) is None:
             raise GraphError(f"This release has no op {name!r:.60}. If a later one wrote the file, upgrade Treadle.")
+        named = {key: plain_data.encode(value) for key, value in op.attr_defaults.items()} | named
         if named.keys() != set(op.attr_names):
             raise GraphError(f"{name} has the attributes {list(op.attr_names)}, not {list(named)!r:.80}.")
         attrs = tuple([self._attribute(named[key], depth) for key in op.attr_names])

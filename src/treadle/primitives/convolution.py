@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import reduce
 from typing import Any, NamedTuple
 
@@ -10,30 +10,57 @@ import numpy as np
 
 from treadle.ir.dtypes import DType, is_narrow, widest
 from treadle.ir.errors import DTypeError, ShapeError
+from treadle.ir.graph.leaves import placeholder
 from treadle.ir.graph.node import NDArray, Node, Primitive
 from treadle.ir.shapes.sizes import Shape, Size, product, require
 from treadle.primitives.elementwise import add
 from treadle.primitives.indexing import concatenate
-from treadle.primitives.views import flipped, full, move_axis, pad, replaced, reshape, slice_, spread, transpose
+from treadle.primitives.views import (
+    flipped,
+    full,
+    move_axis,
+    pad,
+    replaced,
+    reshape,
+    slice_,
+    spread,
+    transpose,
+    with_batch,
+)
 from treadle.primitives.windows import overlap_add, window_count
 
 Padding = tuple[tuple[Size, Size], ...]
 
 
 class Geometry(NamedTuple):
-    """A convolution's attributes. All but `groups` have an entry for each spatial axis."""
+    """A convolution's attributes. The first three have an entry for each spatial axis."""
 
     strides: tuple[int, ...]
     padding: Padding
     dilations: tuple[int, ...]
     groups: Size
+    #: Whether it may be computed by an identity that rounds differently, as `opt_level=1` allows.
+    is_relaxed: bool = False
+
+    def plain(self, dilations: tuple[int, ...], padding: Padding | None = None) -> Geometry:
+        """Another convolution of as many groups, with no stride."""
+        return self._replace(
+            strides=(1,) * len(dilations), padding=padding or ((0, 0),) * len(dilations), dilations=dilations
+        )
 
 
-class Conv(Primitive):
+class Bilinear(Primitive):
+    def jvp(self, out: Node, inputs: Sequence[Node], tangents: Sequence[Node | None]) -> Node:
+        (x, y), (dx, dy) = inputs, tangents
+        return reduce(add, filter(None, [dx and self.bind((dx, y), *out.attrs), dy and self.bind((x, dy), *out.attrs)]))
+
+
+class Conv(Bilinear):
     """Convolves images `(batch, groups * inputs, *space)` with filters `(groups * outputs, inputs, *taps)`."""
 
     name = "conv"
     attr_names = Geometry._fields
+    attr_defaults = Geometry._field_defaults
 
     def __call__(self, x: Node, w: Node, geometry: Geometry) -> Node:
         return self.bind((x, w), *geometry)
@@ -45,6 +72,7 @@ class Conv(Primitive):
         padding: Padding,
         dilations: tuple[int, ...],
         groups: Size,
+        is_relaxed: bool,
     ) -> tuple[Shape, DType]:
         x, w = inputs
         if x.dtype is not w.dtype or is_narrow(x.dtype):
@@ -63,20 +91,13 @@ class Conv(Primitive):
         return (x.shape[0], w.shape[0], *space), x.dtype
 
     def reference(self, node: Node, x: NDArray, w: NDArray) -> Any:
-        strides, padding, dilations, groups = node.attrs
-        shape: Any = node.shape
-        x = np.pad(x, ((0, 0), (0, 0), *padding)).astype(widest(node.dtype))
-        x = x.reshape(len(x), groups, w.shape[1], *x.shape[2:])
-        w = w.reshape(groups, len(w) // groups, *w.shape[1:])
-        total = np.zeros((len(x), *w.shape[:2], *shape[2:]), x.dtype)
-        for tap in np.ndindex(w.shape[3:]):
-            seen = [slice(k * d, k * d + (n - 1) * s + 1, s) for k, d, n, s in zip(tap, dilations, shape[2:], strides)]
-            total += np.einsum("ngc...,goc->ngo...", x[:, :, :, *seen], w[..., *tap])
-        return total.reshape(shape).astype(node.dtype)
-
-    def jvp(self, out: Node, inputs: Sequence[Node], tangents: Sequence[Node | None]) -> Node:
-        (x, w), (dx, dw) = inputs, tangents
-        return reduce(add, filter(None, [dx and self.bind((dx, w), *out.attrs), dw and self.bind((x, dw), *out.attrs)]))
+        geometry = Geometry(*node.attrs)
+        w = w.reshape(geometry.groups, len(w) // geometry.groups, *w.shape[1:])
+        terms = (
+            np.einsum("ngc...,goc->ngo...", seen, w[..., *tap])
+            for tap, seen in _by_tap(x, w.shape[3:], node.shape[2:], geometry)
+        )
+        return sum(terms).reshape(node.shape).astype(node.dtype)
 
     def vjp(self, out: Node, inputs: Sequence[Node], cotangent: Node, position: int) -> Node | None:
         (x, w), geometry = inputs, Geometry(*out.attrs)
@@ -84,13 +105,7 @@ class Conv(Primitive):
             return None
         if position == 0:
             return _by_phases(cotangent, w, x.shape[2:], geometry)
-        # With the batch for channels, and strides and dilations exchanged, the cotangent is a filter.
-        strides, padding, dilations, groups = geometry
-        spans = [(n - 1) * s + (k - 1) * d + 1 for n, s, k, d in zip(out.shape[2:], strides, w.shape[2:], dilations)]
-        seen = slice_(padded(x, padding), (0,) * len(x.shape), (1,) * len(x.shape), (*x.shape[:2], *spans))
-        by_channel = _merged(_swapped(_split(seen, 1, groups), 0, 2), 1)
-        exchanged = Geometry(dilations, ((0, 0),) * len(strides), strides, groups)
-        return _swapped(self(by_channel, _swapped(cotangent, 0, 1), exchanged), 0, 1)
+        return filter_gradient.bind((x, cotangent), *geometry, w.shape[2:])
 
     def batch(self, node: Node, inputs: Sequence[Node], mapped: Sequence[bool], size: Size) -> Node:
         (x, w), geometry = inputs, Geometry(*node.attrs)
@@ -108,7 +123,73 @@ class Conv(Primitive):
         return reshape(move_axis(_split(_split(y, 1, groups), 2, size), 2, 0), shape)
 
 
-conv = Conv()
+class FilterGradient(Bilinear):
+    """The cotangent of a convolution's filters, from its images and the cotangent of its result."""
+
+    name = "conv_filter_gradient"
+    attr_names = (*Geometry._fields, "taps")
+
+    def infer(
+        self,
+        inputs: Sequence[Node],
+        strides: tuple[int, ...],
+        padding: Padding,
+        dilations: tuple[int, ...],
+        groups: Size,
+        is_relaxed: bool,
+        taps: Shape,
+    ) -> tuple[Shape, DType]:
+        x, y = inputs
+        if min(len(x.shape), len(y.shape)) < 3 or not require(1, groups):
+            raise ShapeError(f"{self.name} cannot combine {x.shape} and {y.shape} with groups={groups}.")
+        w = placeholder((y.shape[1], x.shape[1] // groups, *taps), y.dtype)
+        if conv.infer([x, w], strides, padding, dilations, groups, is_relaxed) != y.type:
+            raise ShapeError(f"{y.shape} is not the shape of a convolution of {x.shape} by {w.shape}.")
+        return w.type
+
+    def reference(self, node: Node, x: NDArray, y: NDArray) -> Any:
+        geometry, taps = Geometry(*node.attrs[:-1]), node.attrs[-1]
+        grouped = y.reshape(len(y), geometry.groups, y.shape[1] // geometry.groups, 1, *y.shape[2:])
+        summed = (0, *range(4, grouped.ndim))
+        terms = [(seen[:, :, None] * grouped).sum(summed) for _, seen in _by_tap(x, taps, y.shape[2:], geometry)]
+        return np.stack(terms, -1).reshape(node.shape).astype(node.dtype)
+
+    def vjp(self, out: Node, inputs: Sequence[Node], cotangent: Node, position: int) -> Node:
+        (x, y), geometry = inputs, Geometry(*out.attrs[:-1])
+        return conv(x, cotangent, geometry) if position else _by_phases(y, cotangent, x.shape[2:], geometry)
+
+    def batch(self, node: Node, inputs: Sequence[Node], mapped: Sequence[bool], size: Size) -> Node:
+        (x, y), geometry, taps = inputs, Geometry(*node.attrs[:-1]), node.attrs[-1]
+        shape, groups = (size, *node.shape), geometry.groups
+        if 0 in shape:
+            return full(shape, 0, node.dtype)
+        if mapped[0]:  # the lanes are more groups
+            x, y = (_merged(_swapped(with_batch(z, m, size), 0, 1), 1) for z, m in zip(inputs, mapped))
+            return reshape(self.bind((x, y), *geometry._replace(groups=size * groups), taps), shape)
+        y = _merged(_merged(move_axis(_split(y, 2, groups), 0, 2), 1), 1)  # more outputs in each group
+        return reshape(_swapped(_split(_split(self.bind((x, y), *node.attrs), 0, groups), 1, size), 0, 1), shape)
+
+
+conv, filter_gradient = Conv(), FilterGradient()
+
+
+def _by_tap(x: NDArray, taps: Any, space: Any, geometry: Any) -> Iterator[tuple[tuple[int, ...], NDArray]]:
+    """Each tap, and the elements that it meets, as `(images, groups, inputs, *space)`."""
+    x = np.pad(x, ((0, 0), (0, 0), *geometry.padding)).astype(widest(x.dtype))
+    x = x.reshape(len(x), geometry.groups, x.shape[1] // geometry.groups, *x.shape[2:])
+    for tap in np.ndindex(taps):
+        axes = zip(tap, geometry.dilations, space, geometry.strides)
+        yield tap, x[:, :, :, *(slice(k * d, k * d + (n - 1) * s + 1, s) for k, d, n, s in axes)]
+
+
+def filter_gradient_as_conv(x: Node, y: Node, geometry: Geometry, taps: Shape) -> Node:
+    """With the batch for channels, and strides and dilations exchanged, the cotangent `y` is a filter."""
+    strides, padding, dilations, groups, _ = geometry
+    spans = [(n - 1) * s + (k - 1) * d + 1 for n, s, k, d in zip(y.shape[2:], strides, taps, dilations)]
+    seen = slice_(padded(x, padding), (0,) * len(x.shape), (1,) * len(x.shape), (*x.shape[:2], *spans))
+    by_channel = _merged(_swapped(_split(seen, 1, groups), 0, 2), 1)
+    exchanged = Geometry(dilations, ((0, 0),) * len(strides), strides, groups)
+    return _swapped(conv(by_channel, _swapped(y, 0, 1), exchanged), 0, 1)
 
 
 def padded(x: Node, padding: Padding) -> Node:
@@ -126,7 +207,7 @@ def conv_transposed(y: Node, w: Node, space: Shape, geometry: Geometry) -> Node:
     groups, rank, channels = geometry.groups, len(space), w.shape[1]
     by_tap = transpose(_split(w, 0, groups), [0, *range(3, 3 + rank), 2, 1])
     filters = reshape(by_tap, (product(by_tap.shape[:-1]), by_tap.shape[-1], *[1] * rank))
-    x = move_axis(conv(y, filters, Geometry((1,) * rank, ((0, 0),) * rank, (1,) * rank, groups)), 1, rank + 1)
+    x = move_axis(conv(y, filters, geometry.plain((1,) * rank)), 1, rank + 1)
     x = _interleaved(reshape(x, (*x.shape[:-1], groups, *w.shape[2:], channels)), rank)
     for axis in reversed(range(rank)):
         at, stride, dilation = 1 + 2 * axis, geometry.strides[axis], geometry.dilations[axis]
@@ -162,22 +243,27 @@ def _by_phases(y: Node, w: Node, space: Shape, geometry: Geometry) -> Node:
         y, widths = _placed(y, 2 + axis, reach - skipped, length)
         padding.append(widths)
 
-    def phases(y: Node, w: Node, axis: int) -> Node:
+    def phases(y: Node, padding: Padding, w: Node, axis: int) -> Node:
         """Along each axis, the first phases may have one more tap than the others."""
         if axis == rank:
             counts = w.shape[4::2]
             w = transpose(w, [0, *range(4, 3 + 2 * rank, 2), 2, 1, *range(3, 3 + 2 * rank, 2)])
             w = reshape(w, (product(w.shape[: rank + 2]), *w.shape[rank + 2 :]))
-            x = move_axis(conv(y, w, Geometry((1,) * rank, ((0, 0),) * rank, geometry.dilations, groups)), 1, rank + 1)
+            x = move_axis(conv(y, w, geometry.plain(geometry.dilations, padding)), 1, rank + 1)
             return reshape(x, (*x.shape[:-1], groups, *counts, channels))
         at, count = 3 + 2 * axis, longer[axis]
         if count == w.shape[at + 1]:
-            return phases(y, w, axis + 1)
+            return phases(y, padding, w, axis + 1)
         others = slice_.along(slice_.along(w, at + 1, count, w.shape[at + 1] - count), at, 1, w.shape[at] - 1)
-        parts = [(y, slice_.along(w, at + 1, 0, count)), (slice_.along(y, 2 + axis, 1, y.shape[2 + axis] - 1), others)]
+        (low, high), size = padding[axis], y.shape[2 + axis]
+        later, widths = _placed(y, 2 + axis, low - 1, low + size + high - 1)
+        parts = [
+            (y, padding, slice_.along(w, at + 1, 0, count)),
+            (later, (*padding[:axis], widths, *padding[axis + 1 :]), others),
+        ]
         return concatenate([phases(*part, axis + 1) for part in parts], rank + 2 + axis)
 
-    x = _interleaved(phases(padded(y, tuple(padding)), w, 0), rank)
+    x = _interleaved(phases(y, tuple(padding), w, 0), rank)
     for axis, (size, (low, _), stride) in enumerate(zip(space, geometry.padding, strides), 1):
         x = _merged(pad(x, (0,) * len(x.shape), replaced(x.shape, axis + 1, stride)), axis)
         x = slice_.along(x, axis, low - low // stride * stride, size)

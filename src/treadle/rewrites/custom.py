@@ -14,7 +14,7 @@ from treadle.ir.graph.node import Node, Type, reapply
 from treadle.ir.shapes.sizes import Size
 from treadle.primitives.arithmetic import div, mul, neg, sub
 from treadle.primitives.complex import complex_, imag, real
-from treadle.primitives.convolution import conv
+from treadle.primitives.convolution import Bilinear
 from treadle.primitives.elementwise import add, cast, select
 from treadle.primitives.indexing import concatenate, gather, scatter, scatter_add
 from treadle.primitives.matmul import matmul
@@ -236,7 +236,7 @@ def _plain_in_tangents(rule: Graph, primals: int, name: str) -> Graph:
 
 def _is_linear(node: Node, tangents: Sequence[bool]) -> bool:
     op = node.op
-    if op in (mul, matmul, conv, div):
+    if op in (mul, matmul, div) or isinstance(op, Bilinear):
         return not tangents[1] or not (tangents[0] or op is div)
     is_plainly = isinstance(op, Linear | Nested) or op in _LINEAR
     return op.has_effect or (is_plainly and (isinstance(op, Nested) or is_inexact(node.dtype)))

@@ -12,9 +12,10 @@ from treadle.ir.graph.graph import Graph, map_bodies, replay, rewrite
 from treadle.ir.graph.leaves import constant
 from treadle.ir.graph.node import Node, Primitive, reapply_with
 from treadle.primitives.arithmetic import div, mul, neg, sub
+from treadle.primitives.convolution import Geometry, conv, filter_gradient
 from treadle.primitives.elementwise import add
 from treadle.primitives.transcendental import exp, log, sqrt
-from treadle.primitives.views import broadcast, identity
+from treadle.primitives.views import broadcast, identity, replaced
 from treadle.rewrites.call import call
 from treadle.rewrites.nested import Nested
 
@@ -30,6 +31,8 @@ def with_real_algebra(graph: Graph) -> Graph:
             return reapply_with(node.op, inputs, map_bodies(node.attrs, with_real_algebra))
         if node.op is identity:
             return inputs[0]
+        if node.op in (conv, filter_gradient):
+            return node.op.bind(inputs, *replaced(node.attrs, Geometry._fields.index("is_relaxed"), True))
         key = (node.op, node.attrs, *inputs)
         if key not in recorded:
             simpler = _simpler(node.op, inputs) if is_float(node.dtype) else None

@@ -18,7 +18,7 @@ from treadle.compiler.passes.simplify import simplify_inlined
 from treadle.ir.graph.graph import Graph, build_graph, map_bodies, reachable, replay, rewrite
 from treadle.ir.graph.node import Node, next_serial, reapply_with
 from treadle.ir.scope import Scope, entered
-from treadle.primitives.convolution import conv
+from treadle.primitives.convolution import conv, filter_gradient
 from treadle.rewrites.attention_matching import match_attention
 from treadle.rewrites.composite import Composite, DeferredTransform
 from treadle.rewrites.derived import types_of
@@ -44,7 +44,7 @@ def _chosen(graph: Graph, backend: Capabilities, keeps: Callable[[Node], bool]) 
         op = node.op
         if not is_due(node):
             made = reapply_with(op, inputs, map_bodies(node.attrs, lambda body: _chosen(body, backend, keeps)))
-            return propagate_nhwc(made) if conv in due else made
+            return propagate_nhwc(made) if due & {conv, filter_gradient} else made
         if not isinstance(op, Composite):
             return CHOOSERS[op](backend, inputs, *node.attrs)
         with entered(Scope(source=node.origin, is_closed=True)):  # the chooser may look at how its inputs were made

@@ -1,6 +1,9 @@
-"""The algorithms for convolution: an im2col GEMM, and a direct sum where it is depthwise.
+"""The algorithms for convolution and for the gradient of its filters.
 
-Both read the images through views of their windows, which have the shape
+The general one is an im2col GEMM. Where that would leave most of each vector empty, as for a depthwise convolution, a
+direct routine takes over (`direct_conv.py`), or else a sum. `winograd.py` has the algorithm of `opt_level=1`.
+
+The GEMM and the sums read the images through views of their windows, which have the shape
 `(images, groups, inputs, *(positions, taps) for each spatial axis)` and are never copied.
 """
 
@@ -10,12 +13,18 @@ from collections.abc import Sequence
 from typing import Any
 
 from treadle.compiler.capabilities import Capabilities
+from treadle.compiler.passes import direct_conv, winograd
 from treadle.compiler.passes.choosers import chooser
-from treadle.compiler.passes.nhwc import is_nhwc, propagate_nhwc, to_nchw
+from treadle.compiler.passes.gemm_operands import narrow_source
+from treadle.compiler.passes.nhwc import is_nhwc, propagate_nhwc, to_nchw, to_nhwc
+from treadle.compiler.routines.gemm import mixed_matmul
+from treadle.compiler.routines.microkernels import microkernel_for
+from treadle.ir.dtypes import float32
 from treadle.ir.graph.node import Node
-from treadle.ir.shapes.sizes import hint, product
+from treadle.ir.shapes.sizes import Shape, hint, product, same
 from treadle.primitives.arithmetic import mul
-from treadle.primitives.convolution import Geometry, conv, padded
+from treadle.primitives.convolution import Geometry, conv, filter_gradient, filter_gradient_as_conv, padded
+from treadle.primitives.elementwise import cast
 from treadle.primitives.matmul import multiply_matrices, transposed
 from treadle.primitives.reductions import reduce_sum
 from treadle.primitives.views import move_axis, reshape, transpose
@@ -28,16 +37,30 @@ _LONG_ROW = 16
 @chooser(conv)
 def _choose(backend: Capabilities, inputs: Sequence[Node], *attrs: Any) -> Node:
     (x, w), geometry = inputs, Geometry(*attrs)
-    x = propagate_nhwc(padded(x, geometry.padding))
+    if found := direct_conv.forward(backend, x, w, geometry) or winograd.forward(backend, x, w, geometry):
+        return found
     if not w.shape[0] == geometry.groups != 1:
-        return _im2col_gemm(_windows_of(x, w, geometry), w)
+        return _in_pairs(backend, x, w, geometry) or _im2col_gemm(_windows_of(x, w.shape, geometry), w)
     has_long_rows = not is_nhwc(x) and geometry.strides[-1] == 1 and hint(x.shape[-1]) >= _LONG_ROW
-    return (_depthwise_nchw if has_long_rows else _depthwise_nhwc)(_windows_of(x, w, geometry), w)
+    return (_depthwise_nchw if has_long_rows else _depthwise_nhwc)(_windows_of(x, w.shape, geometry), w)
 
 
-def _windows_of(x: Node, w: Node, geometry: Geometry) -> Node:
-    x = reshape(x, (x.shape[0], geometry.groups, w.shape[1], *x.shape[2:]))
-    for axis, window in enumerate(zip(w.shape[2:], geometry.strides, geometry.dilations)):
+@chooser(filter_gradient)
+def _choose_gradient(backend: Capabilities, inputs: Sequence[Node], *attrs: Any) -> Node:
+    (x, y), geometry, taps = inputs, Geometry(*attrs[:-1]), attrs[-1]
+    if found := direct_conv.gradient(backend, x, y, geometry, taps) or winograd.gradient(backend, x, y, geometry, taps):
+        return found
+    if mixed_matmul not in backend.routines or same(y.shape[1], geometry.groups):
+        return filter_gradient_as_conv(x, y, geometry, taps)
+    shape = y.shape[1], x.shape[1] // geometry.groups, *taps
+    is_small = hint(product(shape[1:]) * geometry.groups) < backend.machine.gemm_rows < hint(product(y.shape[2:]))
+    return _im2col_gradient(_windows_of(x, shape, geometry), y, shape, by_image=is_small)
+
+
+def _windows_of(x: Node, filters: Shape, geometry: Geometry) -> Node:
+    x = propagate_nhwc(padded(x, geometry.padding))
+    x = reshape(x, (x.shape[0], geometry.groups, filters[1], *x.shape[2:]))
+    for axis, window in enumerate(zip(filters[2:], geometry.strides, geometry.dilations)):
         x = windows(x, 3 + 2 * axis, *window)
     return x
 
@@ -47,13 +70,40 @@ def _window_axes(x: Node) -> tuple[range, range]:
     return range(3, len(x.shape), 2), range(4, len(x.shape), 2)
 
 
-def _im2col_gemm(x: Node, w: Node) -> Node:
+def _im2col_gemm(x: Node, w: Node, *, in_pairs: bool = False) -> Node:
     """A GEMM for each group, with a row for each position and a column for each filter. So the result is NHWC."""
     (images, groups, *_), filters, space = x.shape, w.shape[0], x.shape[3::2]
     (positions, taps), depth = _window_axes(x), product(w.shape[1:])
-    patches = reshape(transpose(x, [1, 0, *positions, 2, *taps]), (groups, images * product(space), depth))
-    by_group = multiply_matrices(patches, transposed(reshape(w, (groups, filters // groups, depth))))
+    inner, w = ([*taps, 2], to_nhwc(w, len(w.shape))) if in_pairs else ([2, *taps], w)
+    patches = reshape(transpose(x, [1, 0, *positions, *inner]), (groups, images * product(space), depth))
+    operands = patches, transposed(reshape(w, (groups, filters // groups, depth)))
+    by_group = multiply_matrices(*(cast.to(z, float32) if in_pairs else z for z in operands))
     return to_nchw(reshape(move_axis(by_group, 0, 1), (images, *space, filters)))
+
+
+def _in_pairs(backend: Capabilities, x: Node, w: Node, geometry: Geometry) -> Node | None:
+    """The GEMM for narrow operands that a microkernel takes two at a time, which must be neighbouring channels."""
+    if x.dtype is not float32 or mixed_matmul not in backend.routines:
+        return None
+    x, w, channels = narrow_source(x), narrow_source(w), w.shape[1]
+    if microkernel_for(backend.machine, float32, x.dtype, w.dtype).depth == 1 or not same(channels // 2 * 2, channels):
+        return None
+    has_taps = not same(product(w.shape[2:]), 1)
+    if has_taps and not is_nhwc(x) and all(same(width, 0) for pair in geometry.padding for width in pair):
+        return None
+    x = x if is_nhwc(x) or not has_taps else to_nchw(to_nhwc(x, len(x.shape)))  # the layout of the padded copy
+    return _im2col_gemm(_windows_of(x, w.shape, geometry), w, in_pairs=True)
+
+
+def _im2col_gradient(x: Node, y: Node, shape: Shape, *, by_image: bool) -> Node:
+    """A GEMM for each group, whose inner axis is the positions. If it is too small to share, one for each image too."""
+    (images, groups, inputs), (positions, taps) = x.shape[:3], _window_axes(x)
+    parts, count = (images, product(y.shape[2:])) if by_image else (1, images * product(y.shape[2:]))
+    patches = reshape(transpose(x, [1, 0, *positions, *taps, 2]), (groups, parts, count, product(shape[1:])))
+    cotangents = move_axis(reshape(to_nhwc(y, len(y.shape)), (parts, count, groups, shape[0] // groups)), 2, 0)
+    total = reduce_sum(multiply_matrices(transposed(patches), cotangents), [1])
+    total = reshape(total, (groups, *shape[2:], inputs, shape[0] // groups))
+    return reshape(transpose(total, [0, len(shape), len(shape) - 1, *range(1, len(shape) - 1)]), shape)
 
 
 def _depthwise_nchw(x: Node, w: Node) -> Node:

@@ -32,7 +32,7 @@ def propagate_nhwc(node: Any) -> Any:
     if attrs is None:
         return node
     rank = len(last[0].shape)
-    operands = [x.inputs[0] if x in last else _to_nhwc(x, rank) for x in node.inputs]
+    operands = [x.inputs[0] if x in last else to_nhwc(x, rank) for x in node.inputs]
     return to_nchw(node.op.bind(operands, *attrs))
 
 
@@ -68,5 +68,5 @@ def to_nchw(x: Node) -> Node:
     return transpose(x, _second(len(x.shape)))
 
 
-def _to_nhwc(x: Node, rank: int) -> Node:
+def to_nhwc(x: Node, rank: int) -> Node:
     return move_axis(reshape(x, (1,) * (rank - len(x.shape)) + x.shape), 1, rank - 1) if x.shape else x

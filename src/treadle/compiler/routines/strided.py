@@ -45,10 +45,18 @@ def addressed(builder: Builder, node: Node, at: Sequence[Affine]) -> Operand:
     return Operand(tensor, address, tuple((x.detail[0], scale) for x, scale in loaded))
 
 
-def matrix(builder: Builder, node: Node, at: Sequence[Affine], *, by_rows: bool = False) -> Operand:
-    """An operand with a stride for each of its last two axes. With `by_rows`, the last stride is 0 or 1."""
+def matrix(builder: Builder, node: Node, at: Sequence[Affine], *, axes: int = 2, by_rows: bool = False) -> Operand:
+    """An operand with a stride for each of its last `axes`. With `by_rows`, the last stride is 0 or 1."""
     operand = addressed(builder, node, at)
-    if not operand.is_strided(*at[-2:]) or (by_rows and operand.stride(at[-1]) not in (0, 1)):
+    if not operand.is_strided(*at[-axes:]) or (by_rows and operand.stride(at[-1]) not in (0, 1)):
+        raise NeedsMemory(node)
+    return operand
+
+
+def image(builder: Builder, node: Node, at: Sequence[Affine], axes: int = 3) -> Operand:
+    """An operand with a stride for each of its last `axes`, of which the last is contiguous."""
+    operand = matrix(builder, node, at, axes=axes)
+    if at[-1] != ZERO and operand.stride(at[-1]) != 1:
         raise NeedsMemory(node)
     return operand
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeAlias
 
 import numpy as np
@@ -140,6 +140,8 @@ class Primitive:
 
     name: str
     attr_names: tuple[str, ...] = ()
+    #: The attributes that a file leaves out when they have these values, as files from before they were added do.
+    attr_defaults: ClassVar[Mapping[str, Any]] = {}
     #: Only rearranges or repeats the elements of its operand, at no cost once fused.
     is_view: ClassVar[bool] = False
     #: Any one element can be computed alone, by `element`, so it need never be stored.

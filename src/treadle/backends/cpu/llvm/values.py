@@ -245,6 +245,10 @@ class Value(Scalar):
         """A mask of `lanes` lanes, of which the first `self` are set. That int64 may be negative, or exceed `lanes`."""
         return Value.lane_numbers(self.function, lanes, int32) < self.at_most(lanes).at_least(0).cast(int32)
 
+    def is_within(self, extent: Value) -> Value:
+        """Whether this int64 is in `range(extent)`, by one comparison."""
+        return self.emit(f"icmp ult {self}, {extent.name}", bool_)
+
     def pointer(self, dtype: DType) -> Pointer:
         return Pointer(self.function, self.function.compute(f"inttoptr {self} to ptr"), dtype)
 
@@ -295,6 +299,9 @@ class Pointer:
     def of(self, dtype: DType) -> Pointer:
         """The same address, as that of another dtype."""
         return Pointer(self.function, self.name, dtype, self.lanes)
+
+    def where(self, condition: Value, otherwise: Pointer) -> Pointer:
+        return Pointer(self.function, self.function.compute(f"select {condition}, {self}, {otherwise}"), self.dtype)
 
     def address(self) -> Value:
         return Value(self.function, self.function.compute(f"ptrtoint {self} to i64"), int64)

@@ -1,5 +1,8 @@
 """The CPU's code for each routine. Importing a module here registers its code."""
 
 from treadle.backends.cpu.routines import attention as attention
+from treadle.backends.cpu.routines import direct_conv as direct_conv
 from treadle.backends.cpu.routines import gemm as gemm
+from treadle.backends.cpu.routines import ragged as ragged
 from treadle.backends.cpu.routines import sort as sort
+from treadle.backends.cpu.routines import winograd as winograd

@@ -20,7 +20,7 @@ def _matmul(builder: Builder, node: Node, left: Tensor, right: Tensor) -> Tensor
 
 @rule(conv)
 def _conv(builder: Builder, node: Node, x: Tensor, w: Tensor) -> Tensor:
-    strides, padding, dilations, groups = Geometry(*node.attrs)
+    strides, padding, dilations, groups, _ = Geometry(*node.attrs)
     if any(0 in operand.shape for operand in node.inputs):
         return x.literal(0).expand(node.shape)
     widths = [simplest(pair[side]) for side in (0, 1) for pair in padding]
@@ -39,7 +39,7 @@ def _with_margins(node: Node, x: Tensor) -> Tensor:
 
 def _by_patches(builder: Builder, node: Node, x: Tensor, w: Tensor) -> Tensor:
     """A convolution as an im2col matrix product, for the cases that `Conv` does not take."""
-    strides, _, dilations, groups = Geometry(*node.attrs)
+    strides, _, dilations, groups, _ = Geometry(*node.attrs)
     (batch, _, *space), (outputs, inputs, *taps) = node.shape, node.inputs[1].shape
     for axis, geometry in enumerate(zip(space, taps, strides, dilations)):
         x = x.op("Gather", window_positions(builder, *geometry), axis=2 + 2 * axis)
