@@ -125,6 +125,16 @@ def test_sort(build):
         agree(built, function, [normal(*shape).round(1)], shape, tolerance=0)
 
 
+def test_top_k_and_ragged_dot(build):
+    def function(x, w, sizes):
+        return td.top_k(x, 3), td.top_k(x.ravel().astype(td.float64), 2), td.ragged_dot(x[:, :4], w, sizes)
+
+    w, sizes = normal(2, 4, 5), np.array([2, 1])
+    built = build(function, td.ShapeDtype(("rows", "length"), td.float32), w, sizes)
+    for shape in [(3, 4), (5, 700)]:
+        agree(built, function, [normal(*shape).round(1), w, sizes], shape)
+
+
 def test_narrow_floats_and_complex_numbers(build):
     def narrow(x):
         return [y for kind in (td.float16, td.bfloat16) for y in (x.astype(kind), x.astype(kind) * 3 + 1)]

@@ -7,6 +7,8 @@ import pytest
 
 import treadle as td
 from tests.ops.test_ops import operands
+from tests.ops.test_ordering import with_ties
+from tests.ops.test_top_k import first_positions
 from tests.support import onnx_runs
 from tests.support.helpers import close, normal, reference, same
 from tests.support.onnx_runs import exported, load, run
@@ -172,3 +174,11 @@ def test_pooling_and_relu_keep_nan():
 @pytest.mark.parametrize("seed", range(40))
 def test_random_programs(seed):
     onnx_runs.check_random_program(seed)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.uint64])
+@pytest.mark.parametrize("length", [100, 3001])
+def test_top_k_at_any_length(dtype, length):
+    session = load(td.jit(lambda x: td.top_k(x, 5).indices, dynamic=True).trace(with_ties(dtype.__name__, 2, length)))
+    for x in (with_ties(dtype.__name__, 2, size) for size in (5, 77, 4000)):
+        same(run(session, x)[0], first_positions(x, 5))

@@ -12,6 +12,8 @@ from treadle.compiler.machine import Machine
 from treadle.compiler.routines.microkernels import FEW_ROWS
 from treadle.compiler.stages.counts import Count, typical
 from treadle.compiler.steps.steps import SCRATCH, Choose, ForEach, FusedLoop, Launch, Repeat, walk
+from treadle.primitives.indexing import concatenate
+from treadle.rewrites.selection import selection
 from treadle.rewrites.while_loop import While
 
 #: None is the host.
@@ -143,4 +145,7 @@ PATHS = {
     "a double-buffered loop": lambda step: isinstance(step, Choose) and step.is_boolean,
 }
 #: The paths that show in the compiled graph, and not in its steps.
-ALGORITHMS = {"attention in blocks": lambda node: isinstance(node.op, While) and "attention" in node.op_name}
+ALGORITHMS = {
+    "attention in blocks": lambda node: isinstance(node.op, While) and "attention" in node.op_name,
+    "top_k by blocks": lambda node: node.op is selection and node.inputs[0].op is concatenate,
+}

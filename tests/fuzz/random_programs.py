@@ -233,6 +233,7 @@ def narrow(p, rng):
 #: Each keeps every bit in any dtype, and so does a sum of integers, which wraps.
 REARRANGING = {
     "sort": lambda x, axis: td.sort(x, axis),
+    "least": lambda x, axis: td.sort(x)[..., :2],
     "max": lambda x, axis: td.maximum(x, td.pad(x, 1).max(axis, keepdims=True)[(slice(1),) * x.ndim]),
     "cummin": td.cummin,
     "roll": lambda x, axis: td.roll(x, 3, axis),
@@ -374,6 +375,14 @@ def running(p, rng):
     else:
         op = rng.choice([td.cumsum, lambda x, axis: td.cumprod(1 + x / (8 * x.shape[axis] + 1), axis)])
         p.add(f"{op.__name__} {axis}", lambda x: op(x, axis), x, exact=False)
+
+
+@step(2)
+def top_k(p, rng):
+    x = p.pick(lambda value: is_exact_float(value) and value.ndim > 0 and value.array.size > 0)
+    axis, largest = rng.choice([rng.randrange(x.ndim), int(np.argmax(x.shape))]), rng.random() < 0.5
+    k, part = min(rng.choice([1, 1, 2, 5, 20]), x.shape[axis]), rng.choice(["values", "indices"])
+    p.add(f"top_k {k} {axis} {largest} {part}", lambda x: getattr(td.top_k(x, k, axis, largest=largest), part), x)
 
 
 @step(2)

@@ -29,6 +29,14 @@ def test_sorting_is_stable_with_nan_last(dtype, shape):
     same(td.sort(x, axis=0), np.take_along_axis(x, np.argsort(ranks, 0, stable=True), 0))
 
 
+@pytest.mark.parametrize("length", [161, 169, 500])
+def test_sorting_rows_that_are_in_order_or_nearly(length):
+    steps = np.arange(length, dtype=np.int32)
+    rising = np.array([steps, steps // 3, 0 * steps, steps % (length - 1), np.roll(steps, 1), steps == length - 1])
+    x = np.concatenate([rising, -rising])
+    same(td.argsort(x), np.argsort(x, stable=True))
+
+
 @pytest.mark.parametrize("dtype", ["uint8", "int64", "float32"])
 @pytest.mark.parametrize("length", [0, 1, 2, 6, 7, 100])
 def test_searchsorted(dtype, length):

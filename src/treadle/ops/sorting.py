@@ -19,8 +19,9 @@ from treadle.primitives.arithmetic import minimum
 from treadle.primitives.elementwise import add, select
 from treadle.primitives.indexing import gather, gather_along
 from treadle.primitives.logic import le, lt
-from treadle.primitives.sorting import sort_keys, sorting_order
-from treadle.primitives.views import full, move_axis, reshape, slice_
+from treadle.primitives.sorting import sort_keys
+from treadle.primitives.views import full, reshape
+from treadle.rewrites import selection
 
 __all__ = ["argsort", "searchsorted", "sort", "top_k"]
 
@@ -30,14 +31,17 @@ class TopK(NamedTuple):
     indices: Array
 
 
-def _order(name: str, x: ArrayLike, axis: int | None, descending: bool) -> tuple[Node, Node, int]:
-    """The array, the positions that sort it, and the axis."""
+def _order(name: str, x: ArrayLike, axis: int | None, descending: bool, k: int | None = None) -> tuple[Node, Node, int]:
+    """The array, the positions that sort it or the first `k` of them, and the axis."""
     node = as_node(x)
     require_order(name, node.dtype)
     if axis is None:
         node, axis = reshape(node, (product(node.shape),)), 0
-    axis, last = as_axis(name, axis, node), len(node.shape) - 1
-    return node, move_axis(sorting_order(move_axis(node, axis, last), descending), last, axis), axis
+    axis = as_axis(name, axis, node)
+    length = sizes_of(node)[axis]
+    if k is not None and not 0 <= k <= length:
+        raise ShapeError(f"{name} cannot take {k} values from axis {axis} of {node.shape}.{here()}")
+    return node, selection.top_k(node, length if k is None else k, axis, bool(descending)), axis
 
 
 @explained
@@ -55,10 +59,7 @@ def sort(x: ArrayLike, /, axis: int | None = -1, *, descending: bool = False, st
 @explained
 def top_k(x: ArrayLike, /, k: int, axis: int = -1, *, largest: bool = True) -> TopK:
     """The `k` largest values along an axis, the largest first, and their positions."""
-    (node, order, axis), k = _order("top_k", x, axis, largest), as_size("top_k", k)
-    if not 0 <= k <= sizes_of(node)[axis]:
-        raise ShapeError(f"top_k cannot take {k} values from axis {axis} of {node.shape}.{here()}")
-    chosen = slice_.along(order, axis, 0, k)
+    node, chosen, axis = _order("top_k", x, axis, largest, as_size("top_k", k))
     return TopK(wrap(gather_along(node, chosen, axis)), wrap(chosen))
 
 

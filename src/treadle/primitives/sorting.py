@@ -14,6 +14,10 @@ from treadle.ir.shapes.sizes import Shape, Size, hint
 from treadle.primitives.elementwise import bitcast, cast, select
 from treadle.primitives.indexing import gather_along
 from treadle.primitives.logic import eq, lt, ne, not_, shift_right, xor
+from treadle.primitives.views import full
+
+#: The longest row that can be sorted, since a position shares a 64-bit word with its key.
+MAX_KEYS = 2**32
 
 
 class Order(Primitive):
@@ -23,7 +27,7 @@ class Order(Primitive):
 
     def infer(self, inputs: Sequence[Node]) -> tuple[Shape, DType]:
         (keys,) = inputs
-        if keys.dtype is not uint32 or not keys.shape or hint(keys.shape[-1]) > 2**32:
+        if keys.dtype is not uint32 or not keys.shape or hint(keys.shape[-1]) > MAX_KEYS:
             raise ShapeError(f"sort needs rows of at most 2**32 keys, but got {keys.type}.")
         return keys.shape, int64
 
@@ -32,6 +36,9 @@ class Order(Primitive):
 
     def batch(self, node: Node, inputs: Sequence[Node], mapped: Sequence[bool], size: Size) -> Node:
         return self.bind(inputs)
+
+    def simplify(self, inputs: Sequence[Node]) -> Node | None:
+        return full(inputs[0].shape, 0, int64) if inputs[0].shape[-1] == 1 else None
 
     def needs_stored(self, node: Node, position: int) -> bool:
         return True

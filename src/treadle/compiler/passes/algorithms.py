@@ -14,6 +14,7 @@ from treadle.compiler.capabilities import Capabilities
 from treadle.compiler.passes import attention_tiling, conv_lowering  # noqa: F401 (they register their choosers)
 from treadle.compiler.passes.choosers import CHOOSERS
 from treadle.compiler.passes.nhwc import propagate_nhwc
+from treadle.compiler.passes.partial_sorts import shorten_sorts
 from treadle.compiler.passes.simplify import simplify_inlined
 from treadle.ir.graph.graph import Graph, build_graph, map_bodies, reachable, replay, rewrite
 from treadle.ir.graph.node import Node, next_serial, reapply_with
@@ -30,7 +31,7 @@ def choose_algorithms(graph: Graph, backend: Capabilities, keeps: Callable[[Node
 
     The nodes that the backend has routines for stay whole, or else those that the caller `keeps`.
     """
-    chosen = _chosen(match_attention(graph), backend, keeps or backend.keeps)
+    chosen = _chosen(match_attention(shorten_sorts(graph)), backend, keeps or backend.keeps)
     return graph if chosen is graph else simplify_inlined(chosen)
 
 

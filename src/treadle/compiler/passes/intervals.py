@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from treadle.ir.dtypes import KIND, DType, bool_, bounds
 from treadle.ir.graph.leaves import constant
-from treadle.ir.graph.node import Node, Primitive
+from treadle.ir.graph.node import Node, Primitive, result
 from treadle.ir.shapes.polynomials import Operation, apply
 from treadle.ir.shapes.sizes import Size, Terms, at_most, product
 from treadle.primitives.arithmetic import abs_, floor_divide, maximum, minimum, mul, neg, remainder, sub
@@ -22,6 +22,7 @@ from treadle.primitives.logic import and_, or_, shift_left, shift_right, xor
 from treadle.primitives.reductions import Reduction
 from treadle.primitives.sorting import order
 from treadle.primitives.views import empty, iota, pad, size_value
+from treadle.rewrites.selection import top_k
 
 #: A named size is the length of an axis of an array in memory, so it is below this.
 _MAX_SIZE = 2**48
@@ -208,6 +209,8 @@ def interval_of(node: Node, operands: Sequence[Interval]) -> Interval:
         return whole_range(bool_)
     if node.op in (iota, order):
         return Interval(0, node.shape[-1] - 1)
+    if node.op is result and (source := node.inputs[0]).op is top_k:
+        return Interval(0, source.inputs[0].shape[source.attrs[1]] - 1)
     return unless_wrapped(_exact_interval(node, operands), node.dtype)
 
 

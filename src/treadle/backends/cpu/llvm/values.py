@@ -241,6 +241,16 @@ class Value(Scalar):
         bits = self.function.compute(f"bitcast {self} to i{self.lanes}")
         return self.emit(f"icmp ne i{self.lanes} {bits}, 0", lanes=1)
 
+    def bits(self) -> Value:
+        """The lanes of a mask as the bits of an int64, the first lowest."""
+        packed = self.function.compute(f"bitcast {self} to i{self.lanes}")
+        return self.emit(f"zext i{self.lanes} {packed} to i64", int64, 1)
+
+    def trailing_zeros(self) -> Value:
+        """The number of the lowest bit that is set, in a scalar that is not zero."""
+        name = f"llvm.cttz.{_suffix(self.dtype, 1)}"
+        return Value(self.function, self.function.external(name, self.type, [self, "i1 true"]), self.dtype)
+
     def first_lanes(self, lanes: int) -> Value:
         """A mask of `lanes` lanes, of which the first `self` are set. That int64 may be negative, or exceed `lanes`."""
         return Value.lane_numbers(self.function, lanes, int32) < self.at_most(lanes).at_least(0).cast(int32)

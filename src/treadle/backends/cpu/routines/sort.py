@@ -7,7 +7,7 @@ from treadle.backends.cpu.llvm.builder import Function, Variable
 from treadle.backends.cpu.llvm.values import Pointer, Value
 from treadle.backends.cpu.routines.registry import RoutineCode
 from treadle.compiler.routines.sort import Sort
-from treadle.ir.dtypes import int64, uint32, uint64
+from treadle.ir.dtypes import bool_, int64, uint32, uint64
 
 #: Up to this length, comparing every pair costs less than clearing and summing the counts of digits.
 _SHORT = 160
@@ -25,7 +25,7 @@ class SortCode(RoutineCode, routine=Sort):
             f.either(
                 length <= _SHORT,
                 lambda: _by_counting(f, positions, keys, spare, length),
-                lambda: _by_digits(f, positions, keys, spare, length),
+                lambda: _unless_monotonic(f, positions, keys, spare, length),
             )
 
 
@@ -43,6 +43,39 @@ def _by_counting(f: Function, positions: Pointer, keys: Pointer, words: Pointer,
         with f.loop(0, length) as other:
             places.set(places.get() + (words[other] < own).cast(int64))
         (positions + places.get()).store(own & 0xFFFFFFFF, mask)
+
+
+def _unless_monotonic(f: Function, positions: Pointer, keys: Pointer, spare: Pointer, length: Value) -> None:
+    """Sort by digits, unless the keys never fall or never rise. The high halves of small integers are all equal."""
+    falls, rises, i = Variable(f.constant(False, bool_)), Variable(f.constant(False, bool_)), Variable(f.constant(1))
+    with f.repeat(lambda: (i.get() < length) & ~(falls.get() & rises.get())):
+        mask = (length - i.get()).first_lanes(_LANES)
+        before, after = ((keys + (i.get() - back)).load(_LANES, mask) for back in (1, 0))
+        falls.set(falls.get() | (after < before).any())
+        rises.set(rises.get() | (after > before).any())
+        i.set(i.get() + _LANES)
+
+    def keep() -> None:
+        with f.loop(0, length) as position:
+            positions[position] = position
+
+    def reorder() -> None:
+        f.either(
+            rises.get(),
+            lambda: _by_digits(f, positions, keys, spare, length),
+            lambda: _reverse_runs(f, positions, keys, length),
+        )
+
+    f.either(falls.get(), reorder, keep)
+
+
+def _reverse_runs(f: Function, positions: Pointer, keys: Pointer, length: Value) -> None:
+    """Sort keys that never rise: the runs of equal keys change places, and each keeps its own order."""
+    start = Variable(f.constant(0))
+    with f.loop(1, length + 1) as end, f.when(end.eq(length) | keys[end.at_most(length - 1)].ne(keys[end - 1])):
+        with f.loop(start.get(), end) as position:
+            positions[length - end + position - start.get()] = position
+        start.set(end)
 
 
 def _by_digits(f: Function, positions: Pointer, keys: Pointer, spare: Pointer, length: Value) -> None:

@@ -15,6 +15,7 @@ from treadle.ir.shapes.sizes import Size, at_most, product
 from treadle.primitives.reductions import Reduction, reduce_max, reduce_min, reduce_sum
 from treadle.primitives.sorting import order
 from treadle.primitives.windows import windows
+from treadle.rewrites.selection import selection
 
 #: The most terms to add in float32. The runtime may add them in one row, and the error grows with its length.
 _SHORT_SUM = 256
@@ -65,3 +66,10 @@ def _sum(builder: Builder, node: Node, x: Tensor) -> Tensor:
 def _order(builder: Builder, node: Node, keys: Tensor) -> Tensor:
     """A stable argsort, as `TopK` is by its specification."""
     return builder.emit("TopK", [keys.converted(int64), builder.sizes(node.shape[-1:])], [int64, int64], largest=0)[1]
+
+
+@rule(selection)
+def _selection(builder: Builder, node: Node, keys: Tensor) -> list[Tensor]:
+    k = builder.sizes(node.attrs)
+    chosen = builder.emit("TopK", [keys.ordered().converted(int64), k], [int64, int64])[1]
+    return builder.emit("TopK", [chosen, k], [int64, int64], largest=0)[:1]
