@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable
 from typing import NamedTuple
@@ -13,7 +14,7 @@ from treadle.ir.graph.node import Bundle, Node
 from treadle.ir.shapes.sizes import hint, product
 from treadle.primitives.checks import Clamp, in_range
 from treadle.primitives.elementwise import Elementwise, add
-from treadle.primitives.indexing import Scatter, gather
+from treadle.primitives.indexing import Scatter, ScatterCombine, gather
 from treadle.primitives.reductions import Reduction
 from treadle.primitives.views import broadcast, iota, pad, reshape, size_value, slice_, transpose
 
@@ -116,9 +117,18 @@ def _coordinate_changes(graph: Graph) -> set[Node]:
 
 
 def _reads_before_updates(graph: Graph) -> list[Node]:
-    """Small reads of arrays that may be updated in place. Left for later, one would force a copy."""
-    updated = {node.inputs[0] for node in graph.body if isinstance(node.op, Scatter)}
-    updated.update(operand for node in graph.body if isinstance(node, Bundle) for operand in node.inputs)
+    """Small reads of arrays that may be updated in place. Left for later, one would force a copy.
+
+    That cannot happen to a gather that is sure to be made before the update, as part of a reduction.
+    """
+    updated: dict[Node, int] = {}  # the serial number of each array's first update
+    deadlines: dict[Node, float] = dict.fromkeys(graph.outputs, math.inf)  # that of the last nest to read each value
+    for node in reversed(graph.body):
+        operands = node.inputs[:1] if isinstance(node.op, Scatter) else node.inputs if isinstance(node, Bundle) else ()
+        updated.update(dict.fromkeys(operands, node.serial))
+        deadline = deadlines.get(node, math.inf) if _fuses(node) else node.serial if _reduces(node) else math.inf
+        for operand in node.inputs:
+            deadlines[operand] = max(deadline, deadlines.get(operand, 0))
     return [
         node
         for node in graph.body
@@ -126,7 +136,13 @@ def _reads_before_updates(graph: Graph) -> list[Node]:
         and (source := node.inputs[0]) in updated
         and not source.op.is_fusible
         and 2 * _elements(node) <= _elements(source)
+        and (node.op is slice_ or deadlines.get(node, math.inf) >= updated[source])
     ]
+
+
+def _reduces(node: Node) -> bool:
+    """Whether the node is a reduction, along axes or into the segments of a fresh array."""
+    return isinstance(node.op, Reduction) or (isinstance(node.op, ScatterCombine) and node.inputs[0].op is broadcast)
 
 
 class _Cone(NamedTuple):

@@ -19,6 +19,7 @@ from treadle.ir.graph.leaves import Leaf
 from treadle.ir.graph.node import Bundle, Node
 from treadle.ir.memo import Memo
 from treadle.ir.trace import extract, unreadable
+from treadle.rewrites.sparsity import Sparsity, row_cone
 from treadle.runtime.backend import Executable, Options
 from treadle.runtime.references import SOLE_REFERENCE
 from treadle.runtime.state import runtime
@@ -108,15 +109,19 @@ def planner(
     """A function that compiles a plan from a copy of the nodes, and so needs no lock.
 
     The plan computes the roots, and whatever else is `held`, lest it be computed over and over.
-    A held view is free to compute again, so what it views is kept instead.
+    A held view is free to compute again, so what it views is kept instead. So it is with a sparse gradient.
     """
     pending = set(compress(nodes, is_pending))
     wanted = pending.intersection(nodes[:roots])
     reachable = {node for node, is_held in zip(nodes, held) if is_held}
+    sparsity = Sparsity(sorted(pending, key=by_serial))
     for node in sorted(nodes, key=by_serial, reverse=True):
         if node in reachable and node in pending and node not in wanted:
             if node.op.is_view or isinstance(node, Bundle):
                 reachable.update(node.inputs)
+            elif sparsity.is_one_gradient(node):
+                cone = set(row_cone(node))
+                reachable.update(x for member in cone for x in member.inputs if x not in cone)
             elif node.inputs:
                 wanted.add(node)
     inputs = [position for position, node in enumerate(nodes) if node not in pending]

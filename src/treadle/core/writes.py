@@ -14,11 +14,12 @@ from treadle.core import backlog, evaluation
 from treadle.ir.graph.graph import Graph, build_graph, has_effect, reachable
 from treadle.ir.graph.node import Node, Primitive, Type, edges_lock, result
 from treadle.ir.interrupts import atomically
-from treadle.ir.scope import Scope, Source, current, entered
-from treadle.ir.shapes.sizes import hint, product
+from treadle.ir.scope import Scope, Source, current, entered, is_being_staged
+from treadle.ir.shapes.sizes import Shape, hint, product
 from treadle.ir.trace import Cell
 from treadle.rewrites.call import call
 from treadle.rewrites.nested import Pairs
+from treadle.rewrites.sparsity import Compact, compacted
 from treadle.runtime.state import runtime
 
 _LARGE_BYTES = 64 << 10
@@ -28,7 +29,7 @@ _value = attrgetter("value")
 def note_read(cell: Cell, part: Node) -> None:
     whole = hint(product(cell.type.shape))
     is_small = 2 * hint(product(part.shape)) <= whole and whole * part.dtype.itemsize > _LARGE_BYTES
-    if is_small and current.get().trace is None:
+    if is_small and not is_being_staged():
         reads = runtime.partial_reads.setdefault(cell, [])
         if len(reads) % 256 == 255:
             reads[:] = [reference for reference in reads if (node := reference()) and node.data is None]
@@ -62,9 +63,12 @@ def write_ref(cell: Cell, value: Node) -> None:
     with edges_lock:
         old = cell.read()
         chain = _update_chain(old, value)
-        inputs = [old, *(x for node in chain for x in node.inputs[1:])] if chain else [old, value]
+        operands = [x for node in chain for x in node.inputs[1:]] if chain else [value]
+        parts = [compacted(x) or (x,) for x in operands]
+        inputs = [old, *(x for part in parts for x in part)]
+        expansions = tuple(x.shape if len(part) > 1 else None for x, part in zip(operands, parts))
         steps = tuple((node.op, node.attrs, len(node.inputs) - 1) for node in chain)
-        body = _update(tuple(x.type for x in inputs), steps, value.origin)
+        body = _update(tuple(x.type for x in inputs), expansions, steps, value.origin)
         record_call(body, inputs, ((0, 0),), [cell])
 
 
@@ -117,15 +121,22 @@ def _update_chain(old: Node, value: Node) -> list[Node]:
 
 @lru_cache(256)
 def _update(
-    types: tuple[Type, ...], steps: tuple[tuple[Primitive, tuple[Any, ...], int], ...], origin: Source
+    types: tuple[Type, ...],
+    expansions: tuple[Shape | None, ...],
+    steps: tuple[tuple[Primitive, tuple[Any, ...], int], ...],
+    origin: Source,
 ) -> Graph:
-    """A graph that applies each (primitive, attributes, operand count) to input 0. With no steps it returns input 1."""
+    """A graph that applies each (primitive, attributes, operand count) to input 0. With no steps it returns operand 1.
+
+    `expansions` has the shape of each operand that is passed in compact form, and None for the others.
+    """
 
     def body(inputs: list[Node]) -> list[Node]:
-        value, others = inputs[0], iter(inputs[1:])
+        value, rest = inputs[0], iter(inputs[1:])
+        others = (Compact(*islice(rest, 3)).expanded(shape) if shape else next(rest) for shape in expansions)
         for op, attrs, count in steps:
             value = op.bind([value, *islice(others, count)], *attrs)
-        return [value] if steps else inputs[1:]
+        return [value] if steps else list(others)
 
     with entered(Scope(source=origin)):
         return build_graph(types, body)

@@ -2,6 +2,7 @@
 
 from treadle.nn import (
     activations,
+    bags,
     containers,
     convolution_layers,
     dot_product_attention,
@@ -16,6 +17,7 @@ from treadle.nn import (
     transformer,
 )
 from treadle.nn.activations import *
+from treadle.nn.bags import *
 from treadle.nn.containers import *
 from treadle.nn.convolution import conv1d, conv2d, conv3d, conv_transpose1d, conv_transpose2d, conv_transpose3d
 from treadle.nn.convolution_layers import *
@@ -45,6 +47,7 @@ __all__ = [
     "value_and_grad",
 ]
 __all__ += activations.__all__
+__all__ += bags.__all__
 __all__ += dot_product_attention.__all__
 __all__ += containers.__all__
 __all__ += convolution_layers.__all__

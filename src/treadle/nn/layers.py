@@ -7,6 +7,8 @@ from typing import Any, ClassVar
 from treadle import random
 from treadle.core.array import Array, wrap
 from treadle.core.convert import as_node
+from treadle.core.ref import Ref
+from treadle.core.writes import note_read
 from treadle.ir import dtypes
 from treadle.ir.dtypes import float32, int32
 from treadle.ir.errors import DTypeError, ShapeError
@@ -20,7 +22,9 @@ from treadle.ops.index_parser import as_int64
 from treadle.ops.reductions import widened
 from treadle.ops.shapes import expand_dims, stop_gradient
 from treadle.primitives.checks import in_range
+from treadle.primitives.elementwise import select
 from treadle.primitives.indexing import gather
+from treadle.primitives.lookup import lookup
 from treadle.primitives.views import iota
 
 __all__ = [
@@ -55,7 +59,7 @@ def linear(x: ArrayLike, weight: ArrayLike, bias: ArrayLike = None) -> Array:
     return x @ weight.T + bias
 
 
-def _as_indices(name: str, indices: ArrayLike) -> Node:
+def as_indices(name: str, indices: ArrayLike) -> Node:
     node = as_node(indices)
     if not dtypes.is_integer(node.dtype):
         raise DTypeError(f"{name} needs integer indices, but got {node.dtype}. Convert with astype.{here()}")
@@ -64,7 +68,7 @@ def _as_indices(name: str, indices: ArrayLike) -> Node:
 
 def checked_indices(name: str, indices: ArrayLike, count: int, message: str) -> Array:
     """Integers that must lie in `range(count)`. `message` has `{}` where one that does not goes."""
-    node = _as_indices(name, indices)
+    node = as_indices(name, indices)
     if count < 1 and 0 not in node.shape:
         raise IndexError(message.format("given") + here())
     return wrap(in_range(as_int64(node), 0, count - 1, "index", message))
@@ -76,31 +80,65 @@ def one_hot(labels: ArrayLike, num_classes: int = -1, *, dtype: DTypeLike = int3
     By default the classes go up to the largest label, which needs their values and so cannot be compiled.
     """
     if num_classes == -1:
-        num_classes = int(wrap(_as_indices("one_hot", labels)).max()) + 1
+        num_classes = int(wrap(as_indices("one_hot", labels)).max()) + 1
     (count,) = as_shape("one_hot", (num_classes,))
     labels = checked_indices("one_hot", labels, count, f"one_hot got the label {{}}, but there are {count} classes.")
     return (wrap(iota(count)) == expand_dims(labels, -1)).astype(int32 if dtype is None else dtype)
 
 
-def _padding_row(name: str, padding_idx: int, count: int) -> int:
+def padding_row(name: str, padding_idx: int, count: int) -> int:
     if not -count <= as_int(name, padding_idx) < count:
         raise IndexError(f"{name} got padding_idx={padding_idx}, but there are {count} rows.{here()}")
     return padding_idx % count
 
 
-def embedding(indices: ArrayLike, weight: ArrayLike, padding_idx: int | None = None) -> Array:
-    """These rows of a table. An index outside it raises IndexError. The row `padding_idx` gets no gradient."""
+def table_and_indices(name: str, indices: ArrayLike, weight: ArrayLike) -> tuple[Node, Node]:
+    """A table, and indices that are checked against its rows."""
     table = asarray(weight)
     if table.ndim != 2:
-        raise ShapeError(f"embedding needs indices and then a table with two axes, but got {table.shape}.{here()}")
+        raise ShapeError(f"{name} needs indices and then a table with two axes, but got {table.shape}.{here()}")
     count = sizes_of(table)[0]
     message = f"Index {{}} is out of range for an embedding of {count} rows."
-    indices = checked_indices("embedding", indices, count, message)
-    rows = wrap(gather(table._node, [indices._node]))
+    return table._node, checked_indices(name, indices, count, message)._node
+
+
+def looked_up(table: Node, indices: Node, wanted: Node | None, sparse: bool) -> Node:
+    """These rows of a table. Those that are not `wanted` are zeros, and get no gradient."""
+    read = lookup if sparse and dtypes.is_float(table.dtype) else gather
+    return read(table, [select(wanted, indices, -1)], padded=True) if wanted else read(table, [indices])
+
+
+def note_lookup(weight: ArrayLike, rows: Array) -> Array:
+    """Have a pending lookup run before the table's next update, which can then be made in place."""
+    if isinstance(weight, Ref):
+        note_read(weight._cell, rows._node)
+    return rows
+
+
+def embedding(indices: ArrayLike, weight: ArrayLike, padding_idx: int | None = None, *, sparse: bool = False) -> Array:
+    """These rows of a table. An index outside it raises IndexError. The row `padding_idx` gets no gradient.
+
+    With `sparse`, `SparseAdam` can tell that a row was looked up even if its gradient is zero.
+    """
+    table, ids = table_and_indices("embedding", indices, weight)
     if padding_idx is None:
-        return rows
-    is_padding = indices == _padding_row("embedding", padding_idx, count)
-    return ops.where(expand_dims(is_padding, -1), stop_gradient(rows), rows)
+        return note_lookup(weight, wrap(looked_up(table, ids, None, sparse)))
+    row = padding_row("embedding", padding_idx, sizes_of(wrap(table))[0])
+    is_real = wrap(ids) != row
+    rows = wrap(looked_up(table, ids, is_real._node, sparse))
+    return note_lookup(weight, ops.where(expand_dims(is_real, -1), rows, stop_gradient(wrap(table)[row])))
+
+
+def new_table(
+    name: str, count: int, width: int, padding_idx: int | None, dtype: DTypeLike
+) -> tuple[Parameter, int | None]:
+    """An embedding's first weights, and its padding row."""
+    shape = as_shape(name, (count, width))
+    row = None if padding_idx is None else padding_row(name, padding_idx, count)
+    weight = Parameter(random.normal(shape, dtype=dtype))
+    if row is not None:
+        weight[row] = 0
+    return weight, row
 
 
 def require_probability(name: str, p: float) -> None:
@@ -141,17 +179,22 @@ class Linear(Module):
 class Embedding(Module):
     """`embedding`. The row `padding_idx` starts as zeros."""
 
+    sparse = False  # for the pickles of layers that had no such option
+
     def __init__(
-        self, num_embeddings: int, embedding_dim: int, padding_idx: int | None = None, *, dtype: DTypeLike = float32
+        self,
+        num_embeddings: int,
+        embedding_dim: int,
+        padding_idx: int | None = None,
+        *,
+        sparse: bool = False,
+        dtype: DTypeLike = float32,
     ) -> None:
-        self.num_embeddings, self.embedding_dim = shape = as_shape("Embedding", (num_embeddings, embedding_dim))
-        self.padding_idx = None if padding_idx is None else _padding_row("Embedding", padding_idx, num_embeddings)
-        self.weight = Parameter(random.normal(shape, dtype=dtype))
-        if self.padding_idx is not None:
-            self.weight[self.padding_idx] = 0
+        self.weight, self.padding_idx = new_table("Embedding", num_embeddings, embedding_dim, padding_idx, dtype)
+        (self.num_embeddings, self.embedding_dim), self.sparse = self.weight.shape, sparse
 
     def forward(self, indices: ArrayLike) -> Array:
-        return embedding(indices, self.weight, self.padding_idx)
+        return embedding(indices, self.weight, self.padding_idx, sparse=self.sparse)
 
 
 class Dropout(Module):

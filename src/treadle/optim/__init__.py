@@ -2,7 +2,7 @@
 
 from treadle.optim.clipping import clip_grad_norm
 from treadle.optim.optimizer import Optimizer
-from treadle.optim.rules import SGD, Adagrad, Adam, AdamW, RMSprop
+from treadle.optim.rules import SGD, Adagrad, Adam, AdamW, RMSprop, SparseAdam
 from treadle.optim.schedules import cosine_decay, exponential_decay, join_schedules, linear_schedule
 
 __all__ = [
@@ -12,6 +12,7 @@ __all__ = [
     "AdamW",
     "Optimizer",
     "RMSprop",
+    "SparseAdam",
     "clip_grad_norm",
     "cosine_decay",
     "exponential_decay",

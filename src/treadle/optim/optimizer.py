@@ -6,12 +6,13 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from treadle.core.array import Array, Operand
+from treadle.core.array import Array, Operand, wrap
 from treadle.core.ref import Ref
 from treadle.core.warning import warn
 from treadle.ir.dtypes import accumulator, float64, int64, is_complex
 from treadle.ir.errors import DTypeError, ShapeError
-from treadle.ir.scope import here
+from treadle.ir.graph.node import edges_lock
+from treadle.ir.scope import current, here
 from treadle.ir.trace import Cell, Setting
 from treadle.nn.module import Parameter
 from treadle.nn.state import StateKeyError, load_refs
@@ -25,6 +26,7 @@ from treadle.ops.shapes import stack
 from treadle.optim.schedules import Schedule
 from treadle.program.jit import jit
 from treadle.program.signature import Stateful
+from treadle.rewrites.sparsity import Compact, compacted
 
 Parameters = Mapping[str, Ref] | Iterable[Mapping[str, Any]]
 
@@ -100,13 +102,19 @@ def _components(x: Array) -> Array:
 def _compiled(reference: weakref.ref[Optimizer]) -> Callable[..., None]:
     """The jitted step. It holds the optimiser weakly, so that the state is freed as soon as that is dropped."""
 
-    def update(grads: dict[str, Array], cells: tuple[Cell, ...]) -> None:
-        """`cells` are those of the parameters, which `Module.to` replaces. They only choose the trace."""
+    def update(grads: dict[str, Array], written: dict[str, list[Array]], cells: tuple[Cell, ...]) -> None:
+        """A gradient in compact form has its background in `grads`, and its indices and rows in `written`.
+
+        `cells` are those of the parameters, which `Module.to` replaces. They only choose the trace.
+        """
         optimizer = reference()
         assert optimizer is not None
+        for name, parts in written.items():
+            compact = Compact(*(x._node for x in (grads[name], *parts)))
+            grads[name] = wrap(compact.expanded(sizes_of(optimizer._entries[name].parameter)))
         optimizer._step(grads)
 
-    return jit(update, static_argnames="cells")
+    return jit(update, static_argnames="cells", dynamic={"written": 0})
 
 
 class Optimizer(Stateful):
@@ -220,7 +228,23 @@ class Optimizer(Stateful):
             )
         if len(own) < len(self._entries) and (strangers := sorted(grads.keys() - self._entries.keys(), key=str)):
             self._warn_of_misspelling(strangers, [name for name in self._entries if name not in grads])
-        self._compiled_step(own, tuple([self._entries[name].parameter._cell for name in own]))
+        cells = tuple([self._entries[name].parameter._cell for name in own])
+        written = self._compact(own) if current.get().trace is None else {}
+        self._compiled_step(own, written, cells)
+
+    def _compact(self, grads: dict[str, Any]) -> dict[str, list[Array]]:
+        """Put its background in place of each pending, row-sparse gradient, and give its indices and rows.
+
+        As one argument of a call, it would have to be computed in full.
+        """
+        written = {}
+        for name, grad in grads.items():
+            if type(grad) is Array and grad._node.data is None:
+                with edges_lock:
+                    compact = compacted(grad._node)
+                if compact and sizes_of(grad) == sizes_of(self._entries[name].parameter):
+                    grads[name], *written[name] = map(wrap, compact)
+        return written
 
     def _warn_of_misspelling(self, strangers: list[str], absent: list[str]) -> None:
         """Warn if gradients have unknown names and trainable parameters lack gradients. Either alone may be meant."""

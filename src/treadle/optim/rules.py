@@ -4,12 +4,17 @@ from __future__ import annotations
 
 from typing import Any
 
-from treadle.core.array import Array
+from treadle.core.array import Array, wrap
+from treadle.ir.dtypes import is_complex
+from treadle.ir.errors import DTypeError
 from treadle.ir.scope import here
 from treadle.ops import elementwise as ops
 from treadle.ops.advice import explained
+from treadle.ops.arguments import sizes_of
+from treadle.ops.creation import arange
 from treadle.optim.optimizer import Moment, Optimizer, Parameters
 from treadle.optim.schedules import Schedule
+from treadle.primitives.surrogate import surrogate
 
 
 class SGD(Optimizer):
@@ -47,6 +52,11 @@ class SGD(Optimizer):
         return value - rate.astype(value.dtype) * grad
 
 
+def _check_betas(name: str, betas: tuple[float, float]) -> None:
+    if len(betas) != 2 or not all(0 <= beta < 1 for beta in betas):
+        raise ValueError(f"{name} needs two betas in [0, 1), but got {betas}.{here()}")
+
+
 class Adam(Optimizer):
     """Adam (Kingma and Ba, 2015). Its `weight_decay` is added to the gradient."""
 
@@ -64,8 +74,7 @@ class Adam(Optimizer):
 
     def _check(self, options: dict[str, Any]) -> None:
         super()._check(options)
-        if len(options["betas"]) != 2 or not all(0 <= beta < 1 for beta in options["betas"]):
-            raise ValueError(f"{type(self).__name__} needs two betas in [0, 1), but got {options['betas']}.{here()}")
+        _check_betas(type(self).__name__, options["betas"])
 
     def _slots(self, options: dict[str, Any]) -> tuple[str, ...]:
         return ("exp_avg", "exp_avg_sq") + ("max_exp_avg_sq",) * bool(options["amsgrad"])
@@ -100,6 +109,49 @@ class AdamW(Adam):
 
     def _decayed(self, value: Array, grad: Array, rate: Array, decay: float) -> tuple[Array, Array]:
         return value * (1 - rate * decay).astype(value.dtype), grad
+
+
+class SparseAdam(Optimizer):
+    """Adam in the rows that were looked up. The others keep their weights and their running averages.
+
+    A row counts if its gradient is not all zero, or has the mark that a lookup with `sparse=True` leaves.
+    """
+
+    @explained
+    def __init__(
+        self,
+        params: Parameters,
+        lr: float | Schedule = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+    ) -> None:
+        super().__init__(params, lr, betas=betas, eps=eps)
+        if names := [name for name, entry in self._entries.items() if is_complex(entry.parameter.dtype)]:
+            raise DTypeError(f"SparseAdam needs real parameters, but {names} are complex. Use Adam.{here()}")
+
+    def _check(self, options: dict[str, Any]) -> None:
+        super()._check(options)
+        _check_betas("SparseAdam", options["betas"])
+
+    def _slots(self, options: dict[str, Any]) -> tuple[str, ...]:
+        return "exp_avg", "exp_avg_sq"
+
+    def _update(self, value: Array, grad: Array, now: Moment) -> Array:
+        rate, step, state, options = now
+        (first, second), mean, square = options["betas"], state["exp_avg"], state["exp_avg_sq"]
+        touched = _touched_rows(grad)
+        mean[...] = ops.where(touched, first * mean + (1 - first) * grad, mean)
+        square[...] = ops.where(touched, second * square + (1 - second) * grad * grad, square)
+        step_size = (rate * ops.sqrt(1 - second**step) / (1 - first**step)).astype(value.dtype)
+        return ops.where(touched, value - step_size * mean / (ops.sqrt(square) + options["eps"]), value)
+
+
+def _touched_rows(grad: Array) -> Array:
+    """Whether each row is not all zero or, in a table, is marked (`primitives/lookup.py`)."""
+    touched = (grad != 0).any(tuple(range(1, grad.ndim)), keepdims=True)
+    if grad.ndim != 2:
+        return touched
+    return touched | (ops.signbit(grad) == (arange(sizes_of(grad)[1]) == 0)).all(1, keepdims=True)
 
 
 class RMSprop(Optimizer):
@@ -170,6 +222,11 @@ class Adagrad(Optimizer):
     def _update(self, value: Array, grad: Array, now: Moment) -> Array:
         rate, step, state, options = now
         total = state["sum"]
-        total += grad * grad
+        total[...] = _unless_zero(grad, total + grad * grad, total[...])
         step_size = (rate / (1 + (step - 1) * options["lr_decay"])).astype(value.dtype)
-        return value - step_size * grad / (ops.sqrt(total) + options["eps"])
+        return _unless_zero(grad, value - step_size * grad / (ops.sqrt(total) + options["eps"]), value)
+
+
+def _unless_zero(grad: Array, new: Array, old: Array) -> Array:
+    """`new`, which a zero gradient leaves as `old`. Saying so lets the compiler skip the rows that have none."""
+    return wrap(surrogate(ops.where(grad != 0, new, old)._node, new._node))

@@ -10,6 +10,7 @@ from treadle.ir.graph.graph import Graph, replay
 from treadle.ir.graph.node import Node, Type
 from treadle.ir.scope import is_being_staged
 from treadle.ir.shapes.sizes import Size
+from treadle.primitives.lookup import scatter_mark
 from treadle.rewrites.batching import Lanes, batched_graph
 from treadle.rewrites.cotangents import widened
 from treadle.rewrites.derived import Linearized, scatter_by, with_tangents
@@ -72,8 +73,13 @@ def linearized_call(
     def pullback(cotangents: Sequence[Node | None]) -> list[Node | None]:
         backward = linearized.backward(tuple(cotangent is not None for cotangent in cotangents))
         operands = [*map(widened, filter(None, cotangents)), *(saved[position] for position in backward.saved)]
-        if is_being_staged():  # it would be inlined anyway, and this way its sparse cotangents show
+        # Inlined, its sparse cotangents show. A trace would inline it anyway, and a sparse embedding asks for that.
+        if is_being_staged() or _marks_rows(backward.graph):
             return scatter_by(backward.nonzero, replay(backward.graph, operands))
         return scatter_by(backward.nonzero, call.apply(operands, backward.graph, ()))
 
     return results[: len(body.outputs)], pullback
+
+
+def _marks_rows(graph: Graph) -> bool:
+    return graph.derive("marks rows", lambda: any(node.op is scatter_mark for node in graph.body))

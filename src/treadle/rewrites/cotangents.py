@@ -14,6 +14,7 @@ from treadle.ir.shapes.sizes import hint, product, same_shape
 from treadle.primitives.arithmetic import sub
 from treadle.primitives.elementwise import add, cast, select
 from treadle.primitives.indexing import concatenate, scatter, scatter_add
+from treadle.primitives.lookup import scatter_mark
 from treadle.primitives.views import broadcast, full, iota, pad, reshape, slice_
 from treadle.rewrites.collective import collective_of
 from treadle.rewrites.nested import Nested
@@ -23,8 +24,10 @@ from treadle.rewrites.predication import condition_at
 _SPARSE = 8
 #: The number of elements above which it pays to run part of a branch or a loop again, in order to scatter.
 _LARGE = 8192
+#: The scatters that add to an array, and so can be moved from zeros onto a sum.
+ADDITIVE = (scatter_add, scatter_mark)
 #: Besides views, the primitives whose pullbacks only pass a cotangent on, in whatever dtype it has.
-_ROUTING = frozenset([add, sub, select, scatter, scatter_add, concatenate, pad])
+_ROUTING = frozenset([add, sub, select, scatter, *ADDITIVE, concatenate, pad])
 
 
 def widened(cotangent: Node) -> Node:
@@ -57,8 +60,8 @@ def scattered(total: Node, sparse: Node) -> Node | None:
     is_masked = sparse.op is select and sparse.inputs and is_zero(sparse.inputs[2])
     if is_masked and same_shape(sparse.inputs[1].shape, sparse.shape):
         mask, sparse = sparse.inputs[:2]  # as for the lanes that take a branch under vmap
-    while sparse.op in (scatter_add, cast) and sparse.inputs and accumulator(sparse.inputs[0].dtype) is total.dtype:
-        if sparse.op is scatter_add:
+    while sparse.op in (*ADDITIVE, cast) and sparse.inputs and accumulator(sparse.inputs[0].dtype) is total.dtype:
+        if sparse.op is not cast:
             scatters.append(sparse)
         sparse = sparse.inputs[0]
     base = sparse.inputs[0] if sparse.inputs else sparse
@@ -77,7 +80,7 @@ def scattered(total: Node, sparse: Node) -> Node | None:
     for node in reversed(scatters):
         _, updates, *indices = node.inputs
         updates = select(condition_at(mask, node), updates, 0) if mask else updates
-        total = scatter_add.bind([total, widened(updates), *indices], *node.attrs)
+        total = node.op.bind([total, widened(updates), *indices], *node.attrs)
     return total
 
 

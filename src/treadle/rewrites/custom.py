@@ -17,6 +17,7 @@ from treadle.primitives.complex import complex_, imag, real
 from treadle.primitives.convolution import Bilinear
 from treadle.primitives.elementwise import add, cast, select
 from treadle.primitives.indexing import concatenate, gather, scatter, scatter_add
+from treadle.primitives.lookup import lookup
 from treadle.primitives.matmul import matmul
 from treadle.primitives.reductions import sum_to
 from treadle.primitives.views import Linear, with_batch, zeros_like
@@ -29,7 +30,7 @@ from treadle.rewrites.inlining import inline_calls
 from treadle.rewrites.nested import Nested, Pullback
 from treadle.rewrites.while_loop import Mask
 
-_LINEAR = (add, sub, neg, cast, select, real, imag, complex_, gather, scatter, scatter_add, concatenate)
+_LINEAR = (add, sub, neg, cast, select, real, imag, complex_, gather, lookup, scatter, scatter_add, concatenate)
 
 UNBATCHED_WRITE = (
     "vmap cannot write a batched value to an unbatched ref, as each lane would write its own. Pass a ref "

@@ -17,11 +17,11 @@ from treadle.ir.graph.node import NDArray, Node, Type
 from treadle.ir.scope import current, entered
 from treadle.ir.shapes.sizes import Size, at_most, require
 from treadle.primitives.elementwise import add, cast
-from treadle.primitives.indexing import gather, scatter, scatter_add
+from treadle.primitives.indexing import gather, scatter
 from treadle.primitives.logic import ge, lt
 from treadle.primitives.views import empty, move_axis, size_value, with_batch
 from treadle.rewrites.batching import Lanes, batched_graph
-from treadle.rewrites.cotangents import add_cotangents, empty_sum, is_zero, widened
+from treadle.rewrites.cotangents import ADDITIVE, add_cotangents, empty_sum, is_zero, widened
 from treadle.rewrites.derived import Linearized, dependents, or_zeros, scatter_by, types_of, with_tangents
 from treadle.rewrites.guarding import with_guard
 from treadle.rewrites.nested import Nested, Pullback, Run
@@ -109,7 +109,7 @@ class Scan(Nested):
         """Start a carry at `total`, if it starts as zeros and is only ever scattered into."""
         body, constants, carries, *_ = node.attrs
         start, chain = constants + position, [body.outputs[position]]
-        while chain[-1].op is scatter_add:
+        while chain[-1].op in ADDITIVE:
             chain.append(chain[-1].inputs[0])
         if position >= carries or chain[-1] is not body.inputs[start] or not is_zero(node.inputs[start]):
             return None

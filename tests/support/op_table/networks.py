@@ -60,6 +60,18 @@ OPS = {
     "hardswish": Op(lambda x: nn.hardswish(3 * x), lambda x: 3 * x * np.clip(x / 2 + 0.5, 0, 1)),
     "glu": Op(nn.glu, lambda x: x[:, :2] * expit(x[:, 2:]), PAIR[:1]),
     "embedding": Op(lambda w: nn.embedding(LABELS, w), lambda w: w[LABELS], ((4, 5),)),
+    "sparse embedding": Op(lambda w: nn.embedding(LABELS, w, sparse=True), lambda w: w[LABELS], ((4, 5),)),
+    "embedding_bag": Op(lambda w: nn.embedding_bag([[3, 0, 3]], w), lambda w: w[LABELS].mean(0)[None], ((4, 5),)),
+    "embedding_bag of maxima": Op(
+        lambda w: nn.embedding_bag([1, 2, 0], w, [0, 2], mode="max"),
+        lambda w: np.stack([w[1:3].max(0), w[0]]),
+        ((4, 5),),
+    ),
+    "weighted embedding_bag": Op(
+        lambda w, s: nn.embedding_bag(LABELS, w, [0], mode="sum", sparse=True, per_sample_weights=s),
+        lambda w, s: s[None] @ w[LABELS],
+        ((4, 5), (3,)),
+    ),
     "normalize": Op(nn.normalize, lambda x: x / np.linalg.norm(x, axis=1, keepdims=True)),
     "normalize by the 3-norm": Op(lambda x: nn.normalize(x, 3, 0), lambda x: x / np.linalg.norm(x, 3, 0)),
     "batch_norm in training": Op(

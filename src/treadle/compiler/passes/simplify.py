@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from treadle.compiler.passes.bounds_checks import without_needless_checks
+from treadle.compiler.passes.sparse_updates import with_sparse_updates
 from treadle.ir.graph.graph import Graph, map_bodies, reachable, rewrite
 from treadle.ir.graph.leaves import Literal, constant
 from treadle.ir.graph.node import Bundle, Node, Primitive, next_serial, reapply, result
@@ -33,7 +34,9 @@ def simplify(graph: Graph) -> Graph:
     unchecked = without_needless_checks(graph)
     # What no longer has a check can be hoisted out of its loop.
     has_more = unchecked is not graph and any(isinstance(node, Bundle) for node in graph.body)
-    return simplify_inlined(unchecked) if has_more else unchecked
+    graph = simplify_inlined(unchecked) if has_more else unchecked
+    sparse = with_sparse_updates(graph, _Builder().absorb)
+    return graph if sparse is graph else simplify_inlined(sparse)
 
 
 def simplify_inlined(graph: Graph) -> Graph:

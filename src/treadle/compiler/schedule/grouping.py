@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 
 from treadle.compiler.machine import Machine
 from treadle.compiler.routines.routine import Routine
-from treadle.compiler.stages.kernel import Kernel
+from treadle.compiler.stages.kernel import SMALL_BYTES, Kernel
 from treadle.compiler.stages.stage import Stage, Tensor
 from treadle.ir.shapes.sizes import hint
 
@@ -117,7 +117,10 @@ def group_stages(
     for stage in stages:
         earliest = max(last_write.get(tensor, -1) for tensor, _ in stage.accesses)
         if stage.target in overwrites:
-            earliest = max(earliest, last_read.get(overwrites[stage.target], -1))
+            # In place a copy is free, which it cannot be while other blocks of its kernel read the original.
+            waits = stage.is_copy and hint(stage.target.nbytes) > SMALL_BYTES
+            if (reader := last_read.get(overwrites[stage.target])) is not None:
+                earliest = max(earliest, reader + waits)
         if keeps_order:
             earliest = len(kernels) - 1
         if stage.can_fail:

@@ -50,6 +50,16 @@ class Result(NamedTuple):
     combine: Primitive | None = None
 
 
+class Prefetch(NamedTuple):
+    """Fetch what some `accesses` will touch when the loop `axis` is `steps` further on."""
+
+    accesses: tuple[int, ...]
+    #: The instructions that their addresses need, which are run a second time for that later step.
+    instructions: frozenset[Expression]
+    axis: int
+    steps: int
+
+
 class LoopSchedule(NamedTuple):
     """How a nest's loops are vectorised, tiled and unrolled, once they are in order. See `schedule/loops.py`."""
 
@@ -66,6 +76,7 @@ class LoopSchedule(NamedTuple):
     is_tiled: bool = False
     #: Tests of position that fail only at the ends of the vector loop. Between those borders they are left out.
     peeled: tuple[Expression, ...] = ()
+    prefetch: Prefetch | None = None
 
 
 @dataclass(eq=False)

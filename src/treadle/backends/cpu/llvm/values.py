@@ -374,8 +374,10 @@ class Pointer:
     def _with(self, mask: Value | None, lanes: int) -> list[Value | Pointer]:
         return [self, (self.function.constant(True, bool_) if mask is None else mask).spread(lanes)]
 
-    def prefetch(self, *, for_writing: bool = False) -> None:
-        self.function.external("llvm.prefetch.p0", "void", [self, f"i32 {int(for_writing)}", "i32 3", "i32 1"])
+    def prefetch(self, *, for_writing: bool = False, level: int = 1) -> None:
+        """Ask for this address's line in the cache of this level."""
+        hints = [f"i32 {int(for_writing)}", f"i32 {4 - level}", "i32 1"]
+        self.function.external("llvm.prefetch.p0", "void", [self, *hints])
 
     def atomic_load(self) -> Value:
         return Value(self.function, self.function.compute(f"load atomic i64, {self} seq_cst, align 8"), int64)

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from treadle.backends.cpu.llvm.builder import Function, Variable
 from treadle.backends.cpu.llvm.values import Pointer, Value, interleaved, transposed
 from treadle.compiler.schedule.transposition import NEAR_STRIDES
-from treadle.compiler.stages.nest import Instruction, Result, loop_dependencies
+from treadle.compiler.stages.nest import Instruction, Prefetch, Result, index_dependencies, loop_dependencies
 from treadle.compiler.stages.stage import Index
 from treadle.ir.dtypes import bool_, is_narrow
 from treadle.primitives.elementwise import Elementwise, select
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 #: The most instructions in a reduction whose loops are fully unrolled.
 _MAX_UNROLLED = 160
+_LINE_BYTES = 64
 
 
 class Parameter(NamedTuple):
@@ -40,6 +41,8 @@ class _Point:
     mask: Value | None = None
     #: Whether it is between the borders that are peeled off.
     is_interior: bool = False
+    #: The values in reach at the later step that is being prefetched for.
+    ahead: dict[int, Value] = field(default_factory=dict)
 
 
 class NestEmitter:
@@ -60,9 +63,11 @@ class NestEmitter:
         self.true = function.constant(True, bool_)
         self.free_axes = len(code.extents) - code.reduced
         # Each instruction runs in the outermost loop that it can.
-        axes = loop_dependencies(code.body, [at for _, at in code.accesses])
-        self.depths = [max(dependencies, default=-1) + 1 for dependencies in axes]
+        self.axes = loop_dependencies(code.body, [at for _, at in code.accesses])
+        self.depths = [max(dependencies, default=-1) + 1 for dependencies in self.axes]
         self.parameters = {parameter: sizes[parameter.position] for parameter in _parameters(code)}
+        #: Where each loop that has been begun stops. Beyond that, an operand may not be in memory.
+        self.stops: dict[int, Value] = {}
 
     @property
     def has_short_reduction(self) -> bool:
@@ -105,9 +110,12 @@ class NestEmitter:
         if code.ragged and axis == self.free_axes:
             chunk, total = code.ragged
             stop, known = (self.size(total) - point.counters[chunk] * stop).at_most(stop), None
+        self.stops[axis] = stop
 
         def enter(counter: Value, lanes: int, mask: Value | None, is_interior: bool = point.is_interior) -> None:
-            body(self.evaluated(_Point((*point.counters, counter), point.values, lanes, mask, is_interior)))
+            body(
+                self.evaluated(_Point((*point.counters, counter), point.values, lanes, mask, is_interior, point.ahead))
+            )
 
         if self.walk.is_tiled and axis == len(code.extents) - 2:
             with (
@@ -263,7 +271,28 @@ class NestEmitter:
             if self.depths[number] == len(point.counters):
                 is_certain = point.is_interior and number in self.walk.peeled
                 point.values[number] = self.true if is_certain else self.instruction(step, point)
-        return point
+        plan = self.walk.prefetch
+        return (
+            self.prefetched(point, plan)
+            if plan and plan.axis in self.stops and plan.axis < len(point.counters)
+            else point
+        )
+
+    def prefetched(self, point: _Point, plan: Prefetch) -> _Point:
+        """The point, after emitting as much of the prefetching as belongs in its innermost loop."""
+        counters, depth = list(point.counters), len(point.counters)
+        counters[plan.axis] = (counters[plan.axis] + plan.steps).at_most(self.stops[plan.axis] - 1)
+        later = replace(point, counters=tuple(counters), values=point.values | point.ahead)
+        ahead = dict(point.ahead)
+        for number in sorted(plan.instructions):
+            if self.depths[number] == depth:
+                ahead[number] = later.values[number] = self.instruction(self.code.body[number], later)
+        for access in plan.accesses:
+            dtype, at = self.code.accesses[access]
+            if max(index_dependencies(at, self.axes)) == depth - 1:
+                for line in range(0, point.lanes, _LINE_BYTES // dtype.itemsize):
+                    (self.address(access, later) + line).prefetch(level=2)  # which can wait for more lines than L1
+        return replace(point, ahead=ahead)
 
     def instruction(self, step: Instruction, point: _Point) -> Value:
         operands = [point.values[operand] for operand in step.operands]

@@ -8,15 +8,17 @@ from functools import reduce
 from operator import and_
 
 from treadle.export.onnx.builder import Builder
+from treadle.export.onnx.rules.elementwise import combined
 from treadle.export.onnx.rules.views import padded, window_positions
 from treadle.export.onnx.tensors import Tensor
 from treadle.export.onnx.translation import rule
-from treadle.ir.dtypes import bool_, int32, is_float
+from treadle.ir.dtypes import bool_, int32, int64, is_float
 from treadle.ir.graph.node import Node
 from treadle.ir.shapes.sizes import Shape, Size, product, same
 from treadle.primitives.arithmetic import maximum, minimum, mul
 from treadle.primitives.elementwise import Elementwise, add
 from treadle.primitives.indexing import Scatter, gather
+from treadle.primitives.lookup import mark
 from treadle.primitives.windows import overlap_add
 
 
@@ -76,6 +78,9 @@ def _accumulated(combine: Elementwise, x: Tensor, places: Tensor, updates: Tenso
     def scattered(how: Elementwise, base: Tensor, values: Tensor) -> Tensor:
         return base.op("ScatterElements", places, values, axis=axis, reduction=how.name)
 
+    if combine is mark:
+        zeros = x.literal(0).op("Expand", x.op("Shape", dtype=int64))
+        return combined(mark, x, scattered(add, zeros, abs(updates)))
     if x.dtype is bool_:
         combine = {add: maximum, mul: minimum}.get(combine, combine)
     if combine in (add, mul):
