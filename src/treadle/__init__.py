@@ -59,6 +59,7 @@ from treadle.program.program import Program, RefEffect
 from treadle.program.signature import ShapeDtype
 from treadle.runtime.stream import Device, Stream
 from treadle.storage import *
+from treadle.transforms.autocasting import autocast
 from treadle.transforms.autodiff import grad, jvp, value_and_grad, vjp
 from treadle.transforms.checkpointing import checkpoint
 from treadle.transforms.control_flow import cond, fori_loop, scan, switch, while_loop
@@ -102,6 +103,7 @@ __all__ = [
     "TraceError",
     "assert_equal",
     "async_eval",
+    "autocast",
     "bfloat16",
     "bool",
     "check",

@@ -416,3 +416,12 @@ def test_registering_resetting_and_loading_in_part():
 
 def test_the_mask_of_what_follows():
     same(nn.Transformer.generate_square_subsequent_mask(3), np.triu(np.full((3, 3), -np.inf, np.float32), 1))
+
+
+def test_cosine_similarity_of_zero_huge_and_broadcast_vectors():
+    x = np.float32([[0, 0], [3e30, 4e30], [3, 4]])
+    close(nn.cosine_similarity(x, [1.0, 0.0]), [0, 0.6, 0.6])
+    close(nn.CosineSimilarity()(x, [[2.0]]), np.array([0, 1.4, 1.4]) / 2**0.5)
+    assert td.isfinite(td.grad(lambda x: nn.cosine_similarity(x, [1.0, 0.0]).sum())(x)).all()
+    with pytest.raises(td.ShapeError, match="broadcast together"):
+        nn.cosine_similarity(x, x.T)

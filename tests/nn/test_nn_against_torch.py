@@ -60,6 +60,8 @@ CASES = [
     case("LayerNorm", (4, 7), inputs=(X,)),
     case("LayerNorm", 7, 0.1, bias=False, inputs=(X,)),
     case("RMSNorm", 7, inputs=(X,)),
+    case("CosineSimilarity", inputs=(X, X)),
+    case("CosineSimilarity", 1, inputs=([3, 4, 1], [4, 7])),
     case("GroupNorm", 2, 4, inputs=(IMAGE,)),
     case("BatchNorm1d", 4, inputs=([5, 4],)),
     case("BatchNorm1d", 4, affine=False, inputs=(X,)),

@@ -9,9 +9,10 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from types import CodeType, FrameType
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 if TYPE_CHECKING:
+    from treadle.ir.dtypes import DType
     from treadle.ir.trace import Trace
 
 #: A code object and an instruction offset. Turning that into a line is slow, so it is done on demand.
@@ -21,6 +22,13 @@ Source: TypeAlias = tuple[CodeType, int]
 RECOMPUTED = "recomputed"
 
 PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+
+class Autocast(NamedTuple):
+    """An `autocast` block: its dtype, or None if it switches autocast off, and the scope in which it was entered."""
+
+    dtype: DType | None
+    outer: Scope
 
 
 @dataclass(slots=True, eq=False)
@@ -34,9 +42,11 @@ class Scope:
     source: Source | None = None
     #: Set by rewrites while they build a graph.
     is_closed: bool = False
+    #: The innermost block. Rewrites make their scopes without it, so derivatives and decompositions are not narrowed.
+    autocast: Autocast | None = None
 
     def named(self, name: str) -> Scope:
-        return Scope((*self.names, name), self.stream, self.trace, self.source, self.is_closed)
+        return Scope((*self.names, name), self.stream, self.trace, self.source, self.is_closed, self.autocast)
 
 
 ROOT = Scope()

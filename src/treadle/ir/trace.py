@@ -33,6 +33,8 @@ class Trace:
     def __init__(self, transform: str, *, staged: bool) -> None:
         self.transform = transform
         self.parent = current.get().trace
+        #: The `autocast` block in which the trace began.
+        self.autocast = current.get().autocast
         self.start = next_serial()
         self.live = True
         #: The innermost staged trace: this one, or one around it.
@@ -69,7 +71,7 @@ class Trace:
                     stack.enter_context(handlers_outside())
                 if self.staging is self:
                     stack.enter_context(collector_paused())
-                with entered(Scope(names, current.get().stream, self)):
+                with entered(Scope(names, current.get().stream, self, autocast=self.autocast)):
                     yield
             while self.warnings:
                 self.warnings.pop(0)()

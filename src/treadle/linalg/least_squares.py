@@ -18,6 +18,7 @@ from treadle.linalg.factors import Factors
 from treadle.linalg.singular import singular_values, thin_svd
 from treadle.ops.arguments import ArrayLike, sizes_of
 from treadle.ops.centring import squared_magnitude
+from treadle.ops.precision import full_precision
 from treadle.primitives.views import broadcast_shapes
 
 
@@ -79,7 +80,8 @@ class _PseudoInverse:
         self.kept = _kept(name, a, self.s, rtol)
         #: Constants, whose product is the pseudo-inverse.
         self.left, self.right = ops.stop_gradient((v * _reciprocal(self.s, self.kept)[..., None, :], adjoint(u)))
-        x = self.left @ self.right
+        with full_precision():
+            x = self.left @ self.right
         self.matrix = (pinv_result(a, x) if rtol is None else truncated_pinv_result(a, x, self.kept))[0]
 
 
@@ -104,8 +106,9 @@ def lstsq(x1: ArrayLike, x2: ArrayLike, /, rcond: ArrayLike = None) -> LstsqResu
     require_matrices("lstsq", a)
     columns, inverse = as_columns("lstsq", a, b), _PseudoInverse("lstsq", a, rcond)
     # The factors, applied in turn, give the more accurate value. Their product has the derivative.
-    x = inverse.matrix @ columns
-    x = x + ops.stop_gradient(inverse.left @ (inverse.right @ columns) - x)
-    residuals, real = squared_magnitude(columns - a @ x).sum(-2), dtypes.real_dtype(dtype)
+    with full_precision():
+        x = inverse.matrix @ columns
+        x = x + ops.stop_gradient(inverse.left @ (inverse.right @ columns) - x)
+        residuals, real = squared_magnitude(columns - a @ x).sum(-2), dtypes.real_dtype(dtype)
     solution = (x[..., 0] if b.ndim == 1 else x).astype(dtype)
     return LstsqResult(solution, residuals.astype(real), inverse.kept.sum(-1), inverse.s.astype(real))

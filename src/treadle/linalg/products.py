@@ -13,6 +13,7 @@ from treadle.ir.shapes.sizes import hint
 from treadle.linalg.arguments import identity_like, require_matrices, widened
 from treadle.linalg.solving import inverse
 from treadle.ops.arguments import ArrayLike, DTypeLike, as_int, sizes_of
+from treadle.ops.precision import full_precision
 from treadle.ops.reductions import as_terms
 
 
@@ -44,8 +45,9 @@ def matrix_power(x: ArrayLike, n: int, /) -> Array:
     if n == 0:
         return ops.broadcast_to(identity_like(a), a.shape).astype(dtype)
     power = base = inverse("matrix_power", a) if n < 0 else a
-    for bit in f"{abs(n):b}"[1:]:
-        power = power @ power @ base if bit == "1" else power @ power
+    with full_precision():
+        for bit in f"{abs(n):b}"[1:]:
+            power = power @ power @ base if bit == "1" else power @ power
     return power.astype(dtype)
 
 
@@ -61,7 +63,9 @@ def multi_dot(arrays: Sequence[ArrayLike], /) -> Array:
             f"multi_dot needs matrices whose inner sizes match, but got {[x.shape for x in given]}.{here()}"
         )
     sizes = [hint(x.shape[0]) for x in chain] + [hint(chain[-1].shape[1])]
-    return _product(chain, _best_cuts(sizes), 0, len(chain)).reshape(first.shape[:-1] + last.shape[1:]).astype(dtype)
+    with full_precision():
+        product = _product(chain, _best_cuts(sizes), 0, len(chain))
+    return product.reshape(first.shape[:-1] + last.shape[1:]).astype(dtype)
 
 
 def _best_cuts(sizes: Sequence[int]) -> dict[tuple[int, int], int]:

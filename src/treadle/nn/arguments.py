@@ -6,11 +6,12 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from treadle.core.array import Array
-from treadle.ir.dtypes import DType
+from treadle.ir.dtypes import DType, is_narrow
 from treadle.ir.errors import ShapeError
 from treadle.ir.scope import here
 from treadle.ops.arguments import ArrayLike, require_kind, sizes_of
 from treadle.ops.conversion import asarray
+from treadle.ops.precision import autocast_dtype
 from treadle.ops.reductions import widened
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -28,6 +29,12 @@ def widened_real(name: str, x: ArrayLike) -> tuple[Array, DType]:
     x, dtype = widened(name, x)
     require_kind(name, "f", dtype)
     return x, dtype
+
+
+def widened_prediction(name: str, x: ArrayLike) -> tuple[Array, DType]:
+    """As `widened_real`, for a loss. Under `autocast` that stays in float32."""
+    x, dtype = widened_real(name, x)
+    return x, x.dtype if is_narrow(dtype) and autocast_dtype() is not None else dtype
 
 
 def as_channels(name: str, x: ArrayLike, rank: int) -> Array:

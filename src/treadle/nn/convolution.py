@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from treadle.core.array import Array, wrap
-from treadle.core.convert import promote
 from treadle.ir.dtypes import DType, accumulator
 from treadle.ir.errors import ShapeError
 from treadle.ir.graph.node import Node
@@ -14,6 +13,7 @@ from treadle.ir.scope import here
 from treadle.ir.shapes.sizes import Size
 from treadle.nn.arguments import named
 from treadle.ops.arguments import ArrayLike, as_int, as_ints, sizes_of
+from treadle.ops.precision import factors
 from treadle.primitives.convolution import Geometry, conv, conv_transposed
 from treadle.primitives.elementwise import add, cast
 from treadle.primitives.views import full, reshape
@@ -61,7 +61,7 @@ def _geometry(name: str, w: Node, stride: PerAxis, padding: Any, dilation: PerAx
 
 class _Operands:
     def __init__(self, name: str, rank: int, x: ArrayLike, w: ArrayLike, bias: ArrayLike) -> None:
-        nodes = promote(name, (x, w) if bias is None else (x, w, bias))
+        nodes = factors(name, (x, w) if bias is None else (x, w, bias))
         self.name, self.rank = name, rank
         self.dtype: DType = nodes[0].dtype
         images, self.w, *self.bias = (cast.to(node, accumulator(self.dtype)) for node in nodes)

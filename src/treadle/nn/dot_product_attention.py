@@ -19,6 +19,7 @@ from treadle.nn.layers import require_probability
 from treadle.ops.advice import explained
 from treadle.ops.arguments import ArrayLike, as_int, as_ints, sizes_of
 from treadle.ops.conversion import asarray
+from treadle.ops.precision import narrowed
 from treadle.primitives.checks import in_range
 from treadle.primitives.elementwise import cast
 from treadle.primitives.views import broadcast_shapes, reshape
@@ -76,7 +77,7 @@ def _checked(
     key_lengths: ArrayLike = None,
 ) -> tuple[list[Node], composite.Form, DType]:
     """The node's operands and attributes, and the dtype of the result."""
-    (q, dtype), (k, _), (v, _) = (widened_real("attention", x) for x in (q, k, v))
+    (q, dtype), (k, _), (v, _) = (widened_real("attention", x) for x in narrowed("attention", q, k, v))
     of_q, of_k, of_v = map(sizes_of, (q, k, v))
     fits = q.ndim == k.ndim == v.ndim == 4 and of_k[:3] == of_v[:3] and of_q[::3] == of_k[::3]
     if not (fits and _divides(of_k[1], of_q[1])):

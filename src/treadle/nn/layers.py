@@ -19,6 +19,7 @@ from treadle.ops import elementwise as ops
 from treadle.ops.arguments import ArrayLike, DTypeLike, ShapeLike, as_axis, as_int, as_ints, as_shape, sizes_of
 from treadle.ops.conversion import asarray
 from treadle.ops.index_parser import as_int64
+from treadle.ops.precision import narrowed
 from treadle.ops.reductions import widened
 from treadle.ops.shapes import expand_dims, stop_gradient
 from treadle.primitives.checks import in_range
@@ -45,6 +46,7 @@ __all__ = [
 
 def linear(x: ArrayLike, weight: ArrayLike, bias: ArrayLike = None) -> Array:
     """`x @ weight.T + bias`."""
+    x, weight, bias = narrowed("linear", x, weight, bias)
     x, weight = asarray(x), asarray(weight)
     if weight.ndim != 2 or sizes_of(x)[-1:] != sizes_of(weight)[1:]:
         raise ShapeError(

@@ -11,7 +11,7 @@ from treadle.ir import dtypes
 from treadle.ir.errors import DTypeError, ShapeError
 from treadle.ir.scope import here
 from treadle.nn.activations import log_softmax, logsigmoid
-from treadle.nn.arguments import as_real, widened_real
+from treadle.nn.arguments import as_real, widened_prediction
 from treadle.nn.layers import checked_indices
 from treadle.nn.module import Module
 from treadle.ops import elementwise as ops
@@ -117,7 +117,7 @@ def cross_entropy(
     if not 0 <= label_smoothing <= 1:
         raise ValueError(f"label_smoothing must be between 0 and 1, but it is {label_smoothing}.{here()}")
     name = "cross_entropy"
-    (logits, dtype), target = widened_real(name, logits), asarray(target)
+    (logits, dtype), target = widened_prediction(name, logits), asarray(target)
     is_soft = dtypes.is_float(target.dtype)
     logits, target, weight = _classes_last(name, logits, target, weight, axis, is_soft)
     scores = log_softmax(logits)
@@ -139,7 +139,7 @@ def nll_loss(
     axis: int | None = None,
 ) -> Array:
     """`cross_entropy` of class numbers, for scores that have been through `log_softmax` already."""
-    scores, dtype = widened_real("nll_loss", log_probabilities)
+    scores, dtype = widened_prediction("nll_loss", log_probabilities)
     scores, target, weight = _classes_last("nll_loss", scores, asarray(target), weight, axis, False)
     return _labelled_loss("nll_loss", scores, target, weight, ignore_index, reduction, 0.0).astype(dtype)
 
@@ -148,7 +148,7 @@ def _pointwise(
     name: str, loss: Callable[[Array, Array], Array], prediction: ArrayLike, target: ArrayLike, reduction: str
 ) -> Array:
     """Apply and reduce an elementwise loss. The shapes must be equal: broadcasting here is nearly always a mistake."""
-    (prediction, dtype), target = widened_real(name, prediction), as_real(name, target)
+    (prediction, dtype), target = widened_prediction(name, prediction), as_real(name, target)
     if sizes_of(prediction) != sizes_of(target):
         raise ShapeError(
             f"{name} needs equal shapes, but got {prediction.shape} and {target.shape}. "
@@ -235,7 +235,7 @@ def kl_div(
     "mean" averages over the elements. For the divergence itself, averaged over a batch, use "batchmean".
     """
     if reduction == "batchmean":
-        scores, dtype = widened_real("kl_div", log_probabilities)
+        scores, dtype = widened_prediction("kl_div", log_probabilities)
         total = kl_div(scores, target, reduction="sum", log_target=log_target)
         return (total / math.prod(scores.shape[:1])).astype(dtype)
 

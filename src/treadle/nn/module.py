@@ -15,6 +15,7 @@ from treadle.ir.graph.leaves import placeholder
 from treadle.ir.graph.node import Node
 from treadle.ir.scope import current, entered, here
 from treadle.ir.trace import Cell, Setting, Trace, observers
+from treadle.nn.hooks import Hook, HookHandle, Hooks, call_with_hooks
 from treadle.nn.members import found_in, observe_contents
 from treadle.nn.state import IncompatibleKeys, load_refs
 from treadle.ops import foreign
@@ -78,6 +79,7 @@ class Module(Stateful):
 
     _training: Setting[bool]
     _revision: Setting[int]  # counts the changes of members, after which old traces are out of date
+    _hook_chain: Hooks  # made with its first hook, so that the traces of other modules have no more to check
     _label: str  # its segment of an op's name
     _unsaved: frozenset[str] = frozenset()  # the buffers that a state leaves out
     _optional: ClassVar[tuple[str, ...]] = ()  # the refs that a state may lack
@@ -151,8 +153,39 @@ class Module(Stateful):
         )
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        with entered(current.get().named(self._label)):
+        attributes = object.__getattribute__(self, "__dict__")
+        with entered(current.get().named(attributes["_label"])):
+            if "_hook_chain" in attributes:
+                return call_with_hooks(self, attributes["_hook_chain"], args, kwargs)
             return self.forward(*args, **kwargs)
+
+    def register_forward_pre_hook(
+        self, hook: Callable[..., Any], *, prepend: bool = False, with_kwargs: bool = False
+    ) -> HookHandle:
+        """Call `hook(module, args)` before each `forward`. Unless it returns None, it gives new arguments.
+
+        With `with_kwargs` it is `hook(module, args, kwargs)`, and gives `(args, kwargs)`.
+        """
+        return self._add_hook(Hook(hook, is_pre=True, with_kwargs=with_kwargs), prepend)
+
+    def register_forward_hook(
+        self, hook: Callable[..., Any], *, prepend: bool = False, with_kwargs: bool = False
+    ) -> HookHandle:
+        """Call `hook(module, args, output)` after each `forward`. Unless it returns None, it gives a new output.
+
+        With `with_kwargs` it is `hook(module, args, kwargs, output)`. The handle has `remove()`, and is a context too.
+        """
+        return self._add_hook(Hook(hook, is_pre=False, with_kwargs=with_kwargs), prepend)
+
+    def _add_hook(self, hook: Hook, prepend: bool) -> HookHandle:
+        if not callable(hook.function):
+            raise TypeError(f"A hook must be a function, but got {type(hook.function).__name__}.{here()}")
+        if "_hook_chain" not in vars(self):
+            self._hook_chain = Setting(())
+            self._revision.value += 1
+        others = self._hook_chain.read()
+        self._hook_chain.write((hook, *others) if prepend else (*others, hook))
+        return HookHandle(self._hook_chain, hook)
 
     def _own_members(self) -> Iterator[tuple[str, Module | Ref]]:
         watchers = observers()

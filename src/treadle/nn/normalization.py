@@ -6,7 +6,7 @@ import math
 from functools import partial
 from typing import Any, ClassVar
 
-from treadle.core.array import Array
+from treadle.core.array import Array, wrap
 from treadle.core.ref import Ref
 from treadle.ir import dtypes
 from treadle.ir.dtypes import float32, int64
@@ -17,16 +17,19 @@ from treadle.nn.arguments import widened_real
 from treadle.nn.module import Module, Parameter
 from treadle.ops import elementwise as ops
 from treadle.ops.advice import explained
-from treadle.ops.arguments import ArrayLike, Axes, DTypeLike, ShapeLike, as_axes, as_shape, as_size, sizes_of
+from treadle.ops.arguments import ArrayLike, Axes, DTypeLike, ShapeLike, as_axes, as_axis, as_shape, as_size, sizes_of
 from treadle.ops.centring import centred, mean_magnitude, safe_scale
 from treadle.ops.conversion import asarray
 from treadle.ops.creation import ones, zeros
+from treadle.ops.datatypes import result_type
 from treadle.ops.shapes import stop_gradient
+from treadle.primitives.views import broadcast, broadcast_shapes
 
 __all__ = [
     "BatchNorm1d",
     "BatchNorm2d",
     "BatchNorm3d",
+    "CosineSimilarity",
     "GroupNorm",
     "InstanceNorm1d",
     "InstanceNorm2d",
@@ -34,6 +37,7 @@ __all__ = [
     "LayerNorm",
     "RMSNorm",
     "batch_norm",
+    "cosine_similarity",
     "group_norm",
     "instance_norm",
     "layer_norm",
@@ -100,6 +104,25 @@ def normalize(x: ArrayLike, p: float = 2.0, axis: Axes = 1, eps: float = 1e-12) 
     x, dtype = widened_real("normalize", x)
     norm, scale = factored_norm("normalize", x, as_axes("normalize", axis, x._node), p)
     return (x / scale / ops.maximum(norm, eps / scale)).astype(dtype)
+
+
+@explained
+def cosine_similarity(x1: ArrayLike, x2: ArrayLike, axis: int = 1, eps: float = 1e-8) -> Array:
+    """The cosine of the angle between vectors along an axis. The arrays broadcast, and each norm is at least `eps`."""
+    name = "cosine_similarity"
+    (x1, first), (x2, second) = widened_real(name, x1), widened_real(name, x2)
+    shape = broadcast_shapes(sizes_of(x1), sizes_of(x2))
+    if shape is None:
+        raise ShapeError(f"{name} needs shapes that broadcast together, but got {x1.shape} and {x2.shape}.{here()}")
+    axis = as_axis(name, axis, (x1 if x1.ndim > x2.ndim else x2)._node)
+
+    def directions(x: Array) -> Array:
+        """Broadcast along `axis` alone, so that a vector which meets many others is normalised once."""
+        sizes = (1,) * (len(shape) - x.ndim) + sizes_of(x)
+        x = wrap(broadcast(x.astype(result_type(x1, x2))._node, (*sizes[:axis], shape[axis], *sizes[axis + 1 :])))
+        return normalize(x, 2.0, axis, eps)
+
+    return (directions(x1) * directions(x2)).sum(axis).astype(result_type(first, second))
 
 
 def _per_channel(name: str, x: Array, **terms: ArrayLike) -> list[Any]:
@@ -393,3 +416,13 @@ class InstanceNorm3d(_InstanceNorm):
     """`instance_norm` of `(batch, channels, depth, height, width)`, or of one example."""
 
     _ranks = (4, 5)
+
+
+class CosineSimilarity(Module):
+    """`cosine_similarity`."""
+
+    def __init__(self, dim: int = 1, eps: float = 1e-8) -> None:
+        self.dim, self.eps = dim, eps
+
+    def forward(self, x1: ArrayLike, x2: ArrayLike) -> Array:
+        return cosine_similarity(x1, x2, self.dim, self.eps)

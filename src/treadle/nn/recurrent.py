@@ -17,6 +17,7 @@ from treadle.ops.conversion import asarray
 from treadle.ops.creation import zeros
 from treadle.ops.datatypes import result_type
 from treadle.ops.elementwise import sigmoid, tanh
+from treadle.ops.precision import autocast_dtype
 from treadle.ops.shapes import concatenate, split, stack
 from treadle.transforms.control_flow import scan
 
@@ -73,8 +74,8 @@ class _Recurrence(Module):
         return _Weights(*(None if ref is None else ref.astype(dtype) for ref in refs))
 
     def _advance(self, weights: _Weights, state: State, from_input: Array) -> State:
-        hidden, *rest = self._step(state, from_input, linear(state[0], weights.weight_hh, weights.bias_hh))
-        return (hidden if weights.weight_hr is None else linear(hidden, weights.weight_hr), *rest)
+        hidden, *rest = self._step(state, from_input, _projected(state[0], weights.weight_hh, weights.bias_hh))
+        return (hidden if weights.weight_hr is None else _projected(hidden, weights.weight_hr), *rest)
 
     def _input(self, x: ArrayLike, layout: str, weight: ArrayLike) -> tuple[Array, DType]:
         """The checked input in the dtype to compute in, and the dtype to give the results."""
@@ -97,6 +98,11 @@ class _Recurrence(Module):
             expected, received = (" and ".join(map(str, side)) for side in (shapes, (part.shape for part in state)))
             raise ShapeError(f"{type(self).__name__} needs a state of shape {expected}, but got {received}.{here()}")
         return state
+
+
+def _projected(x: Array, weight: Array, bias: Array | None = None) -> Array:
+    """`linear` in the dtype of `x`, so that `autocast` narrows the product, but neither the gates nor the state."""
+    return linear(x, weight, bias).astype(x.dtype)
 
 
 def _final(state: State, dtype: DType) -> Any:
@@ -145,7 +151,7 @@ class _Cell(_Recurrence):
         """The state after one input of shape `(batch, features)`. By default the state before it is zeros."""
         x, dtype = self._input(x, "batch", self.weight_ih)
         weights, state = self._weights("", x.dtype), self._initial(hx, sizes_of(x)[:-1], x.dtype)
-        return _final(self._advance(weights, state, linear(x, weights.weight_ih, weights.bias_ih)), dtype)
+        return _final(self._advance(weights, state, _projected(x, weights.weight_ih, weights.bias_ih)), dtype)
 
 
 class _Layers(_Recurrence):
@@ -187,7 +193,7 @@ class _Layers(_Recurrence):
             state = self._advance(weights, state, from_input)
             return state, state[0]
 
-        return scan(step, state, linear(x, weights.weight_ih, weights.bias_ih), reverse=reverse)
+        return scan(step, state, _projected(x, weights.weight_ih, weights.bias_ih), reverse=reverse)
 
     def forward(self, x: ArrayLike, hx: Any = None) -> tuple[Array, Any]:
         """The last layer's hidden state at each step, and the final state of every layer.
@@ -195,6 +201,8 @@ class _Layers(_Recurrence):
         Each part of a state is `(layers * directions, batch, size)`, even with `batch_first`.
         """
         x, dtype = self._input(x, "batch, seq" if self.batch_first else "seq, batch", self.weight_ih_l0)
+        if x.dtype is float32 and (narrow := autocast_dtype()) is not None:
+            dtype = narrow
         time_axis = 1 if self.batch_first and x.ndim == 3 else 0
         x = x.swapaxes(0, time_axis)
         initial = self._initial(hx, (self.num_layers * len(self._directions), *sizes_of(x)[1:-1]), x.dtype)

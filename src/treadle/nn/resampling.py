@@ -76,18 +76,20 @@ def _cubic(distance: Array, is_near: bool) -> Array:
     return _CUBIC_SLOPE * (((distance - 5) * distance + 8) * distance - 4)
 
 
+def neighbour_weights(past: Array, is_cubic: bool) -> dict[int, Array]:
+    """The weights for a place that is `past` an element by less than 1, keyed by the steps from that element."""
+    if is_cubic:
+        return {step: _cubic(past - step if step <= 0 else step - past, step in (0, 1)) for step in (-1, 0, 1, 2)}
+    return {0: 1 - past, 1: past}
+
+
 def _blended(x: Array, axis: int, size: int, spacing: float, align_corners: bool, is_cubic: bool) -> Array:
     last, places = sizes_of(x)[axis] - 1, arange(size, dtype=float64)
     places = places * last / larger(size - 1, 1) if align_corners else (places + 0.5) * spacing - 0.5
     below = ops.floor(places)
-    past = places - below
-    if is_cubic:
-        shares = {step: _cubic(abs(past - step), step in (0, 1)) for step in (-1, 0, 1, 2)}
-    else:
-        shares = {0: 1 - past, 1: past}
     first, *others = (
         take(x, ops.clip(below.astype(int64) + step, 0, last), axis) * along(share.astype(x.dtype), axis)
-        for step, share in shares.items()
+        for step, share in neighbour_weights(places - below, is_cubic).items()
     )
     return sum(others, first)
 

@@ -17,9 +17,10 @@ from treadle.ir.errors import ShapeError
 from treadle.ir.graph.node import Node
 from treadle.ir.scope import here
 from treadle.ir.shapes.sizes import Size, example, hint
-from treadle.ops.arguments import ArrayLike, as_int
+from treadle.ops.arguments import ArrayLike, DTypeLike, as_int
 from treadle.ops.diagonals import diagonal
-from treadle.ops.products import matmul
+from treadle.ops.precision import factors
+from treadle.ops.products import matrix_product
 from treadle.primitives.arithmetic import mul
 from treadle.primitives.elementwise import cast
 from treadle.primitives.reductions import reduce_sum
@@ -56,15 +57,19 @@ class _Term(NamedTuple):
         return _Term(reshape(total, tuple(kept.values())), list(kept))
 
 
-def einsum(subscripts: str | ArrayLike, /, *operands: ArrayLike, optimize: Any = True) -> Array:
+def einsum(
+    subscripts: str | ArrayLike, /, *operands: ArrayLike, optimize: Any = True, dtype: DTypeLike = None
+) -> Array:
     """Products and sums in NumPy's notation, such as `"bij,bjk->bik"`.
 
     Instead of the string, each operand may be followed by a list of numbers: `einsum(x, [0, 1], y, [1], [0])`.
     Operands are contracted two at a time, those with the smallest result first, whatever `optimize` says.
+    `dtype` is a wider one to accumulate in and return, as in `matmul`.
     """
     if not isinstance(subscripts, str):
         subscripts, operands = _from_sublists((subscripts, *operands))
-    nodes = promote("einsum", operands)
+    is_plain = dtype is None and not _is_contraction(subscripts)  # such as a transpose, which autocast leaves alone
+    nodes = promote("einsum", operands) if is_plain else factors("einsum", operands, dtype)
     terms, output = _parsed(subscripts, [cast.to(node, dtypes.accumulator(node.dtype)) for node in nodes])
     terms = list(map(_without_repeats, terms))
     sizes = _sizes(subscripts, terms)
@@ -75,6 +80,13 @@ def einsum(subscripts: str | ArrayLike, /, *operands: ArrayLike, optimize: Any =
         product = _contracted(terms[pair[0]], terms[pair[1]], _needed(terms, pair, output))
         terms = [*(term for number, term in enumerate(terms) if number not in pair), product]
     return wrap(cast.to(terms[0].summed(output).arranged(*([label] for label in output)), nodes[0].dtype))
+
+
+def _is_contraction(subscripts: str) -> bool:
+    """Whether a letter that several operands share is summed over."""
+    inputs, _, output = subscripts.partition("->")
+    counts = Counter(letter for subscript in inputs.split(",") for letter in set(subscript) if letter.isalpha())
+    return any(count > 1 and letter not in output for letter, count in counts.items())
 
 
 def _from_sublists(arguments: tuple[Any, ...]) -> tuple[str, tuple[ArrayLike, ...]]:
@@ -188,6 +200,6 @@ def _contracted(left: _Term, right: _Term, needed: set[_Label]) -> _Term:
     if not inner:
         return _Term(mul(*(term.arranged(*([label] for label in labels)) for term in (left, right))), labels)
     stack = [[label] for label in batch]
-    product = matmul(wrap(left.arranged(*stack, rows, inner)), wrap(right.arranged(*stack, inner, columns)))
+    product = matrix_product(left.arranged(*stack, rows, inner), right.arranged(*stack, inner, columns))
     sizes = left.sizes | right.sizes
-    return _Term(reshape(product._node, tuple([sizes[label] for label in labels])), labels)
+    return _Term(reshape(product, tuple([sizes[label] for label in labels])), labels)

@@ -11,6 +11,7 @@ from treadle.ops import elementwise, shapes
 from treadle.ops.arguments import ArrayLike, sizes_of
 from treadle.ops.centring import Scaling, centred, safe_scale, variance_scale
 from treadle.ops.diagonals import diagonal
+from treadle.ops.precision import full_precision
 from treadle.ops.statistics import losslessly
 from treadle.primitives.complex import complex_
 
@@ -30,7 +31,8 @@ def _scatter_matrix(
         )
     variables = shapes.concat(rows)
     _, deviations, scale = centred(variables, (1,), scaling)
-    return deviations @ elementwise.conj(deviations).T, scale, sizes_of(variables)[1], dtype
+    with full_precision():
+        return deviations @ elementwise.conj(deviations).T, scale, sizes_of(variables)[1], dtype
 
 
 def cov(

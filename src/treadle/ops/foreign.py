@@ -38,6 +38,8 @@ NAMESPACE = _each(
         "no_grad inference_mode set_grad_enabled": (
             "Nothing is differentiated outside td.grad and its kin, so leave this out. Inside, use td.stop_gradient(x)."
         ),
+        "amp": "Use td.autocast(td.bfloat16).",
+        "GradScaler": "bfloat16 needs no loss scaling. For float16, multiply the loss and divide the gradients.",
         "compile": "Use td.jit(function).",
         "remat": "Use td.checkpoint(function).",
         "ShapeDtypeStruct": "Use td.ShapeDtype(shape, dtype).",
@@ -113,6 +115,7 @@ MODULE = _each(
         "freeze unfreeze": "Use model.requires_grad_(False), or True.",
         "trainable_parameters": "Use model.parameters(), each of which has requires_grad.",
         "named_buffers": "Use model.buffers().items().",
+        "register_backward_hook register_full_backward_hook": "Apply a td.custom_vjp function in a forward hook.",
         "init": "A module makes its weights when it is made. They are in model.parameters().",
         "update load_weights": "Use model.load_state_dict(state), where td.load(path) may give the state.",
         "save_weights": "Use td.save(path, model.state_dict()).",
@@ -157,6 +160,7 @@ OPTIONS = _each(
     {
         "out": "Nothing writes into an argument, so use the result.",
         "requires_grad": "Any float array can be differentiated, by td.grad. For a weight, use td.nn.Parameter(value).",
+        "device_type": "autocast holds on every device, so leave this out.",
         "generator": "Pass key=td.random.key(seed).",
         "loc scale": "Shift and scale the result instead.",
     }

@@ -10,7 +10,8 @@ from treadle.core.convert import promote
 from treadle.ir.errors import ShapeError
 from treadle.ir.graph.node import Node
 from treadle.ir.scope import here
-from treadle.ops.arguments import ArrayLike, Axes, as_axes, as_axis, as_int, sizes_of
+from treadle.ops.arguments import ArrayLike, Axes, DTypeLike, as_axes, as_axis, as_int, sizes_of
+from treadle.ops.precision import factors
 from treadle.primitives.arithmetic import mul
 from treadle.primitives.complex import conjugate
 from treadle.primitives.matmul import multiply_matrices
@@ -20,9 +21,16 @@ from treadle.rewrites.attention_matching import as_attention
 __all__ = ["dot", "inner", "kron", "matmul", "outer", "tensordot", "vdot", "vecdot"]
 
 
-def matmul(x: ArrayLike, y: ArrayLike, /) -> Array:
-    """`x @ y`: a product of the last two axes, with the others broadcast. A vector is a row or a column."""
-    left, right = promote("matmul", (x, y))
+def matmul(x: ArrayLike, y: ArrayLike, /, *, dtype: DTypeLike = None) -> Array:
+    """`x @ y`: a product of the last two axes, with the others broadcast. A vector is a row or a column.
+
+    `dtype` is a wider one to accumulate in and return, such as int32 for int8 operands, or float32 for bfloat16.
+    """
+    return wrap(matrix_product(*factors("matmul", (x, y), dtype)))
+
+
+def matrix_product(left: Node, right: Node) -> Node:
+    """`matmul` of operands whose dtype has been chosen, and which `autocast` therefore leaves alone."""
     a, b = left.shape, right.shape
     if not a or not b:
         raise ShapeError(f"matmul needs at least one axis each, but got {a} @ {b}. To scale, use *.{here()}")
@@ -36,7 +44,7 @@ def matmul(x: ArrayLike, y: ArrayLike, /) -> Array:
     left, right = reshape(left, a if len(a) > 1 else (1, *a)), reshape(right, b if len(b) > 1 else (*b, 1))
     left = broadcast(left, batch + left.shape[-2:])
     right = right if len(right.shape) == 2 else broadcast(right, batch + right.shape[-2:])
-    return wrap(reshape(as_attention(multiply_matrices(left, right)), shape))
+    return reshape(as_attention(multiply_matrices(left, right)), shape)
 
 
 def _contracted(name: str, left: Node, right: Node, left_axes: Sequence[int], right_axes: Sequence[int]) -> Array:
@@ -52,12 +60,12 @@ def _contracted(name: str, left: Node, right: Node, left_axes: Sequence[int], ri
     rows, columns = [sizes_of(left)[axis] for axis in row_axes], [sizes_of(right)[axis] for axis in column_axes]
     left = reshape(transpose(left, [*row_axes, *left_axes]), (math.prod(rows), math.prod(inner)))
     right = reshape(transpose(right, [*right_axes, *column_axes]), (math.prod(inner), math.prod(columns)))
-    return wrap(reshape(matmul(wrap(left), wrap(right))._node, (*rows, *columns)))
+    return wrap(reshape(matrix_product(left, right), (*rows, *columns)))
 
 
 def tensordot(x: ArrayLike, y: ArrayLike, /, axes: int | Sequence[Axes] = 2) -> Array:
     """A sum of products over the last `axes` axes of `x` and the first of `y`, or over two lists of axes."""
-    left, right = promote("tensordot", (x, y))
+    left, right = factors("tensordot", (x, y))
     if not isinstance(axes, Sequence):
         count = as_int("tensordot", axes)
         if not 0 <= count <= min(len(left.shape), len(right.shape)):
@@ -70,9 +78,12 @@ def tensordot(x: ArrayLike, y: ArrayLike, /, axes: int | Sequence[Axes] = 2) -> 
     )
 
 
-def dot(x: ArrayLike, y: ArrayLike, /) -> Array:
-    """NumPy's `dot`: a sum over the last axis of `x` and the second last, or only, axis of `y`."""
-    left, right = promote("dot", (x, y))
+def dot(x: ArrayLike, y: ArrayLike, /, *, dtype: DTypeLike = None) -> Array:
+    """NumPy's `dot`: a sum over the last axis of `x` and the second last, or only, axis of `y`.
+
+    `dtype` is a wider one to accumulate in and return, as in `matmul`.
+    """
+    left, right = factors("dot", (x, y), dtype)
     if not left.shape or not right.shape:
         return wrap(mul(left, right))
     return _contracted("dot", left, right, [len(left.shape) - 1], [max(len(right.shape) - 2, 0)])
@@ -80,7 +91,7 @@ def dot(x: ArrayLike, y: ArrayLike, /) -> Array:
 
 def inner(x: ArrayLike, y: ArrayLike, /) -> Array:
     """A sum of products over the last axis of each."""
-    left, right = promote("inner", (x, y))
+    left, right = factors("inner", (x, y))
     if not left.shape or not right.shape:
         return wrap(mul(left, right))
     return _contracted("inner", left, right, [len(left.shape) - 1], [len(right.shape) - 1])
@@ -88,7 +99,7 @@ def inner(x: ArrayLike, y: ArrayLike, /) -> Array:
 
 def vecdot(x: ArrayLike, y: ArrayLike, /, *, axis: int = -1) -> Array:
     """The sum of `conj(x) * y` along an axis of each. The other axes broadcast."""
-    nodes = promote("vecdot", (x, y))
+    nodes = factors("vecdot", (x, y))
     left, right = (move_axis(node, as_axis("vecdot", axis, node), len(node.shape) - 1) for node in nodes)
     batch = broadcast_shapes(left.shape[:-1], right.shape[:-1])
     if left.shape[-1] != right.shape[-1] or batch is None:
@@ -96,12 +107,13 @@ def vecdot(x: ArrayLike, y: ArrayLike, /, *, axis: int = -1) -> Array:
             f"vecdot needs equal sizes on axis {axis}, and other axes that broadcast together, "
             f"but got {nodes[0].shape} and {nodes[1].shape}.{here()}"
         )
-    return wrap(reshape(matmul(wrap(conjugate(left))[..., None, :], wrap(right)[..., None])._node, batch))
+    rows, columns = wrap(conjugate(left))[..., None, :], wrap(right)[..., None]
+    return wrap(reshape(matrix_product(rows._node, columns._node), batch))
 
 
 def vdot(x: ArrayLike, y: ArrayLike, /) -> Array:
     """`vecdot` of the flattened arrays."""
-    left, right = promote("vdot", (x, y))
+    left, right = factors("vdot", (x, y))
     return vecdot(wrap(left).ravel(), wrap(right).ravel())
 
 

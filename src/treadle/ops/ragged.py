@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from treadle.core.array import Array, wrap
-from treadle.core.convert import promote
 from treadle.ir.dtypes import accumulator
 from treadle.ir.errors import ShapeError
 from treadle.ir.graph.node import Node
 from treadle.ir.scope import here
 from treadle.ir.shapes.sizes import Size
 from treadle.ops.arguments import ArrayLike
+from treadle.ops.precision import factors
 from treadle.ops.searching import as_integers
 from treadle.primitives.checks import in_range
 from treadle.primitives.cumulative import cumulative_sum
@@ -25,7 +25,7 @@ def ragged_dot(x: ArrayLike, w: ArrayLike, /, group_sizes: ArrayLike) -> Array:
 
     `(m, k)` and `(groups, k, n)` give `(m, n)`. The sizes may be computed, and rows past their sum give zeros.
     """
-    (rows, weights), sizes = promote("ragged_dot", (x, w)), as_integers("ragged_dot", group_sizes)
+    (rows, weights), sizes = factors("ragged_dot", (x, w)), as_integers("ragged_dot", group_sizes)
     ranks = [len(node.shape) for node in (rows, weights, sizes)]
     if ranks != [2, 3, 1] or weights.shape[:2] != (sizes.shape[0], rows.shape[1]):
         raise ShapeError(

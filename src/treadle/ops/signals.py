@@ -8,7 +8,7 @@ from treadle.ir.errors import ShapeError
 from treadle.ir.scope import here
 from treadle.ops import elementwise, shapes
 from treadle.ops.arguments import ArrayLike, Axes, as_axes, as_axis, as_choice, count_of, sizes_of
-from treadle.ops.products import matmul
+from treadle.ops.products import matrix_product
 from treadle.ops.repetition import pad
 from treadle.ops.statistics import diff, losslessly
 from treadle.primitives.windows import windows
@@ -74,7 +74,7 @@ def _sliding_products(name: str, signal: Array, taps: Array, mode: str) -> Array
     reach = count_of(taps) - 1
     margins = {"full": (reach, reach), "same": (reach - reach // 2, reach // 2), "valid": (0, 0)}
     padded = pad(signal, [margins[as_choice(name, "mode", mode, list(margins))]])
-    return matmul(wrap(windows(padded._node, 0, count_of(taps), 1, 1)), taps)
+    return wrap(matrix_product(windows(padded._node, 0, count_of(taps), 1, 1), taps._node))
 
 
 def convolve(x: ArrayLike, y: ArrayLike, /, mode: str = "full") -> Array:

@@ -238,8 +238,8 @@ class Jitted(Transformed):
             raise ValueError(f"{self!r} has no trace to dump. Call it, or its trace method, first.")
         if not self._latest._holds():
             warn(
-                f"{self!r} dumps the trace of its latest call, but a module's mode or attributes have changed since. "
-                "To dump it as it is now, call it again first, or dump what its trace method gives."
+                f"{self!r} dumps the trace of its latest call, but a module's mode or attributes have changed since, "
+                "or autocast has. To dump it as it is now, call it again first, or dump what its trace method gives."
             )
         self._latest.dump(path, optimize_for_inference)
 

@@ -199,7 +199,12 @@ class Program:
     def _holds(self) -> bool:
         """Whether the settings and attributes that the trace read are as they were."""
         closure = self._closure
-        if not (all(setting.read() == value for setting, value in closure.guards) and closure.observations.hold()):
+        for setting, value in closure.guards:
+            if setting.read() != value:
+                return False
+        if not closure.observations:
+            return True
+        if not closure.observations.hold():
             return False
         for observer in observers():
             observer.include(closure.observations)

@@ -16,8 +16,9 @@ from treadle.ir.dtypes import is_inexact
 from treadle.ir.errors import TraceError
 from treadle.ir.graph.graph import Graph, build_graph, interned
 from treadle.ir.graph.node import Node, Type
-from treadle.ir.scope import current, here
+from treadle.ir.scope import current, entered, here
 from treadle.ir.trace import Cell, Closure, stage
+from treadle.ops.precision import autocast_dtype, autocast_scope
 from treadle.primitives.views import identity, zeros_like
 from treadle.rewrites import custom
 from treadle.rewrites.custom import Rules
@@ -249,12 +250,13 @@ def immediate_vjp(call: CustomCall) -> Any:
         raise custom.closed_over(call.name, here())
     if not is_needed:
         return result
-    residuals = residuals_of(kept)
+    residuals, precision = residuals_of(kept), autocast_dtype()
     first, second = len(arguments), len(arguments) + len(residuals.nodes)
 
     def backward(inputs: Sequence[Node], cotangents: Sequence[Node | None]) -> list[Node | None]:
         given = [cotangent or zeros_like(x) for cotangent, x in zip(cotangents, inputs[second:])]
-        found = _run_backward(call, residuals.rebuilt(inputs[first:second]), structure, given)
+        with entered(autocast_scope(precision)):  # as at the call, where a staged rule would have been traced
+            found = _run_backward(call, residuals.rebuilt(inputs[first:second]), structure, given)
         return scatter_by([n < first and is_inexact(x.dtype) for n, x in enumerate(inputs)], found)
 
     backward.__name__ = call.name

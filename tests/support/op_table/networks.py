@@ -1,5 +1,7 @@
 """Activations, normalisation, pooling, resampling and losses."""
 
+import itertools
+
 import numpy as np
 import scipy.ndimage
 import scipy.special
@@ -34,6 +36,41 @@ def pooled(reduce, x, fill):
 
 def in_spans(reduce, x, spans):
     return np.stack([reduce(x[..., start:stop], -1) for start, stop in spans], -1)
+
+
+def rotated(x, traditional):
+    """The first 6 features as complex numbers, turned from position 2 on."""
+    first, second = (slice(0, 6, 2), slice(1, 6, 2)) if traditional else (slice(0, 3), slice(3, 6))
+    z = (x[..., first] + 1j * x[..., second]) * np.exp(
+        1j * np.outer(2 + np.arange(x.shape[-2]), 1e4 ** -(np.r_[:3] / 3))
+    )
+    y = x.copy()
+    y[..., first], y[..., second] = z.real, z.imag
+    return y
+
+
+def sampled(x, grid, mode):
+    """Linear interpolation with the corners aligned."""
+    places = np.moveaxis((grid[..., ::-1] + 1) / 2 * (np.array(x.shape[2:]) - 1), -1, 1)
+    return np.array(
+        [
+            [scipy.ndimage.map_coordinates(plane, at, order=1, mode=mode) for plane in image]
+            for image, at in zip(x, places)
+        ]
+    )
+
+
+def mapped_centres(theta):
+    points = np.stack(np.broadcast_arrays(np.r_[-3:4:2] / 4, np.c_[-2:3:2] / 3, 1), -1)
+    return np.einsum("hwj,nij->nhwi", points, theta)
+
+
+def over_alignments(scores, target, blank=0):
+    """The CTC loss of `(time, classes)`, from every path there is."""
+    steps, classes = scores.shape
+    paths = itertools.product(range(classes), repeat=steps)
+    kept = [path for path in paths if [c for c, _ in itertools.groupby(path) if c != blank] == list(target)]
+    return -np.logaddexp.reduce([-np.inf, *(scores[range(steps), path].sum() for path in kept)])
 
 
 THIRDS = ((0, 3), (2, 5), (4, 7))  # of 7 elements
@@ -74,6 +111,24 @@ OPS = {
     ),
     "normalize": Op(nn.normalize, lambda x: x / np.linalg.norm(x, axis=1, keepdims=True)),
     "normalize by the 3-norm": Op(lambda x: nn.normalize(x, 3, 0), lambda x: x / np.linalg.norm(x, 3, 0)),
+    "cosine_similarity": Op(
+        lambda x, y: nn.cosine_similarity(x, y, -1),
+        lambda x, y: (x * y).sum(-1) / np.linalg.norm(x, axis=-1) / np.linalg.norm(y, axis=-1),
+        ((2, 1, 19), (3, 19)),
+    ),
+    "rope": Op(lambda x: nn.rope(x, 6, offset=2), lambda x: rotated(x, False), ((2, 5, 9),)),
+    "rope, traditional": Op(lambda x: nn.rope(x, traditional=True, offset=2), lambda x: rotated(x, True), ((5, 6),)),
+    "grid_sample": Op(
+        lambda x, grid: nn.grid_sample(x, grid / 2, align_corners=True),
+        lambda x, grid: sampled(x, grid / 2, "grid-constant"),
+        ((2, 3, 5, 4), (2, 3, 4, 2)),
+    ),
+    "affine_grid": Op(lambda theta: nn.affine_grid(theta, (2, 1, 3, 4)), mapped_centres, ((2, 2, 3),)),
+    "ctc_loss": Op(
+        lambda x: nn.ctc_loss(x, np.array([[1, 1], [2, 0]]), np.array([4, 3]), np.array([2, 1])),
+        lambda x: (over_alignments(x[:, 0], [1, 1]) / 2 + over_alignments(x[:3, 1], [2])) / 2,
+        ((4, 2, 3),),
+    ),
     "batch_norm in training": Op(
         lambda x, w, b: nn.batch_norm(x, None, None, w, b, True),
         lambda x, w, b: standardized(x, (0, 2)) * w[:, None] + b[:, None],
