@@ -24,6 +24,8 @@ from workloads import (
     rnn,
 )
 
+to_numpy = np.asarray
+
 
 def _evaluated(function, *inputs):
     arrays = jax.tree.map(jnp.asarray, inputs)

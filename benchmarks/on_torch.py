@@ -1,9 +1,12 @@
 """The workloads on PyTorch, eagerly or through `torch.compile`, with its fused kernels where it has them."""
 
 import os
+from itertools import pairwise
 
 import torch
 import torch.nn.functional as F
+from models import Library, instance
+from torch import nn
 from workloads import (
     ADAMW,
     CHAIN_ROUNDS,
@@ -13,12 +16,17 @@ from workloads import (
     all_pairs,
     all_pairs_by_coordinate,
     cnn,
+    cotangent_of,
     ghost_clipping,
     mlp,
     relaxed,
 )
 
-COMPILES = os.environ["BENCHMARK_FRAMEWORK"] == "torch.compile"
+COMPILES = os.environ.get("BENCHMARK_FRAMEWORK") == "torch.compile"
+
+
+def to_numpy(x):
+    return (x.float() if x.is_floating_point() and x.itemsize < 4 else x).detach().numpy()
 
 
 def _compiled(function):
@@ -74,19 +82,20 @@ def _gpt_loss(weights, windows):
     return F.cross_entropy(logits.flatten(0, 1), windows[:, 1:].flatten())
 
 
-def gpt_step(weights, windows):
-    weights = {name: torch.tensor(value, requires_grad=True) for name, value in weights.items()}
-    windows, loss_of = torch.from_numpy(windows).long(), _compiled(_gpt_loss)
-    optimizer = torch.optim.AdamW(weights.values(), **ADAMW, fused=True)
-
+def _training(optimizer, loss_of):
     def run():
         optimizer.zero_grad()
-        loss = loss_of(weights, windows)
-        loss.backward()
+        (loss := loss_of()).backward()
         optimizer.step()
         return loss.detach()
 
     return run
+
+
+def gpt_step(weights, windows):
+    weights = {name: torch.tensor(value, requires_grad=True) for name, value in weights.items()}
+    windows, loss_of = torch.from_numpy(windows).long(), _compiled(_gpt_loss)
+    return _training(torch.optim.AdamW(weights.values(), **ADAMW, fused=True), lambda: loss_of(weights, windows))
 
 
 def _channels_last(x):
@@ -112,7 +121,7 @@ def attention(*inputs):
     return _evaluated(F.scaled_dot_product_attention, *inputs)
 
 
-flash_attention = attention
+flash_attention = dynamic_attention = attention
 
 
 def attention_gradient(*inputs):
@@ -145,15 +154,8 @@ def mlp_step(weights, x, labels):
         [torch.tensor(w, requires_grad=True) for w in weights],
         (torch.tensor(x), torch.tensor(labels).long()),
     )
-    optimizer, loss_of = torch.optim.Adam(weights, 1e-3, fused=True), _compiled(_mlp_loss)
-
-    def run():
-        optimizer.zero_grad()
-        (loss := loss_of(weights, *batch)).backward()
-        optimizer.step()
-        return loss.detach()
-
-    return run
+    loss_of = _compiled(_mlp_loss)
+    return _training(torch.optim.Adam(weights, 1e-3, fused=True), lambda: loss_of(weights, *batch))
 
 
 def clipped_gradients(weights, x, labels):
@@ -207,3 +209,84 @@ def stencil(u):
 def depthwise(x, w):
     x, w = _channels_last(x), _channels_last(w)
     return lambda: F.conv2d(x, w, padding=1, groups=len(w))
+
+
+def bfloat16_linear(x, w):
+    x, wide = torch.tensor(x), torch.tensor(w)
+    narrow = wide.bfloat16()
+    return {"bfloat16": lambda: F.linear(x.bfloat16(), narrow), "float32 copy": lambda: F.linear(x, wide)}
+
+
+class Experts(nn.Module):
+    """Each expert has parameters of its own, so that no gradient is copied into a stack."""
+
+    def __init__(self, up, down):
+        super().__init__()
+        self.up, self.down = (nn.ParameterList(map(torch.tensor, stack)) for stack in (up, down))
+
+    def forward(self, x, chosen, gates):
+        order, sizes = chosen.flatten().argsort(), chosen.flatten().bincount(minlength=len(self.up))
+        tokens = order // chosen.shape[1]
+        groups = x.index_select(0, tokens).split(sizes.tolist())
+        y = torch.cat([F.gelu(group @ up) @ down for group, up, down in zip(groups, self.up, self.down)])
+        return torch.zeros_like(x).index_add_(0, tokens, y * gates.flatten()[order, None])
+
+
+def _attention(q, k, v, mask, causal):
+    return F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, enable_gqa=q.shape[1] != k.shape[1])
+
+
+LIBRARY = Library(torch, nn, F, _attention, torch.topk, Experts, lambda m: m.to(memory_format=torch.channels_last))
+
+
+def _converted(x, dtypes):
+    """Floats are converted to each dtype in turn."""
+    for dtype in dtypes if isinstance(x, nn.Module) or x.is_floating_point() else ():
+        x = x.to(getattr(torch, dtype))
+    return x
+
+
+def _prepared(build, inputs, dtypes=(), channels_last=True):
+    model = _converted(instance(LIBRARY, build), dtypes)
+    tensors = [_converted(torch.tensor(x), dtypes) for x in inputs]
+    if channels_last and any(isinstance(layer, nn.Conv2d) for layer in model.modules()):
+        LIBRARY.channels_last(model)
+        tensors[0] = tensors[0].contiguous(memory_format=torch.channels_last)
+    return model, tensors
+
+
+def _fold_batch_norms(model):
+    for layers in [each for each in model.modules() if isinstance(each, nn.Sequential)]:
+        for n, (conv, norm) in enumerate(pairwise(list(layers))):
+            if isinstance(conv, nn.Conv2d) and isinstance(norm, nn.BatchNorm2d):
+                layers[n], layers[n + 1] = nn.utils.fuse_conv_bn_eval(conv, norm), nn.Identity()
+
+
+def forward(build, *inputs, **options):
+    model, tensors = _prepared(build, inputs, **options)
+    _fold_batch_norms(model.eval())
+    return torch.inference_mode()(lambda: model(*tensors))
+
+
+dumped = forward
+
+
+def gradient(build, *inputs, dtypes=(), **options):
+    model, tensors = _prepared(build, inputs, dtypes, **options)
+    leaves = [x.requires_grad_() for x in tensors if x.is_floating_point()]
+    leaves += [parameter for _, parameter in sorted(model.named_parameters())]
+    output = model(*tensors).detach()
+    cotangent = torch.empty_like(output).copy_(_converted(torch.tensor(cotangent_of(output.shape)), dtypes))
+
+    def run():
+        output = model(*tensors)
+        return output, *torch.autograd.grad(output, leaves, cotangent)
+
+    return run
+
+
+def step(build, loss, optimizer, options, *inputs):
+    model, (*tensors, target) = _prepared(build, inputs)
+    is_dense = not any(getattr(layer, "sparse", False) for layer in model.modules())
+    optimizer = getattr(torch.optim, optimizer)(model.parameters(), **options, **{"fused": True} if is_dense else {})
+    return _training(optimizer, lambda: getattr(F, loss)(model(*tensors), target))

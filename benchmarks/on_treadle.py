@@ -6,6 +6,8 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
+import numpy as np
+from models import Library, instance
 from workloads import (
     ADAMW,
     CHAIN_ROUNDS,
@@ -14,6 +16,7 @@ from workloads import (
     STENCIL_STEPS,
     all_pairs,
     cnn,
+    cotangent_of,
     ghost_clipping,
     mlp,
     oscillators,
@@ -30,6 +33,10 @@ from resnet import ResNet18
 from treadle.demo.model import GPT, Config
 
 VARIANT = os.environ.get("BENCHMARK_FRAMEWORK", "").partition(".")[2]
+
+
+def to_numpy(x):
+    return np.asarray(x.astype(td.float32) if x.dtype in (td.float16, td.bfloat16) else x)
 
 
 def _evaluated(function, *inputs):
@@ -112,9 +119,9 @@ def cnn_inference(*inputs):
     return _evaluated(td.jit(_cnn(lambda x: x)), *inputs)
 
 
-def cnn_gradient(*inputs):
+def cnn_gradient(*inputs, **options):
     features = _cnn(lambda x: td.nn.batch_norm(x, None, None, training=True))
-    run = _evaluated(td.jit(td.value_and_grad(lambda *inputs: td.square(features(*inputs)).mean())), *inputs)
+    run = _evaluated(td.jit(td.value_and_grad(lambda *inputs: td.square(features(*inputs)).mean()), **options), *inputs)
     return lambda: run()[1][-1]
 
 
@@ -138,6 +145,13 @@ def flash_attention(*inputs):
 
 def attention(*inputs):
     return _evaluated(td.jit(td.nn.attention), *inputs)
+
+
+def dynamic_attention(*inputs):
+    """Traced by a shorter sequence, as when a server's first request is short."""
+    function = td.jit(td.nn.attention, dynamic=dict.fromkeys(range(3), 2))
+    function.trace(*(x[:, :, :200] for x in inputs))
+    return _evaluated(function, *inputs)
 
 
 def attention_gradient(*inputs):
@@ -201,17 +215,87 @@ def depthwise(*inputs):
     return _evaluated(td.jit(lambda x, w: td.nn.conv2d(x, w, padding=1, groups=len(w))), *inputs)
 
 
-def resnet(images):
-    td.random.seed(0)
+def bfloat16_linear(x, w):
+    return _evaluated(td.jit(td.nn.linear), x, td.asarray(w, td.bfloat16))
+
+
+def _dumped(model, images, options):
     with tempfile.TemporaryDirectory() as folder:
-        td.jit(ResNet18(1000).eval()).trace(images).dump(path := f"{folder}/model", optimize_for_inference=True)
+        traced = td.jit(model.eval(), **{} if VARIANT else options).trace(images)
+        traced.dump(path := f"{folder}/model", optimize_for_inference=True)
         program = td.load_program(path)
         if not VARIANT:
             return _evaluated(program, images)
         import onnxruntime
 
         program.export_onnx(path)
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = int(os.environ["OMP_NUM_THREADS"])
-        session = onnxruntime.InferenceSession(path, options)
+        settings = onnxruntime.SessionOptions()
+        settings.intra_op_num_threads = int(os.environ["OMP_NUM_THREADS"])
+        session = onnxruntime.InferenceSession(path, settings)
     return lambda: session.run(None, {session.get_inputs()[0].name: images})[0]
+
+
+def resnet(images, **options):
+    td.random.seed(0)
+    return _dumped(ResNet18(1000), images, options)
+
+
+def dumped(build, images, **options):
+    return _dumped(instance(LIBRARY, build), images, options)
+
+
+class Experts(td.nn.Module):
+    def __init__(self, up, down):
+        self.up, self.down = td.nn.Parameter(up), td.nn.Parameter(down)
+
+    def forward(self, x, chosen, gates):
+        order, sizes = chosen.ravel().argsort(), td.bincount(chosen.ravel(), size=self.up.shape[0])
+        tokens = order // chosen.shape[1]
+        y = td.ragged_dot(td.nn.gelu(td.ragged_dot(x[tokens], self.up, sizes)), self.down, sizes)
+        return td.segment_sum(y * gates.ravel()[order, None], tokens, x.shape[0])
+
+
+LIBRARY = Library(td, td.nn, td.nn, td.nn.attention, td.top_k, Experts, lambda module: module)
+
+
+def _converted(x, dtype):
+    array = td.asarray(x, dtype if x.dtype.kind == "f" else None)
+    td.eval(array)
+    return array
+
+
+def _prepared(build, inputs, dtype="float32"):
+    return instance(LIBRARY, build).to(dtype), [_converted(x, dtype) for x in inputs]
+
+
+def forward(build, *inputs, dtype="float32", **options):
+    model, arrays = _prepared(build, inputs, dtype)
+    return _evaluated(td.jit(model.eval(), **options), *arrays)
+
+
+def gradient(build, *inputs, dtype="float32", **options):
+    """The output, then the gradients of the float inputs, which come first, and then those of the parameters."""
+    model, arrays = _prepared(build, inputs, dtype)
+    floats, parameters = sum(x.dtype.kind == "f" for x in inputs), [p for _, p in sorted(model.named_parameters())]
+
+    def function(cotangent, *arrays):
+        output, pullback = td.vjp(
+            lambda *leaves: model(*leaves[:floats], *arrays[floats:]), *arrays[:floats], *parameters
+        )
+        return output, *pullback(cotangent)
+
+    cotangent = _converted(cotangent_of(model(*arrays).shape), dtype)
+    return _evaluated(td.jit(function, **options), cotangent, *arrays)
+
+
+def step(build, loss, optimizer, options, *inputs):
+    model, arrays = _prepared(build, inputs)
+    optimizer = getattr(td.optim, optimizer)(model.parameters(), **options)
+
+    @td.jit
+    def update(*arrays):
+        value, grads = td.nn.value_and_grad(model, lambda: getattr(td.nn, loss)(model(*arrays[:-1]), arrays[-1]))()
+        optimizer.step(grads)
+        return value
+
+    return _evaluated(update, *arrays)

@@ -1,82 +1,35 @@
-"""Rewrite the tables and the chart of README.md and docs/performance.md from the results in benchmarks/results/."""
+"""Rewrite the tables and charts of README.md and docs/performance.md from the results in benchmarks/results/.
 
-import json
+A row that has not been measured is blank, and a mean says how many of its rows it counts.
+"""
+
 import re
 import statistics
 import textwrap
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
-from typing import NamedTuple, Self
 
-from workloads import CORE, JITTED, LAZY, SPECIAL, SUITE, WORKLOADS
+from records import RESULTS, Figures, Results, Row, load_rows
+from rows import GROUPS, LAZY_ROWS, ONNX_RUNTIME, SUITE, WORKLOADS, counted_by
+from workloads import JITTED
 
 ROOT = Path(__file__).parents[1]
-RESULTS = ROOT / "benchmarks" / "results"
-#: By the name of their file of results.
+#: By the name of their files of results.
 INSTRUCTION_SETS = {"avx512": "AVX-512", "avx2": "AVX2"}
 PEERS = {"jax": "JAX", "torch": "PyTorch", "torch.compile": "`torch.compile`"}
-#: "warm" and "alone" are Treadle with a warm cache, and with one thread. Jitted JAX has a ratio of its own.
-NOT_RIVALS = ("treadle", "roofline", "warm", "alone", JITTED)
+RIVALS = PEERS | {ONNX_RUNTIME: "ONNX Runtime"}
+#: What each is a mean of, its rows, and whether it is over PyTorch alone, or over each row's fastest peer.
+MEANS = (
+    ("neural network rows", counted_by("core"), False),
+    ("rows, with the special ones", SUITE, False),
+    ("hard layers", counted_by("hard"), True),
+    ("whole networks", counted_by("whole"), True),
+    ("hard layers and whole networks", counted_by("hard", "whole"), True),
+)
+UNMEASURED = Row("", {})
 
-
-class Figures(NamedTuple):
-    turns: list[float]  # the median time of a call in each
-    first: float | None = None  # the time of the first idiom's first call
-    resident: int | None = None  # the most bytes, over its first three calls
-    idiom: str = ""  # the fastest, if there are several
-
-    @property
-    def steady(self) -> float:
-        return statistics.median(self.turns)
-
-
-class Row(NamedTuple):
-    """One workload on one processor. A row whose turns were not kept has a ratio, and rounded times or none."""
-
-    processor: str
-    figures: dict[str, Figures]  # by framework
-    ratio: float | None = None  # the fastest rival's time over Treadle's
-    rival: str = ""
-    caveat: str = ""  # shown with the tables, until the row is run again
-
-    @classmethod
-    def measured(cls, processor: str, figures: dict[str, Figures]) -> Self:
-        rivals = {name: each.steady for name, each in figures.items() if name not in NOT_RIVALS}
-        if not rivals or "treadle" not in figures:
-            return cls(processor, figures)
-        fastest = min(rivals, key=rivals.get)
-        return cls(processor, figures, rivals[fastest] / figures["treadle"].steady, fastest)
-
-    def time(self, framework: str) -> str:
-        figures = self.figures.get(framework)
-        return duration(figures.steady) + f" ({figures.idiom})" * bool(figures.idiom) if figures else ""
-
-    def over_treadle(self, framework: str, form: str = ".2f") -> str:
-        if not {framework, "treadle"} <= self.figures.keys():
-            return ""
-        return format(self.figures[framework].steady / self.figures["treadle"].steady, form)
-
-
-Results = dict[str, Row]  # by workload
-
-
-def load(path: Path) -> Results:
-    stored = json.loads(path.read_text("utf-8")) if path.exists() else {}
-    return {
-        name: Row(**row | {"figures": {framework: Figures(**each) for framework, each in row["figures"].items()}})
-        for name, row in stored.items()
-    }
-
-
-def save(results: Results, path: Path) -> None:
-    """With a line for each row."""
-    lines = []
-    for name, row in results.items():
-        figures = {framework: each._asdict() for framework, each in row.figures.items()}
-        lines.append(f"{json.dumps(name)}: {json.dumps(row._asdict() | {'figures': figures})}")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text("{\n" + ",\n".join(lines) + "\n}\n", "utf-8")
+Runs = dict[str, Results]  # by the label of an instruction set
 
 
 def duration(seconds: float) -> str:
@@ -85,137 +38,188 @@ def duration(seconds: float) -> str:
 
 
 def _table(heads: list[str], rows: Iterable[list[str]]) -> str:
+    """Nothing, if there are no rows."""
     lines = [heads, ["---", *["--:"] * (len(heads) - 1)], *rows]
-    return "".join(f"| {' | '.join(line)} |\n" for line in lines)
+    return "".join(f"| {' | '.join(line)} |\n" for line in lines) if len(lines) > 2 else ""
+
+
+def _paragraphs(parts: Iterable[str]) -> str:
+    return "\n".join(filter(None, parts))
+
+
+def _number(x: float | None, form: str = ".2f") -> str:
+    return "" if x is None else format(x, form)
+
+
+def _time(row: Row, framework: str) -> str:
+    figures = row.figures.get(framework)
+    return duration(figures.steady) + f" ({figures.idiom})" * bool(figures.idiom) if figures else ""
 
 
 def _ratio(row: Row) -> str:
-    against = "" if row.rival in ("", *PEERS) else f" ({row.rival.removeprefix('treadle.')})"
-    return f"{row.ratio:.2f}{against}" if row.ratio else ""
+    rival = RIVALS.get(row.rival, row.rival.removeprefix("treadle."))
+    return _number(row.ratio) + f" ({rival})" * bool(rival)
 
 
-def times(results: Results) -> str:
+def _averages(ratios: Collection[float]) -> list[str]:
+    return [_number(statistics.geometric_mean(ratios)), _number(statistics.median(ratios))]
+
+
+def _counted(results: Results, names: list[str], over_pytorch: bool) -> dict[str, float]:
+    rows = {name: results[name] for name in names if name in results}
+    ratios = {name: row.over_treadle("torch") if over_pytorch else row.ratio for name, row in rows.items()}
+    return {name: ratio for name, ratio in ratios.items() if ratio}
+
+
+def summary(runs: Runs) -> str:
+    """No mean stands without its median and its worst row."""
+    lines = []
+    for kind, names, over_pytorch in MEANS:
+        for label, results in runs.items():
+            if ratios := _counted(results, names, over_pytorch):
+                count = f"{len(ratios)} of " * (len(ratios) < len(names)) + str(len(names))
+                worst, behind = min(ratios, key=ratios.get), sum(round(ratio, 2) < 1 for ratio in ratios.values())
+                figures = [*_averages(ratios.values()), f"{ratios[worst]:.2f} ({worst})", str(behind)]
+                lines.append([f"{count} {kind}, {label}", "PyTorch" if over_pytorch else "the fastest peer", *figures])
+    return _table(["Treadle's speed", "over", "geometric mean", "median", "worst", "rows behind"], lines)
+
+
+def ratios(runs: Runs, names: Iterable[str]) -> str:
+    """The instruction sets side by side."""
+
     def cells(row: Row) -> list[str]:
-        extras = row.over_treadle("roofline", ".0%"), row.over_treadle("alone")
-        return [*map(row.time, ("treadle", *PEERS)), _ratio(row), *extras]
+        return [_time(row, "treadle"), _number(row.over_treadle("torch")), _ratio(row)]
+
+    heads = [head for label in runs for head in (f"Treadle, {label}", "over PyTorch", "over the fastest")]
+    rows = ([name, *(x for results in runs.values() for x in cells(results.get(name, UNMEASURED)))] for name in names)
+    return _table(["workload", *heads], rows)
+
+
+def times(results: Results, names: Iterable[str]) -> str:
+    def cells(row: Row) -> list[str]:
+        extras = _number(row.over_treadle("roofline"), ".0%"), _number(row.over_treadle("alone"))
+        return [*(_time(row, each) for each in ("treadle", *PEERS)), _ratio(row), *extras]
 
     heads = ["workload", "Treadle", *PEERS.values(), "ratio", "of roofline", "gain from threads"]
-    return _table(heads, ([name, *cells(row)] for name, row in results.items()))
+    return _table(heads, ([name, *cells(results[name])] for name in names if results.get(name, UNMEASURED).figures))
 
 
 def first_calls(results: Results) -> str:
+    """Of the rows that train, and of the hard layers, whose memory can have a cliff too."""
+
     def cell(figures: Figures | None) -> str:
-        return f"{figures.first:.2f} s, {figures.resident >> 20} MiB" if figures else ""
+        return f"{figures.first:.2f} s, {figures.resident >> 20} MiB" if figures and figures.first else ""
 
-    frameworks = ("treadle", "warm", *PEERS)
-    rows = ([name, *(cell(row.figures.get(each)) for each in frameworks)] for name, row in results.items())
-    return _table(["first call, peak memory", "Treadle", "with a warm cache", *PEERS.values()], rows)
-
-
-def summary(runs: dict[str, Results]) -> str:
-    """No mean stands without its median and its worst row."""
-
-    def cells(ratios: dict[str, float]) -> list[str]:
-        worst, values = min(ratios, key=ratios.get), list(ratios.values())
-        averages = statistics.geometric_mean(values), statistics.median(values)
-        behind = sum(round(ratio, 2) < 1 for ratio in values)
-        return [*(f"{x:.2f}" for x in averages), f"{ratios[worst]:.2f} ({worst})", str(behind)]
-
-    lines = []
-    for kind, names in (("neural network rows", CORE), ("rows, with the special ones", SUITE)):
-        for label, results in runs.items():
-            ratios = {name: row.ratio for name, row in results.items() if name in names and row.ratio}
-            if ratios:
-                lines.append([f"{len(ratios)} {kind}, {label}", *cells(ratios)])
-    return _table(
-        ["Treadle's speed over the fastest peer's", "geometric mean", "median", "worst", "rows behind"], lines
-    )
+    names = [name for name, each in WORKLOADS.items() if name in results and (each.trains or each.mean == "hard")]
+    rows = ([name, *(cell(results[name].figures.get(each)) for each in ("treadle", "warm", *PEERS))] for name in names)
+    heads = ["first call, peak memory", "Treadle", "with a warm cache", *PEERS.values()]
+    return _table(heads, (row for row in rows if any(row[1:])))
 
 
-def ratios(runs: dict[str, Results]) -> str:
-    rows = ([name, *(_ratio(results[name]) for results in runs.values())] for name in SUITE)
-    return _table(["workload", *(f"ratio with {label}" for label in runs)], rows)
-
-
-def lazy(runs: dict[str, Results]) -> str:
+def lazy(runs: Runs) -> str:
     def cells(row: Row) -> list[str]:
-        return [*map(row.time, ("treadle", "jax", "torch", JITTED)), _ratio(row), row.over_treadle(JITTED)]
+        each_time = (_time(row, each) for each in ("treadle", "jax", "torch", JITTED))
+        return [*each_time, _number(row.ratio), _number(row.over_treadle(JITTED))]
 
     heads = ["workload", "Treadle", "JAX, denied `jit`", "PyTorch, eager", "JAX, jitted"]
-    rows = ([f"{n}, {label}", *cells(results[n])] for label, results in runs.items() for n in LAZY if n in results)
+    rows = ([f"{n}, {label}", *cells(results[n])] for label, results in runs.items() for n in LAZY_ROWS if n in results)
     return _table([*heads, "ratio to eager", "ratio to jitted"], rows)
+
+
+def _jitted(names: Iterable[str]) -> list[str]:
+    return [name for name in names if name not in LAZY_ROWS]
 
 
 def tables(results: Results) -> str:
     """What a run prints at its end."""
-    trained = {name: row for name, row in results.items() if WORKLOADS[name].trains}
-    parts = [times({name: row for name, row in results.items() if name not in LAZY})]
-    parts += [lazy({"this run": results})] * bool(LAZY.keys() & results.keys())
-    parts += [first_calls(trained)] * bool(trained)
-    parts += [summary({"this run": results})] * bool(SUITE.keys() & results.keys())
-    return "\n".join(parts)
+    runs = {"this run": results}
+    return _paragraphs([times(results, _jitted(results)), lazy(runs), first_calls(results), summary(runs)])
 
 
-def _caveats(runs: dict[str, Results], names: Iterable[str]) -> str:
-    caveats = dict.fromkeys(results[name].caveat for results in runs.values() for name in names)
-    return "".join(f"\n{textwrap.fill(caveat, 120)}\n" for caveat in caveats if caveat)
+def _caveats(runs: Runs, names: Collection[str]) -> list[str]:
+    caveats = dict.fromkeys(row.caveat for results in runs.values() for name, row in results.items() if name in names)
+    return [f"{textwrap.fill(caveat, 120)}\n" for caveat in caveats if caveat]
 
 
-def _processors(runs: dict[str, Results]) -> str:
+def _processors(runs: Runs) -> str:
     lines = []
     for label, results in runs.items():
         kinds = defaultdict(list)
-        for name in (*SUITE, *LAZY):
-            kinds[results[name].processor].append(re.sub(r" [\dx]+$", "", name))
-        usual, *others = sorted(kinds, key=lambda processor: -len(kinds[processor]))
-        exceptions = "".join(f"; {each} for {', '.join(dict.fromkeys(kinds[each]))}" for each in others)
-        lines.append(f"- With {label}: {usual}{exceptions}.\n")
+        for name, row in results.items():
+            kinds[row.processor].append(re.sub(r",? [\dx]+$", "", name))
+        if kinds:
+            usual, *others = sorted(kinds, key=lambda processor: -len(kinds[processor]))
+            exceptions = "".join(f"; {each} for {', '.join(dict.fromkeys(kinds[each]))}" for each in others)
+            lines.append(textwrap.fill(f"- With {label}: {usual}{exceptions}.", 120, subsequent_indent="  ") + "\n")
     return "".join(lines)
 
 
-def _timed(results: Results) -> str:
-    return times({name: results[name] for name in SUITE if results[name].figures})
+def _by_instruction_set(tables: dict[str, str]) -> str:
+    return _paragraphs(f"With {label}:\n\n{table}" for label, table in tables.items() if table)
 
 
-def chart(runs: dict[str, Results], path: Path) -> None:
-    import matplotlib.pyplot as plt
+def chart(series: dict[str, dict[str, list[float]]], names: list[str], axis: str, path: Path) -> str:
+    """Draw a line of dots for each name, and a colour for each series. Gives the Markdown that shows it."""
+    names = [name for name in names if any(name in values for values in series.values())]
+    if not names:
+        return ""
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import LogLocator
 
-    figure, panel = plt.subplots(figsize=(7, 1 + 0.25 * len(SUITE)), layout="constrained")
-    height = 0.8 / len(runs)
-    for number, (label, results) in enumerate(runs.items()):
-        places = [place - 0.4 + height * (number + 0.5) for place in range(len(SUITE))]
-        panel.barh(places, [results[name].ratio - 1 for name in SUITE], height, left=1, label=label)
+    figure = Figure(figsize=(8, 1.2 + 0.25 * len(names)), layout="constrained")
+    panel = figure.subplots()
+    for number, (label, values) in enumerate(series.items()):
+        offset = 0.35 * (number - (len(series) - 1) / 2)
+        dots = [(x, place + offset) for place, name in enumerate(names) for x in values.get(name, [])]
+        panel.plot([x for x, _ in dots], [y for _, y in dots], "o", markersize=4, alpha=0.7, label=label)
     panel.axvline(1, color="black", linewidth=0.8)
-    panel.axhline(len(SUITE) - len(SPECIAL) - 0.5, color="grey", linestyle=":")
-    panel.set(xscale="log", xlabel="Treadle's speed over the fastest peer's", ylim=(len(SUITE), -1))
-    panel.set_yticks(range(len(SUITE)), SUITE)
-    ticks = (0.5, 1, 2, 4, 8, 16)
-    panel.set_xticks(ticks, map(str, ticks))
+    panel.set(xscale="log", xlabel=axis, ylim=(len(names) - 0.5, -0.5))
+    panel.set_yticks(range(len(names)), names)
+    panel.xaxis.set_major_locator(LogLocator(2))
+    panel.xaxis.set_major_formatter("{x:.3g}")
     panel.minorticks_off()
-    panel.legend(loc="upper right")
+    panel.grid(axis="y", alpha=0.3)
+    figure.legend(loc="outside upper right", ncols=len(series))
     figure.savefig(path, dpi=90)
+    return f"![{axis}]({path.name})\n"
+
+
+def group(runs: Runs, name: str, docs: Path) -> str:
+    names = _jitted(GROUPS[name])
+    series = {label: {n: [row.ratio] for n, row in results.items() if row.ratio} for label, results in runs.items()}
+    picture = chart(series, names, "Treadle's speed over the fastest peer's", docs / f"speed-{name}.png")
+    return _paragraphs([picture, ratios(runs, names), *_caveats(runs, names)])
+
+
+def blocks(folder: Path, docs: Path) -> dict[str, str]:
+    """The text of each block, from a folder of results. The charts are drawn into `docs`."""
+    runs = {label: load_rows(folder, name) for name, label in INSTRUCTION_SETS.items()}
+    return {
+        "summary": _paragraphs([summary(runs), *_caveats(runs, SUITE)]),
+        "processors": _processors(runs),
+        **{name: group(runs, name, docs) for name in GROUPS if name != "opt_level"},
+        "opt_level": _paragraphs([ratios(runs, GROUPS["opt_level"]), *_caveats(runs, GROUPS["opt_level"])]),
+        "lazy": _paragraphs([lazy(runs), *_caveats(runs, LAZY_ROWS)]),
+        "times": _by_instruction_set({label: times(results, SUITE) for label, results in runs.items()}),
+        "first_calls": _by_instruction_set({label: first_calls(results) for label, results in runs.items()}),
+    }
+
+
+def rewritten(page: str, texts: dict[str, str]) -> str:
+    """Each block stands between the lines `<!-- report.py: NAME -->` and `<!-- end -->`."""
+
+    def block(found: re.Match[str]) -> str:
+        if found[2] not in texts:
+            raise ValueError(f"There is no block named {found[2]}. There are: {', '.join(texts)}.")
+        return f"{found[1]}\n{texts[found[2]]}\n" if texts[found[2]] else f"{found[1]}\nNot measured.\n\n"
+
+    return re.sub(r"(<!-- report.py: (\w+) -->\n).*?(?=<!-- end -->)", block, page, flags=re.DOTALL)
 
 
 def main() -> None:
-    """Each block stands between the lines `<!-- report.py: NAME -->` and `<!-- end -->`."""
-    runs = {label: load(RESULTS / f"{name}.json") for name, label in INSTRUCTION_SETS.items()}
-    blocks: dict[str, Callable[[], str]] = {
-        "summary": lambda: summary(runs) + _caveats(runs, SUITE),
-        "processors": lambda: _processors(runs),
-        "ratios": lambda: ratios(runs),
-        "lazy": lambda: lazy(runs) + _caveats(runs, LAZY),
-        "times": lambda: "\n".join(
-            f"With {label}:\n\n{_timed(results)}"
-            for label, results in runs.items()
-            if any(results[name].figures for name in SUITE)
-        ),
-    }
-    block = re.compile(r"(<!-- report.py: (\w+) -->\n).*?(?=<!-- end -->)", re.DOTALL)
+    texts = blocks(RESULTS, ROOT / "docs")
     for page in (ROOT / "README.md", ROOT / "docs" / "performance.md"):
-        page.write_text(
-            block.sub(lambda found: f"{found[1]}\n{blocks[found[2]]()}\n", page.read_text("utf-8")), "utf-8"
-        )
-    chart(runs, ROOT / "docs" / "suite.png")
+        page.write_text(rewritten(page.read_text("utf-8"), texts), "utf-8")
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
-from workloads import Workload
+from rows import Workload
 
 import treadle as td
 from treadle.backends import load_backend

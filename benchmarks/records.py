@@ -1,0 +1,73 @@
+"""The files in benchmarks/results/, which the runs write and report.py reads."""
+
+import json
+import statistics
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+from workloads import JITTED
+
+RESULTS = Path(__file__).parent / "results"
+#: "warm" and "alone" are Treadle with a warm cache, and with one thread. Jitted JAX has a ratio of its own.
+NOT_RIVALS = ("treadle", "roofline", "warm", "alone", JITTED)
+
+
+class Figures(NamedTuple):
+    turns: list[float]  # the median time of a call in each
+    first: float | None = None  # the time of the first idiom's first call
+    resident: int | None = None  # the most bytes, over its first three calls
+    idiom: str = ""  # the fastest, if there are several
+
+    @property
+    def steady(self) -> float:
+        return statistics.median(self.turns)
+
+
+class Row(NamedTuple):
+    """One workload on one processor. A row whose turns were not kept has a ratio, and rounded times or none."""
+
+    processor: str
+    figures: dict[str, Figures]  # by framework
+    ratio: float | None = None  # the fastest rival's time over Treadle's
+    rival: str = ""
+    caveat: str = ""  # shown with the tables, until the row is run again
+
+    @classmethod
+    def measured(cls, processor: str, figures: dict[str, Figures], caveat: str = "") -> Self:
+        rivals = {name: each.steady for name, each in figures.items() if name not in NOT_RIVALS}
+        if not rivals or "treadle" not in figures:
+            return cls(processor, figures)
+        fastest = min(rivals, key=rivals.get)
+        return cls(processor, figures, rivals[fastest] / figures["treadle"].steady, fastest, caveat)
+
+    def over_treadle(self, framework: str) -> float | None:
+        """Its time over Treadle's, if both were kept."""
+        if not {framework, "treadle"} <= self.figures.keys():
+            return None
+        return self.figures[framework].steady / self.figures["treadle"].steady
+
+
+Results = dict[str, Row]  # by workload
+
+
+def _read(path: Path) -> dict[str, Any]:
+    return json.loads(path.read_text("utf-8")) if path.exists() else {}
+
+
+def _update(path: Path, name: str, entry: dict[str, Any]) -> None:
+    """With a line for each entry."""
+    lines = [f"{json.dumps(key)}: {json.dumps(value)}" for key, value in (_read(path) | {name: entry}).items()]
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("{\n" + ",\n".join(lines) + "\n}\n", "utf-8")
+
+
+def load_rows(folder: Path, instruction_set: str) -> Results:
+    return {
+        name: Row(**row | {"figures": {framework: Figures(**each) for framework, each in row["figures"].items()}})
+        for name, row in _read(folder / f"{instruction_set}.json").items()
+    }
+
+
+def save_row(folder: Path, instruction_set: str, name: str, row: Row) -> None:
+    figures = {framework: each._asdict() for framework, each in row.figures.items()}
+    _update(folder / f"{instruction_set}.json", name, row._asdict() | {"figures": figures})
