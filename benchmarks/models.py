@@ -22,6 +22,7 @@ class Library(NamedTuple):
     nn: Any
     functional: Any
     attention: Callable[..., Any]  # of q, k, v, mask and causal
+    window_attention: Callable[[int, int], Any]  # for a length and a window, a causal function of q, k and v
     top_k: Callable[..., Any]
     experts: Callable[[np.ndarray, np.ndarray], Any]  # a module of the tokens, their experts and their gates
     channels_last: Callable[[Any], Any]  # prepares a module for images that lie so in memory

@@ -236,7 +236,16 @@ def _attention(q, k, v, mask, causal):
     return F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, enable_gqa=q.shape[1] != k.shape[1])
 
 
-LIBRARY = Library(torch, nn, F, _attention, torch.topk, Experts, lambda m: m.to(memory_format=torch.channels_last))
+def _window_attention(length, window):
+    band = torch.ones(length, length, dtype=torch.bool).tril().triu(1 - window)
+    return lambda q, k, v: _attention(q, k, v, band, False)
+
+
+def _filters_channels_last(module):
+    return module.to(memory_format=torch.channels_last)
+
+
+LIBRARY = Library(torch, nn, F, _attention, _window_attention, torch.topk, Experts, _filters_channels_last)
 
 
 def _converted(x, dtypes):
@@ -250,7 +259,7 @@ def _prepared(build, inputs, dtypes=(), channels_last=True):
     model = _converted(instance(LIBRARY, build), dtypes)
     tensors = [_converted(torch.tensor(x), dtypes) for x in inputs]
     if channels_last and any(isinstance(layer, nn.Conv2d) for layer in model.modules()):
-        LIBRARY.channels_last(model)
+        _filters_channels_last(model)
         tensors[0] = tensors[0].contiguous(memory_format=torch.channels_last)
     return model, tensors
 

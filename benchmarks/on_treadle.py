@@ -255,7 +255,11 @@ class Experts(td.nn.Module):
         return td.segment_sum(y * gates.ravel()[order, None], tokens, x.shape[0])
 
 
-LIBRARY = Library(td, td.nn, td.nn, td.nn.attention, td.top_k, Experts, lambda module: module)
+def _window_attention(_, window):
+    return partial(td.nn.attention, causal=True, window=window)
+
+
+LIBRARY = Library(td, td.nn, td.nn, td.nn.attention, _window_attention, td.top_k, Experts, lambda module: module)
 
 
 def _converted(x, dtype):

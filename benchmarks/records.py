@@ -47,7 +47,36 @@ class Row(NamedTuple):
         return self.figures[framework].steady / self.figures["treadle"].steady
 
 
+class Timing(NamedTuple):
+    """One point of a sweep: the time of a call on each framework, or what went wrong."""
+
+    point: str
+    treadle: float | None = None
+    torch: float | None = None
+    fault: str = ""
+
+    @property
+    def ratio(self) -> float:
+        return self.torch / self.treadle
+
+
+class Swept(NamedTuple):
+    """One sweep on one processor."""
+
+    processor: str
+    timings: list[Timing]
+
+    @property
+    def ratios(self) -> list[tuple[float, str]]:
+        return [(timing.ratio, timing.point) for timing in self.timings if not timing.fault]
+
+    @property
+    def faults(self) -> list[Timing]:
+        return [timing for timing in self.timings if timing.fault]
+
+
 Results = dict[str, Row]  # by workload
+Sweeps = dict[str, Swept]  # by layer and mode
 
 
 def _read(path: Path) -> dict[str, Any]:
@@ -71,3 +100,14 @@ def load_rows(folder: Path, instruction_set: str) -> Results:
 def save_row(folder: Path, instruction_set: str, name: str, row: Row) -> None:
     figures = {framework: each._asdict() for framework, each in row.figures.items()}
     _update(folder / f"{instruction_set}.json", name, row._asdict() | {"figures": figures})
+
+
+def load_sweeps(folder: Path, instruction_set: str) -> Sweeps:
+    return {
+        name: Swept(each["processor"], [Timing(*timing) for timing in each["timings"]])
+        for name, each in _read(folder / f"sweeps-{instruction_set}.json").items()
+    }
+
+
+def save_sweep(folder: Path, instruction_set: str, name: str, swept: Swept) -> None:
+    _update(folder / f"sweeps-{instruction_set}.json", name, swept._asdict())

@@ -10,7 +10,8 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable
 from pathlib import Path
 
-from records import RESULTS, Figures, Results, Row, load_rows
+from layers import SWEEPS
+from records import RESULTS, Figures, Results, Row, Sweeps, load_rows, load_sweeps
 from rows import GROUPS, LAZY_ROWS, ONNX_RUNTIME, SUITE, WORKLOADS, counted_by
 from workloads import JITTED
 
@@ -28,6 +29,8 @@ MEANS = (
     ("hard layers and whole networks", counted_by("hard", "whole"), True),
 )
 UNMEASURED = Row("", {})
+SWEEP_NAMES = [f"{name} {mode}" for name, sweep in SWEEPS.items() for mode in sweep.modes]
+STATISTICS = ["geometric mean", "median", "worst", "behind"]
 
 Runs = dict[str, Results]  # by the label of an instruction set
 
@@ -61,27 +64,62 @@ def _ratio(row: Row) -> str:
     return _number(row.ratio) + f" ({rival})" * bool(rival)
 
 
-def _averages(ratios: Collection[float]) -> list[str]:
-    return [_number(statistics.geometric_mean(ratios)), _number(statistics.median(ratios))]
+def _statistics(ratios: Collection[tuple[float, str]], faults: int = 0) -> list[str]:
+    """No mean stands without its median, its worst case, and the count of cases that are behind or that failed."""
+    if not ratios:
+        return ["", "", "", f"{faults} failed"]
+    values, (worst, name) = [ratio for ratio, _ in ratios], min(ratios)
+    behind = str(sum(round(ratio, 2) < 1 for ratio in values)) + f", and {faults} failed" * bool(faults)
+    return [
+        *map(_number, (statistics.geometric_mean(values), statistics.median(values))),
+        f"{worst:.2f} ({name})",
+        behind,
+    ]
 
 
-def _counted(results: Results, names: list[str], over_pytorch: bool) -> dict[str, float]:
+def _count(measured: int, total: int) -> str:
+    return f"{measured} of " * (measured < total) + str(total)
+
+
+def _counted(results: Results, names: list[str], over_pytorch: bool) -> list[tuple[float, str]]:
     rows = {name: results[name] for name in names if name in results}
     ratios = {name: row.over_treadle("torch") if over_pytorch else row.ratio for name, row in rows.items()}
-    return {name: ratio for name, ratio in ratios.items() if ratio}
+    return [(ratio, name) for name, ratio in ratios.items() if ratio]
 
 
-def summary(runs: Runs) -> str:
-    """No mean stands without its median and its worst row."""
+def summary(runs: Runs, sweeps: dict[str, Sweeps]) -> str:
     lines = []
     for kind, names, over_pytorch in MEANS:
         for label, results in runs.items():
             if ratios := _counted(results, names, over_pytorch):
-                count = f"{len(ratios)} of " * (len(ratios) < len(names)) + str(len(names))
-                worst, behind = min(ratios, key=ratios.get), sum(round(ratio, 2) < 1 for ratio in ratios.values())
-                figures = [*_averages(ratios.values()), f"{ratios[worst]:.2f} ({worst})", str(behind)]
-                lines.append([f"{count} {kind}, {label}", "PyTorch" if over_pytorch else "the fastest peer", *figures])
-    return _table(["Treadle's speed", "over", "geometric mean", "median", "worst", "rows behind"], lines)
+                rival = "PyTorch" if over_pytorch else "the fastest peer"
+                lines.append([f"{_count(len(ratios), len(names))} {kind}, {label}", rival, *_statistics(ratios)])
+    for label, results in sweeps.items():
+        if measured := {name: results[name] for name in SWEEP_NAMES if name in results}:
+            ratios = [(ratio, name) for name, swept in measured.items() for ratio, _ in swept.ratios]
+            faults = sum(len(swept.faults) for swept in measured.values())
+            what = f"{len(ratios) + faults:,} points of {_count(len(measured), len(SWEEP_NAMES))} sweeps, {label}"
+            lines.append([what, "PyTorch", *_statistics(ratios, faults)])
+    return _table(["Treadle's speed", "over", *STATISTICS], lines)
+
+
+def sweep_table(sweeps: Sweeps) -> str:
+    """Each worst point is as `sweeps.py --point` takes it. So is the first that failed."""
+    measured = {name: sweeps[name] for name in SWEEP_NAMES if name in sweeps}
+    lines = (
+        [
+            name,
+            str(len(swept.timings)),
+            *_statistics([(x, f"`{point}`") for x, point in swept.ratios], len(swept.faults)),
+        ]
+        for name, swept in measured.items()
+    )
+    faults = (
+        f"- At `{each.point}`, {each.fault.splitlines()[0]}\n"
+        for swept in measured.values()
+        for each in swept.faults[:1]
+    )
+    return _paragraphs([_table(["sweep", "points", *STATISTICS], lines), "".join(faults)])
 
 
 def ratios(runs: Runs, names: Iterable[str]) -> str:
@@ -133,7 +171,7 @@ def _jitted(names: Iterable[str]) -> list[str]:
 def tables(results: Results) -> str:
     """What a run prints at its end."""
     runs = {"this run": results}
-    return _paragraphs([times(results, _jitted(results)), lazy(runs), first_calls(results), summary(runs)])
+    return _paragraphs([times(results, _jitted(results)), lazy(runs), first_calls(results), summary(runs, {})])
 
 
 def _caveats(runs: Runs, names: Collection[str]) -> list[str]:
@@ -191,11 +229,23 @@ def group(runs: Runs, name: str, docs: Path) -> str:
     return _paragraphs([picture, ratios(runs, names), *_caveats(runs, names)])
 
 
+def _sweeps(sweeps: dict[str, Sweeps], docs: Path) -> str:
+    series, tables = {}, {}
+    for label, results in sweeps.items():
+        series[label] = {name: [ratio for ratio, _ in swept.ratios] for name, swept in results.items()}
+        processors = ", ".join(dict.fromkeys(swept.processor for swept in results.values()))
+        tables[f"{label} ({processors})"] = sweep_table(results)
+    picture = chart(series, SWEEP_NAMES, "Treadle's speed over PyTorch's, at each point", docs / "speed-sweeps.png")
+    return _paragraphs([picture, _by_instruction_set(tables)])
+
+
 def blocks(folder: Path, docs: Path) -> dict[str, str]:
     """The text of each block, from a folder of results. The charts are drawn into `docs`."""
     runs = {label: load_rows(folder, name) for name, label in INSTRUCTION_SETS.items()}
+    sweeps = {label: load_sweeps(folder, name) for name, label in INSTRUCTION_SETS.items()}
     return {
-        "summary": _paragraphs([summary(runs), *_caveats(runs, SUITE)]),
+        "sweeps": _sweeps(sweeps, docs),
+        "summary": _paragraphs([summary(runs, sweeps), *_caveats(runs, SUITE)]),
         "processors": _processors(runs),
         **{name: group(runs, name, docs) for name in GROUPS if name != "opt_level"},
         "opt_level": _paragraphs([ratios(runs, GROUPS["opt_level"]), *_caveats(runs, GROUPS["opt_level"])]),

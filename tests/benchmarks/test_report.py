@@ -26,7 +26,7 @@ def test_a_mean_over_pytorch_ignores_faster_peers_and_says_what_it_lacks():
         "recommender step 512": row(1, torch=6.75),
         "CNN gradient 32x32, opt_level=1": row(1, torch=100),
     }
-    lines = report.summary({"AVX2": results}).splitlines()
+    lines = report.summary({"AVX2": results}, {}).splitlines()
     assert lines[2] == "| 3 of 9 whole networks, AVX2 | PyTorch | 3.00 | 6.75 | 0.50 (U-Net step 4x64) | 1 |"
 
 
