@@ -93,11 +93,12 @@ class Conv(Bilinear):
     def reference(self, node: Node, x: NDArray, w: NDArray) -> Any:
         geometry = Geometry(*node.attrs)
         w = w.reshape(geometry.groups, len(w) // geometry.groups, *w.shape[1:])
+        by_tap = np.moveaxis(w, (0, 1, 2), (-3, -2, -1))
         terms = (
-            np.einsum("ngc...,goc->ngo...", seen, w[..., *tap])
+            np.einsum("ngc...,goc->ngo...", seen, by_tap[tap])
             for tap, seen in _by_tap(x, w.shape[3:], node.shape[2:], geometry)
         )
-        return sum(terms).reshape(node.shape).astype(node.dtype)
+        return np.reshape(sum(terms), node.shape).astype(node.dtype)
 
     def vjp(self, out: Node, inputs: Sequence[Node], cotangent: Node, position: int) -> Node | None:
         (x, w), geometry = inputs, Geometry(*out.attrs)

@@ -46,7 +46,8 @@ def _choose_backward(backend: Capabilities, inputs: Sequence[Node], *attrs: Any)
     form, active = Form(*attrs[:-1]), attrs[-1]
     whole = Tile.whole(inputs[:-3], form)
     if flash.suits(whole, backend) and not any(active[3:]):
-        return flash.backward(whole, backend.machine, *inputs[-3:], active=active[:3])
+        cotangent, output, statistics = inputs[-3:]
+        return flash.backward(whole, backend.machine, cotangent, output, statistics, active[:3])
     return attention_backward.reversing(lambda xs: _tiled(Tile.whole(xs, form), backend.machine), inputs, active)
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Self
+from typing import ClassVar, Self
 
 from treadle.compiler.lowering.lowering import Lowering
 from treadle.compiler.lowering.nest_builder import Builder
@@ -13,7 +13,7 @@ from treadle.compiler.routines.routine import Blocking
 from treadle.compiler.routines.strided import Operand, StridedRoutine, matrix
 from treadle.compiler.stages.counts import Measure, Number, ceiling, less, rounded_up, smaller
 from treadle.ir.dtypes import is_float
-from treadle.ir.graph.node import Node
+from treadle.ir.graph.node import Node, Primitive
 from treadle.ir.loops.language import ZERO, Affine, flatten
 from treadle.ir.shapes.sizes import Size, product, same
 from treadle.rewrites.ragged import ragged_dot, ragged_outer
@@ -23,7 +23,7 @@ from treadle.rewrites.ragged import ragged_dot, ragged_outer
 class RaggedGemm(StridedRoutine):
     """The loops are `(groups, m, n, k)`, and the accesses are the result and the three operands."""
 
-    op = ragged_dot
+    op: ClassVar[Primitive] = ragged_dot
     core_axes = 4
 
     @classmethod

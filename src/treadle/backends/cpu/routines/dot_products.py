@@ -41,8 +41,8 @@ def multiply_add(kernel: Microkernel, a: Value, b: Value, total: Value) -> Value
 def _bfloat16_dot(a: Value, b: Value, total: Value) -> Value:
     f, lanes = total.function, total.lanes
     if "bf16" not in f.module.dot_products:  # a machine other than the host
-        for part in (lambda x: x & 0xFFFF0000, lambda x: x << 16):
-            total = part(a).bitcast(float32).apply("fmuladd", part(b).bitcast(float32), total)
+        for x, y in (a & 0xFFFF0000, b & 0xFFFF0000), (a << 16, b << 16):
+            total = x.bitcast(float32).apply("fmuladd", y.bitcast(float32), total)
         return total
     pairs = f"<{2 * lanes} x bfloat>"
     operands = [f"{pairs} {f.compute(f'bitcast {words} to {pairs}')}" for words in (a, b)]

@@ -172,7 +172,7 @@ class Driver:
             return kc
         nr = self.blocks.nr(self.kernel.accumulator)
         sweeps = (p.all_rows <= FEW_ROWS) & p.right_column_stride.eq(1) & (abs(p.right_inner_stride) > nr)
-        return sweeps.select(min(_SWEPT_ROWS * self.kernel.depth, shallow), kc)  # type: ignore[no-any-return]
+        return sweeps.select(min(_SWEPT_ROWS * self.kernel.depth, shallow), kc)
 
     def _multiply(self, f: Function, p: Product) -> None:
         kernel, blocks, kc, mc = self.kernel, self.blocks, self._kc(p), self.blocks.mc
