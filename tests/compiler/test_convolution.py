@@ -41,6 +41,17 @@ def test_random_geometry(seed):
             assert paired == pytest.approx(terms.sum(), abs=1e-5 * np.linalg.norm(terms) + 1e-9)
 
 
+@pytest.mark.parametrize(("length", "taps", "padding"), [(9, 5, 3), (2, 3, 1)])
+@pytest.mark.parametrize("finish", [td.nn.softmax, lambda y: y.prod(-1), lambda y: td.cumsum(y, -1), td.sort])
+def test_axes_that_are_1_only_by_the_guards(length, taps, padding, finish):
+    """With an open number of taps, those are the counts of phases, and the length of a result that is one long."""
+    x, w = normal(2, 2, 3, length), normal(2, 3, 1, taps, seed=1)
+    function = td.vmap(td.grad(lambda x, w: td.sin(finish(conv1d(x, w, None, 2, padding, 1, 3))).sum(), (0, 1)))
+    with reference():
+        expected = td.tree.map(np.asarray, function(x, w))
+    td.tree.map(close, td.jit(function, dynamic={1: 3})(x, w), expected)
+
+
 def block(x, w):
     y = conv2d(x, w, padding=1)
     y = td.nn.relu((y - y.mean((0, 2, 3), keepdims=True)) / y.std((0, 2, 3), keepdims=True))

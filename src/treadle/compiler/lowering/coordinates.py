@@ -40,7 +40,8 @@ def _groups(first: Shape, second: Shape) -> Iterator[tuple[list[int], list[int]]
         side = int(not remaining[0] or (bool(remaining[1]) and hint(sizes[1]) < hint(sizes[0])))
         runs[side].append(remaining[side].pop())
         sizes[side] = product(shapes[side][axis] for axis in runs[side])
-        if sizes[0] == sizes[1]:
+        # What is left at the end holds the same elements, even if only a guard says so.
+        if runs[1] and (sizes[0] == sizes[1] or not any(remaining)):
             yield runs
             runs, sizes = ([], []), [1, 1]
 

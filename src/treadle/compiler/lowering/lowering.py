@@ -17,7 +17,7 @@ from treadle.compiler.stages.stage import Access, Index, Stage, Tensor
 from treadle.ir.graph.graph import Graph
 from treadle.ir.graph.node import Bundle, Node, Primitive, result
 from treadle.ir.loops.language import ZERO, Affine, Counter, NestBuilder
-from treadle.ir.shapes.sizes import Shape, Size, exact_quotient
+from treadle.ir.shapes.sizes import Shape, Size, exact_quotient, same
 from treadle.primitives.views import empty, reshape
 from treadle.rewrites.cond import cond
 from treadle.rewrites.nested import Pairs
@@ -71,7 +71,8 @@ class Lowering:
         self, node: Node, domain: Shape, body: Callable[[Builder, list[Affine]], None]
     ) -> tuple[Builder, list[Split]]:
         """Run `body` until it succeeds, giving it the loops and the stored operands that it asks for."""
-        loops = [Split(axis, extent) for axis, extent in enumerate(domain) if extent != 1]
+        # An axis that is 1 only by the guards keeps its loop, since a reduction along it has not been simplified away.
+        loops = [Split(axis, extent) for axis, extent in enumerate(domain) if not same(extent, 1)]
         while True:
             at = [ZERO] * len(domain)
             for position, (axis, extent) in enumerate(loops):
