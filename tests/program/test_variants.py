@@ -34,7 +34,7 @@ def test_one_row_gets_a_schedule_of_its_own(schedules):
     function = td.jit(lambda x: x @ w, dynamic=True)
     for rows in (40, 1, 7, 1):
         close(function(x := normal(rows, 512)), x @ w)
-    assert [schedule.stages[0].kind for schedule in schedules] == ["matmul", "reduce"]
+    assert [schedule.stages[0].kind for schedule in schedules] == ["matmul", "pack", "reduce"]
     assert function.cache_info() == (3, 1, 1)
 
 

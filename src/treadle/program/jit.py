@@ -286,7 +286,7 @@ def jit(
     - `dynamic=True` makes one trace for all sizes. `dynamic={0: (0, 1), "mask": 1}` leaves open only those axes
       of those arguments, and the code is specialised to the other sizes.
     - `guards=False` keeps a trace even where Python would have seen other sizes or values.
-    - `opt_level=1` allows algebra that assumes finite, non-zero values.
+    - `opt_level=1` allows algebra that assumes finite, non-zero values, and Winograd's convolution.
     - `profiling=True` times each kernel, for `get_profile`.
     - `sublinear_memory_config` computes values again instead of keeping them.
     """
