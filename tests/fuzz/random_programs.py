@@ -397,15 +397,32 @@ def combine(p, rng):
         p.add(f"{way} {rows} {mode}", lambda x, u: getattr(x.at[rows], way)(u, mode=mode), x, update, exact=False)
 
 
-@step(2)
+@step(3)
 def convolution(p, rng):
-    x = p.pick(lambda value: value.is_float and 3 <= value.ndim <= 4 and value.array.size > 0)
-    if rng.random() < 0.3:  # with enough channels for a GEMM to read its windows in place
-        x = p.new_input((2, 32, 5, 7))
-    groups, taps, stride = rng.choice([1, 1, x.shape[1]]), rng.randint(1, 3), rng.randint(1, 2)
-    w = p.new_input((groups * rng.choice([1, 2, 17]), x.shape[1] // groups, *[taps] * (x.ndim - 2)))
+    if rng.random() < 0.5:  # with enough channels for a GEMM to read its windows in place, or with long rows
+        x = p.new_input(rng.choice([(2, 32, 5, 7), (1, 3, 9, 21), (2, 11, 4, 3)]))
+    else:
+        x = p.pick(lambda value: value.is_float and 3 <= value.ndim <= 4 and value.array.size > 0)
+    groups, taps, stride = rng.choice([1, x.shape[1]]), rng.choice([1, 2, 3, 3, 5]), rng.choice([1, 1, 2, 3])
+    dilation = rng.choice([1, 1, 2])
+    w = p.new_input((groups * rng.choice([1, 1, 2, 17]), x.shape[1] // groups, *[taps] * (x.ndim - 2)))
     op, scale = conv1d if x.ndim == 3 else conv2d, 1 / w.array[0].size ** 0.5
-    p.add(f"conv {stride} {groups}", lambda x, w: op(x, w, None, stride, 1, groups=groups) * scale, x, w, exact=False)
+    options = stride, taps // 2 * dilation + rng.randint(0, 1), dilation, groups
+    p.add(f"conv {options}", lambda x, w: op(x, w, None, *options) * scale, x, w, exact=False)
+
+
+@step(1)
+def winograd(p, rng):
+    x = p.new_input((rng.randint(1, 2), rng.choice([32, 41]), rng.randint(12, 17), rng.randint(14, 19)))
+    w, padding = p.new_input((rng.choice([48, 53]), x.shape[1], 3, 3)), rng.randint(0, 2)
+
+    def run(x, w):
+        def convolve(x, w):
+            return conv2d(x, w, padding=padding)
+
+        return (convolve if p.unrolled else td.jit(convolve, opt_level=1))(x, w) / 32
+
+    p.add(f"winograd {padding}", run, x, w, exact=False)
 
 
 @step(2)
@@ -419,22 +436,39 @@ def attention(p, rng):
         raise Unsuitable
     kv = p.new_input((batch, rng.choice([1, heads]), keys, width))
     bias = p.new_input(rng.choice([(), (keys,), (queries, keys), (heads, queries, 1)]))
-    causal, by_hand = rng.random() < 0.5, rng.random() < 0.3
+    causal, by_hand, window = rng.random() < 0.5, rng.random() < 0.3, rng.choice([None, None, 1, 4, 30])
+    has_learnt_bias = rng.random() < 0.5  # its gradient is not the routine's
 
     def run(x, k, bias):
         q, v, scale = x[(None,) * (4 - x.ndim)], td.sin(k), 1 / width
+        bias = bias if has_learnt_bias else td.stop_gradient(bias)
         if not (p.unrolled or by_hand):
             with td.named_scope("attention"):
-                return td.nn.attention(q, k, v, bias, causal, scale).reshape(x.shape)
-        scores = q @ k.mT * scale + bias
-        last = td.arange(q.shape[2])[:, None] + (k.shape[2] - q.shape[2])
-        if causal:
-            scores = td.where(td.arange(k.shape[2]) <= last, scores, -1e9)
+                return td.nn.attention(q, k, v, bias, causal, scale, window=window).reshape(x.shape)
+        behind = td.arange(q.shape[2])[:, None] + (k.shape[2] - q.shape[2]) - td.arange(k.shape[2])
+        is_seen = ((behind >= 0) | (not causal)) & (abs(behind) < (window or 1 << 30))
+        scores = td.where(is_seen, q @ k.mT * scale + bias, -1e9)
         weights = td.exp(scores - td.stop_gradient(scores.max(-1, keepdims=True)))
         weights = weights / weights.sum(-1, keepdims=True) if p.unrolled else td.nn.softmax(scores)
-        return td.where((last >= 0) | (not causal), weights @ v, 0).reshape(x.shape)
+        return td.where(is_seen.any(-1, keepdims=True), weights @ v, 0).reshape(x.shape)
 
-    p.add(f"attention {causal} {by_hand}", run, x, kv, bias, exact=False)
+    p.add(f"attention {causal} {by_hand} {window} {has_learnt_bias}", run, x, kv, bias, exact=False)
+
+
+@step(1)
+def attention_scale(p, rng):
+    """The derivative by the scale, which flash attention leaves to products and a softmax, in blocks if it is long."""
+    x, causal = p.new_input((1, 2, rng.choice([17, 35]), rng.choice([1, 3]))), rng.random() < 0.5
+
+    def loss(scale, x):
+        if not p.unrolled:
+            with td.named_scope("attention"):
+                return td.sin(td.nn.attention(x, td.sin(x), x, None, causal, scale)).mean()
+        is_seen = (td.arange(x.shape[2]) <= td.arange(x.shape[2])[:, None]) | (not causal)
+        weights = td.where(is_seen, td.exp(x @ td.sin(x).mT * scale), 0)
+        return td.sin(weights / weights.sum(-1, keepdims=True) @ x).mean()
+
+    p.add(f"attention scale {causal}", lambda x: x * td.grad(loss)(td.full((), 0.25, x.dtype), x), x, exact=False)
 
 
 @step(1)
@@ -457,6 +491,39 @@ def matmul(p, rng):
         p.add("matmul", lambda x, w: x @ w * scale, x, p.new_input((*x.shape[:-2], inner, columns)), exact=False)
     else:
         p.add("matmul.T", lambda x, w: x @ w.T * scale, x, p.new_input((columns, inner)), exact=False)
+
+
+@step(2)
+def narrow_matmul(p, rng):
+    x = p.pick(lambda value: is_exact_float(value) and value.ndim > 1)
+    narrow, wide = rng.choice([(td.bfloat16, td.float32), (td.float16, td.float32), (td.int8, td.int32)])
+    w, is_turned = p.new_input((rng.choice(SIZES), x.shape[-1])), rng.random() < 0.5
+
+    def run(x, w):
+        # Small whole numbers, so that the sums are exact in any order.
+        x, w = (td.floor(td.stop_gradient(z) * 4).astype(narrow) for z in (x, w))
+        return td.matmul(x, w.T if is_turned else w.reshape(w.shape[::-1]), dtype=wide).astype(p.dtype)
+
+    p.add(f"matmul in {narrow} {is_turned}", run, x, w)
+
+
+@step(2)
+def repeated_matmul(p, rng):
+    """Weights that stay the same from step to step of a loop, or from call to call, and so are kept packed."""
+    x = p.pick(lambda value: value.is_float and value.ndim > 1 and 0 < value.shape[-1] < 140)
+    shape, scale = (x.shape[-1],) * 2, 1 / x.shape[-1] ** 0.5
+    w, frozen = p.new_input(shape), p.draw(shape)
+
+    def run(x, w):
+        def body(_, x):
+            return td.tanh(x @ w * scale)
+
+        captured = td.asarray(frozen)
+        if p.unrolled:
+            return body(1, body(0, x)) @ captured * scale
+        return td.jit(lambda x: x @ captured * scale)(td.fori_loop(0, 2, body, x))
+
+    p.add("repeated matmul", run, x, w, exact=False)
 
 
 @step(2)
@@ -618,12 +685,12 @@ def conditional_writes(p, rng):
     p.add(f"conditional writes {in_loop}", run, x, chooser, exact=False)
 
 
-@step(2)
+@step(3)
 def kernel(p, rng):
     """A recurrence over blocks of rows, the last of which may be ragged. tests/fuzz/random_kernels.py goes further."""
     x = p.pick(lambda value: value.is_float and value.ndim > 0 and value.array.size > 0)
     advance, is_carried, is_aliased = recurrence(rng), rng.random() < 0.5, rng.random() < 0.5
-    rows = -(-x.shape[0] // rng.randint(1, 4)) + rng.randint(0, 1)
+    rows = -(-x.shape[0] // rng.choice([1, 2, 3, 5, 7])) + rng.randint(0, 1)
     block, steps = (rows, *x.shape[1:]), -(-x.shape[0] // rows)
 
     def body(x, weight, o, carried):

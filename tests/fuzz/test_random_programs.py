@@ -10,13 +10,16 @@ from treadle.backends.cpu.llvm.target import host_target
 
 def test_backends_agree_in_a_run_that_reaches_every_routine_and_every_path():
     machines.reached.clear()
-    for seed in range(250):
+    paths = (machines.PATHS | machines.ALGORITHMS).keys()
+    for seed in range(1000):
         random_programs.check(seed)
-    assert (machines.PATHS | machines.ALGORITHMS).keys() - machines.reached == set()
+        if seed >= 250 and paths <= machines.reached:
+            break
+    assert paths - machines.reached == set()
 
 
 @pytest.mark.parametrize(
-    ("side", "processor", "first"), [("after", "", 250), ("before", "", 290), ("after", "avx2", 330)]
+    ("side", "processor", "first"), [("after", "", 1000), ("before", "", 1040), ("after", "avx2", 1080)]
 )
 def test_backends_agree_between_guard_pages(side, processor, first):
     if processor and host_target().vector_bytes <= 32:

@@ -251,3 +251,12 @@ def test_grouped_attention_serves_any_heads_in_the_same_ratio():
         weights = np.exp(q @ repeated.swapaxes(-1, -2) / 3**0.5)
         close(f(q, k, k), weights / weights.sum(-1, keepdims=True) @ repeated, 1e-4)
     assert f.cache_info().traces == 2
+
+
+@pytest.mark.parametrize("view", [lambda x: x.reshape(-1), lambda x: x[::2], lambda x: x[1:]])
+def test_an_inner_jit_takes_any_expression_of_the_outer_sizes(view):
+    inner = td.jit(lambda y: y * y.shape[0])
+    function = td.jit(lambda x: inner(view(x)), dynamic=True)
+    for x in normal(4, 3), normal(7, 5):
+        close(function(x), view(x) * len(view(x)))
+    assert function.cache_info().traces == 1

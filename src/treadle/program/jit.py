@@ -211,7 +211,9 @@ class Jitted(Transformed):
         traced = replace(traced, closure=replace(traced.closure, escaped=None))
         program = Program(traced, self._owner)
         is_named = any(not size.shape_env for size in arguments.open_sizes)
-        call = program._template if is_named else program._call_for(arguments)
+        # A trace with no names of its own is in its arguments' sizes, which may be those of an outer trace.
+        is_as_traced = is_named or (arguments.open_sizes and not traced.shape_env)
+        call = program._template if is_as_traced else program._call_for(arguments)
         assert isinstance(call, CallSite), call
         return program, call
 
