@@ -7,7 +7,7 @@ import pytest
 
 import treadle as td
 from tests.fuzz.machines import MACHINES, compiled_for
-from tests.support.helpers import close, normal, reference, same
+from tests.support.helpers import assert_agree, close, normal, on_threads, reference, same
 from tests.support.op_table.convolutions import convolved
 from treadle.nn.convolution import conv1d, conv2d, conv3d, conv_transpose2d
 
@@ -197,6 +197,22 @@ def test_winograd_with_kept_weights_at_dynamic_sizes_and_from_a_dump(tmp_path):
     for compiled in function, td.load_program(tmp_path / "conv.safetensors"):
         for x in normal(2, 40, 30, 33), normal(3, 40, 5, 18):
             np.testing.assert_allclose(compiled(x), conv2d(x, w, padding=1), rtol=0, atol=5e-4)
+
+
+def test_planes_that_nothing_reads_are_not_given_room_for_a_block_only():
+    """Recomputation leaves the first copy of these unread, and a block of tiles is spread over all the planes."""
+    x, w = normal(2, 41, 13, 18), normal(48, 41, 3, 3) / 20
+    convolve = td.jit(lambda x, w: conv2d(x, w, padding=2), opt_level=1)
+    gradient = td.grad(lambda x, w: td.sin(convolve(x, w)).sum(), (0, 1))
+
+    def function(x, w):
+        return td.jvp(gradient, (x, w), (td.cos(x), td.cos(w) / 20))
+
+    with reference():
+        expected = td.tree.map(np.asarray, function(x, w))
+    with on_threads(3):
+        found = td.jit(function, sublinear_memory_config=td.SublinearMemoryConfig())(x, w)
+        td.tree.map(lambda a, b: assert_agree(a.numpy(), b, 1e-4, ""), found, expected)
 
 
 @pytest.mark.parametrize(("taps", "padding", "channels"), [(3, 1, 6), (3, 0, 6), (1, 0, 6), (3, 1, 5)])

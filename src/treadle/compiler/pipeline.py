@@ -138,7 +138,7 @@ class Draft:
         for tensor, home in homes.items():
             lifetimes[home] = (min(lifetimes[home][0], lifetimes.pop(tensor)[0]), lifetimes[home][1])
         temporaries = {tensor: span for tensor, span in lifetimes.items() if tensor not in places}
-        local = {tensor for tensor, (first, last) in temporaries.items() if first == last}
+        local = {x for x, (first, last) in temporaries.items() if first == last and kernels[first].divides(x)}
         copies = {homes.get(s.target, s.target) for s in stages if s.is_copy}
         patched = {new for new in refs if new in copies and hint(new.nbytes) > SMALL_BYTES}
         returned = set(self.returned)

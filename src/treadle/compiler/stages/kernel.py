@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from treadle.compiler.stages.stage import Stage, Tensor
 from treadle.ir.graph.graph import Graph
-from treadle.ir.shapes.sizes import Size, common_factor
+from treadle.ir.shapes.sizes import Size, common_factor, exact_quotient
 
 #: A buffer no larger than this is as good as free to copy. Only larger refs are promised updates in place.
 SMALL_BYTES = 64 << 10
@@ -36,6 +36,10 @@ class Kernel:
             alignment = stage.alignment(access)
             self.written[access.tensor] = common_factor(self.written.get(access.tensor, alignment), alignment)
         self.stages.append(stage)
+
+    def divides(self, tensor: Tensor) -> bool:
+        """Whether each row writes only its own part of the tensor. That is certain if a later stage here reads it."""
+        return tensor in self.written and exact_quotient(self.written[tensor], self.rows) is not None
 
     def rows_with(self, stage: Stage) -> Size:
         rows = common_factor(self.rows, stage.rows)
