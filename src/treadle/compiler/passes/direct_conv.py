@@ -17,6 +17,8 @@ from treadle.primitives.views import move_axis, reshape, slice_
 
 #: The taps along a tile are unrolled, and so is the loading of a strided vector.
 _MAX_TAPS, _MAX_STRIDE = 32, 4
+#: A tile's columns are counted in 32 bits.
+_MAX_DILATION = 1 << 24
 #: A depthwise convolution with up to this many filters for a channel is that many with one.
 _MAX_MULTIPLIER = 4
 
@@ -62,7 +64,7 @@ def _attributes(
     if direct_conv not in backend.routines or rank > 2 or not is_float(x.dtype) or 0 in (*x.shape, *filters):
         return None
     taps = [size for size in filters[2:] if isinstance(size, int) and size <= _MAX_TAPS]
-    if len(taps) < rank or max(geometry.strides) > _MAX_STRIDE:
+    if len(taps) < rank or max(geometry.strides) > _MAX_STRIDE or max(geometry.dilations) > _MAX_DILATION:
         return None
     multiplier, enough = filters[0] // geometry.groups, 0.55 * machine.lanes(x.dtype)
     has_long_rows, most = rank == 2 and hint(result[-1]) >= enough, 1 if is_gradient else _MAX_MULTIPLIER
@@ -74,18 +76,19 @@ def _attributes(
     else:
         return None
 
-    def pair(sizes: Any, default: int) -> tuple[Any, ...]:
+    def pair(sizes: Any, default: Any) -> tuple[Any, ...]:
         return (default, *sizes)[-2:]
 
-    space = pair(result[2:], 1)
-    tile = _tile(space[0 if is_planar else 1], 8 if machine.vector_registers >= 32 or taps[-1] <= 3 else 6)
+    space, padding, axis = pair(result[2:], 1), pair(geometry.padding, (0, 0)), 0 if is_planar else 1
+    tile = _tile(space[axis], 8 if machine.vector_registers >= 32 or taps[-1] <= 3 else 6)
+    margin = max(0, *padding[axis]) if all(isinstance(size, int) for size in padding[axis]) else None
     stencil = Stencil(
-        is_planar, is_gradient, pair(taps, 1), pair(geometry.strides, 1), pair(geometry.dilations, 1), tile
+        is_planar, is_gradient, pair(taps, 1), pair(geometry.strides, 1), pair(geometry.dilations, 1), tile, margin
     )
     # A band is long enough to repay its partial sums, and short enough to stay in the cache for each input and tap.
     band = tile * (machine.l1_budget // (8 * tile * hint(space[1])) + 1) if is_planar else 1
     band = machine.gemm_rows * 2 // hint(space[1]) + 1 if is_gradient and not is_planar else band
-    return stencil, space, pair([low for low, _ in geometry.padding], 0), band
+    return stencil, space, tuple(low for low, _ in padding), band
 
 
 def _tile(length: Size, most: int) -> int:

@@ -38,6 +38,8 @@ class Stencil(NamedTuple):
     dilations: tuple[int, ...]
     #: The results in a tile.
     tile: int
+    #: The most padding at either end of the tile's axis, if it is known. Inputs further into a tile need no check.
+    margin: int | None
 
 
 class DirectConv(Lowered):

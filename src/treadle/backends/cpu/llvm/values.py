@@ -256,7 +256,7 @@ class Value(Scalar):
         return Value.lane_numbers(self.function, lanes, int32) < self.at_most(lanes).at_least(0).cast(int32)
 
     def is_within(self, extent: Value) -> Value:
-        """Whether this int64 is in `range(extent)`, by one comparison."""
+        """Whether this integer is in `range(extent)`, by one comparison."""
         return self.emit(f"icmp ult {self}, {extent.name}", bool_)
 
     def pointer(self, dtype: DType) -> Pointer:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
@@ -11,11 +11,16 @@ from treadle.backends.cpu.code import Entry
 from treadle.backends.cpu.llvm.builder import Variable
 from treadle.backends.cpu.llvm.values import Pointer, Value
 from treadle.backends.cpu.routines.batches import batch_words, located
+from treadle.backends.cpu.routines.microkernel import LINE_BYTES
 from treadle.backends.cpu.routines.registry import RoutineCode, read_sizes
 from treadle.compiler.machine import Machine
 from treadle.compiler.routines.direct_conv import Direct, Stencil
 from treadle.compiler.routines.routine import Blocking
 from treadle.compiler.stages.counts import Measure, Number
+from treadle.ir.dtypes import int32, uint8
+
+#: Masked loads do not set a processor's own prefetcher going, so the planar code asks for what lies this far ahead.
+_PREFETCH_BYTES = 4096
 
 
 class _Sizes(NamedTuple):
@@ -38,6 +43,8 @@ class _Sizes(NamedTuple):
 class DirectCode(RoutineCode, routine=Direct):
     stencil: Stencil
     lanes: int
+    #: The registers that a tile leaves for the gradient's sums.
+    sums: int
 
     @classmethod
     def describe(
@@ -50,7 +57,8 @@ class DirectCode(RoutineCode, routine=Direct):
             band,
             *(stride for _, at in stage.operands for stride in at.strides[-7:]),
         ]
-        return cls((dtype,) * 3, stencil, machine.lanes(dtype)), [*map(measure, sizes), *batch_words(stage, measure)]
+        code = cls((dtype,) * 3, stencil, machine.lanes(dtype), machine.vector_registers // 2 + 1)
+        return code, [*map(measure, sizes), *batch_words(stage, measure)]
 
     def emit(self, entry: Entry) -> None:
         (_Planar if self.stencil.is_planar else _ChannelsLast)(self, entry).emit()
@@ -94,13 +102,17 @@ class _Emitter:
             with self.f.loop(start, stop, length) as position:
                 body(position, length)
 
-    def slide(self, axis: int, length: int) -> Iterator[tuple[int, list[tuple[int, int]]]]:
+    def slide(self, axis: int, length: int) -> list[tuple[int, list[tuple[int, int]]]]:
         """The offsets of a tile's inputs along an axis, and the (result, tap) that meet each."""
         stencil, meetings = self.stencil, defaultdict(list)
         for result in range(length):
             for tap in range(stencil.taps[axis]):
                 meetings[result * stencil.strides[axis] + tap * stencil.dilations[axis]].append((result, tap))
-        return iter(sorted(meetings.items()))
+        return sorted(meetings.items())
+
+    def padded(self, place: Pointer, position: Value) -> Pointer:
+        """`place`, or some zeros if `position`, along the tile's axis, is outside the image."""
+        return place.where(position.is_within(self.size.second), self.zeros)
 
     def totals(self, count: int) -> list[Variable]:
         return [Variable(self.zero.spread(self.lanes)) for _ in range(count)]
@@ -109,14 +121,16 @@ class _Emitter:
         self,
         axis: int,
         length: int,
-        load: Callable[[int], Value],
+        load: Callable[[int, bool], Value],
         other: Callable[[int], Value],
         totals: list[Variable],
     ) -> None:
-        """Slide along a tile. `other` loads a tap's weight, or for the gradient, a result's cotangent."""
+        """Slide along a tile. `load` takes an input's offset, and whether that may lie in the padding. `other` loads a
+        tap's weight, or for the gradient, a result's cotangent."""
         loaded: dict[int, Value] = {}
-        for offset, meetings in self.slide(axis, length):
-            x = load(offset)
+        inputs, margin = self.slide(axis, length), self.stencil.margin
+        for offset, meetings in inputs:
+            x = load(offset, margin is None or not margin <= offset <= inputs[-1][0] - margin)
             for total, factor in (pair[::-1] if self.stencil.is_gradient else pair for pair in meetings):
                 if factor not in loaded:
                     loaded[factor] = other(factor)
@@ -142,13 +156,13 @@ class _ChannelsLast(_Emitter):
         results = [] if stencil.is_gradient else self.totals(length)
         with f.loop(0, stencil.taps[0]) as i:
             row = y * stencil.strides[0] + i * stencil.dilations[0] - size.top
-            width, start = (
-                row.is_within(size.first).select(size.second, 0),
-                self.images + (row * down + column * across + c),
-            )
+            is_inside = row.is_within(size.first)
+            start = (self.images + (row * down + column * across + c)).where(is_inside, self.zeros)
+            apart = is_inside.select(across, 0)
 
-            def load(offset: int) -> Value:
-                return (start + across * offset).where((column + offset).is_within(width), self.zeros).load(lanes, mask)
+            def load(offset: int, is_at_edge: bool) -> Value:
+                place = start + apart * offset
+                return (self.padded(place, column + offset) if is_at_edge else place).load(lanes, mask)
 
             def of_tap(filters: Pointer, tap: int) -> Pointer:
                 return filters + ((i * taps + tap) * size.third + c)
@@ -179,9 +193,11 @@ class _Planar(_Emitter):
 
         def convolve(y: Value, x: Value, length: int, mask: Value) -> None:
             results = self.totals(length)
-            with f.loop(0, size.first) as plane, f.loop(0, width) as j:
-                weights = self.other + (plane * (height * width) + j)
-                self.accumulate(0, length, self.loader(plane, y, x, j), lambda tap: weights[tap * width], results)
+            with f.loop(0, size.first) as plane:
+                inputs = _TileInputs(self, plane, y, x, length)
+                with f.loop(0, width) as j:
+                    weights = self.other + (plane * (height * width) + j)
+                    self.accumulate(0, length, inputs.loader(j), lambda tap: weights[tap * width], results)
 
             def store(mask: Value | None) -> None:
                 for number, total in enumerate(results):
@@ -190,32 +206,57 @@ class _Planar(_Emitter):
             f.either(x + self.lanes <= size.columns, lambda: store(None), lambda: store(mask))
 
         def correlate(y: Value, x: Value, length: int, mask: Value) -> None:
-            cotangents, down = self.other + (y * self.strides[2][5] + x), self.strides[2][5]
-            load = self.loader(plane, y, x, j)
-            self.accumulate(0, length, load, lambda n: (cotangents + down * n).load(self.lanes, mask), sums)
+            down, inputs = self.strides[2][5], _TileInputs(self, plane, y, x, length)
+            rows = [self.other + ((y + number) * down + x) for number in range(length)]
+            cotangents = [_prefetched(row, self.lanes).load(self.lanes, mask) for row in rows]
+            for j, own in enumerate(sums):
+                self.accumulate(0, length, inputs.loader(leftmost + j), cotangents.__getitem__, own)
 
         if not self.stencil.is_gradient:
             over_tiles(convolve)
             return
-        with f.loop(0, size.first) as plane, f.loop(0, width) as j:
-            sums = self.totals(height)
+        # As many columns of taps share a pass over the band as there are registers for their sums.
+        together = max(n for n in range(1, width + 1) if n == 1 or (width % n == 0 and n * height <= self.code.sums))
+        with f.loop(0, size.first) as plane, f.loop(0, width, together) as leftmost:
+            sums = [self.totals(height) for _ in range(together)]
             over_tiles(correlate)
-            for tap, total in enumerate(sums):
-                self.target[(plane * height + tap) * width + j] = total.get().folded(Value.__add__)
+            for j, own in enumerate(sums):
+                for tap, total in enumerate(own):
+                    self.target[(plane * height + tap) * width + leftmost + j] = total.get().folded(Value.__add__)
 
-    def loader(self, plane: Value, y: Value, x: Value, j: Value) -> Callable[[int], Value]:
+
+class _TileInputs:
+    """The part of a plane that a planar tile reads."""
+
+    def __init__(self, emitter: _Planar, plane: Value, y: Value, x: Value, length: int) -> None:
+        size, stencil, (_, _, apart, self.down, *_) = emitter.size, emitter.stencil, emitter.strides[1]
+        self.emitter, self.step, self.dilation = emitter, stencil.strides[1], stencil.dilations[1]
+        self.count, self.row = self.step * emitter.lanes, y * stencil.strides[0] - size.top
+        column = x * self.step - size.left
+        self.start = emitter.images + (plane * apart + self.row * self.down + column)
+        for offset, _ in emitter.slide(0, length)[-length * stencil.strides[0] :]:
+            _prefetched(self.start + self.down * offset, self.count)
+
+        reach = self.count + (stencil.taps[1] - 1) * self.dilation
+        low, high = (edge.at_least(0).at_most(reach).cast(int32) for edge in (-column, size.third - column))
+        #: The lanes' columns, from the first that is in the image, and how many are.
+        self.columns, self.width = Value.lane_numbers(emitter.f, self.count, int32) - low, high - low
+        self.is_wanted = ((size.columns - x) * self.step).first_lanes(self.count)
+
+    def loader(self, j: Value) -> Callable[[int, bool], Value]:
         """What loads the inputs that tap `j` of a row meets, for a vector of results, by the row's offset."""
-        size, stencil, (_, _, apart, down, *_) = self.size, self.stencil, self.strides[1]
-        step, count = stencil.strides[1], stencil.strides[1] * self.lanes
-        row, column = y * stencil.strides[0] - size.top, x * step + j * stencil.dilations[1] - size.left
-        end = (size.third - column).at_most((size.columns - x) * step)
-        mask, start = (
-            end.first_lanes(count) & ~(-column).first_lanes(count),
-            self.images + (plane * apart + row * down + column),
-        )
+        shift = j * self.dilation
+        mask = self.is_wanted & (self.columns + shift.cast(int32)).is_within(self.width.spread(self.count))
 
-        def load(offset: int) -> Value:
-            line = (start + down * offset).where((row + offset).is_within(size.second), self.zeros).load(count, mask)
-            return line.shuffle(line, range(0, count, step)) if step > 1 else line
+        def load(offset: int, is_at_edge: bool) -> Value:
+            place = self.start + (self.down * offset + shift)
+            line = (self.emitter.padded(place, self.row + offset) if is_at_edge else place).load(self.count, mask)
+            return line.shuffle(line, range(0, self.count, self.step)) if self.step > 1 else line
 
         return load
+
+
+def _prefetched(place: Pointer, count: int) -> Pointer:
+    for ahead in range(0, count * place.dtype.itemsize, LINE_BYTES):
+        (place.of(uint8) + (_PREFETCH_BYTES + ahead)).prefetch()
+    return place
