@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -66,13 +66,13 @@ class Trace:
     @contextmanager
     def recording(self, names: tuple[str, ...]) -> Iterator[None]:
         try:
-            with ExitStack() as stack:
-                if self.parent is None:  # code that interrupts the function must not be recorded with it
-                    stack.enter_context(handlers_outside())
-                if self.staging is self:
-                    stack.enter_context(collector_paused())
-                with entered(Scope(names, current.get().stream, self, autocast=self.autocast)):
-                    yield
+            with (
+                # Code that interrupts the function must not be recorded with it.
+                handlers_outside() if self.parent is None else nullcontext(),
+                collector_paused() if self.staging is self else nullcontext(),
+                entered(Scope(names, current.get().stream, self, autocast=self.autocast)),
+            ):
+                yield
             while self.warnings:
                 self.warnings.pop(0)()
         finally:
