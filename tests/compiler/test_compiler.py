@@ -58,6 +58,18 @@ def test_one_pass_over_memory(function):
     assert re.match(r"1 kernel,.*\n.* of which 0 are temporaries", td.jit(function).trace(normal(512, 256)).explain())
 
 
+def test_a_reduction_joins_an_earlier_kernel_that_reads_its_operand_only_later():
+    def function(x, g):
+        centred = x - x.mean(1, keepdims=True)
+        peaks = centred.max(1, keepdims=True)
+        return g.sum(1), (g * peaks).max(1)
+
+    x, g, compiled = normal(2048, 256), normal(2048, 256) + 1, td.jit(function)
+    assert compiled.trace(x, g).explain().startswith("1 kernel,")
+    for ours, expected in zip(compiled(x, g), function(x, g), strict=True):
+        close(ours, expected)
+
+
 def test_temporaries_share_the_arena():
     def chain(x):
         for _ in range(12):

@@ -114,6 +114,7 @@ def group_stages(
     last_read: dict[Tensor, int] = {}
     anchored: list[int] = []  # the kernels that start with a compute-bound stage
     commit: int | None = None
+    movable: dict[Stage, int] = {}  # the reductions that began a kernel, and the earliest that they could have joined
     for stage in stages:
         earliest = max(last_write.get(tensor, -1) for tensor, _ in stage.accesses)
         if stage.target in overwrites:
@@ -130,15 +131,40 @@ def group_stages(
             earliest = max(earliest, commit)
         is_far = stage.is_compute_bound and len(anchored) > _MAX_OVERTAKEN
         floor = anchored[-1 - _MAX_OVERTAKEN] if is_far else 0
-        largest = max(stage.reads, key=lambda access: hint(access.tensor.size), default=None)
-        sibling = last_read.get(largest.tensor, -1) if largest and not stage.is_compute_bound else -1
+        streamed = _streamed(stage)
+        sibling = last_read.get(streamed, -1) if streamed else -1
         candidates = [p for p in (earliest, sibling) if max(earliest, floor) <= p < len(kernels)]
         position = next((p for p in candidates if should_fuse(kernels[p], stage)), len(kernels))
         if position == len(kernels):
             kernels.append(Kernel(stage.rows))
             anchored += [position] * stage.is_compute_bound
+            is_tied = keeps_order or stage.can_fail or stage.target in overwrites or stage.target in refs
+            if streamed and hint(stage.target.size) < hint(streamed.size) and not is_tied:
+                movable[stage] = max(earliest, 0)
         kernels[position].add(stage)
         last_write.update(dict.fromkeys(stage.targets, position))
         for tensor, _ in stage.reads:
             last_read[tensor] = max(position, last_read.get(tensor, -1))
-    return kernels
+    return _with_late_siblings(kernels, movable, should_fuse)
+
+
+def _streamed(stage: Stage) -> Tensor | None:
+    """The operand whose reading takes most of a memory-bound stage's time."""
+    tensors = [] if stage.is_compute_bound else [tensor for tensor, _ in stage.reads]
+    return max(tensors, key=lambda tensor: hint(tensor.size), default=None)
+
+
+def _with_late_siblings(kernels: list[Kernel], movable: Mapping[Stage, int], should_fuse: Grouping) -> list[Kernel]:
+    """Move each stage that is still alone into an earlier kernel that has come to read its operand since."""
+    readers: defaultdict[Tensor | None, list[int]] = defaultdict(list)
+    kept = []
+    for position, kernel in enumerate(kernels):
+        stage, *others = kernel.stages
+        hosts = [] if others or stage not in movable else readers[_streamed(stage)]
+        if host := next((kernels[p] for p in hosts if p >= movable[stage] and should_fuse(kernels[p], stage)), None):
+            host.add(stage)
+            continue
+        kept.append(kernel)
+        for tensor in {tensor for own in kernel.stages for tensor, _ in own.reads}:
+            readers[tensor].append(position)
+    return kept
