@@ -33,7 +33,9 @@ SEED, POINTS = 0, 24
 #: How many turns each framework gets at a point, and their seconds: at first, and when a point is among the worst.
 GLANCE, CLOSE_LOOK = (3, 0.015), (7, 0.03)
 PATIENCE = 1.5  # the seconds after which a point begins no more turns
-#: Of each array's largest value. A narrow dtype's answer is checked against float32's, from the same rounded inputs.
+#: PyTorch's answer is computed in a wider dtype from the same rounded inputs, since its own long sums drift.
+WIDER = {"float32": "float64", "float16": "float32", "bfloat16": "float32"}
+#: Of each array's largest value.
 TOLERANCES = {"float64": 1e-10, "float32": 1e-4, "float16": 2**-9, "bfloat16": 2**-6}
 FRAMEWORKS = ("treadle", "torch")
 
@@ -51,8 +53,8 @@ class Layer:
             self.run = checked = prepare(build, *inputs, dtype=point.dtype, dynamic=point.sizes == "dynamic")
         else:
             self.run = checked = prepare(build, *inputs, dtypes=[point.dtype], channels_last=False)
-            if answers and point.dtype.endswith("16"):
-                checked = prepare(build, *inputs, dtypes=[point.dtype, "float32"], channels_last=False)
+            if answers and point.dtype in WIDER:
+                checked = prepare(build, *inputs, dtypes=[point.dtype, WIDER[point.dtype]], channels_last=False)
         self.run()
         return answer_of(checked, self.module.to_numpy) if answers else None
 
