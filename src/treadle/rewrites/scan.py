@@ -22,7 +22,6 @@ from treadle.primitives.logic import ge, lt
 from treadle.primitives.views import empty, move_axis, size_value, with_batch
 from treadle.rewrites.batching import Lanes, batched_graph
 from treadle.rewrites.cotangents import ADDITIVE, add_cotangents, empty_sum, is_zero, widened
-from treadle.rewrites.deferred_products import DeferredSum
 from treadle.rewrites.derived import Linearized, dependents, or_zeros, scatter_by, types_of, with_tangents
 from treadle.rewrites.guarding import with_guard
 from treadle.rewrites.nested import Nested, Pullback, Run
@@ -190,21 +189,10 @@ class _Reversal:
         self.stacks = [rows[x] for x in saved if x not in invariant]
 
     def pullback(self, cotangents: Sequence[Node | None]) -> list[Node | None]:
-        constants, first_row, backward = self.constants, self.constants + self.carries, self.backward.graph
-        given, carried = or_zeros(cotangents, self.results, self.wanted), sum(self.wanted[: self.carries])
-        found = scatter_by(self.backward.nonzero, backward.outputs)
-        deferred = [DeferredSum.of(x) if x else None for x in found[:constants]]
-        is_summed = [x is not None and later is None for x, later in zip(found, deferred)]
-        totals = list(map(empty_sum, compress(self.inputs, is_summed)))
-
-        # A factor needs no stack of its own if it is a row that is saved, or that is a result.
-        saved_rows = [x for x, is_fixed in zip(backward.inputs[len(given) :], self.is_fixed) if not is_fixed]
-        stacks = dict(zip(saved_rows, self.stacks))
-        of_rows = [(row, x.dtype) for row, x in zip(found[first_row:], self.inputs[first_row:]) if row]
-        factors = [(x, x.dtype) for later in filter(None, deferred) for x in later.factors if x not in stacks]
-        stacked = list(dict.fromkeys([*of_rows, *factors]))
-        needed = [*compress(found, is_summed), *found[constants:first_row], *(x for x, _ in stacked)]
-        graph = Graph(backward.inputs, list(filter(None, needed)))
+        constants, carries, nonzero = self.constants, self.carries, self.backward.nonzero
+        given = or_zeros(cotangents, self.results, self.wanted)
+        carried = sum(self.wanted[:carries])
+        totals = list(map(empty_sum, compress(self.inputs[:constants], nonzero)))
 
         def step(xs: list[Node]) -> list[Node]:
             remaining = iter(xs)
@@ -212,21 +200,16 @@ class _Reversal:
                 [next(remaining) for _ in x] for x in (self.fixed, totals, given, self.stacks)
             )
             saved = [(fixed if is_fixed else rows).pop(0) for is_fixed in self.is_fixed]
-            values = iter(replay(graph, [*map(widened, incoming), *saved]))
-            sums = [add_cotangents(total, next(values)) for total in sums]
-            outgoing = [x and next(values) for x in found[constants:first_row]]
-            of_carries = or_zeros(outgoing, self.results[: self.carries], self.wanted[: self.carries])
-            return [*sums, *map(widened, of_carries), *(cast.to(next(values), dtype) for _, dtype in stacked)]
+            found = scatter_by(nonzero, replay(self.backward.graph, [*map(widened, incoming), *saved]))
+            of_carries = or_zeros(found[constants : constants + carries], self.results[:carries], self.wanted[:carries])
+            sums = list(map(add_cotangents, sums, filter(None, found[:constants])))
+            first_row = constants + carries
+            of_rows = [cast.to(row, x.dtype) for row, x in zip(found[first_row:], self.inputs[first_row:]) if row]
+            return [*sums, *map(widened, of_carries), *of_rows]
 
         whole, sliced = [*self.fixed, *totals, *map(widened, given[:carried])], [*given[carried:], *self.stacks]
         body = build_graph([*types_of(whole), *(Type(x.shape[1:], x.dtype) for x in sliced)], step)
-        count = len(totals) + carried
-        results = scan.apply([*whole, *sliced], body, len(self.fixed), count, self.length, not self.reverse)
-        written = dict(zip(stacked, results[count:]))
-        stacks |= {x: written[x, dtype] for x, dtype in factors}
-        sums = scatter_by(is_summed, results)
-        return [
-            *(later.total(stacks, self.length) if later else total for later, total in zip(deferred, sums)),
-            *scatter_by(self.wanted[: self.carries], results[len(totals) :]),
-            *scatter_by(self.backward.nonzero[first_row:], (written[row] for row in of_rows)),
-        ]
+        results = scan.apply(
+            [*whole, *sliced], body, len(self.fixed), len(totals) + carried, self.length, not self.reverse
+        )
+        return scatter_by((*nonzero[:constants], *self.wanted[:carries], *nonzero[constants + carries :]), results)

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from treadle.compiler.passes.bounds_checks import without_needless_checks
+from treadle.compiler.passes.deferred_products import expanded_scan
 from treadle.compiler.passes.sparse_updates import with_sparse_updates
 from treadle.ir.graph.graph import Graph, map_bodies, reachable, rewrite
 from treadle.ir.graph.leaves import Literal, constant
@@ -24,6 +25,7 @@ from treadle.primitives.views import broadcast, full, inverse_permutation, iota,
 from treadle.rewrites.inlining import inline_calls
 from treadle.rewrites.nested import Nested
 from treadle.rewrites.predication import predicated
+from treadle.rewrites.scan import scan
 
 #: NumPy and generated code agree exactly on primitives this cheap, so folding them changes nothing.
 _EXACT_COST = 8
@@ -67,6 +69,8 @@ def _has_compounds(graph: Graph) -> bool:
 
 def _expand(node: Node, inputs: list[Node]) -> Any:
     op = node.op
+    if op is scan:
+        return expanded_scan(inputs, node.attrs)
     return (
         op.expanded(inputs, node.attrs) if isinstance(op, Nested) and op.expands(node.attrs) else reapply(node, inputs)
     )

@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pytest
 
@@ -76,7 +78,34 @@ def test_one_trace_serves_any_length_and_batch():
         close(gradient(*arrays), expected)
 
 
+def depths_of(function, *arrays):
+    """The inner sizes of the compiled products."""
+    plan = td.jit(function).trace(*arrays).explain()
+    return {int(depth) for depth in re.findall(r"matmul \[[\d, ]*?(\d+)\]", plan)}
+
+
 @pytest.mark.parametrize(("batch", "depths"), [(2, {WIDTH, 5 * 2}), (7, {WIDTH, 7})])
 def test_only_thin_products_wait_for_the_end_of_the_loop(batch, depths):
-    graph = td.jit(td.grad(loss_of(CELLS["plain"]))).trace(*operands(5, batch)).graph
-    assert {node.inputs[0].shape[-1] for node in graph.nodes() if node.op.name == "matmul"} == depths
+    assert depths_of(td.grad(loss_of(CELLS["plain"])), *operands(5, batch)) == depths
+
+
+def test_a_sum_of_outer_products_waits_unless_its_factors_would_take_much_memory():
+    start, _, xs = operands(5)
+
+    def of_rows(start, xs):
+        return td.scan(lambda total, x: (x.T @ x + total, None), start, xs)[0]
+
+    def of_scalars(start, xs):
+        return td.scan(lambda total, t: (total + (xs[0] * t).T @ xs[0], None), start, xs[:, 0, 0])[0]
+
+    close(td.jit(of_rows)(start, xs), start + np.einsum("tki,tkj->ij", xs, xs))
+    close(td.jit(of_scalars)(start, xs), start + xs[:, 0, 0].sum() * xs[0].T @ xs[0])
+    assert (depths_of(of_rows, start, xs), depths_of(of_scalars, start, xs)) == ({10}, {2})
+
+
+def test_a_sum_that_the_steps_read_stays_in_the_loop():
+    start, _, xs = operands(5)
+    total, seen = td.jit(lambda start, xs: td.scan(lambda total, x: (total + x.T @ x, total), start, xs))(start, xs)
+    sums = np.cumsum([start, *np.einsum("tki,tkj->tij", xs, xs)], 0)
+    close(total, sums[-1])
+    close(seen, sums[:-1])
