@@ -37,6 +37,9 @@ from treadle.ir.loops.scalar import Scalar
 if TYPE_CHECKING:
     from treadle.backends.cpu.llvm.builder import Function
 
+#: The size of a cache line, which is what a prefetch brings.
+LINE_BYTES = 64
+
 _FLOAT_TYPES = {float16: "half", float32: "float", float64: "double"}
 
 #: For each operation, the instruction on floats, signed integers, unsigned integers and booleans.

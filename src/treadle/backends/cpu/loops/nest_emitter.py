@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from treadle.backends.cpu.llvm.builder import Function, Variable
-from treadle.backends.cpu.llvm.values import Pointer, Value, interleaved, transposed
+from treadle.backends.cpu.llvm.values import LINE_BYTES, Pointer, Value, interleaved, transposed
 from treadle.compiler.schedule.transposition import NEAR_STRIDES
 from treadle.compiler.stages.nest import Instruction, Prefetch, Result, index_dependencies, loop_dependencies
 from treadle.compiler.stages.stage import Index
@@ -22,7 +22,6 @@ if TYPE_CHECKING:
 
 #: The most instructions in a reduction whose loops are fully unrolled.
 _MAX_UNROLLED = 160
-_LINE_BYTES = 64
 
 
 class Parameter(NamedTuple):
@@ -290,7 +289,7 @@ class NestEmitter:
         for access in plan.accesses:
             dtype, at = self.code.accesses[access]
             if max(index_dependencies(at, self.axes)) == depth - 1:
-                for line in range(0, point.lanes, _LINE_BYTES // dtype.itemsize):
+                for line in range(0, point.lanes, LINE_BYTES // dtype.itemsize):
                     (self.address(access, later) + line).prefetch(level=2)  # which can wait for more lines than L1
         return replace(point, ahead=ahead)
 

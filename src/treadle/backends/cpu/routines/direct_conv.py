@@ -9,9 +9,8 @@ from typing import Any, NamedTuple, Self
 
 from treadle.backends.cpu.code import Entry
 from treadle.backends.cpu.llvm.builder import Variable
-from treadle.backends.cpu.llvm.values import Pointer, Value
+from treadle.backends.cpu.llvm.values import LINE_BYTES, Pointer, Value
 from treadle.backends.cpu.routines.batches import batch_words, located
-from treadle.backends.cpu.routines.microkernel import LINE_BYTES
 from treadle.backends.cpu.routines.registry import RoutineCode, read_sizes
 from treadle.compiler.machine import Machine
 from treadle.compiler.routines.direct_conv import Direct, Stencil
@@ -44,7 +43,7 @@ class DirectCode(RoutineCode, routine=Direct):
     stencil: Stencil
     lanes: int
     #: The registers that a tile leaves for the gradient's sums.
-    sums: int
+    sum_registers: int
 
     @classmethod
     def describe(
@@ -216,7 +215,8 @@ class _Planar(_Emitter):
             over_tiles(convolve)
             return
         # As many columns of taps share a pass over the band as there are registers for their sums.
-        together = max(n for n in range(1, width + 1) if n == 1 or (width % n == 0 and n * height <= self.code.sums))
+        most = self.code.sum_registers // height
+        together = max((n for n in range(1, most + 1) if width % n == 0), default=1)
         with f.loop(0, size.first) as plane, f.loop(0, width, together) as leftmost:
             sums = [self.totals(height) for _ in range(together)]
             over_tiles(correlate)

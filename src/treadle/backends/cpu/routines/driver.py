@@ -14,9 +14,9 @@ from typing import Any, Literal, NamedTuple
 
 from treadle.backends.cpu.code import Entry
 from treadle.backends.cpu.llvm.builder import Function, Module
-from treadle.backends.cpu.llvm.values import Pointer, Value
+from treadle.backends.cpu.llvm.values import LINE_BYTES, Pointer, Value
 from treadle.backends.cpu.routines.dot_products import word_dtype
-from treadle.backends.cpu.routines.microkernel import LINE_BYTES, PanelArguments, Tiling, emit_microkernel
+from treadle.backends.cpu.routines.microkernel import PanelArguments, Tiling, emit_microkernel
 from treadle.backends.cpu.routines.packing import PackArguments, TabulateArguments, emit_pack, emit_tabulate
 from treadle.backends.cpu.routines.streaming import StreamArguments, emit_streaming
 from treadle.compiler.routines.microkernels import FEW_ROWS, PANEL_BYTES, ROW_PADDING, CacheBlocks, Microkernel

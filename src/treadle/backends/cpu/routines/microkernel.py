@@ -5,14 +5,13 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from treadle.backends.cpu.llvm.builder import Function, Module, Variable
-from treadle.backends.cpu.llvm.values import Value
+from treadle.backends.cpu.llvm.values import LINE_BYTES, Value
 from treadle.backends.cpu.routines.dot_products import multiply_add, word_dtype
 from treadle.compiler.routines.microkernels import MR, Microkernel
 from treadle.ir.dtypes import int64
 
 #: The steps in one turn of the inner loop, where a tile is so narrow that counting them would cost.
 _UNROLLED_STEPS = 4
-LINE_BYTES = 64
 
 
 class PanelArguments(NamedTuple):
