@@ -17,7 +17,7 @@ from tests.support.helpers import close, normal, reference, run_python, same
 from tests.support.op_table import OPS
 from treadle import nn
 from treadle.export.catalogue import primitives
-from treadle.export.min_cut import latest_min_cut
+from treadle.ir.graph.min_cut import latest_min_cut
 from treadle.ir.graph.verify import verify
 
 STORED = Path(__file__).parents[1] / "stored"

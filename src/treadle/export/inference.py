@@ -8,12 +8,12 @@ from dataclasses import replace
 from typing import Any
 
 from treadle.core.executables import Owner
-from treadle.export.min_cut import latest_min_cut
 from treadle.export.prepacking import rearranges, with_weights_in_panels
 from treadle.export.roles import frozen
 from treadle.ir.dtypes import is_float
 from treadle.ir.graph.graph import Graph, has_effect, reachable, replay, rewrite
 from treadle.ir.graph.instances import has_names
+from treadle.ir.graph.min_cut import latest_min_cut
 from treadle.ir.graph.node import Bundle, Node, reapply
 from treadle.ir.scope import Scope, entered
 from treadle.ir.shapes.sizes import hint, product, same, same_shape

@@ -25,6 +25,7 @@ from treadle.rewrites.cotangents import ADDITIVE, add_cotangents, empty_sum, is_
 from treadle.rewrites.derived import Linearized, dependents, or_zeros, scatter_by, types_of, with_tangents
 from treadle.rewrites.guarding import with_guard
 from treadle.rewrites.nested import Nested, Pullback, Run
+from treadle.rewrites.residuals import residuals
 from treadle.rewrites.while_loop import (
     Mask,
     grouped,
@@ -175,10 +176,11 @@ class _Reversal:
 
         # What is the same in every step is computed once more outside, and the rest is stacked.
         values = (*forward.inputs, *forward.outputs)
-        saved = [values[position] for position in self.backward.saved]
         invariant, rows = invariants(forward, constants), dict(zip(forward.inputs, inputs))
         for x in forward.inputs[: constants + carries]:
             del rows[x]
+        self.needed = residuals([values[position] for position in self.backward.saved], {*invariant, *rows})
+        saved = self.needed.inputs
         self.is_fixed = [x in invariant for x in saved]
         self.fixed = replay(Graph(forward.inputs[:constants], list(compress(saved, self.is_fixed))), inputs[:constants])
         stacked = [x for x in saved if x not in invariant and x not in rows]
@@ -200,7 +202,8 @@ class _Reversal:
                 [next(remaining) for _ in x] for x in (self.fixed, totals, given, self.stacks)
             )
             saved = [(fixed if is_fixed else rows).pop(0) for is_fixed in self.is_fixed]
-            found = scatter_by(nonzero, replay(self.backward.graph, [*map(widened, incoming), *saved]))
+            operands = [*map(widened, incoming), *replay(self.needed, saved)]
+            found = scatter_by(nonzero, replay(self.backward.graph, operands))
             of_carries = or_zeros(found[constants : constants + carries], self.results[:carries], self.wanted[:carries])
             sums = list(map(add_cotangents, sums, filter(None, found[:constants])))
             first_row = constants + carries

@@ -1,4 +1,4 @@
-"""Choosing which fixed values a file stores, as a minimum cut between the weights and their readers."""
+"""Choosing which values to store and which to compute again, as a minimum cut between their sources and readers."""
 
 from __future__ import annotations
 
