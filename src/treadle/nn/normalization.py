@@ -73,11 +73,12 @@ def _normalized(name: str, x: ArrayLike, weight: ArrayLike, bias: ArrayLike, eps
             raise ShapeError(f"{name} needs weights like the last axes of {x.shape}, but got {term.shape}.{here()}")
     axes = as_axes(name, range(-(rank or 1), 0), x._node)
     if name == "layer_norm":
-        _, x, scale = centred(x, axes, partial(_scale_beside, eps))
+        _, x, variance, scale = centred(x, axes, partial(_scale_beside, eps))
     else:
         scale = _scale_beside(eps, mean_magnitude(x, axes))
         x = x * scale
-    x = x * _inverse_deviation((x * x).mean(axes, keepdims=True), scale, eps)
+        variance = (x * x).mean(axes, keepdims=True)
+    x = x * _inverse_deviation(variance, scale, eps)
     x = x if weight is None else x * weight
     return (x if bias is None else x + bias).astype(dtype)
 
@@ -181,8 +182,7 @@ def batch_norm(
             f"In training, batch_norm needs several values for each channel, but got the shape {x.shape}. "
             f"Use a larger batch, or call eval() first.{here()}"
         )
-    mean, deviations, scale = centred(x, axes, partial(_scale_beside, eps))
-    variance = (deviations * deviations).mean(axes, keepdims=True)
+    mean, deviations, variance, scale = centred(x, axes, partial(_scale_beside, eps))
     _follow(running_mean, mean, momentum)
     _follow(running_var, variance * count / (count - 1) / scale / scale, momentum)
     scaled = deviations * (gain * _inverse_deviation(variance, scale, eps))

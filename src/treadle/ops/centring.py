@@ -18,13 +18,16 @@ from treadle.primitives.views import full, slice_, stop_gradient
 
 #: Chooses a scale, given the mean magnitude of the values.
 Scaling = Callable[[Array], Array]
+#: A computed mean may be wrong by about this many roundings.
+_ROUNDINGS = 64
 
 
 class Centred(NamedTuple):
-    """Values as `mean + deviations / scale`. The mean and the scale keep the reduced axes."""
+    """Values as `mean + deviations / scale`, and the mean square of the deviations. The reduced axes are kept."""
 
     mean: Array
     deviations: Array
+    variance: Array
     scale: Array
 
 
@@ -70,20 +73,24 @@ def mean_magnitude(x: Array, axes: tuple[int, ...], known: Array | None = None) 
 def centred(x: Array, axes: tuple[int, ...], scaling: Scaling, known: Array | None = None) -> Centred:
     """The deviations from the mean over some axes, which count from the front. Those that are not `known` are 0.
 
-    A mean is rounded in proportion to the values, which may be far more than their spread. So a pivot that is near
-    them is subtracted first, which is exact, and leaves a mean of the size of the spread. A constant leaves zeros.
+    This is the corrected two-pass algorithm. A mean is rounded in proportion to the values, which may be far more than
+    their spread. So the first pass only finds a pivot, which is subtracted exactly if that is so. The second finds
+    the mean and the mean square of what is left. As the pivot has no derivative, the gradient needs one pass of sums.
     """
-    size = mean_magnitude(x, axes, known)
+    values = _detached(x)
+    size, pivot = mean_magnitude(x, axes, known), values.mean(axes, keepdims=True, where=known)
     scale = scaling(size)
-    scaled = x * scale
-    if known is None:
-        first = _first(_detached(x), axes)
-        pivot = where(abs(first) <= 2 * size, first, 0) * scale  # an outlier would round the other values away
+    if known is None:  # an element is exact if they are all equal, and is finite if their sum overflows
+        first = _first(values, axes)
+        pivot = where(abs(first - pivot) > size * (_ROUNDINGS * float(np.finfo(size.dtype).eps)), pivot, first)
+        pivot = pivot * scale
     else:
-        pivot = _detached(scaled).mean(axes, keepdims=True, where=known)
-    shifted = scaled - pivot
+        pivot = (values * scale).mean(axes, keepdims=True, where=known)
+    shifted = x * scale - pivot if known is None else where(known, x * scale - pivot, 0)
     rest = shifted.mean(axes, keepdims=True, where=known)
-    return Centred((pivot + rest) / scale, shifted - rest if known is None else where(known, shifted - rest, 0), scale)
+    variance = squared_magnitude(shifted).mean(axes, keepdims=True, where=known) - squared_magnitude(rest)
+    deviations = shifted - rest if known is None else where(known, shifted - rest, 0)
+    return Centred((pivot + rest) / scale, deviations, where(variance < 0, 0, variance), scale)
 
 
 def squared_magnitude(x: Array) -> Array:

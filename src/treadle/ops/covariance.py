@@ -30,7 +30,7 @@ def _scatter_matrix(
             f"{[part.shape for part in given]}. With rowvar=False, the variables are the columns.{here()}"
         )
     variables = shapes.concat(rows)
-    _, deviations, scale = centred(variables, (1,), scaling)
+    _, deviations, _, scale = centred(variables, (1,), scaling)
     with full_precision():
         return deviations @ elementwise.conj(deviations).T, scale, sizes_of(variables)[1], dtype
 

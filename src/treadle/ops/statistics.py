@@ -198,7 +198,7 @@ def _nanvar(
     """The variance of `x` times a scale, that scale, and the dtype to give the result."""
     (values,), result = losslessly(name, x)
     is_known, axes = ~isnan(values), as_axes(name, axis, values._node)
-    _, deviations, scale = centred(values, axes, scaling, is_known)
+    _, deviations, _, scale = centred(values, axes, scaling, is_known)
     squares = squared_magnitude(deviations).sum(axes, keepdims=keepdims)
     freedom = reductions.sum(is_known, axes, dtype=int64, keepdims=keepdims).astype(squares.dtype) - ddof
     variance = where(freedom > 0, squares / where(freedom > 0, freedom, 1), math.nan)
