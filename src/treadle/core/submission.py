@@ -19,6 +19,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from itertools import compress, filterfalse
 
+from treadle.compiler.stages.kernel import SMALL_BYTES
 from treadle.core import plans
 from treadle.core.executables import compiled_already, executable_for
 from treadle.core.residence import is_free, stream_of
@@ -47,7 +48,7 @@ from treadle.runtime.stream import Stream
 SUBMISSION_ERRORS = (MemoryError, TraceError, AssertionError, RuntimeError)
 
 
-#: Results up to this size are not worth waiting for a donation for.
+#: Up to this size, an operand of lazy work keeps the copy of it that is made on another device.
 _TINY_BYTES = 4096
 
 _DEAD: weakref.ref[Node] = weakref.ref(placeholder((), float32))
@@ -326,7 +327,7 @@ def call_at_once(body: Graph, inputs: Sequence[Node], types: Sequence[Type], ori
     executable = body.derived.get((backend, ())) or compiled_already(body, (), backend)
     if executable is None or not executable.is_instant or executable.prologues:
         return None
-    if sum(executable.output_bytes) > _TINY_BYTES:
+    if executable.donors and sum(executable.output_bytes) > SMALL_BYTES:  # an argument may yet be donated
         return None
     buffers = [*map(_data, inputs)]
     with edges_lock:

@@ -248,9 +248,10 @@ class Program:
         written = self._closure.written
         with edges_lock:  # calls that write the same ref take turns
             old = [cell.read() for cell in cells]
-            results = call.record((*nodes, *old, *self._captures), found.attrs, found.types, origin)
+            inputs, (attrs, types, _) = (*nodes, *old, *self._captures), found
             if not written:
-                return results
+                return call_at_once(attrs[0], inputs, types, origin) or call.record(inputs, attrs, types, origin)
+            results = call.record(inputs, attrs, types, origin)
             new, expected = results[self._result_count :], [old[position] for position in written]
             return results if commit([cells[p] for p in written], new, new[0].inputs[0], expected) else None
 

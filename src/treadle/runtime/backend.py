@@ -51,7 +51,7 @@ class Executable:
     workspace_bytes: int = 0
     #: Whether it ends so soon that an interrupt may as well wait for it.
     is_short: bool = True
-    #: Whether it cannot fail, and takes less time than queueing it would.
+    #: Whether it takes so little time that queueing it would add much.
     is_instant: bool = False
 
     @property
@@ -68,8 +68,8 @@ class Executable:
     def explain(self, code: str | None) -> str:
         return f"The graph is run as it is, a node at a time.\n{self.graph}"
 
-    def run_instantly(self, addresses: list[int]) -> None:
-        """Run on this thread, on the blocks at these addresses. The caller holds the edges lock."""
+    def run_instantly(self, addresses: list[int]) -> bool:
+        """Run on this thread, on the blocks at these addresses, and say if all went well. Hold the edges lock."""
         raise NotImplementedError
 
 

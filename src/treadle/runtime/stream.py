@@ -50,7 +50,10 @@ class Stream:
 
 
 def run_instantly(executable: Executable, inputs: list[Buffer]) -> list[Buffer] | None:
-    """The results of a tiny program whose inputs are ready, with no job. The caller holds the edges lock."""
+    """The results of a tiny program whose inputs are ready, with no job. The caller holds the edges lock.
+
+    If a check fails there are none. Nothing has been overwritten, so a job can run it again to report the failure.
+    """
     addresses = []
     for buffer in inputs:
         if buffer.job is not None:
@@ -64,8 +67,7 @@ def run_instantly(executable: Executable, inputs: list[Buffer]) -> list[Buffer] 
     if executable.workspace_bytes:
         workspace = allocator.allocate(executable.workspace_bytes)
         addresses.append(workspace.address)
-    executable.run_instantly(addresses)
-    return [*map(buffers.__getitem__, executable.results)]
+    return [*map(buffers.__getitem__, executable.results)] if executable.run_instantly(addresses) else None
 
 
 def prepare(

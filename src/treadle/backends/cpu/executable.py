@@ -26,13 +26,15 @@ from treadle.runtime.memory import Block, allocator
 
 # Plain ints, since these are on the path of every call with new sizes.
 _IS_SHORT, _PROGRAM = int(records.Job.IS_SHORT), int(records.Job.PROGRAM)
+#: A program that takes no longer than this many dispatches to a thread is run at once, with the GIL held.
+_INSTANT_DISPATCHES = 8
 
 
 class Native(NamedTuple):
     """What an executable needs of the native runtime."""
 
     fill: Callable[[int, int], int]
-    run_instantly: Callable[[array[int], list[int]], None]
+    run_instantly: Callable[[array[int], list[int], bool], bool]
 
 
 class CpuExecutable(ScheduledExecutable):
@@ -91,7 +93,7 @@ class CpuExecutable(ScheduledExecutable):
         words = self._words = self._image.filled(map(sizes.__getitem__, self.options.sizes), self._native.fill)
         program, cycles, is_parallel, self.workspace_bytes, *self.output_bytes = words[self._summary]
         self.is_parallel, self.is_short = bool(is_parallel), cycles < SHORT_CYCLES
-        self.is_instant = cycles <= self._machine.dispatch_cycles and not (self._checks or self._hosted)
+        self.is_instant = cycles <= _INSTANT_DISPATCHES * self._machine.dispatch_cycles and not self._hosted
         record = self.blank_record = self.blank_record[:]
         record[_IS_SHORT], record[_PROGRAM] = self.is_short, program
 
@@ -114,8 +116,8 @@ class CpuExecutable(ScheduledExecutable):
             parts += [f"\n; function {number}", self._libraries.shown(function, as_assembly=code == "assembly")]
         return "\n".join(parts)
 
-    def run_instantly(self, addresses: list[int]) -> None:
-        self._native.run_instantly(self.blank_record, addresses)
+    def run_instantly(self, addresses: list[int]) -> bool:
+        return self._native.run_instantly(self.blank_record, addresses, self.is_parallel)
 
     def faults(self, record: Sequence[int]) -> dict[Node, int]:
         """The checks that failed in a job, and their culprits."""

@@ -76,10 +76,12 @@ class Runtime:
         for field in (Shared.MUTEX, Shared.PROGRESS, Shared.POOL_WAKE):
             self.native["initialize"](self.shared.at(field), field == Shared.MUTEX)
 
-    def run_instantly(self, blank_record: array[int], addresses: list[int]) -> None:
+    def run_instantly(self, blank_record: array[int], addresses: list[int], is_parallel: bool) -> bool:
+        if is_parallel and len(self.helpers) + 1 < self.threads:
+            self.start_helpers()
         record = blank_record[:]
         record[_SLOTS : _SLOTS + len(addresses)] = array("q", addresses)
-        self._run(self.shared.address, record.buffer_info()[0], self._scratch.address)
+        return not self._run(self.shared.address, record.buffer_info()[0], self._scratch.address)
 
     def start_helpers(self) -> None:
         """Start the pool's threads, with the edges lock held. Until then, launches run on one thread."""
