@@ -59,7 +59,7 @@ def repeated_flops(program):
 
 def test_memory_grows_as_the_root_of_the_depth():
     peaks = [planned(deep(layers), arguments(), Config()).peak_memory for layers in (25, 100)]
-    assert peaks[1] < 2.2 * peaks[0]
+    assert max(peaks[0] / 5, peaks[1] / 10) < 3.3 * LAYER_BYTES
     assert peaks[1] < planned(deep(100), arguments(), None).peak_memory / 5
 
 

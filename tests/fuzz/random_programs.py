@@ -365,6 +365,40 @@ def normalize(p, rng):
     p.add(f"normalize {axis}", op, x, exact=False)
 
 
+@step(3)
+def on_images(p, rng):
+    """Pooling, normalisation or a transposed convolution, of images whose channels may lie anywhere in memory."""
+    x = p.pick(lambda value: is_exact_float(value) and 3 <= value.ndim <= 4 and value.array.size > 0)
+    place, rank = rng.choice([1, -1, -1, 0]), x.ndim - 2
+    channels, space = x.shape[place], np.moveaxis(np.empty(x.shape), place, 1).shape[2:]
+    taps, stride = min(rng.choice([2, 3, 3, 5]), *space), rng.choice([1, 2, 2, 3])
+    padding, groups = rng.randint(0, taps // 2), rng.choice([n for n in (1, 2, 3, channels) if channels % n == 0])
+    w = p.draw((channels, 2, *[taps] * rank)) / (channels * taps) ** 0.5
+    kind, layer = rng.choice(
+        [
+            ("max_pool", lambda x: getattr(td.nn, f"max_pool{rank}d")(x, taps, stride, padding)),
+            ("avg_pool", lambda x: getattr(td.nn, f"avg_pool{rank}d")(x, taps, stride, padding, ceil_mode=True)),
+            ("group_norm", lambda x: td.nn.group_norm(x, groups, eps=0.5)),
+            ("conv_transpose", lambda x: getattr(td.nn, f"conv_transpose{rank}d")(x, w, None, stride, padding // 2)),
+        ]
+    )
+    note = f"{kind} {place} {taps} {stride} {padding} {groups}"
+    p.add(note, lambda x: td.moveaxis(layer(td.moveaxis(x, place, 1)), 1, place), x, exact=kind == "max_pool")
+
+
+@step(1)
+def gated(p, rng):
+    x = p.pick(lambda value: value.is_float and value.ndim > 0 and min(value.shape) > 1)
+    axis = rng.randrange(x.ndim)
+    cut = rng.randrange(1, x.shape[axis])
+
+    def run(x):
+        first, second = td.split(x, [cut], axis)
+        return td.sin(first).mean(axis, keepdims=True) * td.tanh(second)
+
+    p.add(f"gated {axis} {cut}", run, x, exact=False)
+
+
 @step(2)
 def running(p, rng):
     x = p.pick(lambda value: value.is_float and value.ndim > 0)

@@ -11,9 +11,9 @@ from treadle.ir.dtypes import int64
 from treadle.ir.graph.graph import Graph
 from treadle.ir.graph.leaves import constant
 from treadle.ir.graph.node import Bundle, Node
-from treadle.ir.shapes.sizes import hint, product
+from treadle.ir.shapes.sizes import hint, product, same
 from treadle.primitives.checks import Clamp, in_range
-from treadle.primitives.elementwise import Elementwise, add
+from treadle.primitives.elementwise import Elementwise, add, cast
 from treadle.primitives.indexing import Scatter, ScatterCombine, gather
 from treadle.primitives.reductions import Reduction
 from treadle.primitives.views import broadcast, iota, pad, reshape, size_value, slice_, transpose
@@ -25,7 +25,7 @@ _STRETCHABLE_COST = 3
 #: view saves nothing and may cost much, so a run of views may go over.
 _NEST_SIZE = 48
 _NEST_SIZE_WITH_VIEWS = 80
-#: The most readers that a cheap value is computed again for.
+#: The most readers that a cheap value is computed again for. A lone conversion has no such limit.
 _MAX_READERS = 6
 
 _AFFINE = (iota, constant, size_value, add, reshape, broadcast, slice_)
@@ -57,9 +57,11 @@ def choose_stored(graph: Graph, required: Iterable[Node]) -> set[Node]:
             return True
         if node.op is in_range and node.shape:  # it joins the access that it guards
             return len(nests) > 1 or node in unsuited or node in reread or largest >= _NEST_SIZE
-        if not _fuses(node) or node in reread or largest >= _NEST_SIZE or len(nests) > _MAX_READERS:
+        if not _fuses(node) or node in reread or largest >= _NEST_SIZE:
             return True
         cone = cones[node]
+        if len(nests) > _MAX_READERS and not (node.op is cast and cone.cost <= cast.cost):
+            return True
         if node in stretched and cone.cost > _STRETCHABLE_COST:
             return True
         return len(nests) > 1 and not cone.is_cheap
@@ -164,7 +166,7 @@ def _estimate_cones(graph: Graph, stored: set[Node], free: set[Node]) -> dict[No
     for node in graph.body:
         if not _fuses(node):
             continue
-        cost = 0 if node in free else node.op.cost
+        cost = 0 if node in free or _moves_whole_rows(node) else node.op.cost
         loads: set[Hashable] = set()
         for operand in set(node.inputs[:1] if node in free else node.inputs):
             cone = cones.get(operand)
@@ -181,6 +183,13 @@ def _estimate_cones(graph: Graph, stored: set[Node], free: set[Node]) -> dict[No
                 loads |= cone.loads if isinstance(node.op, Elementwise) else {(node, x) for x in range(len(cone.loads))}
         cones[node] = _Cone(cost * (3 if node.op.unrolls(node) else 1), frozenset(loads))
     return cones
+
+
+def _moves_whole_rows(node: Node) -> bool:
+    """Whether the node is padding or a gather that takes one test or one index for a row, and none for each vector."""
+    if node.op is gather:
+        return bool(node.shape) and not any(index.shape for index in node.inputs[1:])
+    return node.op is pad and same(node.shape[-1], node.inputs[0].shape[-1])
 
 
 def _fuses(node: Node) -> bool:

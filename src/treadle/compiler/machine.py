@@ -44,6 +44,11 @@ class Machine:
         return self.vector_bytes // dtype.itemsize
 
     @property
+    def masks_narrow(self) -> bool:
+        """Whether a masked load or store of 16-bit elements is one instruction, as it is with AVX-512."""
+        return self.vector_bytes >= 64
+
+    @property
     def l1_budget(self) -> int:
         """The part of L1 to plan on. It is a power of two, so that caches of 32 and 48 KiB give the same sums."""
         return 1 << (self.l1_bytes.bit_length() - 1)

@@ -1,4 +1,4 @@
-"""Following coordinates through a reshape without dividing."""
+"""Following coordinates through a reshape without dividing, and through padding without losing their bounds."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ def unflatten_reshape(at: Sequence[Affine], shape: Shape, original: Shape) -> li
     for axes, original_axes in _groups(shape, original):
         flat = flatten([at[axis] for axis in axes], tuple(shape[axis] for axis in axes))
         for axis in reversed(original_axes[1:]):
-            parts = _divide(flat, original[axis])
+            parts = divide(flat, original[axis])
             if parts is None:
                 return None
             flat, coordinates[axis] = parts
@@ -46,7 +46,7 @@ def _groups(first: Shape, second: Shape) -> Iterator[tuple[list[int], list[int]]
             runs, sizes = ([], []), [1, 1]
 
 
-def _divide(value: Affine, size: Size) -> tuple[Affine, Affine] | None:
+def divide(value: Affine, size: Size) -> tuple[Affine, Affine] | None:
     """`divmod(value, size)`."""
     whole: dict[Counter, Size] = {}
     rest: dict[Counter, Size] = {}
@@ -66,3 +66,13 @@ def _divide(value: Affine, size: Size) -> tuple[Affine, Affine] | None:
         if inner and not counter.loaded and exact_quotient(counter.extent, inner) not in (None, 1):
             raise NeedsSplit(counter, inner)
     return None
+
+
+def guarded_block(at: Sequence[Affine], shape: Shape) -> Size | None:
+    """The `Index.block` for coordinates of which some are in range only where a guard says so."""
+    axis = next((axis for axis, size in enumerate(shape) if not at[axis].within(size)), 0)
+    if not axis:
+        return None
+    block, outer, inner = product(shape[axis:]), flatten(at[:axis], shape[:axis]), flatten(at[axis:], shape[axis:])
+    is_distinct = all(c not in outer.terms and exact_quotient(s, block) is None for c, s in inner.terms.items())
+    return block if is_distinct and outer.offset == 0 else None

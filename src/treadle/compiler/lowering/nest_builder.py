@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from treadle.compiler.lowering.coordinates import unflatten_reshape
+from treadle.compiler.lowering.coordinates import divide, guarded_block, unflatten_reshape
 from treadle.compiler.stages.nest import Instruction
 from treadle.compiler.stages.stage import Tensor
 from treadle.ir.dtypes import DType, bool_, int64
@@ -38,6 +38,8 @@ class Write(NamedTuple):
     running: Affine | None = None
     #: The condition for writing, if there is one.
     guard: tuple[Expression, ...] = ()
+    #: See `Index.block`.
+    block: Size | None = None
 
 
 class Builder:
@@ -50,6 +52,8 @@ class Builder:
         self.tensor_of = tensor_of
         self.body: list[Instruction] = []
         self.fused: dict[Node, None] = {node: None}
+        #: The `Index.block` of each guarded load.
+        self.blocks: dict[Expression, Size | None] = {}
         self._numbers: dict[Instruction, Expression] = {}
         self._elements: dict[tuple[Any, ...], Expression] = {}
         #: The integers that are known to be affine, and so need neither clamping nor a gather.
@@ -63,8 +67,11 @@ class Builder:
             self.body.append(instruction)
         return number
 
-    def _load(self, node: Node, tensor: Tensor, address: Affine) -> Expression:
-        return self._bounded(node, self._emit(Instruction("load", node.dtype, self._guard, (tensor, address))))
+    def _load(self, node: Node, tensor: Tensor, at: Sequence[Affine], shape: Shape) -> Expression:
+        value = self._emit(Instruction("load", node.dtype, self._guard, (tensor, flatten(at, shape))))
+        if self._guard:
+            self.blocks[value] = guarded_block(at, shape)
+        return self._bounded(node, value)
 
     def _bounded(self, node: Node, value: Expression) -> Expression:
         """Note the range of a node's element, if it has one that suits an address."""
@@ -75,7 +82,7 @@ class Builder:
     def read(self, node: Node, at: Sequence[Affine]) -> Expression:
         tensor = self.tensor_of(node)
         if tensor is not None:
-            return self._load(node, tensor, flatten(at, node.shape))
+            return self._load(node, tensor, at, node.shape)
         key = (node, self._guard, *at)
         if key not in self._elements:
             self.fused[node] = None
@@ -85,7 +92,7 @@ class Builder:
     def read_reshaped(self, node: Node, shape: Shape, at: Sequence[Affine]) -> Expression:
         tensor = self.tensor_of(node)
         if tensor is not None:
-            return self._load(node, tensor, flatten(at, shape))
+            return self._load(node, tensor, at, shape)
         coordinates = unflatten_reshape(at, shape, node.shape)
         if coordinates is None:
             raise NeedsMemory(node)
@@ -105,6 +112,12 @@ class Builder:
                     inside = self._emit(Instruction("negative", bool_, (), excess))
                     guard = (self.apply(and_, bool_, [*guard, inside]) if guard else inside,)
         return guard
+
+    def divided(self, node: Node, value: Affine, divisor: int) -> tuple[Affine, Affine]:
+        parts = divide(Affine(value.terms), divisor) if isinstance(value.offset, int) else None
+        if parts is None:
+            raise NeedsMemory(node)
+        return parts[0], parts[1] + value.offset
 
     def coordinate(self, node: Node, at: Sequence[Affine], extent: Size, padded: bool) -> Affine:
         value = self.read(node, at)
@@ -138,7 +151,9 @@ class Builder:
         self._emit(Instruction("require", bool_, (holds, culprit), node))
 
     def store(self, at: Sequence[Affine], value: Expression, combine: Primitive | None = None) -> None:
-        self.write = Write(flatten(at, self.node.shape), value, combine, guard=self._inside(at, self.node.shape))
+        shape = self.node.shape
+        guard, block = self._inside(at, shape), guarded_block(at, shape)
+        self.write = Write(flatten(at, shape), value, combine, guard=guard, block=block)
 
     def reduce(self, at: Sequence[Affine], value: Expression, combine: Primitive) -> None:
         self.write = Write(flatten(at, self.node.shape), value, combine, reduces=True)

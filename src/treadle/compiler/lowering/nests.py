@@ -26,16 +26,17 @@ def finish_nest(builder: Builder, target: Tensor, extents: Sequence[Size]) -> Ne
     inner = _merged(reduced, addresses)
     loops = _merged([counter for counter in counters if counter not in reduced], addresses) + inner
 
-    def index(address: Affine) -> Index:
+    def index(address: Affine, block: Size | None = None) -> Index:
         loaded = tuple((numbers[c.position], scale) for c, scale in address.terms.items() if c.loaded)
-        return Index(tuple(address.terms.get(loop[-1], 0) for loop in loops), address.offset, loaded)
+        return Index(tuple(address.terms.get(loop[-1], 0) for loop in loops), address.offset, loaded, block)
 
-    accesses = [Access(target, index(write.address))]
+    accesses = [Access(target, index(write.address, write.block))]
     body, checks = [], sorted({step.detail for step in builder.body if step.kind == "require"}, key=by_serial)
-    for step in (builder.body[old] for old in live):
+    for old in live:
+        step = builder.body[old]
         detail: Any = index(step.detail) if step.has_index else step.detail
         if step.kind == "load":
-            accesses.append(Access(detail[0], index(detail[1])))
+            accesses.append(Access(detail[0], index(detail[1], builder.blocks.get(old))))
             detail = len(accesses) - 1
         elif step.kind == "require":
             detail = checks.index(detail)
@@ -81,9 +82,12 @@ def _merged(counters: list[Counter], addresses: list[Affine]) -> list[list[Count
 def _is_one_to_one(index: Index, extents: Shape) -> bool:
     """Whether no two points share an address: each loop's stride must exceed the span of the finer loops."""
     reach: Size = 0
-    steps = [(s if at_most(0, s) else -s, extent) for s, extent in zip(index.strides, extents)]
-    for stride, extent in sorted(steps, key=lambda step: hint(step[0])):
-        if not at_most(reach + 1, stride):
+    is_in_block = index.block is not None
+    strides = [stride if at_most(0, stride) else -stride for stride in index.strides]
+    for axis in sorted(range(len(strides)), key=lambda axis: (index.picks_block(axis), hint(strides[axis]))):
+        if is_in_block and index.picks_block(axis):
+            is_in_block, reach = False, (index.block or 1) - 1
+        if not at_most(reach + 1, strides[axis]):
             return False
-        reach = reach + stride * (extent - 1)
+        reach = reach + strides[axis] * (extents[axis] - 1)
     return not index.loaded

@@ -13,7 +13,7 @@ from typing import Any
 from treadle.compiler.capabilities import Capabilities
 from treadle.compiler.passes import attention_tiling, conv_lowering  # noqa: F401 (they register their choosers)
 from treadle.compiler.passes.choosers import CHOOSERS
-from treadle.compiler.passes.nhwc import propagate_nhwc
+from treadle.compiler.passes.layouts import shared_layout, sunk
 from treadle.compiler.passes.partial_sorts import shorten_sorts
 from treadle.compiler.passes.simplify import simplify_inlined
 from treadle.ir.graph.graph import Graph, build_graph, map_bodies, reachable, replay, rewrite
@@ -36,7 +36,7 @@ def choose_algorithms(graph: Graph, backend: Capabilities, keeps: Callable[[Node
 
 
 def _chosen(graph: Graph, backend: Capabilities, keeps: Callable[[Node], bool]) -> Graph:
-    """The graph with an algorithm for each composite and convolution. It is the same object if there are none."""
+    """The graph with an algorithm for each composite and convolution, and its transposes sunk. Or the same object."""
 
     def is_due(node: Node) -> bool:
         return (node.op in CHOOSERS or isinstance(node.op, Composite)) and not keeps(node)
@@ -45,7 +45,7 @@ def _chosen(graph: Graph, backend: Capabilities, keeps: Callable[[Node], bool]) 
         op = node.op
         if not is_due(node):
             made = reapply_with(op, inputs, map_bodies(node.attrs, lambda body: _chosen(body, backend, keeps)))
-            return propagate_nhwc(made) if due & {conv, filter_gradient} else made
+            return sunk(made, prefers_nhwc=bool(due & {conv, filter_gradient}))
         if not isinstance(op, Composite):
             return CHOOSERS[op](backend, inputs, *node.attrs)
         with entered(Scope(source=node.origin, is_closed=True)):  # the chooser may look at how its inputs were made
@@ -55,8 +55,10 @@ def _chosen(graph: Graph, backend: Capabilities, keeps: Callable[[Node], bool]) 
         with entered(Scope()):
             return _inlined(results, first, node.scope.names)
 
-    while due := {node.op for node in graph.nodes() if is_due(node)}:  # an algorithm may hold other composites
+    due = {node.op for node in graph.nodes() if is_due(node) or shared_layout(node)}
+    while due:
         graph = rewrite(graph, rule)
+        due = {node.op for node in graph.nodes() if is_due(node)}  # an algorithm may hold other composites
     return graph
 
 

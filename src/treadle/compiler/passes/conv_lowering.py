@@ -16,7 +16,7 @@ from treadle.compiler.capabilities import Capabilities
 from treadle.compiler.passes import direct_conv, winograd
 from treadle.compiler.passes.choosers import chooser
 from treadle.compiler.passes.gemm_operands import narrow_source
-from treadle.compiler.passes.nhwc import is_nhwc, propagate_nhwc, to_nchw, to_nhwc
+from treadle.compiler.passes.layouts import is_nhwc, to_nchw, to_nhwc
 from treadle.compiler.routines.gemm import mixed_matmul
 from treadle.compiler.routines.microkernels import microkernel_for
 from treadle.ir.dtypes import float32
@@ -32,6 +32,8 @@ from treadle.primitives.windows import windows
 
 #: The length of a row that fills a vector.
 _LONG_ROW = 16
+#: With this many channels, pairs of them are worth a last channel of zeros.
+_ENOUGH_TO_PAD = 3
 
 
 @chooser(conv)
@@ -57,8 +59,9 @@ def _choose_gradient(backend: Capabilities, inputs: Sequence[Node], *attrs: Any)
     return _im2col_gradient(_windows_of(x, shape, geometry), y, shape, by_image=is_small)
 
 
-def _windows_of(x: Node, filters: Shape, geometry: Geometry) -> Node:
-    x = propagate_nhwc(padded(x, geometry.padding))
+def _windows_of(x: Node, filters: Shape, geometry: Geometry, *, in_nhwc: bool = False) -> Node:
+    pads_nhwc = in_nhwc or is_nhwc(x)
+    x = to_nchw(padded(to_nhwc(x), (*geometry.padding, (0, 0)))) if pads_nhwc else padded(x, geometry.padding)
     x = reshape(x, (x.shape[0], geometry.groups, filters[1], *x.shape[2:]))
     for axis, window in enumerate(zip(filters[2:], geometry.strides, geometry.dilations)):
         x = windows(x, 3 + 2 * axis, *window)
@@ -74,7 +77,7 @@ def _im2col_gemm(x: Node, w: Node, *, in_pairs: bool = False) -> Node:
     """A GEMM for each group, with a row for each position and a column for each filter. So the result is NHWC."""
     (images, groups, *_), filters, space = x.shape, w.shape[0], x.shape[3::2]
     (positions, taps), depth = _window_axes(x), product(w.shape[1:])
-    inner, w = ([*taps, 2], to_nhwc(w, len(w.shape))) if in_pairs else ([2, *taps], w)
+    inner, w = ([*taps, 2], to_nhwc(w)) if in_pairs else ([2, *taps], w)
     patches = reshape(transpose(x, [1, 0, *positions, *inner]), (groups, images * product(space), depth))
     operands = patches, transposed(reshape(w, (groups, filters // groups, depth)))
     by_group = multiply_matrices(*(cast.to(z, float32) if in_pairs else z for z in operands))
@@ -86,13 +89,16 @@ def _in_pairs(backend: Capabilities, x: Node, w: Node, geometry: Geometry) -> No
     if x.dtype is not float32 or mixed_matmul not in backend.routines:
         return None
     x, w, channels = narrow_source(x), narrow_source(w), w.shape[1]
-    if microkernel_for(backend.machine, float32, x.dtype, w.dtype).depth == 1 or not same(channels // 2 * 2, channels):
+    if microkernel_for(backend.machine, float32, x.dtype, w.dtype).depth == 1 or not isinstance(channels, int):
         return None
     has_taps = not same(product(w.shape[2:]), 1)
-    if has_taps and not is_nhwc(x) and all(same(width, 0) for pair in geometry.padding for width in pair):
+    if channels % 2:
+        if not (has_taps and same(geometry.groups, 1) and channels >= _ENOUGH_TO_PAD):
+            return None
+        x, w = (to_nchw(padded(to_nhwc(z), ((0, 1),))) for z in (x, w))
+    elif has_taps and not is_nhwc(x) and all(same(width, 0) for pair in geometry.padding for width in pair):
         return None
-    x = x if is_nhwc(x) or not has_taps else to_nchw(to_nhwc(x, len(x.shape)))  # the layout of the padded copy
-    return _im2col_gemm(_windows_of(x, w.shape, geometry), w, in_pairs=True)
+    return _im2col_gemm(_windows_of(x, w.shape, geometry, in_nhwc=has_taps), w, in_pairs=True)
 
 
 def _im2col_gradient(x: Node, y: Node, shape: Shape, *, by_image: bool) -> Node:
@@ -100,7 +106,7 @@ def _im2col_gradient(x: Node, y: Node, shape: Shape, *, by_image: bool) -> Node:
     (images, groups, inputs), (positions, taps) = x.shape[:3], _window_axes(x)
     parts, count = (images, product(y.shape[2:])) if by_image else (1, images * product(y.shape[2:]))
     patches = reshape(transpose(x, [1, 0, *positions, *taps, 2]), (groups, parts, count, product(shape[1:])))
-    cotangents = move_axis(reshape(to_nhwc(y, len(y.shape)), (parts, count, groups, shape[0] // groups)), 2, 0)
+    cotangents = move_axis(reshape(to_nhwc(y), (parts, count, groups, shape[0] // groups)), 2, 0)
     total = reduce_sum(multiply_matrices(transposed(patches), cotangents), [1])
     total = reshape(total, (groups, *shape[2:], inputs, shape[0] // groups))
     return reshape(transpose(total, [0, len(shape), len(shape) - 1, *range(1, len(shape) - 1)]), shape)

@@ -5,9 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 from treadle.compiler.capabilities import Capabilities
-from treadle.compiler.passes.nhwc import is_nhwc, to_nchw, to_nhwc
+from treadle.compiler.passes.gemm_operands import narrow_source
+from treadle.compiler.passes.layouts import is_nhwc, to_nchw, to_nhwc
 from treadle.compiler.routines.direct_conv import Stencil, direct_conv
-from treadle.ir.dtypes import is_float
+from treadle.ir.dtypes import float32, is_float, is_narrow
 from treadle.ir.graph.node import Node
 from treadle.ir.shapes.sizes import Shape, Size, hint, product, same
 from treadle.primitives.convolution import Geometry, conv
@@ -27,7 +28,7 @@ def forward(backend: Capabilities, x: Node, w: Node, geometry: Geometry) -> Node
     shape, groups = conv.infer([x, w], *geometry)[0], geometry.groups
     if not (attrs := _attributes(backend, x, w.shape, shape, geometry, is_nhwc(x), is_gradient=False)):
         return None
-    stencil, multiplier = attrs[0], w.shape[0] // groups
+    stencil, multiplier, x = attrs[0], w.shape[0] // groups, _as_read(backend, x)
     if stencil.is_planar:
         return reshape(
             direct_conv.bind([_planes(x, groups), reshape(w, (groups, multiplier, *w.shape[1:]))], *attrs), shape
@@ -44,10 +45,17 @@ def gradient(backend: Capabilities, x: Node, y: Node, geometry: Geometry, taps: 
     shape = y.shape[1], x.shape[1] // groups, *taps
     if not (attrs := _attributes(backend, x, shape, y.shape, geometry, is_nhwc(x) or is_nhwc(y), is_gradient=True)):
         return None
+    x, y = _as_read(backend, x), _as_read(backend, y)
     if attrs[0].is_planar:
         return reshape(reduce_sum(direct_conv.bind([_planes(x, groups), _planes(y, groups)], *attrs), [0, 2]), shape)
     total = reduce_sum(direct_conv.bind([_pixels(x), _pixels(y)], *attrs), [0, 1])
     return reshape(move_axis(total, 4, 0), shape)
+
+
+def _as_read(backend: Capabilities, x: Node) -> Node:
+    """Narrow floats are widened as they are read, if masked loads take them."""
+    source = narrow_source(x)
+    return source if backend.machine.masks_narrow and is_narrow(source.dtype) and x.dtype is float32 else x
 
 
 def _attributes(
@@ -103,4 +111,4 @@ def _planes(x: Node, groups: Size) -> Node:
 
 
 def _pixels(x: Node) -> Node:
-    return reshape(to_nhwc(x, len(x.shape)), (x.shape[0], *(1, *x.shape[2:])[-2:], x.shape[1]))
+    return reshape(to_nhwc(x), (x.shape[0], *(1, *x.shape[2:])[-2:], x.shape[1]))

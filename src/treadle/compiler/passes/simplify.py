@@ -13,12 +13,13 @@ import numpy as np
 
 from treadle.compiler.passes.bounds_checks import without_needless_checks
 from treadle.compiler.passes.deferred_products import expanded_scan
+from treadle.compiler.passes.padded_sums import as_concatenation
 from treadle.compiler.passes.sparse_updates import with_sparse_updates
 from treadle.ir.graph.graph import Graph, map_bodies, reachable, rewrite
 from treadle.ir.graph.leaves import Literal, constant
 from treadle.ir.graph.node import Bundle, Node, Primitive, next_serial, reapply, result
 from treadle.primitives.arithmetic import mul
-from treadle.primitives.elementwise import Elementwise, select
+from treadle.primitives.elementwise import Elementwise, add, cast, select
 from treadle.primitives.indexing import scatter_chain
 from treadle.primitives.matmul import matmul, transposed
 from treadle.primitives.views import broadcast, full, inverse_permutation, iota, reshape, transpose
@@ -54,10 +55,10 @@ def simplify_inlined(graph: Graph) -> Graph:
     def rule(node: Node, inputs: list[Node]) -> Any:
         if isinstance(node.op, Nested):
             return node.op.apply(inputs, *map_bodies(node.attrs, simplify_inlined))
-        if node.op is transpose and uses[node.inputs[0]] == 1 and _transposes_product(node, inputs[0]):
+        if node.op is transpose and _transposes_product(node, uses) and _uncast(inputs[0]).op is matmul:
             start = next_serial()
-            left, right = inputs[0].inputs
-            return builder.absorb(matmul(transposed(right), transposed(left)), start)
+            left, right = _uncast(inputs[0]).inputs
+            return builder.absorb(cast.to(matmul(transposed(right), transposed(left)), node.dtype), start)
         return builder.record(node.op, inputs, node.attrs)
 
     return rewrite(graph, rule)
@@ -87,10 +88,15 @@ def _pruned(graph: Graph) -> Graph:
     return rewrite(graph, rule)
 
 
-def _transposes_product(node: Node, operand: Node) -> bool:
-    """Whether this is `(a @ b).mT`, which `b.mT @ a.mT` gives with no copy."""
-    *batch, second_last, last = node.attrs[0]
-    return operand.op is matmul and [*batch, last, second_last] == list(range(len(node.shape)))
+def _transposes_product(node: Node, uses: Counter[Node]) -> bool:
+    """Whether this is the only use of a matrix, and `.mT`. If that is `a @ b`, then `b.mT @ a.mT` needs no copy."""
+    (operand,), (*batch, second_last, last) = node.inputs, node.attrs[0]
+    is_sole = uses[operand] == uses[_uncast(operand)] == 1
+    return is_sole and [*batch, last, second_last] == list(range(len(node.shape)))
+
+
+def _uncast(x: Node) -> Node:
+    return x.inputs[0] if x.op is cast else x
 
 
 class _Builder:
@@ -125,6 +131,8 @@ def _general_rule(node: Node) -> Node | None:
         return None
     if op is select and (updated := predicated(*inputs)):
         return updated
+    if op is add and (joined := as_concatenation(node)):
+        return joined
     # Work on broadcast operands is done before they are broadcast.
     compact = [_unbroadcast(operand) for operand in inputs]
     if compact != list(inputs):

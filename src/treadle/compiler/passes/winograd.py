@@ -15,7 +15,7 @@ import numpy as np
 from treadle.compiler.capabilities import Capabilities
 from treadle.compiler.machine import Machine
 from treadle.compiler.passes.gemm_operands import narrow_source
-from treadle.compiler.passes.nhwc import to_nchw, to_nhwc
+from treadle.compiler.passes.layouts import to_nchw, to_nhwc
 from treadle.compiler.routines.microkernels import MR
 from treadle.compiler.routines.winograd import Matrix, Tiling, transform_tiles
 from treadle.ir.dtypes import is_float
@@ -104,7 +104,7 @@ def _counts(space: Shape, side: int) -> Shape:
 
 def _to_planes(x: Node, matrix: NDArray, side: int, counts: Shape, geometry: Geometry, block: Size) -> Node:
     before = tuple([low for low, _ in geometry.padding])
-    return transform_tiles.bind([to_nhwc(x, 4)], *Tiling(_plain(matrix), side, counts, before, block))
+    return transform_tiles.bind([to_nhwc(x)], *Tiling(_plain(matrix), side, counts, before, block))
 
 
 @cache

@@ -133,7 +133,9 @@ class _FlashRoutine(StridedRoutine):
 
     @property
     def cycles(self) -> Size:
-        return self.flops * self.target.dtype.itemsize // 128 + self.scores
+        """The products, the exponentials, and the reading of keys and values, which decides it for few queries."""
+        read = product((*self.extents[:-5], self.extents[-3])) * sum(self.extents[-2:])
+        return (self.flops + 12 * read) * self.target.dtype.itemsize // 128 + self.scores
 
     @property
     def is_compute_bound(self) -> bool:

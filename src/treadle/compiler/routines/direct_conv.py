@@ -21,7 +21,7 @@ from treadle.compiler.machine import Machine
 from treadle.compiler.routines.routine import Lowered
 from treadle.compiler.routines.strided import Operand, StridedRoutine, image
 from treadle.compiler.stages.stage import Access
-from treadle.ir.dtypes import DType
+from treadle.ir.dtypes import DType, accumulator
 from treadle.ir.graph.node import Node
 from treadle.ir.loops.language import ZERO, Affine, flatten
 from treadle.ir.shapes.sizes import Shape, Size, hint, product
@@ -52,11 +52,12 @@ class DirectConv(Lowered):
         self, inputs: Sequence[Node], stencil: Any, space: Shape, before: Shape, band: int
     ) -> tuple[Shape, DType]:
         (x, other), bands = inputs, (space[0] + band - 1) // band
+        dtype = accumulator(x.dtype)
         if not stencil.is_planar:
-            return (x.shape[0], *((bands, *stencil.taps) if stencil.is_gradient else space), x.shape[-1]), x.dtype
+            return (x.shape[0], *((bands, *stencil.taps) if stencil.is_gradient else space), x.shape[-1]), dtype
         if stencil.is_gradient:
-            return (*x.shape[:2], bands, other.shape[2], x.shape[2], *stencil.taps), x.dtype
-        return (*x.shape[:2], other.shape[1], *space), x.dtype
+            return (*x.shape[:2], bands, other.shape[2], x.shape[2], *stencil.taps), dtype
+        return (*x.shape[:2], other.shape[1], *space), dtype
 
 
 direct_conv = DirectConv()

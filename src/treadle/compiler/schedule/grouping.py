@@ -10,7 +10,7 @@ from treadle.compiler.machine import Machine
 from treadle.compiler.routines.routine import Routine
 from treadle.compiler.stages.kernel import SMALL_BYTES, Kernel
 from treadle.compiler.stages.stage import Stage, Tensor
-from treadle.ir.shapes.sizes import hint
+from treadle.ir.shapes.sizes import Size, hint, same
 
 _MAX_STAGES = 64
 #: The most compute-bound kernels that a compute-bound stage may be moved ahead of, as their inputs stay live meanwhile.
@@ -23,14 +23,24 @@ Grouping = Callable[[Kernel, Stage], bool]
 
 
 def shares_cache(machine: Machine, kernel: Kernel, stage: Stage) -> bool:
-    """The `Grouping` for threads with caches: a kernel needs enough rows, and its least block must fit in L2."""
+    """The `Grouping` for threads with caches: a kernel's least block must fit in L2.
+
+    It needs enough rows too, or else as many as its parts had that were worth sharing among threads.
+    """
     stages = [*kernel.stages, stage]
     if len(stages) > _MAX_STAGES or stage.stands_alone or stages[0].stands_alone:
         return False
-    if all(isinstance(s.cycles, int) for s in stages) and kernel.cycles + stage.cycles <= machine.dispatch_cycles:
+
+    def is_light(cycles: Size) -> bool:
+        return isinstance(cycles, int) and cycles <= machine.dispatch_cycles
+
+    if all(isinstance(s.cycles, int) for s in stages) and is_light(kernel.cycles + stage.cycles):
         return True
-    rows = hint(kernel.rows_with(stage))
-    if rows < machine.enough_rows or any(s.is_ordered for s in stages):
+    rows = hint(common := kernel.rows_with(stage))
+    is_loss = rows < machine.enough_rows and not all(
+        same(x.rows, common) or is_light(x.cycles) for x in (kernel, stage)
+    )
+    if is_loss or any(s.is_ordered for s in stages):
         return False
     if any(isinstance(s, Routine) and s.prefers_own_kernel(machine) for s in stages):
         return False

@@ -5,6 +5,7 @@ from __future__ import annotations
 from treadle.compiler.machine import Machine
 from treadle.compiler.schedule.joining import scalarized
 from treadle.compiler.schedule.prefetching import prefetch_for
+from treadle.compiler.schedule.short_rows import with_longer_rows
 from treadle.compiler.schedule.split_reduction import split_reduction
 from treadle.compiler.schedule.transposition import NEAR_STRIDES, is_reused, lane_axis, with_consecutive_reads
 from treadle.compiler.stages.nest import LoopSchedule, Nest, index_dependencies, loop_dependencies
@@ -23,6 +24,10 @@ _VECTOR = 16
 
 def schedule_nest(nest: Nest, machine: Machine) -> list[Nest]:
     """Nests that compute the same, each with its `walk`."""
+    return [scheduled for part in with_longer_rows(nest, machine) for scheduled in _scheduled(part, machine)]
+
+
+def _scheduled(nest: Nest, machine: Machine) -> list[Nest]:
     if not machine.is_simt and (extent := _short_extent(nest)):
         nest = scalarized(nest, nest.free_axes - 1, extent)
     nest.walk = LoopSchedule(along_reduction=_runs_along_reduction(nest))
@@ -55,12 +60,20 @@ def _runs_along_reduction(nest: Nest) -> bool:
     if not nest.reduced or not nest.free_axes:
         return bool(nest.reduced)
 
-    def cost(axis: int) -> float:
-        reads = enumerate(nest.reads, nest.written)
-        gathers = sum(at.strides[axis] not in (0, 1) and not is_reused(nest, n) for n, (_, at) in reads)
-        return (len(nest.body) + _VECTOR * gathers) / min(hint(nest.extents[axis]), _VECTOR)
+    axes = loop_dependencies(nest.body, [at for _, at in nest.accesses])
 
-    along, across = cost(-1), cost(nest.free_axes - 1)
+    def gathering(position: int, axis: int) -> int:
+        """The instructions that a vector of an operand takes beyond a load. Each loaded index is also clamped."""
+        at = nest.accesses[position].at
+        if any(axis in axes[value] for value, _ in at.loaded):
+            return 4 * _VECTOR
+        return _VECTOR * (at.strides[axis] not in (0, 1) and not is_reused(nest, position))
+
+    def cost(axis: int) -> float:
+        gathers = sum(gathering(position, axis) for position in range(nest.written, len(nest.accesses)))
+        return (len(nest.body) + gathers) / min(hint(nest.extents[axis]), _VECTOR)
+
+    along, across = cost(len(nest.extents) - 1), cost(nest.free_axes - 1)
     return along < across or (along == across and hint(nest.extents[-1]) >= 4 * _VECTOR)
 
 

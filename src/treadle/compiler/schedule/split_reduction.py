@@ -33,9 +33,11 @@ def split_reduction(nest: Nest, machine: Machine) -> list[Nest]:
     step = next(even, ideal)
     chunks = (*nest.extents[free:axis], (extent + step - 1) // step)
 
+    leading = free if is_along else _loops_outside(nest, axis)
+
     def arranged(kept: Shape, chunked: Shape) -> Shape:
         """The loops of the partial results, in the order that follows memory."""
-        return (*kept, *chunked) if is_along else (*chunked, *kept)
+        return (*kept[:leading], *chunked, *kept[leading:])
 
     def restride(index: Index) -> Index:
         s = index.strides
@@ -52,12 +54,20 @@ def split_reduction(nest: Nest, machine: Machine) -> list[Nest]:
     first.extents, first.reduced = outer + inner, len(inner)
     first.accesses = (*side_by_side(strides_of(outer) + (0,) * len(inner)), *first.reads)
     if exact_quotient(extent, step) is None:
-        first.ragged = (len(outer) - 1 if is_along else len(chunks) - 1, extent)
+        first.ragged = (leading + len(chunks) - 1, extent)
 
     count, kept = product(chunks), nest.extents[:free]
-    reads = side_by_side(strides_of((*kept, count)) if is_along else (*strides_of(kept), product(kept)))
+    strides = strides_of(arranged(kept, (count,)))
+    reads = side_by_side((*strides[:leading], *strides[leading + 1 :], strides[leading]))
     writes = tuple(Access(tensor, Index((*at.strides[:free], 0), at.offset)) for tensor, at in nest.writes)
     loads = tuple(Instruction("load", partials.dtype, (), nest.written + n) for n in range(nest.written))
     results = tuple(Result(n, result.combine) for n, result in enumerate(nest.results))
     second = Nest(nest.nodes[:1], (*kept, count), writes + reads, loads, results, 1, walk=nest.walk)
     return [first, *split_reduction(second, machine)]
+
+
+def _loops_outside(nest: Nest, axis: int) -> int:
+    """How many of the free loops, from the first, take longer strides through the largest operand than `axis` does."""
+    _, at = max(nest.reads or nest.writes, key=lambda access: hint(nest.touched(access)))
+    lengths = [abs(hint(stride)) for stride in at.strides]
+    return next(n for n in range(nest.free_axes) if lengths[n] <= lengths[axis] or n == nest.free_axes - 1)

@@ -13,7 +13,7 @@ from treadle.ir.shapes.sizes import hint, product, strides_of
 #: Strides that a few loads and shuffles serve.
 NEAR_STRIDES = (-1, 2, 3, 4)
 #: What is read this many times over is worth a copy in a better order.
-_REUSE = 8
+REUSE = 8
 _MIN_TILE = 8
 
 
@@ -26,10 +26,11 @@ def lane_axis(nest: Nest) -> int | None:
 def is_reused(nest: Nest, position: int) -> bool:
     """Whether an access reads each element many times, and could read a copy instead."""
     touched = hint(nest.touched(nest.accesses[position]))
-    return _is_plain(nest, position) and _REUSE * touched <= hint(product(nest.extents))
+    return is_plain(nest, position) and REUSE * touched <= hint(product(nest.extents))
 
 
-def _is_plain(nest: Nest, position: int) -> bool:
+def is_plain(nest: Nest, position: int) -> bool:
+    """Whether a read is made at every point, and at an address that the loops alone decide."""
     is_guarded = any(step.kind == "load" and step.detail == position and step.operands for step in nest.body)
     return not (is_guarded or nest.accesses[position].at.loaded)
 
@@ -58,16 +59,21 @@ def with_consecutive_reads(nest: Nest, machine: Machine) -> list[Nest]:
 def _is_worth_transposing(nest: Nest, position: int, axis: int, machine: Machine) -> bool:
     """Whether a transposed copy pays for a single read: it must stay in cache, and the original not be tiny."""
     access = nest.accesses[position]
-    if 1 not in access.at.strides or access.at.strides[axis] in NEAR_STRIDES or not _is_plain(nest, position):
+    if 1 not in access.at.strides or access.at.strides[axis] in NEAR_STRIDES or not is_plain(nest, position):
         return False
     is_in_range = machine.l1_budget // 8 <= hint(nest.touched(access)) < machine.l2_bytes
     return is_in_range and _in_tiles(_copy(nest, position, axis)[0]) is not None
 
 
 def _copy(nest: Nest, position: int, last: int) -> tuple[Nest, Access]:
-    """A nest that copies what an access reads, with this axis last, and the access to that copy."""
+    """The `gathered_copy` that has this axis last."""
+    moving = (axis for axis, stride in enumerate(nest.accesses[position].at.strides) if stride != 0)
+    return gathered_copy(nest, position, sorted(moving, key=lambda axis: axis == last))
+
+
+def gathered_copy(nest: Nest, position: int, axes: list[int]) -> tuple[Nest, Access]:
+    """A nest that copies what an access reads into an array with these axes, and the access to that copy."""
     source, at = nest.accesses[position]
-    axes = sorted((axis for axis, stride in enumerate(at.strides) if stride != 0), key=lambda axis: axis == last)
     extents = tuple([nest.extents[axis] for axis in axes])
     target, strides = Tensor(source.dtype, product(extents)), dict(zip(axes, strides_of(extents)))
     read = Access(source, Index(tuple(at.strides[axis] for axis in axes), at.offset))
@@ -80,7 +86,7 @@ def _in_tiles(nest: Nest) -> Nest | None:
     written, dtype = len(nest.extents) - 1, nest.target.dtype
     is_map = not (nest.combine or nest.reduced or nest.collides or nest.can_fail) and nest.guard is None
     apart = [n for n in _scattered(nest, written) if not is_reused(nest, n)] if is_map and nest.written == 1 else []
-    if not apart or dtype.itemsize < 4 or is_complex(dtype) or nest.accesses[0].at.strides[written] != 1:
+    if not apart or is_complex(dtype) or nest.accesses[0].at.strides[written] != 1:
         return None
     strides = nest.accesses[apart[0]].at.strides
     read = strides.index(1) if 1 in strides else written

@@ -180,7 +180,7 @@ class Nest(Stage):
         return is_elementwise and all(at in written for at in reads)
 
     def touched(self, access: Access) -> Size:
-        strides, _, loaded = access.at
+        strides, _, loaded, _ = access.at
         return product(extent for extent, stride in zip(self.extents, strides) if stride != 0 or loaded)
 
 

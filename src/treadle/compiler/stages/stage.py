@@ -36,6 +36,12 @@ class Index(NamedTuple):
     strides: Shape
     offset: Size = 0
     loaded: tuple[tuple[Expression, Size], ...] = ()
+    #: For a guarded access, as to padding: the strides that are multiples of this pick a block of as many elements,
+    #: and wherever the guard holds, the offset and the other strides stay inside it.
+    block: Size | None = None
+
+    def picks_block(self, axis: int) -> bool:
+        return self.block is None or exact_quotient(self.strides[axis], self.block) is not None
 
 
 class Access(NamedTuple):
@@ -142,15 +148,16 @@ class Stage:
 
     def separating_axes(self, access: Access, most: int) -> int:
         """How many leading loops have steps that each keep to their own part of the tensor."""
-        strides, offset, loaded = access.at
+        strides, offset, loaded, block = at = access.at
+        start = Affine({}, offset) if block is None else Affine({Counter(-1, block): 1})
         parts: Size = 1
         best = 0
         for axis in range(0 if loaded else most):
             parts = parts * self.extents[axis]
-            if exact_quotient(access.tensor.size, parts) != strides[axis]:
+            if exact_quotient(access.tensor.size, parts) != strides[axis] or not at.picks_block(axis):
                 break
-            inner = range(axis + 1, len(strides))
-            if Affine({Counter(i, self.extents[i]): strides[i] for i in inner}, offset).within(strides[axis]):
+            inner = filter(at.picks_block, range(axis + 1, len(strides)))
+            if (start + Affine({Counter(i, self.extents[i]): strides[i] for i in inner})).within(strides[axis]):
                 best = axis + 1
         return best
 

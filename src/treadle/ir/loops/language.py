@@ -92,6 +92,9 @@ class NestBuilder(Protocol):
     def read_padded(self, node: Node, at: Sequence[Affine], fill: Expression) -> Expression:
         """As `read`, but `fill` where the coordinates are out of range."""
 
+    def divided(self, node: Node, value: Affine, divisor: int) -> tuple[Affine, Affine]:
+        """A coordinate of `node` as a quotient and a rest, which is an int plus a value in `range(divisor)`."""
+
     def coordinate(self, node: Node, at: Sequence[Affine], extent: Size, padded: bool) -> Affine:
         """An integer operand's element as a coordinate, which unless `padded` is clamped to `range(extent)`."""
 

@@ -91,6 +91,12 @@ class Function:
         """Memory on the stack."""
         return Pointer(self, self.reserve(f"[{length} x {llvm_type(dtype)}]"), dtype)
 
+    def zeros(self, dtype: DType, length: int) -> Pointer:
+        """Constant memory to read in place of what must not be."""
+        name = f"@zeros{(nbytes := length * dtype.itemsize)}"
+        self.module.declarations.setdefault(name, f"{name} = private constant [{nbytes} x i8] zeroinitializer, align 8")
+        return Pointer(self, name, dtype)
+
     def constant(self, value: Number, dtype: DType = int64) -> Value:
         return Value.of(self, value, dtype)
 

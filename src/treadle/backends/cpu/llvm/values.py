@@ -75,6 +75,9 @@ def _suffix(dtype: DType, lanes: int) -> str:
 
 
 class Value(Scalar):
+    #: If it was widened from a narrow float, that dtype and those bits, so that it need not be rounded to be stored.
+    widened_from: tuple[DType, Value] | None = None
+
     def __init__(self, function: Function, name: str, dtype: DType, lanes: int = 1) -> None:
         self.function = function
         self.name = name
@@ -200,6 +203,8 @@ class Value(Scalar):
 
     def to_memory(self, dtype: DType) -> Value:
         """The bits that an array of `dtype` holds for this value."""
+        if self.widened_from and self.widened_from[0] is dtype:
+            return self.widened_from[1]
         if dtype is float16:
             return rounded_to_odd(self)._convert("fptrunc", float16).bitcast(uint16)
         if dtype is bfloat16:
@@ -207,11 +212,11 @@ class Value(Scalar):
         return self.cast(uint8) if dtype is bool_ else self
 
     def from_memory(self, dtype: DType) -> Value:
-        if dtype is float16:
-            return self.bitcast(float16)._convert("fpext", float32)
-        if dtype is bfloat16:
-            return from_bfloat16_bits(self)
-        return self.ne(0) if dtype is bool_ else self
+        if not is_narrow(dtype):
+            return self.ne(0) if dtype is bool_ else self
+        wide = self.bitcast(float16)._convert("fpext", float32) if dtype is float16 else from_bfloat16_bits(self)
+        wide.widened_from = dtype, self
+        return wide
 
     def from_word(self, dtype: DType) -> Value:
         """The element whose bits are the lowest of this int64."""
@@ -330,22 +335,21 @@ class Pointer:
         type_, zero = llvm_type(held, lanes), function.constant(0, held).spread(lanes)
         if mask is None and self.lanes == 1:
             name = function.compute(f"load {type_}, {self}, align {held.itemsize}")
-        elif lanes == 1:
-            assert mask is not None
-            harmless = function.array(held, 1)
-            harmless.store(zero)
-            name = function.compute(f"load {type_}, ptr {function.compute(f'select {mask}, {self}, {harmless}')}")
+        elif mask is not None and mask.lanes == self.lanes == 1:
+            place = self.where(mask, function.zeros(held, lanes))
+            name = function.compute(f"load {type_}, {place}, align {held.itemsize}")
         else:
             name = function.external(self._masked("load", "gather", lanes), type_, [*self._with(mask, lanes), zero])
         return Value(function, name, held, lanes).from_memory(self.dtype)
 
-    def load_every(self, stride: int, lanes: int) -> Value:
+    def load_every(self, stride: int, lanes: int, mask: Value | None = None) -> Value:
         """Elements that are a small stride apart, from the few vectors that cover them and no more."""
         wanted = [lane * stride for lane in range(lanes)]
         starts = sorted({min(start, max(wanted) + 1 - lanes) for start in range(min(wanted), max(wanted) + 1, lanes)})
-        value = None
+        value, never = None, self.function.constant(False, bool_).spread(lanes)
         for start in starts:
-            piece = (self + start).load(lanes)
+            owners = [wanted.index(at) if at in wanted else lanes for at in range(start, start + lanes)]
+            piece = (self + start).load(lanes, mask if mask is None or mask.lanes == 1 else mask.shuffle(never, owners))
             chosen = [lanes + at - start if start <= at < start + lanes else lane for lane, at in enumerate(wanted)]
             value = (piece if value is None else value).shuffle(piece, chosen)
         assert value is not None

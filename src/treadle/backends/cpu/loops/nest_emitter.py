@@ -12,7 +12,7 @@ from treadle.backends.cpu.llvm.values import LINE_BYTES, Pointer, Value, interle
 from treadle.compiler.schedule.transposition import NEAR_STRIDES
 from treadle.compiler.stages.nest import Instruction, Prefetch, Result, index_dependencies, loop_dependencies
 from treadle.compiler.stages.stage import Index
-from treadle.ir.dtypes import bool_, is_narrow
+from treadle.ir.dtypes import UNSIGNED, bool_, is_narrow
 from treadle.primitives.elementwise import Elementwise, select
 from treadle.primitives.logic import and_
 from treadle.primitives.reductions import starting_value
@@ -168,7 +168,8 @@ class NestEmitter:
         """Compute a square a row at a time, and write it a column at a time."""
         function, lanes = self.function, self.walk.lanes
         width = self.size(self.code.extents[-1]) - corner[1]
-        square = function.array(self.code.accesses[0][0], lanes * lanes)
+        dtype = self.code.accesses[0][0]
+        square, bits = function.array(dtype, lanes * lanes), UNSIGNED[dtype.itemsize] if dtype.itemsize < 4 else dtype
 
         def emit(is_whole: bool) -> None:
             with function.loop(0, height) as row:
@@ -176,9 +177,11 @@ class NestEmitter:
                 mask = None if is_whole else width.first_lanes(lanes)
                 point = self.evaluated(_Point((*point.counters, corner[1]), point.values, lanes, mask))
                 (square + row * lanes).store(point.values[self.code.results[0].value].spread(lanes))
-            for number, column in enumerate(transposed([(square + row * lanes).load(lanes) for row in range(lanes)])):
+            rows = [(square.of(bits) + row * lanes).load(lanes) for row in range(lanes)]
+            for number, column in enumerate(transposed(rows)):
                 place = self.address(0, replace(outer, counters=(*outer.counters, corner[0], corner[1] + number)))
-                place.store(column, None if is_whole else (width > number).select(height, 0).first_lanes(lanes))
+                mask = None if is_whole else (width > number).select(height, 0).first_lanes(lanes)
+                place.of(bits).store(column, mask)
 
         function.either(height.eq(lanes) & (width >= lanes), lambda: emit(True), lambda: emit(False))
 
@@ -349,14 +352,13 @@ class NestEmitter:
 
     def load(self, access: int, point: _Point, guard: Value | None = None) -> Value:
         at = self.code.accesses[access][1]
-        is_whole = guard is None and point.mask is None and all(point.values[x].lanes == 1 for x, _ in at.loaded)
-        if is_whole and self.stride(at, point) in NEAR_STRIDES:
-            return (self.pointers[access] + self.offset(at, point, 0)).load_every(self.stride(at, point), point.lanes)
-        address = self.address(access, point)
-        if address.lanes == 1 and self.stride(self.code.accesses[access][1], point) == 0:
-            return address.load(1, None if guard is None else guard.any())
+        stride, is_affine = self.stride(at, point), all(point.values[value].lanes == 1 for value, _ in at.loaded)
+        if is_affine and stride == 0:
+            return self.address(access, point).load(1, None if guard is None else guard.any())
         mask = guard if point.mask is None else point.mask if guard is None else guard & point.mask
-        return address.load(point.lanes, mask)
+        if is_affine and stride in NEAR_STRIDES:
+            return (self.pointers[access] + self.offset(at, point, 0)).load_every(stride, point.lanes, mask)
+        return self.address(access, point).load(point.lanes, mask)
 
     def return_if_failed(self) -> None:
         for fault in self.faults:

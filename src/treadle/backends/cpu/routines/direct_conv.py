@@ -56,7 +56,8 @@ class DirectCode(RoutineCode, routine=Direct):
             band,
             *(stride for _, at in stage.operands for stride in at.strides[-7:]),
         ]
-        code = cls((dtype,) * 3, stencil, machine.lanes(dtype), machine.vector_registers // 2 + 1)
+        dtypes = tuple(tensor.dtype for tensor, _ in stage.operands)
+        code = cls(dtypes, stencil, machine.lanes(dtype), machine.vector_registers // 2 + 1)
         return code, [*map(measure, sizes), *batch_words(stage, measure)]
 
     def emit(self, entry: Entry) -> None:
@@ -71,9 +72,8 @@ class _Emitter:
             [[words[7 * operand + axis] for axis in range(7)] for operand in range(3)],
             words + 21,
         )
-        self.zero, count = self.f.constant(0, code.dtypes[0]), code.lanes * code.stencil.strides[1]
-        self.zeros = self.f.array(code.dtypes[0], count)
-        self.zeros.store(self.zero.spread(count))
+        self.zero = self.f.constant(0, code.dtypes[0])
+        self.zeros = self.f.zeros(code.dtypes[1], code.lanes * code.stencil.strides[1])
 
     def emit(self) -> None:
         f, size, count = self.f, self.size, self.size.bands * self.size.outputs
@@ -153,6 +153,11 @@ class _ChannelsLast(_Emitter):
         f, size, stencil, lanes, (_, _, down, across, *_) = self.f, self.size, self.stencil, self.lanes, self.strides[1]
         column, taps = x * stencil.strides[1] - size.left, stencil.taps[1]
         results = [] if stencil.is_gradient else self.totals(length)
+        lowest = y * stencil.strides[0] + (stencil.taps[0] - 1) * stencil.dilations[0] - size.top
+        for new in range(stencil.strides[0]):  # the rows that the next row of results will be the first to read
+            ahead = self.images + ((lowest + (new + 1)) * down + column * across + c)
+            for offset in range(length * stencil.strides[1]):
+                (ahead + across * offset).prefetch(level=2)
         with f.loop(0, stencil.taps[0]) as i:
             row = y * stencil.strides[0] + i * stencil.dilations[0] - size.top
             is_inside = row.is_within(size.first)
