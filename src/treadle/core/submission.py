@@ -19,19 +19,17 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from itertools import compress, filterfalse
 
-from treadle.compiler.stages.kernel import SMALL_BYTES
 from treadle.core import plans
-from treadle.core.executables import compiled_already, executable_for
+from treadle.core.executables import executable_for
 from treadle.core.residence import is_free, stream_of
-from treadle.core.streams import default_stream
 from treadle.core.watch import watchers_of
 from treadle.ir.dtypes import float32
 from treadle.ir.errors import TraceError
 from treadle.ir.graph.graph import Graph, bodies, build_graph, by_serial, reachable
-from treadle.ir.graph.leaves import given, placeholder
-from treadle.ir.graph.node import Bundle, Node, Type, edges_lock, holds_edges_lock, reapply, result
+from treadle.ir.graph.leaves import placeholder
+from treadle.ir.graph.node import Bundle, Node, edges_lock, holds_edges_lock, reapply, result
 from treadle.ir.interrupts import Write, atomically
-from treadle.ir.scope import Scope, Source, current, entered
+from treadle.ir.scope import Scope, entered
 from treadle.primitives.views import identity
 from treadle.rewrites import call as calls
 from treadle.rewrites.nested import Nested
@@ -203,7 +201,8 @@ class Submission:
         if runtime.gpu:
             spare = _bring(buffers, spare, stream, math.inf)
         for position, prologue in executable.prologues:
-            buffers.append(_kept(buffers[position], prologue) or self._prologue(stream, prologue, buffers[position]))
+            weights = buffers[position]
+            buffers.append(weights.result_of(prologue) or self._prologue(stream, prologue, weights))
         writes = self._writes(stream, executable, buffers, spare, outputs, watchers)
         atomically([(setattr, call, "has_run", True), *writes], unless=map(_has_run, (call,)))
 
@@ -248,11 +247,6 @@ class Submission:
                 else:
                     cuts.append((setattr, node, "inputs", ()))
         return writes + cuts
-
-
-def _kept(weights: Buffer, prologue: Executable) -> Buffer | None:
-    packed = weights.packed
-    return packed[1] if packed and packed[0] is prologue else None
 
 
 def _forget(entry: DeferredCall) -> None:
@@ -316,30 +310,6 @@ def _held_elsewhere(held: Iterable[Node], stream: Stream) -> list[Node]:
         if node.data is None and node.inputs and is_free(node) and stream_of(node).device != stream.device:
             guests.append(node)
     return guests
-
-
-def call_at_once(body: Graph, inputs: Sequence[Node], types: Sequence[Type], origin: Source) -> list[Node] | None:
-    """The results of a pure call, if it is compiled, ready to run and so tiny that recording it would cost more."""
-    scope = current.get()
-    if scope.trace or scope.stream or runtime.watched or runtime.busy or runtime.gpu:
-        return None
-    backend = default_stream()._backend
-    executable = body.derived.get((backend, ())) or compiled_already(body, (), backend)
-    if executable is None or not executable.is_instant or executable.prologues:
-        return None
-    if executable.donors and sum(executable.output_bytes) > SMALL_BYTES:  # an argument may yet be donated
-        return None
-    buffers = [*map(_data, inputs)]
-    with edges_lock:
-        results = None if None in buffers else streams.run_instantly(executable, buffers)
-    if results is None:
-        return None
-    nodes = []
-    for (shape, dtype), buffer in zip(types, results):
-        node = Node(given, (), (), shape, dtype, scope, origin, 0)
-        node.data = buffer
-        nodes.append(node)
-    return nodes
 
 
 def _graph_of(bundle: Bundle) -> Graph:

@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any, ClassVar, Literal, NamedTuple
 
 from treadle import tree
 from treadle.compiler.passes.simplify import simplify
 from treadle.core import evaluation
 from treadle.core.array import wrap
+from treadle.core.at_once import call_at_once
 from treadle.core.cells import effect_token, is_masked, lane_salt, substituted
 from treadle.core.convert import as_written, number_kind
 from treadle.core.executables import Owner, executable_for, owners
 from treadle.core.residence import stream_for
 from treadle.core.streams import default_device, default_stream
-from treadle.core.submission import call_at_once
 from treadle.core.writes import commit, start_reads
 from treadle.ir.dtypes import bool_
 from treadle.ir.errors import CheckError, ShapeError
@@ -42,6 +44,8 @@ from treadle.runtime.stream import Device, Stream
 from treadle.storage.atomic import PathLike
 
 _MAX_KEPT_INSTANCES = 256
+
+_value = operator.attrgetter("value")
 
 
 @dataclass(frozen=True)
@@ -91,6 +95,7 @@ class Program:
         #: The stand-ins, if a backward rule uses one: its shadow must then become that of the caller's ref.
         self._shadowed = traced.stand_ins if any(cell.shadow_in_use for cell in traced.stand_ins) else ()
         self._is_unconditional = not (closure.guards or closure.observations)
+        self._only_reads_captured = not (closure.written or self._passed)
         self._result_count, self._structure = closure.result_count, traced.result_structure
         self._arrays = len(graph.inputs) - len(closure.needs)
         updates = tuple((closure.result_count + n, self._arrays + cell) for n, cell in enumerate(closure.written))
@@ -202,8 +207,6 @@ class Program:
         for setting, value in closure.guards:
             if setting.read() != value:
                 return False
-        if not closure.observations:
-            return True
         if not closure.observations.hold():
             return False
         for observer in observers():
@@ -224,6 +227,11 @@ class Program:
     def _record(self, found: CallSite, nodes: list[Node], passed: Sequence[Cell], origin: Source) -> Any:
         if self._captures:
             self._edition.read()
+        attrs, types, _ = found
+        if self._only_reads_captured:
+            ready = chain(nodes, map(_value, self._captured), self._captures)
+            if results := call_at_once(attrs[0], ready, types, origin):
+                return self._results(results)
         if self._closure.cells:
             self._prepare(cells := self._cells(passed))
             while (results := self._take_turn(found, nodes, cells, origin)) is None:
@@ -231,9 +239,7 @@ class Program:
             return self._results(results)
         if runtime.deferred:
             evaluation.start_deferred()
-        inputs, (attrs, types, _) = (*nodes, *self._captures), found
-        results = call_at_once(attrs[0], inputs, types, origin) or call.record(inputs, attrs, types, origin)
-        return self._results(results)
+        return self._results(call.record((*nodes, *self._captures), attrs, types, origin))
 
     def _prepare(self, cells: Sequence[Cell]) -> None:
         """Start the work that still needs the old values of these refs, so that they can be overwritten."""
@@ -249,9 +255,9 @@ class Program:
         with edges_lock:  # calls that write the same ref take turns
             old = [cell.read() for cell in cells]
             inputs, (attrs, types, _) = (*nodes, *old, *self._captures), found
-            if not written:
-                return call_at_once(attrs[0], inputs, types, origin) or call.record(inputs, attrs, types, origin)
             results = call.record(inputs, attrs, types, origin)
+            if not written:
+                return results
             new, expected = results[self._result_count :], [old[position] for position in written]
             return results if commit([cells[p] for p in written], new, new[0].inputs[0], expected) else None
 

@@ -36,6 +36,11 @@ class Buffer:
         self.packed: tuple[object, Buffer] | None = None
         self._token: object = None  # held by each view, so that they can be counted
 
+    def result_of(self, prologue: object) -> Buffer | None:
+        """What a prologue made of this value, if that has been kept."""
+        packed = self.packed
+        return packed[1] if packed and packed[0] is prologue else None
+
     @classmethod
     def copy_of(cls, array: NDArray, dtype: DType, space: Space | None = None) -> Buffer:
         block = allocator.allocate(array.size * dtype.itemsize, space)

@@ -14,6 +14,7 @@ import contextlib
 import threading
 import weakref
 from collections import defaultdict, deque
+from functools import lru_cache
 from typing import Any, Protocol
 
 import numpy as np
@@ -68,10 +69,11 @@ def address_of(array: NDArray) -> int:
     return array.__array_interface__["data"][0]
 
 
+@lru_cache(4096)
 def _capacity(nbytes: int) -> int:
     """Round up to a size class. There are eight to each doubling, so at most an eighth is wasted."""
     step = ALIGNMENT if nbytes < 1024 else 1 << (nbytes.bit_length() - 4)
-    return -(-nbytes // step) * step
+    return max(-(-nbytes // step), 1) * step
 
 
 class Allocator:
@@ -93,7 +95,7 @@ class Allocator:
         with self.lock:
             if self._ended:
                 self._take_back()
-            capacity = _capacity(nbytes) if nbytes > ALIGNMENT else ALIGNMENT
+            capacity = _capacity(nbytes)
             kind = capacity, space
             spare = self._pool.get(kind)
             if spare:

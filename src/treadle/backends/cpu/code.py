@@ -6,8 +6,9 @@ from collections.abc import Hashable
 from typing import NamedTuple, Protocol
 
 from treadle.backends.cpu.llvm.builder import Function, Module
+from treadle.backends.cpu.llvm.pointers import Pointer
 from treadle.backends.cpu.llvm.target import Target
-from treadle.backends.cpu.llvm.values import Pointer, Value
+from treadle.backends.cpu.llvm.values import Value
 from treadle.backends.cpu.math.library import LIBRARY
 from treadle.ir.dtypes import int64
 
@@ -34,7 +35,7 @@ class Entry(NamedTuple):
 
 
 def module_for(code: Code, target: Target, name: str = ENTRY) -> Module:
-    module = Module(LIBRARY, has_avx512=target.vector_bytes == 64, dot_products=target.machine().dot_products)
+    module = Module(LIBRARY, vector_bytes=target.vector_bytes, dot_products=target.machine().dot_products)
     f = module.function(name, 5)
     operands, sizes, *others = f.parameters
     code.emit(Entry(f, operands.pointer(int64), sizes.pointer(int64), *others))

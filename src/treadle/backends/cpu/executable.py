@@ -27,7 +27,7 @@ from treadle.runtime.memory import Block, allocator
 # Plain ints, since these are on the path of every call with new sizes.
 _IS_SHORT, _PROGRAM = int(records.Job.IS_SHORT), int(records.Job.PROGRAM)
 #: A program that takes no longer than this many dispatches to a thread is run at once, with the GIL held.
-_INSTANT_DISPATCHES = 8
+_INSTANT_DISPATCHES = 48
 
 
 class Native(NamedTuple):

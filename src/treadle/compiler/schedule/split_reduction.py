@@ -67,7 +67,7 @@ def split_reduction(nest: Nest, machine: Machine) -> list[Nest]:
 
 
 def _loops_outside(nest: Nest, axis: int) -> int:
-    """How many of the free loops, from the first, take longer strides through the largest operand than `axis` does."""
-    _, at = max(nest.reads or nest.writes, key=lambda access: hint(nest.touched(access)))
+    """How many of the free loops, from the first, take longer strides than `axis` in the largest operand it moves."""
+    _, at = max(nest.accesses, key=lambda x: (x.at.strides[axis] != 0, hint(nest.touched(x))))
     lengths = [abs(hint(stride)) for stride in at.strides]
     return next(n for n in range(nest.free_axes) if lengths[n] <= lengths[axis] or n == nest.free_axes - 1)

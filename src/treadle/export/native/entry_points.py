@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from treadle.backends.cpu.llvm.builder import Function, Module
+from treadle.backends.cpu.llvm.pointers import Pointer
 from treadle.backends.cpu.llvm.target import Target
-from treadle.backends.cpu.llvm.values import Pointer, Value
+from treadle.backends.cpu.llvm.values import Value
 from treadle.backends.cpu.planner import capabilities
 from treadle.compiler.machine import Machine
 from treadle.compiler.memory.arena import ALIGNMENT

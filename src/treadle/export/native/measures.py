@@ -6,7 +6,8 @@ from collections import defaultdict
 from collections.abc import Mapping
 
 from treadle.backends.cpu.llvm.builder import Module
-from treadle.backends.cpu.llvm.values import Pointer, Value
+from treadle.backends.cpu.llvm.pointers import Pointer
+from treadle.backends.cpu.llvm.values import Value
 from treadle.backends.cpu.runtime.table import emit_operation
 from treadle.compiler.stages.counts import Count, Number, SizeProgram
 from treadle.export.native.statuses import TOO_LARGE

@@ -7,8 +7,9 @@ from typing import Any
 
 from treadle.backends.cpu.code import Code, module_for
 from treadle.backends.cpu.llvm.builder import Module
+from treadle.backends.cpu.llvm.pointers import Pointer
 from treadle.backends.cpu.llvm.target import Target
-from treadle.backends.cpu.llvm.values import Pointer, Value
+from treadle.backends.cpu.llvm.values import Value
 from treadle.backends.cpu.planner import CpuPlanner
 from treadle.compiler.machine import Machine
 from treadle.compiler.stages.counts import Number, typical

@@ -1,4 +1,4 @@
-"""LLVM text as functions with structured control flow. `values` has what they compute with."""
+"""LLVM text as functions with structured control flow. `values` and `pointers` have what they compute with."""
 
 from __future__ import annotations
 
@@ -7,7 +7,8 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple, TypeVar
 
-from treadle.backends.cpu.llvm.values import Pointer, Value, llvm_type
+from treadle.backends.cpu.llvm.pointers import Pointer
+from treadle.backends.cpu.llvm.values import Value, llvm_type
 from treadle.ir.dtypes import DType, Number, int64
 
 R = TypeVar("R")
@@ -22,10 +23,10 @@ class MathLibrary(NamedTuple):
 
 class Module:
     def __init__(
-        self, library: MathLibrary | None = None, *, has_avx512: bool = False, dot_products: Collection[str] = ()
+        self, library: MathLibrary | None = None, *, vector_bytes: int = 16, dot_products: Collection[str] = ()
     ) -> None:
-        """Its code may use the instructions of AVX-512 if it `has_avx512`, and these of `Machine.dot_products`."""
-        self.has_avx512, self.dot_products = has_avx512, dot_products
+        """Its code may use AVX with 32 `vector_bytes` and AVX-512 with 64, and these `Machine.dot_products`."""
+        self.vector_bytes, self.dot_products = vector_bytes, dot_products
         self.library = library or MathLibrary()
         self.functions: list[Function] = []
         self.declarations: dict[str, str] = {}
@@ -97,6 +98,9 @@ class Function:
         self.module.declarations.setdefault(name, f"{name} = private constant [{nbytes} x i8] zeroinitializer, align 8")
         return Pointer(self, name, dtype)
 
+    def pointer_at(self, address: Value, dtype: DType) -> Pointer:
+        return Pointer(self, self.compute(f"inttoptr {address} to ptr"), dtype)
+
     def constant(self, value: Number, dtype: DType = int64) -> Value:
         return Value.of(self, value, dtype)
 
@@ -147,12 +151,28 @@ class Function:
         self._fall_into(end)
 
     def either(self, condition: Value, if_true: Callable[[], object], if_false: Callable[[], object]) -> None:
+        if condition.known is not None:
+            (if_true if condition.known else if_false)()
+            return
         otherwise, end = self._label(), self._label()
         self._proceed_if(condition, otherwise)
         if_true()
         self._fall_into(end, otherwise)
         if_false()
         self._fall_into(end)
+
+    def chosen(self, condition: Value, if_true: Callable[[], Value], if_false: Callable[[], Value]) -> Value:
+        """One of two values, of which only that one is computed."""
+        results: list[Variable] = []
+
+        def keep(value: Value) -> None:
+            if results:
+                results[0].set(value)
+            else:
+                results.append(Variable(value))
+
+        self.either(condition, lambda: keep(if_true()), lambda: keep(if_false()))
+        return results[0].get()
 
     @contextmanager
     def repeat(self, condition: Callable[[], Value] | None = None) -> Iterator[None]:
@@ -167,6 +187,10 @@ class Function:
     @contextmanager
     def loop(self, start: Value | int, stop: Value | int, step: Value | int = 1) -> Iterator[Value]:
         """`for i in range(start, stop, step)`, with the test at the bottom."""
+        first, bound, stride = (self.word(x).known for x in (start, stop, step))
+        if first is not None and bound is not None and stride is not None and first < bound <= first + stride:
+            yield self.word(start)
+            return
         counter = Variable(self.word(start))
         with self.when(self.word(start) < stop):
             top, end = self._label(), self._label()

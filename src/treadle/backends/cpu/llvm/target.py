@@ -49,7 +49,9 @@ class Target:
         """The `Machine` for this processor, given the cache sizes, which its name does not determine."""
         features = self.features.split(",")
         dot_products = frozenset(name for feature, name in _DOT_PRODUCTS.items() if feature in features)
-        machine = Machine(self.vector_bytes, self.vector_registers, dot_products)
+        # Cycles are estimated as for AVX-512, so narrower vectors make a smaller count worth sharing.
+        dispatch_cycles = Machine.dispatch_cycles * self.vector_bytes // 64
+        machine = Machine(self.vector_bytes, self.vector_registers, dot_products, dispatch_cycles=dispatch_cycles)
         return replace(machine, l1_bytes=l1_bytes, l2_bytes=l2_bytes, scratch_bytes=128 * l1_bytes)
 
 

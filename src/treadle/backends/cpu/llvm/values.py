@@ -1,12 +1,13 @@
-"""Typed values and pointers in generated code, whose operators emit LLVM instructions.
+"""Typed values in generated code, whose operators emit LLVM instructions.
 
 A value is a scalar or a vector, and a scalar is broadcast when it meets a vector. A vector may be wider than a
 register: LLVM splits it, which is how loops here are unrolled. Narrow floats exist only in memory, and are float32 in
-registers.
+registers. Arithmetic on known sizes is done at once, since LLVM's middle end does not run.
 """
 
 from __future__ import annotations
 
+import operator
 import struct
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
@@ -36,9 +37,7 @@ from treadle.ir.loops.scalar import Scalar
 
 if TYPE_CHECKING:
     from treadle.backends.cpu.llvm.builder import Function
-
-#: The size of a cache line, which is what a prefetch brings.
-LINE_BYTES = 64
+    from treadle.backends.cpu.llvm.pointers import Pointer
 
 _FLOAT_TYPES = {float16: "half", float32: "float", float64: "double"}
 
@@ -61,6 +60,8 @@ _COMPARISONS = {
 _INTRINSICS = {"abs": "fabs"} | {
     name: name for name in ("fma", "fmuladd", "sqrt", "floor", "ceil", "trunc", "rint", "copysign")
 }
+#: The operations on known sizes that Python does as LLVM would.
+_FOLDED = {"and": operator.and_} | {name: getattr(operator, name) for name in ("add", "sub", "mul", *_COMPARISONS)}
 
 
 def llvm_type(dtype: DType, lanes: int = 1) -> str:
@@ -68,7 +69,7 @@ def llvm_type(dtype: DType, lanes: int = 1) -> str:
     return element if lanes == 1 else f"<{lanes} x {element}>"
 
 
-def _suffix(dtype: DType, lanes: int) -> str:
+def intrinsic_suffix(dtype: DType, lanes: int) -> str:
     """The type as it is spelled in an intrinsic's name."""
     element = f"{'f' if dtype in _FLOAT_TYPES else 'i'}{8 * dtype.itemsize}"
     return element if lanes == 1 else f"v{lanes}{element}"
@@ -77,6 +78,8 @@ def _suffix(dtype: DType, lanes: int) -> str:
 class Value(Scalar):
     #: If it was widened from a narrow float, that dtype and those bits, so that it need not be rounded to be stored.
     widened_from: tuple[DType, Value] | None = None
+    #: Its value, if it is a literal int64 or boolean.
+    known: int | None = None
 
     def __init__(self, function: Function, name: str, dtype: DType, lanes: int = 1) -> None:
         self.function = function
@@ -99,7 +102,9 @@ class Value(Scalar):
         else:
             half = 1 << (8 * dtype.itemsize - 1)
             text = str(bool(value)).lower() if dtype is bool_ else str((int(value) + half) % (2 * half) - half)
-        return Value(function, text, dtype)
+        literal = Value(function, text, dtype)
+        literal.known = int(bool(value)) if dtype is bool_ else int(text) if dtype is int64 else None
+        return literal
 
     @staticmethod
     def lane_numbers(function: Function, lanes: int, dtype: DType = int64) -> Value:
@@ -138,6 +143,8 @@ class Value(Scalar):
     def apply(self, op: str, *others: Value | Number) -> Value:
         operands = [self, *map(self.coerce, others)]
         assert all(x.dtype is self.dtype for x in operands), f"{op} of {[x.dtype for x in operands]}"
+        if op in _FOLDED and self.dtype is int64 and self.known is not None and operands[1].known is not None:
+            return self.literal(_FOLDED[op](self.known, operands[1].known), bool_ if op in _COMPARISONS else int64)
         lanes = max(x.lanes for x in operands)
         x, *rest = operands = [x.spread(lanes) for x in operands]
         if op == "complex":
@@ -154,7 +161,7 @@ class Value(Scalar):
         if op == "abs" and KIND[x.dtype] != "f":
             return (x < 0).select(-x, x) if KIND[x.dtype] == "i" else x
         if op in _INTRINSICS:
-            name = f"llvm.{_INTRINSICS[op]}.{_suffix(x.dtype, lanes)}"
+            name = f"llvm.{_INTRINSICS[op]}.{intrinsic_suffix(x.dtype, lanes)}"
             return Value(x.function, x.function.external(name, x.type, operands), x.dtype, lanes)
         return x.function.module.library.real[op](*operands)
 
@@ -163,6 +170,8 @@ class Value(Scalar):
         assert isinstance(typed, Value)
         choices = [typed.coerce(if_true), typed.coerce(if_false)]
         lanes = max(self.lanes, *(choice.lanes for choice in choices))
+        if self.known is not None:
+            return choices[not self.known].spread(lanes)
         pairs = zip(*(choice.spread(lanes).parts for choice in choices))
         return Value.of_parts(*(x.emit(f"select {self.spread(lanes)}, {x}, {y}") for x, y in pairs))
 
@@ -193,7 +202,7 @@ class Value(Scalar):
         if target == "f":
             return self._convert("sitofp" if source == "i" else "uitofp", dtype)
         if source == "f":
-            types = f"{_suffix(dtype, self.lanes)}.{_suffix(self.dtype, self.lanes)}"
+            types = f"{intrinsic_suffix(dtype, self.lanes)}.{intrinsic_suffix(self.dtype, self.lanes)}"
             name = f"llvm.fpto{'s' if target == 'i' else 'u'}i.sat.{types}"
             converted = self.function.external(name, llvm_type(dtype, self.lanes), [self])
             return Value(self.function, converted, dtype, self.lanes)
@@ -256,19 +265,34 @@ class Value(Scalar):
 
     def trailing_zeros(self) -> Value:
         """The number of the lowest bit that is set, in a scalar that is not zero."""
-        name = f"llvm.cttz.{_suffix(self.dtype, 1)}"
+        name = f"llvm.cttz.{intrinsic_suffix(self.dtype, 1)}"
         return Value(self.function, self.function.external(name, self.type, [self, "i1 true"]), self.dtype)
 
     def first_lanes(self, lanes: int) -> Value:
         """A mask of `lanes` lanes, of which the first `self` are set. That int64 may be negative, or exceed `lanes`."""
-        return Value.lane_numbers(self.function, lanes, int32) < self.at_most(lanes).at_least(0).cast(int32)
+        return Prefix(self.at_most(lanes).at_least(0), lanes)
 
     def is_within(self, extent: Value) -> Value:
         """Whether this integer is in `range(extent)`, by one comparison."""
         return self.emit(f"icmp ult {self}, {extent.name}", bool_)
 
     def pointer(self, dtype: DType) -> Pointer:
-        return Pointer(self.function, self.function.compute(f"inttoptr {self} to ptr"), dtype)
+        return self.function.pointer_at(self, dtype)
+
+
+class Prefix(Value):
+    """A mask of which the first `count` lanes are set, and no others."""
+
+    def __init__(self, count: Value, lanes: int) -> None:
+        mask = Value.lane_numbers(count.function, lanes, int32) < count.cast(int32)
+        super().__init__(mask.function, mask.name, bool_, lanes)
+        self.count = count
+
+    def __and__(self, other: Value | Number) -> Value:
+        if isinstance(other, Prefix):
+            return Prefix(self.count.at_most(other.count), self.lanes)
+        other = self.coerce(other)
+        return Prefix(other.select(self.count, 0), self.lanes) if other.lanes == 1 else self.apply("and", other)
 
 
 class Pair(Value):
@@ -287,148 +311,3 @@ class Pair(Value):
 
     def shuffle(self, other: Value, lanes: Sequence[int]) -> Value:
         return Pair(*(own.shuffle(theirs, lanes) for own, theirs in zip(self.parts, other.parts)))
-
-
-class Pointer:
-    """The address of an element, or a vector of such addresses."""
-
-    def __init__(self, function: Function, name: str, dtype: DType, lanes: int = 1) -> None:
-        self.function = function
-        self.name = name
-        self.dtype = dtype
-        self.lanes = lanes
-        self.type = "ptr" if lanes == 1 else f"<{lanes} x ptr>"
-        self._held = uint16 if is_narrow(dtype) else uint8 if dtype is bool_ else dtype
-
-    def __str__(self) -> str:
-        return f"{self.type} {self.name}"
-
-    def __add__(self, elements: Value | int) -> Pointer:
-        offset = self.function.word(elements)
-        name = self.function.compute(f"getelementptr [{self.dtype.itemsize} x i8], {self}, {offset}")
-        return Pointer(self.function, name, self.dtype, max(self.lanes, offset.lanes))
-
-    def __getitem__(self, position: Value | int) -> Value:
-        return (self + position).load()
-
-    def __setitem__(self, position: Value | int, value: Value | Number) -> None:
-        (self + position).store(value if isinstance(value, Value) else self.function.constant(value, self.dtype))
-
-    def of(self, dtype: DType) -> Pointer:
-        """The same address, as that of another dtype."""
-        return Pointer(self.function, self.name, dtype, self.lanes)
-
-    def where(self, condition: Value, otherwise: Pointer) -> Pointer:
-        return Pointer(self.function, self.function.compute(f"select {condition}, {self}, {otherwise}"), self.dtype)
-
-    def address(self) -> Value:
-        return Value(self.function, self.function.compute(f"ptrtoint {self} to i64"), int64)
-
-    def load(self, lanes: int = 1, mask: Value | None = None) -> Value:
-        """Load consecutive elements, or gather one from each address. Masked-off lanes are zero, and access nothing."""
-        function, held, lanes = self.function, self._held, max(lanes, self.lanes)
-        if is_complex(held):
-            if self.lanes > 1 or lanes == 1:
-                return Pair(*((self._of_parts() + part).load(lanes, mask) for part in (0, 1)))
-            both = self._of_parts().load(2 * lanes, _for_both_parts(mask, lanes))
-            return Pair(*(both.shuffle(both, range(part, 2 * lanes, 2)) for part in (0, 1)))
-        type_, zero = llvm_type(held, lanes), function.constant(0, held).spread(lanes)
-        if mask is None and self.lanes == 1:
-            name = function.compute(f"load {type_}, {self}, align {held.itemsize}")
-        elif mask is not None and mask.lanes == self.lanes == 1:
-            place = self.where(mask, function.zeros(held, lanes))
-            name = function.compute(f"load {type_}, {place}, align {held.itemsize}")
-        else:
-            name = function.external(self._masked("load", "gather", lanes), type_, [*self._with(mask, lanes), zero])
-        return Value(function, name, held, lanes).from_memory(self.dtype)
-
-    def load_every(self, stride: int, lanes: int, mask: Value | None = None) -> Value:
-        """Elements that are a small stride apart, from the few vectors that cover them and no more."""
-        wanted = [lane * stride for lane in range(lanes)]
-        starts = sorted({min(start, max(wanted) + 1 - lanes) for start in range(min(wanted), max(wanted) + 1, lanes)})
-        value, never = None, self.function.constant(False, bool_).spread(lanes)
-        for start in starts:
-            owners = [wanted.index(at) if at in wanted else lanes for at in range(start, start + lanes)]
-            piece = (self + start).load(lanes, mask if mask is None or mask.lanes == 1 else mask.shuffle(never, owners))
-            chosen = [lanes + at - start if start <= at < start + lanes else lane for lane, at in enumerate(wanted)]
-            value = (piece if value is None else value).shuffle(piece, chosen)
-        assert value is not None
-        return value
-
-    def store(self, value: Value, mask: Value | None = None) -> None:
-        """Store consecutive elements, or scatter one to each address. Where addresses repeat, the last lane wins."""
-        if isinstance(value, Pair):
-            if self.lanes > 1 or value.lanes == 1:
-                for position, part in enumerate(value.parts):
-                    (self._of_parts() + position).store(part, mask)
-            else:
-                self._of_parts().store(zipped(value.parts), _for_both_parts(mask, value.lanes))
-            return
-        bits = value.to_memory(self.dtype).spread(max(value.lanes, self.lanes))
-        if mask is None and self.lanes == 1:
-            self.function.do(f"store {bits}, {self}, align {self._held.itemsize}")
-        else:
-            arguments = [bits, *self._with(mask, bits.lanes)]
-            self.function.external(self._masked("store", "scatter", bits.lanes), "void", arguments)
-
-    def _of_parts(self) -> Pointer:
-        return self.of(real_dtype(self.dtype))
-
-    def _masked(self, consecutive: str, scattered: str, lanes: int) -> str:
-        kind, addresses = (consecutive, "p0") if self.lanes == 1 else (scattered, f"v{lanes}p0")
-        return f"llvm.masked.{kind}.{_suffix(self._held, lanes)}.{addresses}"
-
-    def _with(self, mask: Value | None, lanes: int) -> list[Value | Pointer]:
-        return [self, (self.function.constant(True, bool_) if mask is None else mask).spread(lanes)]
-
-    def prefetch(self, *, for_writing: bool = False, level: int = 1) -> None:
-        """Ask for this address's line in the cache of this level."""
-        hints = [f"i32 {int(for_writing)}", f"i32 {4 - level}", "i32 1"]
-        self.function.external("llvm.prefetch.p0", "void", [self, *hints])
-
-    def atomic_load(self) -> Value:
-        return Value(self.function, self.function.compute(f"load atomic i64, {self} seq_cst, align 8"), int64)
-
-    def atomic_store(self, value: Value | int) -> None:
-        self.function.do(f"store atomic {self.function.word(value)}, {self} seq_cst, align 8")
-
-    def atomic(self, operation: str, value: Value | int) -> Value:
-        """Apply "add" or "xchg", and give the old value."""
-        operand = self.function.word(value)
-        return operand.emit(f"atomicrmw {operation} {self}, {operand} seq_cst")
-
-
-def zipped(vectors: Sequence[Value]) -> Value:
-    """One or two vectors as one, with the lanes of each in turn."""
-    first, last, count = vectors[0], vectors[-1], len(vectors)
-    lanes = [lane // count + lane % count * first.lanes for lane in range(count * first.lanes)]
-    return first.shuffle(last, lanes) if count > 1 else first
-
-
-def _for_both_parts(mask: Value | None, lanes: int) -> Value | None:
-    return None if mask is None else zipped([mask.spread(lanes)] * 2)
-
-
-def interleaved(vectors: Sequence[Value]) -> list[Value]:
-    """Interleave the vectors into as many others: the first lane of each, then the second lane of each, and so on."""
-    count, lanes, mixed = len(vectors), vectors[0].lanes, []
-    for start in range(0, count * lanes, lanes):
-        sources = [divmod(position, count) for position in range(start, start + lanes)]
-        vector = vectors[0].shuffle(vectors[1], [lane + lanes * (part == 1) for lane, part in sources])
-        for number in range(2, count):
-            chosen = [lanes + lane if part == number else own for own, (lane, part) in enumerate(sources)]
-            vector = vector.shuffle(vectors[number], chosen)
-        mixed.append(vector)
-    return mixed
-
-
-def transposed(lines: list[Value]) -> list[Value]:
-    """Transpose a square of vectors, by swapping the off-diagonal blocks of each size in turn."""
-    count, lines = len(lines), list(lines)
-    for distance in (1 << bit for bit in range(count.bit_length() - 1)):
-        upper = [j + count - distance if j & distance else j for j in range(count)]
-        lower = [j + count if j & distance else j + distance for j in range(count)]
-        for i in (i for i in range(count) if not i & distance):
-            first, second = lines[i], lines[i + distance]
-            lines[i], lines[i + distance] = first.shuffle(second, upper), first.shuffle(second, lower)
-    return lines

@@ -6,7 +6,8 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from treadle.backends.cpu.code import Code, Entry
-from treadle.backends.cpu.llvm.values import Pointer, Value
+from treadle.backends.cpu.llvm.pointers import Pointer
+from treadle.backends.cpu.llvm.values import Value
 from treadle.backends.cpu.loops.nest_code import NestCode
 from treadle.backends.cpu.loops.nest_emitter import NestEmitter, Parameter
 from treadle.compiler.stages.counts import Number

@@ -8,7 +8,9 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from treadle.backends.cpu.llvm.builder import Function, Variable
-from treadle.backends.cpu.llvm.values import LINE_BYTES, Pointer, Value, interleaved, transposed
+from treadle.backends.cpu.llvm.pointers import LINE_BYTES, Pointer
+from treadle.backends.cpu.llvm.shuffles import interleaved, transposed
+from treadle.backends.cpu.llvm.values import Value
 from treadle.compiler.schedule.transposition import NEAR_STRIDES
 from treadle.compiler.stages.nest import Instruction, Prefetch, Result, index_dependencies, loop_dependencies
 from treadle.compiler.stages.stage import Index
@@ -139,9 +141,13 @@ class NestEmitter:
         if known is None or known >= wide:
             with function.loop(start, rest, wide) as counter:
                 enter(counter, wide, None)
-        if known is None or known % wide:
+        tail = None if known is None else known % wide
+        if tail and axis < self.free_axes:  # as one vector, whose mask is a constant
+            lanes = max(self.walk.lanes, 1 << (tail - 1).bit_length())
+            enter(rest, lanes, None if tail == lanes else function.constant(tail).first_lanes(lanes))
+        elif tail != 0:
             with function.loop(rest, stop, self.walk.lanes) as counter:
-                whole = known is not None and known % self.walk.lanes == 0
+                whole = tail is not None and tail % self.walk.lanes == 0
                 enter(counter, self.walk.lanes, None if whole else (stop - counter).first_lanes(self.walk.lanes))
 
     def peeled_loop(self, point: _Point, start: Value, stop: Value, enter: Callable[..., None]) -> None:
@@ -197,7 +203,7 @@ class NestEmitter:
         if code.guard is None:
             self.store(point, values, point.mask)
         elif (guard := point.values[code.guard]).lanes > 1:
-            self.store(point, values, guard if point.mask is None else guard & point.mask)
+            self.store(point, values, guard if point.mask is None else point.mask & guard)
         else:
             with self.function.when(guard):
                 self.store(point, values, point.mask)
@@ -355,7 +361,7 @@ class NestEmitter:
         stride, is_affine = self.stride(at, point), all(point.values[value].lanes == 1 for value, _ in at.loaded)
         if is_affine and stride == 0:
             return self.address(access, point).load(1, None if guard is None else guard.any())
-        mask = guard if point.mask is None else point.mask if guard is None else guard & point.mask
+        mask = guard if point.mask is None else point.mask if guard is None else point.mask & guard
         if is_affine and stride in NEAR_STRIDES:
             return (self.pointers[access] + self.offset(at, point, 0)).load_every(stride, point.lanes, mask)
         return self.address(access, point).load(point.lanes, mask)

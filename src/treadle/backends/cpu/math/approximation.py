@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from treadle.backends.cpu.llvm.shuffles import joined
 from treadle.backends.cpu.llvm.values import Value, llvm_type
 from treadle.backends.cpu.math import polynomials
 from treadle.ir.dtypes import DType, float32, float64, int32, int64
@@ -54,10 +55,10 @@ def power_of_two(exponent: Value, dtype: DType) -> Value:
 
 def scaled(x: Value, exponent: Value) -> Value:
     """`x * 2**exponent`, rounded once. It reaches the subnormals and infinity."""
-    if x.function.module.has_avx512 and x.dtype is float32 and x.lanes > 16:
-        low, high = map(scaled, x.halves(), exponent.halves())
-        return low.shuffle(high, range(x.lanes))
-    if x.function.module.has_avx512 and x.dtype is float32 and x.lanes == 16:
+    has_instruction = x.function.module.vector_bytes == 64 and x.dtype is float32
+    if has_instruction and x.lanes > 16:
+        return joined(*map(scaled, x.halves(), exponent.halves()))
+    if has_instruction and x.lanes == 16:
         options = "i16 -1", "i32 4"  # every lane, and the usual rounding
         name = x.function.external(
             "llvm.x86.avx512.mask.scalef.ps.512", x.type, [x, exponent.cast(x.dtype), x, *options]

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple, Self
 
 from treadle.backends.cpu.code import Entry
 from treadle.backends.cpu.llvm.builder import Variable
-from treadle.backends.cpu.llvm.values import Pointer, Value
+from treadle.backends.cpu.llvm.pointers import Pointer
+from treadle.backends.cpu.llvm.values import Value
 from treadle.backends.cpu.routines.batches import batch_words, located
 from treadle.backends.cpu.routines.driver import Driver, Matrix, fill
 from treadle.backends.cpu.routines.registry import ROUTINES, RoutineCode, read_sizes

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 
 from treadle.backends.cpu.code import Entry
 from treadle.backends.cpu.llvm.builder import Variable
-from treadle.backends.cpu.llvm.values import Pointer, Value
+from treadle.backends.cpu.llvm.pointers import Pointer
+from treadle.backends.cpu.llvm.values import Value
 from treadle.compiler.routines.strided import StridedRoutine
 from treadle.compiler.stages.counts import Measure, Number
 from treadle.ir.dtypes import DType, int64

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple, Self
 
 from treadle.backends.cpu.code import Entry
 from treadle.backends.cpu.llvm.builder import Variable
-from treadle.backends.cpu.llvm.values import LINE_BYTES, Pointer, Value
+from treadle.backends.cpu.llvm.pointers import LINE_BYTES, Pointer
+from treadle.backends.cpu.llvm.values import Value
 from treadle.backends.cpu.routines.batches import batch_words, located
 from treadle.backends.cpu.routines.registry import RoutineCode, read_sizes
 from treadle.compiler.machine import Machine

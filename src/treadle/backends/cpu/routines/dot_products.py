@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from treadle.backends.cpu.llvm.values import Pointer, Value
+from treadle.backends.cpu.llvm.pointers import Pointer
+from treadle.backends.cpu.llvm.values import Value
 from treadle.compiler.routines.microkernels import Microkernel
 from treadle.ir.dtypes import DType, bfloat16, float32, is_float, uint16, uint32
 

@@ -14,7 +14,8 @@ from typing import Any, Literal, NamedTuple
 
 from treadle.backends.cpu.code import Entry
 from treadle.backends.cpu.llvm.builder import Function, Module
-from treadle.backends.cpu.llvm.values import LINE_BYTES, Pointer, Value
+from treadle.backends.cpu.llvm.pointers import LINE_BYTES, Pointer
+from treadle.backends.cpu.llvm.values import Value
 from treadle.backends.cpu.routines.dot_products import word_dtype
 from treadle.backends.cpu.routines.microkernel import PanelArguments, Tiling, emit_microkernel
 from treadle.backends.cpu.routines.packing import PackArguments, TabulateArguments, emit_pack, emit_tabulate

@@ -5,7 +5,8 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from treadle.backends.cpu.llvm.builder import Function, Module, Variable
-from treadle.backends.cpu.llvm.values import LINE_BYTES, Value
+from treadle.backends.cpu.llvm.pointers import LINE_BYTES
+from treadle.backends.cpu.llvm.values import Value
 from treadle.backends.cpu.routines.dot_products import multiply_add, word_dtype
 from treadle.compiler.routines.microkernels import MR, Microkernel
 from treadle.ir.dtypes import int64

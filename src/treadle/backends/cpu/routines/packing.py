@@ -6,7 +6,9 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from treadle.backends.cpu.llvm.builder import Function, Module, Variable
-from treadle.backends.cpu.llvm.values import Pointer, Value, transposed, zipped
+from treadle.backends.cpu.llvm.pointers import Pointer
+from treadle.backends.cpu.llvm.shuffles import transposed, zipped
+from treadle.backends.cpu.llvm.values import Value
 from treadle.backends.cpu.routines.dot_products import load_elements, word_dtype
 from treadle.compiler.routines.microkernels import Microkernel
 from treadle.ir.dtypes import DType, int64

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, Self, TypeVar
 
 from treadle.backends.cpu.code import Entry
-from treadle.backends.cpu.llvm.values import Pointer
+from treadle.backends.cpu.llvm.pointers import Pointer
 from treadle.compiler.machine import Machine
 from treadle.compiler.routines.routine import Blocking, Routine
 from treadle.compiler.stages.counts import Measure, Number

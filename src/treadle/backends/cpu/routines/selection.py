@@ -11,7 +11,8 @@ from functools import reduce
 
 from treadle.backends.cpu.code import Entry
 from treadle.backends.cpu.llvm.builder import Function, Variable
-from treadle.backends.cpu.llvm.values import Pointer, Value
+from treadle.backends.cpu.llvm.pointers import Pointer
+from treadle.backends.cpu.llvm.values import Value
 from treadle.backends.cpu.routines.registry import RoutineCode
 from treadle.compiler.machine import Machine
 from treadle.compiler.routines.routine import Blocking

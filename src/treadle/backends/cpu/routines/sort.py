@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from treadle.backends.cpu.code import Entry
 from treadle.backends.cpu.llvm.builder import Function, Variable
-from treadle.backends.cpu.llvm.values import Pointer, Value
+from treadle.backends.cpu.llvm.pointers import Pointer
+from treadle.backends.cpu.llvm.values import Value
 from treadle.backends.cpu.routines.registry import RoutineCode
 from treadle.compiler.routines.sort import Sort
 from treadle.ir.dtypes import bool_, int64, uint32, uint64

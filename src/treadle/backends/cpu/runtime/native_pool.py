@@ -10,8 +10,9 @@ from __future__ import annotations
 from contextlib import AbstractContextManager
 
 from treadle.backends.cpu.llvm.builder import Function, Module, Variable
+from treadle.backends.cpu.llvm.pointers import Pointer
 from treadle.backends.cpu.llvm.target import Target
-from treadle.backends.cpu.llvm.values import Pointer, Value
+from treadle.backends.cpu.llvm.values import Value
 from treadle.backends.cpu.runtime.records import (
     JOB_SLOT,
     MAX_OPERANDS,

@@ -9,8 +9,9 @@ from __future__ import annotations
 from enum import IntEnum
 
 from treadle.backends.cpu.llvm.builder import Function, Module, Variable
+from treadle.backends.cpu.llvm.pointers import Pointer
 from treadle.backends.cpu.llvm.target import Target
-from treadle.backends.cpu.llvm.values import Pointer, Value
+from treadle.backends.cpu.llvm.values import Value
 from treadle.backends.cpu.runtime.native_pool import PoolEmitter, locked
 from treadle.backends.cpu.runtime.records import Job, Queue, Shared, State
 from treadle.backends.cpu.runtime.table import emit_fill
