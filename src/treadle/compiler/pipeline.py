@@ -16,6 +16,7 @@ from treadle.compiler.passes.prologue import Prologue, split_prologues
 from treadle.compiler.passes.simplify import simplify
 from treadle.compiler.schedule.grouping import group_stages, order_stages
 from treadle.compiler.schedule.loops import schedule_nest, with_walk
+from treadle.compiler.schedule.prefetching import prefetch_next_blocks
 from treadle.compiler.schedule.siblings import join_siblings
 from treadle.compiler.stages.kernel import SMALL_BYTES, Kernel, Schedule
 from treadle.compiler.stages.nest import Nest
@@ -161,6 +162,8 @@ class Draft:
             schedule.protect_refs(before=checks[-1] + 1)
         if not self.backend.machine.is_simt:
             join_siblings(schedule, self.backend.machine)
+            for kernel in kernels:
+                prefetch_next_blocks(kernel, self.backend.machine)
         return schedule
 
 

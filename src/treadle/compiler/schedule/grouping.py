@@ -121,17 +121,33 @@ def group_stages(
     """
     kernels: list[Kernel] = []
     last_write: dict[Tensor, int] = {}
-    last_read: dict[Tensor, int] = {}
     anchored: list[int] = []  # the kernels that start with a compute-bound stage
     commit: int | None = None
-    movable: dict[Stage, int] = {}  # the reductions that began a kernel, and the earliest that they could have joined
+    #: By operand, the reductions that began a kernel: its position, and the earliest that they could have joined.
+    movable: defaultdict[Tensor, list[tuple[int, int]]] = defaultdict(list)
+    readers: defaultdict[Tensor, set[int]] = defaultdict(set)
+
+    def place(stage: Stage, position: int) -> None:
+        kernels[position].add(stage)
+        last_write.update(dict.fromkeys(stage.targets, position))
+        for tensor, _ in stage.reads:
+            readers[tensor].add(position)
+
+    def gather_siblings(position: int, operand: Tensor) -> None:
+        """Move the reductions of an operand that are still alone into an earlier kernel, which now reads it too."""
+        for own, earliest in movable[operand]:
+            stages = kernels[own].stages
+            if earliest <= position < own and len(stages) == 1 and should_fuse(kernels[position], stages[0]):
+                for tensor, _ in stages[0].reads:
+                    readers[tensor].discard(own)
+                place(stages.pop(), position)
+
     for stage in stages:
         earliest = max(last_write.get(tensor, -1) for tensor, _ in stage.accesses)
         if stage.target in overwrites:
             # In place a copy is free, which it cannot be while other blocks of its kernel read the original.
             waits = stage.is_copy and hint(stage.target.nbytes) > SMALL_BYTES
-            if (reader := last_read.get(overwrites[stage.target])) is not None:
-                earliest = max(earliest, reader + waits)
+            earliest = max([earliest, *(reader + waits for reader in readers[overwrites[stage.target]])])
         if keeps_order:
             earliest = len(kernels) - 1
         if stage.can_fail:
@@ -142,39 +158,22 @@ def group_stages(
         is_far = stage.is_compute_bound and len(anchored) > _MAX_OVERTAKEN
         floor = anchored[-1 - _MAX_OVERTAKEN] if is_far else 0
         streamed = _streamed(stage)
-        sibling = last_read.get(streamed, -1) if streamed else -1
+        sibling = max(readers[streamed], default=-1) if streamed else -1
         candidates = [p for p in (earliest, sibling) if max(earliest, floor) <= p < len(kernels)]
-        position = next((p for p in candidates if should_fuse(kernels[p], stage)), len(kernels))
+        position = next((p for p in candidates if kernels[p].stages and should_fuse(kernels[p], stage)), len(kernels))
         if position == len(kernels):
             kernels.append(Kernel(stage.rows))
             anchored += [position] * stage.is_compute_bound
             is_tied = keeps_order or stage.can_fail or stage.target in overwrites or stage.target in refs
             if streamed and hint(stage.target.size) < hint(streamed.size) and not is_tied:
-                movable[stage] = max(earliest, 0)
-        kernels[position].add(stage)
-        last_write.update(dict.fromkeys(stage.targets, position))
-        for tensor, _ in stage.reads:
-            last_read[tensor] = max(position, last_read.get(tensor, -1))
-    return _with_late_siblings(kernels, movable, should_fuse)
+                movable[streamed].append((position, earliest))
+        place(stage, position)
+        for operand in [tensor for tensor, _ in stage.reads if tensor in movable]:
+            gather_siblings(position, operand)
+    return [kernel for kernel in kernels if kernel.stages]
 
 
 def _streamed(stage: Stage) -> Tensor | None:
     """The operand whose reading takes most of a memory-bound stage's time."""
     tensors = [] if stage.is_compute_bound else [tensor for tensor, _ in stage.reads]
     return max(tensors, key=lambda tensor: hint(tensor.size), default=None)
-
-
-def _with_late_siblings(kernels: list[Kernel], movable: Mapping[Stage, int], should_fuse: Grouping) -> list[Kernel]:
-    """Move each stage that is still alone into an earlier kernel that has come to read its operand since."""
-    readers: defaultdict[Tensor | None, list[int]] = defaultdict(list)
-    kept = []
-    for position, kernel in enumerate(kernels):
-        stage, *others = kernel.stages
-        hosts = [] if others or stage not in movable else readers[_streamed(stage)]
-        if host := next((kernels[p] for p in hosts if p >= movable[stage] and should_fuse(kernels[p], stage)), None):
-            host.add(stage)
-            continue
-        kept.append(kernel)
-        for tensor in {tensor for own in kernel.stages for tensor, _ in own.reads}:
-            readers[tensor].append(position)
-    return kept

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from treadle.compiler.machine import Machine
 from treadle.compiler.schedule.joining import scalarized
-from treadle.compiler.schedule.prefetching import prefetch_for
+from treadle.compiler.schedule.prefetching import column_lookahead, prefetch_for
 from treadle.compiler.schedule.short_rows import with_longer_rows
 from treadle.compiler.schedule.split_reduction import split_reduction
 from treadle.compiler.schedule.transposition import NEAR_STRIDES, is_reused, lane_axis, with_consecutive_reads
@@ -91,7 +91,9 @@ def with_walk(nest: Nest, machine: Machine) -> Nest:
         lanes=machine.lanes(max([float32, *varying], key=lambda dtype: dtype.itemsize)),
         interleave=_interleave(nest, machine),
     )
-    nest.walk = nest.walk._replace(peeled=_borders(nest), prefetch=prefetch_for(nest, machine))
+    nest.walk = nest.walk._replace(
+        peeled=_borders(nest), prefetch=prefetch_for(nest, machine), lookahead=column_lookahead(nest, machine)
+    )
     return nest
 
 

@@ -1,22 +1,33 @@
-"""Software prefetching of gathered and scattered rows, whose addresses the hardware cannot predict.
+"""Software prefetching, where the hardware cannot tell what will be read next.
 
-for i:                              for i:
-    y[i, :] = x[index[i], :]   ->       prefetch(x[index[i + 32], :])
-                                        y[i, :] = x[index[i], :]
+Gathered and scattered rows have their addresses computed twice:
+
+    for i:                              for i:
+        y[i, :] = x[index[i], :]   ->       prefetch(x[index[i + 32], :])
+                                            y[i, :] = x[index[i], :]
+
+Two other cases need only a fixed distance. A sum of columns reads a chunk of rows out of order, so it asks for the next
+chunk meanwhile. And the stages of a kernel go over one block several times, which would leave memory idle after the
+first pass, so the second asks for the next block.
 """
 
 from __future__ import annotations
 
+from collections import Counter
+
 from treadle.compiler.machine import Machine
+from treadle.compiler.stages.kernel import Kernel
 from treadle.compiler.stages.nest import Nest, Prefetch, loop_dependencies
-from treadle.compiler.stages.stage import Index
+from treadle.compiler.stages.stage import Index, Tensor
 from treadle.ir.loops.language import Expression
-from treadle.ir.shapes.sizes import hint, product
+from treadle.ir.shapes.sizes import Size, hint, product
 
 #: This many rows take about as long to work on as one takes to come from memory.
 _ROWS_AHEAD = 32
 #: The hardware's prefetcher follows a longer row by itself.
 _MAX_ROW_BYTES = 1024
+#: An operand of this many times the size of L2 is unlikely to be in any cache.
+_UNCACHED = 4
 
 
 def prefetch_for(nest: Nest, machine: Machine) -> Prefetch | None:
@@ -39,6 +50,50 @@ def prefetch_for(nest: Nest, machine: Machine) -> Prefetch | None:
         return None
     rows_per_step = hint(product(nest.extents[axis] for axis in axes[1:]))
     return Prefetch(tuple(accesses), needed, axes[0], -(-_ROWS_AHEAD // rows_per_step))
+
+
+def column_lookahead(nest: Nest, machine: Machine) -> tuple[tuple[int, Size], ...]:
+    """The distances for a reduction down the columns: to the next chunk, or if that is large, to later columns."""
+    axis = nest.walk.vector_axis
+    if not axis or not nest.reduced or nest.walk.along_reduction:
+        return ()
+
+    def distance(tensor: Tensor, at: Index) -> Size:
+        chunk = at.strides[-1] * nest.extents[-1]
+        return chunk if _is_near(tensor, chunk, machine) else 4 * nest.walk.lanes * nest.walk.interleave
+
+    columns = (n for n in _streams(nest, machine) if nest.accesses[n].at.strides[-1] not in (0, 1))
+    return tuple((number, distance(*nest.accesses[number])) for number in columns if nest.reduced == 1)
+
+
+def prefetch_next_blocks(kernel: Kernel, machine: Machine) -> None:
+    passes: Counter[Tensor] = Counter()
+    for nest in (stage for stage in kernel.stages if isinstance(stage, Nest)):
+        ahead = dict(nest.walk.lookahead)
+        for tensor, number in {nest.accesses[n].tensor: n for n in _streams(nest, machine)}.items():
+            passes[tensor] += 1
+            if passes[tensor] > 1 or tensor in kernel.written:
+                ahead.pop(number, None)
+            row = hint(tensor.size) // hint(kernel.rows)
+            if passes[tensor] == 2 and tensor not in kernel.written and _is_near(tensor, row, machine):
+                ahead[number] = max(row, machine.l1_budget // 4 // tensor.dtype.itemsize)
+        nest.walk = nest.walk._replace(lookahead=tuple(ahead.items()))
+
+
+def _streams(nest: Nest, machine: Machine) -> list[int]:
+    """The reads of consecutive elements that come from memory."""
+    axis, least = nest.walk.vector_axis, _UNCACHED * machine.l2_bytes
+    return [
+        number
+        for number, (tensor, at) in enumerate(nest.reads, nest.written)
+        if axis is not None and at.strides[axis] == 1 and not at.loaded and not machine.is_simt
+        if hint(nest.touched(nest.accesses[number])) * tensor.dtype.itemsize >= least
+    ]
+
+
+def _is_near(tensor: Tensor, distance: Size, machine: Machine) -> bool:
+    """Whether what is fetched this far ahead will still be in L2 when it is needed."""
+    return abs(hint(distance)) * tensor.dtype.itemsize <= machine.l2_bytes // 4
 
 
 def _needed_for(nest: Nest, addresses: list[Index]) -> frozenset[Expression]:

@@ -77,6 +77,8 @@ class LoopSchedule(NamedTuple):
     #: Tests of position that fail only at the ends of the vector loop. Between those borders they are left out.
     peeled: tuple[Expression, ...] = ()
     prefetch: Prefetch | None = None
+    #: Accesses, each with a distance. With every vector that one loads, what lies that much further on is prefetched.
+    lookahead: tuple[tuple[int, Size], ...] = ()
 
 
 @dataclass(eq=False)

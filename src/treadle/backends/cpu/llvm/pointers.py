@@ -148,10 +148,11 @@ class Pointer:
     def _with(self, mask: Value | None, lanes: int) -> list[Value | Pointer]:
         return [self, (self.function.constant(True, bool_) if mask is None else mask).spread(lanes)]
 
-    def prefetch(self, *, for_writing: bool = False, level: int = 1) -> None:
-        """Ask for this address's line in the cache of this level."""
+    def prefetch(self, count: int = 1, *, for_writing: bool = False, level: int = 1) -> None:
+        """Ask for the lines of this many elements in the cache of this level. A line that they only enter is left."""
         hints = [f"i32 {int(for_writing)}", f"i32 {4 - level}", "i32 1"]
-        self.function.external("llvm.prefetch.p0", "void", [self, *hints])
+        for offset in range(0, count, LINE_BYTES // self.dtype.itemsize):
+            self.function.external("llvm.prefetch.p0", "void", [self + offset if offset else self, *hints])
 
     def atomic_load(self) -> Value:
         return Value(self.function, self.function.compute(f"load atomic i64, {self} seq_cst, align 8"), int64)

@@ -73,6 +73,7 @@ def describe_nest(nest: Nest, specialize: bool) -> tuple[NestCode, list[Size]]:
         while interleave > 1 and interleave * lanes > extent:
             interleave //= 2
         walk = walk._replace(lanes=lanes, interleave=interleave)
+    walk = walk._replace(lookahead=tuple([(access, size(distance)) for access, distance in walk.lookahead]))
     code = NestCode(
         extents,
         nest.reduced,

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from treadle.backends.cpu.llvm.builder import Function, Variable
-from treadle.backends.cpu.llvm.pointers import LINE_BYTES, Pointer
+from treadle.backends.cpu.llvm.pointers import Pointer
 from treadle.backends.cpu.llvm.shuffles import interleaved, transposed
 from treadle.backends.cpu.llvm.values import Value
 from treadle.compiler.schedule.transposition import NEAR_STRIDES
@@ -296,10 +296,9 @@ class NestEmitter:
             if self.depths[number] == depth:
                 ahead[number] = later.values[number] = self.instruction(self.code.body[number], later)
         for access in plan.accesses:
-            dtype, at = self.code.accesses[access]
+            _, at = self.code.accesses[access]
             if max(index_dependencies(at, self.axes)) == depth - 1:
-                for line in range(0, point.lanes, LINE_BYTES // dtype.itemsize):
-                    (self.address(access, later) + line).prefetch(level=2)  # which can wait for more lines than L1
+                self.address(access, later).prefetch(point.lanes, level=2)  # which can wait for more lines than L1
         return replace(point, ahead=ahead)
 
     def instruction(self, step: Instruction, point: _Point) -> Value:
@@ -364,7 +363,10 @@ class NestEmitter:
         mask = guard if point.mask is None else point.mask if guard is None else point.mask & guard
         if is_affine and stride in NEAR_STRIDES:
             return (self.pointers[access] + self.offset(at, point, 0)).load_every(stride, point.lanes, mask)
-        return self.address(access, point).load(point.lanes, mask)
+        place = self.address(access, point)
+        if (distance := dict(self.walk.lookahead).get(access)) is not None:
+            (place + self.size(distance)).prefetch(point.lanes, level=2)
+        return place.load(point.lanes, mask)
 
     def return_if_failed(self) -> None:
         for fault in self.faults:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Self
 
 from treadle.backends.cpu.code import Entry
 from treadle.backends.cpu.llvm.builder import Variable
-from treadle.backends.cpu.llvm.pointers import LINE_BYTES, Pointer
+from treadle.backends.cpu.llvm.pointers import Pointer
 from treadle.backends.cpu.llvm.values import Value
 from treadle.backends.cpu.routines.batches import batch_words, located
 from treadle.backends.cpu.routines.registry import RoutineCode, read_sizes
@@ -17,7 +17,7 @@ from treadle.compiler.machine import Machine
 from treadle.compiler.routines.direct_conv import Direct, Stencil
 from treadle.compiler.routines.routine import Blocking
 from treadle.compiler.stages.counts import Measure, Number
-from treadle.ir.dtypes import int32, uint8
+from treadle.ir.dtypes import int32
 
 #: Masked loads do not set a processor's own prefetcher going, so the planar code asks for what lies this far ahead.
 _PREFETCH_BYTES = 4096
@@ -263,6 +263,5 @@ class _TileInputs:
 
 
 def _prefetched(place: Pointer, count: int) -> Pointer:
-    for ahead in range(0, count * place.dtype.itemsize, LINE_BYTES):
-        (place.of(uint8) + (_PREFETCH_BYTES + ahead)).prefetch()
+    (place + _PREFETCH_BYTES // place.dtype.itemsize).prefetch(count)
     return place

@@ -69,8 +69,8 @@ def emit_microkernel(module: Module, tiling: Tiling, vectors: int) -> Function:
         ]
         totals = [[Variable(zero) for _ in range(vectors)] for _ in range(height)]
         for output in outputs:
-            for line in (*range(0, vectors * lanes, LINE_BYTES // dtype.itemsize), vectors * lanes - 1):
-                (output + line).prefetch(for_writing=True)
+            output.prefetch(vectors * lanes, for_writing=True)
+            (output + (vectors * lanes - 1)).prefetch(for_writing=True)
         turn = tiles.get()
         tiles.set(turn + 1)
         prefetches = turn < given.following_lines
