@@ -20,6 +20,8 @@ MAX_RESULTS = 4
 MAX_JOINED_BODY = 160
 #: A loop this long fills a vector, and this is about what one gathered vector costs in instructions.
 _VECTOR = 16
+#: The rows in a strip, which is as many as a set of L1 has ways.
+_STRIP = 8
 
 
 def schedule_nest(nest: Nest, machine: Machine) -> list[Nest]:
@@ -90,11 +92,23 @@ def with_walk(nest: Nest, machine: Machine) -> Nest:
         vector_axis=axis,
         lanes=machine.lanes(max([float32, *varying], key=lambda dtype: dtype.itemsize)),
         interleave=_interleave(nest, machine),
+        strip=_strip(nest, axis, machine),
     )
     nest.walk = nest.walk._replace(
         peeled=_borders(nest), prefetch=prefetch_for(nest, machine), lookahead=column_lookahead(nest, machine)
     )
     return nest
+
+
+def _strip(nest: Nest, axis: int | None, machine: Machine) -> int | None:
+    """A reduction down columns reads only a few rows side by side, so that the hardware's prefetcher can follow."""
+    if machine.is_simt or nest.reduced != 1 or nest.is_running or axis != nest.free_axes - 1 or nest.guard is not None:
+        return None
+    if any(at.loaded for _, at in nest.accesses) or any(at.strides[-2] != 1 for _, at in nest.writes):
+        return None
+    columns, rows = map(hint, nest.extents[-2:])
+    sizes = [tensor.dtype.itemsize for tensor, at in nest.reads if at.strides[-2] == 1 and at.strides[-1] != 0]
+    return _STRIP if rows > 2 * _STRIP and rows * columns * max(sizes, default=0) > machine.l1_budget // 4 else None
 
 
 def _borders(nest: Nest) -> tuple[Expression, ...]:

@@ -6,8 +6,8 @@ Gathered and scattered rows have their addresses computed twice:
         y[i, :] = x[index[i], :]   ->       prefetch(x[index[i + 32], :])
                                             y[i, :] = x[index[i], :]
 
-Two other cases need only a fixed distance. A sum of columns reads a chunk of rows out of order, so it asks for the next
-chunk meanwhile. And the stages of a kernel go over one block several times, which would leave memory idle after the
+Two other cases need only a fixed distance. A sum of columns reads a strip of rows out of order, so it asks for a later
+strip meanwhile. And the stages of a kernel go over one block several times, which would leave memory idle after the
 first pass, so the second asks for the next block.
 """
 
@@ -28,6 +28,7 @@ _ROWS_AHEAD = 32
 _MAX_ROW_BYTES = 1024
 #: An operand of this many times the size of L2 is unlikely to be in any cache.
 _UNCACHED = 4
+_PAGE_BYTES = 4096
 
 
 def prefetch_for(nest: Nest, machine: Machine) -> Prefetch | None:
@@ -53,17 +54,16 @@ def prefetch_for(nest: Nest, machine: Machine) -> Prefetch | None:
 
 
 def column_lookahead(nest: Nest, machine: Machine) -> tuple[tuple[int, Size], ...]:
-    """The distances for a reduction down the columns: to the next chunk, or if that is large, to later columns."""
-    axis = nest.walk.vector_axis
-    if not axis or not nest.reduced or nest.walk.along_reduction:
+    """The distances for a reduction in strips of short rows, which share pages and so mislead the hardware."""
+    if not (strip := nest.walk.strip):
         return ()
-
-    def distance(tensor: Tensor, at: Index) -> Size:
-        chunk = at.strides[-1] * nest.extents[-1]
-        return chunk if _is_near(tensor, chunk, machine) else 4 * nest.walk.lanes * nest.walk.interleave
-
-    columns = (n for n in _streams(nest, machine) if nest.accesses[n].at.strides[-1] not in (0, 1))
-    return tuple((number, distance(*nest.accesses[number])) for number in columns if nest.reduced == 1)
+    row = nest.extents[-2]
+    return tuple(
+        (number, 2 * strip * row)
+        for number in _streams(nest, machine)
+        if nest.accesses[number].at.strides[-1] == row
+        if hint(row) * nest.accesses[number].tensor.dtype.itemsize < _PAGE_BYTES
+    )
 
 
 def prefetch_next_blocks(kernel: Kernel, machine: Machine) -> None:
@@ -72,9 +72,9 @@ def prefetch_next_blocks(kernel: Kernel, machine: Machine) -> None:
         ahead = dict(nest.walk.lookahead)
         for tensor, number in {nest.accesses[n].tensor: n for n in _streams(nest, machine)}.items():
             passes[tensor] += 1
-            if passes[tensor] > 1 or tensor in kernel.written:
-                ahead.pop(number, None)
             row = hint(tensor.size) // hint(kernel.rows)
+            if (passes[tensor] > 1 or tensor in kernel.written) and row * tensor.dtype.itemsize <= machine.l2_bytes:
+                ahead.pop(number, None)  # it is in the cache
             if passes[tensor] == 2 and tensor not in kernel.written and _is_near(tensor, row, machine):
                 ahead[number] = max(row, machine.l1_budget // 4 // tensor.dtype.itemsize)
         nest.walk = nest.walk._replace(lookahead=tuple(ahead.items()))

@@ -20,6 +20,9 @@ from treadle.compiler.stages.stage import Access, Index, Tensor
 from treadle.ir.dtypes import float32
 from treadle.ir.shapes.sizes import hint, product, strides_of
 
+#: Rows of up to this many elements are near enough for a sum down their columns to run at full speed.
+_NEAR_ROWS = 1024
+
 
 def with_longer_rows(nest: Nest, machine: Machine) -> list[Nest]:
     if machine.is_simt or nest.collides or nest.is_running:
@@ -31,7 +34,10 @@ def with_longer_rows(nest: Nest, machine: Machine) -> list[Nest]:
 def _outer_reduction_first(nest: Nest, lanes: int) -> list[Nest]:
     """A reduction on both sides of a kept axis as two, if its contiguous runs are short."""
     free, last = nest.free_axes, len(nest.extents) - 1
-    if not free or nest.reduced < 2 or hint(run := nest.extents[last]) >= 4 * lanes:
+    if not free or nest.reduced < 2:
+        return [nest]
+    run = nest.extents[last]
+    if hint(run) >= lanes * (16 if hint(nest.extents[free - 1] * run) <= _NEAR_ROWS else 4):
         return [nest]
     is_between = any((at.strides[free - 1], at.strides[last]) == (run, 1) for _, at in nest.reads)
     if not is_between or hint(product(nest.extents[free:last])) < REUSE:
@@ -56,7 +62,8 @@ def _with_merged_loops(nest: Nest, lanes: int) -> list[Nest]:
         return at.strides[outer] == at.strides[inner] * run
 
     def axes_of_copy(position: int) -> list[int]:
-        return [axis for axis, stride in enumerate(nest.accesses[position].at.strides) if stride != 0 or axis in both]
+        strides = nest.accesses[position].at.strides
+        return [*(axis for axis, stride in enumerate(strides) if stride != 0 and axis not in both), *both]
 
     def is_small(position: int) -> bool:
         others = [extent for axis, extent in enumerate(nest.extents) if axis not in axes_of_copy(position)]

@@ -5,23 +5,27 @@ The cuts depend on the sizes and the machine alone, so results do not depend on 
 
 from __future__ import annotations
 
-from functools import partial
-
 from treadle.compiler.machine import Machine
 from treadle.compiler.stages.nest import Instruction, Nest, Result
 from treadle.compiler.stages.stage import Access, Index, Tensor
-from treadle.ir.shapes.sizes import Shape, exact_quotient, hint, product, strides_of
+from treadle.ir.shapes.sizes import Shape, Size, exact_quotient, hint, product, strides_of
 
 #: Lanes that run along a reduction share its terms. Even with AVX2, each then has this many times fewer to add.
 _LANES_ALONG = 32
+#: Beyond this many terms, a reduction over named sizes takes no more levels than its example needs.
+_LONGEST = 1 << 24
 
 
-def split_reduction(nest: Nest, machine: Machine) -> list[Nest]:
-    """The nest, or one for partial results and more to combine them."""
+def split_reduction(nest: Nest, machine: Machine, longest: int = _LONGEST) -> list[Nest]:
+    """The nest, or one for partial results and more to combine them. Named sizes may make it `longest` terms long."""
     free, is_along = nest.free_axes, nest.walk.along_reduction
     chunk = machine.reduction_chunk if is_along else max(machine.reduction_chunk // _LANES_ALONG, 2)
     # A named size may be long. Only a reduction that is vectorised along its terms can stay unsplit then.
-    length = partial(hint, at_least=1 if is_along and free else _LANES_ALONG * machine.reduction_chunk)
+    named = 1 if is_along and free else _LANES_ALONG * machine.reduction_chunk
+
+    def length(size: Size) -> int:
+        return min(hint(size, at_least=named), max(hint(size), longest))
+
     if nest.is_running or length(product(nest.extents[free:])) <= chunk * (4 if is_along else 2):
         return [nest]
     axis = len(nest.extents) - 1
@@ -63,11 +67,11 @@ def split_reduction(nest: Nest, machine: Machine) -> list[Nest]:
     loads = tuple(Instruction("load", partials.dtype, (), nest.written + n) for n in range(nest.written))
     results = tuple(Result(n, result.combine) for n, result in enumerate(nest.results))
     second = Nest(nest.nodes[:1], (*kept, count), writes + reads, loads, results, 1, walk=nest.walk)
-    return [first, *split_reduction(second, machine)]
+    return [first, *split_reduction(second, machine, longest // chunk)]
 
 
 def _loops_outside(nest: Nest, axis: int) -> int:
     """How many of the free loops, from the first, take longer strides than `axis` in the largest operand it moves."""
     _, at = max(nest.accesses, key=lambda x: (x.at.strides[axis] != 0, hint(nest.touched(x))))
-    lengths = [abs(hint(stride)) for stride in at.strides]
+    lengths = [abs(hint(stride, at_least=_LONGEST)) for stride in at.strides]
     return next(n for n in range(nest.free_axes) if lengths[n] <= lengths[axis] or n == nest.free_axes - 1)

@@ -74,6 +74,8 @@ class LoopSchedule(NamedTuple):
     interleave: int = 1
     #: Whether it reads along its last loop and writes along the one before, so that tiles should be transposed.
     is_tiled: bool = False
+    #: If set, the reduced loop goes this many steps at a time across all the columns, whose sums wait in the target.
+    strip: int | None = None
     #: Tests of position that fail only at the ends of the vector loop. Between those borders they are left out.
     peeled: tuple[Expression, ...] = ()
     prefetch: Prefetch | None = None
@@ -172,6 +174,17 @@ class Nest(Stage):
             return 1
         lanes = machine.enough_rows
         return 4 * lanes if self.walk.is_tiled else 16 * lanes if self.row_axes == self.free_axes else 1
+
+    def separating_axes(self, access: Access, most: int) -> int:
+        """The last chunk of a ragged reduction stops short, so the loops outside the chunks see one whole loop."""
+        found = super().separating_axes(access, most)
+        if self.ragged is None or found >= (chunks := self.ragged[0]):
+            return found
+        strides, extents = access.at.strides, list(self.extents)
+        if strides[chunks] != strides[self.free_axes] * extents[self.free_axes]:
+            return found
+        extents[chunks], extents[self.free_axes] = 1, self.ragged[1]
+        return replace(self, extents=tuple(extents), ragged=None).separating_axes(access, min(most, chunks))
 
     def reads_in_step(self, source: Tensor) -> bool:
         """Whether `source` is read only at the elements being written. At each point, all loads precede any store."""

@@ -69,12 +69,14 @@ class NestEmitter:
         self.parameters = {parameter: sizes[parameter.position] for parameter in _parameters(code)}
         #: Where each loop that has been begun stops. Beyond that, an operand may not be in memory.
         self.stops: dict[int, Value] = {}
+        #: The bounds of the reduced loop, inside the loop over its strips.
+        self.strip: tuple[Value, Value] | None = None
 
     @property
     def has_short_reduction(self) -> bool:
         """Whether the reduction has so few steps, as a pooling window has, that it should be fully unrolled."""
         extents = self.code.extents[self.free_axes :]
-        is_known = all(isinstance(extent, int) for extent in extents) and not self.code.ragged
+        is_known = all(isinstance(extent, int) for extent in extents) and not (self.code.ragged or self.walk.strip)
         return is_known and math.prod(extents) * len(self.code.body) <= _MAX_UNROLLED
 
     def size(self, size: Any) -> Value:
@@ -102,15 +104,27 @@ class NestEmitter:
                 first = run * length
                 self.loop(point, ((begin - first).at_least(0), (end - first).at_most(length)), self.free_loops)
 
+    def stop(self, point: _Point, axis: int) -> Value:
+        """A loop's extent, or less in the last chunk of a ragged reduction."""
+        extent = self.size(self.code.extents[axis])
+        if not self.code.ragged or axis != self.free_axes:
+            return extent
+        chunk, total = self.code.ragged
+        return (self.size(total) - point.counters[chunk] * extent).at_most(extent)
+
     def loop(self, point: _Point, bounds: tuple[Value, Value] | None, body: Callable[[_Point], None]) -> None:
         """Emit the next loop, over `bounds` or else its whole extent."""
         function, code, axis = self.function, self.code, len(point.counters)
+        if self.walk.strip and axis == self.walk.vector_axis and self.strip is None:
+            rows = self.stop(point, axis + 1)
+            with function.loop(0, rows, self.walk.strip) as first:
+                self.strip = first, (first + self.walk.strip).at_most(rows)
+                self.loop(point, bounds, body)
+            self.strip = None
+            return
         extent = code.extents[axis]
-        start, stop = bounds or (function.constant(0), self.size(extent))
-        known = extent if bounds is None and isinstance(extent, int) else None
-        if code.ragged and axis == self.free_axes:
-            chunk, total = code.ragged
-            stop, known = (self.size(total) - point.counters[chunk] * stop).at_most(stop), None
+        start, stop = bounds or (function.constant(0), self.stop(point, axis))
+        known = stop.known if bounds is None else None
         self.stops[axis] = stop
 
         def enter(counter: Value, lanes: int, mask: Value | None, is_interior: bool = point.is_interior) -> None:
@@ -249,10 +263,14 @@ class NestEmitter:
         ]
         totals = [{lanes: Variable(start.spread(lanes)) for lanes in widths} for start in starts]
         used: set[int] = set()
+        if self.strip:
+            with self.function.when(self.strip[0].ne(0)):
+                for access, by_width in enumerate(totals):
+                    by_width[outer.lanes].set(self.address(access, outer).load(outer.lanes, outer.mask))
 
         def reduced_loops(point: _Point) -> None:
             if len(point.counters) < len(code.extents):
-                self.loop(point, None, reduced_loops)
+                self.loop(point, self.strip, reduced_loops)
                 return
             used.add(point.lanes)
             for result, start, by_width in zip(code.results, starts, totals):
@@ -363,10 +381,17 @@ class NestEmitter:
         mask = guard if point.mask is None else point.mask if guard is None else point.mask & guard
         if is_affine and stride in NEAR_STRIDES:
             return (self.pointers[access] + self.offset(at, point, 0)).load_every(stride, point.lanes, mask)
-        place = self.address(access, point)
         if (distance := dict(self.walk.lookahead).get(access)) is not None:
-            (place + self.size(distance)).prefetch(point.lanes, level=2)
-        return place.load(point.lanes, mask)
+            (self.in_memory_order(access, point) + self.size(distance)).prefetch(point.lanes, level=2)
+        return self.address(access, point).load(point.lanes, mask)
+
+    def in_memory_order(self, access: int, point: _Point) -> Pointer:
+        """How far an access would have come by now, had it gone through a strip's rows one after another."""
+        if self.strip is None or self.walk.strip is None or len(point.counters) < len(self.code.extents):
+            return self.address(access, point)
+        (*outer, column, row), first = point.counters, self.strip[0]
+        corner = replace(point, counters=(*outer, self.function.constant(0), first))
+        return self.address(access, corner) + (column * self.walk.strip + (row - first) * point.lanes)
 
     def return_if_failed(self) -> None:
         for fault in self.faults:
