@@ -42,7 +42,7 @@ def _choose(backend: Capabilities, inputs: Sequence[Node], *attrs: Any) -> Node:
     if found := direct_conv.forward(backend, x, w, geometry) or winograd.forward(backend, x, w, geometry):
         return found
     if not w.shape[0] == geometry.groups != 1:
-        return _in_pairs(backend, x, w, geometry) or _im2col_gemm(_windows_of(x, w.shape, geometry), w)
+        return _in_pairs(backend, x, w, geometry) or _im2col_gemm(_windows_of(x, w.shape, geometry), w, by_pixel=is_nhwc(x))
     has_long_rows = not is_nhwc(x) and geometry.strides[-1] == 1 and hint(x.shape[-1]) >= _LONG_ROW
     return (_depthwise_nchw if has_long_rows else _depthwise_nhwc)(_windows_of(x, w.shape, geometry), w)
 
@@ -73,11 +73,11 @@ def _window_axes(x: Node) -> tuple[range, range]:
     return range(3, len(x.shape), 2), range(4, len(x.shape), 2)
 
 
-def _im2col_gemm(x: Node, w: Node, *, in_pairs: bool = False) -> Node:
+def _im2col_gemm(x: Node, w: Node, *, in_pairs: bool = False, by_pixel: bool = False) -> Node:
     """A GEMM for each group, with a row for each position and a column for each filter. So the result is NHWC."""
     (images, groups, *_), filters, space = x.shape, w.shape[0], x.shape[3::2]
     (positions, taps), depth = _window_axes(x), product(w.shape[1:])
-    inner, w = ([*taps, 2], to_nhwc(w)) if in_pairs else ([2, *taps], w)
+    inner, w = ([*taps, 2], to_nhwc(w)) if in_pairs or by_pixel else ([2, *taps], w)
     patches = reshape(transpose(x, [1, 0, *positions, *inner]), (groups, images * product(space), depth))
     operands = patches, transposed(reshape(w, (groups, filters // groups, depth)))
     by_group = multiply_matrices(*(cast.to(z, float32) if in_pairs else z for z in operands))
