@@ -1,7 +1,8 @@
 """The algorithms for convolution and for the gradient of its filters.
 
 The general one is an im2col GEMM. Where that would leave most of each vector empty, as for a depthwise convolution, a
-direct routine takes over (`direct_conv.py`), or else a sum. `winograd.py` has the algorithm of `opt_level=1`.
+direct routine takes over (`direct_conv.py`), or else a sum. `winograd.py` has the algorithm of `opt_level=1`. With one
+tap and the channels first, the filters multiply each image as it lies.
 
 The GEMM and the sums read the images through views of their windows, which have the shape
 `(images, groups, inputs, *(positions, taps) for each spatial axis)` and are never copied.
@@ -21,17 +22,19 @@ from treadle.compiler.routines.gemm import mixed_matmul
 from treadle.compiler.routines.microkernels import microkernel_for
 from treadle.ir.dtypes import float32
 from treadle.ir.graph.node import Node
-from treadle.ir.shapes.sizes import Shape, hint, product, same
+from treadle.ir.shapes.sizes import Shape, Size, hint, product, same
 from treadle.primitives.arithmetic import mul
 from treadle.primitives.convolution import Geometry, conv, filter_gradient, filter_gradient_as_conv, padded
 from treadle.primitives.elementwise import cast
 from treadle.primitives.matmul import multiply_matrices, transposed
 from treadle.primitives.reductions import reduce_sum
-from treadle.primitives.views import move_axis, reshape, transpose
+from treadle.primitives.views import broadcast, move_axis, reshape, transpose
 from treadle.primitives.windows import windows
 
 #: The length of a row that fills a vector.
 _LONG_ROW = 16
+#: A plane with this many elements fills the panels of a GEMM, but for a little of the last.
+_LARGE_PLANE = 256
 #: With this many channels, pairs of them are worth a last channel of zeros.
 _ENOUGH_TO_PAD = 3
 
@@ -39,10 +42,14 @@ _ENOUGH_TO_PAD = 3
 @chooser(conv)
 def _choose(backend: Capabilities, inputs: Sequence[Node], *attrs: Any) -> Node:
     (x, w), geometry = inputs, Geometry(*attrs)
+    if _mixes_planes(x, w.shape[2:], geometry):
+        return _mixed_planes(x, w, geometry.groups)
     if found := direct_conv.forward(backend, x, w, geometry) or winograd.forward(backend, x, w, geometry):
         return found
     if not w.shape[0] == geometry.groups != 1:
-        return _in_pairs(backend, x, w, geometry) or _im2col_gemm(_windows_of(x, w.shape, geometry), w, by_pixel=is_nhwc(x))
+        return _in_pairs(backend, x, w, geometry) or _im2col_gemm(
+            _windows_of(x, w.shape, geometry), w, by_pixel=is_nhwc(x)
+        )
     has_long_rows = not is_nhwc(x) and geometry.strides[-1] == 1 and hint(x.shape[-1]) >= _LONG_ROW
     return (_depthwise_nchw if has_long_rows else _depthwise_nhwc)(_windows_of(x, w.shape, geometry), w)
 
@@ -50,6 +57,10 @@ def _choose(backend: Capabilities, inputs: Sequence[Node], *attrs: Any) -> Node:
 @chooser(filter_gradient)
 def _choose_gradient(backend: Capabilities, inputs: Sequence[Node], *attrs: Any) -> Node:
     (x, y), geometry, taps = inputs, Geometry(*attrs[:-1]), attrs[-1]
+    is_compact = hint(y.shape[1]) <= hint(product(y.shape[2:]))  # then a gradient for each image is no larger than `x`
+    if _mixes_planes(x, taps, geometry) and is_compact and not is_nhwc(y):
+        by_image = multiply_matrices(_planes(y, geometry.groups), transposed(_planes(x, geometry.groups)))
+        return reshape(reduce_sum(by_image, [0]), (y.shape[1], by_image.shape[-1], *taps))
     if found := direct_conv.gradient(backend, x, y, geometry, taps) or winograd.gradient(backend, x, y, geometry, taps):
         return found
     if mixed_matmul not in backend.routines or same(y.shape[1], geometry.groups):
@@ -57,6 +68,27 @@ def _choose_gradient(backend: Capabilities, inputs: Sequence[Node], *attrs: Any)
     shape = y.shape[1], x.shape[1] // geometry.groups, *taps
     is_small = hint(product(shape[1:]) * geometry.groups) < backend.machine.gemm_rows < hint(product(y.shape[2:]))
     return _im2col_gradient(_windows_of(x, shape, geometry), y, shape, by_image=is_small)
+
+
+def _mixes_planes(x: Node, taps: Shape, geometry: Geometry) -> bool:
+    """Whether each plane of the result is a sum of whole planes of `x`, which lie in memory as a GEMM's rows do."""
+    is_pointwise = all(same(size, 1) for size in (*taps, *geometry.strides)) and _is_unpadded(geometry)
+    mixes = is_pointwise and not same(x.shape[1], geometry.groups)
+    return mixes and not is_nhwc(x) and hint(product(x.shape[2:])) >= _LARGE_PLANE
+
+
+def _is_unpadded(geometry: Geometry) -> bool:
+    return all(same(width, 0) for pair in geometry.padding for width in pair)
+
+
+def _planes(x: Node, groups: Size) -> Node:
+    return reshape(x, (x.shape[0], groups, x.shape[1] // groups, product(x.shape[2:])))
+
+
+def _mixed_planes(x: Node, w: Node, groups: Size) -> Node:
+    filters = reshape(w, (groups, w.shape[0] // groups, w.shape[1]))
+    filters = broadcast(filters, (x.shape[0], *filters.shape))
+    return reshape(multiply_matrices(filters, _planes(x, groups)), (x.shape[0], w.shape[0], *x.shape[2:]))
 
 
 def _windows_of(x: Node, filters: Shape, geometry: Geometry, *, in_nhwc: bool = False) -> Node:
@@ -73,11 +105,14 @@ def _window_axes(x: Node) -> tuple[range, range]:
     return range(3, len(x.shape), 2), range(4, len(x.shape), 2)
 
 
-def _im2col_gemm(x: Node, w: Node, *, in_pairs: bool = False, by_pixel: bool = False) -> Node:
-    """A GEMM for each group, with a row for each position and a column for each filter. So the result is NHWC."""
+def _im2col_gemm(x: Node, w: Node, *, by_pixel: bool, in_pairs: bool = False) -> Node:
+    """A GEMM for each group, with a row for each position and a column for each filter. So the result is NHWC.
+
+    Its inner axis takes the channels of one tap after another if it goes `by_pixel`, and otherwise the reverse.
+    """
     (images, groups, *_), filters, space = x.shape, w.shape[0], x.shape[3::2]
     (positions, taps), depth = _window_axes(x), product(w.shape[1:])
-    inner, w = ([*taps, 2], to_nhwc(w)) if in_pairs or by_pixel else ([2, *taps], w)
+    inner, w = ([*taps, 2], to_nhwc(w)) if by_pixel else ([2, *taps], w)
     patches = reshape(transpose(x, [1, 0, *positions, *inner]), (groups, images * product(space), depth))
     operands = patches, transposed(reshape(w, (groups, filters // groups, depth)))
     by_group = multiply_matrices(*(cast.to(z, float32) if in_pairs else z for z in operands))
@@ -96,9 +131,9 @@ def _in_pairs(backend: Capabilities, x: Node, w: Node, geometry: Geometry) -> No
         if not (has_taps and same(geometry.groups, 1) and channels >= _ENOUGH_TO_PAD):
             return None
         x, w = (to_nchw(padded(to_nhwc(z), ((0, 1),))) for z in (x, w))
-    elif has_taps and not is_nhwc(x) and all(same(width, 0) for pair in geometry.padding for width in pair):
+    elif has_taps and not is_nhwc(x) and _is_unpadded(geometry):
         return None
-    return _im2col_gemm(_windows_of(x, w.shape, geometry, in_nhwc=has_taps), w, in_pairs=True)
+    return _im2col_gemm(_windows_of(x, w.shape, geometry, in_nhwc=has_taps), w, by_pixel=True, in_pairs=True)
 
 
 def _im2col_gradient(x: Node, y: Node, shape: Shape, *, by_image: bool) -> Node:

@@ -68,8 +68,9 @@ class CacheBlocks(NamedTuple):
 
     @classmethod
     def of(cls, machine: Machine) -> CacheBlocks:
-        shallow, vectors = 4 * machine.l1_budget // PANEL_BYTES, 4 if machine.vector_registers >= 32 else 2
-        return cls(vectors * machine.vector_bytes, vectors, shallow, 4 * shallow, MR * -(-4 * machine.gemm_rows // MR))
+        deep, vectors = 16 * machine.l1_budget // PANEL_BYTES, 4 if machine.vector_registers >= 32 else 2
+        shallow = deep // 4 if vectors * machine.vector_bytes == PANEL_BYTES else deep // 2
+        return cls(vectors * machine.vector_bytes, vectors, shallow, deep, MR * -(-4 * machine.gemm_rows // MR))
 
     def nr(self, accumulator: DType) -> int:
         """The columns of a panel."""

@@ -87,7 +87,7 @@ def emit_microkernel(module: Module, tiling: Tiling, vectors: int) -> Function:
                     total.set(multiply_add(kernel, a, b_part, total.get()))
 
         unrolled = f.constant(0)
-        if height == MR and vectors < 4:
+        if height >= MR and vectors < 4:
             unrolled = prefetches.select(0, given.depth & -_UNROLLED_STEPS)
             with f.loop(0, unrolled, _UNROLLED_STEPS) as k:
                 for j in range(_UNROLLED_STEPS):
