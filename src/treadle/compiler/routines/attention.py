@@ -52,7 +52,7 @@ class TileSizes(NamedTuple):
 
     @classmethod
     def of(cls, machine: Machine) -> TileSizes:
-        return cls(MR * -(-machine.gemm_rows // 4), max(2 * CacheBlocks.of(machine).shallow_kc, machine.vector_bytes))
+        return cls(MR * -(-machine.gemm_rows // 4), max(CacheBlocks.of(machine).deep_kc // 2, machine.vector_bytes))
 
     @property
     def nbytes(self) -> int:

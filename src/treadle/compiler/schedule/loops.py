@@ -144,5 +144,7 @@ def _interleave(nest: Nest, machine: Machine) -> int:
     cost = nest.arithmetic
     if cost > 100 or (nest.written > 1 and not nest.reduced):
         return 1
+    if nest.reduced and cost <= 12 and not nest.walk.along_reduction and any(at.loaded for _, at in nest.reads):
+        return 8 if nest.written == 1 else 2  # so that each index is needed once
     vectors = 4 if (machine.vector_bytes < 64 if cost > 12 else nest.reduced) else 2
     return min(vectors, 2) if nest.written * vectors > machine.vector_registers // 3 else vectors

@@ -243,9 +243,9 @@ class Value(Scalar):
         half = self.lanes // 2
         return self.shuffle(self, range(half)), self.shuffle(self, range(half, self.lanes))
 
-    def folded(self, combine: Callable[[Value, Value], Value]) -> Value:
-        """All the lanes combined into one, half with half."""
-        return self if self.lanes == 1 else combine(*self.halves()).folded(combine)
+    def folded(self, combine: Callable[[Value, Value], Value], lanes: int = 1) -> Value:
+        """The lanes combined, half with half, until this many are left."""
+        return self if self.lanes == lanes else combine(*self.halves()).folded(combine, lanes)
 
     def lane(self, position: Value | int) -> Value:
         if self.lanes == 1:

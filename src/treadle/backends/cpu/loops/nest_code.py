@@ -70,7 +70,8 @@ def describe_nest(nest: Nest, specialize: bool) -> tuple[NestCode, list[Size]]:
     extents = tuple(map(size, nest.extents))
     if walk.vector_axis is not None and isinstance(extent := extents[walk.vector_axis], int):
         lanes, interleave = min(walk.lanes, 1 << (max(extent, 2) - 1).bit_length()), walk.interleave
-        while interleave > 1 and interleave * lanes > extent:
+        most = extent if walk.along_reduction else 2 * extent - 1  # a free loop's tail is one wide vector
+        while interleave > 1 and interleave * lanes > most:
             interleave //= 2
         walk = walk._replace(lanes=lanes, interleave=interleave)
     walk = walk._replace(lookahead=tuple([(access, size(distance)) for access, distance in walk.lookahead]))

@@ -47,6 +47,8 @@ class AttentionCode(RoutineCode, routine=Attention):
     tile: TileSizes
     #: For each operand that broadcasts to the scores, whether it varies along the keys.
     varies: tuple[bool, ...]
+    #: The vectors of scores in flight at once.
+    interleave: int
 
     @classmethod
     def describe(
@@ -67,7 +69,15 @@ class AttentionCode(RoutineCode, routine=Attention):
         dtypes = tuple(tensor.dtype for tensor, _ in stage.operands)
         sizes = [*stage.extents[-5:], plan.block, *(stride for _, at in stage.operands for stride in at.strides[-5:])]
         form = Form(plan.form.modifiers, dropout=plan.form.dropout, is_literal=plan.form.is_literal)
-        code = cls(dtypes, form, plan.active, driver, TileSizes.of(machine), varies)
+        code = cls(
+            dtypes,
+            form,
+            plan.active,
+            driver,
+            TileSizes.of(machine),
+            varies,
+            2 if form.dropout or machine.vector_bytes >= 64 else 4,
+        )
         return code, [*map(measure, sizes), *batch_words(stage, measure)]
 
     def emit(self, entry: Entry) -> None:
@@ -130,16 +140,23 @@ class _Pass:
         with f.loop(low.get(), high.get(), step) as key:
             yield _Tile(query, queries, key, (high.get() - key).at_most(step), key.ne(low.get()))
 
-    def across(self, first: Value, end: Value, body: Callable[[Value, Value | None], None]) -> None:
+    def whole_vectors(self, low: Value, high: Value, body: Callable[[Value, int], None]) -> None:
+        """Call `body(position, lanes)` for several vectors at a time, whose exponentials overlap, and then singly."""
+        wide = self.lanes * self.code.interleave
+        rest = high - ((high - low) & (wide - 1))
+        for start, stop, lanes in (low, rest, wide), (rest, high, self.lanes):
+            with self.f.loop(start, stop, lanes) as at:
+                body(at, lanes)
+
+    def across(self, first: Value, end: Value, body: Callable[[Value, int, Value | None], None]) -> None:
         """Go over the vectors of a row that hold the range. Those at its ends get a mask."""
         f, lanes = self.f, self.lanes
         low = (first + (lanes - 1)) & -lanes
         high = (end & -lanes).at_least(low)
-        with f.loop(low, high, lanes) as at:
-            body(at, None)
+        self.whole_vectors(low, high, lambda at, width: body(at, width, None))
         with f.loop((first < low).select(f.constant(0), 1), (high < end).select(f.constant(2), 1)) as side:
             at = side.eq(0).select(low - lanes, high)
-            body(at, (end - at).first_lanes(lanes) & ~(first - at).first_lanes(lanes))
+            body(at, lanes, (end - at).first_lanes(lanes) & ~(first - at).first_lanes(lanes))
 
     def clear_around(self, row: Pointer, first: Value, end: Value, count: Value) -> None:
         """Zero the vectors of a row that `across` leaves out."""
@@ -147,19 +164,19 @@ class _Pass:
             with self.f.loop(start, stop, self.lanes) as at:
                 (row + at).store(self.f.constant(0, self.dtype).spread(self.lanes))
 
-    def arguments(self, tile: _Tile, row: Value) -> Callable[[Value, Value | None], list[Value]]:
+    def arguments(self, tile: _Tile, row: Value) -> Callable[[Value, int, Value | None], list[Value]]:
         """For a row of a tile: a function that reads the operands after the bounds, but dropout's, at a position."""
         starts = [x.at(tile.query + row).start for x in self.others[: -2 if self.form.dropout else None]]
         fixed = [None if varies else start.load() for start, varies in zip(starts, self.code.varies[2:])]
-        return lambda at, mask: [
-            (start + (tile.key + at)).load(self.lanes, mask) if x is None else x for start, x in zip(starts, fixed)
+        return lambda at, lanes, mask: [
+            (start + (tile.key + at)).load(lanes, mask) if x is None else x for start, x in zip(starts, fixed)
         ]
 
-    def draw(self, tile: _Tile, row: Value, at: Value) -> list[Value]:
+    def draw(self, tile: _Tile, row: Value, at: Value, lanes: int) -> list[Value]:
         """What dropout needs, if there is any: the seed, the row's counter and the keys."""
         if not self.form.dropout:
             return []
-        keys = Value.lane_numbers(self.f, self.lanes) + (tile.key + at)
+        keys = Value.lane_numbers(self.f, lanes) + (tile.key + at)
         return [*(x.at(tile.query + row).start.load() for x in self.others[-2:]), keys]
 
 
@@ -195,11 +212,11 @@ class _Forward(_Pass):
         self.earlier[row] = self.largest[row]
         largest = Variable(self.largest[row].spread(self.lanes))
 
-        def body(at: Value, mask: Value | None) -> None:
-            x = modified_scores(self.form, (scores + at).load(self.lanes), read(at, mask))
+        def body(at: Value, lanes: int, mask: Value | None) -> None:
+            x = modified_scores(self.form, (scores + at).load(lanes), read(at, lanes, mask))
             x = x if mask is None else mask.select(x, -math.inf)
             (scores + at).store(x)
-            largest.set(largest.get().at_least(x))
+            largest.set(largest.get().at_least(x.folded(Value.at_least, self.lanes)))
 
         self.across(*self.visible(tile.query + row, tile.key, tile.keys), body)
         self.largest[row] = largest.get().folded(Value.at_least)
@@ -208,10 +225,13 @@ class _Forward(_Pass):
         f, lanes, scores = self.f, self.lanes, self.tiles[0].at(row).start
         first, end = self.visible(tile.query + row, tile.key, tile.keys)
         peak, total = _peak(self.largest[row]), Variable(f.constant(0, self.dtype).spread(lanes))
-        with f.loop(first & -lanes, end, lanes) as at:
-            terms = ((scores + at).load(lanes) - peak).apply("exp")
-            total.set(total.get() + terms)
-            (scores + at).store(kept_terms(self.form, terms, self.draw(tile, row, at)))
+
+        def body(at: Value, width: int) -> None:
+            terms = ((scores + at).load(width) - peak).apply("exp")
+            total.set(total.get() + terms.folded(Value.__add__, lanes))
+            (scores + at).store(kept_terms(self.form, terms, self.draw(tile, row, at, width)))
+
+        self.whole_vectors(first & -lanes, (end + (lanes - 1)) & -lanes, body)
         self.clear_around(scores, first, end, tile.keys)
         with f.when(tile.follows & (self.earlier[row] < self.largest[row])):
             shrinkage = (self.earlier[row] - peak).apply("exp")
@@ -260,9 +280,9 @@ class _Backward(_Pass):
     def differentiate(self, tile: _Tile, row: Value) -> None:
         rows, read = [x.at(row).start for x in self.tiles], self.arguments(tile, row)
 
-        def body(at: Value, mask: Value | None) -> None:
-            scores, cotangents = ((x + at).load(self.lanes) for x in rows)
-            others, draw = read(at, mask), self.draw(tile, row, at)
+        def body(at: Value, lanes: int, mask: Value | None) -> None:
+            scores, cotangents = ((x + at).load(lanes) for x in rows)
+            others, draw = read(at, lanes, mask), self.draw(tile, row, at, lanes)
             for place, x in zip(rows, weights_and_slopes(self.form, scores, cotangents, others[:3], others[3:], draw)):
                 (place + at).store(x if mask is None else mask.select(x, 0))
 
