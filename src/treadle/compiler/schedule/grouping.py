@@ -158,22 +158,23 @@ def group_stages(
         is_far = stage.is_compute_bound and len(anchored) > _MAX_OVERTAKEN
         floor = anchored[-1 - _MAX_OVERTAKEN] if is_far else 0
         streamed = _streamed(stage)
-        sibling = max(readers[streamed], default=-1) if streamed else -1
-        candidates = [p for p in (earliest, sibling) if max(earliest, floor) <= p < len(kernels)]
+        siblings = (max(readers[tensor], default=-1) for tensor in streamed)
+        candidates = [p for p in (earliest, *siblings) if max(earliest, floor) <= p < len(kernels)]
         position = next((p for p in candidates if kernels[p].stages and should_fuse(kernels[p], stage)), len(kernels))
         if position == len(kernels):
             kernels.append(Kernel(stage.rows))
             anchored += [position] * stage.is_compute_bound
             is_tied = keeps_order or stage.can_fail or stage.target in overwrites or stage.target in refs
-            if streamed and hint(stage.target.size) < hint(streamed.size) and not is_tied:
-                movable[streamed].append((position, earliest))
+            if streamed and hint(stage.target.size) < hint(streamed[0].size) and not is_tied:
+                movable[streamed[0]].append((position, earliest))
         place(stage, position)
         for operand in [tensor for tensor, _ in stage.reads if tensor in movable]:
             gather_siblings(position, operand)
     return [kernel for kernel in kernels if kernel.stages]
 
 
-def _streamed(stage: Stage) -> Tensor | None:
-    """The operand whose reading takes most of a memory-bound stage's time."""
-    tensors = [] if stage.is_compute_bound else [tensor for tensor, _ in stage.reads]
-    return max(tensors, key=lambda tensor: hint(tensor.size), default=None)
+def _streamed(stage: Stage) -> list[Tensor]:
+    """The largest operands of a memory-bound stage, whose reading takes most of its time."""
+    sizes = {} if stage.is_compute_bound else {tensor: hint(tensor.size) for tensor, _ in stage.reads}
+    most = max(sizes.values(), default=0)
+    return [tensor for tensor, size in sizes.items() if size == most]

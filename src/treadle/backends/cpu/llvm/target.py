@@ -33,6 +33,8 @@ _DOT_PRODUCTS = {
     "+dotprod": "dotprod",
     "+i8mm": "i8mm",
 }
+#: These instructions of AMD's have no AVX encoding. LLVM uses them to shuffle masks, at some 200 cycles for each.
+_SLOW_AMONG_AVX = "sse4a"
 _FAMILIES = {"x86_64": "x86_64", "x86-64": "x86_64", "amd64": "x86_64", "aarch64": "aarch64", "arm64": "aarch64"}
 _NAME = re.compile(rf"({'|'.join(_FAMILIES)})(?:(?:-unknown|-pc)?-linux(?:-(gnu|musl))?)?(?::(.*))?")
 
@@ -67,6 +69,8 @@ def host_target() -> Target:
         return Target(triple, "x86-64-v3", "", 32, 16)
     if restriction:
         raise ValueError(f'TREADLE_CPU can only be "avx2", on a processor that has it, but it is "{restriction}".')
+    if _SLOW_AMONG_AVX in features:
+        features[_SLOW_AMONG_AVX] = False
     if features.get("avx512vl"):
         width, registers = 64, 32
     elif features.get("avx"):
@@ -89,4 +93,5 @@ def named_target(name: str) -> Target:
     cpu = next(iter(known)) if found[3] is None else found[3]
     if cpu not in known:
         raise ValueError(f"The processors of {family} are {', '.join(known)}, but got {cpu!r}.{here()}")
-    return Target(f"{family}-unknown-linux-{found[2] or 'gnu'}", cpu, "", *known[cpu])
+    features = f"-{_SLOW_AMONG_AVX}" if cpu.startswith("znver") else ""
+    return Target(f"{family}-unknown-linux-{found[2] or 'gnu'}", cpu, features, *known[cpu])
