@@ -93,6 +93,8 @@ class Driver:
     #: Whether it is sure to be streamed, so that no microkernel is needed.
     always_streams: bool = False
     by_tables: bool = False
+    #: Whether the operand behind the tables comes from memory, and is used so few times that it must be prefetched.
+    looks_ahead: bool = False
     #: Whether the right operand is the result of `pack`.
     is_packed: bool = False
 
@@ -177,7 +179,9 @@ class Driver:
 
     def _multiply(self, f: Function, p: Product) -> None:
         kernel, blocks, kc, mc = self.kernel, self.blocks, self._kc(p), self.blocks.mc
-        tiling = Tiling(kernel, self.lanes, blocks.nr_vectors, self.is_strided, mc if self.by_tables else None)
+        tiling = Tiling(
+            kernel, self.lanes, blocks.nr_vectors, self.is_strided, mc if self.by_tables else None, self.looks_ahead
+        )
         microkernels = [emit_microkernel(f.module, tiling, width + 1) for width in range(blocks.nr_vectors)]
         nr, end = blocks.nr(kernel.accumulator), p.first_column + p.columns
         with f.loop(0, p.rows, mc) as row, f.loop(0, p.inner, kc) as k:

@@ -101,14 +101,16 @@ def _driver_for(stage: Gemm, machine: Machine) -> Driver:
         by_tables=bool(stage.left_loops),
         is_packed=stage.is_packed,
     )
-    if stage.left_loops or stage.panel_stride is not None:
+    is_narrow = hint(n) <= 2 * driver.blocks.nr(stage.target.dtype)
+    if stage.left_loops:
+        return replace(driver, looks_ahead=is_narrow and hint(left.tensor.nbytes) > 16 * machine.l2_bytes)
+    if stage.panel_stride is not None:
         return driver
     is_long = at_most(driver.least_streamed, k)
     if hint(n) <= driver.few_columns and hint(n) < hint(m) and left.at.strides[-1] == 1:
         return replace(driver, streams="left", always_streams=is_long and at_most(n, driver.few_columns))
     if not at_most(FEW_ROWS + 1, m) and right.at.strides[-1] == 1:
         return replace(driver, streams="right", always_streams=is_long and at_most(m, FEW_ROWS))
-    is_narrow = hint(n) <= 2 * driver.blocks.nr(stage.target.dtype)
     return replace(driver, is_strided=hint(m) <= FEW_ROWS or (is_narrow and left.at.strides[-1] != 1))
 
 

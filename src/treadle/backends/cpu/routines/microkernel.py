@@ -13,6 +13,7 @@ from treadle.ir.dtypes import int64
 
 #: The steps in one turn of the inner loop, where a tile is so narrow that counting them would cost.
 _UNROLLED_STEPS = 4
+_TILES_AHEAD = 3
 
 
 class PanelArguments(NamedTuple):
@@ -50,11 +51,13 @@ class Tiling(NamedTuple):
     is_strided: bool
     #: If the left operand is addressed through tables, the length of the first.
     mc: int | None
+    #: With tables, whether to prefetch the left operand's later rows.
+    looks_ahead: bool
 
 
 def emit_microkernel(module: Module, tiling: Tiling, vectors: int) -> Function:
     """Emit the microkernel for panels `vectors` wide."""
-    kernel, lanes, nr_vectors, is_strided, mc = tiling
+    kernel, lanes, nr_vectors, is_strided, mc, looks_ahead = tiling
     f, given = module.helper(f"microkernel{vectors}", PanelArguments)
     dtype, word = kernel.accumulator, word_dtype(kernel)
     result, left, panel = given.result.pointer(dtype), given.left.pointer(word), given.panel.pointer(word)
@@ -88,10 +91,15 @@ def emit_microkernel(module: Module, tiling: Tiling, vectors: int) -> Function:
 
         unrolled = f.constant(0)
         if height >= MR and vectors < 4:
+            later = inputs[0]
+            if looks_ahead:
+                later = left.of(kernel.operand) + tables[(row + _TILES_AHEAD * height).at_most(given.rows - 1)]
             unrolled = prefetches.select(0, given.depth & -_UNROLLED_STEPS)
             with f.loop(0, unrolled, _UNROLLED_STEPS) as k:
                 for j in range(_UNROLLED_STEPS):
                     step(k + j)
+                    if mc and looks_ahead and j % 2:
+                        (later + tables[(k + j) * kernel.depth + mc]).prefetch()
         with f.loop(unrolled, given.depth) as k:
             (wanted + k * wanted_stride).pointer(word).prefetch()
             step(k)
