@@ -221,3 +221,30 @@ def test_bfloat16_operands_in_pairs(taps, padding, channels):
     with compiled_for(MACHINES[4]):
         y = td.jit(lambda x, w: conv2d(x, w, padding=padding))(x.astype(td.bfloat16), w.astype(td.bfloat16))
     same(y.astype(td.float32), convolved(x, w, (1, 1), [(padding, padding)] * 2, (1, 1), 1).astype(np.float32))
+
+
+@pytest.mark.parametrize("shape", [(3, 6, 17, 19), (1, 20, 300), (2, 4, 15, 17)])
+@pytest.mark.parametrize(("groups", "outputs"), [(1, 1), (1, 70), (2, 3), (1, 400)])
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_pointwise_convolution_mixes_planes(shape, groups, outputs, dynamic):
+    images, inputs, *space = shape
+    x, w = normal(*shape), normal(groups * outputs, inputs // groups, *[1] * len(space), seed=1)
+    weights, layer = normal(images, groups * outputs, *space, seed=2), (conv1d, conv2d)[len(space) - 1]
+
+    def function(x, w, weights):
+        y, pullback = td.vjp(lambda x, w: layer(x, w, groups=groups), x, w)
+        return y, *pullback(weights)
+
+    planes, cotangents = (z.reshape(images, groups, -1, np.prod(space)).astype(float) for z in (x, weights))
+    filters = w.reshape(groups, outputs, -1).astype(float)
+    expected = filters @ planes, filters.mT @ cotangents, (cotangents @ planes.mT).sum(0)
+    for found, wanted in zip(td.jit(function, dynamic=dynamic)(x, w, weights), expected, strict=True):
+        close(found, wanted.reshape(found.shape))
+
+
+@pytest.mark.parametrize("machine", MACHINES[2:])
+def test_large_planes_with_few_filters_are_prefetched(machine):
+    x, w = normal(3, 24, 71, 80), normal(12, 24, 3, 3, seed=1)
+    with compiled_for(machine):
+        found = td.jit(lambda x, w: conv2d(x, w, stride=2, padding=1))(x, w)
+    close(found, convolved(x, w, (2, 2), ((1, 1), (1, 1)), (1, 1), 1))

@@ -288,3 +288,16 @@ def test_threads_take_turns_with_a_function_that_branches_on_a_ref():
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(advance, range(400)))
     assert count[...].item() == 800
+
+
+def test_a_brief_call_runs_at_once_on_the_present_weights():
+    layer, x = td.nn.Linear(96, 200), td.asarray(np.ones((40, 96), np.float32))
+    served = td.jit(layer)
+    for value in 1, 2, 3:
+        layer.weight[...], layer.bias[...] = value, 0.5
+        td.eval(x, layer.parameters(), served(x))
+        y = served(x)
+        assert (y._node.data is not None) == (td.default_device() == td.cpu)
+        np.testing.assert_array_equal(y, np.full((40, 200), 96 * value + 0.5))
+    layer.weight[...] += 1  # which is pending
+    np.testing.assert_array_equal(served(x), np.full((40, 200), 96 * 4 + 0.5))

@@ -56,7 +56,7 @@ def run_instantly(executable: Executable, inputs: list[Buffer]) -> list[Buffer] 
     """
     addresses = []
     for buffer in inputs:
-        if buffer.job is not None:
+        if (source := buffer.job) is not None and (not source.is_retired or source.failures or source.rolled_back_by):
             return None
         addresses.append(buffer.block.address)
     buffers = inputs.copy()

@@ -19,7 +19,8 @@ _LONGEST = 1 << 24
 def split_reduction(nest: Nest, machine: Machine, longest: int = _LONGEST) -> list[Nest]:
     """The nest, or one for partial results and more to combine them. Named sizes may make it `longest` terms long."""
     free, is_along = nest.free_axes, nest.walk.along_reduction
-    chunk = machine.reduction_chunk if is_along else max(machine.reduction_chunk // _LANES_ALONG, 2)
+    # Several results leave registers for half as many lanes.
+    chunk = max(machine.reduction_chunk // (min(nest.written, 2) if is_along else _LANES_ALONG), 2)
     # A named size may be long. Only a reduction that is vectorised along its terms can stay unsplit then.
     named = 1 if is_along and free else _LANES_ALONG * machine.reduction_chunk
 

@@ -288,11 +288,18 @@ class Prefix(Value):
         super().__init__(mask.function, mask.name, bool_, lanes)
         self.count = count
 
-    def __and__(self, other: Value | Number) -> Value:
-        if isinstance(other, Prefix):
-            return Prefix(self.count.at_most(other.count), self.lanes)
-        other = self.coerce(other)
-        return Prefix(other.select(self.count, 0), self.lanes) if other.lanes == 1 else self.apply("and", other)
+
+def both(mask: Value | None, guard: Value | None) -> Value | None:
+    """The lanes that a mask and a guard leave, either of which may be absent. A prefix stays one if it can."""
+    if mask is None or guard is None:
+        return guard if mask is None else mask
+    if isinstance(mask, Prefix) and isinstance(guard, Prefix):
+        return Prefix(mask.count.at_most(guard.count), mask.lanes)
+    return (
+        Prefix(guard.select(mask.count, 0), mask.lanes)
+        if isinstance(mask, Prefix) and guard.lanes == 1
+        else mask & guard
+    )
 
 
 class Pair(Value):

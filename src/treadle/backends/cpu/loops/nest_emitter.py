@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from treadle.backends.cpu.llvm.builder import Function, Variable
 from treadle.backends.cpu.llvm.pointers import Pointer
 from treadle.backends.cpu.llvm.shuffles import interleaved, transposed
-from treadle.backends.cpu.llvm.values import Value
+from treadle.backends.cpu.llvm.values import Value, both
 from treadle.compiler.schedule.transposition import NEAR_STRIDES
 from treadle.compiler.stages.nest import Instruction, Prefetch, Result, index_dependencies, loop_dependencies
 from treadle.compiler.stages.stage import Index
@@ -217,7 +217,7 @@ class NestEmitter:
         if code.guard is None:
             self.store(point, values, point.mask)
         elif (guard := point.values[code.guard]).lanes > 1:
-            self.store(point, values, guard if point.mask is None else point.mask & guard)
+            self.store(point, values, both(point.mask, guard))
         else:
             with self.function.when(guard):
                 self.store(point, values, point.mask)
@@ -378,7 +378,7 @@ class NestEmitter:
         stride, is_affine = self.stride(at, point), all(point.values[value].lanes == 1 for value, _ in at.loaded)
         if is_affine and stride == 0:
             return self.address(access, point).load(1, None if guard is None else guard.any())
-        mask = guard if point.mask is None else point.mask if guard is None else point.mask & guard
+        mask = both(point.mask, guard)
         if is_affine and stride in NEAR_STRIDES:
             return (self.pointers[access] + self.offset(at, point, 0)).load_every(stride, point.lanes, mask)
         if (distance := dict(self.walk.lookahead).get(access)) is not None:

@@ -93,7 +93,7 @@ class Driver:
     #: Whether it is sure to be streamed, so that no microkernel is needed.
     always_streams: bool = False
     by_tables: bool = False
-    #: Whether the operand behind the tables comes from memory, and is used so few times that it must be prefetched.
+    #: Whether the tables read more planes from memory, and use them fewer times, than the hardware can prefetch for.
     looks_ahead: bool = False
     #: Whether the right operand is the result of `pack`.
     is_packed: bool = False
