@@ -9,7 +9,7 @@ import pytest
 
 import treadle as td
 from tests.fuzz.machines import MACHINES, compiled_for
-from tests.support.helpers import close, normal, on_threads, same
+from tests.support.helpers import close, normal, on_threads, run_python, same
 from treadle.compiler.stages.nest import Nest
 
 DTYPES = [np.bool_, np.int8, ml_dtypes.bfloat16, np.float16, np.float32, np.float64, np.complex64]
@@ -94,3 +94,24 @@ def test_the_chunks_of_an_open_reduction_share_a_kernel():
 def test_padding_uses_no_instruction_that_stalls_among_avx():
     pad = td.jit(lambda x: td.pad(x, ((0, 0), (1, 1), (1, 1))))
     assert not re.search(r"\b(insertq|extrq)\b", pad.trace(normal(50, 24, 24)).explain("assembly"))
+
+
+def test_a_strided_tail_of_known_length_reads_nothing_past_its_end():
+    code = """
+for dtype in np.float32, np.float64:
+    for count in range(1, 36):
+        for step in 2, 3:
+            x = np.arange(step * (count - 1) + 1, dtype=dtype)
+            assert (td.jit(lambda x: x[::step] * 2 + 1)(td.asarray(x.copy())).numpy() == x[::step] * 2 + 1).all()
+print("read")
+"""
+    assert "read" in run_python(code, TREADLE_GUARD_PAGES="after")
+
+
+def test_the_mask_of_a_known_tail_is_hidden_from_llvm():
+    """Given a constant mask, it may load lanes that the mask leaves out."""
+    code = td.jit(lambda x: x[:, ::2] + 1).trace(normal(100, 37)).explain("llvm")
+    hidden = re.findall(r"(%v\d+) = load volatile", code)
+    assert "llvm.masked.load" in code
+    assert len(hidden) == 1
+    assert not re.search(r"trunc i64 \d+ to i32", code)

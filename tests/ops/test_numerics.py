@@ -151,3 +151,22 @@ def test_softplus_has_no_step_in_float64(beta):
 
 def test_softplus_keeps_a_threshold_that_was_chosen():
     close(nn.softplus(np.array([1.0, 3.0]), threshold=2), [np.logaddexp(1, 0), 3], 1e-15)
+
+
+@pytest.mark.parametrize("shape", [(1_000_000,), (100_000, 8)])
+@pytest.mark.parametrize("change", [1e-4, 5e-3, 0.1])
+def test_the_variance_of_values_that_are_equal_but_for_the_first(shape, change):
+    x = np.full(shape, 1000.1, np.float32)
+    x[0] += change
+    close(td.var(td.asarray(x), 0), exact(x).var(0))
+
+
+def test_a_variance_that_overflows_is_infinite():
+    for x in np.array([3e38, 3e38, 1], np.float32), np.array([1e200, 2e200, 4e200]):
+        assert td.var(td.asarray(x, x.dtype)).item() == np.inf
+
+
+def test_a_norm_of_values_that_are_equal_but_for_the_first():
+    x = np.full((3, 4096), 1e6 + 0.1, np.float32)
+    x[:, 0] += 4
+    close(td.nn.layer_norm(td.asarray(x)), standardized(exact(x), -1, 1e-5))

@@ -21,7 +21,10 @@ _data = operator.attrgetter("data")
 
 
 def call_at_once(body: Graph, inputs: Iterable[Node], types: Sequence[Type], origin: Source) -> list[Node] | None:
-    """The results of a call that writes no ref, if it is compiled and its inputs are ready."""
+    """The results of a call that writes no ref, if it is compiled and its inputs are ready.
+
+    If a check fails there are none either. The call is then recorded, and fails again as a job, which reports it.
+    """
     scope = current.get()
     if scope.trace or scope.stream or runtime.watched or runtime.busy or runtime.deferred or runtime.gpu:
         return None

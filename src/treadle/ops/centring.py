@@ -18,12 +18,14 @@ from treadle.primitives.views import full, slice_, stop_gradient
 
 #: Chooses a scale, given the mean magnitude of the values.
 Scaling = Callable[[Array], Array]
-#: A computed mean may be wrong by about this many roundings.
-_ROUNDINGS = 64
 
 
 class Centred(NamedTuple):
-    """Values as `mean + deviations / scale`, and the mean square of the deviations. The reduced axes are kept."""
+    """Values as `mean + deviations / scale`, and the mean square of the deviations. The reduced axes are kept.
+
+    The `variance` takes no pass of its own, and may be out by a millionth of the square of the values' last place. That
+    shows only if nearly all of them are equal. The mean square of the `deviations` themselves has no such error.
+    """
 
     mean: Array
     deviations: Array
@@ -80,10 +82,8 @@ def centred(x: Array, axes: tuple[int, ...], scaling: Scaling, known: Array | No
     values = _detached(x)
     size, pivot = mean_magnitude(x, axes, known), values.mean(axes, keepdims=True, where=known)
     scale = scaling(size)
-    if known is None:  # an element is exact if they are all equal, and is finite if their sum overflows
-        first = _first(values, axes)
-        pivot = where(abs(first - pivot) > size * (_ROUNDINGS * float(np.finfo(size.dtype).eps)), pivot, first)
-        pivot = pivot * scale
+    if known is None:  # an element is finite even if their sum overflows
+        pivot = where(abs(pivot) < np.inf, pivot, _first(values, axes)) * scale
     else:
         pivot = (values * scale).mean(axes, keepdims=True, where=known)
     shifted = x * scale - pivot if known is None else where(known, x * scale - pivot, 0)

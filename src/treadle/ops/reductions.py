@@ -19,7 +19,7 @@ from treadle.ir.shapes.sizes import Size, may_be_empty, simplest
 from treadle.ops import elementwise
 from treadle.ops.advice import explained
 from treadle.ops.arguments import ArrayLike, Axes, DTypeLike, as_axes, as_axis, as_dtype, require_order, sizes_of
-from treadle.ops.centring import Scaling, centred, root, safe_scale, variance_scale
+from treadle.ops.centring import Scaling, centred, root, safe_scale, squared_magnitude, variance_scale
 from treadle.primitives import views
 from treadle.primitives.arithmetic import mul
 from treadle.primitives.complex import complex_, real_part
@@ -272,7 +272,8 @@ def _scaled_variance(
         raise ValueError(f"correction and ddof are one option, but got {correction} and {ddof}. Pass one.{here()}")
     wide, result = widened(name, x)
     axes = as_axes(name, axis, wide._node)
-    (*_, variance, scale), count = centred(wide, axes, scaling), _count(wide._node, axes)
+    (_, deviations, _, scale), count = centred(wide, axes, scaling), _count(wide._node, axes)
+    variance = squared_magnitude(deviations).mean(axes, keepdims=True)
     if lost := correction or ddof:
         variance = variance * count / (count - lost if count - lost > 0 else math.nan)
     return variance, scale, axes, dtypes.real_dtype(result)

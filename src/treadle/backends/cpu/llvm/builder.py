@@ -70,6 +70,7 @@ class Function:
         self._reservations: list[str] = []
         self._lines: list[str] = []
         self._numbers = itertools.count()
+        self._unseen_zero: Value | None = None
 
     def __str__(self) -> str:
         header = f"define {self._linkage}i64 @{self.name}({', '.join(map(str, self.parameters))}) nounwind {{"
@@ -97,6 +98,15 @@ class Function:
         name = f"@zeros{(nbytes := length * dtype.itemsize)}"
         self.module.declarations.setdefault(name, f"{name} = private constant [{nbytes} x i8] zeroinitializer, align 8")
         return Pointer(self, name, dtype)
+
+    def hidden(self, value: Value) -> Value:
+        """An int64 whose value LLVM cannot see. No mask may be a constant, or a masked load can become a whole one."""
+        if value.known is None:
+            return value
+        if self._unseen_zero is None:
+            self._unseen_zero = Value(self, f"%v{next(self._numbers)}", int64)
+            self._reservations.append(f"{self._unseen_zero.name} = load volatile i64, {self.zeros(int64, 1)}")
+        return self._unseen_zero + value
 
     def pointer_at(self, address: Value, dtype: DType) -> Pointer:
         return Pointer(self, self.compute(f"inttoptr {address} to ptr"), dtype)
@@ -187,10 +197,6 @@ class Function:
     @contextmanager
     def loop(self, start: Value | int, stop: Value | int, step: Value | int = 1) -> Iterator[Value]:
         """`for i in range(start, stop, step)`, with the test at the bottom."""
-        first, bound, stride = (self.word(x).known for x in (start, stop, step))
-        if first is not None and bound is not None and stride is not None and first < bound <= first + stride:
-            yield self.word(start)
-            return
         counter = Variable(self.word(start))
         with self.when(self.word(start) < stop):
             top, end = self._label(), self._label()

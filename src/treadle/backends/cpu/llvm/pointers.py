@@ -110,7 +110,8 @@ class Pointer:
 
     def _moves_in_pieces(self, mask: Prefix, *, is_store: bool) -> bool:
         vector_bytes, is_power_of_two = self.function.module.vector_bytes, mask.lanes.bit_count() == 1
-        is_quick = vector_bytes >= 64 or (vector_bytes == 32 and self._held.itemsize >= 4 and not is_store)
+        is_open_load = not is_store and mask.count.known is None
+        is_quick = vector_bytes >= 64 or (vector_bytes == 32 and self._held.itemsize >= 4 and is_open_load)
         return self.lanes == 1 and is_power_of_two and not is_quick
 
     def _load_pieces(self, mask: Prefix) -> Value:

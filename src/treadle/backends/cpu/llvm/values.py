@@ -284,7 +284,7 @@ class Prefix(Value):
     """A mask of which the first `count` lanes are set, and no others."""
 
     def __init__(self, count: Value, lanes: int) -> None:
-        mask = Value.lane_numbers(count.function, lanes, int32) < count.cast(int32)
+        mask = Value.lane_numbers(count.function, lanes, int32) < count.function.hidden(count).cast(int32)
         super().__init__(mask.function, mask.name, bool_, lanes)
         self.count = count
 

@@ -156,9 +156,9 @@ class NestEmitter:
             with function.loop(start, rest, wide) as counter:
                 enter(counter, wide, None)
         tail = None if known is None else known % wide
-        if tail and axis < self.free_axes:  # as one vector, whose mask is a constant
+        if tail and axis < self.free_axes:  # as one vector, of a length that is known
             lanes = max(self.walk.lanes, 1 << (tail - 1).bit_length())
-            enter(rest, lanes, None if tail == lanes else function.constant(tail).first_lanes(lanes))
+            enter(function.hidden(rest), lanes, None if tail == lanes else function.constant(tail).first_lanes(lanes))
         elif tail != 0:
             with function.loop(rest, stop, self.walk.lanes) as counter:
                 whole = tail is not None and tail % self.walk.lanes == 0

@@ -94,7 +94,7 @@ class Driver:
     always_streams: bool = False
     by_tables: bool = False
     #: Whether the tables read more planes from memory, and use them fewer times, than the hardware can prefetch for.
-    looks_ahead: bool = False
+    prefetches_left: bool = False
     #: Whether the right operand is the result of `pack`.
     is_packed: bool = False
 
@@ -180,7 +180,7 @@ class Driver:
     def _multiply(self, f: Function, p: Product) -> None:
         kernel, blocks, kc, mc = self.kernel, self.blocks, self._kc(p), self.blocks.mc
         tiling = Tiling(
-            kernel, self.lanes, blocks.nr_vectors, self.is_strided, mc if self.by_tables else None, self.looks_ahead
+            kernel, self.lanes, blocks.nr_vectors, self.is_strided, mc if self.by_tables else None, self.prefetches_left
         )
         microkernels = [emit_microkernel(f.module, tiling, width + 1) for width in range(blocks.nr_vectors)]
         nr, end = blocks.nr(kernel.accumulator), p.first_column + p.columns

@@ -105,7 +105,7 @@ def _driver_for(stage: Gemm, machine: Machine) -> Driver:
     if stage.left_loops:
         is_planar = hint(stage.left_loops[0][-1][1]) < driver.lanes  # neighbouring rows share a line
         is_uncached = hint(left.tensor.nbytes) > 16 * machine.l2_bytes
-        return replace(driver, looks_ahead=is_narrow and is_planar and is_uncached)
+        return replace(driver, prefetches_left=is_narrow and is_planar and is_uncached)
     if stage.panel_stride is not None:
         return driver
     is_long = at_most(driver.least_streamed, k)

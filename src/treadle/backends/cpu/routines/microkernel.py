@@ -52,12 +52,12 @@ class Tiling(NamedTuple):
     #: If the left operand is addressed through tables, the length of the first.
     mc: int | None
     #: With tables, whether to prefetch the left operand's later rows.
-    looks_ahead: bool
+    prefetches_left: bool
 
 
 def emit_microkernel(module: Module, tiling: Tiling, vectors: int) -> Function:
     """Emit the microkernel for panels `vectors` wide."""
-    kernel, lanes, nr_vectors, is_strided, mc, looks_ahead = tiling
+    kernel, lanes, nr_vectors, is_strided, mc, prefetches_left = tiling
     f, given = module.helper(f"microkernel{vectors}", PanelArguments)
     dtype, word = kernel.accumulator, word_dtype(kernel)
     result, left, panel = given.result.pointer(dtype), given.left.pointer(word), given.panel.pointer(word)
@@ -92,13 +92,13 @@ def emit_microkernel(module: Module, tiling: Tiling, vectors: int) -> Function:
         unrolled = f.constant(0)
         if height >= MR and vectors < 4:
             later = inputs[0]
-            if looks_ahead:
+            if prefetches_left:
                 later = left.of(kernel.operand) + tables[(row + _TILES_AHEAD * height).at_most(given.rows - 1)]
             unrolled = prefetches.select(0, given.depth & -_UNROLLED_STEPS)
             with f.loop(0, unrolled, _UNROLLED_STEPS) as k:
                 for j in range(_UNROLLED_STEPS):
                     step(k + j)
-                    if mc and looks_ahead and j % 2:
+                    if mc and prefetches_left and j % 2:
                         (later + tables[(k + j) * kernel.depth + mc]).prefetch()
         with f.loop(unrolled, given.depth) as k:
             (wanted + k * wanted_stride).pointer(word).prefetch()
