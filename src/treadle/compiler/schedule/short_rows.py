@@ -20,6 +20,8 @@ from treadle.compiler.stages.stage import Access, Index, Tensor
 from treadle.ir.dtypes import float32
 from treadle.ir.shapes.sizes import hint, product, strides_of
 
+#: A run is short below this many vectors, or below the second count if the rows that hold the runs are near.
+_SHORT_RUN, _SHORT_NEAR_RUN = 4, 16
 #: Rows of up to this many elements are near enough for a sum down their columns to run at full speed.
 _NEAR_ROWS = 1024
 
@@ -37,7 +39,7 @@ def _outer_reduction_first(nest: Nest, lanes: int) -> list[Nest]:
     if not free or nest.reduced < 2:
         return [nest]
     run = nest.extents[last]
-    if hint(run) >= lanes * (16 if hint(nest.extents[free - 1] * run) <= _NEAR_ROWS else 4):
+    if hint(run) >= lanes * (_SHORT_NEAR_RUN if hint(nest.extents[free - 1] * run) <= _NEAR_ROWS else _SHORT_RUN):
         return [nest]
     is_between = any((at.strides[free - 1], at.strides[last]) == (run, 1) for _, at in nest.reads)
     if not is_between or hint(product(nest.extents[free:last])) < REUSE:

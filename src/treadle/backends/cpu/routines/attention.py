@@ -69,15 +69,8 @@ class AttentionCode(RoutineCode, routine=Attention):
         dtypes = tuple(tensor.dtype for tensor, _ in stage.operands)
         sizes = [*stage.extents[-5:], plan.block, *(stride for _, at in stage.operands for stride in at.strides[-5:])]
         form = Form(plan.form.modifiers, dropout=plan.form.dropout, is_literal=plan.form.is_literal)
-        code = cls(
-            dtypes,
-            form,
-            plan.active,
-            driver,
-            TileSizes.of(machine),
-            varies,
-            2 if form.dropout or machine.vector_bytes >= 64 else 4,
-        )
+        interleave = 2 if form.dropout or machine.vector_bytes >= 64 else 4  # without AVX-512, `exp` has more steps
+        code = cls(dtypes, form, plan.active, driver, TileSizes.of(machine), varies, interleave)
         return code, [*map(measure, sizes), *batch_words(stage, measure)]
 
     def emit(self, entry: Entry) -> None:
