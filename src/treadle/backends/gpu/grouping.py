@@ -9,7 +9,8 @@ from treadle.ir.shapes.sizes import hint, product
 
 #: OpenCL promises a kernel 1,024 bytes of arguments.
 MAX_TENSORS = 120
-_MAX_STAGES = 24
+#: Each stage brings barriers, and some compilers take time exponential in those: PoCL needs minutes for 30.
+_MAX_STAGES = 12
 #: One work-group does this many points sooner than a second launch would start.
 _TINY_POINTS = 1 << 13
 _ENOUGH_ROWS = 256
