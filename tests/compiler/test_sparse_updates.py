@@ -165,3 +165,12 @@ def test_prefetching_changes_no_value(machine):
     same(rows, table[ids])
     close(sums, table[ids[::-1]].sum(1))
     close(counted, table + np.bincount(ids.ravel(), minlength=9000)[:, None])
+
+
+def test_a_narrow_gradient_has_no_wide_copy():
+    def gradient(ids, rows):
+        return td.grad(lambda w: (w[ids] * rows).sum())(td.zeros((N, D), td.bfloat16))
+
+    rows = ROWS.astype(td.bfloat16)
+    same_bits(td.jit(gradient)(IDS, rows), scattered(IDS, rows.astype(np.float32)).astype(td.bfloat16))
+    assert td.jit(gradient).trace(IDS, rows).peak_memory < TABLE.nbytes * 0.6

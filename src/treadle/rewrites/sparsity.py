@@ -170,6 +170,10 @@ class Compact(NamedTuple):
     indices: Node
     rows: Node
 
+    @classmethod
+    def of(cls, node: Node, written: WrittenRows) -> Compact:
+        return cls(background(node), written.indices, written.of(node))
+
     def expanded(self, shape: Shape) -> Node:
         return scatter(broadcast(self.background, shape), self.rows, [self.indices], unique=True, padded=True)
 
@@ -178,5 +182,4 @@ def compacted(node: Node) -> Compact | None:
     """A pending value in compact form, if it is row-sparse enough for that to pay. The caller holds the edges lock."""
     if hint(product(node.shape)) < _FIXED_COST or not (scatters := Sparsity(row_cone(node)).few_scatters(node)):
         return None
-    written = WrittenRows(scatters)
-    return Compact(background(node), written.indices, written.of(node))
+    return Compact.of(node, WrittenRows(scatters))

@@ -8,7 +8,8 @@ With `g = scatter_add(zeros, v, i)`, and `rows` the distinct indices in `i`:
 is not always `w`: `lr` may be infinite, and `-0.0 - -0.0` is `0.0`. Unless constants settle that, a branch tests the
 background when the program runs, and makes the dense pass if it must.
 
-The same goes for `w + g` and `where(g, new, w)`. A sum over the rows of `g` visits the written ones only.
+The same goes for `w + g` and `where(g, new, w)`. A sum over the rows of `g` visits the written ones only. A
+result that is computed from `g` row by row, such as `g` in a narrower dtype, is a fill and then the written rows.
 """
 
 from __future__ import annotations
@@ -30,7 +31,7 @@ from treadle.primitives.reductions import reduce_min, reduce_sum
 from treadle.primitives.views import broadcast, reshape
 from treadle.rewrites.cond import cond
 from treadle.rewrites.derived import types_of
-from treadle.rewrites.sparsity import Sparsity, WrittenRows, background, on_rows, row_cone, row_operands
+from treadle.rewrites.sparsity import Compact, Sparsity, WrittenRows, background, on_rows, row_cone, row_operands
 
 #: Folds the constants in the nodes that lead to this one, from a serial number on.
 Fold = Callable[[Node, int], Node]
@@ -40,7 +41,7 @@ def with_sparse_updates(graph: Graph, fold: Fold) -> Graph:
     """A simplified graph with its updates made sparse. It is the same object if it has no row-sparse value."""
     if not any(map(_has_sparse_value, graph.graphs())):
         return graph
-    sparsity, written_by, masked = Sparsity(), cache(WrittenRows), _masked(graph)
+    sparsity, written_by, masked, results = Sparsity(), cache(WrittenRows), _masked(graph), set(graph.outputs)
 
     def rule(original: Node, inputs: list[Node]) -> Any:
         attrs = map_bodies(original.attrs, lambda body: with_sparse_updates(body, fold))
@@ -56,6 +57,8 @@ def with_sparse_updates(graph: Graph, fold: Fold) -> Graph:
                 is_kept = fold(keeps(background(sparse)), start)
                 if _known(is_kept) is not False:
                     return _updated(node, array, is_kept, written_by(scatters), sparsity)
+        if original in results and not isinstance(node.op, Scatter) and (scatters := sparsity.few_scatters(node)):
+            return Compact.of(node, written_by(scatters)).expanded(node.shape)
         return node
 
     return rewrite(graph, rule)
