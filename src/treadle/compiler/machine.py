@@ -49,6 +49,11 @@ class Machine:
         return self.vector_bytes >= 64
 
     @property
+    def cached_bytes(self) -> int:
+        """An operand that is larger than this is unlikely to be in any cache, as the last level is shared."""
+        return 4 * self.l2_bytes
+
+    @property
     def l1_budget(self) -> int:
         """The part of L1 to plan on. It is a power of two, so that caches of 32 and 48 KiB give the same sums."""
         return 1 << (self.l1_bytes.bit_length() - 1)

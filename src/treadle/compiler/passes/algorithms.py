@@ -55,10 +55,9 @@ def _chosen(graph: Graph, backend: Capabilities, keeps: Callable[[Node], bool]) 
         with entered(Scope()):
             return _inlined(results, first, node.scope.names)
 
-    due = {node.op for node in graph.nodes() if is_due(node) or shared_layout(node)}
-    while due:
-        graph = rewrite(graph, rule)
-        due = {node.op for node in graph.nodes() if is_due(node)}  # an algorithm may hold other composites
+    can_sink = any(map(shared_layout, graph.nodes()))
+    while (due := {node.op for node in graph.nodes() if is_due(node)}) or can_sink:  # algorithms may hold composites
+        graph, can_sink = rewrite(graph, rule), False
     return graph
 
 

@@ -82,7 +82,7 @@ def _is_unpadded(geometry: Geometry) -> bool:
 
 
 def _planes(x: Node, groups: Size) -> Node:
-    return reshape(x, (x.shape[0], groups, x.shape[1] // groups, product(x.shape[2:])))
+    return direct_conv.in_groups(reshape(x, (*x.shape[:2], product(x.shape[2:]))), groups)
 
 
 def _mixed_planes(x: Node, w: Node, groups: Size) -> Node:

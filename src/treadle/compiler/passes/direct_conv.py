@@ -31,7 +31,7 @@ def forward(backend: Capabilities, x: Node, w: Node, geometry: Geometry) -> Node
     stencil, multiplier, x = attrs[0], w.shape[0] // groups, _as_read(backend, x)
     if stencil.is_planar:
         return reshape(
-            direct_conv.bind([_planes(x, groups), reshape(w, (groups, multiplier, *w.shape[1:]))], *attrs), shape
+            direct_conv.bind([in_groups(x, groups), reshape(w, (groups, multiplier, *w.shape[1:]))], *attrs), shape
         )
     filters = move_axis(reshape(w, (groups, multiplier, *stencil.taps)), 0, 3)
     each = (reshape(slice_.along(filters, 0, number, 1), filters.shape[1:]) for number in range(hint(multiplier)))
@@ -47,7 +47,9 @@ def gradient(backend: Capabilities, x: Node, y: Node, geometry: Geometry, taps: 
         return None
     x, y = _as_read(backend, x), _as_read(backend, y)
     if attrs[0].is_planar:
-        return reshape(reduce_sum(direct_conv.bind([_planes(x, groups), _planes(y, groups)], *attrs), [0, 2]), shape)
+        return reshape(
+            reduce_sum(direct_conv.bind([in_groups(x, groups), in_groups(y, groups)], *attrs), [0, 2]), shape
+        )
     total = reduce_sum(direct_conv.bind([_pixels(x), _pixels(y)], *attrs), [0, 1])
     return reshape(move_axis(total, 4, 0), shape)
 
@@ -106,7 +108,8 @@ def _tile(length: Size, most: int) -> int:
     return min(range(1, most + 1), key=lambda tile: length // tile * (tile + 2) + 3 * (length % tile))
 
 
-def _planes(x: Node, groups: Size) -> Node:
+def in_groups(x: Node, groups: Size) -> Node:
+    """Images with their channels as two axes: the groups, and the channels of each."""
     return reshape(x, (x.shape[0], groups, x.shape[1] // groups, *x.shape[2:]))
 
 

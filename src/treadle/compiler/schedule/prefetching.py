@@ -26,8 +26,6 @@ from treadle.ir.shapes.sizes import Size, hint, product
 _ROWS_AHEAD = 32
 #: The hardware's prefetcher follows a longer row by itself.
 _MAX_ROW_BYTES = 1024
-#: An operand of this many times the size of L2 is unlikely to be in any cache.
-_UNCACHED = 4
 _PAGE_BYTES = 4096
 
 
@@ -82,12 +80,12 @@ def prefetch_next_blocks(kernel: Kernel, machine: Machine) -> None:
 
 def _streams(nest: Nest, machine: Machine) -> list[int]:
     """The reads of consecutive elements that come from memory."""
-    axis, least = nest.walk.vector_axis, _UNCACHED * machine.l2_bytes
+    axis = nest.walk.vector_axis
     return [
         number
         for number, (tensor, at) in enumerate(nest.reads, nest.written)
-        if axis is not None and at.strides[axis] == 1 and not at.loaded and not machine.is_simt
-        if hint(nest.touched(nest.accesses[number])) * tensor.dtype.itemsize >= least
+        if axis is not None and at.strides[axis] == 1 and not at.loaded
+        if hint(nest.touched(nest.accesses[number])) * tensor.dtype.itemsize >= machine.cached_bytes
     ]
 
 

@@ -33,7 +33,7 @@ _DOT_PRODUCTS = {
     "+dotprod": "dotprod",
     "+i8mm": "i8mm",
 }
-#: These instructions of AMD's have no AVX encoding. LLVM uses them to shuffle masks, at some 200 cycles for each.
+#: These instructions of AMD's have no AVX encoding. LLVM shuffles masks with them, and a mix of encodings stalls.
 _SLOW_AMONG_AVX = "sse4a"
 _FAMILIES = {"x86_64": "x86_64", "x86-64": "x86_64", "amd64": "x86_64", "aarch64": "aarch64", "arm64": "aarch64"}
 _NAME = re.compile(rf"({'|'.join(_FAMILIES)})(?:(?:-unknown|-pc)?-linux(?:-(gnu|musl))?)?(?::(.*))?")

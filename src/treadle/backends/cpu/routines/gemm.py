@@ -104,7 +104,7 @@ def _driver_for(stage: Gemm, machine: Machine) -> Driver:
     is_narrow = hint(n) <= 2 * driver.blocks.nr(stage.target.dtype)
     if stage.left_loops:
         is_planar = hint(stage.left_loops[0][-1][1]) < driver.lanes  # neighbouring rows share a line
-        is_uncached = hint(left.tensor.nbytes) > 16 * machine.l2_bytes
+        is_uncached = hint(left.tensor.nbytes) > 4 * machine.cached_bytes  # surely so, as prefetches take time here
         return replace(driver, prefetches_left=is_narrow and is_planar and is_uncached)
     if stage.panel_stride is not None:
         return driver

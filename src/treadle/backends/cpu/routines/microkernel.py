@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from treadle.backends.cpu.llvm.builder import Function, Module, Variable
-from treadle.backends.cpu.llvm.pointers import LINE_BYTES
+from treadle.backends.cpu.llvm.pointers import LINE_BYTES, Pointer
 from treadle.backends.cpu.llvm.values import Value
 from treadle.backends.cpu.routines.dot_products import multiply_add, word_dtype
 from treadle.compiler.routines.microkernels import MR, Microkernel
@@ -13,6 +13,7 @@ from treadle.ir.dtypes import int64
 
 #: The steps in one turn of the inner loop, where a tile is so narrow that counting them would cost.
 _UNROLLED_STEPS = 4
+#: The tiles that are computed while a line of the left operand comes from memory.
 _TILES_AHEAD = 3
 
 
@@ -64,12 +65,12 @@ def emit_microkernel(module: Module, tiling: Tiling, vectors: int) -> Function:
     zero, tiles, tables = f.constant(0, dtype).spread(lanes), Variable(f.constant(0)), given.left_stride.pointer(int64)
     left_step, panel_step = (given.left_step, given.panel_step) if is_strided else (1, vectors * lanes)
 
+    def row_start(row: Value) -> Pointer:
+        return left.of(kernel.operand) + tables[row] if mc else left + row * given.left_stride
+
     def tile(row: Value, height: int) -> None:
         outputs = [result + (row + i) * given.result_stride for i in range(height)]
-        inputs = [
-            left.of(kernel.operand) + tables[row + i] if mc else left + (row + i) * given.left_stride
-            for i in range(height)
-        ]
+        inputs = [row_start(row + i) for i in range(height)]
         totals = [[Variable(zero) for _ in range(vectors)] for _ in range(height)]
         for output in outputs:
             output.prefetch(vectors * lanes, for_writing=True)
@@ -91,14 +92,12 @@ def emit_microkernel(module: Module, tiling: Tiling, vectors: int) -> Function:
 
         unrolled = f.constant(0)
         if height >= MR and vectors < 4:
-            later = inputs[0]
-            if prefetches_left:
-                later = left.of(kernel.operand) + tables[(row + _TILES_AHEAD * height).at_most(given.rows - 1)]
+            later = row_start((row + _TILES_AHEAD * height).at_most(given.rows - 1)) if prefetches_left else None
             unrolled = prefetches.select(0, given.depth & -_UNROLLED_STEPS)
             with f.loop(0, unrolled, _UNROLLED_STEPS) as k:
                 for j in range(_UNROLLED_STEPS):
                     step(k + j)
-                    if mc and prefetches_left and j % 2:
+                    if mc and later and j % 2:
                         (later + tables[(k + j) * kernel.depth + mc]).prefetch()
         with f.loop(unrolled, given.depth) as k:
             (wanted + k * wanted_stride).pointer(word).prefetch()

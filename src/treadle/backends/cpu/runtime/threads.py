@@ -77,14 +77,16 @@ class Runtime:
             self.native["initialize"](self.shared.at(field), field == Shared.MUTEX)
 
     def run_instantly(self, blank_record: array[int], addresses: list[int], is_parallel: bool) -> bool:
-        if is_parallel and len(self.helpers) + 1 < self.threads:
+        if is_parallel:
             self.start_helpers()
         record = blank_record[:]
         record[_SLOTS : _SLOTS + len(addresses)] = array("q", addresses)
         return not self._run(self.shared.address, record.buffer_info()[0], self._scratch.address)
 
     def start_helpers(self) -> None:
-        """Start the pool's threads, with the edges lock held. Until then, launches run on one thread."""
+        """Start any of the pool's threads that are missing, with the edges lock held. Launches use those there are."""
+        if len(self.helpers) + 1 >= self.threads:
+            return
         for number in range(len(self.helpers) + 1, self.threads):
             helper = _started(partial(self._help, number, _Pages(self.scratch_bytes)), "treadle-pool")
             if helper is None:  # the others take this one's share
@@ -206,7 +208,7 @@ class CpuQueue(Queue):
             record[records.Job.DEPENDENCY_COUNT] = len(sources)
             if any(source.stream is not job.stream for source in sources):
                 record[records.Job.IS_SHORT] = False  # it may have to wait for long work
-        if executable.is_parallel and len(self._runtime.helpers) + 1 < self._runtime.threads:
+        if executable.is_parallel:
             self._runtime.start_helpers()
         return self._runtime.push, self._address, record.buffer_info()[0]
 
