@@ -69,7 +69,7 @@ from treadle.transforms.jacobians import hessian, jacfwd, jacrev
 from treadle.transforms.naming import named_scope
 from treadle.transforms.vectorize import vmap
 
-from treadle import distributed, fft, kernel, linalg, nn, optim, random, tree  # isort: skip
+from treadle import distributed, fft, kernel, linalg, nn, optim, random, special, tree  # isort: skip
 
 __version__ = "0.1.0"
 
@@ -159,6 +159,7 @@ __all__ = [
     "set_default_device",
     "set_memory_limit",
     "set_num_threads",
+    "special",
     "stream",
     "switch",
     "synchronize",

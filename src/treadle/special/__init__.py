@@ -1,0 +1,3 @@
+"""Special functions, by SciPy's names."""
+
+__all__: list[str] = []
