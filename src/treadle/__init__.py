@@ -64,6 +64,7 @@ from treadle.transforms.autodiff import grad, jvp, value_and_grad, vjp
 from treadle.transforms.checkpointing import checkpoint
 from treadle.transforms.control_flow import cond, fori_loop, scan, switch, while_loop
 from treadle.transforms.custom import custom_jvp, custom_vjp
+from treadle.transforms.default_dtype import default_dtype, get_default_dtype, set_default_dtype
 from treadle.transforms.effects import assert_equal, check, debug_print
 from treadle.transforms.jacobians import hessian, jacfwd, jacrev
 from treadle.transforms.naming import named_scope
@@ -117,6 +118,7 @@ __all__ = [
     "custom_vjp",
     "debug_print",
     "default_device",
+    "default_dtype",
     "default_stream",
     "distributed",
     "e",
@@ -128,6 +130,7 @@ __all__ = [
     "fori_loop",
     "get_active_memory",
     "get_cache_memory",
+    "get_default_dtype",
     "get_peak_memory",
     "gpu",
     "grad",
@@ -157,6 +160,7 @@ __all__ = [
     "scan",
     "set_cache_limit",
     "set_default_device",
+    "set_default_dtype",
     "set_memory_limit",
     "set_num_threads",
     "special",

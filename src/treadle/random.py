@@ -233,7 +233,7 @@ def uniform(
     high: ArrayLike = 1.0,
     *,
     key: ArrayLike | None = None,
-    dtype: DTypeLike = float32,
+    dtype: DTypeLike = None,
 ) -> Array:
     """Uniform in `[low, high)`."""
     _require_shape_first("uniform", shape, low, high)
@@ -246,7 +246,7 @@ def uniform(
 
 
 @_keyed_by_name
-def normal(shape: ShapeLike | None = (), *, key: ArrayLike | None = None, dtype: DTypeLike = float32) -> Array:
+def normal(shape: ShapeLike | None = (), *, key: ArrayLike | None = None, dtype: DTypeLike = None) -> Array:
     """Normal with mean 0 and variance 1, by the Box-Muller transform."""
     dtype = _dtype("normal", dtype, "f", "a floating-point")
     wide, words = dtypes.accumulator(dtype), _draw("normal", shape, key)
@@ -274,31 +274,31 @@ def _from_quantiles(
 
 
 @_keyed_by_name
-def exponential(shape: ShapeLike | None = (), *, key: ArrayLike | None = None, dtype: DTypeLike = float32) -> Array:
+def exponential(shape: ShapeLike | None = (), *, key: ArrayLike | None = None, dtype: DTypeLike = None) -> Array:
     """Exponential, with the density `exp(-x)` above 0."""
     return _from_quantiles("exponential", shape, key, dtype, lambda u: -ops.log(u))
 
 
 @_keyed_by_name
-def gumbel(shape: ShapeLike | None = (), *, key: ArrayLike | None = None, dtype: DTypeLike = float32) -> Array:
+def gumbel(shape: ShapeLike | None = (), *, key: ArrayLike | None = None, dtype: DTypeLike = None) -> Array:
     """Gumbel, with the distribution function `exp(-exp(-x))`."""
     return _from_quantiles("gumbel", shape, key, dtype, lambda u: -ops.log(-ops.log(u)))
 
 
 @_keyed_by_name
-def laplace(shape: ShapeLike | None = (), *, key: ArrayLike | None = None, dtype: DTypeLike = float32) -> Array:
+def laplace(shape: ShapeLike | None = (), *, key: ArrayLike | None = None, dtype: DTypeLike = None) -> Array:
     """Laplace, with the density `exp(-abs(x)) / 2`."""
     return _from_quantiles("laplace", shape, key, dtype, lambda u: ops.sign(0.5 - u) * ops.log1p(-abs(2 * u - 1)))
 
 
 @_keyed_by_name
-def logistic(shape: ShapeLike | None = (), *, key: ArrayLike | None = None, dtype: DTypeLike = float32) -> Array:
+def logistic(shape: ShapeLike | None = (), *, key: ArrayLike | None = None, dtype: DTypeLike = None) -> Array:
     """Logistic, with the distribution function `sigmoid(x)`."""
     return _from_quantiles("logistic", shape, key, dtype, lambda u: ops.log(u / (1 - u)))
 
 
 @_keyed_by_name
-def cauchy(shape: ShapeLike | None = (), *, key: ArrayLike | None = None, dtype: DTypeLike = float32) -> Array:
+def cauchy(shape: ShapeLike | None = (), *, key: ArrayLike | None = None, dtype: DTypeLike = None) -> Array:
     """Cauchy, with the density `1 / (pi * (1 + x * x))`."""
     return _from_quantiles("cauchy", shape, key, dtype, lambda u: -ops.cos(math.pi * u) / ops.sin(math.pi * u))
 
@@ -334,7 +334,7 @@ def truncated_normal(
     high: ArrayLike = 2.0,
     *,
     key: ArrayLike | None = None,
-    dtype: DTypeLike = float32,
+    dtype: DTypeLike = None,
 ) -> Array:
     """`normal`, given that it lies in `[low, high]`. Either bound may be infinite, or far out in a tail."""
     if number_kind(low) and number_kind(high) and not low <= high:

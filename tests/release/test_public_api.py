@@ -23,6 +23,8 @@ def test_nothing_is_public_by_accident():
         ("x, /, *, axis=0", "array, axis=0", True),
         ("x, y", "x, y=1, **options", True),
         ("x, *, a=1, b=2", "x, *, b=2, a=1", True),
+        ("x, dtype=dtype('float32')", "x, dtype=None", True),
+        ("x, dtype=dtype('int32')", "x, dtype=None", False),
         ("x, axis=0", "x, dim=0", False),
         ("x, axis=0", "x, axis=-1", False),
         ("x, axis=0", "x, axis", False),

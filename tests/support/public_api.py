@@ -130,6 +130,12 @@ def as_signature(parts):
     return inspect.signature(eval(f"lambda {', '.join(quoted)}: None"))
 
 
+def keeps_default(old, new):
+    """`dtype=None` is the default dtype, which is float32 in any program that does not set it."""
+    is_unpinned = (old.name, old.default, new.default) == ("dtype", "dtype('float32')", "None")
+    return is_unpinned or old.default in (old.empty, new.default)
+
+
 def serves(new, old):
     """Whether every call that the old parameters took means the same to the new ones."""
     if old is None or new is None:
@@ -143,7 +149,7 @@ def serves(new, old):
             q = by_name.get(p.name) if p.kind is p.KEYWORD_ONLY else next(iter(after[position:]), None)
         is_widened = q and q.kind is q.POSITIONAL_OR_KEYWORD and p.kind in (p.POSITIONAL_ONLY, p.KEYWORD_ONLY)
         is_same = q and q.kind is p.kind and (q.name == p.name or p.kind is not p.POSITIONAL_OR_KEYWORD)
-        if not (is_widened or is_same) or p.default not in (p.empty, q.default):
+        if not (is_widened or is_same) or not keeps_default(p, q):
             return False
         successors.append(q)
     return all(

@@ -100,5 +100,5 @@ def stream(stream_or_device: Stream | Device | None) -> AbstractContextManager[N
 @contextmanager
 def _on(chosen: Stream) -> Iterator[None]:
     scope = current.get()
-    with entered(Scope(scope.names, chosen, scope.trace, scope.source, autocast=scope.autocast)):
+    with entered(Scope(scope.names, chosen, scope.trace, scope.source, False, scope.autocast, scope.default_dtype)):
         yield

@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treadle.ir.errors import DTypeError
+from treadle.ir.scope import current
 
 DType: TypeAlias = np.dtype[Any]
 Number: TypeAlias = bool | int | float | complex
@@ -46,11 +47,34 @@ KIND: dict[DType, str] = {
 }
 #: A value may be cast implicitly to a kind of the same or a higher rank.
 KIND_RANK = {"b": 0, "i": 1, "u": 1, "f": 2, "c": 3}
-#: What a Python scalar of each kind becomes when no array decides.
-DEFAULT = {"b": bool_, "i": int32, "u": uint32, "f": float32, "c": complex64}
 
-_PYTHON_TYPES = {bool: bool_, int: int32, float: float32, complex: complex64}
-_CANONICAL: dict[Any, DType] = {dtype: dtype for dtype in KIND} | _PYTHON_TYPES
+
+class _Defaults(dict[str, DType]):
+    """The entries for "f" and "c" are not stored, since they depend on where they are asked for."""
+
+    #: What `set_default_dtype` chose.
+    outside_blocks = float32
+
+    def __missing__(self, kind: str) -> DType:
+        return default_float() if kind == "f" else complex_dtype(default_float())
+
+
+#: What a Python scalar of each kind becomes when no array decides.
+DEFAULT = _Defaults(b=bool_, i=int32, u=uint32)
+
+_CANONICAL: dict[Any, DType] = {dtype: dtype for dtype in KIND} | {bool: bool_, int: int32}
+
+
+def default_float() -> DType:
+    """The default dtype here and now.
+
+    In a rewrite it is always float32. A derivative or a decomposition may be recorded long after its node, and is
+    cached, so it must depend on nothing but that node.
+    """
+    scope = current.get()
+    if scope.default_dtype:
+        return scope.default_dtype.dtype
+    return float32 if scope.source or scope.is_closed else DEFAULT.outside_blocks
 
 
 def canonical(dtype: Any) -> DType:
@@ -59,6 +83,8 @@ def canonical(dtype: Any) -> DType:
         return _CANONICAL[dtype]
     except (KeyError, TypeError):
         pass
+    if dtype is float or dtype is complex:
+        return DEFAULT["f" if dtype is float else "c"]
     try:
         return _CANONICAL[np.dtype(object if dtype is None else dtype).newbyteorder("=")]
     except (KeyError, TypeError):
@@ -86,7 +112,8 @@ def real_dtype(dtype: DType) -> DType:
 
 def complex_dtype(dtype: DType) -> DType:
     """The result of promoting this dtype with a complex Python number."""
-    return complex128 if real_dtype(dtype) is float64 else complex64
+    part = real_dtype(dtype) if is_inexact(dtype) else default_float()
+    return complex128 if part is float64 else complex64
 
 
 def widest(dtype: DType) -> DType:

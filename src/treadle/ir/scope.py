@@ -31,6 +31,13 @@ class Autocast(NamedTuple):
     outer: Scope
 
 
+class DTypeBlock(NamedTuple):
+    """A `default_dtype` block: its dtype, and the scope in which it was entered."""
+
+    dtype: DType
+    outer: Scope
+
+
 @dataclass(slots=True, eq=False)
 class Scope:
     """What new nodes inherit. A scope never changes once it is in use."""
@@ -44,9 +51,12 @@ class Scope:
     is_closed: bool = False
     #: The innermost block. Rewrites make their scopes without it, so derivatives and decompositions are not narrowed.
     autocast: Autocast | None = None
+    #: The innermost block. Every trace is one, so that no other thread can change the default in the middle of it.
+    default_dtype: DTypeBlock | None = None
 
     def named(self, name: str) -> Scope:
-        return Scope((*self.names, name), self.stream, self.trace, self.source, self.is_closed, self.autocast)
+        names = (*self.names, name)
+        return Scope(names, self.stream, self.trace, self.source, self.is_closed, self.autocast, self.default_dtype)
 
 
 ROOT = Scope()

@@ -8,13 +8,14 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, Generic, NamedTuple, TypeVar
 
+from treadle.ir.dtypes import default_float
 from treadle.ir.errors import TraceError
 from treadle.ir.graph.graph import Graph, reachable, replay
 from treadle.ir.graph.leaves import Leaf, constant, parameter, placeholder
 from treadle.ir.graph.node import Node, Type, edges_lock, next_serial, reapply
 from treadle.ir.interrupts import collector_paused, handlers_outside
 from treadle.ir.observations import Observations
-from treadle.ir.scope import ROOT, Scope, current, entered, here
+from treadle.ir.scope import ROOT, DTypeBlock, Scope, current, entered, here
 from treadle.ir.shapes.shape_env import ShapeEnv
 
 T = TypeVar("T")
@@ -65,12 +66,14 @@ class Trace:
 
     @contextmanager
     def recording(self, names: tuple[str, ...]) -> Iterator[None]:
+        outer = current.get()
+        default = DTypeBlock(default_float(), outer)
         try:
             with (
                 # Code that interrupts the function must not be recorded with it.
                 handlers_outside() if self.parent is None else nullcontext(),
                 collector_paused() if self.staging is self else nullcontext(),
-                entered(Scope(names, current.get().stream, self, autocast=self.autocast)),
+                entered(Scope(names, outer.stream, self, autocast=self.autocast, default_dtype=default)),
             ):
                 yield
             while self.warnings:

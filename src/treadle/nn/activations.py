@@ -9,7 +9,6 @@ from typing import ClassVar
 from treadle.core.array import Array, wrap
 from treadle.core.convert import as_node
 from treadle.ir import dtypes
-from treadle.ir.dtypes import float32
 from treadle.ir.errors import ShapeError
 from treadle.ir.scope import here
 from treadle.nn.arguments import as_real, widened_real
@@ -252,9 +251,9 @@ class LeakyReLU(Module):
 class PReLU(Module):
     """`leaky_relu` with a learned slope, or with one for each channel on axis 1."""
 
-    def __init__(self, num_parameters: int = 1, init: float = 0.25, *, dtype: DTypeLike = float32) -> None:
+    def __init__(self, num_parameters: int = 1, init: float = 0.25, *, dtype: DTypeLike = None) -> None:
         self.num_parameters = num_parameters
-        self.weight = Parameter(full((num_parameters,), init, float32 if dtype is None else dtype))
+        self.weight = Parameter(full((num_parameters,), init, float if dtype is None else dtype))
 
     def forward(self, x: ArrayLike) -> Array:
         x, count = asarray(x), self.num_parameters

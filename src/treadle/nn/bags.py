@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from treadle.core.array import Array, wrap
-from treadle.ir.dtypes import accumulator, float32, int64
+from treadle.ir.dtypes import accumulator, int64
 from treadle.ir.errors import ShapeError
 from treadle.ir.graph.node import Node
 from treadle.ir.scope import here
@@ -154,7 +154,7 @@ class EmbeddingBag(Module):
         sparse: bool = False,
         include_last_offset: bool = False,
         padding_idx: int | None = None,
-        dtype: DTypeLike = float32,
+        dtype: DTypeLike = None,
     ) -> None:
         self.mode = as_choice("EmbeddingBag", "mode", mode, _MODES)
         self.sparse, self.include_last_offset = sparse, include_last_offset

@@ -7,7 +7,6 @@ from collections.abc import Callable
 from typing import Any, ClassVar
 
 from treadle.core.array import Array
-from treadle.ir.dtypes import float32
 from treadle.ir.errors import ShapeError
 from treadle.ir.scope import here
 from treadle.nn import convolution
@@ -75,7 +74,7 @@ class _Conv(_Filters):
         bias: bool = True,
         padding_mode: str = "zeros",
         *,
-        dtype: DTypeLike = float32,
+        dtype: DTypeLike = None,
     ) -> None:
         """`padding_mode` is "zeros", "reflect", "replicate" or "circular"."""
         super().__init__(in_channels, out_channels, kernel_size, stride, padding, dilation, groups)
@@ -110,7 +109,7 @@ class _ConvTranspose(_Filters):
         dilation: PerAxis = 1,
         padding_mode: str = "zeros",
         *,
-        dtype: DTypeLike = float32,
+        dtype: DTypeLike = None,
     ) -> None:
         super().__init__(in_channels, out_channels, kernel_size, stride, padding, dilation, groups)
         name = type(self).__name__

@@ -67,7 +67,7 @@ def ctc_loss(
 
 def _integers(role: str, values: ArrayLike) -> Array:
     node = as_node(values)
-    if not is_integer(node.dtype) and 0 not in node.shape:  # an empty list is float32
+    if not is_integer(node.dtype) and 0 not in node.shape:  # an empty list is of floats
         raise DTypeError(f"ctc_loss needs integer {role}, but got {node.dtype}. Convert with astype.{here()}")
     return wrap(as_int64(node))
 

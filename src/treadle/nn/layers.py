@@ -10,7 +10,7 @@ from treadle.core.convert import as_node
 from treadle.core.ref import Ref
 from treadle.core.writes import note_read
 from treadle.ir import dtypes
-from treadle.ir.dtypes import float32, int32
+from treadle.ir.dtypes import int32
 from treadle.ir.errors import DTypeError, ShapeError
 from treadle.ir.graph.node import Node
 from treadle.ir.scope import here
@@ -169,7 +169,7 @@ def uniform_parameter(shape: tuple[int, ...], fan_in: int, dtype: DTypeLike) -> 
 class Linear(Module):
     """`x @ weight.T + bias`."""
 
-    def __init__(self, in_features: int, out_features: int, bias: bool = True, *, dtype: DTypeLike = float32) -> None:
+    def __init__(self, in_features: int, out_features: int, bias: bool = True, *, dtype: DTypeLike = None) -> None:
         self.out_features, self.in_features = shape = as_shape("Linear", (out_features, in_features))
         self.weight = uniform_parameter(shape, in_features, dtype)
         self.bias = uniform_parameter(shape[:1], in_features, dtype) if bias else None
@@ -190,7 +190,7 @@ class Embedding(Module):
         padding_idx: int | None = None,
         *,
         sparse: bool = False,
-        dtype: DTypeLike = float32,
+        dtype: DTypeLike = None,
     ) -> None:
         self.weight, self.padding_idx = new_table("Embedding", num_embeddings, embedding_dim, padding_idx, dtype)
         (self.num_embeddings, self.embedding_dim), self.sparse = self.weight.shape, sparse

@@ -7,7 +7,6 @@ import math
 from treadle import random
 from treadle.core.array import Array, wrap
 from treadle.ir import dtypes
-from treadle.ir.dtypes import float32
 from treadle.ir.errors import DTypeError, ShapeError
 from treadle.ir.scope import here
 from treadle.nn.dot_product_attention import attention, attention_with_weights
@@ -60,7 +59,7 @@ class MultiheadAttention(Module):
         vdim: int | None = None,
         batch_first: bool = False,
         *,
-        dtype: DTypeLike = float32,
+        dtype: DTypeLike = None,
     ) -> None:
         if min(as_ints("MultiheadAttention", (embed_dim, num_heads))) < 1 or embed_dim % num_heads:
             raise ShapeError(f"MultiheadAttention cannot cut {embed_dim} features into {num_heads} heads.{here()}")

@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 from treadle.core.array import Array, wrap
 from treadle.core.ref import Ref
 from treadle.ir import dtypes
-from treadle.ir.dtypes import float32, int64
+from treadle.ir.dtypes import int64
 from treadle.ir.errors import ShapeError
 from treadle.ir.scope import here
 from treadle.linalg.norms import factored_norm
@@ -258,7 +258,7 @@ class LayerNorm(_Norm):
         elementwise_affine: bool = True,
         bias: bool = True,
         *,
-        dtype: DTypeLike = float32,
+        dtype: DTypeLike = None,
     ) -> None:
         super().__init__(normalized_shape, elementwise_affine, dtype)
         self.eps = eps
@@ -278,7 +278,7 @@ class RMSNorm(_Norm):
         eps: float | None = None,
         elementwise_affine: bool = True,
         *,
-        dtype: DTypeLike = float32,
+        dtype: DTypeLike = None,
     ) -> None:
         super().__init__(normalized_shape, elementwise_affine, dtype)
         self.eps = eps
@@ -292,7 +292,7 @@ class GroupNorm(Module):
     """`group_norm`."""
 
     def __init__(
-        self, num_groups: int, num_channels: int, eps: float = 1e-5, affine: bool = True, *, dtype: DTypeLike = float32
+        self, num_groups: int, num_channels: int, eps: float = 1e-5, affine: bool = True, *, dtype: DTypeLike = None
     ) -> None:
         _require_groups("GroupNorm", num_groups, num_channels)
         self.num_groups, self.num_channels, self.eps, self.affine = num_groups, num_channels, eps, affine
@@ -315,7 +315,7 @@ class _ChannelNorm(Module):
         affine: bool = True,
         track_running_stats: bool = True,
         *,
-        dtype: DTypeLike = float32,
+        dtype: DTypeLike = None,
     ) -> None:
         """With `momentum=None`, the running statistics are the plain averages over all batches."""
         (self.num_features,) = shape = as_shape(type(self).__name__, (num_features,))
@@ -381,7 +381,7 @@ class _InstanceNorm(_ChannelNorm):
         affine: bool = False,
         track_running_stats: bool = False,
         *,
-        dtype: DTypeLike = float32,
+        dtype: DTypeLike = None,
     ) -> None:
         """With `momentum=None`, the running statistics stay as they are."""
         super().__init__(num_features, eps, momentum, affine, track_running_stats, dtype=dtype)

@@ -143,7 +143,7 @@ class _LongShortTerm(_Recurrence):
 class _Cell(_Recurrence):
     weight_ih: Any
 
-    def __init__(self, input_size: int, hidden_size: int, bias: bool = True, *, dtype: DTypeLike = float32) -> None:
+    def __init__(self, input_size: int, hidden_size: int, bias: bool = True, *, dtype: DTypeLike = None) -> None:
         super().__init__(input_size, hidden_size, bias)
         self._add_weights("", input_size, dtype)
 
@@ -168,7 +168,7 @@ class _Layers(_Recurrence):
         bidirectional: bool = False,
         proj_size: int = 0,
         *,
-        dtype: DTypeLike = float32,
+        dtype: DTypeLike = None,
     ) -> None:
         """`dropout` applies between the layers. `proj_size` narrows the hidden state of an LSTM."""
         super().__init__(input_size, hidden_size, bias, proj_size)
@@ -232,7 +232,7 @@ class RNN(_Plain, _Layers):
         dropout: float = 0.0,
         bidirectional: bool = False,
         *,
-        dtype: DTypeLike = float32,
+        dtype: DTypeLike = None,
     ) -> None:
         self.nonlinearity = as_choice(type(self).__name__, "nonlinearity", nonlinearity, ("tanh", "relu"))
         super().__init__(input_size, hidden_size, num_layers, bias, batch_first, dropout, bidirectional, dtype=dtype)
@@ -259,7 +259,7 @@ class RNNCell(_Plain, _Cell):
         bias: bool = True,
         nonlinearity: str = "tanh",
         *,
-        dtype: DTypeLike = float32,
+        dtype: DTypeLike = None,
     ) -> None:
         self.nonlinearity = as_choice(type(self).__name__, "nonlinearity", nonlinearity, ("tanh", "relu"))
         super().__init__(input_size, hidden_size, bias, dtype=dtype)

@@ -8,7 +8,6 @@ from collections.abc import Callable
 from typing import Any, ClassVar, TypeAlias
 
 from treadle.core.array import Array, wrap
-from treadle.ir.dtypes import float32
 from treadle.ir.scope import here
 from treadle.nn.activations import gelu, relu
 from treadle.nn.containers import ModuleList
@@ -52,7 +51,7 @@ class _Layer(Module):
         norm_first: bool = False,
         bias: bool = True,
         *,
-        dtype: DTypeLike = float32,
+        dtype: DTypeLike = None,
     ) -> None:
         def attention() -> MultiheadAttention:
             return MultiheadAttention(d_model, nhead, dropout, bias, batch_first=batch_first, dtype=dtype)
@@ -206,7 +205,7 @@ class Transformer(Module):
         norm_first: bool = False,
         bias: bool = True,
         *,
-        dtype: DTypeLike = float32,
+        dtype: DTypeLike = None,
     ) -> None:
         options = (d_model, nhead, dim_feedforward, dropout, activation, layer_norm_eps, batch_first, norm_first, bias)
 
@@ -243,7 +242,7 @@ class Transformer(Module):
         return self.decoder(tgt, memory, *masks, tgt_is_causal, memory_is_causal)
 
     @staticmethod
-    def generate_square_subsequent_mask(sz: int, *, dtype: DTypeLike = float32) -> Array:
+    def generate_square_subsequent_mask(sz: int, *, dtype: DTypeLike = None) -> Array:
         """A mask to add, which hides from each of `sz` positions those after it."""
         rows, columns = as_shape("generate_square_subsequent_mask", (sz, sz))
         mask = where(wrap(diagonal_numbers(rows, columns)) > 0, -math.inf, 0.0)

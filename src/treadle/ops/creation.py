@@ -8,7 +8,7 @@ from typing import Any
 from treadle.core.array import Array, Operand, wrap
 from treadle.core.convert import as_node, number_kind, scalar_node, weak_kind
 from treadle.ir import dtypes
-from treadle.ir.dtypes import DType, float32, float64, int32, int64
+from treadle.ir.dtypes import DType, default_float, float64, int32, int64
 from treadle.ir.errors import DTypeError
 from treadle.ir.graph.leaves import constant
 from treadle.ir.graph.node import Node
@@ -69,13 +69,13 @@ def full(
 @explained
 def zeros(shape: ShapeLike, dtype: DTypeLike = None, *, device: Place = None, stream: Place = None) -> Array:
     """An array of zeros."""
-    return full(as_shape("zeros", shape), 0, _optional(dtype, float32), device=device, stream=stream)
+    return full(as_shape("zeros", shape), 0, _optional(dtype, default_float()), device=device, stream=stream)
 
 
 @explained
 def ones(shape: ShapeLike, dtype: DTypeLike = None, *, device: Place = None, stream: Place = None) -> Array:
     """An array of ones."""
-    return full(as_shape("ones", shape), 1, _optional(dtype, float32), device=device, stream=stream)
+    return full(as_shape("ones", shape), 1, _optional(dtype, default_float()), device=device, stream=stream)
 
 
 def empty(shape: ShapeLike, dtype: DTypeLike = None, *, device: Place = None, stream: Place = None) -> Array:
@@ -141,7 +141,7 @@ def arange(
         for x, source in zip((start, stop, step), given)
         if isinstance(x, float)
     ):
-        dtype = _optional(dtype, float32 if any(isinstance(x, float) for x in (start, stop, step)) else int32)
+        dtype = _optional(dtype, default_float() if any(isinstance(x, float) for x in (start, stop, step)) else int32)
         start, stop, step = (int(x) if isinstance(x, float) else x for x in (start, stop, int(step)))
         count = larger(-((start - stop) // step), 0)
         with made_on(device, stream):
@@ -158,7 +158,7 @@ def arange(
     (count,) = as_shape("arange", math.ceil(min(max(steps, 1), 2**63)) if has_start else 0)
     if math.isinf(step):  # it is never taken, and 0 times it would be NaN
         step, given = 1.0, (given[0], given[1], 1.0)
-    dtype = _optional(dtype, int32 if is_whole else float32)
+    dtype = _optional(dtype, int32 if is_whole else default_float())
     ends = (start, start + (count - 1) * step) if count else ()
     for end in ends if dtypes.is_integer(dtype) else ():
         constant(end, dtype)  # raises if it does not fit
@@ -255,7 +255,7 @@ def eye(
     """A matrix with ones on the `k`th diagonal."""
     rows, columns = as_shape("eye", (rows, rows if columns is None else columns))
     with made_on(device, stream):
-        return wrap(cast.to(against_diagonal("eye", eq, rows, columns, k), _optional(dtype, float32)))
+        return wrap(cast.to(against_diagonal("eye", eq, rows, columns, k), _optional(dtype, default_float())))
 
 
 def identity(size: int, /, dtype: DTypeLike = None) -> Array:
@@ -266,4 +266,4 @@ def identity(size: int, /, dtype: DTypeLike = None) -> Array:
 def tri(rows: int, columns: int | None = None, /, k: int = 0, dtype: DTypeLike = None) -> Array:
     """A matrix with ones on and below the `k`th diagonal."""
     rows, columns = as_shape("tri", (rows, rows if columns is None else columns))
-    return wrap(cast.to(against_diagonal("tri", le, rows, columns, k), _optional(dtype, float32)))
+    return wrap(cast.to(against_diagonal("tri", le, rows, columns, k), _optional(dtype, default_float())))

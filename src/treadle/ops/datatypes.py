@@ -122,8 +122,8 @@ class NamespaceInfo:
     def default_dtypes(self, *, device: Place = None) -> dict[str, DType]:
         with placed(device):
             return {
-                "real floating": dtypes.float32,
-                "complex floating": dtypes.complex64,
+                "real floating": dtypes.DEFAULT["f"],
+                "complex floating": dtypes.DEFAULT["c"],
                 "integral": dtypes.int32,
                 "indexing": dtypes.int64,
             }

@@ -16,6 +16,7 @@ from treadle.core.executables import Owner
 from treadle.core.requests import synchronize
 from treadle.core.residence import stream_for
 from treadle.core.warning import warn
+from treadle.ir.dtypes import default_float
 from treadle.ir.graph.node import Node
 from treadle.ir.memo import Memo
 from treadle.ir.scope import current, here, line_of, user_source
@@ -93,7 +94,8 @@ class Jitted(Transformed):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         # Plain arrays whose signature has been seen need none of the general work.
-        nodes, key = [], []
+        nodes = []
+        key: list[Any] = [default_float()]
         for x in args:
             if type(x) is not Array or (node := x._node).scope.trace is not None:
                 break
@@ -113,7 +115,8 @@ class Jitted(Transformed):
         """The fast path for plain arrays: the call of the only dynamic trace so far, if that serves these sizes."""
         latest_key, found = self._latest_match
         if key != latest_key:
-            programs = self._dynamic.get(tuple([(len(shape), dtype, weak) for shape, dtype, weak in key]), [])
+            family = key[0], *[(len(shape), dtype, weak) for shape, dtype, weak in key[1:]]
+            programs = self._dynamic.get(family, [])
             if len(programs) != 1 or not (call := programs[0]._matched([node.shape for node in nodes], nodes)):
                 return ()
             self._latest_match = _, found = key, ((programs[0], call),)
@@ -280,9 +283,9 @@ def jit(
 ) -> Any:
     """Compile a function into one native call. Use it as `jit(f)`, `@jit` or `@jit(...)`.
 
-    The function is traced once for each combination of shapes, dtypes and static arguments. Python
-    numbers are traced like arrays. A captured `Ref` is read on each call, and anything else that is
-    captured is fixed when the function is traced.
+    The function is traced once for each combination of shapes, dtypes, static arguments and default
+    dtype. Python numbers are traced like arrays. A captured `Ref` is read on each call, and anything else
+    that is captured is fixed when the function is traced.
 
     - `symbolic=False` computes as it traces, so that Python may read values.
     - `dynamic=True` makes one trace for all sizes. `dynamic={0: (0, 1), "mask": 1}` leaves open only those axes

@@ -12,7 +12,7 @@ from treadle import tree
 from treadle.core.array import Array
 from treadle.core.convert import as_argument
 from treadle.core.ref import Ref
-from treadle.ir.dtypes import DType
+from treadle.ir.dtypes import DType, default_float
 from treadle.ir.errors import DTypeError, ShapeError
 from treadle.ir.graph.leaves import placeholder
 from treadle.ir.graph.node import Node, Type
@@ -146,7 +146,7 @@ class Arguments:
         self.nodes: list[Node] = []
         #: The distinct refs that were passed.
         self.cells: list[Cell] = []
-        key: list[Hashable] = []
+        key: list[Hashable] = [default_float()]
         if kwargs or any(map(tree.rules_for, map(type, args))):
             self.leaves, self.structure = tree.flatten((args, kwargs))
             key += self.structure, self.structure.details()

@@ -41,7 +41,7 @@ class _Recording:
         self.transform = transform
         leaves, self.argument_structure = tree.flatten(tuple(primals))
         values = [self._differentiable(leaf) for leaf in leaves]
-        #: The arguments' types as the user sees them: a Python number counts as float32, though it is held in full.
+        #: The arguments' types as the user sees them: a Python number has the default dtype, but is held in full.
         self.argument_types = [Type(x.shape, DEFAULT[KIND[x.dtype]] if weak else x.dtype) for x, weak in values]
 
         trace = Trace(transform, staged=False)

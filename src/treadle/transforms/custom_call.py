@@ -11,7 +11,7 @@ from treadle.core.array import Array, wrap
 from treadle.core.convert import as_node, weak_kind
 from treadle.core.ref import Ref
 from treadle.core.warning import warn
-from treadle.ir.dtypes import is_inexact
+from treadle.ir.dtypes import default_float, is_inexact
 from treadle.ir.errors import DTypeError, ShapeError
 from treadle.ir.graph.node import Node, Type
 from treadle.ir.scope import here
@@ -79,10 +79,12 @@ class CustomCall:
         #: The float refs among the arguments, by position in `arguments.others`.
         self.refs = {n: x for n, x in enumerate(self.arguments.others) if isinstance(x, Ref) and is_inexact(x.dtype)}
         self.nodes = [*self.arguments.nodes, *map(as_node, self.refs.values())]
+        self.default_dtype = default_float()
 
     @property
     def signature(self) -> Hashable:
-        return self.name, self.arguments.structure, *self.arguments.weak.items(), *(x.type for x in self.nodes)
+        types = (x.type for x in self.nodes)
+        return self.name, self.default_dtype, self.arguments.structure, *self.arguments.weak.items(), *types
 
     @property
     def identity(self) -> tuple[Any, ...]:

@@ -24,6 +24,7 @@ from treadle.rewrites import custom
 from treadle.rewrites.custom import Rules
 from treadle.rewrites.derived import scatter_by, types_of
 from treadle.transforms.custom_call import CustomCall, residuals_of, traceable
+from treadle.transforms.default_dtype import default_dtype
 from treadle.transforms.environment import Environment
 from treadle.transforms.flattening import Mixed, flatten_results
 from treadle.transforms.rule_cache import RuleCache, Traced, alike, rule_cache, still_holds
@@ -255,7 +256,8 @@ def immediate_vjp(call: CustomCall) -> Any:
 
     def backward(inputs: Sequence[Node], cotangents: Sequence[Node | None]) -> list[Node | None]:
         given = [cotangent or zeros_like(x) for cotangent, x in zip(cotangents, inputs[second:])]
-        with entered(autocast_scope(precision)):  # as at the call, where a staged rule would have been traced
+        # As at the call, where a staged rule would have been traced.
+        with entered(autocast_scope(precision)), default_dtype(call.default_dtype):
             found = _run_backward(call, residuals.rebuilt(inputs[first:second]), structure, given)
         return scatter_by([n < first and is_inexact(x.dtype) for n, x in enumerate(inputs)], found)
 
