@@ -49,6 +49,10 @@ FITS = {
 }
 
 
+#: The Q of `2 atanh(s) = 2s + s**3 * (2/3 + s**2 * Q(s**2))`, for logarithms of more than float64's precision.
+LONG_LOG = (of_root(lambda s: 2 * (mp.atanh(s) - s - s**3 / 3) / s**5), [TINY**0.5, 0.02944], 9)
+
+
 def pieces(constant, count, dtype):
     """Floats whose sum is the constant to `count` times their precision."""
     found = []
@@ -64,6 +68,9 @@ def tables(dtype):
     for name, (function, interval, wider, *terms) in FITS.items():
         coefficients = mp.chebyfit(function, (double and wider) or interval, terms[double], **DESCENDING)
         found[name] = tuple(float(dtype(float(c))) for c in coefficients)
+    if double:
+        found["long_log"] = tuple(map(float, mp.chebyfit(*LONG_LOG, **DESCENDING)))
+        found["two_thirds"], found["log10_e"] = pieces(mp.mpf(2) / 3, 2, dtype), pieces(1 / mp.log(10), 2, dtype)
     return found
 
 

@@ -50,7 +50,7 @@ def single_error(name, x):
 def double_ulps(name, *operands):
     """Of float64 results against mpmath."""
     actual = getattr(td, name)(*operands).tolist()
-    oracle = (lambda x: mpmath.log(x, 2)) if name == "log2" else getattr(mpmath, name)  # mpmath 1.3 has no log2
+    oracle = {"log2": lambda x: mpmath.log(x, 2), "pow": mpmath.power}.get(name) or getattr(mpmath, name)
     with mpmath.workprec(120):
         exact = [oracle(*map(mpmath.mpf, point)) for point in zip(*operands)]
         return np.max([float(abs(e - a) / np.spacing(abs(float(e)))) for e, a in zip(exact, actual)])
@@ -112,6 +112,16 @@ def power_error(count):
         return worst_ulps(td.pow(x, y).numpy(), x.astype(np.float64) ** y.astype(np.float64))
 
 
+def double_power_error(count):
+    """Results of every size, since the error of the logarithm grows with the result's exponent."""
+    rng = np.random.default_rng(0)
+    near_one = 1 + rng.choice([-1, 1], count) * 10 ** rng.uniform(-15, -1, count)
+    x = np.concatenate([10 ** rng.uniform(-320, 308, count), rng.uniform(0.5, 2, count), near_one] * 2)
+    y = np.concatenate([rng.uniform(-745, 709.7, 3 * count), rng.uniform(-3, 3, 3 * count)]) / np.log(x)
+    negative, whole = rng.uniform(-9, 0, count), rng.integers(-40, 40, count)
+    return double_ulps("pow", np.concatenate([x, negative]), np.concatenate([y, whole]))
+
+
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_float32_is_within_4_ulp_over_the_whole_range(name):
     spread = np.arange(0, 2**32, 1021, dtype=np.uint32).view(np.float32)
@@ -156,6 +166,24 @@ def test_landmarks_are_exact(dtype):
 
 def test_power():
     assert power_error(100_000) <= 1
+    assert double_power_error(1000) < 1
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_special_powers(dtype):
+    more = np.array([0.5, 3, 2.5, 1075, 1 / np.finfo(dtype).eps + 1], dtype)
+    x, y = np.meshgrid(*[np.concatenate([edges(dtype), more, -more])] * 2)
+    with np.errstate(all="ignore"):
+        assert_alike(td.pow(x, y), x.astype(np.float64) ** y.astype(np.float64))
+
+
+def test_powers_that_float64_holds_are_exact():
+    cases = [(x, y) for x in range(-40, 41) for y in range(54) if abs(x**y) < 2**53]
+    np.testing.assert_array_equal(td.pow(*np.array(cases, np.float64).T), [x**y for x, y in cases])
+    exponents, roots = np.arange(-1074, 1024), np.arange(1.0, 3000)
+    np.testing.assert_array_equal(td.pow(2, exponents.astype(np.float64)), np.ldexp(1.0, exponents))
+    np.testing.assert_array_equal(td.pow(roots**2, 1.5), roots**3)
+    np.testing.assert_array_equal(td.log10(np.array([float(f"1e{n}") for n in range(-307, 309)])), range(-307, 309))
 
 
 def test_a_scalar_gets_the_same_bits_as_a_lane():
@@ -169,7 +197,7 @@ def report(stride=1, *names):
     stride = int(stride)
     for name in names or [*FUNCTIONS, *BINARY, "pow"]:
         if name == "pow":
-            single, double = power_error(10_000_000), np.nan
+            single, double = power_error(10_000_000), double_power_error(15_000)
         elif name in BINARY:
             single, double = binary_errors(name, 5_000_000, 50_000)
         else:

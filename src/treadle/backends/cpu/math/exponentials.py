@@ -1,12 +1,12 @@
-"""Exponentials, logarithms and powers on vectors."""
+"""Exponentials and logarithms on vectors."""
 
 from __future__ import annotations
 
 import math
 
 from treadle.backends.cpu.llvm.values import Value
-from treadle.backends.cpu.math.approximation import FORMATS, by_c_library, horner, power_of_two, reduce, scaled
-from treadle.ir.dtypes import float32, float64, int32
+from treadle.backends.cpu.math.approximation import FORMATS, horner, power_of_two, reduce, scaled
+from treadle.ir.dtypes import int32
 
 
 def exp_parts(x: Value) -> tuple[Value, Value]:
@@ -31,22 +31,26 @@ def expm1(x: Value) -> Value:
     return n.eq(0).select(x.eq(0).select(x, q), q.fma(half_scale, half_scale - 0.5) * 2)
 
 
-def _log_parts(x: Value) -> tuple[Value, Value]:
-    """(n, y) with `log(x) = n * log(2) + y`, for a positive, finite x."""
+def binary_parts(x: Value) -> tuple[Value, Value]:
+    """(n, f) with `x = 2**n * (1 + f)` and `1 + f` between sqrt(1/2) and sqrt(2), for a positive, finite x."""
     form = FORMATS[x.dtype]
     subnormal = x < 2.0 ** (1 - form.exponent_bias)
     bits = subnormal.select(x * 2.0**form.fraction_bits, x).bitcast(form.integer)
-    # x = 2**exponent * (1 + f), with 1 + f between sqrt(1/2) and sqrt(2).
     exponent = (bits - x.literal(math.sqrt(0.5)).bitcast(form.integer)) >> form.fraction_bits
     f = (bits - (exponent << form.fraction_bits)).bitcast(x.dtype) - 1
-    whole = subnormal.select(exponent - form.fraction_bits, exponent).cast(int32).cast(x.dtype)
+    return subnormal.select(exponent - form.fraction_bits, exponent).cast(int32).cast(x.dtype), f
+
+
+def _log_parts(x: Value) -> tuple[Value, Value]:
+    """(n, y) with `log(x) = n * log(2) + y`, for a positive, finite x."""
+    whole, f = binary_parts(x)
     # log(1 + f) = 2 atanh(s) = 2s + s * z * Q(z), and 2s = f - s * f.
     s = f / (f + 2)
     z = s * s
-    return whole, s.fma(z.fma(horner(z, form.tables["log"]), -f), f)
+    return whole, s.fma(z.fma(horner(z, FORMATS[x.dtype].tables["log"]), -f), f)
 
 
-def _with_special_logs(x: Value, total: Value) -> Value:
+def with_special_logs(x: Value, total: Value) -> Value:
     special = x.eq(0).select(-math.inf, (x < 0).select(math.nan, x))
     return ((x > 0) & (x < math.inf)).select(total, special)
 
@@ -55,34 +59,15 @@ def log(x: Value) -> Value:
     whole, total = _log_parts(x)
     for piece in reversed(FORMATS[x.dtype].tables["ln2"]):
         total = whole.fma(piece, total)
-    return _with_special_logs(x, total)
+    return with_special_logs(x, total)
 
 
 def log2(x: Value) -> Value:
     whole, rest = _log_parts(x)
-    return _with_special_logs(x, rest.fma(1 / math.log(2), whole))
-
-
-def log10(x: Value) -> Value:
-    """log10 with extra precision, so that powers of ten give whole numbers."""
-    if x.dtype is float64:
-        return by_c_library("log10", x)
-    return (log(x.cast(float64)) * (1 / math.log(10))).cast(float32)
+    return with_special_logs(x, rest.fma(1 / math.log(2), whole))
 
 
 def log1p(x: Value) -> Value:
     rounded = x + 1
     lost = (x - (rounded - 1)) / rounded
     return x.eq(0).select(x, log(rounded) + lost.eq(lost).select(lost, 0))
-
-
-def power(x: Value, y: Value) -> Value:
-    if x.dtype is float64:
-        return by_c_library("pow", x, y)
-    size = abs(x)
-    magnitude = size.eq(1).select(1, exp(y.cast(float64) * log(size.cast(float64))).cast(float32))
-    is_whole = y.apply("trunc").eq(y)
-    is_odd = is_whole & (y * 0.5).apply("trunc").ne(y * 0.5)
-    undefined = (x < 0) & (x > -math.inf) & ~is_whole
-    signed = is_odd.select(magnitude.apply("copysign", x), magnitude)
-    return y.eq(0).select(1, undefined.select(math.nan, signed))

@@ -11,7 +11,7 @@ from functools import partial
 
 from treadle.backends.cpu.llvm.builder import MathLibrary
 from treadle.backends.cpu.llvm.values import Value
-from treadle.backends.cpu.math import complex, error_function, exponentials, hyperbolic, trigonometry
+from treadle.backends.cpu.math import complex, error_function, exponentials, hyperbolic, powers, trigonometry
 from treadle.backends.cpu.math.approximation import by_c_library
 
 FUNCTIONS: dict[str, Callable[..., Value]] = {
@@ -19,9 +19,9 @@ FUNCTIONS: dict[str, Callable[..., Value]] = {
     "expm1": exponentials.expm1,
     "log": exponentials.log,
     "log2": exponentials.log2,
-    "log10": exponentials.log10,
+    "log10": powers.log10,
     "log1p": exponentials.log1p,
-    "pow": exponentials.power,
+    "pow": powers.power,
     "sin": trigonometry.sin,
     "cos": trigonometry.cos,
     "tan": trigonometry.tan,
