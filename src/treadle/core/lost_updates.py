@@ -25,9 +25,9 @@ _MESSAGE = (
 _latest = [object()]
 
 
-def wrap_update(node: Node, is_of_ref: bool) -> Array:
+def wrap_update(node: Node, is_of_ref: bool, message: str = _MESSAGE) -> Array:
     """A handle on the result of an update, which warns if it is dropped unused."""
-    array, warning = wrap(node), PendingWarning(_MESSAGE)
+    array, warning = wrap(node), PendingWarning(message)
     _latest[0] = mark = object()
     array._untouched = node, weakref.ref(array, partial(_dropped, warning, mark, is_of_ref))
     del array._node

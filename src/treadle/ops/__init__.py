@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING
 
 from treadle.ops import advice as advice
 from treadle.ops import (
+    bits,
     contraction,
     conveniences,
     conversion,
@@ -15,12 +16,15 @@ from treadle.ops import (
     diagonals,
     elementwise,
     histograms,
+    index_arrays,
     indexing,
+    piecewise,
     products,
     ragged,
     reductions,
     repetition,
     searching,
+    segments,
     sets,
     shapes,
     signals,
@@ -29,6 +33,7 @@ from treadle.ops import (
     statistics,
 )
 from treadle.ops import methods as methods  # importing it gives arrays their operators
+from treadle.ops.bits import *
 from treadle.ops.contraction import *
 from treadle.ops.conveniences import *
 from treadle.ops.conversion import *
@@ -40,12 +45,15 @@ from treadle.ops.datatypes import *
 from treadle.ops.diagonals import *
 from treadle.ops.elementwise import *
 from treadle.ops.histograms import *
+from treadle.ops.index_arrays import *
 from treadle.ops.indexing import *
+from treadle.ops.piecewise import *
 from treadle.ops.products import *
 from treadle.ops.ragged import *
 from treadle.ops.reductions import *
 from treadle.ops.repetition import *
 from treadle.ops.searching import *
+from treadle.ops.segments import *
 from treadle.ops.sets import *
 from treadle.ops.shapes import *
 from treadle.ops.signals import *
@@ -56,6 +64,7 @@ from treadle.ops.statistics import *
 # A type checker cannot add these lists up. It would find this one empty, and then see no function in `td`.
 if not TYPE_CHECKING:
     __all__ = []
+    __all__ += bits.__all__
     __all__ += contraction.__all__
     __all__ += conveniences.__all__
     __all__ += conversion.__all__
@@ -66,12 +75,15 @@ if not TYPE_CHECKING:
     __all__ += diagonals.__all__
     __all__ += elementwise.__all__
     __all__ += histograms.__all__
+    __all__ += index_arrays.__all__
     __all__ += indexing.__all__
+    __all__ += piecewise.__all__
     __all__ += products.__all__
     __all__ += ragged.__all__
     __all__ += reductions.__all__
     __all__ += repetition.__all__
     __all__ += searching.__all__
+    __all__ += segments.__all__
     __all__ += sets.__all__
     __all__ += shapes.__all__
     __all__ += signals.__all__

@@ -14,7 +14,10 @@ from treadle.ops import foreign
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_NAMESPACES = ("treadle", *(f"treadle.{name}" for name in ("nn", "random", "linalg", "fft", "optim", "nn.init")))
+_NAMESPACES = (
+    "treadle",
+    *(f"treadle.{name}" for name in ("nn", "random", "linalg", "fft", "special", "optim", "nn.init")),
+)
 
 
 def _public_name(name: str) -> str | None:

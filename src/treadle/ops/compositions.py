@@ -15,7 +15,7 @@ from treadle.primitives.arithmetic import abs_, copysign, div, maximum, minimum,
 from treadle.primitives.complex import complex_
 from treadle.primitives.elementwise import add, cast, select
 from treadle.primitives.logic import and_, eq, gt, lt, ne, or_
-from treadle.primitives.transcendental import atan2, exp, hypot, log1p
+from treadle.primitives.transcendental import atan2, exp, hypot, log1p, sin
 from treadle.primitives.views import full, zeros_like
 
 Formula = Callable[..., Node]
@@ -85,6 +85,21 @@ def sigmoid(x: Node) -> Node:
     negative = lt(complex.real_part(x), 0)
     small = exp(select(negative, x, neg(x)))
     return div(select(negative, small, 1), add(small, 1))
+
+
+def sinc(x: Node) -> Node:
+    # Near 0 the quotient's derivatives would cancel, so the Taylor series serves there.
+    is_near = lt(magnitude(x), 0.5)
+    near, far = select(is_near, x, 0), select(is_near, 1, x)
+    square, series = mul(near, near), zeros_like(x)
+    for n in reversed(range(12 if dtypes.real_dtype(x.dtype) is float64 else 8)):
+        series = add(mul(series, square), (-(math.pi**2)) ** n / math.factorial(2 * n + 1))
+    # Whole half turns are taken off before pi is rounded in, so the zeros are exact.
+    turns = arithmetic.rint(complex.real_part(far))
+    sine = sin(mul(sub(far, cast.to(turns, x.dtype)), math.pi))
+    is_even = eq(mul(arithmetic.floor(mul(turns, 0.5)), 2), turns)
+    quotient = div(select(is_even, sine, neg(sine)), mul(far, math.pi))
+    return select(is_near, series, add(quotient, 0))  # adding 0 turns -0.0 into 0.0
 
 
 def logaddexp(x: Node, y: Node) -> Node:

@@ -1,4 +1,7 @@
-"""Running totals. With `axis=None`, NumPy's names flatten the array first."""
+"""Running totals. With `axis=None`, NumPy's names flatten the array first.
+
+With `reverse`, the totals run from the end of the axis to its start, and each stays in the place of its element.
+"""
 
 from __future__ import annotations
 
@@ -16,7 +19,7 @@ from treadle.primitives.cumulative import Cumulative
 from treadle.primitives.elementwise import cast
 from treadle.primitives.indexing import concatenate
 from treadle.primitives.reductions import starting_value
-from treadle.primitives.views import full, replaced, reshape
+from treadle.primitives.views import flipped, full, replaced, reshape
 
 __all__ = ["cummax", "cummin", "cumprod", "cumsum", "cumulative_prod", "cumulative_sum"]
 
@@ -28,13 +31,19 @@ def _along(name: str, x: ArrayLike, axis: int | None) -> tuple[Node, int]:
     return node, as_axis(name, axis or 0, node)
 
 
-def _totals(op: Cumulative, x: ArrayLike, axis: int | None, dtype: DTypeLike, include_initial: bool = False) -> Array:
+def _running(op: Cumulative, x: Node, axis: int, reverse: bool) -> Node:
+    return flipped(op(flipped(x, axis), axis), axis) if reverse else op(x, axis)
+
+
+def _totals(
+    op: Cumulative, x: ArrayLike, axis: int | None, dtype: DTypeLike, reverse: bool, include_initial: bool = False
+) -> Array:
     node, axis = _along(op.name, wrap(as_terms(x, dtype)), axis)
     terms = node.shape[axis] if op is cumulative.cumulative_sum else 1
-    totals = op(cast.to(node, total_dtype(node.dtype, dtype, terms)), axis)
+    totals = _running(op, cast.to(node, total_dtype(node.dtype, dtype, terms)), axis, reverse)
     if include_initial:
         initial = full(replaced(totals.shape, axis, 1), starting_value(op.combine, totals.dtype), totals.dtype)
-        totals = concatenate([initial, totals], axis)
+        totals = concatenate([totals, initial] if reverse else [initial, totals], axis)
     return wrap(totals)
 
 
@@ -45,38 +54,50 @@ def _required_axis(name: str, x: ArrayLike, axis: int | None, dtype: DTypeLike) 
 
 
 @explained
-def cumsum(x: ArrayLike, /, axis: int | None = None, dtype: DTypeLike = None) -> Array:
-    """The sum of each element and those before it. Floats are added in double precision."""
-    return _totals(cumulative.cumulative_sum, x, axis, dtype)
+def cumsum(x: ArrayLike, /, axis: int | None = None, dtype: DTypeLike = None, *, reverse: bool = False) -> Array:
+    """The sum of each element and those before it, or with `reverse` after it. Floats are added in double precision."""
+    return _totals(cumulative.cumulative_sum, x, axis, dtype, reverse)
 
 
 @explained
-def cumprod(x: ArrayLike, /, axis: int | None = None, dtype: DTypeLike = None) -> Array:
-    """The product of each element and those before it."""
-    return _totals(cumulative.cumulative_product, x, axis, dtype)
+def cumprod(x: ArrayLike, /, axis: int | None = None, dtype: DTypeLike = None, *, reverse: bool = False) -> Array:
+    """The product of each element and those before it, or with `reverse` after it."""
+    return _totals(cumulative.cumulative_product, x, axis, dtype, reverse)
 
 
-def cummax(x: ArrayLike, /, axis: int | None = None) -> Array:
-    """The largest so far, and NaN from the first NaN on."""
-    return wrap(cumulative.cumulative_max(*_along("cummax", x, axis)))
+def cummax(x: ArrayLike, /, axis: int | None = None, *, reverse: bool = False) -> Array:
+    """The largest so far, and NaN from the first NaN on. With `reverse`, it starts from the end."""
+    return wrap(_running(cumulative.cumulative_max, *_along("cummax", x, axis), reverse))
 
 
-def cummin(x: ArrayLike, /, axis: int | None = None) -> Array:
-    """The smallest so far, and NaN from the first NaN on."""
-    return wrap(cumulative.cumulative_min(*_along("cummin", x, axis)))
+def cummin(x: ArrayLike, /, axis: int | None = None, *, reverse: bool = False) -> Array:
+    """The smallest so far, and NaN from the first NaN on. With `reverse`, it starts from the end."""
+    return wrap(_running(cumulative.cumulative_min, *_along("cummin", x, axis), reverse))
 
 
 def cumulative_sum(
-    x: ArrayLike, /, *, axis: int | None = None, dtype: DTypeLike = None, include_initial: bool = False
+    x: ArrayLike,
+    /,
+    *,
+    axis: int | None = None,
+    dtype: DTypeLike = None,
+    include_initial: bool = False,
+    reverse: bool = False,
 ) -> Array:
-    """As `cumsum`, optionally with a 0 in front. Only a vector needs no axis."""
+    """As `cumsum`, optionally with a 0 where it starts. Only a vector needs no axis."""
     axis = _required_axis("cumulative_sum", x, axis, dtype)
-    return _totals(cumulative.cumulative_sum, x, axis, dtype, include_initial)
+    return _totals(cumulative.cumulative_sum, x, axis, dtype, reverse, include_initial)
 
 
 def cumulative_prod(
-    x: ArrayLike, /, *, axis: int | None = None, dtype: DTypeLike = None, include_initial: bool = False
+    x: ArrayLike,
+    /,
+    *,
+    axis: int | None = None,
+    dtype: DTypeLike = None,
+    include_initial: bool = False,
+    reverse: bool = False,
 ) -> Array:
-    """As `cumprod`, optionally with a 1 in front. Only a vector needs no axis."""
+    """As `cumprod`, optionally with a 1 where it starts. Only a vector needs no axis."""
     axis = _required_axis("cumulative_prod", x, axis, dtype)
-    return _totals(cumulative.cumulative_product, x, axis, dtype, include_initial)
+    return _totals(cumulative.cumulative_product, x, axis, dtype, reverse, include_initial)

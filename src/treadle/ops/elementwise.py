@@ -18,7 +18,7 @@ from treadle.ops.advice import explained
 from treadle.ops.arguments import ArrayLike, Place, require_kind
 from treadle.ops.compositions import in_float32, logical, rounding
 from treadle.ops.shortcuts import binary_shortcut, unary_shortcut
-from treadle.primitives import arithmetic, logic, transcendental
+from treadle.primitives import arithmetic, cube_root, logic, transcendental
 from treadle.primitives.arithmetic import div, mul, neg, sub
 from treadle.primitives.complex import conjugate, real_part
 from treadle.primitives.elementwise import add as add_
@@ -41,6 +41,7 @@ __all__ = [
     "bitwise_or",
     "bitwise_right_shift",
     "bitwise_xor",
+    "cbrt",
     "ceil",
     "clip",
     "conj",
@@ -91,6 +92,7 @@ __all__ = [
     "sign",
     "signbit",
     "sin",
+    "sinc",
     "sinh",
     "sqrt",
     "square",
@@ -151,6 +153,7 @@ sign = _unary("sign", "`x / abs(x)`, and 0 for 0.", compositions.sign)
 square = _unary("square", "`x * x`.", lambda x: mul(x, x))
 reciprocal = _unary("reciprocal", "`1 / x`.", lambda x: div(1, x), "f")
 sqrt = _unary("sqrt", "The square root.", transcendental.sqrt, "f")
+cbrt = _unary("cbrt", "The real cube root.", cube_root.cbrt, "f")
 rsqrt = _unary("rsqrt", "`1 / sqrt(x)`.", in_float32(lambda x: div(1, transcendental.sqrt(x))), "f")
 exp = _unary("exp", "The exponential.", transcendental.exp, "f")
 expm1 = _unary("expm1", "`exp(x) - 1`, accurate near 0.", transcendental.expm1, "f")
@@ -161,6 +164,7 @@ log10 = _unary("log10", "The logarithm to base 10.", transcendental.log10, "f")
 sin = _unary("sin", "The sine.", transcendental.sin, "f")
 cos = _unary("cos", "The cosine.", transcendental.cos, "f")
 tan = _unary("tan", "The tangent.", transcendental.tan, "f")
+sinc = _unary("sinc", "`sin(pi * x) / (pi * x)`, and 1 for 0.", in_float32(compositions.sinc), "f")
 asin = _unary("asin", "The inverse sine.", transcendental.asin, "f")
 acos = _unary("acos", "The inverse cosine.", transcendental.acos, "f")
 atan = _unary("atan", "The inverse tangent.", transcendental.atan, "f")

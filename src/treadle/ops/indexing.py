@@ -11,23 +11,28 @@ from typing import Any, NamedTuple
 from treadle.core.array import Array, Operand, wrap
 from treadle.core.convert import as_node, as_written, scalar_node, weak_kind
 from treadle.core.lost_updates import wrap_update
-from treadle.ir.dtypes import KIND, bool_, bounds, int32, int64, is_inexact, is_integer
-from treadle.ir.errors import DTypeError, ShapeError, TraceError
+from treadle.core.ref import Ref
+from treadle.ir.dtypes import KIND, bool_, bounds, int64, is_inexact
+from treadle.ir.errors import DTypeError, ShapeError
 from treadle.ir.graph.node import Node
 from treadle.ir.scope import here
 from treadle.ir.shapes.sizes import Size, product
-from treadle.ops.arguments import ArrayLike, as_axis, as_shape, as_size, sizes_of
-from treadle.ops.index_parser import ParsedIndex, Span, Window, as_int64, ds, parse_index
-from treadle.primitives.arithmetic import maximum, minimum
-from treadle.primitives.checks import in_range
+from treadle.ops.arguments import ArrayLike, as_axis, as_size, require_kind, sizes_of
+from treadle.ops.index_parser import ParsedIndex, Span, Window, ds, parse_index
+from treadle.primitives.arithmetic import maximum, minimum, neg
 from treadle.primitives.elementwise import select
-from treadle.primitives.indexing import Scatter, gather, gather_along, scatter, scatter_add
+from treadle.primitives.indexing import Scatter, gather, indices_along, scatter, scatter_add
 from treadle.primitives.logic import and_, ge, lt
-from treadle.primitives.reductions import reduce_max, starting_value
+from treadle.primitives.reductions import starting_value
 from treadle.primitives.updates import scatter_max, scatter_min, scatter_mul
-from treadle.primitives.views import broadcast, broadcast_shapes, full, iota, reshape, slice_
+from treadle.primitives.views import broadcast, broadcast_shapes, common_shape, iota, reshape, slice_
 
-__all__ = ["ds", "segment_sum", "take", "take_along_axis"]
+__all__ = ["ds", "put_along_axis", "take", "take_along_axis"]
+
+_LOST_PUT = (
+    "This update is lost: unlike NumPy's, put_along_axis gives a changed copy, and nothing uses that. "
+    "Keep the result, or pass inplace=True with a ref."
+)
 
 
 class _Selection(NamedTuple):
@@ -201,6 +206,11 @@ class At:
         """A copy with the value added to the selected elements. Duplicate indices each add."""
         return self._updated(scatter_add, value, mode)
 
+    def subtract(self, value: ArrayLike, *, mode: str | None = None) -> Array:
+        """A copy with the value taken from the selected elements, once for each duplicate."""
+        require_kind("subtract", "iufc", self._array.dtype)
+        return self._updated(scatter_add, wrap(neg(as_written(value, self._array.dtype))), mode)
+
     def multiply(self, value: ArrayLike, *, mode: str | None = None) -> Array:
         """A copy with the selected elements multiplied by the value, once for each duplicate."""
         return self._updated(scatter_mul, value, mode)
@@ -227,43 +237,47 @@ def take(x: ArrayLike, indices: ArrayLike, /, axis: int | None = None) -> Array:
     return wrap(get_item(node, (*[slice(None)] * before, indices)))
 
 
-def take_along_axis(x: ArrayLike, indices: ArrayLike, /, axis: int | None = -1) -> Array:
-    """For each position on the other axes, the elements at `indices` along this one. With None, flatten `x` first."""
+def _along_axis(name: str, x: ArrayLike, indices: ArrayLike, axis: int | None) -> tuple[Node, list[Node]]:
+    """The array, which is flattened if there is no axis, and the checked positions along each of its axes."""
     node, chosen = as_node(x), as_node(indices)
     if axis is None:
         node, axis = wrap(node).flatten()._node, 0
-    _refuse_mask("take_along_axis", chosen)
-    axis, rank = as_axis("take_along_axis", axis, node), len(node.shape)
+    _refuse_mask(name, chosen)
+    axis, rank = as_axis(name, axis, node), len(node.shape)
     others = [shape[:axis] + shape[axis + 1 :] for shape in (node.shape, chosen.shape)]
     if len(chosen.shape) != rank or broadcast_shapes(*others) is None:
         raise ShapeError(
-            f"take_along_axis needs indices whose other axes match, but got {node.shape} and {chosen.shape}.{here()}"
+            f"{name} needs indices whose other axes match, but got {node.shape} and {chosen.shape}.{here()}"
         )
     along = parse_index((*[slice(None)] * axis, wrap(chosen)), sizes_of(node)).selectors[axis]
     assert isinstance(along, Node)
-    return wrap(gather_along(node, along, axis))
+    return node, indices_along(node.shape, along, axis)
 
 
-def segment_sum(
-    data: ArrayLike, segment_ids: ArrayLike, /, num_segments: int | None = None, *, mode: str | None = None
+def take_along_axis(x: ArrayLike, indices: ArrayLike, /, axis: int | None = -1) -> Array:
+    """For each position on the other axes, the elements at `indices` along this one. With None, flatten `x` first."""
+    return wrap(gather(*_along_axis("take_along_axis", x, indices, axis)))
+
+
+def put_along_axis(
+    x: ArrayLike, indices: ArrayLike, /, values: ArrayLike, axis: int | None = -1, *, inplace: bool = False
 ) -> Array:
-    """The sum of the rows that have each id. An id out of range is an error, or with `mode="drop"` is skipped.
+    """A copy of `x` with `values` where `take_along_axis` would read. Of duplicate indices, the last wins.
 
-    By default there are segments up to the largest id, which a traced function cannot know.
+    Unlike NumPy's, it leaves `x` as it is. With `inplace`, `x` must be a `Ref`, and is written too.
     """
-    rows, ids = as_node(data), as_node(segment_ids, int64 if as_node(segment_ids).shape == (0,) else None)
-    if not is_integer(ids.dtype) or rows.shape[: len(ids.shape)] != ids.shape:
-        raise ShapeError(f"segment_sum needs an integer for each row of {rows.shape}, but got {ids.type}.{here()}")
-    if mode not in (None, "drop"):
-        raise ValueError(f'segment_sum takes mode="drop", but got {mode!r}.{here()}')
-    ids = as_int64(ids)
-    if num_segments is None:
-        try:
-            num_segments = max(int(wrap(reduce_max(ids, range(len(ids.shape))))) + 1, 0)
-        except TraceError:
-            raise TraceError(f"segment_sum needs num_segments when its ids are traced.{here()}") from None
-    (count,) = as_shape("segment_sum", num_segments)
-    totals = full((count, *rows.shape[len(ids.shape) :]), 0, int32 if rows.dtype is bool_ else rows.dtype)
-    if mode is None:
-        ids = in_range(ids, 0, count - 1, "index", f"The id {{}} is out of range for {count} segments.")
-    return wrap(set_item(totals, wrap(select(lt(ids, 0), count, ids)), wrap(rows), scatter_add, mode))
+    if inplace and not isinstance(x, Ref):
+        raise TypeError(
+            f"put_along_axis needs a Ref to write in place, but got {type(x).__name__}. "
+            f"Write x = td.put_along_axis(x, indices, values, axis).{here()}"
+        )
+    whole = as_node(x)
+    node, positions = _along_axis("put_along_axis", wrap(whole), indices, axis)
+    shape, updates = common_shape("put_along_axis", positions), as_written(values, node.dtype)
+    if broadcast_shapes(updates.shape, shape) != shape:
+        raise ShapeError(f"put_along_axis needs values that broadcast to {shape}, but got {updates.shape}.{here()}")
+    result = reshape(scatter(node, broadcast(updates, shape), positions), whole.shape)
+    if not inplace:
+        return wrap_update(result, isinstance(x, Ref), _LOST_PUT)
+    x[...] = wrap(result)
+    return wrap(result)

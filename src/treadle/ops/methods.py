@@ -21,6 +21,7 @@ from treadle.ir.errors import AxisError, TraceError
 from treadle.ir.scope import current, here
 from treadle.ir.shapes.sizes import Symbolic
 from treadle.ops import (
+    bits,
     conveniences,
     conversion,
     cumulative,
@@ -215,6 +216,7 @@ def _attach() -> None:
         "argsort": _as_numpy_calls(sorting.argsort),
         "at": property(At, doc="`x.at[index].set(value)` and its kin, which give a changed copy."),
         "astype": conversion.astype,
+        "view": bits.view,
         "copy": conversion.copy,
         "ravel": shapes.ravel,
         "reshape": _reshape,

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import math
+from typing import Literal, overload
 
 from treadle.core.array import Array, Operand, wrap
 from treadle.core.convert import as_node, as_written, promote, weak_kind
@@ -20,6 +21,7 @@ from treadle.ops import elementwise
 from treadle.ops.advice import explained
 from treadle.ops.arguments import ArrayLike, Axes, DTypeLike, as_axes, as_axis, as_dtype, require_order, sizes_of
 from treadle.ops.centring import Scaling, centred, root, safe_scale, squared_magnitude, variance_scale
+from treadle.ops.datatypes import finfo
 from treadle.primitives import views
 from treadle.primitives.arithmetic import mul
 from treadle.primitives.complex import complex_, real_part
@@ -40,6 +42,7 @@ __all__ = [
     "max",
     "mean",
     "min",
+    "nanprod",
     "prod",
     "std",
     "sum",
@@ -154,6 +157,14 @@ def prod(
     if initial is not None:
         node = mul(node, cast.to(_initial("prod", initial, dtype), node.dtype))
     return _finish(cast.to(node, dtype), axes, keepdims)
+
+
+@explained
+def nanprod(x: ArrayLike, /, axis: Axes = None, *, dtype: DTypeLike = None, keepdims: bool = False) -> Array:
+    """The product of the elements that are not NaN."""
+    factors = wrap(as_terms(x, dtype))
+    axes = as_axes("nanprod", axis, factors._node)
+    return prod(elementwise.where(elementwise.isnan(factors), True, factors), axes, dtype=dtype, keepdims=keepdims)
 
 
 def _product_by_halves(x: Node, axis: int) -> Node:
@@ -299,14 +310,54 @@ def finite_peak(x: Array, axes: tuple[int, ...]) -> Array:
     return elementwise.where(elementwise.isfinite(peak), peak, 0)
 
 
+def _weighted_exponentials(x: Array, weights: Array, axes: tuple[int, ...]) -> tuple[Array, Array]:
+    """`weights * exp(x - peak)`, and the peak. A term of weight 0 is 0, and has no say in the peak."""
+    counts = weights != 0
+    peak = finite_peak(elementwise.where(counts, x, -math.inf), axes)
+    # Such a term keeps its exponent unless that would overflow, since the derivative by its weight needs it.
+    fits = (x - peak).real < math.log(finfo(x.dtype).max / 2)
+    return weights * elementwise.exp(elementwise.where(counts | fits, x - peak, -math.inf)), peak
+
+
+@overload
+def logsumexp(
+    x: ArrayLike,
+    /,
+    axis: Axes = None,
+    b: ArrayLike = None,
+    *,
+    keepdims: bool = False,
+    return_sign: Literal[False] = False,
+) -> Array: ...
+@overload
+def logsumexp(
+    x: ArrayLike, /, axis: Axes = None, b: ArrayLike = None, *, keepdims: bool = False, return_sign: Literal[True]
+) -> tuple[Array, Array]: ...
 @explained
-def logsumexp(x: ArrayLike, /, axis: Axes = None, *, keepdims: bool = False) -> Array:
-    """`log(sum(exp(x)))`, without overflow."""
+def logsumexp(
+    x: ArrayLike, /, axis: Axes = None, b: ArrayLike = None, *, keepdims: bool = False, return_sign: bool = False
+) -> Array | tuple[Array, Array]:
+    """`log(sum(b * exp(x)))`, without overflow. The weights `b` broadcast with `x`, and are 1 by default.
+
+    A negative sum gives NaN. With `return_sign`, the result is the logarithm of the sum's size, and its sign.
+    """
+    if b is not None:
+        pair = promote("logsumexp", (x, b), "f")
+        if views.broadcast_shapes(*(node.shape for node in pair)) is None:
+            raise ShapeError(f"logsumexp needs b to broadcast with {pair[0].shape}, but got {pair[1].shape}.{here()}")
+        x, b = (wrap(views.broadcast(node, views.common_shape("logsumexp", pair))) for node in pair)
     wide, result = widened("logsumexp", x)
     axes = as_axes("logsumexp", axis, wide._node)
-    peak = finite_peak(wide, axes)
-    total = elementwise.log(sum(elementwise.exp(wide - peak), axes, keepdims=True)) + peak
-    return _finish(cast.to(total._node, result), axes, keepdims)
+    if b is None:
+        peak = finite_peak(wide, axes)
+        terms = elementwise.exp(wide - peak)
+    else:
+        terms, peak = _weighted_exponentials(wide, b, axes)
+    total = sum(terms, axes, keepdims=True)
+    if not return_sign:
+        return _finish(as_node(elementwise.log(total) + peak, result), axes, keepdims)
+    size = as_node(elementwise.log(abs(total)) + peak, dtypes.real_dtype(result))
+    return _finish(size, axes, keepdims), _finish(as_node(elementwise.sign(total), result), axes, keepdims)
 
 
 def allclose(x: ArrayLike, y: ArrayLike, /, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> Array:

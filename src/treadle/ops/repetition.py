@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from treadle import tree
-from treadle.core.array import Array, wrap
+from treadle.core.array import Array, Operand, wrap
 from treadle.core.convert import as_node, as_written
-from treadle.ir.dtypes import bool_
+from treadle.ir.dtypes import bool_, int64, uint64
 from treadle.ir.errors import AxisError, ShapeError
 from treadle.ir.graph.node import Node
 from treadle.ir.scope import here
@@ -29,9 +28,11 @@ from treadle.ops.arguments import (
 )
 from treadle.ops.shapes import flipped, ravel
 from treadle.primitives import views
-from treadle.primitives.elementwise import select
-from treadle.primitives.indexing import concatenate
-from treadle.primitives.views import broadcast, replaced, reshape, slice_
+from treadle.primitives.arithmetic import remainder, sub
+from treadle.primitives.elementwise import add, cast, select
+from treadle.primitives.indexing import concatenate, gather
+from treadle.primitives.logic import lt
+from treadle.primitives.views import broadcast, iota, move_axis, replaced, reshape, slice_
 
 __all__ = ["pad", "roll", "tile"]
 
@@ -54,24 +55,46 @@ def tile(x: ArrayLike, repetitions: ShapeLike, /) -> Array:
     return wrap(node)
 
 
-def roll(x: ArrayLike, /, shift: int | Sequence[int], axis: Axes = None) -> Array:
-    """Move elements along axes, or along the flattened array. Those that leave one end come in at the other."""
+def roll(x: ArrayLike, /, shift: ArrayLike, axis: Axes = None) -> Array:
+    """Move elements along axes, or along the flattened array. Those that leave one end come in at the other.
+
+    A shift may be computed.
+    """
     node = as_node(x)
     if axis is None:
         return wrap(reshape(roll(ravel(wrap(node)), shift, 0)._node, node.shape))
     shifts, axes = (
-        as_ints("roll", shift, as_size),
+        as_ints("roll", shift, _as_shift),
         [as_axis("roll", a, node) for a in as_ints("roll", axis, as_position)],
     )
     if len(shifts) != len(axes) and 1 not in (len(shifts), len(axes)):
         raise AxisError(f"roll needs one shift, or one for each axis, but got {shift} for the axes {axis}.{here()}")
     for steps, a in zip(shifts * len(axes) if len(shifts) == 1 else shifts, axes * len(shifts)):
-        size = sizes_of(node)[a]
-        # A remainder of one dynamic size by another would fix them both.
-        is_short = isinstance(steps, Symbolic) and abs(steps) < size
-        if moved := (steps + size if steps < 0 else steps) if is_short else size and steps % size:
-            node = concatenate([slice_.along(node, a, size - moved, moved), slice_.along(node, a, 0, size - moved)], a)
+        node = _rolled_by_gather(node, a, steps) if isinstance(steps, Node) else _rolled_by_slices(node, a, steps)
     return wrap(node)
+
+
+def _as_shift(name: str, shift: Any) -> Any:
+    """A size, or a node of 64 bits if the shift is computed."""
+    if isinstance(shift, Operand) and shift._is_index():
+        return as_node(shift, uint64 if shift.dtype is uint64 else int64)
+    return as_size(name, shift)
+
+
+def _rolled_by_slices(x: Node, axis: int, steps: int) -> Node:
+    size = sizes_of(x)[axis]
+    # A remainder of one dynamic size by another would fix them both.
+    is_short = isinstance(steps, Symbolic) and abs(steps) < size
+    if moved := (steps + size if steps < 0 else steps) if is_short else size and steps % size:
+        return concatenate([slice_.along(x, axis, size - moved, moved), slice_.along(x, axis, 0, size - moved)], axis)
+    return x
+
+
+def _rolled_by_gather(x: Node, axis: int, steps: Node) -> Node:
+    size = x.shape[axis]
+    sources = sub(iota(size), cast.to(remainder(steps, size), int64))
+    sources = select(lt(sources, 0), add(sources, size), sources)
+    return move_axis(gather(move_axis(x, axis, 0), [sources]), 0, axis)
 
 
 def pad(x: ArrayLike, /, pad_width: Any, mode: str = "constant", *, constant_values: ArrayLike = 0) -> Array:

@@ -1,19 +1,36 @@
-"""Integrals, slopes and filters of sampled values."""
+"""Integrals, slopes, filters and windows of sampled values."""
 
 from __future__ import annotations
 
+import math
+
 from treadle.core.array import Array, wrap
 from treadle.core.convert import as_node, promote
+from treadle.ir.dtypes import float64
 from treadle.ir.errors import ShapeError
 from treadle.ir.scope import here
+from treadle.ir.shapes.sizes import larger
 from treadle.ops import elementwise, shapes
-from treadle.ops.arguments import ArrayLike, Axes, as_axes, as_axis, as_choice, count_of, sizes_of
+from treadle.ops.arguments import (
+    ArrayLike,
+    Axes,
+    DTypeLike,
+    as_axes,
+    as_axis,
+    as_choice,
+    as_dtype,
+    as_size,
+    count_of,
+    require_kind,
+    sizes_of,
+)
+from treadle.ops.creation import arange
 from treadle.ops.products import matrix_product
 from treadle.ops.repetition import pad
 from treadle.ops.statistics import diff, losslessly
 from treadle.primitives.windows import windows
 
-__all__ = ["convolve", "correlate", "gradient", "trapezoid"]
+__all__ = ["convolve", "correlate", "gradient", "hamming", "hanning", "trapezoid"]
 
 
 def trapezoid(y: ArrayLike, /, x: ArrayLike = None, dx: ArrayLike = 1.0, axis: int = -1) -> Array:
@@ -91,3 +108,20 @@ def correlate(x: ArrayLike, y: ArrayLike, /, mode: str = "valid") -> Array:
     if count_of(taps) > count_of(signal):
         return _sliding_products("correlate", elementwise.conj(taps), signal, mode)[::-1]
     return _sliding_products("correlate", signal, elementwise.conj(taps), mode)
+
+
+def _raised_cosine(name: str, size: int, mean: float, dtype: DTypeLike) -> Array:
+    size, dtype = larger(as_size(name, size), 0), as_dtype(float if dtype is None else dtype)
+    require_kind(name, "fc", dtype)
+    offsets = abs(2 * arange(size, dtype=float64) - (size - 1))  # from the middle, so the two sides agree exactly
+    return (mean + (1 - mean) * elementwise.cos(math.pi * offsets / larger(size - 1, 1))).astype(dtype)
+
+
+def hanning(size: int, /, dtype: DTypeLike = None) -> Array:
+    """The symmetric Hann window. The periodic one, for spectra, is `hanning(size + 1)[:-1]`."""
+    return _raised_cosine("hanning", size, 0.5, dtype)
+
+
+def hamming(size: int, /, dtype: DTypeLike = None) -> Array:
+    """The symmetric Hamming window. The periodic one, for spectra, is `hamming(size + 1)[:-1]`."""
+    return _raised_cosine("hamming", size, 0.54, dtype)
