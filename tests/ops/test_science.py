@@ -83,6 +83,12 @@ def test_bitcast_adds_or_takes_an_axis():
     same(td.grad(lambda x: (x * x.view(td.int32).view(td.float32)).sum())(x), x)
 
 
+def test_derivatives_pass_between_complex_numbers_and_their_parts():
+    x = normal(2, 4)
+    close(td.grad(lambda x: (abs(x.view(td.complex64)) ** 2).sum())(x), 2 * x)
+    same(td.jvp(lambda z: z.view(td.float32), (x.view(np.complex64),), (x.view(np.complex64),))[1], x)
+
+
 def test_views_with_open_sizes():
     function = td.jit(lambda x: (x.view(td.uint8), x.view(td.int64)), dynamic=True)
     for size in (4, 10):

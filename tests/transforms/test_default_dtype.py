@@ -96,7 +96,7 @@ def test_every_op_in_float64_mode(name):
     usual = result_dtypes(op.function, *singles)
     try:
         td.jit(op.function).trace(*integers)
-    except (td.DTypeError, td.ShapeError):
+    except td.DTypeError:
         integers = doubles
     with in_float64:
         found = dtypes_in(with_pullback(op.function), *doubles) | dtypes_in(op.function, *integers)

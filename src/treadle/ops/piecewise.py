@@ -6,13 +6,16 @@ from collections.abc import Sequence
 
 from treadle.core.array import Array, wrap
 from treadle.core.convert import as_node, promote
-from treadle.ir.dtypes import accumulator, bool_
+from treadle.ir.dtypes import accumulator, bool_, is_inexact
 from treadle.ir.errors import DTypeError, ShapeError
+from treadle.ir.graph.node import Node
 from treadle.ir.scope import here
+from treadle.ir.shapes.sizes import Symbolic, simplest
 from treadle.ops.arguments import ArrayLike
 from treadle.primitives import elementwise
+from treadle.primitives.cumulative import recurrence
 from treadle.primitives.elementwise import cast
-from treadle.primitives.views import broadcast_shapes, zeros_like
+from treadle.primitives.views import broadcast, broadcast_shapes, common_shape, move_axis, pad, reshape, zeros_like
 
 __all__ = ["polyval", "select"]
 
@@ -40,8 +43,24 @@ def polyval(p: ArrayLike, x: ArrayLike, /) -> Array:
             "polyval needs an axis of coefficients, each of which broadcasts with x, "
             f"but got the shapes {coefficients.shape} and {points.shape}.{here()}"
         )
-    wide = cast.to(points, accumulator(points.dtype))
-    total = wrap(zeros_like(wide))
+    dtype = points.dtype
+    coefficients, points = (cast.to(node, accumulator(dtype)) for node in (coefficients, points))
+    is_open = isinstance(simplest(coefficients.shape[0]), Symbolic) and is_inexact(dtype)
+    return (_by_recurrence if is_open else _unrolled)(coefficients, points).astype(dtype)
+
+
+def _unrolled(coefficients: Node, points: Node) -> Array:
+    total = wrap(zeros_like(points))
     for coefficient in wrap(coefficients):
-        total = total * wrap(wide) + coefficient
-    return total.astype(points.dtype)
+        total = total * wrap(points) + coefficient
+    return total
+
+
+def _by_recurrence(coefficients: Node, points: Node) -> Array:
+    """Horner's rule for a dynamic number of coefficients. It stores every step."""
+    terms = move_axis(coefficients, 0, len(coefficients.shape) - 1)
+    *others, count = terms.shape
+    terms = pad(terms, [0] * len(others) + [1], (*others, count + 1))  # a leading 0, in case there are none
+    points = reshape(points, (*points.shape, 1))
+    shape = common_shape("polyval", [terms, points])
+    return wrap(recurrence(broadcast(points, shape), broadcast(terms, shape), len(shape) - 1))[..., -1]

@@ -42,14 +42,10 @@ def signed(logsumexp):
     return function
 
 
-def swapped_parts(xp, x):
-    return (x.copy().view(xp.complex64 if x.dtype == xp.float32 else xp.complex128) * 1j).view(x.dtype)
-
-
 OPS = {
     "cbrt": named("cbrt"),
     "sinc": named("sinc"),
-    "polyval": named("polyval", (4,), (3, 19)),
+    "polyval": named("polyval", (5,), (3, 19)),
     "select": both(lambda xp, x, y: xp.select([x > 1, x > y], [x * y, y], 0.25), (3, 19), (19,)),
     "nanprod": both(lambda xp, x: xp.nanprod(xp.where(x > 1, xp.nan, x), 0)),
     "ix_": both(lambda xp, x: x[xp.ix_([True, False, True], [4, 0, 4])]),
@@ -58,7 +54,7 @@ OPS = {
     "put_along_axis": Op(lambda x, values: td.put_along_axis(x, PLACES, values, 1), put, ((3, 19), (2,))),
     "at, subtract": Op(lambda x, values: td.asarray(x).at[IDS].subtract(values), subtracted, ((3, 19), (6, 1))),
     "roll, computed": both(lambda xp, x: xp.roll(x, (xp.argmax(x), -xp.argmin(x)), (0, 1))),
-    "view": both(swapped_parts, (3, 4)),
+    "view": both(lambda xp, x: x.copy().view(xp.int8)[:, x.itemsize - 1 :: x.itemsize] < 0, smooth=False),
     "logsumexp, weighted": Op(
         lambda x, b: td.logsumexp(x, 0, b), lambda x, b: scipy.special.logsumexp(x, 0, b), ((19,), (3, 19)), True
     ),
