@@ -12,7 +12,7 @@ from treadle.ops.arguments import ArrayLike, Axes, DTypeLike, Place, as_axes, as
 
 
 def _frequencies(name: str, n: int, d: ArrayLike, dtype: DTypeLike, device: Place, *, is_real: bool) -> Array:
-    n, dtype = as_size(name, n), dtypes.float32 if dtype is None else as_dtype(dtype)
+    n, dtype = as_size(name, n), dtypes.DEFAULT["f"] if dtype is None else as_dtype(dtype)
     if n < 1:
         raise ShapeError(f"{name} needs a length of at least 1, but got {n}.{here()}")
     if not dtypes.is_float(dtype):

@@ -7,16 +7,15 @@ from typing import Protocol, TypeAlias
 
 from treadle.core.array import Array, wrap
 from treadle.core.convert import as_node, promote
-from treadle.fft import primitives
-from treadle.fft.primitives import OPPOSITE
 from treadle.ir import dtypes
 from treadle.ir.errors import AxisError, DTypeError, ShapeError
 from treadle.ir.graph.node import Node
 from treadle.ir.scope import here
 from treadle.ops.arguments import ArrayLike, as_axes, as_ints, as_shape, as_size, sizes_of
-from treadle.primitives import views
+from treadle.primitives import fourier, views
 from treadle.primitives.complex import conjugate
 from treadle.primitives.elementwise import cast
+from treadle.primitives.fourier import OPPOSITE
 
 Ints: TypeAlias = Sequence[int] | None
 
@@ -57,7 +56,7 @@ def _resized(x: Node, axis: int, size: int) -> Node:
 def _along_each(x: Node, lengths: dict[int, int], norm: str, inverse: bool) -> Node:
     x = cast.to(x, dtypes.complex_dtype(x.dtype))
     for axis, length in lengths.items():
-        x = primitives.fft(_resized(x, axis, length), axis, norm, inverse)
+        x = fourier.fft(_resized(x, axis, length), axis, norm, inverse)
     return x
 
 
@@ -75,10 +74,10 @@ def _transform(name: str, kind: str, x: ArrayLike, s: Ints, axes: Ints, norm: st
         if kind == "hfft":
             node, norm = conjugate(node), OPPOSITE[norm]
         half = _along_each(_resized(node, axis, length // 2 + 1), lengths, norm, inverse=True)
-        return wrap(primitives.irfft(half, axis, norm, length))
+        return wrap(fourier.irfft(half, axis, norm, length))
     if dtypes.is_complex(node.dtype):
         raise DTypeError(f"{name} needs real numbers, but got {node.dtype}. Use fft, or take the real part.{here()}")
-    half = primitives.rfft(_resized(node, axis, length), axis, OPPOSITE[norm] if kind == "ihfft" else norm)
+    half = fourier.rfft(_resized(node, axis, length), axis, OPPOSITE[norm] if kind == "ihfft" else norm)
     return wrap(conjugate(half) if kind == "ihfft" else _along_each(half, lengths, norm, inverse=False))
 
 

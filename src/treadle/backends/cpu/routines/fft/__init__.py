@@ -1,1 +1,3 @@
 """The code of the Fourier transforms."""
+
+from treadle.backends.cpu.routines.fft import code as code

@@ -1,4 +1,4 @@
-"""NumPy's transforms along one axis, as primitives.
+"""Fourier transforms along one axis. NumPy's are their references, and run on a backend that has no routine for them.
 
 Each is linear over the reals. The axis is counted from the end, so `vmap` leaves it as it is.
 """
@@ -46,6 +46,18 @@ class Transform(OnHost, Linear):
 
     def batch(self, node: Node, inputs: Sequence[Node], mapped: Sequence[bool], size: Size) -> Node:
         return self.bind(inputs, *node.attrs)
+
+    def is_inverse(self, node: Node) -> bool:
+        return self is irfft or (self is fft and node.attrs[2])
+
+    def length(self, node: Node) -> Size:
+        """The length of the signal."""
+        size: Size = (node if self is irfft else node.inputs[0]).shape[node.attrs[0]]
+        return size
+
+    def divisor(self, node: Node) -> Size:
+        """What the sums are divided by. With the norm "ortho", they are divided by its square root."""
+        return 1 if node.attrs[1] == ("forward" if self.is_inverse(node) else "backward") else self.length(node)
 
 
 class Complex(Transform):
@@ -111,8 +123,12 @@ rfft = FromReal()
 irfft = ToReal()
 
 
+def is_own_mirror(spectrum: Node, axis: int, length: Size) -> Node:
+    """Whether each frequency of half a spectrum is its own negative, as 0 and the Nyquist frequency are."""
+    frequency = iota(spectrum.shape[axis], -1 - axis)
+    return or_(eq(frequency, 0), eq(mul(frequency, 2), length))
+
+
 def _mirrored(spectrum: Node, axis: int, length: Size, weight: float) -> Node:
     """The conjugate, weighted at each frequency that also stands for its negative."""
-    frequency = iota(spectrum.shape[axis], -1 - axis)
-    is_single = or_(eq(frequency, 0), eq(mul(frequency, 2), length))
-    return conjugate(select(is_single, spectrum, mul(spectrum, weight)))
+    return conjugate(select(is_own_mirror(spectrum, axis, length), spectrum, mul(spectrum, weight)))
