@@ -249,13 +249,13 @@ def test_minima_and_maxima_of_sizes_that_may_be_zero():
 def test_a_refusal_names_every_op_and_leaves_the_old_file(tmp_path):
     def function(x):
         td.debug_print("{}", x)
-        return td.linalg.det(x), td.cond(x[0, 0] > 0, lambda: abs(td.fft.rfft(x)), lambda: x)
+        return td.linalg.det(x), td.cond(x[0, 0] > 0, lambda: abs(td.sqrt(td.fft.fft(x))), lambda: x)
 
     path, line = tmp_path / "model.onnx", function.__code__.co_firstlineno
     path.write_text("old")
     with pytest.raises(NotImplementedError) as caught:
         td.jit(function).trace(normal(2, 2)).export_onnx(path)
-    for op, offset in [("debug_print", 1), ("det", 2), ("rfft", 2)]:
+    for op, offset in [("debug_print", 1), ("det", 2), ("sqrt of complex64", 2)]:
         assert any(op in text and f"test_onnx.py:{line + offset}" in text for text in str(caught.value).splitlines())
     with pytest.raises(ValueError, match="has neither"):
         td.jit(lambda x: None).trace(vector()).export_onnx(path)

@@ -9,7 +9,6 @@ from pathlib import Path
 
 import numpy as np
 import onnxruntime
-import pytest
 
 import treadle as td
 from tests.fuzz import random_programs
@@ -47,10 +46,6 @@ def check_random_program(seed):
     tolerance = 1e-4 if program.dtype is td.float32 else 1e-11
     message = f"seed {seed}, under {[transform.__name__ for transform in transforms]}:\n{program}"
     traced = td.jit(lambda *xs: function(*xs), dynamic=seed % 4 == 3).trace(*program.inputs)
-    if any(node.dtype.kind == "c" for node in traced.optimized_graph.nodes()):
-        with pytest.raises(NotImplementedError, match="of complex"):
-            load(traced)
-        return
     for actual, wanted in zip(run(load(traced), *program.inputs), expected, strict=True):
         assert_agree(actual, wanted, tolerance, message)
 

@@ -1,6 +1,7 @@
-"""Discrete Fourier transforms: the array API standard's extension, and NumPy's forms for two axes."""
+"""Discrete Fourier transforms: the array API standard's extension, NumPy's forms for two axes, and the STFT."""
 
 from treadle.fft.frequencies import fftfreq, fftshift, ifftshift, rfftfreq
+from treadle.fft.short_time import istft, stft
 from treadle.fft.transforms import (
     fft,
     fft2,
@@ -33,8 +34,10 @@ __all__ = [
     "irfft",
     "irfft2",
     "irfftn",
+    "istft",
     "rfft",
     "rfft2",
     "rfftfreq",
     "rfftn",
+    "stft",
 ]

@@ -32,6 +32,11 @@ def roots_of_unity(exponents: Node, period: Size, dtype: DType) -> Node:
     return select(eq(and_(quadrant, 2), 0), root, neg(root))
 
 
+def scaled(z: Node, factor: Node) -> Node:
+    """A complex array times a real one, in the precision of the first."""
+    return complex_(*(mul(part(z), cast.to(factor, real_dtype(z.dtype))) for part in (real, imag)))
+
+
 def real_at_ends(half: Node, length: Size) -> Node:
     """Half a spectrum along the last axis, less the imaginary parts that no real signal has."""
     return complex_(real(half), select(is_own_mirror(half, -1, length), 0, imag(half)))
@@ -44,7 +49,7 @@ def whole_spectrum(half: Node, length: Size) -> Node:
     return concatenate([real_at_ends(half, length), conjugate(mirrored)], axis)
 
 
-def as_convolution(x: Node, length: int, padded: int, scale: float, *, is_real: bool, inverse: bool) -> Node:
+def as_convolution(x: Node, length: Size, padded: Size, scale: Node, *, is_real: bool, inverse: bool) -> Node:
     """The transform along the last axis, times `scale`. `padded` is at least `2 * length - 1`."""
     dtype, axis = complex_dtype(x.dtype), len(x.shape) - 1
     x = whole_spectrum(x, length) if is_real and inverse else cast.to(x, dtype)
@@ -56,5 +61,5 @@ def as_convolution(x: Node, length: int, padded: int, scale: float, *, is_real: 
     convolved = fft(mul(spectrum, response), -1, "backward", True)
     kept = length // 2 + 1 if is_real and not inverse else length
     y = mul(slice_.along(convolved, axis, 0, kept), slice_.along(chirp, 0, 0, kept))
-    y = complex_(mul(real(y), scale), mul(imag(y), scale))
+    y = scaled(y, scale)
     return y if not is_real else real(y) if inverse else real_at_ends(y, length)

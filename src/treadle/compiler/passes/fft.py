@@ -17,7 +17,8 @@ from treadle.compiler.machine import Machine
 from treadle.compiler.passes.chirps import as_convolution
 from treadle.compiler.passes.choosers import chooser
 from treadle.compiler.routines.fft import PADDED_LENGTHS, Lines, is_smooth, transform_lines
-from treadle.ir.dtypes import DType, real_dtype
+from treadle.ir.dtypes import DType, float64, real_dtype
+from treadle.ir.graph.leaves import constant
 from treadle.ir.graph.node import NDArray, Node
 from treadle.ir.shapes.sizes import Shape, hint, product
 from treadle.primitives.fourier import Transform, fft, irfft, rfft
@@ -102,7 +103,7 @@ def _four_step(rows: Node, lines: Lines, first: int, machine: Machine) -> Node:
 
 
 def _bluestein(rows: Node, lines: Lines, padded: int) -> Node:
-    scale = hint(lines.divisor) ** (-0.5 if lines.takes_root else -1)
+    scale = constant(hint(lines.divisor) ** (-0.5 if lines.takes_root else -1), float64)
     return as_convolution(rows, hint(lines.length), padded, scale, is_real=lines.is_real, inverse=lines.inverse)
 
 

@@ -15,11 +15,13 @@ from treadle.compiler.passes.algorithms import choose_algorithms
 from treadle.core.array import wrap
 from treadle.core.cells import effect_token
 from treadle.export.onnx.builder import Builder, described
+from treadle.export.onnx.complex_parts import with_complex_split
+from treadle.export.onnx.fourier import with_plain_transforms
 from treadle.export.onnx.interface import argument_names, read_sizes, result_names
 from treadle.export.onnx.rules.checks import following
 from treadle.export.onnx.tensors import Tensor
 from treadle.export.onnx.translation import has_rule, require_exportable, translate
-from treadle.ir.dtypes import accumulator
+from treadle.ir.dtypes import accumulator, is_complex
 from treadle.ir.graph.graph import Graph
 from treadle.ir.graph.node import NDArray, Node
 from treadle.ir.scope import here
@@ -37,7 +39,7 @@ def serialized(program: Program) -> bytes:
     name, builder = program._traced.name, Builder()
     chosen = choose_algorithms(program.optimized_graph, Capabilities(), keeps=has_rule)
     require_exportable(name, chosen)
-    graph = _main_graph(builder, program, chosen)
+    graph = _main_graph(builder, program, with_complex_split(with_plain_transforms(chosen)))
     opset = _OPSET_WITH_BITS if "BitCast" in builder.operators else _OPSET
     if opset > onnx.defs.onnx_opset_version():
         raise ImportError(
@@ -102,7 +104,8 @@ def _name_of(held: Held) -> str:
 def _value_of(held: Held) -> NDArray:
     if held.cell is effect_token:
         return np.zeros((), effect_token.type.dtype)
-    return wrap(held.value).numpy()
+    value = wrap(held.value).numpy()
+    return np.stack([value.real, value.imag], -1) if is_complex(held.value.dtype) else value
 
 
 def _require_small(name: str, parameters: tuple[Node, ...]) -> None:

@@ -6,12 +6,14 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from treadle.export.onnx.builder import Builder
+from treadle.export.onnx.complex_parts import can_split
 from treadle.export.onnx.tensors import Tensor
 from treadle.ir.dtypes import is_complex
 from treadle.ir.graph.graph import Graph
 from treadle.ir.graph.leaves import Leaf
 from treadle.ir.graph.node import Bundle, Node, Primitive, result
 from treadle.ir.scope import here
+from treadle.primitives.fourier import Transform
 
 #: `(builder, node, *operands) -> the result`, or a list of them for a compound.
 Rule = TypeVar("Rule", bound=Callable[..., Any])
@@ -34,16 +36,17 @@ def _rule_for(op: Primitive) -> Callable[..., Any] | None:
 
 
 def has_rule(node: Node) -> bool:
-    return _rule_for(node.op) is not None
+    """Whether the node's op can be exported as it is. A transform can, once it has been rewritten."""
+    return _rule_for(node.op) is not None or isinstance(node.op, Transform)
 
 
 def _obstacle(node: Node) -> str | None:
     if node.op is result:
         return None
-    if not (isinstance(node.op, Leaf) or _rule_for(node.op)):
+    if not (isinstance(node.op, Leaf) or has_rule(node)):
         return node.op_type
     dtype = next((x.dtype for x in (node, *node.inputs) if is_complex(x.dtype)), None)
-    return None if dtype is None else f"{node.op_type} of {dtype}"
+    return None if dtype is None or can_split(node) else f"{node.op_type} of {dtype}"
 
 
 def require_exportable(name: str, graph: Graph) -> None:

@@ -1,8 +1,9 @@
-"""Matrix products and convolutions."""
+"""Matrix products, convolutions and Fourier transforms."""
 
 from __future__ import annotations
 
 from treadle.export.onnx.builder import Builder
+from treadle.export.onnx.fourier import dft
 from treadle.export.onnx.rules.views import padded, window_positions
 from treadle.export.onnx.tensors import Tensor
 from treadle.export.onnx.translation import rule
@@ -16,6 +17,13 @@ from treadle.primitives.matmul import matmul
 @rule(matmul)
 def _matmul(builder: Builder, node: Node, left: Tensor, right: Tensor) -> Tensor:
     return left.op("MatMul", right)
+
+
+@rule(dft)
+def _dft(builder: Builder, node: Node, x: Tensor) -> Tensor:
+    """With three axes, every operator set transforms the middle one by default."""
+    lines = x.reshape([product(node.shape[:-2]), *node.shape[-2:]])
+    return lines.op("DFT", inverse=int(node.attrs[0])).reshape(node.shape)
 
 
 @rule(conv)
