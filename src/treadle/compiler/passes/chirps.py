@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 
-from treadle.ir.dtypes import DType, complex_dtype, float64, real_dtype
+from treadle.ir.dtypes import DType, float64, real_dtype
 from treadle.ir.graph.node import Node
 from treadle.ir.shapes.sizes import Size
 from treadle.primitives.arithmetic import div, floor_divide, mul, neg, remainder, sub
@@ -49,17 +49,20 @@ def whole_spectrum(half: Node, length: Size) -> Node:
     return concatenate([real_at_ends(half, length), conjugate(mirrored)], axis)
 
 
-def as_convolution(x: Node, length: Size, padded: Size, scale: Node, *, is_real: bool, inverse: bool) -> Node:
-    """The transform along the last axis, times `scale`. `padded` is at least `2 * length - 1`."""
-    dtype, axis = complex_dtype(x.dtype), len(x.shape) - 1
-    x = whole_spectrum(x, length) if is_real and inverse else cast.to(x, dtype)
+def chirp_tables(length: Size, padded: Size, dtype: DType, inverse: bool) -> Node:
+    """The chirp, and then the spectrum of its conjugate, wrapped around. `padded` is at least `2 * length - 1`."""
     chirp = roots_of_unity(mul(iota(length), iota(length)), 2 * length, dtype)
     chirp = conjugate(chirp) if inverse else chirp
     gap, wrapped = full((padded - 2 * length + 1,), 0, dtype), flipped(slice_.along(chirp, 0, 1, length - 1), 0)
     response = fft(concatenate([conjugate(chirp), gap, conjugate(wrapped)], 0), -1, "backward", False)
-    spectrum = fft(pad(mul(x, chirp), (0,) * len(x.shape), (*x.shape[:-1], padded)), -1, "backward", False)
-    convolved = fft(mul(spectrum, response), -1, "backward", True)
-    kept = length // 2 + 1 if is_real and not inverse else length
-    y = mul(slice_.along(convolved, axis, 0, kept), slice_.along(chirp, 0, 0, kept))
-    y = scaled(y, scale)
+    return concatenate([chirp, response], 0)
+
+
+def as_convolution(x: Node, length: Size, tables: Node, scale: Node, *, is_real: bool, inverse: bool) -> Node:
+    """The transform along the last axis, times `scale`."""
+    padded, kept = tables.shape[0] - length, length // 2 + 1 if is_real and not inverse else length
+    x = whole_spectrum(x, length) if is_real and inverse else cast.to(x, tables.dtype)
+    x = pad(mul(x, slice_.along(tables, 0, 0, length)), (0,) * len(x.shape), (*x.shape[:-1], padded))
+    y = fft(mul(fft(x, -1, "backward", False), slice_.along(tables, 0, length, padded)), -1, "backward", True)
+    y = scaled(mul(slice_.along(y, len(y.shape) - 1, 0, kept), slice_.along(tables, 0, 0, kept)), scale)
     return y if not is_real else real(y) if inverse else real_at_ends(y, length)

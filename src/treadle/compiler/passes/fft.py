@@ -9,15 +9,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from treadle.compiler.capabilities import Capabilities
 from treadle.compiler.machine import Machine
-from treadle.compiler.passes.chirps import as_convolution
+from treadle.compiler.passes.chirps import as_convolution, chirp_tables
 from treadle.compiler.passes.choosers import chooser
 from treadle.compiler.routines.fft import PADDED_LENGTHS, Lines, is_smooth, transform_lines
-from treadle.ir.dtypes import DType, float64, real_dtype
+from treadle.compiler.routines.static import made_once
+from treadle.ir.dtypes import DType, complex_dtype, float64, real_dtype
 from treadle.ir.graph.leaves import constant
 from treadle.ir.graph.node import NDArray, Node
 from treadle.ir.shapes.sizes import Shape, hint, product
@@ -26,7 +27,7 @@ from treadle.primitives.host import OnHost
 from treadle.primitives.views import reshape, transpose
 
 #: Costs are in cycles. These are for each point of a group: to load and store it, and to twist it.
-_MOVE_COST, _TWIST_COST = 6, 3
+_MOVE_COST, _TWIST_COST = 8, 3
 #: And these are for each group, and for each call of the routine.
 _GROUP_COST, _CALL_COST = 60, 200
 
@@ -71,18 +72,22 @@ def _transformed(x: Node, lines: Lines, machine: Machine) -> Node:
     groups = {0: -(-before // lines.lanes) * after * (1 if after == 1 else 2), 2: before * -(-after // lines.lanes)}
     across = min(groups, key=groups.__getitem__)
     if not isinstance(lines.length, int):
-        is_wasteful = 2 * hint(x.shape[across]) <= lines.lanes and 2 * length * machine.vector_bytes > machine.l2_bytes
+        # Its factors are not known, so it is not split. Empty lanes would only crowd the cache.
+        count, is_long = hint(x.shape[across]), 2 * length * machine.vector_bytes > machine.l1_bytes
+        is_wasteful = is_long and (count == 1 or 4 * count <= lines.lanes)
         return transform_lines(x, lines._replace(across=across, lanes=1 if is_wasteful else lines.lanes), machine)
 
     direct = groups[across] * _group_cost(length, lines.is_real, machine)
+    if 4 * groups[across] < machine.enough_rows and direct > machine.dispatch_cycles:
+        direct *= 2  # as it leaves threads idle
     split, first = _best_split(length, lines.is_real, lines.lanes, machine)
     padded = _padded_length(length)
-    convolved = math.inf if is_smooth(length) else 4 * _best_split(padded, False, lines.lanes, machine)[0]
+    convolved = math.inf if is_smooth(length) else 3 * _best_split(padded, False, lines.lanes, machine)[0]
     moves = 0 if after == 1 else 2 * length * _MOVE_COST / lines.lanes
     if direct <= before * after * (min(split, convolved) + moves) + _CALL_COST:
         return transform_lines(x, lines._replace(across=across), machine)
     rows = reshape(transpose(x, (0, 2, 1)), (x.shape[0] * x.shape[2], x.shape[1]))
-    y = _four_step(rows, lines, first, machine) if split <= convolved else _bluestein(rows, lines, padded)
+    y = _four_step(rows, lines, first, machine) if split <= convolved else _bluestein(rows, lines, padded, machine)
     return transpose(reshape(y, (x.shape[0], x.shape[2], lines.points[1])), (0, 2, 1))
 
 
@@ -102,9 +107,12 @@ def _four_step(rows: Node, lines: Lines, first: int, machine: Machine) -> Node:
     return transform_lines(twisted, inner._replace(divisor=lines.divisor), machine)
 
 
-def _bluestein(rows: Node, lines: Lines, padded: int) -> Node:
+def _bluestein(rows: Node, lines: Lines, padded: int, machine: Machine) -> Node:
+    length, dtype = hint(lines.length), complex_dtype(rows.dtype)
+    make = partial(chirp_tables, length, padded, dtype, lines.inverse)
+    tables = made_once(f"chirp.{length}.{dtype}.{lines.inverse}", length + padded, dtype, make, machine)
     scale = constant(hint(lines.divisor) ** (-0.5 if lines.takes_root else -1), float64)
-    return as_convolution(rows, hint(lines.length), padded, scale, is_real=lines.is_real, inverse=lines.inverse)
+    return as_convolution(rows, length, tables, scale, is_real=lines.is_real, inverse=lines.inverse)
 
 
 def _padded_length(length: int) -> int:
@@ -134,5 +142,5 @@ def _group_cost(length: int, is_real: bool, machine: Machine) -> float:
         while rest % factor == 0:
             each, rest = each + (1.2 * math.log2(factor) if factor <= 7 else factor), rest // factor
     nbytes = 2 * machine.vector_bytes * length
-    misses = 1.15 ** max(math.log2(nbytes / machine.l1_bytes), 0) * max(nbytes / machine.l2_bytes, 1) ** 0.5
-    return _GROUP_COST + length * each * misses
+    misses = max(nbytes / machine.l1_bytes, 1) ** 0.08 * (2 if 2 * nbytes > machine.scratch_bytes else 1)
+    return _GROUP_COST + length * each * misses * (0.75 if is_real else 1)

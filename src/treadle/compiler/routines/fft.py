@@ -16,10 +16,11 @@ from typing import Any, NamedTuple, Self
 from treadle.compiler.lowering.lowering import Lowering
 from treadle.compiler.lowering.nest_builder import Builder, NeedsMemory
 from treadle.compiler.machine import Machine
-from treadle.compiler.routines.routine import Lowered, Routine
+from treadle.compiler.routines.routine import Lowered
+from treadle.compiler.routines.static import is_worth_keeping, static_memory
 from treadle.compiler.routines.strided import Operand, StridedRoutine, addressed
 from treadle.compiler.stages.stage import Access, Index, Tensor
-from treadle.ir.dtypes import DType, complex_dtype, int64, is_complex, real_dtype, uint8
+from treadle.ir.dtypes import DType, complex_dtype, is_complex, real_dtype, uint8
 from treadle.ir.graph.node import Node
 from treadle.ir.loops.language import ZERO, Affine, flatten
 from treadle.ir.shapes.sizes import Shape, Size, exact_quotient, hint, product, smaller
@@ -101,30 +102,16 @@ def layout_for(lines: Lines, dtype: DType, machine: Machine) -> Layout:
         core * number * may_convolve,
         padded * number,
         twisted * lines.lanes * number,
-        twists if twists <= machine.cached_bytes else 0,
+        twists if twists <= machine.l2_bytes else 0,
     ]
     plan = _offsets(tables)
-    own_plan = 0 if keeps_plan(lines, plan[-1], machine) else plan[-1]
+    own_plan = 0 if is_worth_keeping(plan[-1], machine) else plan[-1]
     work = [slots * lines.lanes * number, padded * lines.lanes * number, twisted * number, own_plan]
     return Layout(*plan, *_offsets(work))
 
 
-def keeps_plan(lines: Lines, nbytes: Size, machine: Machine) -> bool:
-    return isinstance(lines.length, int) and hint(nbytes) <= machine.max_packed_bytes // 8
-
-
 def _offsets(sizes: Sequence[Size]) -> list[Size]:
     return list(accumulate((size + _ALIGNMENT - 1) // _ALIGNMENT * _ALIGNMENT for size in sizes))
-
-
-class StaticMemory(Lowered):
-    """The address of memory that starts as zeros and lasts as long as the code. Equal keys may share it."""
-
-    name = "fft_plan"
-    attr_names = ("key", "nbytes")
-
-    def infer(self, inputs: Sequence[Node], key: str, nbytes: int) -> tuple[Shape, DType]:
-        return (), int64
 
 
 class TransformLines(Lowered):
@@ -135,8 +122,8 @@ class TransformLines(Lowered):
 
     def __call__(self, x: Node, lines: Lines, machine: Machine) -> Node:
         layout, operands = layout_for(lines, x.dtype, machine), [x]
-        if keeps_plan(lines, layout.plan_bytes, machine):
-            form = (lines.length, int(lines.is_real), lines.lanes, lines.twist, real_dtype(x.dtype))
+        if is_worth_keeping(layout.plan_bytes, machine):
+            form = ("fft", lines.length, int(lines.is_real), lines.lanes, lines.twist, real_dtype(x.dtype))
             operands.append(static_memory.bind([], ".".join(map(str, form)), layout.plan_bytes))
         most = machine.scratch_bytes * 3 // 4
         scratch = min(layout.work_bytes, most) if isinstance(layout.work_bytes, int) else most
@@ -151,20 +138,7 @@ class TransformLines(Lowered):
         return (x.shape[0], *((after, lines.points[1]) if lines.twist else (lines.points[1], after))), dtype
 
 
-static_memory = StaticMemory()
 transform_lines = TransformLines()
-
-
-class PlanAddress(Routine):
-    op = static_memory
-
-    @classmethod
-    def domain(cls, node: Node) -> Shape:
-        return (1, 1)
-
-    @property
-    def cycles(self) -> Size:
-        return 1
 
 
 @dataclass(eq=False)

@@ -44,7 +44,7 @@ _ON_REALS = {
 
 
 class _Parts(Scalar):
-    """A value as one node or, if it is complex, as two. The scalar language's formulas for complex numbers run on it."""
+    """A value as one node, or two if it is complex, on which the scalar language's formulas can run."""
 
     def __init__(self, *nodes: Node) -> None:
         self.nodes = nodes

@@ -9,7 +9,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from treadle.compiler.passes.chirps import as_convolution, real_at_ends, roots_of_unity, scaled, whole_spectrum
+from treadle.compiler.passes.chirps import (
+    as_convolution,
+    chirp_tables,
+    real_at_ends,
+    roots_of_unity,
+    scaled,
+    whole_spectrum,
+)
 from treadle.ir.dtypes import DType, complex_dtype, float64, is_complex
 from treadle.ir.graph.graph import Graph, map_bodies, rewrite
 from treadle.ir.graph.node import Node, Primitive, reapply_with
@@ -67,7 +74,8 @@ def _along_last(op: Transform, node: Node, x: Node) -> Node:
         return real(y) if inverse else real_at_ends(slice_.along(y, len(y.shape) - 1, 0, length // 2 + 1), length)
     if isinstance(length, int) and length <= _MAX_MATRIX:
         return _by_matrix(x, length, scale, is_real=is_real, inverse=inverse)
-    return as_convolution(x, length, _power_of_two(2 * length), scale, is_real=is_real, inverse=inverse)
+    tables = chirp_tables(length, _power_of_two(2 * length), complex_dtype(x.dtype), inverse)
+    return as_convolution(x, length, tables, scale, is_real=is_real, inverse=inverse)
 
 
 def _power_of_two(size: Size) -> Size:

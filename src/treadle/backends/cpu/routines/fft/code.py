@@ -18,27 +18,10 @@ from treadle.backends.cpu.routines.fft.planning import Roots, emit_planner, emit
 from treadle.backends.cpu.routines.fft.records import PASSES, POINTS, READY, Buffer, Plan, Sizes, sizes_at
 from treadle.backends.cpu.routines.registry import RoutineCode
 from treadle.compiler.machine import Machine
-from treadle.compiler.routines.fft import Fft, PlanAddress
+from treadle.compiler.routines.fft import Fft
 from treadle.compiler.routines.routine import Blocking
 from treadle.compiler.stages.counts import Measure, Number
-from treadle.ir.dtypes import complex_dtype, float64, int64, real_dtype, uint8
-
-
-@dataclass(frozen=True)
-class PlanAddressCode(RoutineCode, routine=PlanAddress):
-    key: str
-    nbytes: int
-
-    @classmethod
-    def describe(
-        cls, stage: PlanAddress, machine: Machine, blocking: Blocking, measure: Measure
-    ) -> tuple[Self, Sequence[Number]]:
-        return cls((int64,), *stage.nodes[0].attrs), []
-
-    def emit(self, entry: Entry) -> None:
-        name = f"@plan.{self.key}.{self.nbytes}"
-        entry.f.module.declarations[name] = f"{name} = internal global [{self.nbytes} x i8] zeroinitializer, align 64"
-        self.pointers(entry)[0].store(Pointer(entry.f, name, uint8).address())
+from treadle.ir.dtypes import complex_dtype, float64, int64, real_dtype
 
 
 @dataclass(frozen=True)
@@ -142,18 +125,18 @@ class _Group:
         f, plan, buffer = self.buffer.function, self.plan, self.buffer
         is_inverse, is_odd = plan.size.inverse.ne(0), plan.size.is_real.ne(0) & ~plan.is_halved
         with f.when(is_odd):
-            spectra.complete_odd(plan, buffer)
+            spectra.begin_odd(plan, buffer)
         with f.when(plan.is_halved & is_inverse):
             spectra.join_halves(plan, buffer)
         f.either(
             plan.header[POINTS].eq(plan.core),
-            lambda: f.call(passes, *plan.arguments, buffer.start, plan.header[PASSES]),
+            lambda: f.call(passes, *plan.arguments, buffer.start, plan.header[PASSES], is_odd.cast(int64)),
             lambda: spectra.convolve(plan, buffer, second, passes),
         )
         with f.when(plan.is_halved & ~is_inverse):
             spectra.split_halves(plan, buffer)
-        with f.when(is_odd & ~is_inverse):  # a convolution leaves rounding error there
-            buffer.part(0, 1).store(f.constant(0, plan.dtype).spread(buffer.lanes))
+        with f.when(is_odd):
+            spectra.finish_odd(plan, buffer)
 
     def twist(self, roots: Function, own: Pointer) -> None:
         """The factors of all the groups are in the plan, unless they would not stay in the cache."""

@@ -16,6 +16,9 @@ from treadle.backends.cpu.llvm.values import Pair, Value
 from treadle.backends.cpu.routines.fft.records import Buffer
 from treadle.ir.dtypes import DType, complex_dtype, int64
 
+#: How many points ahead to prefetch, where each is in another cache line.
+_AHEAD = 8
+
 
 class Move(NamedTuple):
     """Strides count real numbers."""
@@ -72,10 +75,16 @@ class _Mover:
         assert self.scale is not None
         return place.load(lanes) * self.scale
 
+    def _lines(self) -> list[Pointer]:
+        """Where each lane's line begins. Lanes with none repeat the last, so they must be stored before it."""
+        return [self.memory + (self.move.lines - 1).at_most(n) * self.move.line_stride for n in range(self.lanes)]
+
+    def _fetch_ahead(self, there: Pointer) -> None:
+        (there + self.move.point_stride * _AHEAD).prefetch(for_writing=self.is_store)
+
     def rows(self) -> None:
-        """The last square overlaps the one before it. Lanes with no line repeat the last, and are stored before it."""
-        move, lanes = self.move, self.lanes
-        lines = [self.memory + (move.lines - 1).at_most(lane) * move.line_stride for lane in range(lanes)]
+        """The last square overlaps the one before it."""
+        move, lanes, lines = self.move, self.lanes, self._lines()
         with self.f.loop(0, self.numbers, lanes) as wanted:
             first = wanted.at_most(self.numbers - lanes)
             places = [self._place((first + n) >> move.is_paired, n % 2) for n in range(lanes)]
@@ -104,6 +113,7 @@ class _Mover:
 
         with self.f.loop(0, self.move.points) as point:
             there = (start + point * self.move.point_stride).of(complex_dtype(start.dtype))
+            self._fetch_ahead(there.of(start.dtype))
             places = [self._place(point, odd) for odd in range(2)]
             if self.is_store:
                 there.store(ordered(Pair(*(self._get(place, lanes) for place in places))), mask)
@@ -120,6 +130,7 @@ class _Mover:
                     self.memory + number * move.point_stride,
                     self._place(number >> move.is_paired, number & 1),
                 )
+                self._fetch_ahead(there)
                 if self.is_store:
                     there.store(self._get(place, lanes), mask)
                 else:
@@ -128,15 +139,12 @@ class _Mover:
         self.f.either(move.lines.eq(lanes), lambda: emit(None), lambda: emit(move.lines.first_lanes(lanes)))
 
     def singly(self) -> None:
-        """Lanes with no line are zero, as what was left there might be slow to compute with."""
-        move = self.move
+        move, lines = self.move, self._lines()
         with self.f.loop(0, self.numbers) as number:
-            there = self.memory + ((number >> move.is_complex) * move.point_stride + (number & move.is_complex))
+            offset = (number >> move.is_complex) * move.point_stride + (number & move.is_complex)
             place = self._place(number >> move.is_paired, number & 1)
-            if not self.is_store:
-                place.store(self.f.constant(0, place.dtype).spread(self.lanes))
-            with self.f.loop(0, move.lines) as lane:
+            for lane in reversed(range(self.lanes)):
                 if self.is_store:
-                    there[lane * move.line_stride] = self._get(place + lane, 1)
+                    lines[lane][offset] = self._get(place + lane, 1)
                 else:
-                    place[lane] = there[lane * move.line_stride]
+                    place[lane] = lines[lane][offset]

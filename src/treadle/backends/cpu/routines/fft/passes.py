@@ -12,7 +12,7 @@ from functools import reduce
 from treadle.backends.cpu.llvm.builder import Function, Module, Variable
 from treadle.backends.cpu.llvm.pointers import Pointer
 from treadle.backends.cpu.llvm.values import Value
-from treadle.backends.cpu.routines.fft.records import Buffer, Plan, scaled, times, turned
+from treadle.backends.cpu.routines.fft.records import Buffer, Plan, conjugate, scaled, times, turned
 from treadle.compiler.routines.fft import MAX_RADIX
 from treadle.ir.dtypes import DType, complex_dtype
 
@@ -21,12 +21,13 @@ _FIRST_RADICES, _RADICES = (8, 4, 2), (8, 4, 5, 3, 7)
 
 
 def emit_passes(module: Module, dtype: DType, lanes: int) -> Function:
-    """`passes(sizes, plan, buffer, count)` runs the first `count` passes, on as many points as those join.
+    """`passes(sizes, plan, buffer, count, is_real)` runs the first `count` passes, on as many points as those join.
 
-    It goes depth first while the points do not fit in L1.
+    It goes depth first while the points do not fit in L1. Real points, of which there must be an odd number, need
+    only half the butterflies, and only the first half of their spectrum is made.
     """
-    sweep, f = _emit_sweep(module, dtype, lanes), module.function("passes", 4, exported=False)
-    sizes, address, start, count = f.parameters
+    sweep, f = _emit_sweep(module, dtype, lanes), module.function("passes", 5, exported=False)
+    sizes, address, start, count, is_real = f.parameters
     with f.when(count.eq(0)):
         f.ret()
     plan, buffer = Plan(sizes, address, dtype), Buffer(start.pointer(dtype), lanes)
@@ -34,17 +35,32 @@ def emit_passes(module: Module, dtype: DType, lanes: int) -> Function:
     span, points = last[1], last[0] * last[1]
     is_deep = points > plan.size.cached_points
     with f.when(is_deep), f.loop(0, points, span) as first:
-        f.call(f, sizes, address, buffer.part(first), count - 1)
+        f.call(f, sizes, address, buffer.part(first), count - 1, is_real)
     with f.loop(is_deep.select(count - 1, 0), count) as number:
-        record = plan.pass_at(number)
-        f.call(sweep, start, points, record[0], record[1], plan.table(plan.layout.twiddles) + record[2])
+        radix, span, position = (plan.pass_at(number)[word] for word in range(3))
+        wanted = is_real.ne(0).select((span >> 1) + 1, span)
+        f.call(sweep, start, points, radix, span, wanted, plan.table(plan.layout.twiddles) + position)
+        with f.when(wanted < span):
+            _mirror(buffer, points, span, span * radix)
     return f
 
 
+def _mirror(buffer: Buffer, points: Value, span: Value, joined: Value) -> None:
+    """Fill what the skipped butterflies left in the first half of each spectrum, from its second half."""
+    f, half = buffer.function, (joined >> 1) + 1
+    with f.loop(0, points, joined) as first, f.loop(0, half, span) as base:
+        skipped, end = base + (span >> 1) + 1, (base + span).at_most(half)
+        with f.loop(skipped, end) as k:
+            buffer.set(first + k, conjugate(buffer.get(first + joined - k)))
+
+
 def _emit_sweep(module: Module, dtype: DType, lanes: int) -> Function:
-    """One pass. It has `radix - 1` twiddle factors for each point of a span, and then the radix's own roots."""
-    f = module.function("sweep", 5, exported=False)
-    start, points, radix, span, table = f.parameters
+    """One pass, with a butterfly for the first `wanted` points of each span.
+
+    Its table has `radix - 1` twiddle factors for each point of a span, and then the radix's own roots.
+    """
+    f = module.function("sweep", 6, exported=False)
+    start, points, radix, span, wanted, table = f.parameters
     buffer, twiddles = Buffer(start.pointer(dtype), lanes), table.pointer(complex_dtype(dtype))
     for known in _FIRST_RADICES:
         with f.when(radix.eq(known) & span.eq(1)):
@@ -55,14 +71,14 @@ def _emit_sweep(module: Module, dtype: DType, lanes: int) -> Function:
             f.ret()
     for known in _RADICES:
         with f.when(radix.eq(known)):
-            with f.loop(0, points, span * known) as first, f.loop(0, span) as j:
+            with f.loop(0, points, span * known) as first, f.loop(0, wanted) as j:
                 block, factors = buffer.after(first + j), twiddles + j * (known - 1)
                 twiddled = [times(block.get(span * q), factors[q - 1]) for q in range(1, known)]
                 for q, z in enumerate(_dft([block.get(0), *twiddled])):
                     block.set(span * q, z)
             f.ret()
     pairs = Buffer(f.array(dtype, 2 * lanes * (MAX_RADIX + 1)), lanes)
-    with f.loop(0, points, span * radix) as first, f.loop(0, span) as j:
+    with f.loop(0, points, span * radix) as first, f.loop(0, wanted) as j:
         factors, roots = twiddles + j * (radix - 1), twiddles + span * (radix - 1)
         _odd_butterfly(buffer.after(first + j), radix, span, factors, roots, pairs)
     return f

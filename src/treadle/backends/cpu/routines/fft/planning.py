@@ -1,8 +1,4 @@
-"""The code that makes a plan.
-
-Several threads may make the same kept plan at once. That needs no lock, since each word is only ever given its final
-value, and a thread uses a plan only after it has written all of it, or has seen that another has.
-"""
+"""The code that makes a plan. It may be in static memory, so no word of it is written but with its final value."""
 
 from __future__ import annotations
 
@@ -156,7 +152,7 @@ def _response(plan: Plan, buffer: Buffer, passes: Function) -> None:
         distance = j.at_most(points - j)
         value = conjugate(chirp[distance.at_most(plan.core - 1)])
         buffer.set(plan.order[j], (distance < plan.core).select(value, 0))
-    f.call(passes, *plan.arguments, buffer.start, plan.header[PASSES])
+    f.call(passes, *plan.arguments, buffer.start, plan.header[PASSES], 0)
     with f.loop(0, points) as k:
         response = plan.table(plan.layout.response).of(plan.dtype) + k * 2
         for part in range(2):

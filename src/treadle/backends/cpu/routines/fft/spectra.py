@@ -46,20 +46,35 @@ def join_halves(plan: Plan, buffer: Buffer) -> None:
         buffer.set(here, even + odd)
 
 
-def complete_odd(plan: Plan, buffer: Buffer) -> None:
-    """Make a complex line of what was loaded for a real one of odd length: its signal, or half of its spectrum."""
-    f, zero = buffer.function, buffer.function.constant(0, plan.dtype).spread(buffer.lanes)
+def begin_odd(plan: Plan, buffer: Buffer) -> None:
+    """Make the points real, for a real line of odd length.
+
+    Its inverse is a forward transform too, in the manner of Hartley's: that of the sums of its spectrum's two parts.
+    """
+    f, zero = buffer.function, buffer.function.constant(0, plan.dtype)
 
     def signal() -> None:
         with f.loop(0, plan.core) as j:
-            buffer.part(plan.order[j], 1).store(zero)
+            buffer.part(plan.order[j], 1).store(zero.spread(buffer.lanes))
 
     def spectrum() -> None:
-        buffer.part(0).store(zero)
+        buffer.set(0, Pair(buffer.get(0).imag, zero))
         with f.loop(1, plan.spectrum) as k:
-            buffer.set(plan.order[plan.core - k], -conjugate(buffer.get(plan.order[k])))
+            imag, real = buffer.get(plan.order[k]).parts
+            buffer.set(plan.order[k], Pair(real + imag, zero))
+            buffer.set(plan.order[plan.core - k], Pair(real - imag, zero))
 
     f.either(plan.size.inverse.ne(0), spectrum, signal)
+
+
+def finish_odd(plan: Plan, buffer: Buffer) -> None:
+    """An inverse leaves its signal in the imaginary parts, which are the real ones once swapped."""
+    f, first = buffer.function, buffer.get(0).real
+    buffer.part(0, 1).store(plan.size.inverse.ne(0).select(first, 0))
+    with f.when(plan.size.inverse.ne(0)), f.loop(1, plan.spectrum) as j:
+        real, imag = buffer.get(j).parts
+        buffer.part(j, 1).store(real + imag)
+        buffer.part(plan.core - j, 1).store(real - imag)
 
 
 def convolve(plan: Plan, buffer: Buffer, second: Buffer, passes: Function) -> None:
@@ -71,10 +86,10 @@ def convolve(plan: Plan, buffer: Buffer, second: Buffer, passes: Function) -> No
         buffer.set(place, times(buffer.get(place), chirp[j]))
     with f.loop(plan.core, points) as j:
         buffer.set(plan.order[j], f.constant(0, chirp.dtype))
-    f.call(passes, *plan.arguments, buffer.start, count)
+    f.call(passes, *plan.arguments, buffer.start, count, 0)
     with f.loop(0, points) as k:
         second.set(plan.order[k], swapped(times(buffer.get(k), response[k])))
-    f.call(passes, *plan.arguments, second.start, count)
+    f.call(passes, *plan.arguments, second.start, count, 0)
     with f.loop(0, plan.core) as k:
         buffer.set(k, times(swapped(second.get(k)), chirp[k]))
 
