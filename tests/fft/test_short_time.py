@@ -96,7 +96,7 @@ def test_against_pytorch(options):
         (lambda x, z: td.fft.istft(z, 12), td.ShapeError, r"\(..., 7, frames\)"),
         (lambda x, z: td.fft.istft(z, 8, length=-1), td.ShapeError, "negative"),
         (lambda x, z: td.fft.istft(z, 8, return_complex=True), ValueError, "both sides"),
-        (lambda x, z: td.fft.istft(z, 8, 9).numpy(), td.CheckError, "overlap"),
+        (lambda x, z: td.fft.istft(z, 8, 9).numpy(), ValueError, "these miss 5"),
     ],
 )
 def test_bad_input(call, error, text):

@@ -14,10 +14,10 @@ from treadle.ir.scope import here
 from treadle.ir.shapes.sizes import Size, require, smaller
 from treadle.ops.arguments import ArrayLike, as_choice, as_size, sizes_of
 from treadle.primitives import views
+from treadle.primitives.checks import in_range
 from treadle.primitives.effects import after
 from treadle.primitives.elementwise import cast
 from treadle.primitives.windows import overlap_add, windows
-from treadle.transforms.effects import checked
 
 #: PyTorch's names for the modes of `pad`.
 _PAD_MODES = {"reflect": "reflect", "constant": "constant", "replicate": "edge", "circular": "wrap"}
@@ -94,7 +94,8 @@ def istft(
         return wrap(views.slice_.along(total, axis, start, smaller(wanted, whole - start)))
 
     envelope = overlapped(wrap(views.broadcast(as_node(abs(taper) ** 2), (shape[-1], n_fft))))
-    token = checked(as_node(~(envelope < _LEAST_OVERLAP)), "istft needs windows that overlap to cover every sample.")
+    gaps = as_node((envelope < _LEAST_OVERLAP).sum(dtype=dtypes.int64))
+    token = in_range(gaps, 0, 0, "value", "istft needs windows that overlap to cover every sample, but these miss {}.")
     signal = after(as_node(overlapped(frames * ops.conj(taper)) / envelope), token)
     return wrap(views.pad(signal, (0,) * len(signal.shape), (*shape[:-2], wanted)))
 

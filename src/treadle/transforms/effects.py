@@ -19,8 +19,7 @@ from treadle.primitives import effects
 from treadle.primitives.logic import eq
 
 
-def checked(holds: Node, message: str) -> Node:
-    """Record a check, and give the token that a result must come `after` to fail with it."""
+def _checked(holds: Node, message: str) -> Node:
     evaluation.start_deferred()
     with edges_lock:
         token = effects.check(effect_token.read(), holds, message)
@@ -33,7 +32,7 @@ def check(pred: ArrayLike, message: str = "A check failed.") -> None:
     holds = as_node(pred)
     if holds.dtype is not bool_ or not isinstance(message, str):
         raise DTypeError(f"check needs booleans and a str, but got {holds.dtype} and {type(message).__name__}.{here()}")
-    checked(holds, message)
+    _checked(holds, message)
 
 
 def assert_equal(a: ArrayLike, b: ArrayLike) -> Array:
@@ -41,7 +40,7 @@ def assert_equal(a: ArrayLike, b: ArrayLike) -> Array:
     first, second = promote("assert_equal", (a, b), compares=True)
     if second.shape not in (first.shape, ()):
         raise ShapeError(f"assert_equal needs equal shapes, but got {first.shape} and {second.shape}.{here()}")
-    token = checked(eq(first, second), "assert_equal found elements that differ.")
+    token = _checked(eq(first, second), "assert_equal found elements that differ.")
     return wrap(effects.after(as_node(a), token))
 
 

@@ -118,7 +118,7 @@ def _split(node: Node, operands: Sequence[_Parts]) -> Any:
     if isinstance(node, Bundle):
         made = reapply_with(op, list(map(_stacked, operands)), map_bodies(node.attrs, with_complex_split))
         return [_unstacked(x, dtype) for x, (_, dtype) in zip(made, node.types)]
-    if not any(is_complex(x.dtype) for x in (node, *operands)):
+    if not any(is_complex(x.dtype) for x in (node, *node.inputs)):
         return _Parts(reapply(node, [x.nodes[0] for x in operands]))
     if isinstance(op, Transform):
         return _unstacked(dft.bind([_stacked(operands[0])], op.is_inverse(node)), node.dtype)

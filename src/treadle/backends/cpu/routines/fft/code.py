@@ -36,6 +36,7 @@ class FftCode(RoutineCode, routine=Fft):
     ) -> tuple[Self, Sequence[Number]]:
         lines, dtype = stage.lines, real_dtype(stage.target.dtype)
         in_reals = stage.in_reals()
+        target, source = (at.strides for _, at in in_reals.accesses[:2])
         sizes = Sizes(
             lines.length,
             int(lines.is_real),
@@ -46,7 +47,10 @@ class FftCode(RoutineCode, routine=Fft):
             lines.fold,
             stage.extents[-2],
             stage.groups,
-            *(stride for _, at in in_reals.accesses[:2] for stride in at.strides[-2:]),
+            target[-2],
+            target[-1],
+            source[-2],
+            source[-1],
             int(stage.has_kept_plan),
             stage.scratch_bytes(machine),
             machine.l1_bytes // (2 * lines.lanes * dtype.itemsize),
