@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from treadle.backends.gpu.source import Source, c_type
@@ -93,6 +94,18 @@ class Term(Scalar):
         pairs = zip(typed._coerced(if_true).names, typed._coerced(if_false).names)
         return Term.computed(self.source, typed.dtype, *(f"{self} ? {first} : {second}" for first, second in pairs))
 
+    def branch(self, then: Callable[[], Sequence[Term]], otherwise: Sequence[Term]) -> Sequence[Term]:
+        results = [value.mutable() for value in otherwise]
+        with self.source.block(f"if ({self})"):
+            _assign_all(results, then())
+        return results
+
+    def iterate(self, step: Callable[..., Sequence[Term]], state: Sequence[Term], limit: int) -> Sequence[Term]:
+        going, counter, *carried = (value.mutable() for value in (self, state[0].literal(1), *state))
+        with self.source.block(f"for (; {going} && {counter} <= {limit}; {counter} += 1)"):
+            _assign_all([going, *carried], step(counter, *carried))
+        return carried
+
     def bitcast(self, dtype: DType) -> Term:
         bits = c_type(UNSIGNED[dtype.itemsize])
         word = f"bits_of_{c_type(self.dtype)}({self})" if KIND[self.dtype] == "f" else f"({bits}){self}"
@@ -127,6 +140,12 @@ class Term(Scalar):
         if dtype is float16:
             return self._let(f"half_with_bits({self})", float32)
         return from_bfloat16_bits(self) if dtype is bfloat16 else self.ne(0) if dtype is bool_ else self
+
+
+def _assign_all(variables: Sequence[Term], values: Sequence[Term]) -> None:
+    """Assign by way of copies, since a value may itself be one of the variables."""
+    for variable, value in zip(variables, [value.mutable() for value in values], strict=True):
+        variable.assign(value)
 
 
 def _spelled(value: Number, dtype: DType) -> str:

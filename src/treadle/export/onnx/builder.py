@@ -12,7 +12,7 @@ import numpy as np
 from onnx import GraphProto, NodeProto, ValueInfoProto, helper, numpy_helper
 
 from treadle.export.onnx.tensors import Tensor
-from treadle.ir.dtypes import DType, Number, accumulator, int32, int64
+from treadle.ir.dtypes import DType, Number, accumulator, bool_, int32, int64
 from treadle.ir.graph.leaves import Literal
 from treadle.ir.graph.node import NDArray, Node, Type
 from treadle.ir.shapes.polynomials import Operation
@@ -132,6 +132,15 @@ class Builder:
             for pair in ((inputs, types), (outputs, results))
         )
         return self.close(self.unique(f"{label}/graph"), *declared)
+
+    def shapeless_loop_body(self, carries: Sequence[DType], body: Callable[..., list[Tensor]]) -> GraphProto:
+        """The graph of a `Loop` whose carries have no declared shape, since broadcasting may enlarge them."""
+        graph = self.subgraph(
+            [Type((), d) for d in (int64, bool_, *carries)], [Type((), d) for d in (bool_, *carries)], body
+        )
+        for carry in (*graph.input[2:], *graph.output[1:]):
+            carry.type.tensor_type.ClearField("shape")
+        return graph
 
     def close(self, name: str, inputs: list[ValueInfoProto], outputs: list[ValueInfoProto]) -> GraphProto:
         """The innermost open graph, with only the nodes and initializers that its outputs need."""

@@ -7,8 +7,9 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from treadle.backends.cpu.math import library
-from treadle.backends.cpu.math.approximation import FORMATS, horner
+from treadle.backends.cpu.math.approximation import FORMATS
 from treadle.ir.dtypes import KIND, float64, int32, uint32, uint64
+from treadle.ir.loops.scalar import horner
 
 if TYPE_CHECKING:
     from treadle.export.onnx.tensors import Tensor

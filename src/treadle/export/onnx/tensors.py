@@ -6,7 +6,7 @@ a narrow float is held as a float32.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -75,6 +75,20 @@ class Tensor(Scalar):
             return self.op("Where", x, y, dtype=x.dtype).converted(like.dtype)
         # `Where` drops the sign of a zero in its first choice, though not in its second.
         return self.select(1, y) * (~self).select(1, x) if y._may_be_negative_zero() else (~self).select(y, x)
+
+    def iterate(self, step: Callable[..., Sequence[Tensor]], state: Sequence[Tensor], limit: int) -> Sequence[Tensor]:
+        """A `Loop`, in which the elements that have finished keep their state."""
+
+        def body(number: Tensor, _: Tensor, going: Tensor, *before: Tensor) -> list[Tensor]:
+            goes_on, *after = step((number + 1).converted(state[0].dtype), *before)
+            still = going & goes_on
+            return [still.any(), still, *map(going.select, after, before)]
+
+        dtypes = [bool_, *(x.dtype for x in state)]
+        graph = self.builder.shapeless_loop_body(dtypes, body)
+        return self.builder.emit(
+            "Loop", [self.literal(limit, int64), self.literal(True), self, *state], dtypes, body=graph
+        )[1:]
 
     def _may_be_negative_zero(self) -> bool:
         known = self.known

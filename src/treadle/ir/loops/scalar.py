@@ -6,7 +6,8 @@ A backend subclasses `Scalar` and implements `apply`. On the CPU a `Scalar` is a
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from typing import Self
+from collections.abc import Callable, Sequence
+from typing import Self, TypeVar
 
 from treadle.ir.dtypes import DType, Number
 
@@ -46,6 +47,22 @@ class Scalar(ABC):
     @abstractmethod
     def select(self, if_true: Self | Number, if_false: Self | Number) -> Self:
         """Choose by this boolean. At least one choice is not a Python number."""
+
+    def branch(self, then: Callable[[], Sequence[Self]], otherwise: Sequence[Self]) -> Sequence[Self]:
+        """As `select` for several values, but a backend may skip `then` when no element needs it."""
+        return [self.select(*pair) for pair in zip(then(), otherwise, strict=True)]
+
+    @abstractmethod
+    def iterate(self, step: Callable[..., Sequence[Self]], state: Sequence[Self], limit: int) -> Sequence[Self]:
+        """The state after this loop, whose counter has the dtype of the first state:
+
+            going = self
+            for k in 1, 2, ..., limit:
+                if going:
+                    going, *state = step(k, *state)
+
+        This boolean or the first state must be computed from every operand that `step` reads, which gives its lanes.
+        """
 
     def fma(self, factor: Self | Number, addend: Self | Number) -> Self:
         return self.apply("fma", factor, addend)
@@ -131,3 +148,21 @@ class Scalar(ABC):
 
     def __bool__(self) -> bool:
         raise TypeError("A value in generated code has no truth while the code is being generated.")
+
+
+S = TypeVar("S", bound=Scalar)
+
+
+def polynomial(x: S, coefficients: Sequence[float]) -> S:
+    """The coefficients go from the highest power down. A long one is two interleaved chains, to halve its latency."""
+    if len(coefficients) > 7:
+        odd, even = (horner(x * x, coefficients[start::-2][::-1]) for start in (-2, -1))
+        return odd.fma(x, even)
+    return horner(x, coefficients)
+
+
+def horner(x: S, coefficients: Sequence[float]) -> S:
+    total = x.literal(coefficients[0])
+    for coefficient in coefficients[1:]:
+        total = total.fma(x, coefficient)
+    return total

@@ -184,6 +184,32 @@ class Function:
         self.either(condition, lambda: keep(if_true()), lambda: keep(if_false()))
         return results[0].get()
 
+    def branch_lanes(self, mask: Value, then: Callable[[], Sequence[Value]], otherwise: Sequence[Value]) -> list[Value]:
+        """`Scalar.branch`, which skips `then` if no lane of the mask is set."""
+        results: list[Variable] = []
+
+        def compute() -> None:
+            results.extend(Variable(mask.select(*pair)) for pair in zip(then(), otherwise, strict=True))
+
+        self.either(mask.any(), compute, lambda: list(map(Variable.set, results, otherwise)))
+        return [result.get() for result in results]
+
+    def iterate_lanes(
+        self, mask: Value, step: Callable[..., Sequence[Value]], state: Sequence[Value], limit: int
+    ) -> list[Value]:
+        """`Scalar.iterate`. A lane that has finished keeps its state, so that its neighbours cannot change its bits."""
+        lanes = max(mask.lanes, *(value.lanes for value in state))
+        going, *carried = (Variable(value.spread(lanes)) for value in (mask, *state))
+        counter = Variable(state[0].literal(1))
+        with self.repeat(lambda: going.get().any() & (counter.get() <= limit)):
+            active, before = going.get(), [variable.get() for variable in carried]
+            goes_on, *after = step(counter.get(), *before)
+            for variable, new, old in zip(carried, after, before, strict=True):
+                variable.set(active.select(new, old))
+            going.set(active & goes_on)
+            counter.set(counter.get() + 1)
+        return [variable.get() for variable in carried]
+
     @contextmanager
     def repeat(self, condition: Callable[[], Value] | None = None) -> Iterator[None]:
         """Loop while the condition holds, or until the body returns."""

@@ -175,6 +175,12 @@ class Value(Scalar):
         pairs = zip(*(choice.spread(lanes).parts for choice in choices))
         return Value.of_parts(*(x.emit(f"select {self.spread(lanes)}, {x}, {y}") for x, y in pairs))
 
+    def branch(self, then: Callable[[], Sequence[Value]], otherwise: Sequence[Value]) -> Sequence[Value]:
+        return self.function.branch_lanes(self, then, otherwise)
+
+    def iterate(self, step: Callable[..., Sequence[Value]], state: Sequence[Value], limit: int) -> Sequence[Value]:
+        return self.function.iterate_lanes(self, step, state, limit)
+
     def _convert(self, instruction: str, dtype: DType) -> Value:
         return self.emit(f"{instruction} {self} to {llvm_type(dtype, self.lanes)}", dtype)
 

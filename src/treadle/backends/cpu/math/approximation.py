@@ -29,13 +29,6 @@ FORMATS = {
 }
 
 
-def horner(x: Value, coefficients: Sequence[float]) -> Value:
-    total = x.literal(coefficients[0])
-    for coefficient in coefficients[1:]:
-        total = total.fma(x, coefficient)
-    return total
-
-
 def reduce(x: Value, period: Sequence[float]) -> tuple[Value, Value]:
     """(n, r) with `x = n * period + r`. The period comes in pieces, whose products with n are exact."""
     form = FORMATS[x.dtype]

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from treadle.backends.cpu.llvm.values import Value
-from treadle.backends.cpu.math.approximation import FORMATS, horner, power_of_two, scaled
+from treadle.backends.cpu.math.approximation import FORMATS, power_of_two, scaled
 from treadle.backends.cpu.math.exponentials import exp_parts
+from treadle.ir.loops.scalar import horner
 
 
 def erf(x: Value) -> Value:

@@ -5,8 +5,9 @@ from __future__ import annotations
 import math
 
 from treadle.backends.cpu.llvm.values import Value
-from treadle.backends.cpu.math.approximation import FORMATS, horner, power_of_two, reduce, scaled
+from treadle.backends.cpu.math.approximation import FORMATS, power_of_two, reduce, scaled
 from treadle.ir.dtypes import int32
+from treadle.ir.loops.scalar import horner
 
 
 def exp_parts(x: Value) -> tuple[Value, Value]:

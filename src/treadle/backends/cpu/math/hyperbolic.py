@@ -5,8 +5,9 @@ from __future__ import annotations
 import math
 
 from treadle.backends.cpu.llvm.values import Value
-from treadle.backends.cpu.math.approximation import FORMATS, horner, power_of_two, scaled
+from treadle.backends.cpu.math.approximation import FORMATS, power_of_two, scaled
 from treadle.backends.cpu.math.exponentials import exp_parts, log1p
+from treadle.ir.loops.scalar import horner
 
 
 def _half_exp(size: Value) -> Value:

@@ -6,12 +6,12 @@ For float32 that is a float64. For float64 it is a double-double: the unevaluate
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 
 from treadle.backends.cpu.llvm.values import Value
-from treadle.backends.cpu.math.approximation import FORMATS, horner, reduce, scaled
+from treadle.backends.cpu.math.approximation import FORMATS, reduce, scaled
 from treadle.backends.cpu.math.exponentials import binary_parts, exp, log, with_special_logs
 from treadle.ir.dtypes import float32, float64
+from treadle.ir.loops.scalar import polynomial
 
 _TABLES = FORMATS[float64].tables
 
@@ -28,12 +28,6 @@ def _two_sum(larger: Value, smaller: Value) -> tuple[Value, Value]:
     return total, (larger - total) + smaller
 
 
-def _polynomial(x: Value, square: Value, coefficients: Sequence[float]) -> Value:
-    """Horner's rule on the odd and the even powers apart, which halves the chain of dependent operations."""
-    rising = coefficients[::-1]
-    return horner(square, rising[1::2][::-1]).fma(x, horner(square, rising[::2][::-1]))
-
-
 def _long_log(x: Value) -> tuple[Value, Value]:
     """The logarithm of a positive, finite float64 to 65 bits, as `n log(2) + 2 atanh(s)`."""
     n, f = binary_parts(x)
@@ -44,7 +38,7 @@ def _long_log(x: Value) -> tuple[Value, Value]:
     # 2 atanh(s) = 2s + s**3 * factor, where factor = 2/3 + z * Q(z). Only Q can do without a low part.
     z, z_low = _two_product(s, s)
     cube, cube_low = _two_product(z, s)
-    q, (lead, lead_low) = _polynomial(z, z * z, _TABLES["long_log"]), _TABLES["two_thirds"]
+    q, (lead, lead_low) = polynomial(z, _TABLES["long_log"]), _TABLES["two_thirds"]
     factor = z.fma(q, lead)
     factor_low = z.fma(q, lead - factor) + z_low.fma(q, lead_low)
     rest, low = _two_product(cube, factor)
@@ -63,9 +57,8 @@ def _long_exp(high: Value, low: Value) -> Value:
     bounded = high.at_least(least - 1).at_most(greatest)
     n, r = reduce(bounded, _TABLES["ln2"][:1])
     low = (bounded - r).fma(-_TABLES["ln2"][1] / _TABLES["ln2"][0], bounded.eq(high).select(low, 0))
-    square = r * r
     head, tail = _two_sum(r.literal(1), r)
-    tail = square.fma(_polynomial(r, square, _TABLES["exp"]), tail)
+    tail = (r * r).fma(polynomial(r, _TABLES["exp"]), tail)
     return scaled(head + low.fma(head + tail, tail), n)
 
 

@@ -6,7 +6,8 @@ import math
 
 from treadle.backends.cpu.llvm.builder import Variable
 from treadle.backends.cpu.llvm.values import Value
-from treadle.backends.cpu.math.approximation import FORMATS, by_c_library, horner, is_negative, reduce
+from treadle.backends.cpu.math.approximation import FORMATS, by_c_library, is_negative, reduce
+from treadle.ir.loops.scalar import horner
 
 
 def _odd_series(name: str, x: Value, square: Value) -> Value:
