@@ -105,7 +105,7 @@ def nest(test):
 
 PATHS = {
     **{
-        f"the routine {routine.op.name}": call(code)
+        f"the routine {routine.op.name}": call(code, lambda x, code=code: type(x.code) is code)
         for routine, code in ROUTINES.items()
         if "treadle" in code.__module__
     },
@@ -140,6 +140,8 @@ PATHS = {
     ),
     "a tuple reduction": nest(lambda code: code.reduced and len(code.results) > 1),
     "interleaved results": nest(lambda code: code.interleaves),
+    "components as scalars": nest(lambda code: len(code.results) > 4),
+    "lanes that are stored in turn": nest(lambda code: code.walk.stores_in_turn and code.walk.vector_axis is not None),
     "a fused loop": lambda step: isinstance(step, FusedLoop) and isinstance(step.loop, Repeat),
     "a parallel loop": lambda step: isinstance(step, ForEach),
     "a double-buffered loop": lambda step: isinstance(step, Choose) and step.is_boolean,

@@ -165,6 +165,7 @@ SMOOTH = {
     "log1p": lambda x: td.log1p(x * x),
     "rsqrt": lambda x: td.rsqrt(x * x + 1),
     "pow": lambda x: (x * x + 1) ** 0.7,
+    "cbrt": lambda x: td.cbrt(x * x + 1),
     "gelu": td.nn.gelu,
     "sigmoid": td.sigmoid,
 }
@@ -594,6 +595,62 @@ def components(p, rng):
     count, y = rng.randint(2, 4), p.partner(x)
     points = p.add("stack", lambda x, y: td.stack([x, x * y, y - x, -x][:count], -1), x, y)
     p.add("scale", lambda points, x: points * x[..., None] + td.flip(points, -1), points, x)
+
+
+@step(3)
+def small_state(p, rng):
+    """Steps of a system of a few equations, alone or for each row."""
+    x, count = p.pick(lambda value: value.is_float and value.array.size > 0), rng.randint(2, 5)
+    is_lone, order = rng.random() < 0.4, rng.choices(range(count), k=count)
+
+    def advance(_, y):
+        slope = td.stack([td.sin(y[..., i]) * y[..., j] for i, j in enumerate(order)], -1)
+        outer = (slope[..., :, None] * y[..., None, :]).at[..., 0, 1].add(y[..., -1])
+        return td.tanh((outer @ outer.mT).mean(-1) / 8 + td.pad(y[..., 1:], [(0, 0)] * (y.ndim - 1) + [(0, 1)]))
+
+    def run(x):
+        first = x.flatten()[0] if is_lone else x.flatten()
+        y = td.stack([td.cos(first * (n + 1)) for n in range(count)], -1)
+        return advance(1, advance(0, y)) if p.unrolled else td.fori_loop(0, 2, advance, y)
+
+    p.add(f"small state {order} {is_lone}", run, x, exact=False)
+
+
+def _symmetric(a):
+    return a @ a.mT
+
+
+#: Each takes matrices that are well conditioned, and right-hand sides.
+FACTORIZING = {
+    "solve": lambda a, b: td.linalg.solve(td.flip(a, -2), b),
+    "triangular": lambda a, b: td.linalg.solve_triangular(a.mT, b, lower=True),
+    "cholesky": lambda a, b: td.linalg.cho_solve(td.linalg.cholesky(_symmetric(a)), b),
+    "lu": lambda a, b: td.linalg.lu_solve(td.linalg.lu_factor(td.roll(a, 1, -2)), b, trans=1),
+    "slogdet": lambda a, b: td.linalg.slogdet(a).logabsdet[..., None, None] * b / a.shape[-1],
+    "det": lambda a, b: td.linalg.det(a[..., :3, :3])[..., None, None] * b,
+    "qr": lambda a, b: td.linalg.qr(a).Q @ b,
+    "eigvalsh": lambda a, b: td.linalg.eigvalsh(td.diag(td.arange(a.shape[-1]) * 2) + a)[..., None] * b,
+}
+
+
+@step(4)
+def factorize(p, rng):
+    b = p.pick(lambda value: value.is_float and value.ndim > 1 and 0 < value.shape[-2] < 70 and value.array.size > 0)
+    (*stack, n, _), (name, op) = b.shape, rng.choice(list(FACTORIZING.items()))
+    a = p.new_input((*stack * (rng.random() < 0.7), n, n))
+    p.add(name, lambda a, b: op(a / (4 * a.shape[-1]) + td.eye(a.shape[-1]), b), a, b, exact=False)
+
+
+@step(1)
+def histogram(p, rng):
+    """A scatter with enough arithmetic to be vectorised."""
+    x = p.pick(lambda value: value.is_float and value.array.size > 0)
+    p.add(
+        "histogram",
+        lambda x: td.segment_sum(td.sin(x).flatten(), td.arange(x.size) // 3 % 50, 50) / x.size,
+        x,
+        exact=False,
+    )
 
 
 @step(1)

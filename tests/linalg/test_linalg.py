@@ -256,7 +256,7 @@ def test_iterations_refuse_what_is_not_finite(name, value):
 
 
 def test_direct_methods_pass_on_what_is_not_finite():
-    x = np.array([[np.nan, 1], [2, np.inf]], np.float32)
+    x = np.array([[np.nan, 1, 0], [2, np.inf, 0], [0, 0, 1]], np.float32)
     for result in (linalg.det(x), linalg.inv(x), linalg.qr(x).R, td.hessian(linalg.det)(x), linalg.cond(x, 1)):
         assert np.isnan(result).any()
     same(linalg.det(np.eye(2, dtype=np.float32) * 1e30), np.float32(np.inf))

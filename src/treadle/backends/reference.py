@@ -10,6 +10,7 @@ from treadle.ir.graph.instances import with_sizes
 from treadle.ir.graph.node import edges_lock
 from treadle.ir.interrupts import Write
 from treadle.ir.shapes.sizes import hint, product
+from treadle.rewrites.composite import decomposed
 from treadle.rewrites.inlining import inline_calls
 from treadle.rewrites.interpreter import Interpreter, Stopped
 from treadle.runtime import stream as streams
@@ -76,6 +77,8 @@ class ReferenceBackend(Backend):
     def compile(self, graph: Graph, options: Options) -> Executable:
         graph = with_sizes(graph, options.sizes) if options.sizes else graph
         executable = Executable()
+        if graph.can_fail:  # a failure spreads from the node of its check
+            graph = decomposed(graph, keeps=lambda node: not node.op.can_fail)
         executable.graph = inline_calls(graph)
         executable.options = options
         executable.output_bytes = [hint(product(x.shape)) * x.dtype.itemsize for x in graph.outputs]

@@ -13,6 +13,7 @@ from treadle.ir.graph.leaves import constant
 from treadle.ir.graph.node import Bundle, Node
 from treadle.ir.shapes.sizes import hint, product, same
 from treadle.primitives.checks import Clamp, in_range
+from treadle.primitives.effects import checked
 from treadle.primitives.elementwise import Elementwise, add, cast
 from treadle.primitives.indexing import Scatter, ScatterCombine, gather
 from treadle.primitives.reductions import Reduction
@@ -113,7 +114,7 @@ def _coordinate_changes(graph: Graph) -> set[Node]:
         if is_bounded or (node.op in _AFFINE and node.dtype is int64 and affine.issuperset(node.inputs)):
             affine.add(node)
         is_slice = node.op is gather and not node.attrs[0] and affine.issuperset(node.inputs[1:])
-        if node.op.is_view or is_slice or (node.op is add and node in affine):
+        if node.op.is_view or node.op is checked or is_slice or (node.op is add and node in affine):
             free.add(node)
     return free
 

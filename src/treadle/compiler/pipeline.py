@@ -10,12 +10,15 @@ from treadle.compiler.fusion import choose_stored
 from treadle.compiler.lowering.lowering import Lowering, PlanBody
 from treadle.compiler.machine import Machine
 from treadle.compiler.memory.buffers import Timeline, propose_overwrites, share_buffers
+from treadle.compiler.passes import factorizations  # noqa: F401 (it registers its choosers)
 from treadle.compiler.passes.algorithms import choose_algorithms
 from treadle.compiler.passes.gemm_operands import with_gemm_operands
 from treadle.compiler.passes.prologue import Prologue, split_prologues
 from treadle.compiler.passes.simplify import simplify
+from treadle.compiler.schedule.components import with_components_as_scalars
 from treadle.compiler.schedule.grouping import group_stages, order_stages
-from treadle.compiler.schedule.loops import schedule_nest, with_walk
+from treadle.compiler.schedule.joining import scalarized
+from treadle.compiler.schedule.loops import MAX_RESULTS, schedule_nest, with_walk
 from treadle.compiler.schedule.prefetching import prefetch_next_blocks
 from treadle.compiler.schedule.siblings import join_siblings
 from treadle.compiler.stages.kernel import SMALL_BYTES, Kernel, Schedule
@@ -74,7 +77,10 @@ def _with_updates_in_place(schedule: Schedule, updates: Pairs, machine: Machine)
             schedule.homes[tensor] = carried
         else:
             ends = (Access(end, Index((1,))) for end in (carried, tensor))
-            stage = with_walk(Nest.copying(schedule.graph.outputs[new], (tensor.size,), *ends), machine)
+            stage = Nest.copying(schedule.graph.outputs[new], (tensor.size,), *ends)
+            if isinstance(tensor.size, int) and tensor.size <= MAX_RESULTS and not machine.is_simt:
+                stage = scalarized(stage, 0, tensor.size)
+            stage = with_walk(stage, machine)
             schedule.kernels.append(Kernel(stage.rows, [stage]))
             schedule.lifetimes[tensor] = (0, end + len(updates))
             schedule.copied_back[carried] = tensor
@@ -112,8 +118,12 @@ class Draft:
 
         routines = {op: routine.lower for op, routine in backend.routines.items()}
         stored = choose_stored(Graph(graph.inputs, values), computed)
+        lowered = Lowering(stored, tensors, routines, plan_body).run()
+        if not backend.machine.is_simt:  # where a short axis wastes no lanes
+            late = () if is_nested else self._overwrites(lowered)[2]
+            lowered = with_components_as_scalars(lowered, self.external, late, in_loop=is_nested)
         stages: list[Stage] = []
-        for stage in Lowering(stored, tensors, routines, plan_body).run():
+        for stage in lowered:
             stages += schedule_nest(stage, backend.machine) if isinstance(stage, Nest) else [stage]
         self._wishes = _, overwrites, late = self._overwrites(stages)
         self.stages = order_stages(stages, overwrites, late, backend.machine)

@@ -4,16 +4,20 @@ from numpy.linalg import LinAlgError
 
 from treadle.linalg.determinants import det, slogdet
 from treadle.linalg.eigen import eig, eigh, eigvals, eigvalsh
+from treadle.linalg.exponential import expm
 from treadle.linalg.least_squares import lstsq, matrix_rank, pinv
+from treadle.linalg.lu import lu_factor, lu_solve
 from treadle.linalg.norms import cond, matrix_norm, norm, vector_norm
 from treadle.linalg.products import diagonal, matrix_power, multi_dot, outer, trace
 from treadle.linalg.singular import svd, svdvals
-from treadle.linalg.solving import inv, solve, solve_triangular
+from treadle.linalg.solving import cho_solve, inv, solve, solve_triangular
 from treadle.linalg.triangular import cholesky, qr
+from treadle.linalg.tridiagonal import tridiagonal_solve
 from treadle.ops import cross, matmul, matrix_transpose, tensordot, vecdot
 
 __all__ = [
     "LinAlgError",
+    "cho_solve",
     "cholesky",
     "cond",
     "cross",
@@ -23,8 +27,11 @@ __all__ = [
     "eigh",
     "eigvals",
     "eigvalsh",
+    "expm",
     "inv",
     "lstsq",
+    "lu_factor",
+    "lu_solve",
     "matmul",
     "matrix_norm",
     "matrix_power",
@@ -42,6 +49,7 @@ __all__ = [
     "svdvals",
     "tensordot",
     "trace",
+    "tridiagonal_solve",
     "vecdot",
     "vector_norm",
 ]

@@ -7,12 +7,12 @@ from typing import NamedTuple
 from treadle import ops
 from treadle.core.array import Array
 from treadle.ir import dtypes
-from treadle.linalg import lapack
 from treadle.linalg.arguments import adjoint, as_matrices
 from treadle.linalg.bases import hermitian_part, over_gaps, with_fixed_phase
-from treadle.linalg.factors import Caller, Factors, run
+from treadle.linalg.factors import Caller, Factors, blamed, run
 from treadle.linalg.solving import solved
 from treadle.ops.arguments import ArrayLike
+from treadle.primitives import lapack
 
 
 class EighResult(NamedTuple):
@@ -42,17 +42,17 @@ def _eigh(caller: Caller, a: Array) -> list[Array]:
     return eigh_result(a, ops.real(w), v)
 
 
-def eigh(x: ArrayLike, /) -> EighResult:
+def eigh(x: ArrayLike, /, *, check: bool = True) -> EighResult:
     """The eigenvalues of a Hermitian matrix in ascending order, and its eigenvectors as columns."""
     a, dtype = as_matrices("eigh", x, square=True)
-    w, v = _eigh("eigh", hermitian_part(a))
+    w, v = _eigh(blamed("eigh", check), hermitian_part(a))
     return EighResult(w.astype(dtypes.real_dtype(dtype)), with_fixed_phase(v)[0].astype(dtype))
 
 
-def eigvalsh(x: ArrayLike, /) -> Array:
+def eigvalsh(x: ArrayLike, /, *, check: bool = True) -> Array:
     """The eigenvalues of a Hermitian matrix, in ascending order."""
     a, dtype = as_matrices("eigvalsh", x, square=True)
-    a, w = run("eigvalsh", lapack.eigvalsh, [hermitian_part(a)])
+    a, w = run(blamed("eigvalsh", check), lapack.eigvalsh, [hermitian_part(a)])
     return eigvalsh_result(a, ops.real(w))[0].astype(dtypes.real_dtype(dtype))
 
 
@@ -68,16 +68,16 @@ def _vectors_tangent(da: Array, a: Array, w: Array, v: Array) -> Array:
 eig_result = Factors("eig_result", _values_tangent, _vectors_tangent)
 
 
-def _eig(name: str, x: ArrayLike) -> list[Array]:
-    return eig_result(*run(name, lapack.eig, [as_matrices(name, x, square=True)[0]]))
+def _eig(name: str, x: ArrayLike, check: bool) -> list[Array]:
+    return eig_result(*run(blamed(name, check), lapack.eig, [as_matrices(name, x, square=True)[0]]))
 
 
-def eig(x: ArrayLike, /) -> EigResult:
+def eig(x: ArrayLike, /, *, check: bool = True) -> EigResult:
     """The eigenvalues of any square matrix, and its right eigenvectors as unit columns. Both are always complex."""
-    w, v = _eig("eig", x)
+    w, v = _eig("eig", x, check)
     return EigResult(w, *with_fixed_phase(v))
 
 
-def eigvals(x: ArrayLike, /) -> Array:
+def eigvals(x: ArrayLike, /, *, check: bool = True) -> Array:
     """The eigenvalues of any square matrix. They are always complex."""
-    return _eig("eigvals", x)[0]
+    return _eig("eigvals", x, check)[0]

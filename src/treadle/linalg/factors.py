@@ -11,14 +11,12 @@ from treadle.ir.dtypes import DType
 from treadle.ir.errors import ShapeError
 from treadle.ir.graph.graph import build_graph, replay
 from treadle.ir.graph.node import NDArray, Node, Primitive
-from treadle.ir.shapes.sizes import Shape, Size, product
-from treadle.linalg.lapack import LapackOp
-from treadle.primitives.checks import in_range
-from treadle.primitives.effects import after
-from treadle.primitives.elementwise import select
-from treadle.primitives.logic import eq
-from treadle.primitives.reductions import reduce_min
-from treadle.primitives.views import iota, reshape, stop_gradient, with_batch
+from treadle.ir.shapes.sizes import Shape, Size
+from treadle.linalg.failures import matrix_check
+from treadle.primitives.effects import checked
+from treadle.primitives.lapack import LapackOp
+from treadle.primitives.logic import ne
+from treadle.primitives.views import stop_gradient, with_batch
 from treadle.rewrites.derived import types_of
 from treadle.rewrites.transposition import TransposesJvp
 
@@ -26,24 +24,22 @@ from treadle.rewrites.transposition import TransposesJvp
 #: Derivative rules pass None: `vmap` has already guarded a branch by the time that they add to it.
 Caller = str | None
 
-_NO_MATRIX = 2**63 - 1
+
+def blamed(name: str, check: bool) -> Caller:
+    return name if check else None
 
 
 def run(caller: Caller, routine: LapackOp, operands: Sequence[Array], *attrs: Any) -> list[Array]:
     """The first operand, and then the routine's results as constants.
 
-    Each waits for the check, so a failure is raised by whatever is computed from them, a derivative included.
+    Each depends on the check, so a failure is raised by whatever is computed from them, a derivative included.
     """
     nodes = list(map(as_node, operands))
     *results, status = routine(list(map(stop_gradient, nodes)), *attrs)
     if caller is None:
         return list(map(wrap, (nodes[0], *results)))
-    count = product(status.shape)
-    failed = reshape(reduce_min(select(eq(reshape(status, (count,)), 0), _NO_MATRIX, iota(count)), [0]), ())
-    culprit = "number {} of the stack" if len(nodes[0].shape) > 2 else "this one"
-    message = f"{caller} {routine.complaint.format(culprit)}"
-    token = in_range(failed, _NO_MATRIX, _NO_MATRIX, "linalg", message)
-    return [wrap(after(x, token)) for x in (nodes[0], *results)]
+    token = matrix_check(ne(status, 0), f"{caller} {routine.complaint}")
+    return [wrap(checked(x, token)) for x in (nodes[0], *results)]
 
 
 def on_arrays(rule: Callable[..., Array], nodes: Sequence[Node]) -> Node:

@@ -14,7 +14,7 @@ from treadle.ir.scope import here
 from treadle.ir.shapes.sizes import larger
 from treadle.linalg.arguments import adjoint, as_columns, as_matrices, require_matrices, widened
 from treadle.linalg.bases import outside
-from treadle.linalg.factors import Factors
+from treadle.linalg.factors import Factors, blamed
 from treadle.linalg.singular import singular_values, thin_svd
 from treadle.ops.arguments import ArrayLike, sizes_of
 from treadle.ops.centring import squared_magnitude
@@ -75,8 +75,8 @@ truncated_pinv_result = Factors("truncated_pinv_result", _truncated_tangent, Non
 
 
 class _PseudoInverse:
-    def __init__(self, name: str, a: Array, rtol: ArrayLike) -> None:
-        u, self.s, v = thin_svd(name, a)
+    def __init__(self, name: str, a: Array, rtol: ArrayLike, check: bool) -> None:
+        u, self.s, v = thin_svd(blamed(name, check), a)
         self.kept = _kept(name, a, self.s, rtol)
         #: Constants, whose product is the pseudo-inverse.
         self.left, self.right = ops.stop_gradient((v * _reciprocal(self.s, self.kept)[..., None, :], adjoint(u)))
@@ -85,26 +85,26 @@ class _PseudoInverse:
         self.matrix = (pinv_result(a, x) if rtol is None else truncated_pinv_result(a, x, self.kept))[0]
 
 
-def matrix_rank(x: ArrayLike, /, *, rtol: ArrayLike = None) -> Array:
+def matrix_rank(x: ArrayLike, /, *, rtol: ArrayLike = None, check: bool = True) -> Array:
     """How many singular values exceed `rtol` times the largest. By default that is `max(m, n) * eps`."""
     a, _ = as_matrices("matrix_rank", x)
-    return _kept("matrix_rank", a, singular_values("matrix_rank", a), rtol).sum(-1)
+    return _kept("matrix_rank", a, singular_values(blamed("matrix_rank", check), a), rtol).sum(-1)
 
 
-def pinv(x: ArrayLike, /, *, rtol: ArrayLike = None) -> Array:
+def pinv(x: ArrayLike, /, *, rtol: ArrayLike = None, check: bool = True) -> Array:
     """The Moore-Penrose pseudo-inverse, with `rtol` as in `matrix_rank`."""
     a, dtype = as_matrices("pinv", x)
-    return _PseudoInverse("pinv", a, rtol).matrix.astype(dtype)
+    return _PseudoInverse("pinv", a, rtol, check).matrix.astype(dtype)
 
 
-def lstsq(x1: ArrayLike, x2: ArrayLike, /, rcond: ArrayLike = None) -> LstsqResult:
+def lstsq(x1: ArrayLike, x2: ArrayLike, /, rcond: ArrayLike = None, *, check: bool = True) -> LstsqResult:
     """The least `x` among those that bring `x1 @ x` closest to `x2`. `rcond` is the `rtol` of `matrix_rank`.
 
     The residuals are the squared distances, one for each column of `x2`, whatever the rank.
     """
     (a, b), dtype = widened("lstsq", x1, x2)
     require_matrices("lstsq", a)
-    columns, inverse = as_columns("lstsq", a, b), _PseudoInverse("lstsq", a, rcond)
+    columns, inverse = as_columns("lstsq", a, b), _PseudoInverse("lstsq", a, rcond, check)
     # The factors, applied in turn, give the more accurate value. Their product has the derivative.
     with full_precision():
         x = inverse.matrix @ columns

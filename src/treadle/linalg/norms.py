@@ -15,6 +15,7 @@ from treadle.ir import dtypes
 from treadle.ir.errors import AxisError, ShapeError
 from treadle.ir.scope import here
 from treadle.linalg.arguments import as_matrices, widened
+from treadle.linalg.factors import blamed
 from treadle.linalg.singular import singular_values
 from treadle.linalg.solving import inverse
 from treadle.ops.advice import explained
@@ -67,17 +68,17 @@ def _vector_norm(name: str, x: Array, axes: tuple[int, ...], order: Any) -> Arra
     return scaled * scale
 
 
-def _matrix_norm(name: str, a: Array, order: Any) -> Array:
+def _matrix_norm(name: str, a: Array, order: Any, check: bool) -> Array:
     """The matrix norm over the last two axes, which are kept."""
     if not isinstance(order, str | Real) or order not in _MATRIX_ORDERS:
         raise ValueError(f"{name} needs one of {_MATRIX_ORDERS} for a matrix norm, but got {order!r}.{here()}")
     if order == "fro":
         return _vector_norm(name, a, (-2, -1), 2)
     if order == "nuc":
-        return singular_values(name, a).sum(-1)[..., None, None]
+        return singular_values(blamed(name, check), a).sum(-1)[..., None, None]
     sign = float(order)
     if abs(sign) == 2:
-        return _extreme(name, singular_values(name, a)[..., None], (-2, -1), sign)
+        return _extreme(name, singular_values(blamed(name, check), a)[..., None], (-2, -1), sign)
     return _extreme(name, abs(a).sum(-2 if abs(sign) == 1 else -1, keepdims=True), (-2, -1), sign)
 
 
@@ -89,22 +90,26 @@ def vector_norm(x: ArrayLike, /, *, axis: Axes = None, keepdims: bool = False, o
     return result if keepdims else result.squeeze(axes)
 
 
-def matrix_norm(x: ArrayLike, /, *, keepdims: bool = False, ord: float | str | None = "fro") -> Array:
+def matrix_norm(
+    x: ArrayLike, /, *, keepdims: bool = False, ord: float | str | None = "fro", check: bool = True
+) -> Array:
     """The norm of each matrix. `ord` is "fro", "nuc", or 1, 2 or infinity with either sign."""
     a, dtype = as_matrices("matrix_norm", x)
-    result = _matrix_norm("matrix_norm", a, "fro" if ord is None else ord).astype(dtypes.real_dtype(dtype))
+    result = _matrix_norm("matrix_norm", a, "fro" if ord is None else ord, check).astype(dtypes.real_dtype(dtype))
     return result if keepdims else result[..., 0, 0]
 
 
 @explained
-def norm(x: ArrayLike, /, ord: float | str | None = None, axis: Axes = None, keepdims: bool = False) -> Array:
+def norm(
+    x: ArrayLike, /, ord: float | str | None = None, axis: Axes = None, keepdims: bool = False, *, check: bool = True
+) -> Array:
     """NumPy's `norm`: of vectors along one axis, or of matrices along two. By default, the root of all squares."""
     (wide,), dtype = widened("norm", x)
     axes = as_axes("norm", axis, as_node(wide))
     if ord is None or len(axes) == 1:
         result = _vector_norm("norm", wide, axes, ord)
     elif len(axes) == 2:
-        result = ops.moveaxis(_matrix_norm("norm", ops.moveaxis(wide, axes, (-2, -1)), ord), (-2, -1), axes)
+        result = ops.moveaxis(_matrix_norm("norm", ops.moveaxis(wide, axes, (-2, -1)), ord, check), (-2, -1), axes)
     else:
         raise AxisError(
             f"norm of order {ord!r} needs one axis or two, but got {len(axes)} of {wide.shape}. Pass axis=, or use "
@@ -113,19 +118,19 @@ def norm(x: ArrayLike, /, ord: float | str | None = None, axis: Axes = None, kee
     return (result if keepdims else result.squeeze(axes)).astype(dtypes.real_dtype(dtype))
 
 
-def cond(x: ArrayLike, /, p: float | str | None = None) -> Array:
+def cond(x: ArrayLike, /, p: float | str | None = None, *, check: bool = True) -> Array:
     """The condition number in the matrix norm of order `p`, by default 2. It is infinite for a singular matrix."""
     is_spectral = p is None or p in (2, -2)
     a, dtype = as_matrices("cond", x, square=not is_spectral)
     if 0 in sizes_of(a)[-2:]:
         raise ShapeError(f"cond needs a matrix with at least one element, but got the shape {a.shape}.{here()}")
     if is_spectral:
-        s = singular_values("cond", a)
+        s = singular_values(blamed("cond", check), a)
         ratio = s[..., -1] / s[..., 0] if p == -2 else s[..., 0] / s[..., -1]
     else:
         inverted = inverse(None, a)
         is_singular = ~ops.isfinite(inverted).all((-2, -1), keepdims=True)
-        ratio = _matrix_norm("cond", a, p) * _matrix_norm("cond", ops.where(is_singular, 0, inverted), p)
+        ratio = _matrix_norm("cond", a, p, check) * _matrix_norm("cond", ops.where(is_singular, 0, inverted), p, check)
         ratio = ops.where(is_singular, math.nan, ratio)[..., 0, 0]
     is_infinite = ops.isnan(ratio) & ~ops.isnan(a).any((-2, -1))
     return ops.where(is_infinite, math.inf, ratio).astype(dtypes.real_dtype(dtype))

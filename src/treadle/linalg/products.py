@@ -11,6 +11,7 @@ from treadle.ir.errors import ShapeError
 from treadle.ir.scope import here
 from treadle.ir.shapes.sizes import hint
 from treadle.linalg.arguments import identity_like, require_matrices, widened
+from treadle.linalg.factors import blamed
 from treadle.linalg.solving import inverse
 from treadle.ops.arguments import ArrayLike, DTypeLike, as_int, sizes_of
 from treadle.ops.precision import full_precision
@@ -37,14 +38,14 @@ def outer(x1: ArrayLike, x2: ArrayLike, /) -> Array:
     return ops.outer(a, b).astype(dtype)
 
 
-def matrix_power(x: ArrayLike, n: int, /) -> Array:
+def matrix_power(x: ArrayLike, n: int, /, *, check: bool = True) -> Array:
     """A matrix times itself `n` times, or its inverse if `n` is negative. Only then do integers become floats."""
     n = as_int("matrix_power", n)
     (a,), dtype = widened("matrix_power", x, least_kind="f" if n < 0 else "b")
     require_matrices("matrix_power", a, square=True)
     if n == 0:
         return ops.broadcast_to(identity_like(a), a.shape).astype(dtype)
-    power = base = inverse("matrix_power", a) if n < 0 else a
+    power = base = inverse(blamed("matrix_power", check), a) if n < 0 else a
     with full_precision():
         for bit in f"{abs(n):b}"[1:]:
             power = power @ power @ base if bit == "1" else power @ power

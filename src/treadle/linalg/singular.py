@@ -7,11 +7,11 @@ from typing import NamedTuple
 from treadle import ops
 from treadle.core.array import Array
 from treadle.ir import dtypes
-from treadle.linalg import lapack
 from treadle.linalg.arguments import adjoint, as_matrices
 from treadle.linalg.bases import completed, off_diagonal_quotient, outside, over_gaps, with_fixed_phase
-from treadle.linalg.factors import Caller, Factors, run
+from treadle.linalg.factors import Caller, Factors, blamed, run
 from treadle.ops.arguments import ArrayLike, sizes_of
+from treadle.primitives import lapack
 
 
 class SVDResult(NamedTuple):
@@ -52,10 +52,10 @@ def singular_values(caller: Caller, a: Array) -> Array:
     return svdvals_result(a, ops.real(s))[0]
 
 
-def svd(x: ArrayLike, /, *, full_matrices: bool = True) -> SVDResult:
+def svd(x: ArrayLike, /, *, full_matrices: bool = True, check: bool = True) -> SVDResult:
     """`U`, `S` in descending order and `Vh`. Without `full_matrices`, `(U * S[..., None, :]) @ Vh` is `x`."""
     a, dtype = as_matrices("svd", x)
-    a, all_u, s, all_vh = run("svd", lapack.svd, [a], bool(full_matrices))
+    a, all_u, s, all_vh = run(blamed("svd", check), lapack.svd, [a], bool(full_matrices))
     all_v, count = adjoint(all_vh), s.shape[-1]
     u, s, v = svd_result(a, all_u[..., :count], ops.real(s), all_v[..., :count])
     v, u = with_fixed_phase(v, u)
@@ -63,7 +63,7 @@ def svd(x: ArrayLike, /, *, full_matrices: bool = True) -> SVDResult:
     return SVDResult(u.astype(dtype), s.astype(dtypes.real_dtype(dtype)), adjoint(v).astype(dtype))
 
 
-def svdvals(x: ArrayLike, /) -> Array:
+def svdvals(x: ArrayLike, /, *, check: bool = True) -> Array:
     """The singular values, in descending order."""
     a, dtype = as_matrices("svdvals", x)
-    return singular_values("svdvals", a).astype(dtypes.real_dtype(dtype))
+    return singular_values(blamed("svdvals", check), a).astype(dtypes.real_dtype(dtype))

@@ -8,12 +8,12 @@ from treadle import ops
 from treadle.core.array import Array
 from treadle.ir.scope import here
 from treadle.ir.shapes.sizes import smaller
-from treadle.linalg import lapack
 from treadle.linalg.arguments import adjoint, as_matrices, identity_like
 from treadle.linalg.bases import completed, hermitian_part
-from treadle.linalg.factors import Factors, run
+from treadle.linalg.factors import Factors, blamed, run
 from treadle.linalg.solving import solved
 from treadle.ops.arguments import ArrayLike, sizes_of
+from treadle.primitives import lapack
 
 
 class QRResult(NamedTuple):
@@ -34,10 +34,10 @@ def _cholesky_tangent(da: Array, a: Array, lower: Array) -> Array:
 cholesky_result = Factors("cholesky_result", _cholesky_tangent)
 
 
-def cholesky(x: ArrayLike, /, *, upper: bool = False) -> Array:
+def cholesky(x: ArrayLike, /, *, upper: bool = False, check: bool = True) -> Array:
     """The lower triangular `L` for which `L @ conj(L).mT` is `x`, or with `upper`, `conj(L).mT`."""
     a, dtype = as_matrices("cholesky", x, square=True)
-    (lower,) = cholesky_result(*run("cholesky", lapack.cholesky, [hermitian_part(a)]))
+    (lower,) = cholesky_result(*run(blamed("cholesky", check), lapack.cholesky, [hermitian_part(a)]))
     return (adjoint(lower) if upper else lower).astype(dtype)
 
 

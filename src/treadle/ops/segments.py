@@ -43,7 +43,9 @@ def _reduced(
     start = full((count, *rows.shape[len(ids.shape) :]), starting_value(op.combine, rows.dtype), rows.dtype)
     if mode is None:
         ids = in_range(ids, 0, count - 1, "index", f"The id {{}} is out of range for {count} segments.")
-    return wrap(set_item(start, wrap(select(lt(ids, 0), count, ids)), wrap(rows), op, mode))
+    else:
+        ids = select(lt(ids, 0), count, ids)
+    return wrap(set_item(start, wrap(ids), wrap(rows), op, mode))
 
 
 def segment_sum(

@@ -78,8 +78,10 @@ class InRange(Clamp):
         return clamped
 
     def failure(self, node: Node, value: int) -> Exception:
-        _, _, error, message = node.attrs
-        return _ERRORS[error](message.replace("{}", str(value)) + node.place())
+        return self.error(node, node.attrs[3].replace("{}", str(value)))
+
+    def error(self, node: Node, message: str) -> Exception:
+        return _ERRORS[node.attrs[2]](message + node.place())
 
 
 clamp = Clamp()

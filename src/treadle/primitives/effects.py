@@ -125,8 +125,16 @@ class After(Elementwise):
         return operands[0]
 
 
+class Checked(After):
+    """The first operand, which fails if the check that gave the token does. It need not wait, so it costs no copy."""
+
+    def element(self, nest: NestBuilder, node: Node, at: Sequence[Affine]) -> Expression:
+        return nest.read(node.inputs[0], at)
+
+
 check = Check("check")
 #: A check that the values are such that Python would have gone the way that it was traced.
 guard = Check("guard")
 debug_print = Print()
 after = After("after", lambda x, token: x, lambda x, token: x, lambda t, out, x, token: t, None, cost=0)
+checked = Checked("checked", after.numpy, after.scalar, *after.partials, cost=0)

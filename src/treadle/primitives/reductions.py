@@ -18,7 +18,8 @@ from treadle.primitives.elementwise import Elementwise, add, cast, select
 from treadle.primitives.logic import eq
 from treadle.primitives.views import Linear, broadcast, full, reshape
 
-_MAX_UNROLLED = 4
+#: A reduction of this many elements is computed where it is read.
+MAX_UNROLLED = 4
 
 
 def starting_value(combine: Primitive, dtype: DType) -> Number:
@@ -68,7 +69,7 @@ class Reduction(Primitive):
 
     def unrolls(self, node: Node) -> bool:
         count = product(node.inputs[0].shape[axis] for axis in node.attrs[0])
-        return isinstance(count, int) and count <= _MAX_UNROLLED
+        return isinstance(count, int) and count <= MAX_UNROLLED
 
     def element(self, nest: NestBuilder, node: Node, at: Sequence[Affine]) -> Expression:
         (x,), (axes,) = node.inputs, node.attrs

@@ -58,6 +58,27 @@ OPS = {
         lambda a, b: scipy.linalg.solve_triangular(spread(np, a), b, lower=True),
         ((3, 3), (3,)),
     ),
+    "linalg.cho_solve": Op(
+        lambda c, b: td.linalg.cho_solve((spread(td, c), False), b),
+        lambda c, b: scipy.linalg.cho_solve((spread(np, c), False), b),
+        ((3, 3), (3, 2)),
+    ),
+    "linalg.lu_factor": Op(
+        lambda x: td.linalg.lu_factor(spread(td, x)[:, ::-1]).lu,
+        lambda x: scipy.linalg.lu_factor(spread(np, x)[:, ::-1])[0],
+        (SQUARE,),
+    ),
+    "linalg.lu_solve": Op(
+        lambda a, b: td.linalg.lu_solve(td.linalg.lu_factor(spread(td, a)[::-1]), b),
+        lambda a, b: np.linalg.solve(spread(np, a)[::-1], b),
+        ((3, 3), (3,)),
+    ),
+    "linalg.expm": Op(lambda x: td.linalg.expm(3 * x) / 99, lambda x: scipy.linalg.expm(3 * x) / 99, (SQUARE,)),
+    "linalg.tridiagonal_solve": Op(
+        lambda x, b: td.linalg.tridiagonal_solve(x[0] / 4, x[1] / 4 + 2, x[2] / 4, b),
+        lambda x, b: np.linalg.solve(sum(map(np.diag, (x[0, 1:] / 4, x[1] / 4 + 2, x[2, :-1] / 4), (-1, 0, 1))), b),
+        ((3, 4), (4, 2)),
+    ),
     "linalg.lstsq": both(lambda xp, a, b: flat(xp, xp.linalg.lstsq(spread(xp, a), b)[:2]), TALL, (5, 2)),
     "linalg.matrix_rank": Op(
         td.linalg.matrix_rank, lambda x: np.int32(np.linalg.matrix_rank(x)), (TALL,), smooth=False

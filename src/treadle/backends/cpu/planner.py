@@ -12,6 +12,7 @@ from treadle.backends.cpu.runtime.records import MAX_OPERANDS
 from treadle.compiler.capabilities import Capabilities
 from treadle.compiler.machine import Machine
 from treadle.compiler.routines.routine import Blocking, Routine
+from treadle.compiler.schedule.components import MAX_COMPONENTS
 from treadle.compiler.schedule.grouping import shares_cache
 from treadle.compiler.stages.counts import Measure, Number, smaller, typical
 from treadle.compiler.stages.kernel import Kernel
@@ -30,6 +31,8 @@ def capabilities(machine: Machine) -> Capabilities:
 
 
 class CpuPlanner(Planner):
+    max_local_bytes = 8 * MAX_COMPONENTS
+
     def __init__(self, machine: Machine, measure: Measure, *, specialize: bool = True, is_trial: bool = False) -> None:
         """With `specialize`, sizes that are known are built into the code."""
         super().__init__(machine, measure, is_trial=is_trial)

@@ -2,32 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from functools import cache
 from typing import Any
 
 from treadle.backends.gpu.terms import ON_COMPLEX
-from treadle.ir.dtypes import DType, is_complex
+from treadle.ir.dtypes import is_complex
 from treadle.ir.graph.graph import Graph, map_bodies, rewrite
-from treadle.ir.graph.node import NDArray, Node, reapply_with
-from treadle.ir.shapes.sizes import Shape
+from treadle.ir.graph.node import Node, reapply_with
 from treadle.primitives import transcendental
 from treadle.primitives.elementwise import Elementwise, select
-from treadle.primitives.host import OnHost
+from treadle.primitives.host import Hosted
 
 _FUNCTIONS = {op for op in vars(transcendental).values() if isinstance(op, Elementwise)} - {select}
-
-
-@cache
-class _Hosted(OnHost):
-    def __init__(self, op: Elementwise) -> None:
-        self.op, self.name = op, op.name
-
-    def infer(self, inputs: Sequence[Node]) -> tuple[Shape, DType]:
-        return self.op.infer(inputs)
-
-    def compute(self, *arrays: NDArray) -> Any:
-        return self.op.numpy(*arrays)
 
 
 def _falls_back(node: Node) -> bool:
@@ -39,7 +24,7 @@ def with_host_fallbacks(graph: Graph) -> Graph:
 
     def rule(node: Node, inputs: list[Node]) -> Any:
         if isinstance(node.op, Elementwise) and _falls_back(node):
-            return _Hosted(node.op).bind(inputs)
+            return Hosted(node.op).bind(inputs)
         return reapply_with(node.op, inputs, map_bodies(node.attrs, with_host_fallbacks))
 
     return rewrite(graph, rule) if any(map(_falls_back, graph.nodes())) else graph

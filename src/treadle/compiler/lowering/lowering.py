@@ -18,6 +18,7 @@ from treadle.ir.graph.graph import Graph
 from treadle.ir.graph.node import Bundle, Node, Primitive, result
 from treadle.ir.loops.language import ZERO, Affine, Counter, NestBuilder
 from treadle.ir.shapes.sizes import Shape, Size, exact_quotient, same
+from treadle.primitives.effects import checked
 from treadle.primitives.views import empty, reshape
 from treadle.rewrites.cond import cond
 from treadle.rewrites.nested import Pairs
@@ -101,7 +102,7 @@ class Lowering:
 
     def loop(self, node: Node, body: Graph, constants: int, trips: Size | None, independent: bool) -> None:
         updates = tuple((position, constants + position) for position in range(len(body.outputs)))
-        results, operands, reads = self._region(node, node.inputs, updates)
+        results, operands, reads = self.in_place(node, node.inputs, updates)
         bodies = [self.plan_body(body, updates)]
         loop = Loop((node,), (), _whole(results + reads), len(results), bodies, operands, trips)
         loop.is_parallel = independent and loop.only_updates(set(results[2:]))
@@ -109,12 +110,12 @@ class Lowering:
 
     def branch(self, node: Node, branches: Sequence[Graph]) -> None:
         updates = tuple((new, old - 1) for new, old in cond.carried(node).items())
-        results, operands, reads = self._region(node, node.inputs[1:], updates)
+        results, operands, reads = self.in_place(node, node.inputs[1:], updates)
         bodies = [self.plan_body(branch, updates) for branch in branches]
         accesses = _whole([*results, self.in_memory(node.inputs[0]), *reads])
         self.stages.append(Branch((node,), (), accesses, len(results), bodies, operands))
 
-    def _region(
+    def in_place(
         self, bundle: Node, inputs: Sequence[Node], updates: Pairs
     ) -> tuple[list[Tensor], list[Tensor], list[Tensor]]:
         """The tensors of the results, of the operands, and of those that are only read.
@@ -136,7 +137,8 @@ class Lowering:
 
     def in_memory(self, node: Node) -> Tensor:
         """The tensor that holds the node's value, row-major. This forces the node to be stored."""
-        node = node.inputs[0] if node.op is reshape else node
+        while node.op is reshape or (node.op is checked and node not in self.tensors):
+            node = node.inputs[0]
         if node not in self.tensors:
             self._store(node)
         return self.tensors[node]

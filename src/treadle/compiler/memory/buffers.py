@@ -28,7 +28,7 @@ def propose_overwrites(
             for source, _ in stage.reads:
                 updates_copy = stage.is_copy and source.size == target.size and source not in kept
                 donates = source in spare and target in outputs and _fits(target, source)
-                if (updates_copy or donates) and source not in claimed and stage.reads_in_step(source):
+                if (updates_copy or donates) and source not in claimed and stage.reads_in_step(source, target):
                     proposed[target] = source
                     claimed.add(source)
                     break
@@ -63,7 +63,7 @@ class Timeline:
             return True
         k, s = self.touches[target][0]
         kernel = self.kernels[k]
-        if self.touches[source][-1] > (k, s) or not kernel.stages[s].reads_in_step(source):
+        if self.touches[source][-1] > (k, s) or not kernel.stages[s].reads_in_step(source, target):
             return False
         if len(kernel.stages) == 1:
             return True

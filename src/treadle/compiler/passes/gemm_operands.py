@@ -2,6 +2,7 @@
 
     matmul(cast(x), cast(w))   becomes   matmul(x, w), which converts them as it reads them
     matmul(x, w)               becomes   matmul(x, pack(w)), if w stays the same from step to step or from call to call
+    matmul(x, w)               becomes   a sum of products, if w is tiny
 
 The packing is then hoisted out of its loop, and out of the call by `prologue.py`.
 """
@@ -22,6 +23,7 @@ from treadle.ir.graph.node import Node, reapply, reapply_with
 from treadle.ir.shapes.sizes import hint, product, same_shape
 from treadle.primitives.elementwise import cast
 from treadle.primitives.matmul import by_summation, matmul
+from treadle.primitives.reductions import MAX_UNROLLED
 from treadle.primitives.views import broadcast
 from treadle.primitives.windows import windows
 from treadle.rewrites.while_loop import While, invariants
@@ -105,7 +107,7 @@ class _Chooser:
         panels: dict[tuple[Node, Microkernel], Node] = {}
 
         def is_due(node: Node) -> bool:
-            if node.op is not matmul or not is_float(node.dtype):
+            if node.op is not matmul or not is_float(node.dtype) or self._is_tiny(node):
                 return node.op is matmul
             return node.inputs[1] in packed or (self.can_mix and any(narrow_source(x) is not x for x in node.inputs))
 
@@ -115,7 +117,7 @@ class _Chooser:
             if node not in due:
                 return reapply_with(node.op, inputs, changed.get(node, node.attrs))
             is_small = hint(product((*node.shape, inputs[0].shape[-1]))) < self.machine.dispatch_cycles
-            if not is_float(node.dtype) and (is_small or not self.can_mix):
+            if self._is_tiny(node) or (not is_float(node.dtype) and (is_small or not self.can_mix)):
                 return by_summation(*inputs)
             left, right, kernel = self.operands(*inputs)
             if node.inputs[1] not in packed:
@@ -127,6 +129,10 @@ class _Chooser:
 
         due = set(filter(is_due, graph.body))
         return rewrite(graph, rule) if due or changed else graph
+
+    def _is_tiny(self, node: Node) -> bool:
+        """Whether the right operand is so small that the sums should be unrolled, and fuse with their neighbours."""
+        return self.can_mix and all(isinstance(n, int) and n <= MAX_UNROLLED for n in node.inputs[1].shape[-2:])
 
     def _body(self, node: Node, body: Graph) -> Graph:
         fixed = invariants(body, node.attrs[1]) if isinstance(node.op, While) else set()

@@ -18,11 +18,13 @@ from treadle.compiler.passes.sparse_updates import with_sparse_updates
 from treadle.ir.graph.graph import Graph, map_bodies, reachable, rewrite
 from treadle.ir.graph.leaves import Literal, constant
 from treadle.ir.graph.node import Bundle, Node, Primitive, next_serial, reapply, result
+from treadle.ir.shapes.sizes import at_most
 from treadle.primitives.arithmetic import mul
 from treadle.primitives.elementwise import Elementwise, add, cast, select
-from treadle.primitives.indexing import scatter_chain
+from treadle.primitives.indexing import concatenate, scatter_chain
 from treadle.primitives.matmul import matmul, transposed
-from treadle.primitives.views import broadcast, full, inverse_permutation, iota, reshape, transpose
+from treadle.primitives.views import broadcast, full, inverse_permutation, iota, replaced, reshape, slice_, transpose
+from treadle.rewrites.composite import Composite
 from treadle.rewrites.inlining import inline_calls
 from treadle.rewrites.nested import Nested
 from treadle.rewrites.predication import predicated
@@ -53,6 +55,8 @@ def simplify_inlined(graph: Graph) -> Graph:
     builder = _Builder()
 
     def rule(node: Node, inputs: list[Node]) -> Any:
+        if isinstance(node.op, Composite) and not node.op.has_effect:
+            return builder.record_composite(node.op, inputs, node.attrs)
         if isinstance(node.op, Nested):
             return node.op.apply(inputs, *map_bodies(node.attrs, simplify_inlined))
         if node.op is transpose and _transposes_product(node, uses) and _uncast(inputs[0]).op is matmul:
@@ -104,6 +108,12 @@ class _Builder:
 
     def __init__(self) -> None:
         self.recorded: dict[tuple[Any, ...], Node] = {}
+        self.bundles: dict[tuple[Any, ...], list[Node]] = {}
+
+    def record_composite(self, op: Composite, inputs: Sequence[Node], attrs: tuple[Any, ...]) -> list[Node]:
+        if (key := (op, attrs, *inputs)) not in self.bundles:
+            self.bundles[key] = op.apply(inputs, *map_bodies(attrs, simplify_inlined))
+        return self.bundles[key]
 
     def record(self, op: Primitive, inputs: Sequence[Node], attrs: tuple[Any, ...]) -> Node:
         key = (op, attrs, *inputs)
@@ -127,6 +137,8 @@ def _general_rule(node: Node) -> Node | None:
         return None if op is broadcast and inputs[0].op is constant else full(node.shape, 0, node.dtype)
     if op is transpose:
         return _scattered_in_place(node)
+    if op is slice_ and inputs[0].op is concatenate:
+        return _from_one_part(node)
     if not isinstance(op, Elementwise):
         return None
     if op is select and (updated := predicated(*inputs)):
@@ -143,6 +155,17 @@ def _general_rule(node: Node) -> Node | None:
         with np.errstate(all="ignore"):
             return constant.bind((), Literal(op.reference(node, *(x.attrs[0].array for x in inputs))))
     return mul(inputs[1], inputs[0]) if op is mul and inputs[0].op is constant else None
+
+
+def _from_one_part(node: Node) -> Node | None:
+    """A slice of a concatenation as a slice of one of its parts, if it lies within one."""
+    (joined,), (starts, steps, shape) = node.inputs, node.attrs
+    axis, offsets = joined.attrs
+    ends = starts[axis], starts[axis] + steps[axis] * (shape[axis] - 1)
+    for part, offset in zip(joined.inputs, offsets):
+        if all(at_most(offset, end) and at_most(end + 1, offset + part.shape[axis]) for end in ends):
+            return slice_(part, replaced(starts, axis, starts[axis] - offset), steps, shape)
+    return None
 
 
 def _scattered_in_place(node: Node) -> Node | None:

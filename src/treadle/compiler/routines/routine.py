@@ -11,10 +11,20 @@ from treadle.compiler.stages.counts import Measure, Number, ceiling, larger, les
 from treadle.compiler.stages.stage import Access, Index, Stage, Tensor
 from treadle.ir.graph.node import Bundle, Node, Primitive
 from treadle.ir.shapes.sizes import Shape, Size, exact_quotient, product, strides_of
+from treadle.rewrites.composite import Composite
 
 
 class Lowered(Primitive):
     """A primitive that the compiler makes for a routine. It is never transformed, and reads its operands in memory."""
+
+    is_internal = True
+
+    def needs_stored(self, node: Node, position: int) -> bool:
+        return True
+
+
+class LoweredBundle(Composite):
+    """As `Lowered`, with several results."""
 
     is_internal = True
 

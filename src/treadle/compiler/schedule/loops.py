@@ -20,6 +20,10 @@ MAX_RESULTS = 4
 MAX_JOINED_BODY = 160
 #: A loop this long fills a vector, and this is about what one gathered vector costs in instructions.
 _VECTOR = 16
+#: A scatter with this much arithmetic gains more from vectors than it loses in taking them apart.
+_WORTH_VECTORS = 24
+#: More arithmetic than this takes too long to compile several times over.
+_MAX_INTERLEAVED = 600
 #: The rows in a strip, which is as many as a set of L1 has ways.
 _STRIP = 8
 
@@ -83,15 +87,16 @@ def with_walk(nest: Nest, machine: Machine) -> Nest:
     """The nest with the rest of its `LoopSchedule` filled in, once its loops are final."""
     axes = loop_dependencies(nest.body, [at for _, at in nest.accesses])
     axis, written = lane_axis(nest), nest.accesses[0].at
-    if axis is not None and nest.collides:
-        may_meet = written.strides[axis] == 0 or any(axis in axes[value] for value, _ in written.loaded)
-        axis = None if may_meet else axis
+    may_meet = axis is not None and nest.collides
+    may_meet = may_meet and (written.strides[axis or 0] == 0 or any(axis in axes[x] for x, _ in written.loaded))
+    axis = None if may_meet and nest.arithmetic < _WORTH_VECTORS else axis
     varying = [real_dtype(tensor.dtype) for tensor, at in nest.accesses if axis in index_dependencies(at, axes)]
     nest.walk = nest.walk._replace(
         row_axes=_row_axes(nest, machine),
         vector_axis=axis,
+        stores_in_turn=may_meet,
         lanes=machine.lanes(max([float32, *varying], key=lambda dtype: dtype.itemsize)),
-        interleave=_interleave(nest, machine),
+        interleave=1 if may_meet else _interleave(nest, machine),
         strip=_strip(nest, axis, machine),
     )
     nest.walk = nest.walk._replace(
@@ -142,7 +147,9 @@ def _row_axes(nest: Nest, machine: Machine) -> int:
 def _interleave(nest: Nest, machine: Machine) -> int:
     """How many vectors to keep in flight, to hide the latency of a reduction or of an elementary function."""
     cost = nest.arithmetic
-    if cost > 100 or (nest.written > 1 and not nest.reduced):
+    if cost > 100:  # the processor cannot look as far ahead as the next vector, but two take longer to compile
+        return 2 if cost <= _MAX_INTERLEAVED and hint(nest.cycles) > machine.dispatch_cycles // 2 else 1
+    if nest.written > 1 and not nest.reduced:
         return 1
     if nest.reduced and cost <= 12 and not nest.walk.along_reduction and any(at.loaded for _, at in nest.reads):
         return 8 if nest.written == 1 else 2  # so that each index is needed once

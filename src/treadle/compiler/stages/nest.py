@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 from treadle.compiler.machine import Machine
 from treadle.compiler.stages.stage import Access, Index, Stage, Tensor
-from treadle.ir.dtypes import DType, is_inexact
+from treadle.ir.dtypes import DType, float64, is_inexact
 from treadle.ir.graph.node import Node, Primitive
 from treadle.ir.loops.language import Expression
 from treadle.ir.memo import cached_property
@@ -67,9 +67,11 @@ class LoopSchedule(NamedTuple):
     row_axes: int = 0
     #: Whether lanes run along the last reduced loop, rather than along the last other one.
     along_reduction: bool = False
-    #: The vectorised loop, or None if lanes could conflict.
+    #: The vectorised loop, or None if lanes could conflict and have little to compute.
     vector_axis: int | None = None
     lanes: int = 1
+    #: Whether lanes may conflict, and so are computed together but written one by one.
+    stores_in_turn: bool = False
     #: The vectors in flight at once, to hide latency.
     interleave: int = 1
     #: Whether it reads along its last loop and writes along the one before, so that tiles should be transposed.
@@ -148,7 +150,8 @@ class Nest(Stage):
     @cached_property
     def cycles(self) -> Size:
         traffic = sum(8 if access.at.loaded else 1 for access in self.accesses) * self.target.dtype.itemsize
-        return product(self.extents) * (self.arithmetic + traffic) // 24
+        doubles = sum(step.detail[0].cost for step in self.body if step.kind == "apply" and step.dtype is float64)
+        return product(self.extents) * (self.arithmetic + doubles + traffic) // 24
 
     @property
     def flops(self) -> Size:
@@ -166,7 +169,8 @@ class Nest(Stage):
 
     @property
     def is_copy(self) -> bool:
-        return len(self.body) == 1 and self.combine is None and [a.at for a in self.reads] == [self.accesses[0].at]
+        is_lone = len(self.body) == self.written == 1 and self.combine is None
+        return is_lone and [a.at for a in self.reads] == [self.accesses[0].at]
 
     def min_block(self, machine: Machine) -> int:
         """If rows are vector lanes, enough of them to fill a few vectors."""
@@ -186,12 +190,14 @@ class Nest(Stage):
         extents[chunks], extents[self.free_axes] = 1, self.ragged[1]
         return replace(self, extents=tuple(extents), ragged=None).separating_axes(access, min(most, chunks))
 
-    def reads_in_step(self, source: Tensor) -> bool:
+    def reads_in_step(self, source: Tensor, target: Tensor) -> bool:
         """Whether `source` is read only at the elements being written. At each point, all loads precede any store."""
         if not (reads := [at for tensor, at in self.reads if tensor is source]):
             return True
         is_elementwise = self.combine is None and not self.collides
-        written = [at for tensor, at in self.writes if tensor.dtype.itemsize == source.dtype.itemsize]
+        written = [
+            at for tensor, at in self.writes if tensor is target and tensor.dtype.itemsize == source.dtype.itemsize
+        ]
         return is_elementwise and all(at in written for at in reads)
 
     def touched(self, access: Access) -> Size:

@@ -134,8 +134,8 @@ class Stage:
         """The bytes that it uses at the start of its thread's scratch memory."""
         return 0
 
-    def reads_in_step(self, source: Tensor) -> bool:
-        """Whether it reads each element of `source` only as it writes the same element of its target, if at all."""
+    def reads_in_step(self, source: Tensor, target: Tensor) -> bool:
+        """Whether it reads each element of `source` only as it writes the same element of `target`, if at all."""
         return all(tensor is not source for tensor, _ in self.reads)
 
     def touched(self, access: Access) -> Size:

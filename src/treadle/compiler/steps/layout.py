@@ -39,11 +39,16 @@ def lay_out_blocks(
 
 
 def lay_out(
-    schedule: Schedule, given: Places, blocks: Mapping[Tensor, Blocks], free: Place, measure: Measure
+    schedule: Schedule, given: Places, apart: Places, blocks: Mapping[Tensor, Blocks], free: Place, measure: Measure
 ) -> tuple[Places, Place]:
-    """Every tensor's place, and the start of the workspace that this schedule leaves free."""
-    places, lifetimes = dict(given), []
+    """Every tensor's place, and the start of the workspace that this schedule leaves free.
+
+    The temporaries that are `apart` need none of it.
+    """
+    places, lifetimes = {**given, **apart}, []
     for tensor, span in schedule.lifetimes.items():
+        if tensor in apart:
+            continue
         fits = blocks[tensor].fits if tensor in blocks else 0
         if fits == 1:
             places[tensor] = blocks[tensor].places[tensor]

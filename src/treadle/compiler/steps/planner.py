@@ -18,12 +18,14 @@ from treadle.compiler.steps.layout import Blocks, Places, lay_out, lay_out_block
 from treadle.compiler.steps.steps import (
     FAULT_BYTES,
     FAULTS,
+    LOCALS,
     PRIVATE,
     Call,
     Choose,
     ForEach,
     FusedLoop,
     Launch,
+    Local,
     OnHost,
     Place,
     Repeat,
@@ -59,6 +61,8 @@ class Planner(ABC):
 
     #: Whether a large carry that cannot be updated in place should alternate between two buffers.
     double_buffers = True
+    #: The size of the largest tensor that a fused loop makes a `Local`.
+    max_local_bytes = 0
 
     def __init__(self, machine: Machine, measure: Measure, *, is_trial: bool = False) -> None:
         """With `is_trial`, it only lays out memory, and its launches have no calls."""
@@ -70,6 +74,7 @@ class Planner(ABC):
         self.workspace_bytes: Number = 0
         self.scratch_bytes: Number = 0
         self._private_bytes: Number = 0
+        self._locals: list[Local] = []
 
     @abstractmethod
     def blocking(self, kernel: Kernel) -> Blocking: ...
@@ -105,12 +110,20 @@ class Planner(ABC):
             blocks = lay_out_blocks(schedule, kernel, blockings[kernel], start, capacity, self.measure)
             in_blocks |= dict.fromkeys(blocks.places, blocks)
             self.scratch_bytes = larger(self.scratch_bytes, blocks.end)
-        places, free = lay_out(schedule, given, in_blocks, free, self.measure)
+        apart = {x: self._local(Local(hint(x.nbytes))) for x in schedule.lifetimes if is_fused and self._is_small(x)}
+        places, free = lay_out(schedule, given, apart, in_blocks, free, self.measure)
         if is_fused:
             self._private_bytes = larger(self._private_bytes, free.offset)
         else:
             self.workspace_bytes = larger(self.workspace_bytes, free.offset)
         return _Frame(places, blockings, free)
+
+    def _is_small(self, tensor: Tensor) -> bool:
+        return isinstance(tensor.nbytes, int) and 0 < tensor.nbytes <= self.max_local_bytes
+
+    def _local(self, local: Local) -> Place:
+        self._locals.append(local)
+        return Place(LOCALS + 1 - len(self._locals))
 
     def _body_frame(self, region: Region, body: Schedule, outer: _Frame) -> _Frame:
         given = {inner: outer.places[tensor] for inner, tensor in region.bound(body).items()}
@@ -163,10 +176,13 @@ class Planner(ABC):
         return Repeat(flag, (*self._kernels(work, frame), second))
 
     def _fused(self, loop: Loop, outer: _Frame, tasks: Number | None, number: int) -> FusedLoop:
-        self._private_bytes = 0
+        self._private_bytes, self._locals = 0, []
         fused: Repeat | ForEach
         if tasks is None:
-            fused, spacing = self._repeat(loop, outer._replace(free=Place(PRIVATE))), self._private_bytes
+            small = dict.fromkeys(x for x, _ in loop.accesses if self._is_small(x))
+            own = {x: self._local(Local(hint(x.nbytes), outer.places[x], x in loop.targets)) for x in small}
+            fused = self._repeat(loop, _Frame({**outer.places, **own}, {}, Place(PRIVATE)))
+            spacing = self._private_bytes
         else:
             running, counter = loop.targets[:2]
             own = {**outer.places, running: Place(PRIVATE), counter: Place(PRIVATE, 8)}
@@ -177,7 +193,7 @@ class Planner(ABC):
             fused = ForEach(outer.places[counter], own[counter], trips, chunk, steps)
         tasks = 1 if tasks is None else tasks
         self.workspace_bytes = larger(self.workspace_bytes, outer.free.offset + tasks * spacing)
-        return FusedLoop(fused, tasks, outer.free._replace(drift=-spacing), number)
+        return FusedLoop(fused, tasks, outer.free._replace(drift=-spacing), number, tuple(self._locals))
 
 
 def _is_idle(stage: Stage, places: Places) -> bool:

@@ -16,6 +16,8 @@ from treadle.compiler.stages.counts import Number
 #: culprit), and inside a fused loop the running task's own part of the workspace.
 SCRATCH, FAULTS, PRIVATE = -1, -2, -3
 FAULT_BYTES = 16
+#: The slot of a fused loop's first `Local`. The others count down from it, and a backend may use those above.
+LOCALS = -16
 
 
 class Place(NamedTuple):
@@ -85,6 +87,15 @@ class ForEach(NamedTuple):
     steps: Steps
 
 
+class Local(NamedTuple):
+    """A tensor so small that a fused loop has it on its stack, and so in registers if its indices are constants."""
+
+    nbytes: int
+    #: Where it lies before the loop and after it, unless it is a temporary.
+    origin: Place | None = None
+    is_written: bool = False
+
+
 class FusedLoop(NamedTuple):
     """A whole loop as one function, with all that is nested in it. Each launch there is a single block.
 
@@ -95,6 +106,7 @@ class FusedLoop(NamedTuple):
     tasks: Number
     private: Place
     kernel: int
+    locals: tuple[Local, ...] = ()
 
 
 Step: TypeAlias = Launch | OnHost | Choose | Repeat | ForEach | FusedLoop

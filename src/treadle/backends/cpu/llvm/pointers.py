@@ -54,6 +54,11 @@ class Pointer:
             return self if condition.known else otherwise.of(self.dtype)
         return Pointer(self.function, self.function.compute(f"select {condition}, {self}, {otherwise}"), self.dtype)
 
+    def lane(self, position: int) -> Pointer:
+        """One of a vector of addresses."""
+        name = self.function.compute(f"extractelement {self}, i64 {position}") if self.lanes > 1 else self.name
+        return Pointer(self.function, name, self.dtype)
+
     def address(self) -> Value:
         return Value(self.function, self.function.compute(f"ptrtoint {self} to i64"), int64)
 

@@ -15,6 +15,16 @@ def joined(first: Value, second: Value) -> Value:
     return first.shuffle(second, range(2 * first.lanes))
 
 
+def from_lanes(scalars: Sequence[Value]) -> Value:
+    """A vector with one of these in each lane."""
+    if len(scalars[0].parts) > 1:
+        return Value.of_parts(*map(from_lanes, zip(*(x.parts for x in scalars))))
+    vector = scalars[0].spread(len(scalars))
+    for lane, x in enumerate(scalars[1:], 1):
+        vector = vector.emit(f"insertelement {vector}, {x}, i64 {lane}")
+    return vector
+
+
 def zipped(vectors: Sequence[Value]) -> Value:
     """One or two vectors as one, with the lanes of each in turn."""
     first, last, count = vectors[0], vectors[-1], len(vectors)

@@ -11,12 +11,24 @@ from treadle.backends.cpu.llvm.values import Value
 from treadle.backends.cpu.loops.nest_code import NestCode
 from treadle.backends.cpu.loops.nest_emitter import NestEmitter, Parameter
 from treadle.compiler.stages.counts import Number
-from treadle.compiler.steps.steps import PRIVATE, Call, Choose, ForEach, FusedLoop, Launch, Place, Repeat, walk
+from treadle.compiler.steps.steps import (
+    LOCALS,
+    PRIVATE,
+    Call,
+    Choose,
+    ForEach,
+    FusedLoop,
+    Launch,
+    Local,
+    Place,
+    Repeat,
+    walk,
+)
 from treadle.ir.dtypes import DType, bool_, int64
 
 
 class LoopCode(NamedTuple):
-    """The loop's steps, where a slot is the position of an operand, and a number may be a `Parameter`.
+    """The loop's steps, where a slot is a local's or the position of an operand, and a number may be a `Parameter`.
 
     A call's `sizes` are the one parameter from which its sizes are read. A routine has no `code`, and its function's
     address comes before its sizes.
@@ -25,10 +37,14 @@ class LoopCode(NamedTuple):
     loop: Repeat | ForEach
     operands: int
     cancelled: Place | None
+    locals: tuple[Local, ...]
 
     def emit(self, entry: Entry) -> None:
         """Emit the whole loop. The entry's range of rows is ignored."""
-        _LoopEmitter(self, entry).steps((self.loop,))
+        emitter = _LoopEmitter(self, entry)
+        emitter.move_locals(inward=True)
+        emitter.steps((self.loop,))
+        emitter.move_locals(inward=False)
 
 
 def describe_loop(fused: FusedLoop, cancelled: Place | None, link: Callable[[Code], int]) -> Call:
@@ -41,9 +57,8 @@ def describe_loop(fused: FusedLoop, cancelled: Place | None, link: Callable[[Cod
         return Parameter(len(sizes) - len(values))
 
     def place(at: Place) -> Place:
-        return Place(
-            slots.setdefault(at.slot, len(slots)), at.offset if type(at.offset) is int else parameter(at.offset)
-        )
+        slot = at.slot if type(at.slot) is int and at.slot <= LOCALS else slots.setdefault(at.slot, len(slots))
+        return Place(slot, at.offset if type(at.offset) is int else parameter(at.offset))
 
     def call(step: Call) -> Call:
         operands = tuple(map(place, step.operands))
@@ -64,13 +79,16 @@ def describe_loop(fused: FusedLoop, cancelled: Place | None, link: Callable[[Cod
         return tuple(map(general, step))
 
     loop, flag = general(fused.loop), cancelled and place(cancelled)
-    return Call(LoopCode(loop, len(slots), flag), tuple(sizes), (fused.private, *map(Place, list(slots)[1:])), 1)
+    own = tuple(x._replace(origin=x.origin and place(x.origin)) for x in fused.locals)
+    return Call(LoopCode(loop, len(slots), flag, own), tuple(sizes), (fused.private, *map(Place, list(slots)[1:])), 1)
 
 
 class _LoopEmitter:
     def __init__(self, code: LoopCode, entry: Entry) -> None:
         self.f, self.entry, self.cancelled = entry.f, entry, code.cancelled
-        self.bases = [entry.operands[position].pointer(bool_) for position in range(code.operands)]
+        self.bases = {position: entry.operands[position].pointer(bool_) for position in range(code.operands)}
+        self.locals = {LOCALS - number: local for number, local in enumerate(code.locals)}
+        self.bases |= {slot: self.f.array(int64, -(-x.nbytes // 8)).of(bool_) for slot, x in self.locals.items()}
         # Every nest reads its parameters now, ahead of the loops.
         calls = (call for step in walk((code.loop,)) if isinstance(step, Launch) for call in step.calls)
         self.nests = {call: self.nest(call) for call in calls if call.code}
@@ -80,6 +98,12 @@ class _LoopEmitter:
 
     def pointer(self, place: Any, dtype: DType = int64) -> Pointer:
         return (self.bases[place.slot] + self.number(place.offset)).of(dtype)
+
+    def move_locals(self, *, inward: bool) -> None:
+        for slot, (nbytes, origin, is_written) in self.locals.items():
+            if origin and (inward or is_written):
+                ends = [self.bases[slot], self.pointer(origin)][:: 1 if inward else -1]
+                self.f.external("llvm.memcpy.p0.p0.i64", "void", [*ends, f"i64 {nbytes}", "i1 false"])
 
     def sizes_of(self, call: Any) -> Pointer:
         return self.entry.sizes + call.sizes.position

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from treadle.backends.cpu.code import Entry
@@ -25,8 +26,8 @@ class NestCode(NamedTuple):
     ragged: tuple[int, Any] | None
     walk: LoopSchedule
     is_copy: bool
-    #: Whether the results alternate in one tensor and fill it, so that whole vectors of them can be stored.
-    interleaves: bool
+    #: The runs of results that alternate in one tensor and fill it, so that whole vectors of them can be stored.
+    interleaves: tuple[range, ...]
 
     def emit(self, entry: Entry) -> None:
         f, operands = entry.f, entry.operands
@@ -85,13 +86,18 @@ def describe_nest(nest: Nest, specialize: bool) -> tuple[NestCode, list[Size]]:
         nest.ragged and (nest.ragged[0], size(nest.ragged[1])),
         walk,
         nest.is_copy,
-        _interleaves(nest),
+        tuple(_interleaved_runs(nest)),
     )
     return code, parameters
 
 
-def _interleaves(nest: Nest) -> bool:
-    (tensor, first), axis = nest.accesses[0], nest.walk.vector_axis
-    if nest.written == 1 or axis is None or first.strides[axis] != nest.written or (nest.combine and not nest.reduced):
-        return False
-    return all(access == (tensor, first._replace(offset=first.offset + n)) for n, access in enumerate(nest.writes))
+def _interleaved_runs(nest: Nest) -> Iterator[range]:
+    axis, start = nest.walk.vector_axis, 0
+    while axis is not None and start < nest.written and (nest.reduced or not nest.combine):
+        tensor, first = nest.writes[start]
+        count = step if isinstance(step := first.strides[axis], int) and 1 < step <= nest.written else 1
+        run = tuple((tensor, first._replace(offset=first.offset + n)) for n in range(count))
+        if count > 1 and nest.writes[start : start + count] == run:
+            yield range(start, start + count)
+            start += count - 1
+        start += 1

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from treadle.backends.cpu.llvm.builder import Function, Variable
 from treadle.backends.cpu.llvm.pointers import Pointer
-from treadle.backends.cpu.llvm.shuffles import interleaved, transposed
-from treadle.backends.cpu.llvm.values import Value, both
+from treadle.backends.cpu.llvm.shuffles import from_lanes, interleaved, transposed
+from treadle.backends.cpu.llvm.values import Prefix, Value, both
 from treadle.compiler.schedule.transposition import NEAR_STRIDES
 from treadle.compiler.stages.nest import Instruction, Prefetch, Result, index_dependencies, loop_dependencies
 from treadle.compiler.stages.stage import Index
@@ -24,6 +25,8 @@ if TYPE_CHECKING:
 
 #: The most instructions in a reduction whose loops are fully unrolled.
 _MAX_UNROLLED = 160
+#: Up to this many lanes, a strided vector is loaded a lane at a time, which is quicker than a gather.
+_MAX_INSERTED = 8
 
 
 class Parameter(NamedTuple):
@@ -224,17 +227,29 @@ class NestEmitter:
 
     def store(self, point: _Point, values: Sequence[Value], mask: Value | None) -> None:
         code, lanes = self.code, point.lanes
-        if code.interleaves and lanes > 1:
-            start = self.pointers[0] + self.offset(code.accesses[0][1], point, 0)
-            masks = [None] * len(values) if mask is None else interleaved([mask] * len(values))
-            for number, (vector, own) in enumerate(zip(interleaved([x.spread(lanes) for x in values]), masks)):
+        runs = code.interleaves if lanes > 1 else ()
+        for run in runs:
+            start = self.pointers[run[0]] + self.offset(code.accesses[run[0]][1], point, 0)
+            for number, vector in enumerate(interleaved([values[access].spread(lanes) for access in run])):
+                own = None if mask is None else _for_components(mask.spread(lanes), len(run), number)
                 (start + number * lanes).store(vector, own)
-            return
         for access, (result, value) in enumerate(zip(code.results, values)):
+            if any(access in run for run in runs):
+                continue
             target = self.address(access, point)
+            if self.walk.stores_in_turn:
+                self.store_in_turn(target, result, value, mask, lanes)
+                continue
             if result.combine and not code.reduced:
                 value = _combined(result, target.load(lanes, mask), value)
             target.store(value.spread(lanes), mask)
+
+    def store_in_turn(self, target: Pointer, result: Result, value: Value, mask: Value | None, lanes: int) -> None:
+        """Write one lane after another, since two may have the same address."""
+        for lane in range(lanes):
+            with nullcontext() if mask is None else self.function.when(mask.lane(lane)):
+                place, own = target.lane(lane), Value.of_parts(*(part.lane(lane) for part in value.parts))
+                place.store(_combined(result, place.load(), own) if result.combine else own)
 
     def running(self, outer: _Point) -> None:
         code = self.code
@@ -381,6 +396,9 @@ class NestEmitter:
         mask = both(point.mask, guard)
         if is_affine and stride in NEAR_STRIDES:
             return (self.pointers[access] + self.offset(at, point, 0)).load_every(stride, point.lanes, mask)
+        if is_affine and stride != 1 and mask is None and point.lanes <= _MAX_INSERTED:
+            first = self.pointers[access] + self.offset(at, point, 0)
+            return from_lanes([first[self.size(stride) * lane] for lane in range(point.lanes)])
         if (distance := dict(self.walk.lookahead).get(access)) is not None:
             (self.in_memory_order(access, point) + self.size(distance)).prefetch(point.lanes, level=2)
         return self.address(access, point).load(point.lanes, mask)
@@ -409,6 +427,13 @@ class NestEmitter:
         ):
             fault[1] = culprit.lane(lane)
         return holds
+
+
+def _for_components(mask: Value, count: int, number: int) -> Value:
+    """The mask for one of `count` vectors into which as many were interleaved."""
+    if isinstance(mask, Prefix):
+        return (mask.count * count - number * mask.lanes).first_lanes(mask.lanes)
+    return mask.shuffle(mask, [(number * mask.lanes + lane) // count for lane in range(mask.lanes)])
 
 
 def _combined(result: Result, first: Value, second: Value) -> Value:

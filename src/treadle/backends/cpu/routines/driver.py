@@ -97,6 +97,8 @@ class Driver:
     prefetches_left: bool = False
     #: Whether the right operand is the result of `pack`.
     is_packed: bool = False
+    #: Whether a product that `accumulates` is taken from the result. It must then do so always, and never stream.
+    subtracts: bool = False
 
     @property
     def lanes(self) -> int:
@@ -180,7 +182,13 @@ class Driver:
     def _multiply(self, f: Function, p: Product) -> None:
         kernel, blocks, kc, mc = self.kernel, self.blocks, self._kc(p), self.blocks.mc
         tiling = Tiling(
-            kernel, self.lanes, blocks.nr_vectors, self.is_strided, mc if self.by_tables else None, self.prefetches_left
+            kernel,
+            self.lanes,
+            blocks.nr_vectors,
+            self.is_strided,
+            mc if self.by_tables else None,
+            self.prefetches_left,
+            self.subtracts,
         )
         microkernels = [emit_microkernel(f.module, tiling, width + 1) for width in range(blocks.nr_vectors)]
         nr, end = blocks.nr(kernel.accumulator), p.first_column + p.columns

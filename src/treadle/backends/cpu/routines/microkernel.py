@@ -54,11 +54,12 @@ class Tiling(NamedTuple):
     mc: int | None
     #: With tables, whether to prefetch the left operand's later rows.
     prefetches_left: bool
+    subtracts: bool
 
 
 def emit_microkernel(module: Module, tiling: Tiling, vectors: int) -> Function:
     """Emit the microkernel for panels `vectors` wide."""
-    kernel, lanes, nr_vectors, is_strided, mc, prefetches_left = tiling
+    kernel, lanes, nr_vectors, is_strided, mc, prefetches_left, subtracts = tiling
     f, given = module.helper(f"microkernel{vectors}", PanelArguments)
     dtype, word = kernel.accumulator, word_dtype(kernel)
     result, left, panel = given.result.pointer(dtype), given.left.pointer(word), given.panel.pointer(word)
@@ -111,7 +112,7 @@ def emit_microkernel(module: Module, tiling: Tiling, vectors: int) -> Function:
             ]
             with f.when(given.accumulates.ne(0)):
                 for place, total, mask in places:
-                    total.set(total.get() + place.load(lanes, mask))
+                    total.set(place.load(lanes, mask).apply("sub" if subtracts else "add", total.get()))
             for place, total, mask in places:
                 place.store(total.get(), mask)
 

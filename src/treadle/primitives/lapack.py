@@ -1,10 +1,13 @@
-"""The routines of NumPy's LAPACK, as primitives. They have no derivatives: `factors.py` adds those."""
+"""LAPACK's operations as primitives, whose references are NumPy's.
+
+They have no derivatives: `linalg/factors.py` adds those. `compiler/passes/factorizations.py` says how they run.
+"""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Literal, TypeAlias, get_args
 
 import numpy as np
 
@@ -18,6 +21,9 @@ from treadle.primitives.views import align_batch, broadcast_shapes, reshape, sli
 
 #: Triangular systems up to this size go to LAPACK whole.
 _BLOCK = 64
+
+#: The part of a matrix that `solve` reads. With "unit", its diagonal counts as ones.
+Triangle: TypeAlias = Literal["", "lower", "upper", "unit lower", "unit upper"]
 
 
 def stack_shape(name: str, operands: Sequence[Node]) -> Shape:
@@ -89,6 +95,8 @@ class LapackOp(OnHost):
             self.is_square and any(x.shape[-2] != inputs[0].shape[-1] for x in inputs)
         ):
             raise ShapeError(f"{self.name} cannot take the matrices {[x.shape for x in inputs]}.")
+        if self.attr_names == ("triangle",) and attrs[0] not in get_args(Triangle):
+            raise ValueError(f"{self.name} knows no triangle {attrs[0]!r}.")
         length = sum(map(product, self._layout(inputs[-1].shape, attrs)))
         return (*stack, length), dtypes.complex_dtype(dtype) if self.is_complex else dtype
 
@@ -124,7 +132,8 @@ def _solve(a: NDArray, b: NDArray, triangle: str) -> list[NDArray]:
         columns = np.moveaxis(b, -2, 0)
         (x,) = _solve(a.reshape(a.shape[-2:]), columns.reshape(len(columns), math.prod(columns.shape[1:])), triangle)
         return [np.moveaxis(x.reshape(columns.shape), 0, -2)]
-    if triangle == "lower":
+    a = np.where(np.eye(a.shape[-1]), 1, a) if "unit" in triangle else a
+    if "lower" in triangle:
         return [_substitute(a[..., ::-1, ::-1], b[..., ::-1, :])[..., ::-1, :]]
     return [_substitute(a, b) if triangle else np.linalg.solve(a, b)]
 
@@ -132,11 +141,24 @@ def _solve(a: NDArray, b: NDArray, triangle: str) -> list[NDArray]:
 def _substitute(upper: NDArray, b: NDArray) -> NDArray:
     """Back substitution. NumPy has only the general solver, which does just that here, but in cubic time."""
     if upper.shape[-1] <= _BLOCK:
-        return np.linalg.solve(upper, b)
+        return np.linalg.solve(np.triu(upper), b)
     half = upper.shape[-1] // 2
     last = _substitute(upper[..., half:, half:], b[..., half:, :])
     rest = b[..., :half, :] - np.ascontiguousarray(upper[..., :half, half:]) @ last
     return np.concatenate([_substitute(upper[..., :half, :half], rest), last], -2)
+
+
+def _lu(a: NDArray) -> list[NDArray]:
+    """The factors and the pivots, which NumPy does not offer. Each column is brought up to date as its turn comes."""
+    n, stack = a.shape[-1], np.arange(math.prod(a.shape[:-2]))
+    a, pivots = a.reshape(len(stack), n, n).copy(), np.zeros((len(stack), n), np.int64)
+    for c in range(n):
+        a[:, c:, c] -= (a[:, c:, :c] @ a[:, :c, c, None])[..., 0]
+        pivots[:, c] = rows = c + (abs(a[:, c:, c].real) + abs(a[:, c:, c].imag)).argmax(1)
+        a[:, c], a[stack, rows] = a[stack, rows], a[:, c].copy()
+        a[:, c, c + 1 :] -= (a[:, None, c, :c] @ a[:, :c, c + 1 :])[:, 0]
+        a[:, c + 1 :, c] /= np.where(a[:, c, c] == 0, 1, a[:, c, c])[:, None]
+    return [a, pivots]
 
 
 def _determinant(a: NDArray) -> list[NDArray]:
@@ -159,6 +181,7 @@ _INDEFINITE = "needs a finite, positive definite matrix, but {} is not. If round
 _DIVERGES = "needs a finite matrix, but {} holds NaN or an infinity, or else the iteration did not converge."
 
 solve = LapackOp("solve", _solve, lambda n, k, triangle: [(n, k)], ("triangle",), complaint=_SINGULAR, operand_count=2)
+lu = LapackOp("lu", _lu, lambda m, n: [(n, n), (n,)])
 det = LapackOp("det", _determinant, lambda m, n: [(), (), ()])
 cholesky = LapackOp(
     "cholesky", lambda a: [np.linalg.cholesky(_finite(a))], lambda m, n: [(n, n)], complaint=_INDEFINITE
