@@ -6,6 +6,7 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 import numpy as np
+from science import Dialect
 from workloads import (
     ADAMW,
     CHAIN_ROUNDS,
@@ -243,3 +244,22 @@ def depthwise(x, w):
     function = jax.jit(lambda x, w: jax.lax.conv_general_dilated(x, w, (1, 1), "SAME", **options))
     run = _evaluated(function, x.transpose(0, 2, 3, 1), w.transpose(2, 3, 1, 0))
     return lambda: np.asarray(run()).transpose(0, 3, 1, 2)
+
+
+def program(function, *inputs):
+    jax.config.update("jax_enable_x64", True)
+    on = Dialect(
+        jnp,
+        jax.scipy.linalg,
+        jnp.fft,
+        jax.scipy.special,
+        jax.lax.scan,
+        lambda x, index, values: x.at[index].set(values),
+        lambda x, index, values: x.at[index].add(values),
+        jax.ops.segment_sum,
+        jax.lax.while_loop,
+        jax.grad,
+        jax.vmap,
+    )
+    compiled, arrays = jax.jit(partial(function, on)), list(map(jnp.asarray, inputs))
+    return lambda: jax.block_until_ready(compiled(*arrays))

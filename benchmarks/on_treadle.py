@@ -5,9 +5,11 @@ import sys
 import tempfile
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 from models import Library, instance
+from science import Dialect
 from workloads import (
     ADAMW,
     CHAIN_ROUNDS,
@@ -303,3 +305,23 @@ def step(build, loss, optimizer, options, *inputs):
         return value
 
     return _evaluated(update, *arrays)
+
+
+DIALECT = Dialect(
+    td,
+    SimpleNamespace(**vars(td.linalg) | {"cholesky": lambda a, lower: td.linalg.cholesky(a, upper=not lower)}),
+    td.fft,
+    td.special,
+    td.scan,
+    lambda x, index, values: x.at[index].set(values),
+    lambda x, index, values: x.at[index].add(values),
+    td.segment_sum,
+    td.while_loop,
+    td.grad,
+    td.vmap,
+)
+
+
+def program(function, *inputs):
+    td.set_default_dtype(td.float64)
+    return _evaluated(td.jit(partial(function, DIALECT)), *inputs)

@@ -19,7 +19,7 @@ ROOT = Path(__file__).parents[1]
 #: By the name of their files of results.
 INSTRUCTION_SETS = {"avx512": "AVX-512", "avx2": "AVX2"}
 PEERS = {"jax": "JAX", "torch": "PyTorch", "torch.compile": "`torch.compile`"}
-RIVALS = PEERS | {ONNX_RUNTIME: "ONNX Runtime"}
+RIVALS = PEERS | {"numpy": "NumPy", ONNX_RUNTIME: "ONNX Runtime"}
 #: What each is a mean of, its rows, and whether it is over PyTorch alone, or over each row's fastest peer.
 MEANS = (
     ("neural network rows", counted_by("core"), False),
@@ -27,6 +27,7 @@ MEANS = (
     ("hard layers", counted_by("hard"), True),
     ("whole networks", counted_by("whole"), True),
     ("hard layers and whole networks", counted_by("hard", "whole"), True),
+    ("scientific programs in float64", counted_by("float64"), False),
 )
 UNMEASURED = Row("", {})
 SWEEP_NAMES = [f"{name} {mode}" for name, sweep in SWEEPS.items() for mode in sweep.modes]

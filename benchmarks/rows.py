@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import models
 import numpy as np
+from science import PROGRAMS, Program
 from workloads import (
     CHAIN_ROUNDS,
     CNN_WIDTHS,
@@ -50,6 +51,7 @@ class Workload(NamedTuple):
     jit: Mapping[str, Any] = {}  # options for Treadle's
     #: Which mean counts it. "core" is the everyday work of neural networks, and "special" suits a fusing compiler.
     #: "hard" is a layer that needs an algorithm of its own, and "whole" is a network built of modules.
+    #: "float64" is a scientist's program.
     mean: str = ""
 
 
@@ -244,7 +246,14 @@ LAZY_ROWS = {
     for m, n in ((2048, 1024), (1000, 193))
 }
 
+
+def program(each: Program) -> Workload:
+    frameworks = ("treadle", "jax", *["numpy"] * each.has_numpy)
+    return Workload("program", lambda: (each.function, *each.inputs()), frameworks, tolerance=1e-7, mean="float64")
+
+
 SCIENCE_ROWS = {
+    **{name: program(each) for name, each in PROGRAMS.items()},
     **counted(
         "special",
         {

@@ -135,7 +135,7 @@ def main() -> None:
     parser.add_argument(
         "patterns",
         nargs="*",
-        help=f"run only a group ({', '.join(GROUPS)}), the rows of a mean (core, special, hard, whole), "
+        help=f"run only a group ({', '.join(GROUPS)}), the rows of a mean (core, special, hard, whole, float64), "
         "or the rows whose names contain this",
     )
     parser.add_argument("--list", action="store_true", help="name the rows, and run nothing")
