@@ -55,6 +55,17 @@ def emit_move(module: Module, dtype: DType, lanes: int, *, is_store: bool) -> Fu
     return f
 
 
+def _interleaved(real: Value, imag: Value) -> list[Value]:
+    """Two vectors of complex numbers. Shuffles within 16 bytes are the quickest, so only whole such blocks move far."""
+    lanes, block = real.lanes, 16 // real.dtype.itemsize
+    low, high = (
+        real.shuffle(imag, [n - n % block + n % block // 2 + half + n % 2 * lanes for n in range(lanes)])
+        for half in (0, block // 2)
+    )
+    order = [n // block // 2 * block + n % block + n // block % 2 * lanes for n in range(2 * lanes)]
+    return [low.shuffle(high, order[:lanes]), low.shuffle(high, order[lanes:])]
+
+
 class _Mover:
     def __init__(self, f: Function, move: Move, dtype: DType, lanes: int, is_store: bool) -> None:
         self.f, self.move, self.lanes, self.is_store = f, move, lanes, is_store
@@ -65,11 +76,14 @@ class _Mover:
         #: The buffer, as the even and the odd numbers of a line see it.
         self.halves = [Buffer(start + (move.swaps ^ odd) * lanes, lanes) for odd in (0, move.is_paired)]
 
-    def _place(self, point: Value, odd: Value | int) -> Pointer:
-        point = point if self.is_store else self.move.detail.pointer(int64)[point]
-        if isinstance(odd, int):
-            return self.halves[odd].part(point)
-        return self.halves[1].part(point).where(odd.ne(0), self.halves[0].part(point))
+    def _point(self, first: Value, later: int = 0) -> Value:
+        """Where the buffer has a point of the line."""
+        return first + later if self.is_store else (self.move.detail.pointer(int64) + first)[later]
+
+    def _place(self, number: Value) -> Pointer:
+        """Where the buffer has a number of the line."""
+        point = self._point(number >> self.move.is_paired)
+        return self.halves[1].part(point).where((number & 1).ne(0), self.halves[0].part(point))
 
     def _get(self, place: Pointer, lanes: int) -> Value:
         assert self.scale is not None
@@ -83,11 +97,15 @@ class _Mover:
         (there + self.move.point_stride * _AHEAD).prefetch(for_writing=self.is_store)
 
     def rows(self) -> None:
-        """The last square overlaps the one before it."""
-        move, lanes, lines = self.move, self.lanes, self._lines()
+        self.f.either(self.move.is_paired.ne(0), lambda: self._rows(2), lambda: self._rows(1))
+
+    def _rows(self, width: int) -> None:
+        """A point has `width` numbers. The last square overlaps the one before it."""
+        lanes, lines = self.lanes, self._lines()
         with self.f.loop(0, self.numbers, lanes) as wanted:
             first = wanted.at_most(self.numbers - lanes)
-            places = [self._place((first + n) >> move.is_paired, n % 2) for n in range(lanes)]
+            points = [self._point(first >> width - 1, n) for n in range(lanes // width)]
+            places = [half.part(point) for point in points for half in self.halves[:width]]
             if self.is_store:
                 for line, vector in zip(lines[::-1], transposed([self._get(x, lanes) for x in places])[::-1]):
                     (line + first).store(vector)
@@ -114,9 +132,14 @@ class _Mover:
         with self.f.loop(0, self.move.points) as point:
             there = (start + point * self.move.point_stride).of(complex_dtype(start.dtype))
             self._fetch_ahead(there.of(start.dtype))
-            places = [self._place(point, odd) for odd in range(2)]
+            places = [half.part(self._point(point)) for half in self.halves]
             if self.is_store:
-                there.store(ordered(Pair(*(self._get(place, lanes) for place in places))), mask)
+                z = ordered(Pair(*(self._get(place, lanes) for place in places)))
+                if mask is None:
+                    for half, vector in enumerate(_interleaved(*z.parts)):
+                        (there.of(start.dtype) + half * lanes).store(vector)
+                else:
+                    there.store(z, mask)
             else:
                 for place, part in zip(places, ordered(there.load(lanes, mask)).parts):
                     place.store(part)
@@ -128,7 +151,7 @@ class _Mover:
             with self.f.loop(0, self.numbers) as number:
                 there, place = (
                     self.memory + number * move.point_stride,
-                    self._place(number >> move.is_paired, number & 1),
+                    self._place(number),
                 )
                 self._fetch_ahead(there)
                 if self.is_store:
@@ -142,7 +165,7 @@ class _Mover:
         move, lines = self.move, self._lines()
         with self.f.loop(0, self.numbers) as number:
             offset = (number >> move.is_complex) * move.point_stride + (number & move.is_complex)
-            place = self._place(number >> move.is_paired, number & 1)
+            place = self._place(number)
             for lane in reversed(range(self.lanes)):
                 if self.is_store:
                     lines[lane][offset] = self._get(place + lane, 1)
