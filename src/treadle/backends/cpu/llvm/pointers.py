@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from treadle.backends.cpu.llvm.shuffles import joined, zipped
+from treadle.backends.cpu.llvm.shuffles import joined, zipped, zipped_by_blocks
 from treadle.backends.cpu.llvm.values import Pair, Prefix, Value, intrinsic_suffix, llvm_type
 from treadle.ir.dtypes import DType, Number, bool_, int64, is_complex, is_narrow, real_dtype, uint8, uint16
 
@@ -101,6 +101,9 @@ class Pointer:
             if self.lanes > 1 or value.lanes == 1:
                 for position, part in enumerate(value.parts):
                     (self._of_parts() + position).store(part, mask)
+            elif mask is None and value.lanes.bit_count() == 1:
+                for half, vector in enumerate(zipped_by_blocks(*value.parts)):
+                    (self._of_parts() + half * value.lanes).store(vector)
             else:
                 self._of_parts().store(zipped(value.parts), _for_both_parts(mask, value.lanes))
             return

@@ -32,6 +32,17 @@ def zipped(vectors: Sequence[Value]) -> Value:
     return first.shuffle(last, lanes) if count > 1 else first
 
 
+def zipped_by_blocks(first: Value, second: Value) -> list[Value]:
+    """Two vectors zipped into two others. Shuffles within 16 bytes are the quickest, so only whole blocks move far."""
+    lanes, block = first.lanes, min(16 // first.dtype.itemsize, first.lanes)
+    low, high = (
+        first.shuffle(second, [n - n % block + n % block // 2 + half + n % 2 * lanes for n in range(lanes)])
+        for half in (0, block // 2)
+    )
+    order = [n // block // 2 * block + n % block + n // block % 2 * lanes for n in range(2 * lanes)]
+    return [low.shuffle(high, order[:lanes]), low.shuffle(high, order[lanes:])]
+
+
 def interleaved(vectors: Sequence[Value]) -> list[Value]:
     """Interleave the vectors into as many others: the first lane of each, then the second lane of each, and so on."""
     count, lanes, mixed = len(vectors), vectors[0].lanes, []

@@ -55,17 +55,6 @@ def emit_move(module: Module, dtype: DType, lanes: int, *, is_store: bool) -> Fu
     return f
 
 
-def _interleaved(real: Value, imag: Value) -> list[Value]:
-    """Two vectors of complex numbers. Shuffles within 16 bytes are the quickest, so only whole such blocks move far."""
-    lanes, block = real.lanes, 16 // real.dtype.itemsize
-    low, high = (
-        real.shuffle(imag, [n - n % block + n % block // 2 + half + n % 2 * lanes for n in range(lanes)])
-        for half in (0, block // 2)
-    )
-    order = [n // block // 2 * block + n % block + n // block % 2 * lanes for n in range(2 * lanes)]
-    return [low.shuffle(high, order[:lanes]), low.shuffle(high, order[lanes:])]
-
-
 class _Mover:
     def __init__(self, f: Function, move: Move, dtype: DType, lanes: int, is_store: bool) -> None:
         self.f, self.move, self.lanes, self.is_store = f, move, lanes, is_store
@@ -134,12 +123,7 @@ class _Mover:
             self._fetch_ahead(there.of(start.dtype))
             places = [half.part(self._point(point)) for half in self.halves]
             if self.is_store:
-                z = ordered(Pair(*(self._get(place, lanes) for place in places)))
-                if mask is None:
-                    for half, vector in enumerate(_interleaved(*z.parts)):
-                        (there.of(start.dtype) + half * lanes).store(vector)
-                else:
-                    there.store(z, mask)
+                there.store(ordered(Pair(*(self._get(place, lanes) for place in places))), mask)
             else:
                 for place, part in zip(places, ordered(there.load(lanes, mask)).parts):
                     place.store(part)
