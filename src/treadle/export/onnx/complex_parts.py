@@ -72,6 +72,9 @@ class _Parts(Scalar):
     def bitcast(self, dtype: DType) -> _Parts:
         raise NotImplementedError("A complex number has no bitcast.")
 
+    def iterate(self, *_: Any, **__: Any) -> Any:
+        raise NotImplementedError("No formula for complex numbers has a loop.")
+
     def select(self, if_true: Any, if_false: Any) -> _Parts:
         like = if_true if isinstance(if_true, _Parts) else if_false
         choices = [(x if isinstance(x, _Parts) else like.literal(x)).nodes for x in (if_true, if_false)]
