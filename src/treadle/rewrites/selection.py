@@ -66,6 +66,41 @@ class Selection(Composite):
         return [gather_along(chosen, sorting_order(cast.to(chosen, uint32)), last)]
 
 
+class SortedValues(Composite):
+    """For the compiler: the values in order along an axis. A second operand picks some ranks from each row."""
+
+    name = "sorted_values"
+    attr_names = ("axis", "descending")
+    is_internal = True
+
+    def __call__(self, x: Node, ranks: Node | None, axis: int, descending: bool) -> Node:
+        return self.apply([x] if ranks is None else [x, ranks], axis, descending)[0]
+
+    def infer_results(self, inputs: Sequence[Node], axis: int, descending: bool) -> list[Type]:
+        return [Type(inputs[-1].shape, inputs[0].dtype)]
+
+    def decompose(self, inputs: Sequence[Node], axis: int, descending: bool) -> list[Node]:
+        x, *ranks = inputs
+        ordered = gather_along(x, top_k(x, x.shape[axis], axis, descending), axis)
+        return [gather_along(ordered, ranks[0], axis) if ranks else ordered]
+
+
+class SortedPositions(Composite):
+    """For the compiler: the positions that sort each row of int64 keys, stably."""
+
+    name = "sorted_positions"
+    is_internal = True
+
+    def __call__(self, keys: Node) -> Node:
+        return self.apply([keys])[0]
+
+    def infer_results(self, inputs: Sequence[Node]) -> list[Type]:
+        return [inputs[0].type]
+
+    def decompose(self, inputs: Sequence[Node]) -> list[Node]:
+        return [sorting_order(inputs[0])]
+
+
 def _positions(name: str, x: Node, k: Size, axis: int) -> Type:
     """The type of `k` positions along an axis of `x`."""
     if not (0 <= axis < len(x.shape) and require(0, k) and require(k, x.shape[axis])):
@@ -77,3 +112,5 @@ def _positions(name: str, x: Node, k: Size, axis: int) -> Type:
 
 top_k = TopK()
 selection = Selection()
+sorted_values = SortedValues()
+sorted_positions = SortedPositions()

@@ -13,23 +13,27 @@ from typing import Any
 
 from treadle.compiler.capabilities import Capabilities
 from treadle.compiler.passes.choosers import chooser
+from treadle.compiler.passes.value_sorts import sort_values_alone
+from treadle.ir.dtypes import int64, uint32
 from treadle.ir.graph.graph import Graph, map_bodies, rewrite
 from treadle.ir.graph.node import Node, reapply_with, result
 from treadle.ir.shapes.sizes import Size, hint, larger, same, same_shape, smaller
 from treadle.primitives.arithmetic import mul
-from treadle.primitives.elementwise import add, select
+from treadle.primitives.elementwise import add, bitcast, cast, select
 from treadle.primitives.indexing import concatenate, gather, gather_along, indices_along
-from treadle.primitives.logic import lt, not_
+from treadle.primitives.logic import lt, not_, xor
 from treadle.primitives.reductions import reduce_max
 from treadle.primitives.sorting import sort_keys, sorting_order
 from treadle.primitives.views import iota, move_axis, pad, replaced, reshape, slice_
-from treadle.rewrites.selection import selection, top_k
+from treadle.rewrites.selection import selection, sorted_positions, top_k
 
 #: A row of no more bytes than this is sorted sooner than two of its values are selected.
 _SHORT_ROW_BYTES = 64
 #: Blocks pay in a row that has this many values for each that is taken.
 _VALUES_PER_RESULT = 64
 _MIN_BLOCK = 16
+#: With fewer values than this for each that is read, sorting them all with no positions is quicker than `top_k`.
+_VALUES_PER_PREFIX = 16
 
 
 @chooser(top_k)
@@ -40,11 +44,20 @@ def _choose(backend: Capabilities, inputs: Sequence[Node], k: Size, axis: int, d
     is_short = length * max(x.dtype.itemsize, 4) <= _SHORT_ROW_BYTES and taken > 1
     sorts_sooner = is_short or 4 * taken > 3 * length or machine.is_simt  # a GPU selects by sorting
     if taken == 0 or (sorts_sooner and not is_long):
-        return top_k.decompose(inputs, k, axis, descending)
+        ranking = _argsort(backend, move_axis(x, axis, last), descending)
+        return [slice_.along(move_axis(ranking, last, axis), axis, 0, k)]
     rows = move_axis(x, axis, last)
     chosen = _select_by_blocks(x, k, axis, descending) if is_long else selection(_keys(rows, descending), k)
-    ranking = sorting_order(gather_along(rows, chosen, last), descending)
+    ranking = _argsort(backend, gather_along(rows, chosen, last), descending)
     return [move_axis(gather_along(chosen, ranking, last), last, axis)]
+
+
+def _argsort(backend: Capabilities, x: Node, descending: bool) -> Node:
+    """The positions that sort the last axis: by a quicksort, or by a radix sort for each 32 bits of the keys."""
+    if sorted_positions not in backend.routines or hint(x.shape[-1]) < int(__import__("os").environ.get("QS", 0)):
+        return sorting_order(x, descending)
+    keys = not_(_keys(x, descending))
+    return sorted_positions(cast.to(keys, int64) if keys.dtype is uint32 else xor(bitcast.to(keys, int64), -(1 << 63)))
 
 
 def _keys(x: Node, descending: bool) -> Node:
@@ -88,16 +101,25 @@ def _block_maxima(x: Node, axis: int, descending: bool, size: int) -> Node:
 
 
 def shorten_sorts(graph: Graph) -> Graph:
-    """Turn `argsort(x)[:k]` and `sort(x)[:k]` into `top_k`, where nothing reads the rest."""
-    if not any(node.op is top_k for node in graph.nodes()):
-        return graph
+    """Spare each sort the work that nothing reads: its end, its positions, or all but a few ranks."""
+    has_sort = any(node.op is top_k for node in graph.nodes())
+    return sort_values_alone(_without_ends(graph)) if has_sort else graph
+
+
+def _without_ends(graph: Graph) -> Graph:
+    """Turn `argsort(x)[:k]` into `top_k` where nothing reads the rest, and `sort(x)[:k]` too if `k` is a small part."""
     uses = Counter([operand for node in graph.body for operand in node.inputs] + list(graph.outputs))
 
     def rule(node: Node, inputs: list[Node]) -> Any:
         path = _path_to_sort(node.inputs[0]) if node.op is slice_ else []
         if path and all(uses[x] == 1 for x in path) and min(node.attrs[1]) > 0:
-            return slice_(_shortened(inputs[0], node), *node.attrs)
-        return reapply_with(node.op, inputs, map_bodies(node.attrs, shorten_sorts))
+            axis = path[-1].inputs[0].attrs[1]
+            start, step, size = (attribute[axis] for attribute in node.attrs)
+            reach = smaller(start + step * size, length := path[0].shape[axis])
+            is_whole_sort = len(path) > 1 and same(length, path[-1].inputs[0].inputs[0].shape[axis])
+            if not is_whole_sort or hint(reach) * _VALUES_PER_PREFIX <= hint(length):
+                return slice_(_shortened(inputs[0], reach), *node.attrs)
+        return reapply_with(node.op, inputs, map_bodies(node.attrs, _without_ends))
 
     return rewrite(graph, rule)
 
@@ -115,12 +137,11 @@ def _path_to_sort(node: Node) -> list[Node]:
     return []
 
 
-def _shortened(source: Node, part: Node) -> Node:
-    """As much of a sort's positions or values as the slice `part` reaches."""
+def _shortened(source: Node, k: Size) -> Node:
+    """The first `k` of a sort's positions or values."""
     positions = _path_to_sort(source)[-1]
     (x,), (_, axis, descending) = positions.inputs[0].inputs, positions.inputs[0].attrs
-    start, step, size = (attribute[axis] for attribute in part.attrs)
-    first = top_k(x, smaller(start + step * size, positions.shape[axis]), axis, descending)
+    first = top_k(x, k, axis, descending)
     if source is positions:
         return first
     return gather.bind([first if operand is positions else operand for operand in source.inputs], *source.attrs)
