@@ -30,7 +30,7 @@ from treadle.ops.centring import Scaling, centred, root, safe_scale, squared_mag
 from treadle.ops.elementwise import isfinite, isnan, where
 from treadle.ops.reductions import widened
 from treadle.ops.sorting import searchsorted, sort
-from treadle.primitives.indexing import gather
+from treadle.primitives.indexing import gather, gather_along
 from treadle.primitives.views import broadcast, replaced
 
 __all__ = [
@@ -40,7 +40,10 @@ __all__ = [
     "median",
     "nanmax",
     "nanmean",
+    "nanmedian",
     "nanmin",
+    "nanpercentile",
+    "nanquantile",
     "nanstd",
     "nansum",
     "nanvar",
@@ -86,22 +89,32 @@ def _between(low: Array, high: Array, fraction: Array) -> Array:
     return where(is_tame, tame, wild)
 
 
-def _quantile(name: str, x: ArrayLike, q: ArrayLike, whole: int, axis: Axes, method: str, keepdims: bool) -> Array:
+def _quantile(
+    name: str, x: ArrayLike, q: ArrayLike, whole: int, axis: Axes, method: str, keepdims: bool, skips_nan: bool = False
+) -> Array:
+    """Each quantile lies between two sorted values. One gather reads them all, so the compiler can select them."""
     values, result = widened(name, x)
     axes = as_axes(name, axis, values._node)
     reductions.require_elements(name, values._node, axes)
-    count, kept = math.prod(sizes_of(values)[a] for a in axes), [a for a in range(values.ndim) if a not in axes]
-    lines = values.transpose([*kept, *axes]).reshape((*(values.shape[a] for a in kept), count))
-    ordered = shapes.moveaxis(sort(lines), -1, 0)
+    length, kept = math.prod(sizes_of(values)[a] for a in axes), [a for a in range(values.ndim) if a not in axes]
+    batch = tuple([sizes_of(values)[a] for a in kept])
+    lines = values.transpose([*kept, *axes]).reshape((*batch, length))
+    count = reductions.sum(~isnan(lines), -1, dtype=int64, keepdims=True) if skips_nan else wrap(as_node(length, int64))
 
     share = wrap(as_node(q, float64)) / whole
+    asked, share = sizes_of(share), shapes.ravel(share)
     zero = refusal(~((share >= 0) & (share <= 1)), f"{name} needs q from 0 to {whole}.")
-    position = _METHODS[as_choice(name, "method", method, list(_METHODS))](share * (count - 1))
+    last = elementwise.maximum(count - 1, 0)
+    position = _METHODS[as_choice(name, "method", method, list(_METHODS))](share * last)
     # The last position is the end of the last interval, so that it has a derivative too.
-    below = elementwise.clip(position.astype(int64), 0, larger(count - 2, 0)) + zero
-    fraction = (position - below).astype(values.dtype).reshape(share.shape + (1,) * len(kept))
-    found = where(isnan(ordered[-1]), math.nan, _between(_at(ordered, below), _at(ordered, below + 1), fraction))
-    return (shapes.expand_dims(found, [share.ndim + a for a in axes]) if keepdims else found).astype(result)
+    below = elementwise.maximum(elementwise.minimum(position.astype(int64), last - 1), 0) + zero
+    ranks = shapes.concat([below, elementwise.minimum(below + 1, last)], -1)
+    ends = wrap(gather_along(sort(lines)._node, ranks._node, len(batch)))
+    ends = ends.reshape((*batch, 2, count_of(share)))
+    found = _between(ends[..., 0, :], ends[..., 1, :], (position - below).astype(values.dtype))
+    is_undefined = count == 0 if skips_nan else isnan(lines).any(-1, keepdims=True)
+    found = shapes.moveaxis(where(is_undefined, math.nan, found), -1, 0).reshape((*asked, *batch))
+    return (shapes.expand_dims(found, [len(asked) + a for a in axes]) if keepdims else found).astype(result)
 
 
 def quantile(
@@ -124,6 +137,25 @@ def percentile(
 def median(x: ArrayLike, /, axis: Axes = None, *, keepdims: bool = False) -> Array:
     """The middle element, or the mean of the middle two."""
     return _quantile("median", x, 0.5, 1, axis, "linear", keepdims)
+
+
+def nanquantile(
+    x: ArrayLike, /, q: ArrayLike, axis: Axes = None, *, method: str = "linear", keepdims: bool = False
+) -> Array:
+    """`quantile` of the elements that are not NaN, or NaN if there are none."""
+    return _quantile("nanquantile", x, q, 1, axis, method, keepdims, skips_nan=True)
+
+
+def nanpercentile(
+    x: ArrayLike, /, q: ArrayLike, axis: Axes = None, *, method: str = "linear", keepdims: bool = False
+) -> Array:
+    """`nanquantile`, with `q` from 0 to 100."""
+    return _quantile("nanpercentile", x, q, 100, axis, method, keepdims, skips_nan=True)
+
+
+def nanmedian(x: ArrayLike, /, axis: Axes = None, *, keepdims: bool = False) -> Array:
+    """`median` of the elements that are not NaN, or NaN if there are none."""
+    return _quantile("nanmedian", x, 0.5, 1, axis, "linear", keepdims, skips_nan=True)
 
 
 def ptp(x: ArrayLike, /, axis: Axes = None, *, keepdims: bool = False) -> Array:

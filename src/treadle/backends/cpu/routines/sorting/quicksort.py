@@ -24,6 +24,8 @@ from treadle.ir.dtypes import DType, int64
 
 #: The vectors in each size of network.
 _NETWORKS = (2, 4, 8, 16)
+#: The vectors that a partition takes in each step.
+_UNROLL = 4
 #: As a number of ranks, it asks for a whole sort.
 ALL_RANKS = -1
 
@@ -124,9 +126,9 @@ class Quicksort:
     def _partition(self, f: Function, source: Pointer, target: Pointer, size: Value, pivot: Value) -> Value:
         """Move the keys above the pivot to the end of the target and the others to its start, and count those others.
 
-        Each vector is stored whole at both sides of the gap. The ragged one goes first, so the last fills the gap.
+        Each vector is stored whole at both sides of the gap. The ragged step goes first, so the last fills the gap.
         """
-        lanes, pivots = self.lanes, pivot.spread(self.lanes)
+        lanes, pivots, step = self.lanes, pivot.spread(self.lanes), _UNROLL * self.lanes
         front, back = Variable(f.constant(0)), Variable(size - lanes)
 
         def place(keys: Value, is_above: Value, count: Value | int) -> None:
@@ -136,11 +138,13 @@ class Quicksort:
             front.set(front.get() + count - above)
             back.set(back.get() - above)
 
-        ragged, keys = size & (lanes - 1), source.load(lanes)
-        place(keys, (keys > pivots) & ragged.first_lanes(lanes), ragged)
-        with f.loop(ragged, size, lanes) as i:
-            keys = (source + i).load(lanes)
-            place(keys, keys > pivots, lanes)
+        ragged, numbers = size & (step - 1), Value.lane_numbers(f, lanes, self.dtype)
+        for i in range(0, step, lanes):
+            keys, is_own = (source + i).load(lanes), numbers + i < ragged.cast(self.dtype)
+            place(keys, (keys > pivots) & is_own, count_set(is_own))
+        with f.loop(ragged, size, step) as start:
+            for keys in [(source + (start + i)).load(lanes) for i in range(0, step, lanes)]:
+                place(keys, keys > pivots, lanes)
         return front.get()
 
     def _emit_networks(self, source: Pointer, target: Pointer, size: Value, counts: Sequence[int]) -> None:

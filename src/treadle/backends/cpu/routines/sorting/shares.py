@@ -70,10 +70,11 @@ class Row(NamedTuple):
 
     def between(self, low: Value, high: Value) -> Share:
         below, above = (Variable(low.literal(0).spread(self.sort.lanes)) for _ in range(2))
+        lows, highs = low.spread(self.sort.lanes), high.spread(self.sort.lanes)
 
         def count(elements: Value, position: Value, mask: Value | None) -> None:
             keys = self.key_of(elements)
-            for total, is_outside in ((below, keys < low), (above, keys > high)):
+            for total, is_outside in ((below, keys < lows), (above, keys > highs)):
                 total.set(total.get() + (is_outside if mask is None else is_outside & mask).cast(low.dtype))
 
         self.each_vector(count)
@@ -85,7 +86,7 @@ class Row(NamedTuple):
         f, sort, length, whole = self.length.function, self.sort, self.length, self.whole
         drawn, sample = f.array(sort.dtype, MAX_SAMPLES), f.array(sort.dtype, MAX_SAMPLES)
         with f.loop(0, samples) as i:
-            drawn[i] = self.key_of(self.elements[(((i * _GOLDEN) & 0xFFFFFFFF) >> 1) * length >> 31])
+            drawn[i] = self.key_of(self.elements[(((i * _GOLDEN) & 0xFFFFFFFF) >> 1) * length >> 31]).lane(0)
         sort(drawn, sample, 0, samples)
 
         margin = f.constant(2) << (bit_length(samples - 1) >> 1)  # about four standard deviations
@@ -109,10 +110,11 @@ class Row(NamedTuple):
     def copy(self, share: Share, target: Pointer, written: Callable[[Value, Value, Value], Value]) -> None:
         """Store `written(elements, keys, position of the first)` at the share's ranks, in the order of the row."""
         f, lanes, end = self.length.function, self.sort.lanes, Variable(share.start)
+        lows, highs = share.low.spread(lanes), share.high.spread(lanes)
 
         def append(elements: Value, position: Value, mask: Value | None) -> None:
             keys = self.key_of(elements)
-            is_outside = (keys < share.low) | (keys > share.high)
+            is_outside = (keys < lows) | (keys > highs)
             is_outside = is_outside if mask is None else is_outside | ~mask
             kept, room = moved_back(written(elements, keys, position), is_outside), share.stop - end.get()
             place = target + end.get()

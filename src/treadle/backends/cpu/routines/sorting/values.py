@@ -43,17 +43,15 @@ class _Coding:
     Both zeros have the key of 0.0, and every NaN has that of the usual one.
     """
 
-    def __init__(self, sizes: _Sizes, dtype: DType) -> None:
-        self._floats, unsigned, descending = (-x.cast(dtype) for x in sizes[-3:])
+    def __init__(self, sizes: _Sizes, dtype: DType, lanes: int) -> None:
+        floats, unsigned, descending = (-x.cast(dtype) for x in (sizes.is_float, sizes.is_unsigned, sizes.descending))
         self._sign = int(np.iinfo(dtype).min)
         infinity, self._nan = map(int, np.array([np.inf, np.nan], f"f{dtype.itemsize}").view(dtype))
-        self._magnitude = ~(self._floats & self._sign)
-        self._largest = sizes.is_float.ne(0).select(self._floats.literal(infinity), ~self._sign)
-        self._flip = (unsigned & self._sign) ^ descending
-
-    @property
-    def is_identity(self) -> Value:
-        return (self._floats | self._flip).eq(0)
+        largest = sizes.is_float.ne(0).select(floats.literal(infinity), ~self._sign)
+        flip = (unsigned & self._sign) ^ descending
+        masks = floats, ~(floats & self._sign), largest, flip
+        self._floats, self._magnitude, self._largest, self._flip = (x.spread(lanes) for x in masks)
+        self.is_identity, self.zero_key, self.nan_key = (floats | flip).eq(0), flip, flip ^ self._nan
 
     def key(self, bits: Value) -> Value:
         magnitude, negative = bits & self._magnitude, self._negative(bits)
@@ -69,12 +67,8 @@ class _Coding:
         signed = keys ^ self._flip
         return (signed < 0).select(0, signed ^ bits)
 
-    def shared_key(self, is_nan: Value) -> Value:
-        """The key of the zeros, or that of the NaNs."""
-        return is_nan.select(self._flip ^ self._nan, self._flip)
-
     def _negative(self, bits: Value) -> Value:
-        return (bits < 0).select(self._floats, 0)
+        return -(bits < 0).cast(bits.dtype) & self._floats
 
 
 @dataclass(frozen=True)
@@ -108,7 +102,7 @@ class _Task:
 
     def __init__(self, entry: Entry, sizes: _Sizes, sort: Quicksort, number: Value) -> None:
         self.f: Function = entry.f
-        self.sizes, self.sort, self.coding = sizes, sort, _Coding(sizes, sort.dtype)
+        self.sizes, self.sort, self.coding = sizes, sort, _Coding(sizes, sort.dtype, sort.lanes)
         first, self.part = number // sizes.parts, number % sizes.parts
         self.rows = (entry.end - number).at_most(sizes.group)
         self.is_selection = sizes.rank_count.ne(ALL_RANKS)
@@ -179,7 +173,7 @@ class _Task:
     def _copy_ties(self, row: Row, share: Share, target: Pointer) -> None:
         """Put the share's zeros and NaNs at their ranks in the target, as they are and in their order."""
         with self.f.loop(0, 2) as is_nan:
-            key = self.coding.shared_key(is_nan.ne(0))
+            key = is_nan.ne(0).select(self.coding.nan_key, self.coding.zero_key)
             with self.f.when((share.low <= key) & (key <= share.high)):
                 ties = row.between(key, key)
                 with self.f.when(ties.start < ties.stop):
@@ -187,5 +181,5 @@ class _Task:
 
     def _value_at(self, place: Value, is_lossy: Value) -> Value:
         key = self.sorted[place]
-        is_zero, is_nan = (key.eq(self.coding.shared_key(self.f.constant(n).ne(0))) for n in (0, 1))
-        return self.f.chosen(is_lossy & (is_zero | is_nan), lambda: self.spare[place], lambda: self.coding.bits(key))
+        is_copied = is_lossy & (key.eq(self.coding.zero_key) | key.eq(self.coding.nan_key))
+        return self.f.chosen(is_copied, lambda: self.spare[place], lambda: self.coding.bits(key).lane(0))
