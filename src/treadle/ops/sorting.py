@@ -2,28 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import reduce
 from typing import Literal, NamedTuple
 
 from treadle.core.array import Array, wrap
 from treadle.core.convert import as_node, promote
-from treadle.ir.dtypes import int64
+from treadle.ir.dtypes import int64, uint8
 from treadle.ir.errors import ShapeError
 from treadle.ir.graph.node import Node
 from treadle.ir.scope import here
 from treadle.ir.shapes.sizes import Symbolic, example, is_supposed, product, require
 from treadle.ops.advice import explained
-from treadle.ops.arguments import ArrayLike, as_axis, as_choice, as_size, require_order, sizes_of
+from treadle.ops.arguments import ArrayLike, as_axis, as_choice, as_ints, as_size, count_of, require_order, sizes_of
 from treadle.ops.indexing import take
 from treadle.primitives.arithmetic import minimum
-from treadle.primitives.elementwise import add, select
-from treadle.primitives.indexing import gather, gather_along
+from treadle.primitives.elementwise import add, cast, select
+from treadle.primitives.indexing import concatenate, gather, gather_along
 from treadle.primitives.logic import le, lt
 from treadle.primitives.sorting import sort_keys
-from treadle.primitives.views import full, reshape
+from treadle.primitives.views import broadcast, full, positions_along, reshape, size_value, slice_, stop_gradient
 from treadle.rewrites import selection
 
-__all__ = ["argsort", "searchsorted", "sort", "top_k"]
+__all__ = ["argpartition", "argsort", "lexsort", "partition", "searchsorted", "sort", "top_k"]
+
+#: With more pivots than this, a partition is a sort.
+_MAX_PIVOTS = 8
 
 
 class TopK(NamedTuple):
@@ -31,13 +35,18 @@ class TopK(NamedTuple):
     indices: Array
 
 
-def _order(name: str, x: ArrayLike, axis: int | None, descending: bool, k: int | None = None) -> tuple[Node, Node, int]:
-    """The array, the positions that sort it or the first `k` of them, and the axis."""
+def _along(name: str, x: ArrayLike, axis: int | None) -> tuple[Node, int]:
+    """An array whose values have an order, flattened if there is no axis, and the axis."""
     node = as_node(x)
     require_order(name, node.dtype)
     if axis is None:
         node, axis = reshape(node, (product(node.shape),)), 0
-    axis = as_axis(name, axis, node)
+    return node, as_axis(name, axis, node)
+
+
+def _order(name: str, x: ArrayLike, axis: int | None, descending: bool, k: int | None = None) -> tuple[Node, Node, int]:
+    """The array, the positions that sort it or the first `k` of them, and the axis."""
+    node, axis = _along(name, x, axis)
     length = sizes_of(node)[axis]
     if k is not None and not 0 <= k <= length:
         raise ShapeError(f"{name} cannot take {k} values from axis {axis} of {node.shape}.{here()}")
@@ -61,6 +70,59 @@ def top_k(x: ArrayLike, /, k: int, axis: int = -1, *, largest: bool = True) -> T
     """The `k` largest values along an axis, the largest first, and their positions."""
     node, chosen, axis = _order("top_k", x, axis, largest, as_size("top_k", k))
     return TopK(wrap(gather_along(node, chosen, axis)), wrap(chosen))
+
+
+def _partition(name: str, x: ArrayLike, kth: int | Sequence[int], axis: int | None) -> tuple[Node, Node, int]:
+    """The array, the positions that partition it, and the axis.
+
+    They are a stable sort by class: below the first pivot, equal to it, between it and the next, and so on.
+    """
+    (node, axis), ranks = _along(name, x, axis), as_ints(name, kth, as_size)
+    length = sizes_of(node)[axis]
+    if not count_of(wrap(node)) or not ranks:
+        return node, broadcast(positions_along(node.shape, axis), node.shape), axis
+    for k in ranks:
+        if not -length <= k < length:
+            raise ShapeError(f"{name} needs kth from {-length} to {length - 1} for axis {axis}, but got {k}.{here()}")
+    if len(ranks) > _MAX_PIVOTS:
+        return _order(name, wrap(node), axis, False)
+    places = concatenate([reshape(size_value(k + length if k < 0 else k), (1,)) for k in ranks], 0)
+    places = reshape(places, (len(ranks),) + (1,) * (len(node.shape) - 1 - axis))
+    pivots, keys = sort_keys(gather_along(sort(wrap(stop_gradient(node)), axis)._node, places, axis)), sort_keys(node)
+    passed = [reaches(slice_.along(pivots, axis, n, 1), keys) for n in range(len(ranks)) for reaches in (lt, le)]
+    classes = reduce(add, [cast.to(flag, uint8) for flag in passed])
+    return node, selection.top_k(classes, length, axis, False), axis
+
+
+@explained
+def argpartition(x: ArrayLike, /, kth: int | Sequence[int], axis: int | None = -1) -> Array:
+    """The positions that give `partition`."""
+    return wrap(_partition("argpartition", x, kth, axis)[1])
+
+
+@explained
+def partition(x: ArrayLike, /, kth: int | Sequence[int], axis: int | None = -1) -> Array:
+    """The values with each `kth` one where a sort would put it, none greater before it, and none less after it.
+
+    The order on either side is the same on every device, but is not NumPy's.
+    """
+    return wrap(gather_along(*_partition("partition", x, kth, axis)))
+
+
+@explained
+def lexsort(keys: ArrayLike | Sequence[ArrayLike], /, axis: int = -1) -> Array:
+    """The positions that sort by the last of the keys, then by the one before it, and so on. It is stable."""
+    if not isinstance(keys, list | tuple):
+        stacked = wrap(as_node(keys))
+        keys = list(stacked) if stacked.ndim else []
+    nodes = [as_node(key) for key in keys]
+    if not nodes or any(node.shape != nodes[0].shape for node in nodes):
+        found = [node.shape for node in nodes]
+        raise ShapeError(f"lexsort needs one or more keys of one shape, but got the shapes {found}.{here()}")
+    _, order, axis = _order("lexsort", wrap(nodes[0]), as_axis("lexsort", axis, nodes[0]), False)
+    for node in nodes[1:]:
+        order = gather_along(order, _order("lexsort", wrap(gather_along(node, order, axis)), axis, False)[1], axis)
+    return wrap(order)
 
 
 def searchsorted(

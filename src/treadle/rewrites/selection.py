@@ -85,22 +85,6 @@ class SortedValues(Composite):
         return [gather_along(ordered, ranks[0], axis) if ranks else ordered]
 
 
-class SortedPositions(Composite):
-    """For the compiler: the positions that sort each row of int64 keys, stably."""
-
-    name = "sorted_positions"
-    is_internal = True
-
-    def __call__(self, keys: Node) -> Node:
-        return self.apply([keys])[0]
-
-    def infer_results(self, inputs: Sequence[Node]) -> list[Type]:
-        return [inputs[0].type]
-
-    def decompose(self, inputs: Sequence[Node]) -> list[Node]:
-        return [sorting_order(inputs[0])]
-
-
 def _positions(name: str, x: Node, k: Size, axis: int) -> Type:
     """The type of `k` positions along an axis of `x`."""
     if not (0 <= axis < len(x.shape) and require(0, k) and require(k, x.shape[axis])):
@@ -113,4 +97,3 @@ def _positions(name: str, x: Node, k: Size, axis: int) -> Type:
 top_k = TopK()
 selection = Selection()
 sorted_values = SortedValues()
-sorted_positions = SortedPositions()

@@ -29,6 +29,9 @@ OPS = {
     "cummax": Op(lambda x: td.cummax(x, 1), lambda x: np.maximum.accumulate(x, 1)),
     "cummin": Op(lambda x: td.cummin(x, 0), lambda x: np.minimum.accumulate(x, 0)),
     "argsort": both(lambda xp, x: xp.argsort(x, 1), CUBE, smooth=False),
+    "partition": both(lambda xp, x: xp.sort(xp.partition(x, 7)[:, :7])),
+    "argpartition": both(lambda xp, x: xp.argpartition(x, (0, -1), 1)[:, [0, -1]], CUBE, smooth=False),
+    "lexsort": both(lambda xp, x, y: xp.lexsort((x, xp.floor(y))), (3, 19), (3, 19), smooth=False),
     "top_k": Op(lambda x: td.top_k(x, 4).values, lambda x: -np.sort(-x)[:, :4]),
     "searchsorted": both(lambda xp, x, y: xp.searchsorted(xp.sort(x), y), (11,), (3, 19), smooth=False),
     **{

@@ -19,7 +19,7 @@ OPS = {
     **{n: named(n) for n in "deg2rad rad2deg nan_to_num median ptp".split()},
     **{
         n: both(lambda xp, x, n=n: getattr(xp, n)(xp.where(HOLES, np.nan, x), 1))
-        for n in "nansum nanmean nanmax nanmin nanvar nanstd".split()
+        for n in "nansum nanmean nanmax nanmin nanvar nanstd nanmedian".split()
     },
     **{
         f"{n}, where and initial": both(lambda xp, x, y, n=n: getattr(xp, n)(x, 1, where=HOLES, initial=y), (3, 19), ())
@@ -34,6 +34,10 @@ OPS = {
     "quantile": both(lambda xp, x: xp.quantile(x, [0, 0.3, 1], (2, 0), keepdims=True), CUBE),
     "quantile, by its fraction": both(lambda xp, x, q: xp.quantile(x, q / 3, 1), (3, 19), (2,), positive=True),
     "percentile": both(lambda xp, x: xp.percentile(x, 40, 1, method="midpoint")),
+    "nanquantile": both(
+        lambda xp, x, q: xp.nanquantile(xp.where(HOLES, np.nan, x), q / 3, 1), (3, 19), (2,), positive=True
+    ),
+    "nanpercentile": both(lambda xp, x: xp.nanpercentile(xp.where(HOLES, np.nan, x), 30, keepdims=True)),
     "average": both(lambda xp, x, w: xp.average(x, (2, 0), w), CUBE, (5, 4), positive=True),
     "interp": both(lambda xp, x, shift, y: xp.interp(x, KNOTS + shift / 16, y, right=2), (3, 19), (4,), (4,)),
     "trapezoid": both(lambda xp, y, x: xp.trapezoid(y, x, axis=1), CUBE, (3,)),

@@ -13,22 +13,20 @@ from typing import Any
 
 from treadle.compiler.capabilities import Capabilities
 from treadle.compiler.passes.choosers import chooser
+from treadle.compiler.passes.sample_sorts import is_short, stable_order
 from treadle.compiler.passes.value_sorts import sort_values_alone
-from treadle.ir.dtypes import int64, uint32
 from treadle.ir.graph.graph import Graph, map_bodies, rewrite
 from treadle.ir.graph.node import Node, reapply_with, result
 from treadle.ir.shapes.sizes import Size, hint, larger, same, same_shape, smaller
 from treadle.primitives.arithmetic import mul
-from treadle.primitives.elementwise import add, bitcast, cast, select
+from treadle.primitives.elementwise import add, select
 from treadle.primitives.indexing import concatenate, gather, gather_along, indices_along
-from treadle.primitives.logic import lt, not_, xor
+from treadle.primitives.logic import lt, not_
 from treadle.primitives.reductions import reduce_max
-from treadle.primitives.sorting import sort_keys, sorting_order
+from treadle.primitives.sorting import sort_keys
 from treadle.primitives.views import iota, move_axis, pad, replaced, reshape, slice_
-from treadle.rewrites.selection import selection, sorted_positions, top_k
+from treadle.rewrites.selection import selection, top_k
 
-#: A row of no more bytes than this is sorted sooner than two of its values are selected.
-_SHORT_ROW_BYTES = 64
 #: Blocks pay in a row that has this many values for each that is taken.
 _VALUES_PER_RESULT = 64
 _MIN_BLOCK = 16
@@ -41,23 +39,15 @@ def _choose(backend: Capabilities, inputs: Sequence[Node], k: Size, axis: int, d
     (x,), last, machine = inputs, len(inputs[0].shape) - 1, backend.machine
     length, taken = hint(x.shape[axis]), hint(k)
     is_long = length >= max(_VALUES_PER_RESULT * taken, machine.reduction_chunk)
-    is_short = length * max(x.dtype.itemsize, 4) <= _SHORT_ROW_BYTES and taken > 1
-    sorts_sooner = is_short or 4 * taken > 3 * length or machine.is_simt  # a GPU selects by sorting
+    # A short row is sorted sooner than two of its values are selected, and a GPU selects by sorting.
+    sorts_sooner = (is_short(x, axis) and taken > 1) or 4 * taken > 3 * length or machine.is_simt
     if taken == 0 or (sorts_sooner and not is_long):
-        ranking = _argsort(backend, move_axis(x, axis, last), descending)
+        ranking = stable_order(backend, move_axis(x, axis, last), descending)
         return [slice_.along(move_axis(ranking, last, axis), axis, 0, k)]
     rows = move_axis(x, axis, last)
     chosen = _select_by_blocks(x, k, axis, descending) if is_long else selection(_keys(rows, descending), k)
-    ranking = _argsort(backend, gather_along(rows, chosen, last), descending)
+    ranking = stable_order(backend, gather_along(rows, chosen, last), descending)
     return [move_axis(gather_along(chosen, ranking, last), last, axis)]
-
-
-def _argsort(backend: Capabilities, x: Node, descending: bool) -> Node:
-    """The positions that sort the last axis: by a quicksort, or by a radix sort for each 32 bits of the keys."""
-    if sorted_positions not in backend.routines or hint(x.shape[-1]) < int(__import__("os").environ.get("QS", 0)):
-        return sorting_order(x, descending)
-    keys = not_(_keys(x, descending))
-    return sorted_positions(cast.to(keys, int64) if keys.dtype is uint32 else xor(bitcast.to(keys, int64), -(1 << 63)))
 
 
 def _keys(x: Node, descending: bool) -> Node:

@@ -10,34 +10,19 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from treadle.compiler.capabilities import Capabilities
-from treadle.compiler.passes.choosers import chooser
-from treadle.ir.dtypes import KIND, accumulator, int32
 from treadle.ir.graph.graph import Graph, map_bodies, rewrite
 from treadle.ir.graph.node import Node, reapply_with, result
 from treadle.ir.shapes.sizes import Shape, hint, product, same, same_shape
 from treadle.primitives.arithmetic import maximum, minimum, mul
-from treadle.primitives.elementwise import add, cast
+from treadle.primitives.elementwise import add
 from treadle.primitives.indexing import gather
-from treadle.primitives.views import broadcast, iota, move_axis, replaced, reshape, slice_
+from treadle.primitives.views import broadcast, iota, replaced, reshape, slice_
 from treadle.rewrites.selection import sorted_values, top_k
 
 #: The most ranks of a row that are selected. With more, nearly all of it would have to be sorted anyway.
 _MAX_RANKS = 32
 #: Each reader of a sort makes a selection of its own, so with more than this many the one sort is quicker.
 _MAX_READERS = 3
-
-
-@chooser(sorted_values)
-def _choose(backend: Capabilities, inputs: Sequence[Node], axis: int, descending: bool) -> Sequence[Node]:
-    """Give the routine what it takes: rows of 32 or 64 bits, along the last axis."""
-    if sorted_values not in backend.routines:
-        return sorted_values.decompose(inputs, axis, descending)
-    dtype, last = inputs[0].dtype, len(inputs[0].shape) - 1
-    wide = accumulator(dtype) if KIND[dtype] == "f" else dtype if dtype.itemsize >= 4 else int32
-    rows, *ranks = (move_axis(x, axis, last) for x in inputs)
-    (ordered,) = sorted_values.apply([cast.to(rows, wide), *ranks], last, descending)
-    return [move_axis(cast.to(ordered, dtype), last, axis)]
 
 
 def sort_values_alone(graph: Graph) -> Graph:
@@ -88,8 +73,11 @@ def _counts_along(index: Node, shape: Shape, axis: int) -> bool:
     if same(shape[axis], 1):
         return True
     behind, source = len(shape) - axis, index.inputs[0] if index.op is reshape else index
-    return source.op is iota and len(index.shape) >= behind and same(index.shape[-behind], source.shape[0]) and same(
-        source.shape[0], shape[axis]
+    return (
+        source.op is iota
+        and len(index.shape) >= behind
+        and same(index.shape[-behind], source.shape[0])
+        and same(source.shape[0], shape[axis])
     )
 
 

@@ -16,18 +16,27 @@ from typing import NamedTuple
 import numpy as np
 
 from treadle.backends.cpu.llvm.builder import Function, Module, Variable
-from treadle.backends.cpu.llvm.compression import count_set, moved_back
 from treadle.backends.cpu.llvm.pointers import Pointer
 from treadle.backends.cpu.llvm.values import Value
 from treadle.backends.cpu.routines.sorting.networks import sorted_vectors
+from treadle.backends.cpu.routines.sorting.runs import Run
 from treadle.ir.dtypes import DType, int64
 
 #: The vectors in each size of network.
 _NETWORKS = (2, 4, 8, 16)
-#: The vectors that a partition takes in each step.
-_UNROLL = 4
 #: As a number of ranks, it asks for a whole sort.
 ALL_RANKS = -1
+
+
+class Ranks(NamedTuple):
+    ranks: Pointer
+    size: Value
+
+    def any_in(self, start: Value, stop: Value) -> Value:
+        found = Variable(self.size.eq(ALL_RANKS))
+        with start.function.loop(0, self.size) as i:
+            found.set(found.get() | (self.ranks[i] - start).is_within(stop - start))
+        return found.get()
 
 
 class _Range(NamedTuple):
@@ -68,29 +77,30 @@ class Quicksort:
         self._sort, whole = module.helper("quicksort", _Range)
         self._emit_recursion(self._sort, whole)
 
-    def __call__(
-        self, source: Pointer, target: Pointer, start: Value | int, stop: Value | int, *ranks: Pointer | Value
-    ) -> None:
+    def __call__(self, source: Pointer, target: Pointer, start: Value, stop: Value, ranks: Ranks | None = None) -> None:
         """Sort a range of `source` into the same range of `target`, and spoil the source.
 
-        `ranks` are an address and a count. With them, only those places of the target are sure to be right.
+        With `ranks`, only those places of the target are sure to be right.
         """
-        f = source.function
-        size = f.word(stop) - start
+        f, run = source.function, Run(source + start, stop - start, self.lanes)
 
         def recurse() -> None:
-            bounds = self.least, self.greatest, 2 * bit_length(size)
+            bounds = self.least, self.greatest, 2 * bit_length(run.size)
             f.call(self._sort, source, target, start, stop, *bounds, target, *(ranks or (0, ALL_RANKS)))
 
-        f.either(self._is_few(size), lambda: f.call(self._sort_few, source + start, target + start, size), recurse)
+        f.either(
+            self._is_few(run.size),
+            lambda: f.call(self._sort_few, run.keys, target + start, run.size),
+            lambda: f.either(run.is_ordered(), lambda: run.copy(target + start), recurse),
+        )
 
     def _is_few(self, size: Value) -> Value:
         return size <= _NETWORKS[-1] * self.lanes
 
     def _emit_recursion(self, f: Function, at: _Range) -> None:
         source, other, target = (x.pointer(self.dtype) + at.start for x in (at.source, at.other, at.target))
-        size = at.stop - at.start
-        with f.when(~_holds_rank(f, at)):
+        run = Run(source, size := at.stop - at.start, self.lanes)
+        with f.when(~Ranks(at.ranks.pointer(int64), at.rank_count).any_in(at.start, at.stop)):
             f.ret()
         with f.when(self._is_few(size)):
             f.ret(f.call(self._sort_few, source, target, size))
@@ -99,62 +109,29 @@ class Quicksort:
         step = size // 9
         medians = [_median(*(source[(step >> 1) + step * (i + j)] for j in (0, 3, 6))) for i in range(3)]
         with f.when(medians[0].eq(medians[1]) & medians[1].eq(medians[2])):  # the keys may all be equal
-            for bound, found in zip((low, high), self.extremes(source, size)):
+            for bound, found in zip((low, high), run.extremes()):
                 bound.set(found)
         with f.when(low.get().eq(high.get())):
-            with f.when(at.source.ne(at.target)), f.loop(0, size, self.lanes) as i:
-                (target + i.at_most(size - self.lanes)).store(low.get().spread(self.lanes))
+            with f.when(at.source.ne(at.target)):
+                run._replace(keys=target).fill(low.get())
             f.ret()
 
         middle = (low.get() & high.get()) + ((low.get() ^ high.get()) >> 1)
         pivot = (at.patience > 0).select(_median(*medians).at_most(high.get() - 1), middle)
-        cut = at.start + self._partition(f, source, other, size, pivot)
+        cut = at.start + run.partition(other, pivot)
         moved = at._replace(source=at.other, other=at.source, patience=at.patience - 1)
         f.call(self._sort, *moved._replace(stop=cut, low=low.get().cast(int64), high=pivot.cast(int64)))
         f.call(self._sort, *moved._replace(start=cut, low=pivot.cast(int64) + 1, high=high.get().cast(int64)))
-
-    def extremes(self, keys: Pointer, size: Value) -> tuple[Value, Value]:
-        """The least and the greatest of some keys, which must fill two vectors."""
-        f, lanes = keys.function, 2 * self.lanes
-        low, high = Variable(keys.load(lanes)), Variable(keys.load(lanes))
-        with f.loop(lanes, size, lanes) as i:
-            vector = (keys + i.at_most(size - lanes)).load(lanes)
-            low.set(low.get().at_most(vector))
-            high.set(high.get().at_least(vector))
-        return low.get().folded(Value.at_most), high.get().folded(Value.at_least)
-
-    def _partition(self, f: Function, source: Pointer, target: Pointer, size: Value, pivot: Value) -> Value:
-        """Move the keys above the pivot to the end of the target and the others to its start, and count those others.
-
-        Each vector is stored whole at both sides of the gap. The ragged step goes first, so the last fills the gap.
-        """
-        lanes, pivots, step = self.lanes, pivot.spread(self.lanes), _UNROLL * self.lanes
-        front, back = Variable(f.constant(0)), Variable(size - lanes)
-
-        def place(keys: Value, is_above: Value, count: Value | int) -> None:
-            split, above = moved_back(keys, is_above), count_set(is_above)
-            (target + front.get()).store(split)
-            (target + back.get()).store(split)
-            front.set(front.get() + count - above)
-            back.set(back.get() - above)
-
-        ragged, numbers = size & (step - 1), Value.lane_numbers(f, lanes, self.dtype)
-        for i in range(0, step, lanes):
-            keys, is_own = (source + i).load(lanes), numbers + i < ragged.cast(self.dtype)
-            place(keys, (keys > pivots) & is_own, count_set(is_own))
-        with f.loop(ragged, size, step) as start:
-            for keys in [(source + (start + i)).load(lanes) for i in range(0, step, lanes)]:
-                place(keys, keys > pivots, lanes)
-        return front.get()
 
     def _emit_networks(self, source: Pointer, target: Pointer, size: Value, counts: Sequence[int]) -> None:
         """Sort by the least network that holds the keys."""
         count, *larger = counts
         network = partial(self._by_masks if count == _NETWORKS[0] else self._by_overlaps, source, target, size, count)
-        if not larger:
-            return network()
-        others = partial(self._emit_networks, source, target, size, larger)
-        source.function.either(size <= count * self.lanes, network, others)
+        if larger:
+            others = partial(self._emit_networks, source, target, size, larger)
+            source.function.either(size <= count * self.lanes, network, others)
+        else:
+            network()
 
     def _by_masks(self, source: Pointer, target: Pointer, size: Value, count: int) -> None:
         masks = {i: (size - i).first_lanes(self.lanes) for i in range(0, count * self.lanes, self.lanes)}
@@ -181,10 +158,3 @@ class Quicksort:
 
 def _median(a: Value, b: Value, c: Value) -> Value:
     return a.at_most(b).at_least(a.at_least(b).at_most(c))
-
-
-def _holds_rank(f: Function, at: _Range) -> Value:
-    found = Variable(at.rank_count.eq(ALL_RANKS))
-    with f.loop(0, at.rank_count) as i:
-        found.set(found.get() | (at.ranks.pointer(int64)[i] - at.start).is_within(at.stop - at.start))
-    return found.get()
