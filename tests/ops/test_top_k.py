@@ -90,7 +90,7 @@ def test_derivatives_go_to_the_values_that_were_taken():
 def sorted_lengths(function, x):
     """The length of the rows of each sort that runs."""
     lines = td.jit(function).trace(x).explain().splitlines()
-    return [int(line.split("]")[0].split()[-1]) for line in lines if line.startswith("  sort [")]
+    return [int(line.split("]")[0].split()[-1]) for line in lines if line.startswith(("  sort [", "  quicksort ["))]
 
 
 @pytest.mark.parametrize(
@@ -102,7 +102,7 @@ def sorted_lengths(function, x):
         (lambda xp, x: xp.sort(x, None)[:9], [9]),
         (lambda xp, x: xp.sort(x)[:2], [300]),
         (lambda xp, x: xp.sort(x)[:, 5::-1], [300]),
-        (lambda xp, x: (y := xp.sort(x))[:, :5] + y[:, -5:], [300]),
+        (lambda xp, x: (y := xp.sort(x))[:, :5] + y[:, -5:], [300, 300]),
         (lambda xp, x: x[xp.argsort(x[:, 0], stable=True)][:, :3], [70]),
         (lambda xp, x: x[xp.arange(70), xp.argsort(x[:, 0], stable=True)][:3], [70]),
     ],
