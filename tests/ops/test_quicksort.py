@@ -118,11 +118,14 @@ def test_every_dtype_descending_on_a_middle_axis(dtype):
     same(td.argsort(x, 1, descending=True), positions)
 
 
-@pytest.mark.parametrize("dtype", ["bool", "int8", "uint8"])
-def test_bytes_are_counted_in_parts(dtype):
-    x = with_ties(dtype, 50_001)
-    with on_threads(3):
-        same(td.argsort(x), np.argsort(x, stable=True))
+@pytest.mark.parametrize(
+    "machine", MACHINES[1:], ids=lambda machine: f"{machine.vector_bytes} bytes" if machine else ""
+)
+def test_bytes_are_counted_in_parts(machine):
+    x = with_ties("int8", 50_001)
+    with on_threads(3), compiled_for(machine):
+        for keys in (x > 0, x, x.view(np.uint8), x % 4 - 2, x % 5, np.sort(x)):
+            same(td.argsort(keys), np.argsort(keys, stable=True))
 
 
 def against_the_pivots(length):

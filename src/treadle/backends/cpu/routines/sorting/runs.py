@@ -82,14 +82,20 @@ class Run(NamedTuple):
                 place(keys, keys > pivots, lanes)
         return front.get()
 
-    def compress(self, target: Pointer, room: Value, picks: Callable[[Value], Value]) -> None:
-        """Copy the keys that a function picks, in order. The target has `room` for those and no more."""
+    def compress(
+        self, target: Pointer, room: Value, picks: Callable[[Value], Value], first: Value | None = None
+    ) -> None:
+        """Copy the keys that a function picks, in order. The target has `room` for those and no more.
+
+        Given the position of the `first` key, it stores their positions instead.
+        """
         f, lanes = self.size.function, self.lanes
         end = Variable(f.constant(0))
 
         def append(keys: Value, position: Value, mask: Value | None) -> None:
             is_picked = picks(keys) if mask is None else picks(keys) & mask
-            picked, place, left = moved_back(keys, ~is_picked), target + end.get(), room - end.get()
+            stored = keys if first is None else Value.lane_numbers(f, lanes) + (first + position)
+            picked, place, left = moved_back(stored, ~is_picked), target + end.get(), room - end.get()
             f.either(left >= lanes, lambda: place.store(picked), lambda: place.store(picked, left.first_lanes(lanes)))
             end.set(end.get() + count_set(is_picked))
 
