@@ -1,10 +1,10 @@
 """Fit the four rates of a predator-prey model to noisy counts, by differentiating through its solver."""
 
-import argparse
 from pathlib import Path
 
 import numpy as np
 from matplotlib.figure import Figure
+from plotting import plot_path
 
 import treadle as td
 
@@ -71,11 +71,7 @@ def plot(counts: np.ndarray, rates: td.Array, path: Path) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--plot", type=Path, default=Path("fit_ode.png"), help="where to draw (default: %(default)s)")
-    path = parser.parse_args().plot
-    if not path.parent.is_dir():
-        parser.error(f"there is no directory {path.parent}")
+    path = plot_path(__doc__, "fit_ode.png")
     counts = noisy_counts()
     rates = fit(counts)
     for name, rate, truth in zip(NAMES, rates.tolist(), TRUE_RATES):

@@ -418,13 +418,13 @@ def test_a_name_must_suit_c(tmp_path, name):
 
 def test_ops_that_run_in_python_are_named(tmp_path):
     def function(x):
-        y = td.fori_loop(0, 3, lambda _, x: td.linalg.cholesky(x), x)
+        y = td.fori_loop(0, 3, lambda _, x: td.linalg.pinv(x), x)
         td.debug_print("{}", y)
         return y
 
     with pytest.raises(NotImplementedError) as caught:
         td.jit(function).trace(normal(3, 3)).export_native(tmp_path / "out")
-    for line, op in enumerate(["cholesky", "debug_print"], function.__code__.co_firstlineno + 1):
+    for line, op in enumerate(["svd", "debug_print"], function.__code__.co_firstlineno + 1):
         assert re.search(rf"\n\w*{op}\w* +\(test_native.py:{line},", str(caught.value))
     assert not (tmp_path / "out").exists()
 

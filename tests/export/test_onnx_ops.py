@@ -17,7 +17,10 @@ from treadle.ir.dtypes import KIND
 
 #: The rows that need LAPACK.
 _LINALG = "inv det cond cholesky eigvalsh pinv svdvals slogdet eigh qr svd eig eigvals solve solve_triangular lstsq"
-CANNOT = [f"linalg.{name}" for name in (*_LINALG.split(), "matrix_rank", "matrix_power")]
+CANNOT = [
+    f"linalg.{name}"
+    for name in (*_LINALG.split(), *"matrix_rank matrix_power cho_solve lu_factor lu_solve expm".split())
+]
 INTEGERS = [td.int8, td.uint8, td.int16, td.uint16, td.int32, td.uint32, td.int64, td.uint64]
 FLOATS = [td.float16, td.float32, td.float64]
 every_dtype = pytest.mark.parametrize("dtype", [td.bool, *INTEGERS, *FLOATS], ids=str)

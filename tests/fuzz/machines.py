@@ -11,7 +11,7 @@ from treadle.backends.cpu.routines.registry import ROUTINES
 from treadle.compiler.machine import Machine
 from treadle.compiler.routines.microkernels import FEW_ROWS
 from treadle.compiler.stages.counts import Count, typical
-from treadle.compiler.steps.steps import SCRATCH, Choose, ForEach, FusedLoop, Launch, Repeat, walk
+from treadle.compiler.steps.steps import SCRATCH, Choose, ForEach, FusedLoop, Launch, Repeat, Wavefront, walk
 from treadle.primitives.indexing import concatenate
 from treadle.rewrites.selection import selection
 from treadle.rewrites.while_loop import While
@@ -143,6 +143,7 @@ PATHS = {
     "components as scalars": nest(lambda code: len(code.results) > 4),
     "lanes that are stored in turn": nest(lambda code: code.walk.stores_in_turn and code.walk.vector_axis is not None),
     "a fused loop": lambda step: isinstance(step, FusedLoop) and isinstance(step.loop, Repeat),
+    "time tiling on several threads": lambda step: isinstance(step, Wavefront) and step.tasks > 1,
     "a parallel loop": lambda step: isinstance(step, ForEach),
     "a double-buffered loop": lambda step: isinstance(step, Choose) and step.is_boolean,
 }

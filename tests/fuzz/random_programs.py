@@ -166,6 +166,8 @@ SMOOTH = {
     "rsqrt": lambda x: td.rsqrt(x * x + 1),
     "pow": lambda x: (x * x + 1) ** 0.7,
     "cbrt": lambda x: td.cbrt(x * x + 1),
+    "ndtr": td.special.ndtr,
+    "gammaln": lambda x: td.special.gammaln(x * x / 4 + 1),
     "gelu": td.nn.gelu,
     "sigmoid": td.sigmoid,
 }
@@ -614,6 +616,66 @@ def small_state(p, rng):
         return advance(1, advance(0, y)) if p.unrolled else td.fori_loop(0, 2, advance, y)
 
     p.add(f"small state {order} {is_lone}", run, x, exact=False)
+
+
+@step(3)
+def stencil(p, rng):
+    """Many steps on a tall grid with fixed, zero or periodic borders. The grid before may be a second carry."""
+    x = p.pick(lambda value: value.is_float and value.array.size > 50)
+    width, steps, reach = rng.choice([1, 5, 17, 40]), rng.choice([4, 9, 16]), rng.randint(1, 2)
+    border, leaps = rng.choice(["fixed", "fixed", "zero", "periodic"]), rng.random() < 0.3
+
+    def advance(_, state):
+        u, before = state
+        if border == "fixed":
+            inside = slice(None) if width == 1 else slice(1, -1)
+            new = u.at[reach:-1, inside].set(
+                (u[: -1 - reach, inside] - u[1 + reach :, inside] + u[reach:-1, inside]) / 3
+            )
+        elif border == "zero":
+            new = (td.pad(u, ((reach, 0), (1, 0)))[:-reach, :-1] + td.pad(u, ((0, 1), (0, 0)))[1:]) / 2
+        else:
+            new = (td.roll(u, reach, 0) + td.roll(u, -1, 1)) / 2
+        return (new * 0.75 - before / 4, u) if leaps else (new, before)
+
+    def run(x):
+        u = td.pad(x.flatten(), (0, 4 * width - x.size % width)).reshape(-1, width)
+        return (
+            reduce(lambda s, i: advance(i, s), range(steps), (u, -u))
+            if p.unrolled
+            else td.fori_loop(0, steps, advance, (u, -u))
+        )[0]
+
+    p.add(f"stencil {width} {steps} {reach} {border} {leaps}", run, x)
+
+
+@step(1)
+def distances(p, rng):
+    """A reduction in which each row of two operands meets every row of the other."""
+    x = p.pick(lambda value: value.is_float and value.ndim == 2 and 0 < value.array.size < 5000)
+    y = p.new_input((rng.choice([17, 65]), x.shape[1]))
+    p.add("distances", lambda x, y: ((x[:, None] - y) ** 2).mean(-1), x, y, exact=False)
+
+
+@step(2)
+def fourier(p, rng):
+    x = p.pick(lambda value: value.is_float and value.ndim > 0)
+    axis, n = rng.randrange(x.ndim), rng.choice([1, 6, 15, 64, 131, 131, 257])
+    weights = np.cos(np.arange(n // 2 + 1, dtype=np.float32)).reshape(-1, *[1] * (x.ndim - 1 - axis))
+    if math.prod(x.shape) // max(x.shape[axis], 1) * n <= p.most:
+        p.add("fourier", lambda x: td.fft.irfft(td.fft.rfft(x, n, axis) * weights * 1j, n, axis), x, exact=False)
+
+
+@step(3)
+def long_sorts(p, rng):
+    """On one long row: a partition, which selects and then counts, and an argsort of 64-bit keys."""
+    x, share = p.pick(lambda value: is_exact_float(value) and value.array.size >= 32), rng.choice([2, 3, 100])
+
+    def rearranged(x):
+        parted = td.partition(x, x.size // share, None)
+        return parted[td.argsort(td.stop_gradient(x).astype(td.float64), None)].reshape(x.shape)
+
+    p.add(f"partition at 1/{share}", rearranged, x)
 
 
 def _symmetric(a):

@@ -8,6 +8,7 @@ import treadle as td
 from tests.fuzz import machines
 from tests.linalg.test_linalg import adjoint, agree, draw
 from tests.support.helpers import on_threads, same
+from tests.support.native_programs import Built, missing_tools
 from treadle import linalg
 
 EPSILON = np.finfo(np.float64).eps
@@ -213,3 +214,21 @@ def test_iterations_without_a_check(name):
     found = getattr(linalg, name)(a, check=False).numpy()
     agree(found[0], getattr(np.linalg, name)(a[0]))
     assert np.isnan(found[1]).all()
+
+
+@pytest.mark.parametrize("target", [None, "aarch64"])
+def test_in_c(target, tmp_path):
+    if missing := missing_tools(target):
+        pytest.skip(f"needs {' and '.join(missing)}")
+
+    def results(xp, large, small):
+        squares = large @ large.mT, small @ small.mT
+        own = xp.linalg.qr(large)[1], xp.linalg.det(small), xp.linalg.eigvalsh(squares[1])
+        return [*map(xp.linalg.inv, (large, small)), *map(xp.linalg.cholesky, squares), *own]
+
+    large, small = draw(70, 70) + 12 * np.eye(70), draw(5, 3, 3)
+    built = Built(td.jit(lambda *xs: results(td, *xs)).trace(large, small), tmp_path, target)
+    expected = results(np, large, small)
+    td.tree.map(agree, list(built.run([large, small], expected).outputs), expected)
+    small[3] = 0
+    assert built.run([large, small], expected).status != 0

@@ -58,7 +58,7 @@ DRAWS = ("uniform", "normal", "exponential", "gumbel", "laplace", "logistic", "c
 #: Calls in which no operand is an array of floats.
 DEFAULTED = {
     "filled": lambda: (td.zeros(2), td.ones(2), td.empty(2), td.full(2, 0.1), td.full(2, 1j), td.eye(2), td.tri(2)),
-    "ranges": lambda: (td.arange(0, 1, 0.1), td.linspace(0, 1), td.logspace(0, 1), td.hanning(3)),
+    "ranges": lambda: (td.arange(0, 1, 0.1), td.linspace(0, 1), td.logspace(0, 1), td.hanning(3), td.fft.fftfreq(3)),
     "lists": lambda: (td.asarray([0.1, 1]), td.asarray([1j]), td.asarray([]), td.Ref(0.1), nn.Parameter([0.1])),
     "types": lambda: (td.zeros(2, float), td.zeros(2, complex), td.asarray(WHOLE).astype(float)),
     "promotion": lambda: (

@@ -10,11 +10,11 @@ from treadle.compiler.fusion import choose_stored
 from treadle.compiler.lowering.lowering import Lowering, PlanBody
 from treadle.compiler.machine import Machine
 from treadle.compiler.memory.buffers import Timeline, propose_overwrites, share_buffers
-from treadle.compiler.passes import factorizations  # noqa: F401 (it registers its choosers)
 from treadle.compiler.passes.algorithms import choose_algorithms
 from treadle.compiler.passes.gemm_operands import with_gemm_operands
 from treadle.compiler.passes.prologue import Prologue, split_prologues
 from treadle.compiler.passes.simplify import simplify
+from treadle.compiler.passes.unrolling import with_unrolled_loops
 from treadle.compiler.schedule.components import with_components_as_scalars
 from treadle.compiler.schedule.grouping import group_stages, order_stages
 from treadle.compiler.schedule.joining import scalarized
@@ -48,6 +48,7 @@ def draft_of(
     Its `constants` are the inputs that should be the same in the next call. The caller must run their prologues.
     """
     graph = with_gemm_operands(choose_algorithms(simplify(graph), backend), backend, constants)
+    graph = with_unrolled_loops(graph, backend.machine)
     graph, prologues = split_prologues(graph, constants)
     plan_body = _BodyPlanner(backend, finish_body)
     # If a failed check must fail every output, no output may alias an input.

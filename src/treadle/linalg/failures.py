@@ -35,7 +35,7 @@ class BadMatrix(InRange):
     name = "bad_matrix"
 
     def failure(self, node: Node, value: Any) -> Exception:
-        lane, place = divmod(value, _LANE) if isinstance(value, int) else (value, value)  # C has only a placeholder
+        lane, place = divmod(value, _LANE) if isinstance(value, int) else (value, value)  # exports have a placeholder
         return self.error(node, node.attrs[3].replace("{lane}", str(lane)).replace("{}", str(place)))
 
 

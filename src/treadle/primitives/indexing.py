@@ -37,6 +37,9 @@ from treadle.primitives.views import (
     zeros_like,
 )
 
+#: A border is thin if the part beside it is this many times as long.
+_THIN = 15
+
 
 class Gather(Primitive):
     name = "gather"
@@ -219,6 +222,17 @@ class Concatenate(Primitive):
     def simplify(self, inputs: Sequence[Node], axis: int, starts: Shape) -> Node | None:
         parts = [part for part in inputs if part.shape[axis] != 0]
         return self(parts, axis) if 0 < len(parts) < len(inputs) else None
+
+    def unrolls(self, node: Node) -> bool:
+        """Whether it is one long part with a thin border or two, as `roll` and periodic boundaries make."""
+        *others, longest = sorted(hint(part.shape[node.attrs[0]]) for part in node.inputs)
+        return len(others) <= 2 and _THIN * sum(others) <= longest
+
+    def element(self, nest: NestBuilder, node: Node, at: Sequence[Affine]) -> Expression:
+        (axis, starts), value = node.attrs, nest.literal(Literal.of(0, node.dtype))
+        for part, start in zip(node.inputs, starts):
+            value = nest.read_padded(part, replaced(tuple(at), axis, at[axis] + -start), value)
+        return value
 
     def lower(self, lowering: StageBuilder, node: Node) -> None:
         axis, starts = node.attrs

@@ -6,12 +6,25 @@ from collections.abc import Callable, Sequence
 
 from treadle.backends.cpu.code import Code
 from treadle.backends.cpu.loops.loop_function import describe_loop
+from treadle.backends.cpu.loops.wavefront import launches_of
 from treadle.backends.cpu.runtime import records
 from treadle.backends.cpu.runtime.records import JOB_SLOT, MAX_OPERANDS, Kind
 from treadle.backends.cpu.runtime.table import Link, Table
 from treadle.compiler.routines.routine import Blocking
 from treadle.compiler.stages.counts import Number, less
-from treadle.compiler.steps.steps import FAULTS, Call, Choose, FusedLoop, Launch, OnHost, Place, Repeat, Step, Steps
+from treadle.compiler.steps.steps import (
+    FAULTS,
+    Call,
+    Choose,
+    FusedLoop,
+    Launch,
+    OnHost,
+    Place,
+    Repeat,
+    Step,
+    Steps,
+    Wavefront,
+)
 
 #: The job's flag that asks it to stop.
 _CANCELLED = Place(JOB_SLOT, 8 * records.Job.IS_CANCELLED)
@@ -51,6 +64,8 @@ class Assembler:
             case FusedLoop():
                 call = describe_loop(step, _CANCELLED if self._may_cancel else None, self.link)
                 self._launch(Launch(Blocking(step.tasks, 1, less(1, step.tasks)), (call,), step.kernel))
+            case Wavefront():
+                self._steps(tuple(launches_of(step, self.link)))
             case OnHost():
                 self.hosted[len(self.records)] = step
                 self.records.append(self.table.record([Kind.HOST]))

@@ -31,6 +31,7 @@ def capabilities(machine: Machine) -> Capabilities:
 
 
 class CpuPlanner(Planner):
+    tiles_time = True
     max_local_bytes = 8 * MAX_COMPONENTS
 
     def __init__(self, machine: Machine, measure: Measure, *, specialize: bool = True, is_trial: bool = False) -> None:

@@ -15,6 +15,7 @@ from treadle.ir.loops.language import ZERO, Affine, Counter, Expression, flatten
 from treadle.ir.shapes.sizes import Shape, Size, at_most
 from treadle.primitives.arithmetic import maximum, minimum
 from treadle.primitives.checks import Clamp
+from treadle.primitives.effects import checked
 from treadle.primitives.elementwise import add, select
 from treadle.primitives.logic import and_
 
@@ -93,6 +94,8 @@ class Builder:
         tensor = self.tensor_of(node)
         if tensor is not None:
             return self._load(node, tensor, at, shape)
+        if node.op is checked:
+            return self.read_reshaped(node.inputs[0], shape, at)
         coordinates = unflatten_reshape(at, shape, node.shape)
         if coordinates is None:
             raise NeedsMemory(node)

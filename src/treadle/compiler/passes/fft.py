@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 from treadle.compiler.capabilities import Capabilities
@@ -18,12 +18,12 @@ from treadle.compiler.passes.chirps import as_convolution, chirp_tables
 from treadle.compiler.passes.choosers import chooser
 from treadle.compiler.routines.fft import PADDED_LENGTHS, Lines, is_smooth, transform_lines
 from treadle.compiler.routines.static import made_once
-from treadle.ir.dtypes import DType, complex_dtype, float64, real_dtype
+from treadle.ir.dtypes import complex_dtype, float64, real_dtype
 from treadle.ir.graph.leaves import constant
-from treadle.ir.graph.node import NDArray, Node
-from treadle.ir.shapes.sizes import Shape, hint, product
+from treadle.ir.graph.node import Node
+from treadle.ir.shapes.sizes import hint, product
 from treadle.primitives.fourier import Transform, fft, irfft, rfft
-from treadle.primitives.host import OnHost
+from treadle.primitives.host import Hosted
 from treadle.primitives.views import reshape, transpose
 
 #: Costs are in cycles. These are for each point of a group: to load and store it, and to twist it.
@@ -32,27 +32,11 @@ _MOVE_COST, _TWIST_COST = 8, 3
 _GROUP_COST, _CALL_COST = 60, 200
 
 
-@cache
-class _OnHost(OnHost):
-    """A transform that stays a call of NumPy, and so needs no chooser."""
-
-    is_internal = True
-
-    def __init__(self, op: Transform) -> None:
-        self.op, self.name = op, op.name
-
-    def infer(self, inputs: Sequence[Node], *attrs: Any) -> tuple[Shape, DType]:
-        return self.op.infer(inputs, *attrs)
-
-    def compute(self, *array_then_attrs: Any) -> NDArray:
-        return self.op.compute(*array_then_attrs)
-
-
 def _register(op: Transform) -> None:
     @chooser(op)
     def choose(backend: Capabilities, inputs: Sequence[Node], axis: int, norm: str, *attrs: Any) -> Node:
         if transform_lines not in backend.routines:
-            return _OnHost(op).bind(inputs, axis, norm, *attrs)
+            return Hosted(op).bind(inputs, axis, norm, *attrs)
         (x,), node = inputs, op.bind(inputs, axis, norm, *attrs)
         length, inverse = op.length(node), op.is_inverse(node)
         lanes = backend.machine.lanes(real_dtype(x.dtype))

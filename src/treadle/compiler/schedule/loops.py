@@ -5,11 +5,11 @@ from __future__ import annotations
 from treadle.compiler.machine import Machine
 from treadle.compiler.schedule.joining import scalarized
 from treadle.compiler.schedule.prefetching import column_lookahead, prefetch_for
+from treadle.compiler.schedule.register_tiles import in_register_tiles
 from treadle.compiler.schedule.short_rows import with_longer_rows
 from treadle.compiler.schedule.split_reduction import split_reduction
 from treadle.compiler.schedule.transposition import NEAR_STRIDES, is_reused, lane_axis, with_consecutive_reads
 from treadle.compiler.stages.nest import LoopSchedule, Nest, index_dependencies, loop_dependencies
-from treadle.compiler.stages.stage import Index
 from treadle.ir.dtypes import float32, real_dtype
 from treadle.ir.loops.language import Expression
 from treadle.ir.shapes.sizes import hint, product
@@ -38,7 +38,8 @@ def _scheduled(nest: Nest, machine: Machine) -> list[Nest]:
         nest = scalarized(nest, nest.free_axes - 1, extent)
     nest.walk = LoopSchedule(along_reduction=_runs_along_reduction(nest))
     *copies, nest = with_consecutive_reads(nest, machine)
-    return [with_walk(part, machine) for part in (*copies, *split_reduction(nest, machine))]
+    parts = (part for tiled in in_register_tiles(nest, machine) for part in split_reduction(tiled, machine))
+    return [with_walk(part, machine) for part in (*copies, *parts)]
 
 
 def _short_extent(nest: Nest) -> int | None:
@@ -116,19 +117,18 @@ def _strip(nest: Nest, axis: int | None, machine: Machine) -> int | None:
     return _STRIP if rows > 2 * _STRIP and rows * columns * max(sizes, default=0) > machine.l1_budget // 4 else None
 
 
-def _borders(nest: Nest) -> tuple[Expression, ...]:
-    """The padding tests to peel: those along a long vector loop that hold for nearly all of it."""
+def _borders(nest: Nest) -> tuple[tuple[Expression, bool], ...]:
+    """The tests of position to peel: those along a long vector loop that hold for nearly all of it, or nearly none."""
     axis = nest.walk.vector_axis
     if axis is None or nest.walk.is_tiled or (extent := hint(nest.extents[axis])) < 8 * nest.walk.lanes:
         return ()
-
-    def is_border(at: Index) -> bool:
-        if at.loaded or at.strides[axis] not in (1, -1) or sum(stride != 0 for stride in at.strides) > 1:
-            return False
-        failing = extent - hint(-at.offset) if at.strides[axis] == 1 else hint(at.offset + 1)
-        return 16 * failing <= extent
-
-    return tuple(number for number, step in enumerate(nest.body) if step.kind == "negative" and is_border(step.detail))
+    peeled = []
+    for number, at in ((n, step.detail) for n, step in enumerate(nest.body) if step.kind == "negative"):
+        if not at.loaded and at.strides[axis] in (1, -1) and sum(stride != 0 for stride in at.strides) == 1:
+            failing = extent - hint(-at.offset) if at.strides[axis] == 1 else hint(at.offset + 1)
+            if 16 * min(failing, extent - failing) <= extent:
+                peeled.append((number, 2 * failing < extent))
+    return tuple(peeled)
 
 
 def _row_axes(nest: Nest, machine: Machine) -> int:

@@ -78,8 +78,8 @@ class LoopSchedule(NamedTuple):
     is_tiled: bool = False
     #: If set, the reduced loop goes this many steps at a time across all the columns, whose sums wait in the target.
     strip: int | None = None
-    #: Tests of position that fail only at the ends of the vector loop. Between those borders they are left out.
-    peeled: tuple[Expression, ...] = ()
+    #: Tests of position that change only at the ends of the vector loop, each with its value between those borders.
+    peeled: tuple[tuple[Expression, bool], ...] = ()
     prefetch: Prefetch | None = None
     #: Accesses, each with a distance. With every vector that one loads, what lies that much further on is prefetched.
     lookahead: tuple[tuple[int, Size], ...] = ()

@@ -31,7 +31,9 @@ from treadle.compiler.steps.steps import (
     Repeat,
     Step,
     Steps,
+    Wavefront,
 )
+from treadle.compiler.steps.time_tiling import Sweep, in_sweeps
 from treadle.ir.graph.leaves import constant
 from treadle.ir.graph.node import Node
 from treadle.ir.shapes.sizes import hint
@@ -61,6 +63,8 @@ class Planner(ABC):
 
     #: Whether a large carry that cannot be updated in place should alternate between two buffers.
     double_buffers = True
+    #: Whether the backend runs a `Wavefront`.
+    tiles_time = False
     #: The size of the largest tensor that a fused loop makes a `Local`.
     max_local_bytes = 0
 
@@ -132,8 +136,17 @@ class Planner(ABC):
     def _body(self, region: Region, body: Schedule, outer: _Frame) -> Steps:
         return self._kernels(body.kernels, self._body_frame(region, body, outer))
 
-    def _kernels(self, kernels: Iterable[Kernel], frame: _Frame) -> Steps:
-        return tuple(chain.from_iterable(self._kernel(kernel, frame) for kernel in kernels))
+    def _kernels(self, kernels: Sequence[Kernel], frame: _Frame) -> Steps:
+        tiles = self.tiles_time and not self.is_trial and frame.free.slot != PRIVATE
+        parts = in_sweeps(kernels, self.machine, frame.places) if tiles else kernels
+        return tuple(
+            chain(*([self._sweep(x, frame)] if isinstance(x, Sweep) else self._kernel(x, frame) for x in parts))
+        )
+
+    def _sweep(self, sweep: Sweep, frame: _Frame) -> Wavefront:
+        calls = tuple(self._call(stage, kernel, frame) for kernel in sweep.kernels for stage in kernel.stages)
+        number = self.kernels.setdefault(max(sweep.kernels, key=lambda x: hint(x.cycles)), len(self.kernels))
+        return Wavefront(calls, tuple(x for x, _ in sweep.passes), sweep.extent, sweep.height, sweep.tasks, number)
 
     def _kernel(self, kernel: Kernel, frame: _Frame) -> Iterable[Step]:
         stage, places = kernel.stages[0], frame.places

@@ -109,7 +109,28 @@ class FusedLoop(NamedTuple):
     locals: tuple[Local, ...] = ()
 
 
-Step: TypeAlias = Launch | OnHost | Choose | Repeat | ForEach | FusedLoop
+class Pass(NamedTuple):
+    """A stage in a sweep. Its `steps` are `stride` positions apart, and each is `scale` of its rows."""
+
+    first: int
+    stride: int
+    steps: int
+    scale: int
+    lag: int
+
+
+class Wavefront(NamedTuple):
+    """Several kernels as one sweep over `extent` positions, `height` at a time. See `time_tiling.py`."""
+
+    calls: tuple[Call, ...]
+    passes: tuple[Pass, ...]
+    extent: int
+    height: int
+    tasks: int
+    kernel: int
+
+
+Step: TypeAlias = Launch | OnHost | Choose | Repeat | ForEach | FusedLoop | Wavefront
 Steps: TypeAlias = tuple[Step, ...]
 
 

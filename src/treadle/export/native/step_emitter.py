@@ -27,6 +27,8 @@ _CULPRIT: Any = "<value>"
 
 
 class _Planner(CpuPlanner):
+    tiles_time = False
+
     def __init__(self, machine: Machine, measures: Measures) -> None:
         super().__init__(machine, measures.of)
         self.scratch_capacity = None  # it is part of the workspace, whose size the caller asks for

@@ -64,7 +64,7 @@ class NestEmitter:
         self.code, self.walk = code, code.walk
         self.pointers = pointers
         self.faults = faults
-        self.true = function.constant(True, bool_)
+        self.true, self.false = (function.constant(value, bool_) for value in (True, False))
         self.free_axes = len(code.extents) - code.reduced
         # Each instruction runs in the outermost loop that it can.
         self.axes = loop_dependencies(code.body, [at for _, at in code.accesses])
@@ -171,12 +171,11 @@ class NestEmitter:
         """Wide vectors with no tests of position in the interior, and narrow, masked ones before and after it."""
         function, lanes, wide = self.function, self.walk.lanes, self.walk.lanes * self.walk.interleave
         low, high = start, stop
-        for at in (self.code.body[number].detail for number in self.walk.peeled):
-            offset = self.offset(at, point, 0)
-            if at.strides[self.walk.vector_axis] == 1:
-                high = high.at_most(-offset)
-            else:
-                low = low.at_least(offset + 1)
+        for number, holds in self.walk.peeled:
+            at = self.code.body[number].detail
+            offset, holds_first = self.offset(at, point, 0), at.strides[self.walk.vector_axis] == 1
+            change = -offset if holds_first else offset + 1
+            low, high = (low, high.at_most(change)) if holds == holds_first else (low.at_least(change), high)
         low = low.at_most(stop)
         high = high.at_least(low)
         high = high - ((high - low) & (wide - 1))
@@ -308,10 +307,10 @@ class NestEmitter:
     def evaluated(self, point: _Point) -> _Point:
         """The point, after emitting the instructions that belong in its innermost loop."""
         point = replace(point, values=dict(point.values))
+        known = {n: self.true if holds else self.false for n, holds in self.walk.peeled if point.is_interior}
         for number, step in enumerate(self.code.body):
             if self.depths[number] == len(point.counters):
-                is_certain = point.is_interior and number in self.walk.peeled
-                point.values[number] = self.true if is_certain else self.instruction(step, point)
+                point.values[number] = known[number] if number in known else self.instruction(step, point)
         plan = self.walk.prefetch
         return (
             self.prefetched(point, plan)
@@ -346,13 +345,17 @@ class NestEmitter:
             return self.offset(step.detail, point, self.stride(step.detail, point))
         if step.kind == "negative":
             return self.is_negative(step.detail, point)
+        if step.kind == "load" and any(guard is self.false for guard in operands):
+            return self.function.constant(0, step.dtype)
         if step.kind == "load":
             return self.load(step.detail, point, *(guard for guard in operands if guard is not self.true))
         if step.kind == "require":
             return self.require(self.faults[step.detail], point, *operands)
         op, attrs = step.detail
-        if op is select and operands[0] is self.true:
-            return operands[1]
+        if op is select and (operands[0] is self.true or operands[0] is self.false):
+            return operands[1 + (operands[0] is self.false)]
+        if op is and_ and any(operand is self.false for operand in operands):
+            return self.false
         if op is and_ and any(operand is self.true for operand in operands):
             return operands[operands[0] is self.true]
         value: Value = op.scalar(*operands, *attrs)

@@ -9,7 +9,6 @@ from treadle.backends.cpu.llvm.shuffles import joined
 from treadle.backends.cpu.llvm.values import Value, llvm_type
 from treadle.backends.cpu.math import polynomials
 from treadle.ir.dtypes import DType, float32, float64, int32, int64
-from treadle.ir.loops.scalar import horner as horner
 
 
 class Format(NamedTuple):

@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from treadle.export.onnx.builder import Builder
 from treadle.export.onnx.rules.indexing import clamped
 from treadle.export.onnx.tensors import Tensor
 from treadle.export.onnx.translation import rule
 from treadle.ir.dtypes import int64
 from treadle.ir.graph.node import Node
-from treadle.primitives.checks import clamp, in_range
-from treadle.primitives.effects import Check, after
+from treadle.primitives.checks import InRange, clamp
+from treadle.primitives.effects import After, Check
+
+#: What stands in a message for the value that failed.
+_UNKNOWN: Any = "?"
 
 
 def following(x: Tensor, token: Tensor) -> Tensor:
@@ -22,11 +27,10 @@ def _clamp(builder: Builder, node: Node, x: Tensor) -> Tensor:
     return clamped(x, *node.attrs)
 
 
-@rule(in_range)
+@rule(InRange)
 def _in_range(builder: Builder, node: Node, x: Tensor) -> Tensor:
-    low, high, _, message = node.attrs
-    inside = clamped(x, low, high)
-    return inside + builder.alarm(inside.ne(x).any(), message.replace("{}", "?") + node.place()).converted(int64)
+    inside = clamped(x, *node.attrs[:2])
+    return inside + builder.alarm(inside.ne(x).any(), str(node.op.failure(node, _UNKNOWN))).converted(int64)
 
 
 @rule(Check)
@@ -34,6 +38,6 @@ def _check(builder: Builder, node: Node, token: Tensor, holds: Tensor) -> Tensor
     return token + builder.alarm(~holds, node.attrs[0] + node.place())
 
 
-@rule(after)
+@rule(After)
 def _after(builder: Builder, node: Node, x: Tensor, token: Tensor) -> Tensor:
     return following(x, token)

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 from treadle.backends.cpu.llvm.builder import Function, Module, Variable
 from treadle.backends.cpu.llvm.values import Value
-from treadle.backends.cpu.math.approximation import horner
 from treadle.backends.cpu.routines.fft.records import PASSES, POINTS, READY, Buffer, Plan, conjugate
 from treadle.compiler.routines.fft import MAX_RADIX, PADDED_LENGTHS
 from treadle.ir.dtypes import DType, float64, int32
+from treadle.ir.loops.scalar import horner
 
 #: What `math.pi / 2` lacks of the true value.
 _HALF_PI_REST = 6.123233995736766e-17
