@@ -63,7 +63,7 @@ def disagreement(answer: Answer, expected: Answer, tolerance: float, flips: floa
         return f"the shapes are {shapes} and {expected_shapes}"
     for number, (x, y) in enumerate(zip(answer, expected)):
         errors, largest = abs(x - y), abs(y).max()
-        is_close = errors <= tolerance * largest * (y.dtype.kind == "f")
+        is_close = errors <= tolerance * largest * (y.dtype.kind in "fc")
         if 1 - is_close.mean() > flips or not np.isfinite(errors).all():
             return f"array {number} differs by {errors.max():.2g}, and its largest value is {largest:.2g}"
     return ""

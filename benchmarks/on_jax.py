@@ -223,11 +223,13 @@ def forces(*inputs):
     return {name: _evaluated(jax.jit(function), *inputs) for name, function in idioms.items()}
 
 
+def _with_inside(u, values):
+    """XLA runs this several times as fast as an update of a slice."""
+    return jnp.concatenate([u[:1], jnp.concatenate([u[1:-1, :1], values, u[1:-1, -1:]], 1), u[-1:]])
+
+
 def stencil(u):
     inside = np.pad(np.ones_like(u[2:, 2:], bool), 1)
-
-    def joined(u):
-        return jnp.concatenate([u[:1], jnp.concatenate([u[1:-1, :1], relaxed(u), u[1:-1, -1:]], 1), u[-1:]])
 
     def looped(step):
         return _evaluated(jax.jit(lambda u: jax.lax.fori_loop(0, STENCIL_STEPS, lambda _, u: step(u), u)), u)
@@ -235,7 +237,7 @@ def stencil(u):
     return {
         "update": looped(lambda u: u.at[1:-1, 1:-1].set(relaxed(u))),
         "mask": looped(lambda u: jnp.where(inside, jnp.pad(relaxed(u), 1), u)),
-        "concatenate": looped(joined),
+        "concatenate": looped(lambda u: _with_inside(u, relaxed(u))),
     }
 
 
@@ -254,7 +256,7 @@ def program(function, *inputs):
         jnp.fft,
         jax.scipy.special,
         jax.lax.scan,
-        lambda x, index, values: x.at[index].set(values),
+        _with_inside,
         lambda x, index, values: x.at[index].add(values),
         jax.ops.segment_sum,
         jax.lax.while_loop,

@@ -9,6 +9,7 @@ import scipy
 from science import Dialect
 
 to_numpy = np.asarray
+_FACTORIZATIONS = "cholesky", "cho_solve", "lu_factor", "solve_triangular"
 
 
 def _scan(step, state, _, length):
@@ -17,10 +18,9 @@ def _scan(step, state, _, length):
     return state, None
 
 
-def _set_at(x, index, values):
-    x = x.copy()
-    x[index] = values
-    return x
+def _set_inside(u, values):
+    u[1:-1, 1:-1] = values
+    return u
 
 
 def _add_at(x, index, values):
@@ -35,16 +35,13 @@ def program(function, *inputs):
         scipy.fft,
         scipy.special,
         _scan,
-        _set_at,
+        _set_inside,
         _add_at,
         lambda x, ids, count: np.bincount(ids, x, count),
     )
 
-    def run(workers):
-        with scipy.fft.set_workers(workers):
+    def run():
+        with scipy.fft.set_workers(int(os.environ["OMP_NUM_THREADS"])):
             return function(on, *inputs)
 
-    return {"": partial(run, 1), "threaded FFT": partial(run, int(os.environ["OMP_NUM_THREADS"]))}
-
-
-_FACTORIZATIONS = "cholesky", "cho_solve", "lu_factor", "solve_triangular"
+    return run

@@ -313,7 +313,7 @@ DIALECT = Dialect(
     td.fft,
     td.special,
     td.scan,
-    lambda x, index, values: x.at[index].set(values),
+    lambda u, values: u.at[1:-1, 1:-1].set(values),
     lambda x, index, values: x.at[index].add(values),
     td.segment_sum,
     td.while_loop,

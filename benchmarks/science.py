@@ -20,8 +20,9 @@ class Dialect(NamedTuple):
     fft: Any
     special: Any
     scan: Callable[..., Any]
-    #: `(target, index, values)`, giving the array with the values set or added there.
-    set_at: Callable[..., Any]
+    #: `(grid, values)`, giving the grid with those inside its border.
+    set_inside: Callable[..., Any]
+    #: `(target, index, values)`, giving the array with the values added there.
     add_at: Callable[..., Any]
     segment_sum: Callable[..., Any]
     while_loop: Any = None
@@ -213,9 +214,9 @@ def wave_equation(on: Dialect, u: Any) -> Any:
 def heat_equation(on: Dialect, u: Any) -> Any:
     def step(u: Any) -> Any:
         inside = 0.2 * (u[1:-1, 1:-1] + u[:-2, 1:-1] + u[2:, 1:-1] + u[1:-1, :-2] + u[1:-1, 2:])
-        return on.set_at(u, np.s_[1:-1, 1:-1], inside)
+        return on.set_inside(u, inside)
 
-    return repeated(on, step, u, 40)
+    return repeated(on, step, u.copy(), 40)
 
 
 def pinn_gradient(on: Dialect, points: Any, first: Any, second: Any, last: Any) -> Any:

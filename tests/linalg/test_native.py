@@ -1,5 +1,6 @@
 """The factorisations in generated code, by their backward error beside LAPACK's, on both sides of each threshold."""
 
+import mpmath
 import numpy as np
 import pytest
 import scipy.linalg
@@ -103,7 +104,7 @@ def test_qr(shape, mode, dtype=np.float64):
         is_as_good(*(size(adjoint(q) @ q - np.eye(q.shape[-1])) for q, _ in pairs))
 
 
-@pytest.mark.parametrize(("stack", "n"), [((), 1), ((), 2), ((50,), 3), ((), 12), ((5,), 16)], ids=str)
+@pytest.mark.parametrize(("stack", "n"), [((), 1), ((), 2), ((50,), 3), ((), 12), ((5,), 16), ((), 20)], ids=str)
 def test_eigh(stack, n, dtype=np.float64):
     basis = np.linalg.qr(draw(*stack, n, n, dtype=dtype)).Q
     spectra = np.linspace(-1, 2, n), np.geomspace(1e-15, 1, n), np.arange(n) // 2, np.arange(n) == 0
@@ -174,6 +175,15 @@ def test_single_precision_is_computed_in_double():
     for n in (6, 30):
         a = conditioned((), n, n, 1e6).astype(np.float32)
         np.testing.assert_allclose(linalg.inv(a), np.linalg.inv(a.astype(np.float64)), 2e-7)
+
+
+def test_small_determinants_near_rank_one():
+    """The textbook expansion has no right digit here."""
+    a = conditioned((50,), 3, 3, 1, np.float64) * [1, 1e-9, 1e-9] @ conditioned((), 3, 3, 1)
+    with mpmath.workdps(60):
+        exact = [float(mpmath.det(mpmath.matrix(x.tolist()))) for x in a]
+    np.testing.assert_allclose(linalg.det(a), exact, 1e-5)
+    np.testing.assert_allclose(linalg.det(np.diag([1e300, 1e-200, 1e-200])), 1e-100, 1e-13)
 
 
 def test_a_determinant_whose_partial_products_leave_the_range():

@@ -36,7 +36,7 @@ from treadle.primitives.views import broadcast, empty, full, iota, move_axis, re
 #: A lone matrix has no other lanes to share its scalar code, which is slower than rows in vectors beyond this size.
 _MAX_SCALAR = 12
 #: Jacobi's method takes several times LAPACK's arithmetic, which beyond this size costs more than a host step.
-_MAX_JACOBI = 16
+_MAX_JACOBI = 20
 #: The derivatives of cofactors are sums over permutations, of which there are few up to this size.
 _MAX_PERMUTED = 4
 #: With fewer right-hand sides than this, each is solved alone.
@@ -237,7 +237,7 @@ def _qr(machine: Machine, a: Node, complete: bool) -> Sequence[Node] | None:
 
 
 def _suits_jacobi(machine: Machine, a: Node) -> bool:
-    return _is_small(machine, a, others=[a.shape[1:]]) and hint(a.shape[1]) <= _MAX_JACOBI
+    return fits_lanes(machine, [a.shape[1:]] * 2, widest(a.dtype)) and hint(a.shape[1]) <= _MAX_JACOBI
 
 
 @_algorithm(lapack.eigh)

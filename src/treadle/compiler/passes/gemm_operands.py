@@ -2,7 +2,7 @@
 
     matmul(cast(x), cast(w))   becomes   matmul(x, w), which converts them as it reads them
     matmul(x, w)               becomes   matmul(x, pack(w)), if w stays the same from step to step or from call to call
-    matmul(x, w)               becomes   a sum of products, if w is tiny
+    matmul(x, w)               becomes   a sum of products, if w is tiny, or an unrolled routine, if both are small
 
 The packing is then hoisted out of its loop, and out of the call by `prologue.py`.
 """
@@ -17,14 +17,15 @@ from treadle.compiler.capabilities import Capabilities
 from treadle.compiler.passes.prologue import sole_sources
 from treadle.compiler.routines.gemm import mixed_matmul, pack
 from treadle.compiler.routines.microkernels import FEW_ROWS, CacheBlocks, Microkernel, microkernel_for
+from treadle.compiler.routines.small_matrices import Method, SmallProducts, small_matmul
 from treadle.ir.dtypes import is_float
 from treadle.ir.graph.graph import Graph, bodies, map_bodies, rewrite
-from treadle.ir.graph.node import Node, reapply, reapply_with
+from treadle.ir.graph.node import Node, Type, reapply, reapply_with
 from treadle.ir.shapes.sizes import hint, product, same_shape
 from treadle.primitives.elementwise import cast
 from treadle.primitives.matmul import by_summation, matmul
 from treadle.primitives.reductions import MAX_UNROLLED
-from treadle.primitives.views import broadcast
+from treadle.primitives.views import broadcast, reshape
 from treadle.primitives.windows import windows
 from treadle.rewrites.while_loop import While, invariants
 
@@ -107,7 +108,7 @@ class _Chooser:
         panels: dict[tuple[Node, Microkernel], Node] = {}
 
         def is_due(node: Node) -> bool:
-            if node.op is not matmul or not is_float(node.dtype) or self._is_tiny(node):
+            if node.op is not matmul or not is_float(node.dtype) or self._is_tiny(node) or self._is_small(node):
                 return node.op is matmul
             return node.inputs[1] in packed or (self.can_mix and any(narrow_source(x) is not x for x in node.inputs))
 
@@ -116,9 +117,13 @@ class _Chooser:
                 return node.op.pruned(inputs, changed[node], [True] * (len(inputs) - node.attrs[1]))
             if node not in due:
                 return reapply_with(node.op, inputs, changed.get(node, node.attrs))
-            is_small = hint(product((*node.shape, inputs[0].shape[-1]))) < self.machine.dispatch_cycles
-            if self._is_tiny(node) or (not is_float(node.dtype) and (is_small or not self.can_mix)):
+            is_brief = hint(product((*node.shape, inputs[0].shape[-1]))) < self.machine.dispatch_cycles
+            if self._is_tiny(node) or (not is_float(node.dtype) and (is_brief or not self.can_mix)):
                 return by_summation(*inputs)
+            if is_float(node.dtype) and self._is_small(node):
+                stacks = [reshape(x, (product(x.shape[:-2]), *x.shape[-2:])) for x in inputs]
+                method = Method("matmul", (Type(node.shape[-2:], node.dtype),))
+                return reshape(small_matmul.apply(stacks, method)[0], node.shape)
             left, right, kernel = self.operands(*inputs)
             if node.inputs[1] not in packed:
                 return mixed_matmul.bind([left, right], kernel, None)
@@ -133,6 +138,9 @@ class _Chooser:
     def _is_tiny(self, node: Node) -> bool:
         """Whether the right operand is so small that the sums should be unrolled, and fuse with their neighbours."""
         return self.can_mix and all(isinstance(n, int) and n <= MAX_UNROLLED for n in node.inputs[1].shape[-2:])
+
+    def _is_small(self, node: Node) -> bool:
+        return self.can_mix and SmallProducts.suits(self.machine, node)
 
     def _body(self, node: Node, body: Graph) -> Graph:
         fixed = invariants(body, node.attrs[1]) if isinstance(node.op, While) else set()

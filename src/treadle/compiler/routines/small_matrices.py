@@ -1,4 +1,4 @@
-"""Factorising and solving matrices so small that one fits each lane of a vector."""
+"""Stacks of matrices so small that the code is made for their sizes: factorisations, solves and products."""
 
 from __future__ import annotations
 
@@ -20,21 +20,25 @@ from treadle.ir.shapes.sizes import Shape, Size, hint, product, same
 
 #: The work of solving a 4x4 system for one column.
 _TINY = 80
+#: The limits of a small product.
+_MAX_SIDE, _MAX_MULTIPLICATIONS = 16, 512
 
 
 class Method(NamedTuple):
-    """An algorithm that `backends/cpu/routines/linalg/small.py` has, and what it gives for one matrix."""
+    """An algorithm that the backend knows by name, and what it gives for one matrix."""
 
     name: str
     results: tuple[Type, ...]
     options: tuple[Any, ...] = ()
 
 
-class Lanewise(LoweredBundle):
+class OnSmall(LoweredBundle):
     """A method, applied to stacks of the shape `(count, rows, columns)`. Only the count may be dynamic."""
 
-    name = "small_matrices"
     attr_names = ("method",)
+
+    def __init__(self, name: str) -> None:
+        self.name = name
 
     def infer_results(self, inputs: Sequence[Node], method: Method) -> list[Type]:
         return [Type((inputs[0].shape[0], *shape), dtype) for shape, dtype in method.results]
@@ -44,7 +48,7 @@ class Lanewise(LoweredBundle):
         return name
 
 
-lanewise = Lanewise()
+lanewise, small_matmul = OnSmall("small_matrices"), OnSmall("small_matmul")
 
 
 class Layout(NamedTuple):
@@ -114,6 +118,27 @@ class SmallMatrices(Routine):
         reach = (Affine({Counter(0, m): down, Counter(1, n): across}, offset) for m, n, down, across in layouts)
         is_apart = same(step * self.rows, access.tensor.size) and all(each.within(step) for each in reach)
         return self.rows if is_apart else 1
+
+
+class SmallProducts(SmallMatrices):
+    """Matrix products, for which GEMM's driver would take longer to start than to multiply."""
+
+    op = small_matmul
+
+    @classmethod
+    def suits(cls, machine: Machine, node: Node) -> bool:
+        """Whether a `matmul` has fixed sizes, and few enough multiplications of vectors to unroll."""
+        m, n, k = sizes = (*node.shape[-2:], node.inputs[0].shape[-1])
+        is_small = all(isinstance(size, int) and size <= _MAX_SIDE for size in sizes)
+        return is_small and hint(m * k) * -(-hint(n) // machine.lanes(node.dtype)) <= _MAX_MULTIPLICATIONS
+
+    @property
+    def flops(self) -> Size:
+        return 2 * self.target.size * self.layouts[1].columns
+
+    @property
+    def cycles(self) -> Size:
+        return self.flops // 32 + 4 * self.rows
 
 
 def _located(lowering: Lowering, node: Node, x: Node) -> tuple[Operand, Shape]:

@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from functools import reduce
 from itertools import combinations, permutations
-from operator import mul
+from operator import add, mul
 
 from treadle.backends.cpu.llvm.builder import Variable
 from treadle.backends.cpu.llvm.values import Value
@@ -110,8 +110,28 @@ def slogdet(a: Matrices) -> tuple[Value, Value]:
     return _polar_product(a, _eliminate(a))
 
 
+def _minor(a: Matrices, i: int, j: int) -> Value:
+    """The determinant of two columns of the last two rows, by Kahan's method, in which no cancellation hurts."""
+    (p, q), (r, s) = ((a[row, i], a[row, j]) for row in (a.rows - 2, a.rows - 1))
+    rounded = q * r
+    return p.fma(s, -rounded) + (-q).fma(r, rounded)
+
+
 def det(a: Matrices) -> tuple[Value]:
-    """The product of the pivots, or by way of logarithms if that leaves the range on its way."""
+    """With accurate minors, expanding along one row is backward stable. It needs no pivot and no division."""
+    if a.dtype is not float64 or a.rows not in (2, 3):
+        return (_product_of_pivots(a),)
+    terms = [(1, (0, 1))] if a.rows == 2 else [(a[0, 0], (1, 2)), (a[0, 1], (2, 0)), (a[0, 2], (0, 1))]
+    total = Variable(reduce(add, (_minor(a, *columns) * factor for factor, columns in terms)))
+    least = reduce(add, (abs(factor) for factor, _ in terms), 1) * 2.0**-_SAFE_EXPONENT  # above what underflow loses
+    is_safe = (abs(total.get()) > least) & (abs(total.get()) < math.inf)
+    with a.lanes.f.when((~is_safe).any(), rarely=True):
+        total.set(is_safe.select(total.get(), _product_of_pivots(a)))
+    return (total.get(),)
+
+
+def _product_of_pivots(a: Matrices) -> Value:
+    """The determinant, by way of logarithms if the product leaves the range on its way."""
     lanes, sign = a.lanes, _eliminate(a)
     total, is_safe = Variable(sign.cast(a.dtype)), lanes.variable(True)
     for i in lanes.steps(0, a.rows):
@@ -121,7 +141,7 @@ def det(a: Matrices) -> tuple[Value]:
     with lanes.f.when((~is_safe.get()).any(), rarely=True):
         phase, logarithm = _polar_product(a, sign)
         total.set(is_safe.get().select(total.get(), times(phase, logarithm.apply("exp"))))
-    return (total.get() + 0,)  # so that it is not -0.0
+    return total.get() + 0  # so that it is not -0.0
 
 
 def cofactors(a: Matrices) -> tuple[Matrices]:

@@ -22,6 +22,7 @@ from treadle.ir.dtypes import bool_, is_complex, widest
 
 #: The most `SmallMatrices.work` to unroll. More would take long to compile, and spill.
 _MAX_UNROLLED = 512
+_BYTES_AHEAD = 4096
 
 #: Each takes the operands and then the method's options. A last result that is a boolean says which lanes failed.
 _METHODS: dict[str, Callable[..., Sequence[Any]]] = {
@@ -70,6 +71,8 @@ class SmallMatricesCode(RoutineCode, routine=SmallMatrices):
                 _Stack([start + number * stride for number in numbers], layout)
                 for start, stride, layout in zip(pointers, strides, self.layouts)
             ]
+            for stack, stride in zip(stacks[written:], strides[written:]) if self.lanes > 1 else ():
+                stack.prefetch(stride)
             operands = [stack.read(lanes) for stack in stacks[written:]]
             results = _METHODS[self.method.name](*operands, *self.method.options)
             if self.dtypes[written - 1] is bool_:
@@ -92,6 +95,12 @@ class _Stack:
     def _places(self, i: Position, j: Position) -> list[Pointer]:
         offset = i * self.layout.row_stride + j * self.layout.column_stride
         return [start + offset for start in self.starts]
+
+    def prefetch(self, stride: Value) -> None:
+        """Ask for later matrices. The lanes read theirs side by side, which the hardware cannot follow."""
+        elements, first = len(self.starts) * self.layout.rows * self.layout.columns, self.starts[0]
+        if elements * first.dtype.itemsize <= _BYTES_AHEAD:
+            (first + stride * len(self.starts) * (_BYTES_AHEAD // (elements * first.dtype.itemsize))).prefetch(elements)
 
     def read(self, lanes: Lanes) -> Matrices:
         def element(i: Position, j: Position) -> Value:
