@@ -104,7 +104,7 @@ def test_qr(shape, mode, dtype=np.float64):
         is_as_good(*(size(adjoint(q) @ q - np.eye(q.shape[-1])) for q, _ in pairs))
 
 
-@pytest.mark.parametrize(("stack", "n"), [((), 1), ((), 2), ((50,), 3), ((), 12), ((5,), 16), ((), 20)], ids=str)
+@pytest.mark.parametrize(("stack", "n"), [((), 1), ((), 2), ((50,), 3), ((), 12), ((5,), 16), ((), 25)], ids=str)
 def test_eigh(stack, n, dtype=np.float64):
     basis = np.linalg.qr(draw(*stack, n, n, dtype=dtype)).Q
     spectra = np.linspace(-1, 2, n), np.geomspace(1e-15, 1, n), np.arange(n) // 2, np.arange(n) == 0
@@ -115,7 +115,7 @@ def test_eigh(stack, n, dtype=np.float64):
         is_as_good(*(size(a @ v - v * w[..., None, :]) / np.maximum(size(a), 1e-300) for w, v in pairs))
         is_as_good(*(size(adjoint(v) @ v - np.eye(n)) for _, v in pairs))
         agree(pairs[0][0] / scale, pairs[1][0] / scale, 1e-14)
-        same(linalg.eigvalsh(a), pairs[0][0])
+        agree(linalg.eigvalsh(a) / scale, pairs[1][0] / scale, 1e-14)
 
 
 @pytest.mark.parametrize(("stack", "n"), [((), 3), ((5,), 9)], ids=str)
@@ -138,11 +138,13 @@ def test_other_machines(machine):
 
 
 def test_threads_change_no_bit():
-    a, stack = draw(400, 400), draw(5000, 3, 3)
-    function = td.jit(lambda a, s: (linalg.inv(a), linalg.cholesky(a @ a.T), linalg.qr(a), linalg.eigh(s + s.mT)))
+    a, stack = draw(512, 512), draw(5000, 3, 3)
     results = []
     for count in (1, 5):
         with on_threads(count):
+            function = td.jit(
+                lambda a, s: (linalg.inv(a), linalg.cholesky(a @ a.T), linalg.qr(a), linalg.eigh(s + s.mT))
+            )
             results.append([x.numpy().tobytes() for x in td.tree.leaves(function(a, stack))])
     assert results[0] == results[1]
 
@@ -175,6 +177,22 @@ def test_single_precision_is_computed_in_double():
     for n in (6, 30):
         a = conditioned((), n, n, 1e6).astype(np.float32)
         np.testing.assert_allclose(linalg.inv(a), np.linalg.inv(a.astype(np.float64)), 2e-7)
+
+
+@pytest.mark.parametrize("n", [2, 3, 4, 7, 25])
+def test_eigenvectors_have_lapacks_signs(n):
+    """Of which a few depend on whether rounding calls for one more step."""
+    x = draw(200, n, n)
+    for a in (x + x.mT, x @ x.mT, np.diag(np.arange(n) % 3 - 1.0), 2 * np.eye(n) + np.eye(n, k=1) + np.eye(n, k=-1)):
+        assert ((linalg.eigh(a).eigenvectors.numpy() * np.linalg.eigh(a).eigenvectors).sum(-2) > 0.99).mean() > 0.97
+
+
+@pytest.mark.parametrize("options", [{}, {"dynamic": True}], ids=str)
+def test_singular_matrices_of_small_integers_are_found(options):
+    for a in np.array([[1.0, 2], [3, 6]]), np.array([[2.0, 4], [3, 6]]), np.arange(1.0, 10).reshape(3, 3):
+        assert td.jit(linalg.det, **options)(a).item() == td.jit(linalg.slogdet, **options)(a).sign.item() == 0
+        with pytest.raises(linalg.LinAlgError):
+            td.eval(td.jit(linalg.inv, **options)(a))
 
 
 def test_small_determinants_near_rank_one():

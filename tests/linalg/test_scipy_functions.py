@@ -1,5 +1,6 @@
 """The functions that `td.linalg` has from SciPy, against SciPy's."""
 
+import mpmath
 import numpy as np
 import pytest
 import scipy.linalg
@@ -45,6 +46,22 @@ def test_expm_of_every_size_in_one_stack(dtype):
         agree(found, expected, 1e-12)
     a[1, 0, 0] = np.inf
     assert np.isnan(linalg.expm(a)).all((1, 2)).tolist() == [False, True, False, False, False, False]
+
+
+def test_expm_of_stiff_matrices():
+    for a in [[-1e9, 0], [1e9, -1]], [[1, 1e12], [0, -1]], [[-1e20, 0], [0, -1]], [[-300, 1], [0, -200]]:
+        with mpmath.workdps(200):
+            exact = np.array(mpmath.expm(mpmath.matrix(a)).tolist(), np.float64)
+        np.testing.assert_allclose(linalg.expm(np.array(a, np.float64)), exact, 1e-12)
+
+
+def test_derivatives_of_a_singular_tridiagonal_system_raise(mode):
+    def solved(b):
+        return linalg.tridiagonal_solve(*td.zeros((3, 4)), b)
+
+    for derivative in td.grad(lambda b: solved(b).sum()), lambda b: td.jvp(solved, (b,), (b,))[1]:
+        with pytest.raises(linalg.LinAlgError):
+            td.eval(mode(derivative)(td.ones(4)))
 
 
 def test_expm_has_the_frechet_derivative():

@@ -1,6 +1,9 @@
 """The matrix exponential, by scaling and squaring.
 
 See Higham, "The scaling and squaring method for the matrix exponential revisited" (2005).
+
+Scaling can leave a diagonal element so near 1 that the squares would magnify its rounding. So the power is held as
+`diag(ones) + rest`, where `ones` marks the elements that have not yet moved far from 1.
 """
 
 from __future__ import annotations
@@ -22,8 +25,8 @@ _MAX_NORM = 5.37
 _COEFFICIENTS = [math.comb(_DEGREE, k) / math.perm(2 * _DEGREE, k) for k in range(_DEGREE + 1)]
 
 
-def _pade(a: Array) -> Array:
-    """`(even + odd) / (even - odd)`, with six products."""
+def _pade(a: Array, ones: Array) -> Array:
+    """`(even + odd) / (even - odd) - diag(ones)`, with six products."""
     second = a @ a
     fourth = second @ second
     sixth = fourth @ second
@@ -33,7 +36,7 @@ def _pade(a: Array) -> Array:
         return high + c[3] * sixth + c[2] * fourth + c[1] * second + c[0] * identity_like(a)
 
     even, odd = polynomial(_COEFFICIENTS[::2]), a @ polynomial(_COEFFICIENTS[1::2])
-    return solved(None, even - odd, even + odd)
+    return solved(None, even - odd, odd + ops.where(ones, odd, even))
 
 
 def expm(x: ArrayLike, /) -> Array:
@@ -45,11 +48,18 @@ def expm(x: ArrayLike, /) -> Array:
     norm = ops.stop_gradient((abs(a) / _MAX_NORM).sum(-2, keepdims=True).max(-1, keepdims=True))
     halvings = ops.where(ops.isfinite(norm), ops.ceil(ops.log2(ops.maximum(norm, 1))), math.nan)
 
-    def square(state: tuple[Array, Array]) -> tuple[Array, Array]:
-        power, left = state
-        factor = ops.where(left > 0, power, 0)  # a square that is not needed must not overflow into a derivative
-        return ops.where(left > 0, factor @ factor, power), left - 1
+    def diagonal(x: Array) -> Array:
+        return ops.diagonal(x, axis1=-2, axis2=-1)[..., None, :]
 
+    def square(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        rest, ones, left = state
+        factor = ops.where(left > 0, rest, 0)  # a square that is not needed must not overflow into a derivative
+        rest = ops.where(left > 0, factor @ factor + factor * (ones.astype(a.dtype) + ones.mT), rest)
+        has_moved = ones & (abs(diagonal(rest)) > 0.5)
+        return rest + identity_like(a) * has_moved, ones & ~has_moved, left - 1
+
+    scaled = a * 0.5**halvings
     with full_precision():
-        power, _ = while_loop(lambda state: (state[1] > 0).any(), square, (_pade(a * 0.5**halvings), halvings))
-    return power.astype(dtype)
+        ones = abs(diagonal(scaled)) < 0.5
+        rest, ones, _ = while_loop(lambda state: (state[2] > 0).any(), square, (_pade(scaled, ones), ones, halvings))
+    return (rest + identity_like(a) * ones).astype(dtype)

@@ -102,7 +102,9 @@ def solve_triangular(
 
 def cho_solve(c_and_lower: tuple[ArrayLike, bool] | ArrayLike, b: ArrayLike, /, *, check: bool = True) -> Array:
     """As `solve`, from a Cholesky factor and whether it is the lower one. A factor alone is the lower one."""
-    is_pair = isinstance(c_and_lower, tuple) and len(c_and_lower) == 2 and isinstance(c_and_lower[1], int | np.bool_)
+    is_pair = (
+        isinstance(c_and_lower, tuple | list) and len(c_and_lower) == 2 and isinstance(c_and_lower[1], int | np.bool_)
+    )
     factor, is_lower = c_and_lower if is_pair else (c_and_lower, True)
 
     def substitute(c: Array, b: Array) -> Array:

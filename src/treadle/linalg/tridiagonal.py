@@ -50,9 +50,13 @@ def tridiagonal_solve(dl: ArrayLike, d: ArrayLike, du: ArrayLike, b: ArrayLike, 
         first = rows[1][0], rows[2][0], ops.zeros_like(rows[2][0]), rows[3][0]
         # A last row of zeros makes the one before it final.
         _, upper = scan(_eliminate, first, tuple(ops.concat([y[1:], ops.zeros_like(y[:1])]) for y in rows))
-        _, x = scan(_substitute, (ops.zeros_like(first[3]),) * 2, upper, reverse=True)
-        failed = ops.broadcast_to((upper[0] == 0).any((0, -1)), stack)
-        x = ops.where(failed[..., None, None], math.nan, ops.moveaxis(x, 0, -2))
-        if check:
-            x = wrap(checked(as_node(x), matrix_check(as_node(failed), f"tridiagonal_solve {lapack.solve.complaint}")))
+        failed = (upper[0] == 0).any((0, -1))
+        pivots = ops.where(failed[..., None], math.nan, upper[0])
+        if check:  # every derivative divides by the pivots too
+            token = matrix_check(
+                as_node(ops.broadcast_to(failed, stack)), f"tridiagonal_solve {lapack.solve.complaint}"
+            )
+            pivots = wrap(checked(as_node(pivots), token))
+        _, x = scan(_substitute, (ops.zeros_like(first[3]),) * 2, (pivots, *upper[1:]), reverse=True)
+        x = ops.moveaxis(x, 0, -2)
     return (x[..., 0] if right.ndim == 1 else x).astype(dtype)

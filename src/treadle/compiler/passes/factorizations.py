@@ -37,6 +37,8 @@ from treadle.primitives.views import broadcast, empty, full, iota, move_axis, re
 _MAX_SCALAR = 12
 #: Jacobi's method takes several times LAPACK's arithmetic, which beyond this size costs more than a host step.
 _MAX_JACOBI = 20
+#: Beyond this size LAPACK divides and conquers, which gives other signs than QL.
+_MAX_QL = 25
 #: The derivatives of cofactors are sums over permutations, of which there are few up to this size.
 _MAX_PERMUTED = 4
 #: With fewer right-hand sides than this, each is solved alone.
@@ -95,10 +97,14 @@ def _is_small(machine: Machine, *stacks: Node, others: Sequence[Shape] = ()) -> 
     return fits_lanes(machine, shapes, dtype) and is_quick
 
 
-def _in_lanes(name: str, stacks: Sequence[Node], results: Sequence[Shape | Type], *options: Any) -> list[Node]:
+def _in_lanes(
+    name: str, stacks: Sequence[Node], results: Sequence[Shape | Type], *options: Any, **traits: Any
+) -> list[Node]:
     """A method's results. Those that are given by a shape alone have the operands' dtype."""
     types = tuple(x if isinstance(x, Type) else Type(x, stacks[0].dtype) for x in results)
-    return lanewise.apply([broadcast(x, (_count(*stacks), *x.shape[1:])) for x in stacks], Method(name, types, options))
+    return lanewise.apply(
+        [broadcast(x, (_count(*stacks), *x.shape[1:])) for x in stacks], Method(name, types, options, **traits)
+    )
 
 
 _FAILED = Type((), bool_)
@@ -236,18 +242,24 @@ def _qr(machine: Machine, a: Node, complete: bool) -> Sequence[Node] | None:
     return _never_failing([transposed(q), select(le(iota(k, 1), iota(n)), slice_.along(transposed(r), 1, 0, k), 0)])
 
 
-def _suits_jacobi(machine: Machine, a: Node) -> bool:
-    return fits_lanes(machine, [a.shape[1:]] * 2, widest(a.dtype)) and hint(a.shape[1]) <= _MAX_JACOBI
+def _by_jacobi(machine: Machine, name: str, a: Node, *results: Shape) -> Sequence[Node] | None:
+    fits = fits_lanes(machine, [a.shape[1:]] * 2, widest(a.dtype)) and hint(a.shape[1]) <= _MAX_JACOBI
+    return _in_lanes(name, [a], [*results, _FAILED], cost=8) if fits else None
 
 
 @_algorithm(lapack.eigh)
 def _eigh(machine: Machine, a: Node) -> Sequence[Node] | None:
-    return _in_lanes("eigh", [a], [a.shape[2:], a.shape[1:], _FAILED]) if _suits_jacobi(machine, a) else None
+    """Complex vectors are given their phase afterwards, but real ones must have LAPACK's signs."""
+    n = a.shape[1]
+    if is_complex(a.dtype):
+        return _by_jacobi(machine, "eigh", a, (n,), (n, n))
+    is_small = isinstance(n, int) and n <= _MAX_QL
+    return _in_lanes("symmetric_eigh", [a], [(n,), (n, n), _FAILED], cost=32, is_scalar=True) if is_small else None
 
 
 @_algorithm(lapack.eigvalsh)
 def _eigvalsh(machine: Machine, a: Node) -> Sequence[Node] | None:
-    return _in_lanes("eigvalsh", [a], [a.shape[2:], _FAILED]) if _suits_jacobi(machine, a) else None
+    return _by_jacobi(machine, "eigvalsh", a, a.shape[2:])
 
 
 @_algorithm(cofactors)

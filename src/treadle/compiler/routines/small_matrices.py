@@ -13,7 +13,7 @@ from treadle.compiler.machine import Machine
 from treadle.compiler.routines.routine import LoweredBundle, Routine
 from treadle.compiler.routines.strided import Operand, matrix
 from treadle.compiler.stages.stage import Access, Index
-from treadle.ir.dtypes import DType, float64
+from treadle.ir.dtypes import DType, bool_, float64
 from treadle.ir.graph.node import Node, Type
 from treadle.ir.loops.language import Affine, Counter
 from treadle.ir.shapes.sizes import Shape, Size, hint, product, same
@@ -30,6 +30,15 @@ class Method(NamedTuple):
     name: str
     results: tuple[Type, ...]
     options: tuple[Any, ...] = ()
+    #: How many times as long as an elimination it takes.
+    cost: int = 1
+    #: Whether it branches so much that it takes one matrix at a time.
+    is_scalar: bool = False
+
+    @property
+    def can_fail(self) -> bool:
+        """Whether its last result says which matrices failed. Their other results are NaN."""
+        return self.results[-1].dtype is bool_
 
 
 class OnSmall(LoweredBundle):
@@ -102,11 +111,13 @@ class SmallMatrices(Routine):
 
     @property
     def cycles(self) -> Size:
-        return self.rows * (self.work // (1 if "eig" in self.method.name else 8) + 4)
+        return self.rows * (self.work * self.method.cost // 8 + 4)
 
     def lanes(self, machine: Machine) -> int:
         """The smallest matrices have so little to do at once that two vectors of them go together."""
-        return 1 if same(self.rows, 1) else machine.lanes(float64) * (1 + (self.work <= _TINY and hint(self.rows) > 64))
+        if self.method.is_scalar or same(self.rows, 1):
+            return 1
+        return machine.lanes(float64) * (1 + (self.work <= _TINY and hint(self.rows) > 64))
 
     def min_block(self, machine: Machine) -> int:
         return 4 * self.lanes(machine)

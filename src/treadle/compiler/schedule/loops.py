@@ -88,8 +88,8 @@ def with_walk(nest: Nest, machine: Machine) -> Nest:
     """The nest with the rest of its `LoopSchedule` filled in, once its loops are final."""
     axes = loop_dependencies(nest.body, [at for _, at in nest.accesses])
     axis, written = lane_axis(nest), nest.accesses[0].at
-    may_meet = axis is not None and nest.collides
-    may_meet = may_meet and (written.strides[axis or 0] == 0 or any(axis in axes[x] for x, _ in written.loaded))
+    is_apart = axis is None or (written.strides[axis] != 0 and not any(axis in axes[x] for x, _ in written.loaded))
+    may_meet = nest.collides and not is_apart
     axis = None if may_meet and nest.arithmetic < _WORTH_VECTORS else axis
     varying = [real_dtype(tensor.dtype) for tensor, at in nest.accesses if axis in index_dependencies(at, axes)]
     nest.walk = nest.walk._replace(

@@ -26,8 +26,9 @@ class RoutineCode(ABC):
     #: The dtypes of the stage's accesses: the results, and then the operands.
     dtypes: tuple[DType, ...]
 
-    def __init_subclass__(cls, routine: type[Routine]) -> None:
-        ROUTINES[routine] = cls
+    def __init_subclass__(cls, routine: type[Routine] | None = None) -> None:
+        if routine:
+            ROUTINES[routine] = cls
 
     @classmethod
     def describe(

@@ -10,7 +10,7 @@ from treadle.backends.cpu.llvm.builder import Function, Module, Variable
 from treadle.backends.cpu.llvm.pointers import Pointer
 from treadle.backends.cpu.llvm.values import Value
 from treadle.backends.cpu.routines.driver import Driver, Matrix, Product
-from treadle.backends.cpu.routines.linalg.lanes import less_product
+from treadle.backends.cpu.routines.linalg.lanes import Lanes, less_products
 from treadle.compiler.routines.microkernels import CacheBlocks, Microkernel
 from treadle.ir.dtypes import float64
 
@@ -77,10 +77,10 @@ class Blas:
         f = count.function
 
         def vector(at: Value, lanes: int, mask: Value | None) -> None:
-            total = Variable((y + at).load(lanes, mask))
-            with f.loop(0, rows) as k:
-                total.set(less_product(total.get(), weights.at(0, k).start.load(), x.at(k, at).start.load(lanes, mask)))
-            (y + at).store(total.get() if divisor is None else total.get() / divisor, mask)
+            steps = Lanes(f, 1, is_unrolled=False).steps(0, rows)
+            products = ((weights.at(0, k).start.load(), x.at(k, at).start.load(lanes, mask)) for k in steps)
+            rest = less_products((y + at).load(lanes, mask), products)
+            (y + at).store(rest if divisor is None else rest / divisor, mask)
 
         self.along(count, vector)
 
@@ -95,9 +95,11 @@ class Blas:
         return Driver(Microkernel(float64, float64), float64, float64, self.blocks, subtracts=True).emit(self.module)
 
     def subtract_product(self, c: Matrix, a: Matrix, b: Matrix, m: Value, n: Value, k: Value, scratch: Value) -> None:
-        """`c -= a @ b`."""
+        """`c -= a @ b`. The whole row decides the order of additions, so that it is the same for any share of one."""
         with m.function.when(n > 0):
-            m.function.call(self._gemm, *Product(*c[:2], *a, *b, m, n, k, scratch, accumulates=1))
+            m.function.call(
+                self._gemm, *Product(*c[:2], *a, *b, m, n, k, scratch, accumulates=1, all_columns=c.row_stride)
+            )
 
     def solve(self, lower: Matrix, x: Matrix, rows: Value, columns: Value, scratch: Value, *, unit: Any) -> None:
         """`x = inverse(lower) @ x`. An upper triangle is given backwards, as are the rows of `x`."""

@@ -29,9 +29,9 @@ from treadle.runtime.platform import native as system
 
 
 @dataclass(frozen=True)
-class CholeskyCode(RoutineCode, routine=BlockedCholesky):
+class BlockedCode(RoutineCode):
     blocks: CacheBlocks
-    factorization: ClassVar[Callable[..., Factorization]] = Cholesky
+    factorization: ClassVar[Callable[..., Factorization]]
 
     @classmethod
     def describe(
@@ -53,12 +53,17 @@ class CholeskyCode(RoutineCode, routine=BlockedCholesky):
 
 
 @dataclass(frozen=True)
-class LuCode(CholeskyCode, routine=BlockedLu):
+class CholeskyCode(BlockedCode, routine=BlockedCholesky):
+    factorization = Cholesky
+
+
+@dataclass(frozen=True)
+class LuCode(BlockedCode, routine=BlockedLu):
     factorization = Lu
 
 
 @dataclass(frozen=True)
-class QrCode(CholeskyCode, routine=BlockedQr):
+class QrCode(BlockedCode, routine=BlockedQr):
     factorization = Qr
 
 

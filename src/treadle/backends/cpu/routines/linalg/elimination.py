@@ -6,11 +6,12 @@ import math
 from collections.abc import Sequence
 from functools import reduce
 from itertools import combinations, permutations
-from operator import add, mul
+from operator import add, and_, mul
 
 from treadle.backends.cpu.llvm.builder import Variable
 from treadle.backends.cpu.llvm.values import Value
 from treadle.backends.cpu.routines.linalg.lanes import (
+    EPSILON,
     Matrices,
     conjugate,
     less_product,
@@ -41,12 +42,15 @@ def cholesky(a: Matrices) -> tuple[Matrices, Value]:
 
 
 def _eliminate(a: Matrices, others: Sequence[Matrices] = (), pivots: Matrices | None = None) -> Value:
-    """Make `a` upper triangular with partial pivoting, and treat the rows of `others` alike. Gives -1 for odd swaps.
+    """Factor `a` in place with partial pivoting, and swap the rows of `others` alike. Gives -1 for odd swaps.
 
-    Only if the `pivots` are wanted are the multipliers kept below the diagonal. The others are then only swapped.
+    Each column is brought up to date as its turn comes.
     """
     lanes, n, sign = a.lanes, a.rows, a.lanes.variable(1)
     for c in lanes.steps(0, n):
+        for start, stop, is_above in (1, c, True), (c, n, False):
+            for i in lanes.steps(start, stop):
+                a[i, c] = less_products(a[i, c], ((a[i, k], a[k, c]) for k in lanes.steps(0, i if is_above else c)))
         best, chosen = Variable(rough_size(a[c, c])), Variable(lanes.f.word(c).spread(lanes.count))
         for i in lanes.steps(c + 1, n):
             is_larger = (size := rough_size(a[i, c])) > best.get()
@@ -58,14 +62,11 @@ def _eliminate(a: Matrices, others: Sequence[Matrices] = (), pivots: Matrices | 
         for i in lanes.steps(c + 1, n):
             with lanes.if_any(is_chosen := chosen.get().eq(i)):
                 for x in (a, *others):
-                    for j in lanes.steps(c if x is a and not pivots else 0, x.columns):
+                    for j in lanes.steps(0, x.columns):
                         x.swap(is_chosen, (c, j), (i, j))
         divisor = a[c, c].eq(0).select(1, a[c, c])  # below a pivot of zero there are only zeros
         for i in lanes.steps(c + 1, n):
-            a[i, c] = multiplier = a[i, c] / divisor
-            for x in (a,) if pivots else (a, *others):
-                for j in lanes.steps(c + 1 if x is a else 0, x.columns):
-                    x[i, j] = less_product(x[i, j], multiplier, x[c, j])
+            a[i, c] /= divisor
     return sign.get()
 
 
@@ -92,6 +93,7 @@ def triangular(a: Matrices, b: Matrices, triangle: Triangle) -> tuple[Matrices, 
 
 def solve(a: Matrices, b: Matrices) -> tuple[Matrices, Value]:
     _eliminate(a, [b])
+    triangular(a, b, "unit lower")
     return triangular(a, b, "upper")
 
 
@@ -121,12 +123,17 @@ def det(a: Matrices) -> tuple[Value]:
     """With accurate minors, expanding along one row is backward stable. It needs no pivot and no division."""
     if a.dtype is not float64 or a.rows not in (2, 3):
         return (_product_of_pivots(a),)
-    terms = [(1, (0, 1))] if a.rows == 2 else [(a[0, 0], (1, 2)), (a[0, 1], (2, 0)), (a[0, 2], (0, 1))]
-    total = Variable(reduce(add, (_minor(a, *columns) * factor for factor, columns in terms)))
-    least = reduce(add, (abs(factor) for factor, _ in terms), 1) * 2.0**-_SAFE_EXPONENT  # above what underflow loses
-    is_safe = (abs(total.get()) > least) & (abs(total.get()) < math.inf)
-    with a.lanes.f.when((~is_safe).any(), rarely=True):
-        total.set(is_safe.select(total.get(), _product_of_pivots(a)))
+    signed = [(1, (0, 1))] if a.rows == 2 else [(a[0, 0], (1, 2)), (a[0, 1], (2, 0)), (a[0, 2], (0, 1))]
+    terms = [_minor(a, *columns) * factor for factor, columns in signed]
+    total = Variable(reduce(add, terms))
+    underflow = reduce(add, (abs(factor) for factor, _ in signed), 1) * 2.0**-_SAFE_EXPONENT
+    is_safe = abs(total.get()) > reduce(add, map(abs, terms)) * (8 * EPSILON) + underflow
+    with a.lanes.f.when((~is_safe).any(), rarely=True):  # it is singular, but perhaps for rounding, or out of range
+        sizes = (abs(a[i, j]) for i in range(a.rows) for j in range(a.rows))
+        is_zero = reduce(
+            and_, (size.eq(0) | (size > 2.0 ** (-_SAFE_EXPONENT / 4)) for size in sizes), total.get().eq(0)
+        )
+        total.set(is_safe.select(total.get(), is_zero.select(0, _product_of_pivots(a))))
     return (total.get(),)
 
 
@@ -152,6 +159,7 @@ def cofactors(a: Matrices) -> tuple[Matrices]:
     lanes, n, dtype = a.lanes, a.rows, a.dtype
     m, row, result = Matrices.identity(lanes, n, n, dtype), Matrices(lanes, 1, n, dtype), Matrices(lanes, n, n, dtype)
     before = Variable(_eliminate(a, [m]).cast(dtype))
+    triangular(a, m, "unit lower")
     for i in lanes.steps(0, n):
         row[0, i] = before.get()
         for j in lanes.steps(i + 1, n):

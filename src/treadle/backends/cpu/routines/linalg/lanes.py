@@ -6,6 +6,7 @@ to be unrolled. Every index is then a constant, and LLVM keeps the elements in r
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -18,6 +19,8 @@ from treadle.ir.dtypes import DType, Number, bool_, float64, is_complex, real_dt
 
 #: An int, or a loop's counter.
 Position: TypeAlias = Any
+#: The relative error of one rounding.
+EPSILON = 2.0**-53
 
 
 @dataclass(frozen=True)
@@ -52,7 +55,7 @@ class Matrices:
 
     def __init__(self, lanes: Lanes, rows: int, columns: int, dtype: DType) -> None:
         self.lanes, self.rows, self.columns, self.dtype = lanes, rows, columns, dtype
-        part = real_dtype(dtype)
+        part, self._strides = real_dtype(dtype), (columns * lanes.count, lanes.count)
         room = f"[{rows * columns} x {llvm_type(part, lanes.count)}]"
         self._parts = [Pointer(lanes.f, lanes.f.reserve(room), part) for _ in range(1 + is_complex(dtype))]
 
@@ -67,8 +70,15 @@ class Matrices:
     def identity(cls, lanes: Lanes, rows: int, columns: int, dtype: DType) -> Matrices:
         return cls.of(lanes, rows, columns, dtype, lambda i, j: lanes.f.word(i).eq(j).cast(dtype))
 
+    @property
+    def T(self) -> Matrices:
+        """A view of the transposes."""
+        view = copy.copy(self)
+        view.rows, view.columns, view._strides = self.columns, self.rows, self._strides[::-1]
+        return view
+
     def _places(self, at: tuple[Position, Position]) -> list[Pointer]:
-        return [part + (at[0] * self.columns + at[1]) * self.lanes.count for part in self._parts]
+        return [part + (at[0] * self._strides[0] + at[1] * self._strides[1]) for part in self._parts]
 
     def __getitem__(self, at: tuple[Position, Position]) -> Value:
         return Value.of_parts(*(place.load(self.lanes.count) for place in self._places(at)))
@@ -87,11 +97,15 @@ def less_product(total: Value, x: Value, y: Value) -> Value:
 
 
 def less_products(total: Value, factors: Iterable[tuple[Value, Value]]) -> Value:
-    """`total` minus a sum of products, whose factors may come from `Lanes.steps`."""
-    rest = Variable(total)
+    """`total` minus a sum of products, whose factors may come from `Lanes.steps`.
+
+    The products are rounded and summed first. Then the pivot of a singular matrix of small integers is as a rule
+    exactly zero, as it is in LAPACK. A fused multiply-add would keep the rounding error of the multiplier.
+    """
+    products = Variable((-total.literal(0)).spread(total.lanes))
     for x, y in factors:
-        rest.set(less_product(rest.get(), x, y))
-    return rest.get()
+        products.set(products.get() + x * y)
+    return total - products.get()
 
 
 def conjugate(x: Value) -> Value:
@@ -119,3 +133,21 @@ def times(x: Value, factor: Value) -> Value:
 def over(x: Value, divisor: Value) -> Value:
     """A quotient by a real number."""
     return Value.of_parts(*(part / divisor for part in x.parts))
+
+
+def scale_for_squares(largest: Value) -> Value:
+    """A power of two that keeps the squares of numbers up to this size from overflowing or losing digits."""
+    return (largest > 2.0**300).select(2.0**-600, (largest < 2.0**-300).select(largest.literal(2.0**700), 1))
+
+
+def normalized(a: Matrices) -> tuple[Value, Value]:
+    """Scale the matrices so that their elements can be squared. Gives that scale, and whether they are finite."""
+    largest, zero = a.lanes.variable(0), a.lanes.variable(0)
+    for at in a.lanes.grid(a.rows, a.columns):
+        for part in a[at].parts:
+            largest.set(largest.get().at_least(abs(part)))
+            zero.set(part.apply("fmuladd", 0, zero.get()))
+    scale = scale_for_squares(largest.get())
+    for at in a.lanes.grid(a.rows, a.columns):
+        a[at] = times(a[at], scale)
+    return scale, zero.get().eq(0)

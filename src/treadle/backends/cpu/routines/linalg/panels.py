@@ -11,7 +11,7 @@ from treadle.backends.cpu.llvm.pointers import Pointer
 from treadle.backends.cpu.llvm.values import Value
 from treadle.backends.cpu.routines.driver import Matrix, fill
 from treadle.backends.cpu.routines.linalg.blas import LEAF, Blas, first_half
-from treadle.backends.cpu.routines.linalg.orthogonal import scale_for_squares
+from treadle.backends.cpu.routines.linalg.lanes import Lanes, less_products, scale_for_squares
 from treadle.compiler.routines.factorization import BlockedLu
 from treadle.ir.dtypes import float64, int64
 
@@ -90,11 +90,8 @@ class Cholesky(Factorization):
         a = Matrix(p.a.pointer(float64), p.stride, 1)
         with f.when(p.size <= LEAF):
             with f.loop(0, p.size) as i:
-                square, row = Variable(a.at(i, i).start.load()), a.at(i, i).start
-                with f.loop(0, i) as k:
-                    above = a.at(k, i).start.load()
-                    square.set((-above).apply("fmuladd", above, square.get()))
-                row[0] = root = square.get().apply("sqrt")
+                row, above = a.at(i, i).start, (a.at(k, i).start.load() for k in Lanes(f, 1, False).steps(0, i))
+                row[0] = root = less_products(row[0], ((x, x) for x in above)).apply("sqrt")
                 blas.subtract_rows(row + 1, a.T.at(i), a.at(0, i + 1), i, p.size - i - 1, root)
             f.ret()
         half = first_half(p.size, LEAF // 2)
@@ -192,13 +189,13 @@ class Lu(Factorization):
     def _strip(self, f: Function, p: _Columns, a: Matrix) -> None:
         """A few columns, which are copied so that each is contiguous. Each is brought up to date as its turn comes."""
         blas, width, height = self.blas, p.stop - p.start, p.size - p.start
-        strip = Matrix(p.strip.pointer(float64), height, 1)
+        strip, steps = Matrix(p.strip.pointer(float64), height, 1), Lanes(f, 1, is_unrolled=False).steps
         with f.loop(0, height) as i, f.loop(0, width) as j:
             strip.at(j, i).start.store(a.at(i, j).start.load())
         with f.loop(0, width) as j:
             column, count = strip.at(j).start, height - j
-            with f.loop(1, j) as i, f.loop(0, i) as k:
-                column[i] = (-strip.at(k, i).start.load()).apply("fmuladd", column[k], column[i])
+            with f.loop(1, j) as i:
+                column[i] = less_products(column[i], ((strip.at(k, i).start.load(), column[k]) for k in steps(0, i)))
             blas.subtract_rows(column + j, strip.at(j), strip.at(0, j), j, count)
             chosen = j + self._position(column + j, count, blas.largest(column + j, count))
             p.pivots.pointer(int64)[p.start + j] = p.start + chosen

@@ -9,22 +9,22 @@ from typing import Any
 
 from treadle.backends.cpu.code import Entry
 from treadle.backends.cpu.llvm.pointers import Pointer
-from treadle.backends.cpu.llvm.shuffles import from_lanes
+from treadle.backends.cpu.llvm.shuffles import from_lanes, joined
 from treadle.backends.cpu.llvm.values import Value
-from treadle.backends.cpu.routines.linalg import elimination, orthogonal
+from treadle.backends.cpu.routines.linalg import elimination, householder, implicit_ql, jacobi
 from treadle.backends.cpu.routines.linalg.lanes import Lanes, Matrices, Position
 from treadle.backends.cpu.routines.registry import RoutineCode
 from treadle.compiler.machine import Machine
 from treadle.compiler.routines.routine import Blocking
 from treadle.compiler.routines.small_matrices import Layout, Method, SmallMatrices
 from treadle.compiler.stages.counts import Measure, Number
-from treadle.ir.dtypes import bool_, is_complex, widest
+from treadle.ir.dtypes import float64, is_complex, widest
 
 #: The most `SmallMatrices.work` to unroll. More would take long to compile, and spill.
 _MAX_UNROLLED = 512
 _BYTES_AHEAD = 4096
 
-#: Each takes the operands and then the method's options. A last result that is a boolean says which lanes failed.
+#: Each takes the operands and then the method's options.
 _METHODS: dict[str, Callable[..., Sequence[Any]]] = {
     method.__name__: method
     for method in (
@@ -36,9 +36,10 @@ _METHODS: dict[str, Callable[..., Sequence[Any]]] = {
         elimination.slogdet,
         elimination.cofactors,
         elimination.cofactor_derivative,
-        orthogonal.qr,
-        orthogonal.eigh,
-        orthogonal.eigvalsh,
+        householder.qr,
+        implicit_ql.symmetric_eigh,
+        jacobi.eigh,
+        jacobi.eigvalsh,
     )
 }
 
@@ -75,7 +76,7 @@ class SmallMatricesCode(RoutineCode, routine=SmallMatrices):
                 stack.prefetch(stride)
             operands = [stack.read(lanes) for stack in stacks[written:]]
             results = _METHODS[self.method.name](*operands, *self.method.options)
-            if self.dtypes[written - 1] is bool_:
+            if self.method.can_fail:
                 with f.when(results[-1].any(), rarely=True):
                     for x in results[:-1]:
                         for at in lanes.grid(x.rows, x.columns):
@@ -106,7 +107,19 @@ class _Stack:
         def element(i: Position, j: Position) -> Value:
             return from_lanes([place.load() for place in self._places(i, j)])
 
-        return Matrices.of(lanes, self.layout.rows, self.layout.columns, widest(self.starts[0].dtype), element)
+        (rows, columns, *strides), dtype = self.layout, self.starts[0].dtype
+        if not (lanes.is_unrolled and lanes.count > 2 and strides == [columns, 1] and dtype is float64):
+            return Matrices.of(lanes, rows, columns, widest(dtype), element)
+        elements = [x for first in range(0, rows * columns - 1, 2) for x in self._neighbours(first)]
+        elements += [element(rows - 1, columns - 1)] * (rows * columns % 2)
+        return Matrices.of(lanes, rows, columns, dtype, lambda i, j: elements[i * columns + j])
+
+    def _neighbours(self, first: int) -> list[Value]:
+        """Two elements that lie side by side, with half as many loads and shuffles as they would take apart."""
+        count, pairs = len(self.starts), [(start + first).load(2) for start in self.starts]
+        while len(pairs) > 2:  # one vector for the even lanes, and one for the odd
+            pairs = [joined(pairs[n + odd], pairs[n + odd + 2]) for n in range(0, len(pairs), 4) for odd in (0, 1)]
+        return [pairs[0].shuffle(pairs[1], [n - n % 2 + part + n % 2 * count for n in range(count)]) for part in (0, 1)]
 
     def __setitem__(self, at: tuple[Position, Position], value: Value) -> None:
         parts = value.cast(self.starts[0].dtype).parts

@@ -29,7 +29,7 @@ class _Sizes(NamedTuple):
 
 
 @dataclass(frozen=True)
-class TriangularCode(RoutineCode, routine=TriangularSolve):
+class _SolverCode(RoutineCode):
     blocks: CacheBlocks
 
     @classmethod
@@ -40,6 +40,9 @@ class TriangularCode(RoutineCode, routine=TriangularSolve):
         code = cls((float64, float64), CacheBlocks.of(machine))
         return code, [*map(measure, (*stage.matrix, tasks)), *map(int, flags)]
 
+
+@dataclass(frozen=True)
+class TriangularCode(_SolverCode, routine=TriangularSolve):
     def emit(self, entry: Entry) -> None:
         """An upper triangle is a lower one that is read backwards."""
         f, blas, (xs, triangles) = entry.f, Blas(entry.f.module, self.blocks), self.pointers(entry)
@@ -55,7 +58,7 @@ class TriangularCode(RoutineCode, routine=TriangularSolve):
 
 
 @dataclass(frozen=True)
-class SubstitutionCode(TriangularCode, routine=Substitution):
+class SubstitutionCode(_SolverCode, routine=Substitution):
     def emit(self, entry: Entry) -> None:
         """The triangle is read along its memory: by dot products with its rows, or by subtracting its columns."""
         f, blas, (xs, triangles) = entry.f, Blas(entry.f.module, self.blocks), self.pointers(entry)
