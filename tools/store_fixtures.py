@@ -17,6 +17,7 @@ import stored_pickles
 
 import treadle as td
 from tests.support.helpers import reference
+from tests.support.public_api import named_values
 from tests.support.stored_objects import called, flat, gradient, stepped, total
 
 
@@ -63,10 +64,17 @@ def store_pickles(folder):
     return groups
 
 
+def store_names(folder):
+    """Every public function and class, which a pickle holds by its module and its name."""
+    found = {name: x for name, x in named_values("td", td) if callable(x)}
+    (folder / "names.pickle").write_bytes(pickle.dumps(found))
+
+
 def main():
     (name,) = sys.argv[1:]
     folder = Path(__file__).parents[1] / "tests" / "stored" / name
     folder.mkdir()  # what a release has stored is never written again
+    store_names(folder)
     for kind, groups in (("dumps", store_dumps(folder)), ("pickles", store_pickles(folder))):
         arrays = {f"{group}/{n}": x for group, members in groups.items() for n, x in enumerate(members)}
         np.savez_compressed(folder / f"{kind}.npz", **arrays)

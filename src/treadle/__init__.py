@@ -3,6 +3,7 @@
 import typing as _typing
 from math import e, inf, nan, pi
 
+from treadle import _moved
 from treadle import ops as _ops
 from treadle import storage as _storage
 from treadle.compiler.sublinear import SublinearMemoryConfig
@@ -181,4 +182,7 @@ if not _typing.TYPE_CHECKING:
     __all__ += _ops.__all__
     __all__ += _storage.__all__
 
-_ops.advice.advise_on_names("treadle", "treadle.nn", "treadle.optim", "treadle.random")
+_ops.advice.advise_on_names(
+    "treadle", "treadle.fft", "treadle.linalg", "treadle.nn", "treadle.optim", "treadle.random", "treadle.special"
+)
+_moved.keep_old_names()

@@ -2,8 +2,10 @@
 
 import json
 import pickle
+import subprocess
 import sys
 from functools import cache
+from operator import attrgetter
 from pathlib import Path
 
 import numpy as np
@@ -87,6 +89,18 @@ def test_dumps_keep_their_panels_and_memory_config(release):
     assert {(1, 4, 64), (2, 3, 64)} <= {x.shape for x in td.load_program(release / "panels.safetensors").graph.inputs}
     every_step = 203 * 16 * 8
     assert td.load_program(release / "memory_config.safetensors").peak_memory < every_step
+
+
+def test_every_public_name_unpickles(release):
+    """If one fails, it has moved, and needs an entry in treadle/_moved.py."""
+    found = unpickled(release, "names")
+    assert len(found) > 300
+    assert found == {name: attrgetter(name.removeprefix("td."))(td) for name in found}
+
+
+def test_a_moved_name_unpickles_before_the_package_is_imported():
+    code = "import pickle; print(pickle.loads(b'ctreadle.nn.attending\\nattention\\n.').__name__)"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "attention\n"
 
 
 def test_pickled_arrays(release):
