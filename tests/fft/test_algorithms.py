@@ -154,3 +154,9 @@ def test_in_a_loop(n):
     x, damping = normal(n, dtype=np.float64), np.exp(-0.01 * np.arange(n // 2 + 1))
     smoothed = td.jit(lambda x: td.fori_loop(0, 5, lambda _, x: td.fft.irfft(td.fft.rfft(x) * damping, n), x))
     np.testing.assert_allclose(smoothed(x), np.fft.irfft(np.fft.rfft(x) * damping**5, n), rtol=0, atol=1e-14)
+
+
+def test_a_prime_length_does_not_overflow_before_its_result():
+    impulse = np.zeros(10007, np.float32)
+    impulse[0] = 1e35
+    np.testing.assert_allclose(td.fft.fft(impulse).numpy(), 1e35, rtol=1e-5)

@@ -146,3 +146,16 @@ def test_any_length_and_kept_tables_in_c(tmp_path):
         expected = [abs(np.fft.fft(x)), abs(np.fft.fft(y))]
         for actual, wanted in zip(built.run([x, y], expected, x.shape).outputs, expected, strict=True):
             close(actual, wanted, 1e-13)
+
+
+@pytest.mark.parametrize("transform", [td.grad, lambda f: td.jit(td.grad(f))], ids=["lazy", "jit"])
+def test_the_gradient_of_istft_refuses_gaps_too(transform):
+    spectra, window = td.ones((9, 5), td.complex64), td.asarray(np.hanning(16))
+
+    def total(scale, window):
+        return td.fft.istft(spectra * scale, 16, window=window, center=False).sum()
+
+    with pytest.raises(ValueError, match="these miss 2"):
+        transform(total)(1.0, window).item()
+    with pytest.raises(ValueError, match="these miss 2"):
+        transform(lambda window: total(1.0, window))(window).numpy()

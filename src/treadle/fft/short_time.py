@@ -15,7 +15,7 @@ from treadle.ir.shapes.sizes import Size, require, smaller
 from treadle.ops.arguments import ArrayLike, as_choice, as_size, sizes_of
 from treadle.primitives import views
 from treadle.primitives.checks import in_range
-from treadle.primitives.effects import after
+from treadle.primitives.effects import checked
 from treadle.primitives.elementwise import cast
 from treadle.primitives.windows import overlap_add, windows
 
@@ -96,7 +96,8 @@ def istft(
     envelope = overlapped(wrap(views.broadcast(as_node(abs(taper) ** 2), (shape[-1], n_fft))))
     gaps = as_node((envelope < _LEAST_OVERLAP).sum(dtype=dtypes.int64))
     token = in_range(gaps, 0, 0, "value", "istft needs windows that overlap to cover every sample, but these miss {}.")
-    signal = after(as_node(overlapped(frames * ops.conj(taper)) / envelope), token)
+    # The divisor carries the check, since every derivative needs it too.
+    signal = as_node(overlapped(frames * ops.conj(taper)) / wrap(checked(as_node(envelope), token)))
     return wrap(views.pad(signal, (0,) * len(signal.shape), (*shape[:-2], wanted)))
 
 

@@ -50,11 +50,14 @@ def whole_spectrum(half: Node, length: Size) -> Node:
 
 
 def chirp_tables(length: Size, padded: Size, dtype: DType, inverse: bool) -> Node:
-    """The chirp, and then the spectrum of its conjugate, wrapped around. `padded` is at least `2 * length - 1`."""
+    """The chirp, and then the spectrum of its conjugate, wrapped around. `padded` is at least `2 * length - 1`.
+
+    The spectrum has the scale of the inverse transform, whose sums would otherwise overflow long before the result.
+    """
     chirp = roots_of_unity(mul(iota(length), iota(length)), 2 * length, dtype)
     chirp = conjugate(chirp) if inverse else chirp
     gap, wrapped = full((padded - 2 * length + 1,), 0, dtype), flipped(slice_.along(chirp, 0, 1, length - 1), 0)
-    response = fft(concatenate([conjugate(chirp), gap, conjugate(wrapped)], 0), -1, "backward", False)
+    response = fft(concatenate([conjugate(chirp), gap, conjugate(wrapped)], 0), -1, "forward", False)
     return concatenate([chirp, response], 0)
 
 
@@ -63,6 +66,6 @@ def as_convolution(x: Node, length: Size, tables: Node, scale: Node, *, is_real:
     padded, kept = tables.shape[0] - length, length // 2 + 1 if is_real and not inverse else length
     x = whole_spectrum(x, length) if is_real and inverse else cast.to(x, tables.dtype)
     x = pad(mul(x, slice_.along(tables, 0, 0, length)), (0,) * len(x.shape), (*x.shape[:-1], padded))
-    y = fft(mul(fft(x, -1, "backward", False), slice_.along(tables, 0, length, padded)), -1, "backward", True)
+    y = fft(mul(fft(x, -1, "backward", False), slice_.along(tables, 0, length, padded)), -1, "forward", True)
     y = scaled(mul(slice_.along(y, len(y.shape) - 1, 0, kept), slice_.along(tables, 0, 0, kept)), scale)
     return y if not is_real else real(y) if inverse else real_at_ends(y, length)
