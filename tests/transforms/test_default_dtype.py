@@ -245,3 +245,18 @@ def test_the_default_cannot_be_set_inside_a_transform():
     with pytest.raises(td.TraceError, match=r"inside jit.*with td.default_dtype\(td.float64\)"):
         td.jit(lambda: td.set_default_dtype(td.float64))()
     assert td.get_default_dtype() is td.float32
+
+
+def test_jit_traces_with_the_default_in_its_key(float64_everywhere):
+    class Meddler:
+        """Hashing it, which comes between the key and the trace, lets another thread change the default."""
+
+        def __hash__(self):
+            with ThreadPoolExecutor(1) as pool:
+                pool.submit(td.set_default_dtype, td.float32).result()
+            return 0
+
+    function, meddler = td.jit(lambda _: td.zeros(1), static_argnums=0), Meddler()
+    for dtype in (td.float64, td.float64, td.float32):
+        td.set_default_dtype(dtype)
+        assert function(meddler).dtype == dtype

@@ -6,12 +6,13 @@ import bisect
 import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
 
 from treadle.backends import load_backend
 from treadle.ir.errors import UnavailableError
 from treadle.ir.graph.node import edges_lock, next_serial
 from treadle.ir.interrupts import collector_paused, handlers_postponed
-from treadle.ir.scope import Scope, current, entered, here
+from treadle.ir.scope import current, entered, here
 from treadle.runtime.backend import Backend
 from treadle.runtime.state import runtime
 from treadle.runtime.stream import Device, Stream
@@ -99,6 +100,5 @@ def stream(stream_or_device: Stream | Device | None) -> AbstractContextManager[N
 
 @contextmanager
 def _on(chosen: Stream) -> Iterator[None]:
-    scope = current.get()
-    with entered(Scope(scope.names, chosen, scope.trace, scope.source, False, scope.autocast, scope.default_dtype)):
+    with entered(replace(current.get(), stream=chosen, is_closed=False)):
         yield

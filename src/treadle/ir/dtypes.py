@@ -56,6 +56,8 @@ class _Defaults(dict[str, DType]):
     outside_blocks = float32
 
     def __missing__(self, kind: str) -> DType:
+        if kind not in ("f", "c"):
+            raise KeyError(kind)
         return default_float() if kind == "f" else complex_dtype(default_float())
 
 

@@ -138,7 +138,7 @@ class Form(NamedTuple):
 class Arguments:
     """A call's flattened arguments. `key` is equal for two calls exactly when one trace serves both."""
 
-    __slots__ = ("cells", "key", "leaves", "nodes", "structure")
+    __slots__ = ("cells", "default_dtype", "key", "leaves", "nodes", "structure")
 
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any], describes: bool = False) -> None:
         self.structure: tree.Structure | None = None  # None for plain positional leaves
@@ -146,7 +146,9 @@ class Arguments:
         self.nodes: list[Node] = []
         #: The distinct refs that were passed.
         self.cells: list[Cell] = []
-        key: list[Hashable] = [default_float()]
+        #: Read once for both the key and the trace, since another thread may change it.
+        self.default_dtype = default_float()
+        key: list[Hashable] = [self.default_dtype]
         if kwargs or any(map(tree.rules_for, map(type, args))):
             self.leaves, self.structure = tree.flatten((args, kwargs))
             key += self.structure, self.structure.details()

@@ -25,6 +25,7 @@ from treadle.program.dynamic_axes import open_axes
 from treadle.program.examples import Examples, at_pinned_sizes
 from treadle.program.options import JitOptions
 from treadle.program.signature import Arguments, Form, ShapeDtype, Stateful, Static, living
+from treadle.transforms.default_dtype import default_dtype
 from treadle.transforms.flattening import flatten_results, name_of
 
 
@@ -94,7 +95,8 @@ def trace(function: Callable[..., Any], arguments: Arguments, options: JitOption
         return nodes
 
     try:
-        closure = stage("jit", (name,), types[:count], run, list(stand_ins.values()))
+        with default_dtype(arguments.default_dtype):
+            closure = stage("jit", (name,), types[:count], run, list(stand_ins.values()))
         if shape_env:
             closure = replace(closure, graph=settled(closure.graph, shape_env), unused=())
     finally:

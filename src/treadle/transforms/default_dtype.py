@@ -39,9 +39,10 @@ def default_dtype(dtype: DTypeLike) -> _DefaultDType:
 def _checked(name: str, dtype: DTypeLike) -> DType:
     if dtype is float:  # it would stand for the present default, and so change nothing
         raise DTypeError(f"{name} needs td.float32 or td.float64, but got Python's float.{here()}")
-    if dtype is None or (dtype := as_dtype(dtype)) not in (float32, float64):
-        raise DTypeError(f"{name} needs td.float32 or td.float64, but got {dtype}.{here()}")
-    return as_dtype(dtype)
+    chosen = None if dtype is None else as_dtype(dtype)
+    if chosen is None or chosen not in (float32, float64):
+        raise DTypeError(f"{name} needs td.float32 or td.float64, but got {chosen}.{here()}")
+    return chosen
 
 
 class _DefaultDType(ContextDecorator):
@@ -52,7 +53,7 @@ class _DefaultDType(ContextDecorator):
 
     def __enter__(self) -> None:
         outer = current.get()
-        current.set(replace(outer, default_dtype=DTypeBlock(as_dtype(self._dtype), outer)))
+        current.set(replace(outer, default_dtype=DTypeBlock(self._dtype, outer)))
 
     def __exit__(self, *_: object) -> None:
         if block := current.get().default_dtype:
