@@ -220,14 +220,14 @@ def test_what_is_meant_draws_no_warning():
 
 
 def test_advice_is_only_for_names_that_are_missing():
-    namespaces = (td, nn, td.optim, td.random)
+    namespaces = (td, nn, td.optim, td.random, td.fft, td.linalg, td.special)
     assert [name for name in foreign.NAMESPACE if any(name in space.__all__ for space in namespaces)] == ["random"]
     for owner, table in ((X, foreign.ARRAY), (MODEL, foreign.MODULE), (OPTIMIZER, foreign.OPTIMIZER)):
         assert [name for name in table if hasattr(owner, name) or name in dir(owner)] == []
 
 
 def test_advice_names_only_what_exists():
-    tables = (foreign.NAMESPACE, foreign.ARRAY, foreign.MODULE, foreign.OPTIMIZER, foreign.OPTIONS)
+    tables = (foreign.NAMESPACE, foreign.SPECIAL, foreign.ARRAY, foreign.MODULE, foreign.OPTIMIZER, foreign.OPTIONS)
     text = " ".join(advice for table in tables for advice in table.values())
     for path in set(re.findall(r"\b(?:td|x|model|optimizer)(?:\.\w+)+", text)):
         assert eval(path, {"td": td, "x": X, "model": MODEL, "optimizer": OPTIMIZER}) is not None

@@ -170,9 +170,18 @@ def test_bad_arrays_give_nan_in_floats():
         (lambda: td.random.poisson(3, 1, dtype=td.float32), td.DTypeError, "an integer dtype"),
         (lambda: td.random.multivariate_normal(3, [0, 0], td.eye(3)), td.ShapeError, "a 2 x 2 cov"),
         (lambda: td.random.multivariate_normal(3, [0, 0], -td.eye(2)), np.linalg.LinAlgError, "positive"),
+        (lambda: td.random.dirichlet(2, [1.0, -1]), ValueError, "dirichlet needs a finite alpha above 0, but got -1"),
+        (lambda: td.random.dirichlet(2, np.zeros(0)), td.ShapeError, "dirichlet needs alpha .* not empty"),
+        (lambda: td.random.beta(None, 1, [[1], [0]]), ValueError, "finite b above 0, but got 0"),
         (lambda: td.random.gamma(td.random.key(0), 2), TypeError, "takes the key by name"),
     ],
 )
 def test_bad_parameters_are_refused(call, error, message):
     with pytest.raises(error, match=f"(?s){message}.*test_draws"):
         call().numpy()
+
+
+def test_the_tiniest_concentrations_keep_their_ratio():
+    key, alpha = td.random.key(0), [1e-307, 9e-307]
+    for shares in (td.random.beta(10_000, *alpha, key=key), td.random.dirichlet(10_000, alpha, key=key)[:, 0]):
+        assert shares.numpy().mean() == pytest.approx(0.1, abs=0.015)  # five standard errors

@@ -121,3 +121,62 @@ def test_bad_input():
         td.special.gammaln(1j)
     with pytest.raises(td.ShapeError, match=r"(?s)xlogy.*test_edges"):
         td.special.xlogy(td.ones(2), td.ones(3))
+
+
+def test_log_ndtr_has_its_curvature_at_the_infinities():
+    def curvature(*x):
+        return td.hessian(lambda m: td.special.log_ndtr(td.asarray(x) - m).sum())(0.0).item()
+
+    assert curvature(np.inf, 1.0) == pytest.approx(float(mpmath.diff(lambda x: mpmath.log(mpmath.ncdf(x)), 1, 2)))
+    assert curvature(-np.inf, np.inf) == -1
+
+
+@pytest.mark.parametrize(("dtype", "tiny"), [(np.float32, 1e-39), (np.float64, 1e-310)])
+def test_gamma_overflows_beside_zero(dtype, tiny):
+    x = np.array([-tiny, tiny, -1e-25], dtype)
+    np.testing.assert_allclose(td.special.gamma(x).numpy(), [-np.inf, np.inf, -1e25], rtol=2 * np.finfo(dtype).eps)
+
+
+@pytest.mark.parametrize("n", [200, 201])
+def test_polygamma_where_its_terms_overflow(n):
+    x = np.array([-2.75, -2.5, -2.25, -0.5, 2.5])
+    with mpmath.workdps(300):
+        expected = [float(mpmath.polygamma(n, point)) for point in x]
+    for order in (n, np.array([n])):
+        np.testing.assert_allclose(td.special.polygamma(order, x).numpy(), expected, rtol=1e-12)
+
+
+def test_polygamma_does_not_round_its_order():
+    found = td.special.polygamma(td.asarray([257]), td.asarray([96], td.bfloat16))
+    assert found.dtype == td.bfloat16
+    assert found.item() == pytest.approx(float(mpmath.polygamma(257, 96)), rel=2**-8)
+
+
+@pytest.mark.parametrize(
+    ("name", "x", "signs"),
+    [
+        ("erfcx", [-26.6, -27, -1e5, -np.inf], [-1, 1]),
+        ("i1", [715, 1e5], [1, 1]),
+        ("i1", [-715, -1e5], [1, -1]),
+    ],
+)
+def test_derivatives_overflow_to_infinities(name, x, signs):
+    function = getattr(td.special, name)
+    for sign in signs:
+        function = td.grad(lambda x, inner=function: inner(x).sum())
+        assert function(np.array(x)).tolist() == [sign * np.inf] * len(x)
+
+
+@pytest.mark.parametrize(
+    ("namespace", "name", "advice"),
+    [
+        (td.special, "logsumexp", "It is td.logsumexp"),
+        (td.special, "softmax", r"It is td\.(nn\.)?softmax"),
+        (td.special, "beta", "betaln"),
+        (td.linalg, "kron", "It is td.kron"),
+        (td.fft, "hanning", "It is td.hanning"),
+    ],
+)
+def test_a_name_that_is_elsewhere_gets_advice(namespace, name, advice):
+    with pytest.raises(AttributeError, match=advice):
+        getattr(namespace, name)

@@ -51,7 +51,8 @@ def advise_on_names(*namespaces: str) -> None:
     """Give each module a `__getattr__`. A type checker does not see it, and so goes on reporting what is missing."""
 
     def missing(namespace: str, name: str) -> Any:
-        advice = foreign.NAMESPACE.get(name) or ((found := _public_name(name)) and f"It is {found}.")
+        table = foreign.SPECIAL if namespace == "treadle.special" and name in foreign.SPECIAL else foreign.NAMESPACE
+        advice = table.get(name) or ((found := _public_name(name)) and f"It is {found}.")
         if advice:
             raise _missing(f"td{namespace.removeprefix('treadle')}", name, advice)
         raise AttributeError(f"module {namespace!r} has no attribute {name!r}")

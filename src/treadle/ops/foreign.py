@@ -76,6 +76,16 @@ NAMESPACE = _each(
     }
 )
 
+#: More for `td.special` alone, where these names are SciPy's.
+SPECIAL = _each(
+    {
+        "beta": "Use td.exp(td.special.betaln(a, b)), for positive a and b.",
+        "psi": "Use td.special.digamma(x).",
+        "loggamma": "Use td.special.gammaln(x), for a real, positive x.",
+        "log_expit": "Use -td.nn.softplus(-x).",
+    }
+)
+
 #: Advice for the attributes missing from an array or a ref, `x`. A name that is a function here needs no entry.
 ARRAY = _each(
     {

@@ -6,13 +6,14 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from treadle import linalg, special
+from treadle import linalg, special, tree
 from treadle.core.array import Array, wrap
 from treadle.core.convert import as_node, number_kind
 from treadle.ir import dtypes
 from treadle.ir.dtypes import DType, float64, uint64
 from treadle.ir.errors import ShapeError
 from treadle.ir.scope import here
+from treadle.ir.shapes.sizes import require
 from treadle.ops import elementwise as ops
 from treadle.ops.arguments import ArrayLike, DTypeLike, ShapeLike, refusal, sizes_of
 from treadle.ops.conversion import asarray
@@ -25,14 +26,23 @@ from treadle.random.keys import encrypt, random_words
 
 
 def _checked(name: str, x: ArrayLike, holds: Callable[[Any], Any], need: str) -> Array:
-    """A parameter in float64. A Python number is checked at once."""
-    if number_kind(x) in ("b", "i", "f") and not holds(x):
-        raise ValueError(f"{name} needs {need}, but got {x}.{here()}")
+    """A parameter in float64. Python numbers, alone or in lists, are checked at once."""
+    for number in tree.leaves(list(x) if isinstance(x, range) else x):
+        if number_kind(number) in ("b", "i", "f") and not holds(number):
+            raise ValueError(f"{name} needs {need}, but got {number}.{here()}")
     return as_parameter(name, x, float64)
 
 
 def _concentration(name: str, parameter: str, x: ArrayLike) -> Array:
     return _checked(name, x, lambda value: 0 < value < math.inf, f"a finite {parameter} above 0")
+
+
+def _lift(largest: Array) -> Array:
+    """A factor for concentrations that are all so tiny that even the logarithms of their gamma draws would overflow.
+
+    One draw then takes the whole share, with chances that depend only on their ratios.
+    """
+    return ops.where(largest < 1e-200, asarray(1e100, float64), 1)
 
 
 def _sampled(sampler: samplers.Sampler, words: Array, *parameters: Array) -> Array:
@@ -66,7 +76,8 @@ def beta(
     a, b = _concentration("beta", "a", a), _concentration("beta", "b", b)
     first, second = _two_streams(random_words("beta", draw_shape("beta", shape, a, b), key))
     # By logarithms, since both gamma draws may underflow.
-    log_odds = _sampled(samplers.log_gamma_draw, first, a) - _sampled(samplers.log_gamma_draw, second, b)
+    lift = _lift(ops.maximum(a, b))
+    log_odds = _sampled(samplers.log_gamma_draw, first, a * lift) - _sampled(samplers.log_gamma_draw, second, b * lift)
     return ops.sigmoid(log_odds).astype(dtype)
 
 
@@ -75,8 +86,11 @@ def dirichlet(
     shape: ShapeLike | None, alpha: ArrayLike, *, key: ArrayLike | None = None, dtype: DTypeLike = None
 ) -> Array:
     """Dirichlet: shares that sum to 1 along the last axis, which is that of `alpha` and is not part of `shape`."""
-    dtype, alpha = draw_dtype("dirichlet", dtype, "f", "a floating-point"), as_parameter("dirichlet", alpha, float64)
+    dtype, alpha = draw_dtype("dirichlet", dtype, "f", "a floating-point"), _concentration("dirichlet", "alpha", alpha)
     sizes = *draw_shape("dirichlet", shape, _rows("dirichlet", "alpha", alpha, 1)), sizes_of(alpha)[-1]
+    if not require(1, sizes[-1]):
+        raise ShapeError(f"dirichlet needs alpha to have a last axis that is not empty, but got {alpha.shape}.{here()}")
+    alpha = alpha * _lift(alpha.max(-1, keepdims=True))
     logs = _sampled(samplers.log_gamma_draw, random_words("dirichlet", sizes, key), alpha)
     weights = ops.exp(logs - logs.max(-1, keepdims=True))
     return (weights / weights.sum(-1, keepdims=True)).astype(dtype)

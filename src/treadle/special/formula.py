@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -16,6 +17,7 @@ from treadle.ir.shapes.sizes import Shape
 from treadle.primitives.arithmetic import mul, neg
 from treadle.primitives.elementwise import Elementwise, Partial
 from treadle.special.eager import Eager
+from treadle.special.formulas.approximation import patched
 from treadle.special.jets import derivative
 
 #: The code for a derivative grows as the square of its number of Taylor coefficients, and a file may ask for any.
@@ -75,3 +77,12 @@ class Derivatives(Formula):
 
     def compute(self, operands: Sequence[Scalar], orders: tuple[int, ...]) -> Scalar:
         return derivative(self.formula, operands, orders)
+
+
+class GrowingDerivatives(Derivatives):
+    """Those of a function of one operand that, wherever it overflows, grows away from 0 with all its derivatives."""
+
+    def compute(self, operands: Sequence[Scalar], orders: tuple[int, ...]) -> Scalar:
+        (x,), found = operands, super().compute(operands, orders)
+        # Jets that overflow subtract one infinity from another.
+        return patched(found, found.ne(found), lambda: self.formula(x) * (x if orders[0] % 2 else 1) * math.inf)

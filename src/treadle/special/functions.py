@@ -8,14 +8,15 @@ from functools import partial
 from numbers import Integral
 
 from treadle.core.array import Array, wrap
-from treadle.core.convert import promote
+from treadle.core.convert import as_node, promote
+from treadle.ir.dtypes import float64
 from treadle.ir.errors import ShapeError
 from treadle.ir.graph.node import Node
 from treadle.ir.scope import here
 from treadle.ops import compositions
 from treadle.ops.arguments import ArrayLike, require_kind
 from treadle.primitives.arithmetic import mul
-from treadle.primitives.elementwise import add, select
+from treadle.primitives.elementwise import add, cast, select
 from treadle.primitives.logic import and_, eq, le, or_
 from treadle.primitives.transcendental import log, log1p
 from treadle.primitives.views import common_shape
@@ -59,7 +60,12 @@ def polygamma(n: ArrayLike, x: ArrayLike) -> Array:
         return _applied(
             "polygamma", lambda y: primitives.polygamma.bind((y,), order) if order else primitives.digamma(y), x
         )
-    return _applied("polygamma", primitives.polygamma_of_orders, n, x)
+
+    def of_orders(_: Node, y: Node) -> Node:
+        """It takes n as it was given, since the promoted dtype may not hold it."""
+        return cast.to(primitives.polygamma_of_orders(as_node(n, float64), cast.to(y, float64)), y.dtype)
+
+    return _applied("polygamma", of_orders, n, x)
 
 
 def erfinv(x: ArrayLike, /) -> Array:

@@ -12,7 +12,7 @@ from treadle.ir.shapes.sizes import Shape
 from treadle.primitives.arithmetic import div, mul, sub
 from treadle.primitives.elementwise import Partial, add
 from treadle.primitives.transcendental import exp
-from treadle.special.formula import Derivatives, Formula
+from treadle.special.formula import Derivatives, Formula, GrowingDerivatives
 from treadle.special.formulas import bessel, incomplete, normal
 from treadle.special.formulas import gamma as gammas
 
@@ -73,14 +73,14 @@ erfcinv = Formula("erfcinv", normal.erfcinv, _over_gaussian(1, -math.sqrt(math.p
 ndtri = Formula("ndtri", normal.ndtri, _over_gaussian(0.5, math.sqrt(2 * math.pi)), cost=110)
 logit = Formula("logit", normal.logit, lambda t, out, p: div(t, mul(p, sub(1, p))), cost=50)
 
-erfcx_derivative = Derivatives("erfcx_derivative", normal.erfcx, cost=150)
+erfcx_derivative = GrowingDerivatives("erfcx_derivative", normal.erfcx, cost=150)
 normal_density = Derivatives("normal_density", normal.normal_density, cost=30)
 log_ndtr_slope = Derivatives("log_ndtr_slope", normal.log_ndtr_slope, cost=110)
 erfcx = Formula("erfcx", normal.erfcx, erfcx_derivative.scaling(1), cost=110)
 ndtr = Formula("ndtr", normal.ndtr, normal_density.scaling(0), cost=110)
 log_ndtr = Formula("log_ndtr", normal.log_ndtr, log_ndtr_slope.scaling(0), cost=110)
 
-i1_derivative = Derivatives("i1_derivative", partial(bessel.bessel_i, 1), cost=200)
+i1_derivative = GrowingDerivatives("i1_derivative", partial(bessel.bessel_i, 1), cost=200)
 i0e_derivative = Derivatives("i0e_derivative", partial(bessel.scaled_bessel_i, 0), cost=200)
 i1e_derivative = Derivatives("i1e_derivative", partial(bessel.scaled_bessel_i, 1), cost=200)
 i1 = Formula("i1", i1_derivative.formula, i1_derivative.scaling(1), cost=110)

@@ -72,7 +72,8 @@ def gamma(x: Scalar) -> Scalar:
     def reflected() -> Scalar:
         whole = x.apply("rint")
         sine = sin_pi(is_whole(whole * 0.5).select(x - whole, whole - x))
-        return whole.eq(x).select(x.eq(0).select(1 / x, math.nan), math.pi / sine / (size * first) / second)
+        found = whole.eq(x).select(math.nan, math.pi / sine / (size * first) / second)
+        return (size < 1e-20).select(1 / x, found)  # where `first` may have overflowed
 
     return patched(first * second, x <= 0, reflected)
 
@@ -110,7 +111,8 @@ def _hurwitz(n: Any, root: Any, x: Scalar) -> Scalar:
     rest = x.literal(bernoulli[-1])
     for k in reversed(range(1, len(bernoulli))):
         rest = (u * u * ((n + 2.0 * k) * (n + 2.0 * k + 1))).fma(rest, bernoulli[k - 1])
-    rest = _power(u * root, n) * root * u.fma((u * (n + 1)).fma(rest, 0.5), 1 / n)
+    # The series is negative only where it diverges. It is negligible there, but must not cancel an infinite term.
+    rest = _power(u * root, n) * root * abs(u.fma((u * (n + 1)).fma(rest, 0.5), 1 / n))
     return is_number.iterate(step, [rest], count)[0]
 
 
@@ -126,8 +128,11 @@ def polygamma(n: Scalar | int, x: Scalar) -> Scalar:
 
     def reflected() -> Scalar:
         """The sum over all k, less that over the negative ones."""
-        above, below = (_hurwitz(n, root, gap) for gap in (x - x.apply("floor"), x.apply("ceil") - x))
-        return is_whole(x).select(math.inf, (above + sign * below) - sign * value)
+        left, right = x - x.apply("floor"), x.apply("ceil") - x
+        poles = _hurwitz(n, root, left) + sign * _hurwitz(n, root, right)
+        found = ((sign < 0) & left.eq(right)).select(0, poles) - sign * value
+        of_nearest_pole = (left < right).select(1, sign) * math.inf  # which decides between sums that overflow
+        return is_whole(x).select(math.inf, found.eq(found).select(found, of_nearest_pole))
 
     return sign * patched(value, x < 0, reflected)
 

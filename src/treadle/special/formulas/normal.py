@@ -63,10 +63,10 @@ def log_ndtr(x: Scalar) -> Scalar:
 
 def log_ndtr_slope(x: Scalar) -> Scalar:
     """The density over the distribution function. On the left, their exponentials cancel."""
-    scaled = _size(x) * _ROOT_HALF
+    scaled = _size(x.at_most(40)) * _ROOT_HALF  # beyond which the density is 0
     hazard = (scaled + 0.5) * (4 * _PEAK) / _erfcx_factor(scaled)  # the density over the tail beyond abs(x)
     density = normal_density(x)
-    return (x < 0).select(hazard, density / (1 - density / hazard))
+    return (x < 0).select(x.eq(-math.inf).select(-x, hazard), density / (1 - density / hazard))
 
 
 def _inverse_erf(y: Scalar, margin: Scalar) -> Scalar:
