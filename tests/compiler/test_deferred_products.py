@@ -6,7 +6,7 @@ import pytest
 import treadle as td
 from tests.support.helpers import close, reference
 
-WIDTH = 12
+WIDTH = 20
 CELLS = {
     "plain": lambda h, x, w: h @ w + x,
     "transposed": lambda h, x, w: h @ w.T + x,
@@ -84,7 +84,7 @@ def depths_of(function, *arrays):
     return {int(depth) for depth in re.findall(r"matmul \[[\d, ]*?(\d+)\]", plan)}
 
 
-@pytest.mark.parametrize(("batch", "depths"), [(2, {WIDTH, 5 * 2}), (7, {WIDTH, 7})])
+@pytest.mark.parametrize(("batch", "depths"), [(2, {WIDTH, 5 * 2}), (11, {WIDTH, 11})])
 def test_only_thin_products_wait_for_the_end_of_the_loop(batch, depths):
     assert depths_of(td.grad(loss_of(CELLS["plain"])), *operands(5, batch)) == depths
 

@@ -81,9 +81,10 @@ def test_scipy_with_the_array_api_warns_only_where_it_leaves_it():
         import pytest, scipy.special, warnings
         x = np.array([0.5, 1.5])
         with pytest.warns(UserWarning, match="through scipy"):
-            td.grad(lambda x: (scipy.special.gammaln(x) + x).sum())(x)
+            td.grad(lambda x: (scipy.special.j0(x) + x).sum())(x)
         warnings.simplefilter("error")
         np.testing.assert_allclose(td.grad(lambda x: scipy.special.logsumexp(x))(x), scipy.special.softmax(x))
+        np.testing.assert_allclose(td.grad(lambda x: scipy.special.gammaln(x).sum())(x), scipy.special.digamma(x))
     """
     subprocess.run(python_command(code), env=os.environ | {"SCIPY_ARRAY_API": "1"}, check=True)
 

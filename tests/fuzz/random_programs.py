@@ -64,7 +64,7 @@ class Program:
         self.dtype = self.rng.choice([td.float32, td.float32, td.float64])
         self.most = self.rng.choice([60, 3000, 300_000])
         self.unrolled = True
-        self.has_fixed_blocks = False
+        self.has_fixed_blocks = self.factorizes = False
         self.values, self.steps, self.inputs = [], [], []
         with reference():
             self.new_input(self.shape())
@@ -417,6 +417,7 @@ def running(p, rng):
 @step(2)
 def top_k(p, rng):
     x = p.pick(lambda value: is_exact_float(value) and value.ndim > 0 and value.array.size > 0)
+    x = p.add("flatten", td.ravel, x) if rng.random() < 0.4 else x
     axis, largest = rng.choice([rng.randrange(x.ndim), int(np.argmax(x.shape))]), rng.random() < 0.5
     k, part = min(rng.choice([1, 1, 2, 5, 20]), x.shape[axis]), rng.choice(["values", "indices"])
     p.add(f"top_k {k} {axis} {largest} {part}", lambda x: getattr(td.top_k(x, k, axis, largest=largest), part), x)
@@ -700,6 +701,7 @@ def factorize(p, rng):
     b = p.pick(lambda value: value.is_float and value.ndim > 1 and 0 < value.shape[-2] < 70 and value.array.size > 0)
     (*stack, n, _), (name, op) = b.shape, rng.choice(list(FACTORIZING.items()))
     a = p.new_input((*stack * (rng.random() < 0.7), n, n))
+    p.factorizes = True
     p.add(name, lambda a, b: op(a / (4 * a.shape[-1]) + td.eye(a.shape[-1]), b), a, b, exact=False)
 
 

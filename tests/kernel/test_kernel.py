@@ -561,3 +561,11 @@ def test_cdiv_does_not_wrap_around(dtype):
 def test_an_output_cannot_have_a_named_size():
     with pytest.raises(td.ShapeError, match="out_shape needs numbers for its sizes, but got the name 'n'"):
         td.kernel.call(lambda out: None, td.ShapeDtype("n", td.float32))
+
+
+def test_a_body_may_hold_what_the_compiler_has_routines_for(call):
+    def results(xp, x):
+        return xp.sort(xp.linalg.inv(x @ x.T + xp.eye(30, dtype=x.dtype)) + abs(xp.fft.fft(x)), 0)
+
+    x = normal(30, 30, dtype=np.float64)
+    close(call(lambda x, o: o.__setitem__(..., results(td, x[...])), x)(x), results(np, x), 1e-12)

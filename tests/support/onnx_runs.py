@@ -3,6 +3,7 @@
 `python -m tests.support.onnx_runs FIRST LAST` tries a range of random ones.
 """
 
+import itertools
 import sys
 import tempfile
 from pathlib import Path
@@ -35,7 +36,8 @@ def exported(function, *arrays, **options):
 
 
 def check_random_program(seed):
-    program = random_programs.Program(seed)
+    """ONNX has no factorisations, so a later seed stands in for a program that has one."""
+    program = next(x for x in map(random_programs.Program, itertools.count(seed, 10**6)) if not x.factorizes)
     transforms = program.rng.choices(random_programs.TRANSFORMS, k=program.rng.choice([0, 1, 1, 2, 2, 3]))
     function = program
     for transform in transforms:

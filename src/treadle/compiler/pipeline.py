@@ -121,8 +121,9 @@ class Draft:
         stored = choose_stored(Graph(graph.inputs, values), computed)
         lowered = Lowering(stored, tensors, routines, plan_body).run()
         if not backend.machine.is_simt:  # where a short axis wastes no lanes
-            late = () if is_nested else self._overwrites(lowered)[2]
-            lowered = with_components_as_scalars(lowered, self.external, late, in_loop=is_nested)
+            _, overwrites, late = self._overwrites(lowered)
+            in_refs = {new: old for new, old in overwrites.items() if new in late}
+            lowered = with_components_as_scalars(lowered, self.external, in_refs, in_loop=is_nested)
         stages: list[Stage] = []
         for stage in lowered:
             stages += schedule_nest(stage, backend.machine) if isinstance(stage, Nest) else [stage]

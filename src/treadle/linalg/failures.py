@@ -9,7 +9,7 @@ from treadle.ir.dtypes import bool_, int64
 from treadle.ir.errors import DTypeError
 from treadle.ir.graph.node import Node, Type
 from treadle.ir.shapes.sizes import Size, product
-from treadle.primitives.arithmetic import mul
+from treadle.primitives.arithmetic import mul, sub
 from treadle.primitives.checks import InRange
 from treadle.primitives.elementwise import add, select
 from treadle.primitives.logic import and_
@@ -32,10 +32,14 @@ _CULPRITS = {
 
 
 class BadMatrix(InRange):
+    """It checks the culprit less `_NO_MATRIX`, so that its token is zero, as those of other checks are."""
+
     name = "bad_matrix"
 
     def failure(self, node: Node, value: Any) -> Exception:
-        lane, place = divmod(value, _LANE) if isinstance(value, int) else (value, value)  # exports have a placeholder
+        lane, place = (
+            divmod(value + _NO_MATRIX, _LANE) if isinstance(value, int) else (value, value)
+        )  # exports have a placeholder
         return self.error(node, node.attrs[3].replace("{lane}", str(lane)).replace("{}", str(place)))
 
 
@@ -61,7 +65,7 @@ class MatrixCheck(Composite):
         shape = product(failed.shape[:lanes]), product(failed.shape[lanes:])
         culprits = select(reshape(failed, shape), add(mul(iota(shape[0], 1), _LANE), iota(shape[1])), _NO_MATRIX)
         words = message.replace("{}", _CULPRITS[len(failed.shape) > lanes, lanes > 0])
-        return [bad_matrix(reshape(reduce_min(culprits, [0, 1]), ()), _NO_MATRIX, _NO_MATRIX, "linalg", words)]
+        return [bad_matrix(sub(reshape(reduce_min(culprits, [0, 1]), ()), _NO_MATRIX), 0, 0, "linalg", words)]
 
     def guarded(self, node: Node, inputs: Sequence[Node], active: Node) -> list[Node]:
         return self.apply([and_(inputs[0], active)], *node.attrs)

@@ -23,6 +23,7 @@ from treadle.primitives.convolution import conv, filter_gradient
 from treadle.rewrites.attention_matching import match_attention
 from treadle.rewrites.composite import Composite, DeferredTransform
 from treadle.rewrites.derived import types_of
+from treadle.rewrites.grid.primitive import kernel
 from treadle.rewrites.inlining import inline_calls
 
 
@@ -44,7 +45,9 @@ def _chosen(graph: Graph, backend: Capabilities, keeps: Callable[[Node], bool]) 
     def rule(node: Node, inputs: list[Node]) -> Any:
         op = node.op
         if not is_due(node):
-            made = reapply_with(op, inputs, map_bodies(node.attrs, lambda body: _chosen(body, backend, keeps)))
+            plain = backend._replace(routines={})  # a kernel that is left by now is interpreted, in Python
+            inner = partial(_chosen, backend=plain, keeps=plain.keeps) if op is kernel else chosen_within
+            made = reapply_with(op, inputs, map_bodies(node.attrs, inner))
             return sunk(made, prefers_nhwc=bool(due & {conv, filter_gradient}))
         if not isinstance(op, Composite):
             return CHOOSERS[op](backend, inputs, *node.attrs)
@@ -55,6 +58,7 @@ def _chosen(graph: Graph, backend: Capabilities, keeps: Callable[[Node], bool]) 
         with entered(Scope()):
             return _inlined(results, first, node.scope.names)
 
+    chosen_within = partial(_chosen, backend=backend, keeps=keeps)
     can_sink = any(map(shared_layout, graph.nodes()))
     while (due := {node.op for node in graph.nodes() if is_due(node)}) or can_sink:  # algorithms may hold composites
         graph, can_sink = rewrite(graph, rule), False

@@ -27,6 +27,7 @@ from treadle.primitives.matmul import by_summation, matmul
 from treadle.primitives.reductions import MAX_UNROLLED
 from treadle.primitives.views import broadcast, reshape
 from treadle.primitives.windows import windows
+from treadle.rewrites.grid import primitive as grid
 from treadle.rewrites.while_loop import While, invariants
 
 
@@ -143,6 +144,8 @@ class _Chooser:
         return self.can_mix and SmallProducts.suits(self.machine, node)
 
     def _body(self, node: Node, body: Graph) -> Graph:
+        if node.op is grid.kernel:  # which is interpreted
+            return body
         fixed = invariants(body, node.attrs[1]) if isinstance(node.op, While) else set()
         products = [x for x in body.body if x.op is matmul and x.inputs[1] in fixed]
         return self.rewritten(body, self._that_fit(products, {}))

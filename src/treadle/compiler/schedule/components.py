@@ -12,23 +12,20 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Sequence
-from functools import reduce
-from typing import Any, NamedTuple
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
-from treadle.compiler.stages.nest import Instruction, Nest, Result
-from treadle.compiler.stages.stage import Access, Index, Stage, Tensor
-from treadle.ir.dtypes import DType, bool_
-from treadle.ir.graph.leaves import Literal
-from treadle.ir.loops.language import Expression
+from treadle.compiler.schedule.forwarding import UnrolledBody
+from treadle.compiler.schedule.loops import MAX_RESULTS
+from treadle.compiler.schedule.transposition import is_plain
+from treadle.compiler.stages.nest import Nest
+from treadle.compiler.stages.stage import Index, Stage, Tensor
 from treadle.ir.shapes.sizes import Size, exact_quotient, hint, product, same
-from treadle.primitives.elementwise import select
-from treadle.primitives.logic import and_
 
 #: A row of up to this many elements may become scalars. That of a 4x4 matrix does.
 MAX_COMPONENTS = 16
-#: A last loop this short leaves vectors mostly empty.
-_SHORT = 4
+#: A reduction may have this many terms in a row.
+_MAX_TERMS = 64
 #: The fewest rows to put in lanes.
 _MIN_BATCH = 8
 #: With no batch, scalars take the place of a vector, so only this many instructions of one nest may be repeated.
@@ -47,26 +44,30 @@ class _Rows(NamedTuple):
     gains: bool
 
     @property
-    def size(self) -> int:
-        return hint(product(self.nest.extents[1:])) * len(self.nest.body)
+    def points(self) -> int:
+        return hint(product(self.nest.extents[1:]))
 
     @property
     def accesses(self) -> int:
-        points = hint(product(self.nest.extents[1:]))
-        return sum(points if at.loaded or any(at.strides[1:]) else 1 for _, at in self.nest.accesses)
+        return sum(self.points if at.loaded or any(at.strides[1:]) else 1 for _, at in self.nest.accesses)
 
 
 def with_components_as_scalars(
-    stages: Sequence[Stage], kept: Collection[Tensor], untouched: Collection[Tensor], *, in_loop: bool
+    stages: Sequence[Stage], kept: Collection[Tensor], overwrites: Mapping[Tensor, Tensor], *, in_loop: bool
 ) -> list[Stage]:
-    """The stages, with chains of nests joined. `kept` tensors are stored, and writes to the `untouched` stay apart."""
-    nests = [x for x in stages if isinstance(x, Nest) and _can_unroll(x) and x.target not in untouched]
+    """The stages, with chains of nests joined. The `kept` tensors stay stored.
+
+    The keys of `overwrites` are to be written over its values. Outside a loop they must come last, and so stay apart.
+    """
+    nests = [x for x in stages if isinstance(x, Nest) and _can_unroll(x) and (in_loop or x.target not in overwrites)]
     batches = [*dict.fromkeys(x.extents[0] for x in nests if _has_components(x)), *[1] * in_loop]
     result = list(stages)
     for count in batches:
-        rows = {x: found for x in nests if (found := _as_rows(x, count))}
-        users = Counter(tensor for stage in result for tensor in {*(x for x, _ in stage.accesses)})
-        users.update(kept)
+        rows: dict[Stage, _Rows] = {x: found for x in nests if (found := _as_rows(x, count))}
+        # An update in place, as of a loop's counter, must be free to wait for the other readers of the old value.
+        read_apart = {tensor for stage in result if stage not in rows for tensor, _ in stage.reads}
+        rows = {x: found for x, found in rows.items() if overwrites.get(x.target) not in read_apart}
+        users = _users(result) + Counter(set(kept))
         result = list(_chained(result, rows, users))
     return result
 
@@ -80,26 +81,22 @@ def _has_components(nest: Nest) -> bool:
     if not nest.free_axes or hint(nest.extents[0]) < _MIN_BATCH:
         return False
     if len(nest.extents) > 1:
-        return all(
-            isinstance(n, int) and n <= _SHORT for n in (nest.extents[-1], *nest.extents[1:][: nest.free_axes - 1])
-        )
+        short = nest.extents[-1], *nest.extents[1 : nest.free_axes]
+        return all(isinstance(extent, int) and extent <= MAX_RESULTS for extent in short)
     strides = ((x, at.strides[0]) for x, at in nest.accesses)
     return any(step in range(2, MAX_COMPONENTS + 1) and same(step * nest.extents[0], x.size) for x, step in strides)
 
 
 def _as_rows(nest: Nest, count: Size) -> _Rows | None:
     """The nest with a first loop of this many steps, if what is left is short."""
-    first = nest.extents[0] if nest.free_axes else 1
-    inner = exact_quotient(first, count)
-    points = None if inner is None else inner * product(nest.extents[bool(nest.free_axes) :])
-    if (
-        not isinstance(inner, int)
-        or not isinstance(points, int)
-        or points > MAX_COMPONENTS * (_SHORT if nest.reduced else 1)
-    ):
+    first, *others = nest.extents if nest.free_axes else (1, *nest.extents)
+    inner, rest = exact_quotient(first, count), product(others)
+    if not (isinstance(inner, int) and isinstance(rest, int)):
+        return None
+    if (points := inner * rest) > (_MAX_TERMS if nest.reduced else MAX_COMPONENTS):
         return None
     if same(count, 1):
-        if points > 1 and points * max(nest.arithmetic, _SHORT) > _MAX_SCALAR_WORK:
+        if points > 1 and points * max(nest.arithmetic, _MAX_SCALAR_WORK // MAX_COMPONENTS) > _MAX_SCALAR_WORK:
             return None
     elif any(at.loaded for _, at in nest.accesses):  # a row is one load, and its components would be a gather each
         return None
@@ -109,158 +106,70 @@ def _as_rows(nest: Nest, count: Size) -> _Rows | None:
         return at._replace(strides=(0 if same(count, 1) else strides[0] * inner, *strides))
 
     rows = nest.with_indices(split)
-    rows.extents = (count, inner, *nest.extents[bool(nest.free_axes) :])
+    rows.extents = (count, inner, *others)
     gains = not nest.extents if same(count, 1) else inner == 1 and _has_components(nest)
     return _Rows(rows, gains)
 
 
-def _conflicts(stage: Stage, others: Iterable[Stage]) -> bool:
-    """Whether the stage must stay after these. Only the stages that make a tensor write it, and before any reads it."""
+def _conflicts(stage: Stage, others: Sequence[Stage]) -> bool:
+    """Whether the stage needs what these write, or is a copy that can be in place only after they have read."""
     touched = {tensor for tensor, _ in stage.accesses}
-    return any(not touched.isdisjoint(other.targets) for other in others)
+    earlier = (access for other in others for access in (other.accesses if stage.is_copy else other.writes))
+    return any(tensor in touched for tensor, _ in earlier)
 
 
-def _chained(stages: list[Stage], rows: dict[Nest, _Rows], users: Counter[Tensor]) -> Iterator[Stage]:
-    """Grow a chain from each nest in turn. The stages that it passes go before it, or after it if they need it."""
+def _users(stages: Iterable[Stage]) -> Counter[Tensor]:
+    return Counter(tensor for stage in stages for tensor in {x for x, _ in stage.accesses})
+
+
+def _chained(stages: list[Stage], rows: dict[Stage, _Rows], users: Counter[Tensor]) -> Iterator[Stage]:
+    """Join the longest chain from each nest in turn. The stages among its members go before it, unless they need it."""
     start = 0
     while start < len(stages):
-        chain: list[Nest] = []
-        before: list[Stage] = []
-        after: list[Stage] = []
-        end, passed = start + 1, (0, 0)
-        for position, stage in enumerate(itertools.islice(stages, start, None), start):
-            is_member = isinstance(stage, Nest) and stage in rows and not _conflicts(stage, after)
-            if is_member and isinstance(stage, Nest) and _fits(rows[stage], [rows[x] for x in chain]):
-                chain.append(stage)
-                end, passed = position + 1, (len(before), len(after))
-            elif not chain or stage.stands_alone or len(before) + len(after) - sum(passed) >= _MAX_PASSED:
-                break
-            else:
-                (after if _conflicts(stage, [*chain, *after]) else before).append(stage)
+        chain, after = _longest_chain(itertools.islice(stages, start, None), rows)
+        span = stages[start : stages.index(chain[-1], start) + 1 if chain else start + 1]
         members = [rows[x] for x in chain]
-        if any(x.gains for x in members) and (len(chain) > 1 or hint(product(members[0].nest.extents[1:])) > _SHORT):
-            inside = Counter(tensor for nest in chain for tensor in {*(x for x, _ in nest.accesses)})
-            joined = _Joiner([x.nest for x in members]).nest({x for x in inside if users[x] > inside[x]})
-            yield from (*before[: passed[0]], *filter(None, [joined]), *after[: passed[1]])
+        if any(x.gains for x in members) and (len(members) > 1 or members[0].points > MAX_RESULTS):
+            needed = {tensor for tensor, count in _users(chain).items() if users[tensor] > count}
+            yield from (x for x in span if x not in chain and x not in after)
+            yield from filter(None, [UnrolledBody([x.nest for x in members]).nest(needed)])
+            yield from (x for x in span if x in after)
         else:
-            yield from stages[start:end]
-        start = end
+            yield from span
+        start += len(span)
 
 
-def _fits(rows: _Rows, chain: Sequence[_Rows]) -> bool:
-    """Whether a nest can end a chain: each of its rows must touch only that row of what the chain writes."""
-    nests, count = [x.nest for x in (*chain, rows)], rows.nest.extents[0]
-    if sum(x.size for x in (*chain, rows)) > _MAX_BODY or sum(x.accesses for x in (*chain, rows)) > _MAX_ACCESSES:
+def _longest_chain(stages: Iterable[Stage], rows: dict[Stage, _Rows]) -> tuple[list[Stage], list[Stage]]:
+    """The nests that can be joined to the first stage, and the other stages on the way that depend on them."""
+    chain: list[Stage] = []
+    after: list[Stage] = []
+    passed = 0
+    for stage in stages:
+        if stage in rows and not _conflicts(stage, after) and _fits([rows[x] for x in (*chain, stage)]):
+            chain.append(stage)
+            passed = 0
+        elif not chain or stage.stands_alone or (passed := passed + 1) > _MAX_PASSED:
+            break
+        elif _conflicts(stage, [*chain, *after]):
+            after.append(stage)
+    return chain, after
+
+
+def _fits(chain: Sequence[_Rows]) -> bool:
+    """Whether the last nest can end the chain: each of its rows must touch only that row of what the chain writes."""
+    nest, written = chain[-1].nest, {x.nest.target for x in chain}
+    is_small = sum(x.points * len(x.nest.body) for x in chain) <= _MAX_BODY
+    shared = (position for position, (tensor, _) in enumerate(nest.accesses) if tensor in written)
+    return is_small and sum(x.accesses for x in chain) <= _MAX_ACCESSES and all(_keeps_to_row(nest, n) for n in shared)
+
+
+def _keeps_to_row(nest: Nest, position: int) -> bool:
+    (tensor, at), count = nest.accesses[position], nest.extents[0]
+    if at.loaded or not all(isinstance(n, int) for n in (at.offset, *at.strides[1:])):
         return False
-    written = {nest.target for nest in nests}
-    nest = rows.nest
-    guards = {step.detail for step in nest.body if step.kind == "load" and step.operands}
-    is_decided = not any(
-        step.kind == "negative" and (step.detail.loaded or step.detail.strides[0] != 0) for step in nest.body
-    )
-
-    def keeps_to_row(position: int, access: Access) -> bool:
-        tensor, at = access
-        if at.loaded or not all(isinstance(n, int) for n in (at.offset, *at.strides[1:])):
-            return False
-        if position in guards:
-            return is_decided and (same(count, 1) or same(at.strides[0] * count, tensor.size))
-        return same(count, 1) or nest.separating_axes(access, 1) == 1
-
-    return all(keeps_to_row(n, access) for n, access in enumerate(nest.accesses) if access.tensor in written)
-
-
-class _Joiner:
-    """Unrolls nests into one body. Until it is finished, the `detail` of a load is its `Access`."""
-
-    def __init__(self, nests: Sequence[Nest]) -> None:
-        self.nests, self.has_batch = nests, not same(nests[0].extents[0], 1)
-        self.body: list[Instruction] = []
-        self.numbers: dict[Instruction, Expression] = {}
-        self.stored: dict[Access, Expression] = {}
-        self.false, self.true = (self._literal(value, bool_) for value in (False, True))
-        for nest in nests:
-            self._unroll(nest)
-
-    def _emit(self, step: Instruction) -> Expression:
-        if (number := self.numbers.setdefault(step, len(self.body))) == len(self.body):
-            self.body.append(step)
-        return number
-
-    def _literal(self, value: Any, dtype: DType) -> Expression:
-        return self._emit(Instruction("literal", dtype, (), Literal.of(value, dtype)))
-
-    def _load(self, access: Access, guard: tuple[Expression, ...] = ()) -> Expression:
-        if self.false in guard:
-            return self._literal(0, access.tensor.dtype)
-        guard = () if self.true in guard else guard
-        if access in self.stored:
-            return self.stored[access]
-        return self._emit(Instruction("load", access.tensor.dtype, guard, access))
-
-    def _unroll(self, nest: Nest) -> None:
-        (target, where), (value, combine) = nest.accesses[0], nest.results[0]
-        steps = [range(hint(extent)) for extent in nest.extents[1:]]
-
-        def combined(first: Expression, second: Expression) -> Expression:
-            return self._emit(Instruction("apply", target.dtype, (first, second), (combine, ())))
-
-        for free in itertools.product(*steps[: nest.free_axes - 1]):
-            terms = [self._values(nest, free + rest)[value] for rest in itertools.product(*steps[nest.free_axes - 1 :])]
-            access = Access(target, self._at(where, free, []))
-            self.stored[access] = reduce(
-                combined, [self._load(access), *terms] if combine and not nest.reduced else terms
-            )
-
-    def _at(self, at: Index, point: Sequence[int], values: Sequence[Expression]) -> Index:
-        offset = at.offset + sum(stride * step for stride, step in zip(at.strides[1:], point))
-        return Index(at.strides[: self.has_batch], offset, tuple((values[x], scale) for x, scale in at.loaded))
-
-    def _values(self, nest: Nest, point: Sequence[int]) -> list[Expression]:
-        """The nest's instructions at one point. Tests of position are decided there, so padding costs nothing."""
-        values: list[Expression] = []
-        for step in nest.body:
-            operands = tuple(values[x] for x in step.operands)
-            at = self._at(step.detail, point, values) if step.has_index else None
-            op = step.detail[0] if step.kind == "apply" else None
-            if step.kind == "load":
-                tensor, at = nest.accesses[step.detail]
-                value = self._load(Access(tensor, self._at(at, point, values)), operands)
-            elif step.kind == "negative" and at and isinstance(at.offset, int) and not any((*at.strides, *at.loaded)):
-                value = self.true if at.offset < 0 else self.false
-            elif op is select and operands[0] in (self.true, self.false):
-                value = operands[1 + (operands[0] == self.false)]
-            elif op is and_ and {self.true, self.false}.intersection(operands):
-                value = self.false if self.false in operands else operands[operands[0] == self.true]
-            else:
-                value = self._emit(step._replace(operands=operands, detail=at or step.detail))
-            values.append(value)
-        return values
-
-    def nest(self, needed: Collection[Tensor]) -> Nest | None:
-        """The nest that stores the `needed` tensors, with the components of each together and in order."""
-        targets = [x for x in dict.fromkeys(nest.target for nest in reversed(self.nests)) if x in needed]
-        writes = [x for x in self.stored if x.tensor in needed]
-        writes.sort(key=lambda x: (targets.index(x.tensor), hint(x.at.offset)))
-        live = {self.stored[access] for access in writes}
-        for number, step in reversed(list(enumerate(self.body))):
-            at = step.detail.at if step.kind == "load" else step.detail if step.has_index else Index(())
-            if number in live:
-                live.update(step.operands, (value for value, _ in at.loaded))
-        numbers = {old: new for new, old in enumerate(sorted(live))}
-
-        def renumbered(at: Index) -> Index:
-            return at._replace(loaded=tuple((numbers[value], scale) for value, scale in at.loaded))
-
-        body, accesses = [], list(writes)
-        for step in map(self.body.__getitem__, numbers):
-            detail = (
-                renumbered(step.detail) if step.has_index else len(accesses) if step.kind == "load" else step.detail
-            )
-            if step.kind == "load":
-                accesses.append(Access(step.detail.tensor, renumbered(step.detail.at)))
-            body.append(step._replace(operands=tuple(numbers[x] for x in step.operands), detail=detail))
-        nodes = tuple(dict.fromkeys(node for nest in reversed(self.nests) for node in nest.nodes))
-        results = tuple(Result(numbers[self.stored[access]]) for access in writes)
-        extents = self.nests[0].extents[: self.has_batch]
-        return Nest(nodes, extents, tuple(accesses), tuple(body), results) if writes else None
+    if is_plain(nest, position):
+        return same(count, 1) or nest.separating_axes(nest.accesses[position], 1) == 1
+    # Padding within a row is decided as the nest is unrolled, and leaves only loads that are in range.
+    tests = (step.detail for step in nest.body if step.kind == "negative")
+    is_within_row = not any(test.loaded or test.strides[0] != 0 for test in tests)
+    return is_within_row and (same(count, 1) or same(at.strides[0] * count, tensor.size))

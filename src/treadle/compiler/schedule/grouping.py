@@ -94,8 +94,8 @@ def order_stages(
             stage = stages[heapq.heappop(ready)[1]]
             if is_premature(stage) and waiting.setdefault(overwrites[stage.target], stage) is stage:
                 continue
-        else:
-            stage = waiting.pop(next(iter(waiting)))
+        else:  # each waits for another, so the smallest is not written in place
+            stage = waiting.pop(min(waiting, key=lambda tensor: hint(tensor.nbytes)))
         ordered.append(stage)
         for tensor, _ in stage.reads:
             readers[tensor].discard(stage)
