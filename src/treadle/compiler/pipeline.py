@@ -122,8 +122,8 @@ class Draft:
         lowered = Lowering(stored, tensors, routines, plan_body).run()
         if not backend.machine.is_simt:  # where a short axis wastes no lanes
             _, overwrites, late = self._overwrites(lowered)
-            in_refs = {new: old for new, old in overwrites.items() if new in late}
-            lowered = with_components_as_scalars(lowered, self.external, in_refs, in_loop=is_nested)
+            late = set() if is_nested else late  # which must follow every check
+            lowered = with_components_as_scalars(lowered, self.external, overwrites, late, in_loop=is_nested)
         stages: list[Stage] = []
         for stage in lowered:
             stages += schedule_nest(stage, backend.machine) if isinstance(stage, Nest) else [stage]

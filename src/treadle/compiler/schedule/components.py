@@ -53,22 +53,30 @@ class _Rows(NamedTuple):
 
 
 def with_components_as_scalars(
-    stages: Sequence[Stage], kept: Collection[Tensor], overwrites: Mapping[Tensor, Tensor], *, in_loop: bool
+    stages: Sequence[Stage],
+    kept: Collection[Tensor],
+    overwrites: Mapping[Tensor, Tensor],
+    last: Collection[Tensor],
+    *,
+    in_loop: bool,
 ) -> list[Stage]:
-    """The stages, with chains of nests joined. The `kept` tensors stay stored.
+    """The stages, with chains of nests joined. The `kept` tensors stay stored, and writes to the `last` stay apart.
 
-    The keys of `overwrites` are to be written over its values. Outside a loop they must come last, and so stay apart.
+    The keys of `overwrites` are to be written over its values.
     """
-    nests = [x for x in stages if isinstance(x, Nest) and _can_unroll(x) and (in_loop or x.target not in overwrites)]
+    nests = [x for x in stages if isinstance(x, Nest) and _can_unroll(x) and x.target not in last]
     batches = [*dict.fromkeys(x.extents[0] for x in nests if _has_components(x)), *[1] * in_loop]
     result = list(stages)
     for count in batches:
         rows: dict[Stage, _Rows] = {x: found for x in nests if (found := _as_rows(x, count))}
-        # An update in place, as of a loop's counter, must be free to wait for the other readers of the old value.
-        read_apart = {tensor for stage in result if stage not in rows for tensor, _ in stage.reads}
-        rows = {x: found for x, found in rows.items() if overwrites.get(x.target) not in read_apart}
-        users = _users(result) + Counter(set(kept))
-        result = list(_chained(result, rows, users))
+        # An update in place must be free to wait for the readers of the old value, so none joins without the rest.
+        others = [stage for stage in result if stage not in rows]
+        read = {tensor for stage in others for tensor, _ in stage.reads}
+        replaced = {overwrites.get(tensor) for stage in others for tensor in stage.targets}
+        for nest in list(rows):
+            if overwrites.get(nest.target) in read or any(tensor in replaced for tensor, _ in nest.reads):
+                del rows[nest]
+        result = list(_chained(result, rows, _users(result) + Counter(set(kept))))
     return result
 
 
@@ -112,10 +120,9 @@ def _as_rows(nest: Nest, count: Size) -> _Rows | None:
 
 
 def _conflicts(stage: Stage, others: Sequence[Stage]) -> bool:
-    """Whether the stage needs what these write, or is a copy that can be in place only after they have read."""
+    """Whether the stage must stay after these. Only the stages that make a tensor write it, and before any reads it."""
     touched = {tensor for tensor, _ in stage.accesses}
-    earlier = (access for other in others for access in (other.accesses if stage.is_copy else other.writes))
-    return any(tensor in touched for tensor, _ in earlier)
+    return any(not touched.isdisjoint(other.targets) for other in others)
 
 
 def _users(stages: Iterable[Stage]) -> Counter[Tensor]:
