@@ -77,6 +77,8 @@ class Swept(NamedTuple):
 
 Results = dict[str, Row]  # by workload
 Sweeps = dict[str, Swept]  # by layer and mode
+#: The processor and the figures of each table that language.py and sentences.py make.
+Served = dict[str, tuple[str, dict[str, Any]]]
 
 
 def _read(path: Path) -> dict[str, Any]:
@@ -100,6 +102,15 @@ def load_rows(folder: Path, instruction_set: str) -> Results:
 def save_row(folder: Path, instruction_set: str, name: str, row: Row) -> None:
     figures = {framework: each._asdict() for framework, each in row.figures.items()}
     _update(folder / f"{instruction_set}.json", name, row._asdict() | {"figures": figures})
+
+
+def load_serving(folder: Path, instruction_set: str) -> Served:
+    entries = _read(folder / f"serving-{instruction_set}.json")
+    return {name: (entry["processor"], entry["figures"]) for name, entry in entries.items()}
+
+
+def save_serving(folder: Path, instruction_set: str, name: str, entry: tuple[str, dict[str, Any]]) -> None:
+    _update(folder / f"serving-{instruction_set}.json", name, {"processor": entry[0], "figures": entry[1]})
 
 
 def load_sweeps(folder: Path, instruction_set: str) -> Sweeps:

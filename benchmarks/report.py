@@ -9,9 +9,10 @@ import textwrap
 from collections import defaultdict
 from collections.abc import Collection, Iterable
 from pathlib import Path
+from typing import Any
 
 from layers import SWEEPS
-from records import RESULTS, Figures, Results, Row, Sweeps, load_rows, load_sweeps
+from records import RESULTS, Figures, Results, Row, Served, Sweeps, load_rows, load_serving, load_sweeps
 from rows import GROUPS, LAZY_ROWS, ONNX_RUNTIME, SUITE, WORKLOADS, counted_by
 from workloads import JITTED
 
@@ -165,6 +166,42 @@ def lazy(runs: Runs) -> str:
     return _table([*heads, "ratio to eager", "ratio to jitted"], rows)
 
 
+def _beside(pair: list[float]) -> str:
+    return f"{pair[0]:,.0f} / {pair[1]:,.0f} = {pair[0] / pair[1]:.2f}"
+
+
+def _language_speeds(figures: dict[str, Any]) -> str:
+    def column(each: dict[str, Any]) -> list[str]:
+        decoding = [f"{_beside(pair)} ({share:.0%})" for pair, share in zip(each["decode"], each["shares"])]
+        memory = [*each["resident"], each["held"]]
+        rest = (f"{x / 1e6:.0f} MB" for x in memory), [f"{each['bandwidth'] / 1e9:.1f} GB/s"]
+        return [_beside(each["prefill"]), *decoding, _beside(each["batch"]), *rest[0], *rest[1]]
+
+    heads = ["prefill of 256", *(f"decoding at {depth} (share of bandwidth)" for depth in ("64", "1,000"))]
+    heads += ["Treadle's batch of 8 / its batch of 1", "resident", "llama.cpp's resident", "weights and cache"]
+    rows = zip([*heads, "memory bandwidth"], *map(column, figures.values()))
+    return _table(["tokens a second, Treadle / llama.cpp", *figures], map(list, rows))
+
+
+def _perplexities(figures: dict[str, Any]) -> str:
+    heads = ["perplexity", "`chat.py --bits`", "Treadle on llama.cpp's file", "llama.cpp"]
+    return _table(heads, ([f"{bits} bits", *map(_number, [*x, None, None][:3])] for bits, x in figures.items()))
+
+
+def _sentence_speeds(figures: dict[str, Any]) -> str:
+    heads = ["sentences a second, Treadle / ONNX Runtime", "first pass", "second pass", "mean cosine with float32"]
+    rows = (
+        [name, *map(_beside, each["passes"]), " / ".join(f"{x:.4f}" for x in each["cosines"])]
+        for name, each in figures.items()
+    )
+    return _table(heads, rows)
+
+
+def serving(served: Served, names: Collection[str] = ("speed", "perplexity", "sentences")) -> str:
+    makers = {"speed": _language_speeds, "perplexity": _perplexities, "sentences": _sentence_speeds}
+    return _paragraphs(f"On {served[n][0]}:\n\n{makers[n](served[n][1])}" for n in names if n in served)
+
+
 def _jitted(names: Iterable[str]) -> list[str]:
     return [name for name in names if name not in LAZY_ROWS]
 
@@ -244,7 +281,10 @@ def blocks(folder: Path, docs: Path) -> dict[str, str]:
     """The text of each block, from a folder of results. The charts are drawn into `docs`."""
     runs = {label: load_rows(folder, name) for name, label in INSTRUCTION_SETS.items()}
     sweeps = {label: load_sweeps(folder, name) for name, label in INSTRUCTION_SETS.items()}
+    served = [load_serving(folder, name) for name in INSTRUCTION_SETS]
     return {
+        "language": _paragraphs(serving(each, ["speed", "perplexity"]) for each in served),
+        "sentences": _paragraphs(serving(each, ["sentences"]) for each in served),
         "sweeps": _sweeps(sweeps, docs),
         "summary": _paragraphs([summary(runs, sweeps), *_caveats(runs, SUITE)]),
         "processors": _processors(runs),

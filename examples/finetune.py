@@ -1,14 +1,16 @@
-"""Fine-tune a pretrained GPT-2 on a text with LoRA, and save the adapters for generate.py."""
+"""Fine-tune GPT-2 or a model of the Llama family on a text with LoRA, and save the adapters."""
 
 import argparse
 import math
 import os
 from pathlib import Path
 
+import gpt2
+import llama_files
 import numpy as np
-from gpt2 import DEFAULT_MODEL, GPT2, load_config, load_model, load_tokenizer
 from lora import add_adapters
-from pretrained import InputError, run
+from pretrained import InputError, is_gguf, read_config, run
+from templates import load_tokenizer
 from tqdm import tqdm
 
 import treadle as td
@@ -26,12 +28,12 @@ def split_text(tokens: np.ndarray, window: int) -> tuple[np.ndarray, np.ndarray]
     return np.lib.stride_tricks.sliding_window_view(tokens[:-held_out], window), tokens[-held_out:].reshape(-1, window)
 
 
-def loss(model: GPT2, windows: td.Array) -> td.Array:
+def loss(model: nn.Module, windows: td.Array) -> td.Array:
     """The mean cross-entropy of predicting each token of each window from those before it."""
     return nn.cross_entropy(model(windows[:, :-1]), windows[:, 1:], axis=-1)
 
 
-def train(model: GPT2, adapters: dict[str, nn.Parameter], windows: np.ndarray, steps: int, rate: float) -> None:
+def train(model: nn.Module, adapters: dict[str, nn.Parameter], windows: np.ndarray, steps: int, rate: float) -> None:
     optimizer = td.optim.AdamW(adapters, td.optim.cosine_decay(rate, steps, rate / 10))
 
     @td.jit
@@ -50,7 +52,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", type=Path, help="the file to learn")
     parser.add_argument("--encoding", help="the file's encoding (default: detect it)")
-    parser.add_argument("--model", default=DEFAULT_MODEL, help="a hub name or a folder (default: %(default)s)")
+    parser.add_argument("--model", help="a hub name, a folder or a .gguf file (default: GPT-2, or with --bits SmolLM2)")
+    parser.add_argument("--bits", type=int, choices=(32, 16, 8, 4), help="the width of a Llama's frozen weights")
     parser.add_argument("--output", type=Path, default="adapters.safetensors", help="(default: %(default)s)")
     parser.add_argument("--steps", type=int, default=100, help="training steps (default: %(default)s)")
     parser.add_argument("--rank", type=int, default=8, help="the adapters' rank (default: %(default)s)")
@@ -69,13 +72,15 @@ def main() -> None:
     except TextError as error:
         raise InputError(str(error)) from None
 
-    config = load_config(arguments.model)
-    tokens = np.array(load_tokenizer(arguments.model, config).encode(text).ids, np.int32)
-    window = min(CONTEXT, config.n_positions) + 1
+    source = arguments.model or (llama_files if arguments.bits else gpt2).DEFAULT_MODEL
+    is_llama = bool(arguments.bits) or is_gguf(source) or read_config(source).get("model_type") in llama_files.FAMILIES
+    config = (llama_files if is_llama else gpt2).load_config(source)
+    tokens = np.array(load_tokenizer(source, config.vocab_size).encode(text).ids, np.int32)
+    window = min(CONTEXT, config.max_position_embeddings if is_llama else config.n_positions) + 1
     if len(tokens) < 2 * window:
         raise InputError(f"{arguments.text} is too short: it has {len(tokens)} tokens, and {2 * window} are needed.")
     training, held_out = split_text(tokens, window)
-    model = load_model(arguments.model)
+    model = llama_files.load_model(source, arguments.bits) if is_llama else gpt2.load_model(source)
     td.random.seed(arguments.seed)
     adapters = add_adapters(model, arguments.rank)
     size = sum(parameter.size for parameter in adapters.values())

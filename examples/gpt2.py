@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from pretrained import InputError, fetch, read_arrays, read_config, set_weights
+from pretrained import InputError, fetch_weights, read_arrays, read_config, read_tokenizer, set_weights
 from tokenizers import Tokenizer
 
 import treadle as td
@@ -82,6 +82,9 @@ class Block(nn.Module):
 
 
 class GPT2(nn.Module):
+    #: The layers that LoRA adapts.
+    adapted = ("c_attn",)
+
     def __init__(self, config: Config) -> None:
         self.config = config
         self.wte = nn.Embedding(config.vocab_size, config.n_embd)
@@ -120,7 +123,7 @@ def load_config(source: str) -> Config:
 
 def load_model(source: str) -> GPT2:
     model, weights = GPT2(load_config(source)), {}
-    for name, array in read_arrays(fetch(source, "model.safetensors")).items():
+    for name, array in read_arrays(fetch_weights(source)).items():
         if not name.endswith((".attn.bias", ".attn.masked_bias", "lm_head.weight")):  # masks, and wte again
             # The checkpoint's linear layers are (in, out). Each output of nn.Linear reads one contiguous row.
             weights[name.removeprefix("transformer.")] = array.T if ".c_" in name else array
@@ -129,13 +132,4 @@ def load_model(source: str) -> GPT2:
 
 
 def load_tokenizer(source: str, config: Config) -> Tokenizer:
-    path = fetch(source, "tokenizer.json")
-    try:
-        tokenizer = Tokenizer.from_file(str(path))
-    except Exception as error:  # it raises nothing narrower
-        raise InputError(f"Cannot read {path}: {error}.") from None
-    if (size := tokenizer.get_vocab_size()) > config.vocab_size:
-        raise InputError(f"{path} has {size} tokens, but the model has only {config.vocab_size}.")
-    tokenizer.no_truncation()
-    tokenizer.no_padding()
-    return tokenizer
+    return read_tokenizer(source, config.vocab_size)

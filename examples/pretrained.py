@@ -1,4 +1,4 @@
-"""The files of a pretrained model, from a folder or from the Hugging Face hub."""
+"""The files of a pretrained model, from a folder, a GGUF file or the Hugging Face hub."""
 
 import json
 import sys
@@ -8,8 +8,11 @@ from typing import Any
 
 import huggingface_hub
 from huggingface_hub import errors
+from tokenizers import Tokenizer
 
 import treadle as td
+
+_WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
 
 
 class InputError(Exception):
@@ -34,8 +37,33 @@ def fetch(source: str, name: str) -> Path:
         raise InputError(f"Cannot download {name} of {source}: {error}") from None
 
 
-def read_config(source: str) -> dict[str, Any]:
-    path = fetch(source, "config.json")
+def has_file(source: str, name: str) -> bool:
+    try:
+        return bool(fetch(source, name))
+    except InputError:
+        return False
+
+
+def is_gguf(source: str) -> bool:
+    return source.lower().endswith(".gguf") or Path(source).is_file()
+
+
+def fetch_weights(source: str) -> Path:
+    """What `td.load` should be given: a GGUF file, a .safetensors file, or the index of several."""
+    if is_gguf(source):
+        return Path(source)
+    if has_file(source, _WEIGHTS) or not has_file(source, _INDEX):
+        return fetch(source, _WEIGHTS)
+    for shard in set(read_config(source, _INDEX).get("weight_map", {}).values()):
+        fetch(source, shard)
+    return fetch(source, _INDEX)
+
+
+def read_config(source: str, name: str = "config.json") -> dict[str, Any]:
+    """One of a model's JSON files, or the metadata of a GGUF file."""
+    if is_gguf(source):
+        return _read_metadata(source)
+    path = fetch(source, name)
     try:
         config = json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
@@ -43,6 +71,26 @@ def read_config(source: str) -> dict[str, Any]:
     if not isinstance(config, dict):
         raise InputError(f"{path} is not the configuration of a model.")
     return config
+
+
+def _read_metadata(source: str) -> dict[str, Any]:
+    try:
+        return td.load_metadata(source)
+    except (OSError, ValueError) as error:
+        raise InputError(str(error)) from None
+
+
+def read_tokenizer(source: str, vocab_size: int) -> Tokenizer:
+    path = fetch(source, "tokenizer.json")
+    try:
+        tokenizer = Tokenizer.from_file(str(path))
+    except Exception as error:  # it raises nothing narrower
+        raise InputError(f"Cannot read {path}: {error}.") from None
+    if (size := tokenizer.get_vocab_size()) > vocab_size:
+        raise InputError(f"{path} has {size} tokens, but the model has only {vocab_size}.")
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    return tokenizer
 
 
 def read_arrays(path: Path) -> dict[str, td.Array]:

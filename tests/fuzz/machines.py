@@ -37,6 +37,7 @@ MACHINES = [
     Machine(
         32,
         16,
+        frozenset({"pmaddubsw"}),
         l1_bytes=2048,
         l2_bytes=1 << 16,
         threads=2,
@@ -50,7 +51,7 @@ MACHINES = [
     Machine(
         64,
         32,
-        frozenset({"bf16"}),
+        frozenset({"bf16", "vnni"}),
         l1_bytes=4096,
         l2_bytes=1 << 15,
         threads=5,

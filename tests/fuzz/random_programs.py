@@ -20,6 +20,7 @@ import numpy as np
 import treadle as td
 from tests.fuzz.machines import MACHINES, compiled_for
 from tests.support.helpers import assert_agree, check_seeds, on_threads, reference
+from tests.support.quantized import random_weights
 from treadle.nn.convolution import conv1d, conv2d
 
 SIZES = [1, 1, 2, 2, 3, 4, 5, 7, 8, 16, 17, 31, 32, 48, 64, 65, 130, 256, 515]
@@ -581,6 +582,27 @@ def ragged_dot(p, rng):
         return td.where(is_member, x @ w.reshape(groups, x.shape[1], w.shape[2]), 0).sum(0) * scale
 
     p.add(f"ragged_dot {eighths * rows // 8}", run, x, w, exact=False)
+
+
+@step(3)
+def quantized(p, rng):
+    """The reference run multiplies by the weights' values, and rounds the input by hand."""
+    x = p.pick(lambda value: value.is_float and value.ndim > 0 and value.array.size > 0)
+    bits, group_size, inner = rng.choice([4, 8]), rng.choice([8, 32]), -(-x.shape[-1] // 32) * 32
+    (q, values), rounds = random_weights(rng.choice(SIZES), inner, bits, group_size), rng.random() < 0.5 and x.exact
+    p.has_fixed_blocks = True
+
+    def run(x):
+        x = td.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, inner - x.shape[-1])]) / 2 ** round(math.log2(inner) / 2)
+        if not p.unrolled:
+            return td.nn.linear(x, td.tree.map(np.asarray, q), activation_bits=8 if rounds else None)
+        if rounds:
+            groups = td.stop_gradient(x).reshape(*x.shape[:-1], inner // group_size, group_size)
+            peaks = td.maximum(abs(groups).max(-1, keepdims=True), 1e-30)
+            x = x + (td.round(groups * (127 / peaks)) * (peaks / 127) - groups).reshape(x.shape)
+        return x @ values.T.astype(x.dtype)
+
+    p.add(f"quantized {bits} {group_size} {rounds}", run, x, exact=False)
 
 
 @step(1)

@@ -48,7 +48,7 @@ def _version(text: str) -> int:
     has_new_sizes = any(f'"{key}":[' in text for key in ("min", "max", "may_be_zero"))
     # A reader of version 1 does not normalise the quotients that it infers, so it would find them unlike the file's.
     infers_quotients = '{"quotient":' in text and any(f'"op":"{op}' in text for op in _OPS_THAT_DIVIDE)
-    return 2 if has_new_sizes or infers_quotients else 1
+    return 2 if has_new_sizes or infers_quotients or '{"quantized":' in text else 1
 
 
 def _describe(program: Program) -> tuple[dict[str, Any], dict[str, Node]]:

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 from collections import OrderedDict, defaultdict
+from contextlib import suppress
 from functools import cache
 from operator import itemgetter
 from typing import Any, ClassVar, Self
 
+from treadle import tree
 from treadle.export import limits, plain_data
 from treadle.ir.errors import GraphError
 from treadle.ir.shapes.shape_env import ShapeEnv
-from treadle.storage.structure import record_fields
+from treadle.ops.quantization import QuantizedArray, quantized_from
+from treadle.storage.structure import describe_layout, described_layout, record_fields
 
 
 class Record(tuple[Any, ...]):
@@ -54,6 +57,8 @@ def encode(value: Any) -> Any:
     if kind in (dict, defaultdict, OrderedDict):
         items = [[plain_data.encode(key), encode(child)] for key, child in value.items()]
         return {"ordered_dict" if kind is OrderedDict else "dict": items}
+    if kind is QuantizedArray:
+        return {"quantized": [describe_layout(value._layout), *tree.leaves(value)]}
     if (fields := record_fields(value)) is not None:
         return {"record": [kind.__name__, [[field, encode(child)] for field, child in fields.items()]]}
     raise GraphError(f"It takes or gives a {kind.__name__}, which only Python can rebuild. Use a dataclass or a dict.")
@@ -80,6 +85,9 @@ def decode(data: Any, count: int, depth: int = 0) -> Any:
             return table(items)
         case {"ordered_dict": [*items]}:
             return OrderedDict(table(items))
+        case {"quantized": [layout, int(codes), int(scales)]}:
+            with suppress(ValueError):
+                return quantized_from(described_layout(layout), [decode(leaf, count) for leaf in (codes, scales)])
         case {"record": [str(name), [*items]]} if name.isprintable():
             fields = table(items)
             if all(isinstance(field, str) and field.isidentifier() for field in fields):

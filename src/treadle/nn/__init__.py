@@ -14,6 +14,7 @@ from treadle.nn import (
     multihead,
     normalization,
     pooling,
+    quantization,
     recurrent,
     resampling,
     rotary,
@@ -33,6 +34,7 @@ from treadle.nn.module import Module, Parameter
 from treadle.nn.multihead import *
 from treadle.nn.normalization import *
 from treadle.nn.pooling import *
+from treadle.nn.quantization import *
 from treadle.nn.recurrent import *
 from treadle.nn.resampling import *
 from treadle.nn.rotary import *
@@ -64,6 +66,7 @@ __all__ += losses.__all__
 __all__ += multihead.__all__
 __all__ += normalization.__all__
 __all__ += pooling.__all__
+__all__ += quantization.__all__
 __all__ += recurrent.__all__
 __all__ += resampling.__all__
 __all__ += rotary.__all__

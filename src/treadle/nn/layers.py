@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 from treadle import random
 from treadle.core.array import Array, wrap
-from treadle.core.convert import as_node
+from treadle.core.convert import as_node, promote
 from treadle.core.ref import Ref
 from treadle.core.writes import note_read
 from treadle.ir import dtypes
@@ -14,19 +14,34 @@ from treadle.ir.dtypes import int32
 from treadle.ir.errors import DTypeError, ShapeError
 from treadle.ir.graph.node import Node
 from treadle.ir.scope import here
+from treadle.ir.shapes.sizes import product
 from treadle.nn.module import Module, Parameter
 from treadle.ops import elementwise as ops
-from treadle.ops.arguments import ArrayLike, DTypeLike, ShapeLike, as_axis, as_int, as_ints, as_shape, sizes_of
+from treadle.ops.arguments import (
+    ArrayLike,
+    DTypeLike,
+    ShapeLike,
+    as_axis,
+    as_int,
+    as_ints,
+    as_shape,
+    require_kind,
+    sizes_of,
+)
 from treadle.ops.conversion import asarray
+from treadle.ops.creation import zeros
 from treadle.ops.index_parser import as_int64
 from treadle.ops.precision import narrowed
+from treadle.ops.quantization import QuantizedArray, matrix_of
 from treadle.ops.reductions import widened
 from treadle.ops.shapes import expand_dims, stop_gradient
 from treadle.primitives.checks import in_range
-from treadle.primitives.elementwise import select
+from treadle.primitives.elementwise import cast, select
 from treadle.primitives.indexing import gather
 from treadle.primitives.lookup import lookup
-from treadle.primitives.views import iota
+from treadle.primitives.quantized import decoded_at
+from treadle.primitives.views import iota, reshape
+from treadle.rewrites.quantized import quantized_matmul
 
 __all__ = [
     "Dropout",
@@ -44,21 +59,52 @@ __all__ = [
 ]
 
 
-def linear(x: ArrayLike, weight: ArrayLike, bias: ArrayLike = None) -> Array:
-    """`x @ weight.T + bias`."""
-    x, weight, bias = narrowed("linear", x, weight, bias)
-    x, weight = asarray(x), asarray(weight)
-    if weight.ndim != 2 or sizes_of(x)[-1:] != sizes_of(weight)[1:]:
+def linear(x: ArrayLike, weight: ArrayLike, bias: ArrayLike = None, *, activation_bits: int | None = None) -> Array:
+    """`x @ weight.T + bias`. The weight may be a `QuantizedArray`.
+
+    Then `activation_bits=8` rounds each group of `x` too, and multiplies in integers, which is quicker for many rows.
+    The derivative ignores that rounding.
+    """
+    require_activation_bits("linear", activation_bits)
+    if isinstance(weight, QuantizedArray):
+        x, like, bias = narrowed("linear", x, zeros((), weight.dtype), bias)
+    elif activation_bits is None:
+        x, weight, bias = narrowed("linear", x, weight, bias)
+        weight = asarray(weight)
+    else:
+        raise DTypeError(f"linear takes activation_bits only with a weight from td.quantize.{here()}")
+    x, shape = asarray(x), _sizes(weight)
+    if len(shape) != 2 or sizes_of(x)[-1:] != shape[1:]:
         raise ShapeError(
             f"linear needs an input (..., in) and a weight (out, in), but got {x.shape} and {weight.shape}. "
             f"Flatten the input, or make in_features the size of its last axis.{here()}"
         )
+    y = _times_quantized(x, weight, like, bool(activation_bits)) if isinstance(weight, QuantizedArray) else x @ weight.T
     if bias is None:
-        return x @ weight.T
+        return y
     bias = asarray(bias)
-    if sizes_of(bias) not in ((), sizes_of(weight)[:1]):
+    if sizes_of(bias) not in ((), shape[:1]):
         raise ShapeError(f"linear needs a bias of shape {weight.shape[:1]}, but got {bias.shape}.{here()}")
-    return x @ weight.T + bias
+    return y + bias
+
+
+def require_activation_bits(name: str, bits: int | None) -> None:
+    if bits is not None and as_int(name, bits) != 8:
+        raise ValueError(f"{name} needs activation_bits to be 8 or None, but got {bits}.{here()}")
+
+
+def _sizes(weight: Array | QuantizedArray) -> tuple[int, ...]:
+    return weight.shape if isinstance(weight, QuantizedArray) else sizes_of(weight)
+
+
+def _times_quantized(x: Array, weight: QuantizedArray, like: Array, rounds: bool) -> Array:
+    """`x @ weight.T`, in the dtype that `x` and `like` promote to."""
+    left, _ = promote("linear", (x, like))
+    require_kind("linear", "f", left.dtype)
+    codes, scales, layout = matrix_of(weight)
+    rows = reshape(cast.to(left, dtypes.accumulator(left.dtype)), (product(left.shape[:-1]), layout.shape[1]))
+    y = quantized_matmul(rows, codes, scales, layout, rounds)
+    return wrap(cast.to(reshape(y, (*left.shape[:-1], layout.rows)), left.dtype))
 
 
 def as_indices(name: str, indices: ArrayLike) -> Node:
@@ -97,11 +143,14 @@ def padding_row(name: str, padding_idx: int, count: int) -> int:
 def table_and_indices(name: str, indices: ArrayLike, weight: ArrayLike) -> tuple[Node, Node]:
     """A table, and indices that are checked against its rows."""
     table = asarray(weight)
+    return table._node, _rows_of(name, indices, table)
+
+
+def _rows_of(name: str, indices: ArrayLike, table: Array | QuantizedArray) -> Node:
     if table.ndim != 2:
         raise ShapeError(f"{name} needs indices and then a table with two axes, but got {table.shape}.{here()}")
-    count = sizes_of(table)[0]
-    message = f"Index {{}} is out of range for an embedding of {count} rows."
-    return table._node, checked_indices(name, indices, count, message)._node
+    count = _sizes(table)[0]
+    return checked_indices(name, indices, count, f"Index {{}} is out of range for an embedding of {count} rows.")._node
 
 
 def looked_up(table: Node, indices: Node, wanted: Node | None, sparse: bool) -> Node:
@@ -120,8 +169,14 @@ def note_lookup(weight: ArrayLike, rows: Array) -> Array:
 def embedding(indices: ArrayLike, weight: ArrayLike, padding_idx: int | None = None, *, sparse: bool = False) -> Array:
     """These rows of a table. An index outside it raises IndexError. The row `padding_idx` gets no gradient.
 
-    With `sparse`, `SparseAdam` can tell that a row was looked up even if its gradient is zero.
+    With `sparse`, `SparseAdam` can tell that a row was looked up even if its gradient is zero. Of a `QuantizedArray`,
+    only these rows are decoded.
     """
+    if isinstance(weight, QuantizedArray):
+        ids = _rows_of("embedding", indices, weight)
+        if padding_idx is not None:
+            padding_row("embedding", padding_idx, weight.shape[0])
+        return wrap(decoded_at(*matrix_of(weight), ids))
     table, ids = table_and_indices("embedding", indices, weight)
     if padding_idx is None:
         return note_lookup(weight, wrap(looked_up(table, ids, None, sparse)))
@@ -169,13 +224,15 @@ def uniform_parameter(shape: tuple[int, ...], fan_in: int, dtype: DTypeLike) -> 
 class Linear(Module):
     """`x @ weight.T + bias`."""
 
+    activation_bits: int | None = None  # which `quantize` sets
+
     def __init__(self, in_features: int, out_features: int, bias: bool = True, *, dtype: DTypeLike = None) -> None:
         self.out_features, self.in_features = shape = as_shape("Linear", (out_features, in_features))
         self.weight = uniform_parameter(shape, in_features, dtype)
         self.bias = uniform_parameter(shape[:1], in_features, dtype) if bias else None
 
     def forward(self, x: ArrayLike) -> Array:
-        return linear(x, self.weight, self.bias)
+        return linear(x, self.weight, self.bias, activation_bits=self.activation_bits)
 
 
 class Embedding(Module):

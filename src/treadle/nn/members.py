@@ -6,8 +6,11 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
+from treadle import tree
 from treadle.core.array import Array
+from treadle.core.ref import Ref
 from treadle.ir.observations import Observations
+from treadle.ops.quantization import PARTS, QuantizedArray
 
 #: A longer list or dict is not followed unless it holds members, since each call would go through it.
 _MAX_FOLLOWED_ITEMS = 256
@@ -17,9 +20,17 @@ def found_in(name: str, value: Any, kinds: tuple[type, ...]) -> Iterator[tuple[s
     """The value if it is of one of the kinds, or else those in its lists, tuples and dicts, with dotted names."""
     if isinstance(value, kinds):
         yield name, value
+    elif isinstance(value, QuantizedArray):
+        yield from found_in(name, dict(zip(PARTS, tree.leaves(value))), kinds)
     elif isinstance(value, list | tuple | dict):
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
             yield from found_in(f"{name}.{key}", item, kinds)
+
+
+def held(weights: QuantizedArray) -> QuantizedArray:
+    """The weights as a module keeps them: in refs, which are among its buffers."""
+    is_held = all(isinstance(part, Ref) for part in tree.leaves(weights))
+    return weights if is_held else tree.map(Ref, weights)
 
 
 def observe_contents(observations: Observations, value: Any, members: tuple[type, ...]) -> None:

@@ -16,13 +16,14 @@ from treadle.ir.graph.node import Node
 from treadle.ir.scope import current, entered, here
 from treadle.ir.trace import Cell, Setting, Trace, observers
 from treadle.nn.hooks import Hook, HookHandle, Hooks, call_with_hooks
-from treadle.nn.members import found_in, observe_contents
-from treadle.nn.state import IncompatibleKeys, load_refs
+from treadle.nn.members import found_in, held, observe_contents
+from treadle.nn.state import IncompatibleKeys, load_refs, other_scales, with_quantized, without_quantized
 from treadle.ops import foreign
 from treadle.ops.advice import attribute_advice
 from treadle.ops.arguments import DTypeLike, as_dtype
-from treadle.ops.conversion import astype
+from treadle.ops.conversion import asarray, astype
 from treadle.ops.operators import is_array_like
+from treadle.ops.quantization import QuantizedArray, quantized_from
 from treadle.program.signature import Stateful
 from treadle.runtime.stream import Device
 
@@ -103,7 +104,9 @@ class Module(Stateful):
 
     def __setattr__(self, name: str, value: Any) -> None:
         old = vars(self).get(name)
-        if isinstance(old, Ref) and is_array_like(value) and not any(_members(name, value)):
+        if isinstance(value, QuantizedArray):
+            value = held(value)
+        if isinstance(old, Ref | QuantizedArray) and is_array_like(value) and not any(_members(name, value)):
             raise TypeError(
                 f"{name} is a {type(old).__name__}, and an array in its place would be neither trained nor saved. "
                 f"To change its value, write `module.{name}[...] = value`.{here()}"
@@ -278,24 +281,35 @@ class Module(Stateful):
         self._register(name, value if value is None or type(value) is Ref else Ref(value))
         self._unsaved = self._unsaved - {name} if persistent else self._unsaved | {name}
 
+    def _prefixes(self) -> list[tuple[str, Module]]:
+        return [("", self), *((f"{path}.", module) for path, module in self._walk() if isinstance(module, Module))]
+
     def _dotted(self, own_names: Callable[[Module], Iterable[str]]) -> set[str]:
         """The full names of what each module picks among its own."""
-        prefixes = [("", self), *((f"{path}.", module) for path, module in self._walk() if isinstance(module, Module))]
-        return {prefix + name for prefix, module in prefixes for name in own_names(module)}
+        return {prefix + name for prefix, module in self._prefixes() for name in own_names(module)}
+
+    def _own_quantized(self) -> dict[str, QuantizedArray]:
+        return {name: value for name, value in vars(self).items() if isinstance(value, QuantizedArray)}
+
+    def _quantized(self) -> dict[str, QuantizedArray]:
+        return {prefix + name: q for prefix, module in self._prefixes() for name, q in module._own_quantized().items()}
 
     def _saved_refs(self) -> dict[str, Ref]:
         unsaved = self._dotted(lambda module: module._unsaved)
         return {name: ref for name, ref in self._refs().items() if name not in unsaved}
 
-    def state_dict(self) -> dict[str, Array]:
-        """The present value of each parameter and persistent buffer, under each of its names."""
-        return {name: ref[...] for name, ref in self._saved_refs().items()}
+    def state_dict(self) -> dict[str, Any]:
+        """The present value of each parameter, persistent buffer and `QuantizedArray`, under each of its names."""
+        return with_quantized({name: ref[...] for name, ref in self._saved_refs().items()}, self._quantized())
 
     def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> IncompatibleKeys:
         """Write these values in place. If anything is wrong with them, nothing is written."""
         optional = self._dotted(lambda module: module._optional)
         refs = {name: ref for name, ref in self._saved_refs().items() if name not in optional or name in state}
-        return load_refs(type(self).__name__, refs, state, strict)
+        flat = without_quantized(state, quantized := self._quantized())
+        passed_over = load_refs(type(self).__name__, refs, flat, strict)
+        self._convert(list({refs[name]: asarray(flat[name]) for name in other_scales(refs, flat, quantized)}.items()))
+        return passed_over
 
     def to(self, *targets: Any, device: Device | None = None, dtype: DTypeLike = None) -> Self:
         """Move the parameters and buffers to a device, or convert the floating-point ones to a dtype, or both.
@@ -310,13 +324,22 @@ class Module(Stateful):
         if dtype is not None and not is_float(dtype := as_dtype(dtype)):
             raise DTypeError(f"Module.to needs a floating-point dtype, but got {dtype}.{here()}")
         place = None if device is None else as_stream(device)
-        converted = []
+        converted, scales = [], {id(q._scales) for q in self._quantized().values()}
         for ref in _first_names(self._walk(), Ref).values():
-            wanted = dtype if dtype is not None and is_float(ref.dtype) else ref.dtype
+            wanted = dtype if dtype is not None and is_float(ref.dtype) and id(ref) not in scales else ref.dtype
             if wanted is not ref.dtype or device not in (None, ref.device):
                 converted.append((ref, astype(ref, wanted, stream=place)))
+        self._convert(converted)
+        for module in self.modules():
+            for name, q in module._own_quantized().items():
+                if dtype is not None and q.dtype is not dtype:
+                    setattr(module, name, quantized_from(q._layout._replace(dtype=dtype), (q._codes, q._scales)))
+        return self
+
+    def _convert(self, converted: list[tuple[Ref, Array]]) -> None:
+        """Give these refs values of another dtype, or on another device."""
         if not converted:
-            return self
+            return
         if current.get().trace is not None:
             raise TraceError(f"Module.to cannot convert a module inside a transform. Call it beforehand.{here()}")
         requests.eval([value for _, value in converted])  # whatever fails does so before anything has changed
@@ -326,7 +349,6 @@ class Module(Stateful):
             old, ref._cell = ref._cell, Cell(value._node)
             old.__class__ = _Retired
             old.value = placeholder(*old.type)  # old traces hold the cell, and would keep its memory
-        return self
 
     @property
     def training(self) -> bool:

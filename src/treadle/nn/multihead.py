@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import partial
 
 from treadle import random
 from treadle.core.array import Array, wrap
@@ -46,6 +47,8 @@ class MultiheadAttention(Module):
     Inputs are `(seq, batch, features)`, or `(batch, seq, features)` with `batch_first`, or `(seq, features)`.
     As in PyTorch, and unlike in `attention`, a boolean mask is True for what is *hidden*.
     """
+
+    activation_bits: int | None = None  # which `quantize` sets
 
     def __init__(
         self,
@@ -99,7 +102,7 @@ class MultiheadAttention(Module):
         separate = (self.q_proj_weight, self.k_proj_weight, self.v_proj_weight)
         weights = separate if self.in_proj_weight is None else split(self.in_proj_weight, 3)
         biases = (None,) * 3 if self.in_proj_bias is None else split(self.in_proj_bias, 3)
-        q, k, v = map(linear, inputs, weights, biases)
+        q, k, v = map(partial(linear, activation_bits=self.activation_bits), inputs, weights, biases)
         if self.bias_k is not None:
             row = (sizes_of(q)[0], 1, self.embed_dim)
             k, v = (concatenate([x, broadcast_to(own, row)], 1) for x, own in ((k, self.bias_k), (v, self.bias_v)))

@@ -8,10 +8,11 @@ from typing import Any
 from treadle.core.array import Operand
 from treadle.core.warning import warn
 from treadle.core.writes import write_ref
+from treadle.ir.errors import DTypeError
 from treadle.ir.scope import current, here
 from treadle.ir.trace import Trace
 from treadle.nn.module import Module
-from treadle.nn.state import StateKeyError, checked_value
+from treadle.nn.state import StateKeyError, checked_value, other_scales, without_quantized
 from treadle.ops.advice import explained
 from treadle.transforms.autodiff import value_and_gradients
 from treadle.transforms.transformed import Transformed
@@ -55,7 +56,10 @@ class _ValueAndGrad(Transformed):
 
 def functional_call(module: Module, state: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
     """Call the module with these values in place of its own, and leave it as it was."""
-    refs = module._refs()
+    refs, quantized = module._refs(), module._quantized()
+    state = without_quantized(state, quantized)
+    if mismatched := other_scales(refs, state, quantized):
+        raise DTypeError(f"{mismatched[0]} has another dtype in the module. Use load_state_dict.{here()}")
     if unknown := sorted(state.keys() - refs.keys()):
         raise StateKeyError(f"{type(module).__name__} has no parameter or buffer named {unknown}.{here()}")
     if len(args) == 1 and isinstance(args[0], tuple) and len(args[0]) == 1 and isinstance(args[0][0], Operand):

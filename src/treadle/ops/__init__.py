@@ -20,6 +20,7 @@ from treadle.ops import (
     indexing,
     piecewise,
     products,
+    quantization,
     ragged,
     reductions,
     repetition,
@@ -49,6 +50,7 @@ from treadle.ops.index_arrays import *
 from treadle.ops.indexing import *
 from treadle.ops.piecewise import *
 from treadle.ops.products import *
+from treadle.ops.quantization import *
 from treadle.ops.ragged import *
 from treadle.ops.reductions import *
 from treadle.ops.repetition import *
@@ -79,6 +81,7 @@ if not TYPE_CHECKING:
     __all__ += indexing.__all__
     __all__ += piecewise.__all__
     __all__ += products.__all__
+    __all__ += quantization.__all__
     __all__ += ragged.__all__
     __all__ += reductions.__all__
     __all__ += repetition.__all__

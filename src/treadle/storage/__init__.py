@@ -1,5 +1,5 @@
 """Arrays in files. docs/files.md specifies what is stored."""
 
-from treadle.storage.files import load, save
+from treadle.storage.files import load, load_metadata, save
 
-__all__ = ["load", "save"]
+__all__ = ["load", "load_metadata", "save"]

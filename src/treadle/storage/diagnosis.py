@@ -37,7 +37,7 @@ _SIGNATURES = {
     rb"....ORTM": _unread("an ONNX Runtime model"),
     rb"....TFL3": _unread("a TensorFlow Lite model"),
     rb"....ET\d\d": _unread("an ExecuTorch program"),
-    rb"GGUF": _unread("a GGUF file"),
+    rb"GGUF": "It is a GGUF file, which holds weights and no program. Read it with td.load.",
     rb"lmgg|fmgg|tjgg": _unread("a GGML file"),
     rb"MATLAB \d": _unread("a MATLAB file"),
     rb"\x89HDF": _unread("an HDF5 file"),
@@ -57,7 +57,7 @@ _SIGNATURES = {
     rb"7z\xbc\xaf": _packed("a 7z archive"),
     rb".{257}ustar": _packed("a tar archive"),
     rb"(\xef\xbb\xbf)?\s*<": "It is HTML or XML, perhaps the error page of a failed download.",
-    rb'\s*\{.*"(weight_map|total_size)"': "It is the JSON index of a sharded checkpoint. Load each file that it lists.",
+    rb'\s*\{.*"(weight_map|total_size)"': "It is the JSON index of a sharded checkpoint. Read it with td.load.",
     rb'(\xef\xbb\xbf)?\s*(\{\s*"|\[\s*[-\d"\[{])': _unread("JSON text"),
 }
 _TEXT = re.compile(rb"(\xef\xbb\xbf)?[\t\n\r -~]+")

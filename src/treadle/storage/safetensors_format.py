@@ -90,9 +90,7 @@ def read_safetensors(file: IO[bytes], allocate: Allocate = np.empty) -> tuple[di
     """The arrays, in the header's order, and the metadata."""
     size = file.seek(0, os.SEEK_END)
     header = _read_header(file, size)
-    metadata = header.pop(METADATA, None) or {}
-    if not isinstance(metadata, dict) or not all(isinstance(value, str) for value in metadata.values()):
-        raise FormatError("It is damaged: its metadata is not a table of strings.")
+    metadata = _popped_metadata(header)
     entries = {name: _entry(name, fields) for name, fields in header.items()}
     entries |= _complex_entries(entries, metadata.pop(_PAIRS, "[]"))
 
@@ -108,6 +106,17 @@ def read_safetensors(file: IO[bytes], allocate: Allocate = np.empty) -> tuple[di
     for name in in_file_order:
         read_elements(file, arrays[name], little_endian(entries[name].dtype))
     return arrays, metadata
+
+
+def read_safetensors_metadata(file: IO[bytes]) -> dict[str, str]:
+    return _popped_metadata(_read_header(file, file.seek(0, os.SEEK_END)))
+
+
+def _popped_metadata(header: dict[str, Any]) -> dict[str, str]:
+    metadata = header.pop(METADATA, None) or {}
+    if not isinstance(metadata, dict) or not all(isinstance(value, str) for value in metadata.values()):
+        raise FormatError("It is damaged: its metadata is not a table of strings.")
+    return metadata
 
 
 def _read_header(file: IO[bytes], size: int) -> dict[str, Any]:

@@ -14,14 +14,20 @@ from typing import Any
 
 import numpy as np
 
+from treadle.core.array import wrap
 from treadle.core.foreign_arrays import to_numpy
+from treadle.ir.dtypes import KIND, is_float
 from treadle.ir.errors import DTypeError
+from treadle.ir.graph.node import Type
 from treadle.ir.scope import here
+from treadle.ops.quantization import PARTS, QuantizedArray, parts_of, quantized_from
+from treadle.primitives.quantized import Layout
 from treadle.storage.array_bytes import FormatError, native
 from treadle.storage.safetensors_format import METADATA
 from treadle.tree import rules_for
 
-VERSION = 1
+#: Version 2 added quantised arrays. A file that has none is written as version 1.
+VERSION = 2
 #: The description's key in a safetensors file's metadata, and its array's name in an .npz.
 STRUCTURE = "treadle.structure"
 
@@ -29,6 +35,8 @@ _MAX_DEPTH = 100
 _LONGEST_NAME = 1000
 #: What a zip member's name, or UTF-8, cannot hold.
 _UNWRITABLE = re.compile("[\0\ud800-\udfff]")
+
+_FLOATS = {dtype.name: dtype for dtype in KIND if is_float(dtype)}
 
 _Path = tuple[Any, ...]
 
@@ -39,7 +47,7 @@ def take_apart(tree: Any) -> tuple[dict[str, Any], str | None]:
     description = describer.describe(tree, ())
     if description == {"dict": [[name, {"array": name}] for name in describer.arrays]}:
         return describer.arrays, None
-    return describer.arrays, json.dumps({"version": VERSION, "tree": description}, separators=(",", ":"))
+    return describer.arrays, json.dumps({"version": describer.version, "tree": description}, separators=(",", ":"))
 
 
 def as_storable(value: Any, path: _Path = ()) -> Any:
@@ -60,6 +68,7 @@ def as_storable(value: Any, path: _Path = ()) -> Any:
 class _Describer:
     def __init__(self) -> None:
         self.arrays: dict[str, Any] = {}
+        self.version = 1
 
     def describe(self, value: Any, path: _Path) -> Any:
         if len(path) > _MAX_DEPTH:
@@ -71,6 +80,10 @@ class _Describer:
             return {kind: [self.describe(child, (*path, index)) for index, child in enumerate(value)]}
         if value is None or isinstance(value, str | int | float | complex):
             return _literal(value)
+        if isinstance(value, QuantizedArray):
+            self.version = 2
+            names = [self._add(wrap(node), (*path, part)) for part, node in zip(PARTS, parts_of(value))]
+            return {"quantized": [describe_layout(value._layout), *names]}
         return {"array": self._add(as_storable(value, path), path)}
 
     def _field(self, value: Any, path: _Path) -> Any:
@@ -87,6 +100,18 @@ class _Describer:
             name = f"{wanted}~{count}"
         self.arrays[name] = array
         return name
+
+
+def describe_layout(layout: Layout) -> dict[str, Any]:
+    return layout._asdict() | {"shape": list(layout.shape), "dtype": layout.dtype.name}
+
+
+def described_layout(description: Any) -> Layout:
+    match description:
+        case {"bits": int(bits), "group_size": int(group_size), "shape": [*shape], "dtype": str(name)}:
+            if name in _FLOATS and (layout := Layout(bits, group_size, tuple(shape), _FLOATS[name])).is_possible:
+                return layout
+    raise ValueError(f"no quantised array has the layout {description!r:.80}")
 
 
 def record_fields(value: Any) -> dict[str, Any] | None:
@@ -137,7 +162,7 @@ def _described_tree(text: str | bytes) -> Any:
             raise FormatError(
                 f"It has the newer format version {version}, and this release reads up to {VERSION}. Upgrade Treadle."
             )
-        case {"version": 1, "tree": description}:
+        case {"version": 1 | 2, "tree": description}:
             return description
     raise ValueError("it lacks a version or a tree")
 
@@ -152,6 +177,11 @@ def _build(description: Any, unused: dict[str, Any], convert: Callable[[Any], An
             if name not in unused:
                 raise FormatError(f"It is damaged: the array {name!r} is missing.")
             return convert(unused.pop(name)) if "array" in description else unused.pop(name).item()
+        case {"quantized": [layout, str(codes), str(scales)]}:
+            layout, parts = described_layout(layout), [build({"array": name}) for name in (codes, scales)]
+            if not layout.holds(*(Type(part.shape, part.dtype) for part in parts)):
+                raise FormatError(f"It is damaged: {codes!r} and {scales!r} do not make the array that it describes.")
+            return quantized_from(layout, parts)
         case {"float": str(digits)}:
             return float(digits)
         case {"complex": [str(real), str(imaginary)]}:

@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any
 
 from treadle.compiler.capabilities import Capabilities
-from treadle.compiler.passes import attention_tiling, conv_lowering, factorizations, fft  # noqa: F401 (the choosers)
+from treadle.compiler.passes import attention_tiling, conv_lowering, factorizations, fft, quantized  # noqa: F401 (the choosers)
 from treadle.compiler.passes.choosers import CHOOSERS
 from treadle.compiler.passes.layouts import shared_layout, sunk
 from treadle.compiler.passes.partial_sorts import shorten_sorts

@@ -96,13 +96,18 @@ class Gemm(StridedRoutine):
         return attrs[0] if attrs else _plain(self.target.dtype)
 
     @property
+    def sizes(self) -> Shape:
+        """`m`, `n` and `k`."""
+        return self.extents[-self.core_axes :][:3]
+
+    @property
     def row_axes(self) -> int:
-        return len(self.extents) - 2
+        return len(self.extents) - self.core_axes + 1
 
     @cached_property
     def cycles(self) -> Size:
         """The multiply-adds, and the reading of each operand, which takes longer where the other is thin."""
-        *batch, m, n, k = self.extents
+        batch, (m, n, k) = self.extents[: -self.core_axes], self.sizes
         return (self.points + 8 * product(batch) * (m + n) * k) * self.target.dtype.itemsize // 96
 
     @property
@@ -122,7 +127,7 @@ class Gemm(StridedRoutine):
         return access.tensor.size if self.is_packed and access is self.accesses[2] else super().touched(access)
 
     def min_block(self, machine: Machine) -> int:
-        return min(machine.gemm_rows, hint(self.extents[-3]))
+        return min(machine.gemm_rows, hint(self.sizes[0]))
 
     def best_block(self, machine: Machine) -> int:
         return machine.gemm_rows
@@ -132,15 +137,19 @@ class Gemm(StridedRoutine):
 
     def prefers_own_kernel(self, machine: Machine) -> bool:
         """Whether there are so few rows that threads should divide the columns instead."""
-        return hint(self.rows) < min(2 * machine.gemm_rows, hint(self.extents[-2]))
+        return hint(self.rows) < min(2 * machine.gemm_rows, hint(self.sizes[1]))
+
+    def column_unit(self, machine: Machine) -> int:
+        """What the width of a task's columns must be a multiple of."""
+        return CacheBlocks.of(machine).nr(self.target.dtype)
 
     def own_blocking(self, machine: Machine, measure: Measure, threads: Number) -> Blocking:
         """Cut the GEMM into tasks. `detail` is the width of a group of columns, and each group covers every row.
 
         Cutting the rows repeats the packing of the right operand, and cutting the columns that of the left.
         """
-        rows, (m, n, k) = measure(self.rows), map(measure, self.extents[-3:])
-        nr, most = CacheBlocks.of(machine).nr(self.target.dtype), 4 * machine.gemm_rows
+        rows, (m, n, k) = measure(self.rows), map(measure, self.sizes)
+        nr, most = self.column_unit(machine), 4 * machine.gemm_rows
         is_parallel = less(1, threads)
         by_columns = is_parallel * less(rows, smaller(n, machine.gemm_rows * threads))
         groups = select(by_columns, smaller(ceiling(n, nr), 2 * threads), 1)

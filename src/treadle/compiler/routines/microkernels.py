@@ -41,6 +41,12 @@ MICROKERNELS = (
     Microkernel(int16, int32, (int8, uint8, int16)),
     *(Microkernel(dtype, dtype) for dtype in (float32, float64, int32, int64)),
 )
+_BYTE_DOTS = Microkernel(int8, int32, feature="vnni"), Microkernel(int8, int32, feature="dotprod")
+#: For quantised weights. Plain AVX2 multiplies bytes into sums of 16 bits, where only 4-bit weights leave room.
+_FOR_BITS = {
+    8: (*_BYTE_DOTS, Microkernel(int16, int32)),
+    4: (*_BYTE_DOTS, Microkernel(int8, int16, feature="pmaddubsw"), Microkernel(int16, int32)),
+}
 
 
 def microkernel_for(machine: Machine, accumulator: DType, *operands: DType) -> Microkernel:
@@ -52,6 +58,11 @@ def microkernel_for(machine: Machine, accumulator: DType, *operands: DType) -> M
         and (kernel.feature is None or kernel.feature in machine.dot_products)
         and (kernel.depth == 1 or all(dtype in kernel.sources for dtype in operands))
     )
+
+
+def integer_microkernel(machine: Machine, bits: int) -> Microkernel:
+    """The fastest microkernel for a rounded left operand, and weights of this many bits."""
+    return next(kernel for kernel in _FOR_BITS[bits] if kernel.feature in (None, *machine.dot_products))
 
 
 class CacheBlocks(NamedTuple):

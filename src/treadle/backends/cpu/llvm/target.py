@@ -27,11 +27,18 @@ _PROCESSORS = {
 }
 #: The `Machine.dot_products` that each of LLVM's features gives.
 _DOT_PRODUCTS = {
+    "+avx2": "pmaddubsw",
     "+avx512vnni": "vnni",
     "+avxvnni": "vnni",
     "+avx512bf16": "bf16",
     "+dotprod": "dotprod",
     "+i8mm": "i8mm",
+}
+#: Those features of the processors that have more than AVX2.
+_FEATURES = {
+    **dict.fromkeys(("icelake-server", "sapphirerapids", "znver4", "znver5"), "+avx512vnni"),
+    "alderlake": "+avxvnni",
+    **dict.fromkeys(("cortex-a76", "neoverse-n1", "neoverse-v1", "neoverse-v2", "apple-m1"), "+dotprod"),
 }
 #: These instructions of AMD's have no AVX encoding. LLVM shuffles masks with them, and a mix of encodings stalls.
 _SLOW_AMONG_AVX = "sse4a"
@@ -66,7 +73,7 @@ def host_target() -> Target:
         features = llvm.FeatureMap()
     restriction = os.environ.get("TREADLE_CPU", "")
     if restriction == "avx2" and features.get("avx2") and features.get("fma"):
-        return Target(triple, "x86-64-v3", "", 32, 16)
+        return Target(triple, "x86-64-v3", "+avx2", 32, 16)
     if restriction:
         raise ValueError(f'TREADLE_CPU can only be "avx2", on a processor that has it, but it is "{restriction}".')
     if _SLOW_AMONG_AVX in features:
@@ -93,5 +100,6 @@ def named_target(name: str) -> Target:
     cpu = next(iter(known)) if found[3] is None else found[3]
     if cpu not in known:
         raise ValueError(f"The processors of {family} are {', '.join(known)}, but got {cpu!r}.{here()}")
-    features = f"-{_SLOW_AMONG_AVX}" if cpu.startswith("znver") else ""
+    listed = "+avx2" * (known[cpu][0] >= 32), _FEATURES.get(cpu), f"-{_SLOW_AMONG_AVX}" * cpu.startswith("znver")
+    features = ",".join(filter(None, listed))
     return Target(f"{family}-unknown-linux-{found[2] or 'gnu'}", cpu, features, *known[cpu])

@@ -5,6 +5,7 @@ from treadle.backends.cpu.routines import direct_conv as direct_conv
 from treadle.backends.cpu.routines import fft as fft
 from treadle.backends.cpu.routines import gemm as gemm
 from treadle.backends.cpu.routines import linalg as linalg
+from treadle.backends.cpu.routines import quantized as quantized
 from treadle.backends.cpu.routines import ragged as ragged
 from treadle.backends.cpu.routines import selection as selection
 from treadle.backends.cpu.routines import small_gemm as small_gemm

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import operator
+from functools import reduce
+
 from treadle.backends.cpu.llvm.pointers import Pointer
-from treadle.backends.cpu.llvm.values import Value
+from treadle.backends.cpu.llvm.values import Value, llvm_type
 from treadle.compiler.routines.microkernels import Microkernel
-from treadle.ir.dtypes import DType, bfloat16, float32, is_float, uint16, uint32
+from treadle.ir.dtypes import DType, bfloat16, float32, int8, int16, int32, is_float, uint8, uint16, uint32
 
 
 def word_dtype(kernel: Microkernel) -> DType:
@@ -27,16 +30,47 @@ def load_words(kernel: Microkernel, source: Pointer, lanes: int, valid: Value | 
 
 
 def multiply_add(kernel: Microkernel, a: Value, b: Value, total: Value) -> Value:
-    """`total` plus, in each lane, the dot product of two words."""
+    """`total` plus, in each lane, the dot product of two words. The bytes of `b` are unsigned, except on ARM."""
     if kernel.depth == 1:
         return a.apply("fmuladd", b, total) if is_float(total.dtype) else a * b + total
     if kernel.operand is bfloat16:
         return _bfloat16_dot(a, b, total)
-    # LLVM knows this for pmaddwd, or vpdpwssd.
-    x, y = (words.regrouped(kernel.operand).cast(total.dtype) for words in (a, b))
-    products = x * y
-    even, odd = (products.shuffle(products, range(first, products.lanes, 2)) for first in (0, 1))
-    return total + (even + odd)
+    if kernel.operand is int16:
+        return total + _pair_products(a.regrouped(int16), b.regrouped(int16))
+    x, y, bits = a.regrouped(int8), b.regrouped(int8 if kernel.feature == "dotprod" else uint8), 32 * a.lanes
+    if not _has(a, kernel.feature):
+        return total + _neighbours_added(x.cast(total.dtype) * y.cast(total.dtype), kernel.depth)
+    if kernel.feature == "pmaddubsw":  # which would saturate, if `b` had more than 7 bits
+        name = "llvm.x86.avx512.pmaddubs.w.512" if bits == 512 else "llvm.x86.avx2.pmadd.ub.sw"
+        return total + _intrinsic(name, int16, y, x)
+    name = f"llvm.x86.avx512.vpdpbusd.{bits}" if kernel.feature == "vnni" else "llvm.aarch64.neon.sdot.v4i32.v16i8"
+    return _intrinsic(name, int32, total, y, x)
+
+
+def widened_sums(sums: Value) -> Value:
+    """One sum for each word, where a microkernel keeps two of 16 bits."""
+    return sums if sums.dtype is not int16 else _pair_products(sums, sums.literal(1).spread(sums.lanes))
+
+
+def _pair_products(x: Value, y: Value) -> Value:
+    if _has(x, "pmaddubsw"):
+        return _intrinsic("llvm.x86.avx512.pmaddw.d.512" if x.lanes == 32 else "llvm.x86.avx2.pmadd.wd", int32, x, y)
+    return _neighbours_added(x.cast(int32) * y.cast(int32), 2)
+
+
+def _has(vector: Value, feature: str | None) -> bool:
+    """Whether the processor has these instructions for such a vector. A test's machine may not be the host."""
+    module = vector.function.module
+    return feature in module.dot_products and vector.lanes * vector.dtype.itemsize == module.vector_bytes
+
+
+def _intrinsic(name: str, dtype: DType, *operands: Value) -> Value:
+    f, lanes = operands[0].function, operands[0].function.module.vector_bytes // dtype.itemsize
+    return Value(f, f.external(name, llvm_type(dtype, lanes), operands), dtype, lanes)
+
+
+def _neighbours_added(vector: Value, count: int) -> Value:
+    return reduce(operator.add, (vector.shuffle(vector, range(first, vector.lanes, count)) for first in range(count)))
 
 
 def _bfloat16_dot(a: Value, b: Value, total: Value) -> Value:

@@ -77,6 +77,8 @@ class Product(NamedTuple):
     #: If the left operand is addressed through tables: the extent and the stride of each loop of its rows, and then of
     #: its inner axis, innermost first, after the two numbers of loops.
     left_loops: Any = 0
+    #: If the right operand is quantised, its scales.
+    scales: Any = 0
 
 
 @dataclass(frozen=True)

@@ -70,7 +70,8 @@ class GemmCode(RoutineCode, routine=Gemm):
         groups = (size.columns + size.group_columns - 1) // size.group_columns
         with f.loop(entry.begin // size.rows, (entry.end + size.rows - 1) // size.rows) as run:
             first, column = (entry.begin - run * size.rows).at_least(0), run % groups * size.group_columns
-            result, left, right = located(entry, loops + (loops[0] + loops[1] + 1) * 2, self.dtypes, run // groups)
+            words = loops + (loops[0] + loops[1] + 1) * 2
+            result, left, right, *scales = located(entry, words, self.dtypes, run // groups)
             multiply(
                 Matrix(result, size.columns, 1).at(first),
                 Matrix(left, size.left_row_stride, size.left_inner_stride).at(first),
@@ -84,6 +85,7 @@ class GemmCode(RoutineCode, routine=Gemm):
                 all_columns=size.columns,
                 panel_stride=size.panel_stride,
                 left_loops=loops,
+                scales=scales[0] if scales else 0,
             )
 
 
