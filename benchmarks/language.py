@@ -159,7 +159,9 @@ def prepared(source: str) -> tuple[dict[int, str], list[int]]:
 
 def speeds(path: str, text: list[int], threads: int, turns: int) -> dict[str, Any]:
     with ExitStack() as cleanup:
-        children = {name: Child(__file__, name, threads, cleanup) for name in ("treadle", *PEERS)}
+        # Neither side allocates as it runs, so freed memory may go back to the system, as it does by default.
+        settings = dict.fromkeys(("MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_"), str(128 << 10))
+        children = {name: Child(__file__, name, threads, cleanup, **settings) for name in ("treadle", *PEERS)}
         ours, figures = children["treadle"], {}
 
         def contest(*call: Any) -> list[float]:

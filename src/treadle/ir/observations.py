@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from functools import partial
+from itertools import compress, repeat
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ import numpy as np
 from treadle.ir.keys import value_key
 
 #: Gives the present value of one piece of state. It is written in C, since each call of a program runs them all.
-Probe = Callable[[], Any]
+Probe = partial[Any]
 
 _MISSING = object()
 _PLAIN = (bool, int, float, complex, str, bytes, np.generic, np.dtype)
@@ -24,6 +25,9 @@ class Observations:
     def __init__(self) -> None:
         self._seen: dict[Hashable, tuple[Probe, Any]] = {}
         self._assigned: set[Hashable] = set()
+        #: Most probes look up an item. Those are kept as columns, which take far fewer cache misses to go through.
+        self._tables: list[dict[Any, Any]] = []
+        self._names: list[Hashable] = []
         self._probes: list[Probe] = []
         self._values: list[Any] = []
 
@@ -48,15 +52,19 @@ class Observations:
     def close(self) -> None:
         """Forget whatever the function itself has changed, such as a count of its calls. It would never hold again."""
         self._seen = {key: (probe, old) for key, (probe, old) in self._seen.items() if _is_same(probe(), old)}
-        self._probes, self._values = [x for x, _ in self._seen.values()], [x for _, x in self._seen.values()]
+        items = [(probe, old) for probe, old in self._seen.values() if probe.func is dict.get]
+        others = [(probe, old) for probe, old in self._seen.values() if probe.func is not dict.get]
+        self._tables, self._names = ([probe.args[position] for probe, _ in items] for position in (0, 1))
+        self._probes, self._values = [probe for probe, _ in others], [old for _, old in items + others]
         self._assigned.clear()
 
     def hold(self) -> bool:
         """Whether all the observed state is unchanged. Call it only after `close`."""
-        if all(map(operator.is_, map(operator.call, self._probes), self._values)):
+        now = [*map(dict.get, self._tables, self._names, repeat(_MISSING)), *map(operator.call, self._probes)]
+        changed = [*map(operator.is_not, now, self._values)]
+        if True not in changed:
             return True
-        now = list(map(operator.call, self._probes))
-        if is_same := all(map(_is_same, now, self._values)):
+        if is_same := all(map(_is_same, compress(now, changed), compress(self._values, changed))):
             self._values = now
         return is_same
 

@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from treadle.ir.dtypes import default_float
@@ -176,6 +177,15 @@ class Cell:
         """Called with each new value, whether `write` stores it or a call stores it along with those of other cells."""
         if self.shared:
             library_state.add(value)
+
+
+def read_all(cells: Sequence[Cell]) -> list[Node]:
+    """`read` of each. Outside a trace, plain cells whose values are computed need no checks."""
+    if current.get().trace is None and {*map(type, cells)} == {Cell}:
+        values = [*map(attrgetter("value"), cells)]
+        if all(map(attrgetter("data"), values)):
+            return values
+    return [cell.read() for cell in cells]
 
 
 class Setting(Generic[T]):

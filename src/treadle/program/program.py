@@ -28,7 +28,7 @@ from treadle.ir.memo import Memo, cached_property
 from treadle.ir.scope import Source, current, here, user_source
 from treadle.ir.shapes.shape_env import ShapeEnv
 from treadle.ir.shapes.sizes import Shape, Size
-from treadle.ir.trace import Cell, Setting, observers
+from treadle.ir.trace import Cell, Setting, observers, read_all
 from treadle.program.examples import predicate_of
 from treadle.program.matcher import Matcher, compile_matcher
 from treadle.program.parameters import Held, Parameters, names_for
@@ -203,8 +203,10 @@ class Program:
 
     def _holds(self) -> bool:
         """Whether the settings and attributes that the trace read are as they were."""
-        closure = self._closure
-        for setting, value in closure.guards:
+        closure, (settings, values, others) = self._closure, self._guards
+        if [*map(_value, settings)] != values:
+            return False
+        for setting, value in closure.guards if current.get().trace else others:
             if setting.read() != value:
                 return False
         if not closure.observations.hold():
@@ -212,6 +214,12 @@ class Program:
         for observer in observers():
             observer.include(closure.observations)
         return True
+
+    @cached_property
+    def _guards(self) -> tuple[list[Setting[Any]], list[Any], list[tuple[Setting[Any], Any]]]:
+        """The plain settings and their values, of which a model has hundreds, and then the other guards."""
+        plain = {setting: value for setting, value in self._closure.guards if type(setting) is Setting}
+        return [*plain], [*plain.values()], [guard for guard in self._closure.guards if guard[0] not in plain]
 
     def _admits(self, found: CallSite, nodes: Sequence[Node], passed: Sequence[Cell]) -> bool:
         """Whether the values that the trace read would be as they were. Finding out has no effects."""
@@ -244,7 +252,7 @@ class Program:
     def _prepare(self, cells: Sequence[Cell]) -> None:
         """Start the work that still needs the old values of these refs, so that they can be overwritten."""
         evaluation.start_deferred()
-        for position in self._closure.written:
+        for position in self._closure.written if runtime.partial_reads else ():
             start_reads(cells[position])
 
     def _take_turn(
@@ -253,7 +261,7 @@ class Program:
         """Record a call that uses refs. None if a signal handler has written one that the call would write."""
         written = self._closure.written
         with edges_lock:  # calls that write the same ref take turns
-            old = [cell.read() for cell in cells]
+            old = read_all(cells)
             inputs, (attrs, types, _) = (*nodes, *old, *self._captures), found
             results = call.record(inputs, attrs, types, origin)
             if not written:

@@ -12,6 +12,7 @@ from typing import IO, Any, NamedTuple
 import gguf
 import numpy as np
 from gguf import GGMLQuantizationType as TensorType
+from gguf import GGUFValueType as ValueType
 
 from treadle.ir import dtypes
 from treadle.ir.dtypes import DType
@@ -47,13 +48,32 @@ class _Tensor(NamedTuple):
 
 
 class _Header(gguf.GGUFReader):
-    """A reader that stops at the end of the file, and leaves the tensors alone, so that errors can name them."""
+    """A reader that stops at the end of the file, and leaves the tensors alone, so that errors can name them.
+
+    It also takes a list in one go, where the package would make several arrays of each word of a vocabulary.
+    """
 
     def _get(self, offset: int, dtype: Any, count: int = 1, override_order: Any = None) -> NDArray:
-        dtype = np.dtype(dtype).newbyteorder(override_order or self.byte_order)
+        if self.byte_order == "S":
+            raise FormatError("It is big-endian. Convert it with gguf-convert-endian.")
+        dtype = np.dtype(dtype)
         if int(offset) + int(count) * dtype.itemsize > len(self.data):
             raise FormatError(f"It is truncated or damaged: its header goes past its {len(self.data):,} bytes.")
         return np.ndarray(int(count), dtype, self.data, int(offset))
+
+    def _get_field_parts(self, orig_offs: int, raw_type: int) -> tuple[int, list[Any], list[int], list[ValueType]]:
+        if raw_type != ValueType.ARRAY or (kind := ValueType(self._get(orig_offs, "u4")[0])) == ValueType.ARRAY:
+            return super()._get_field_parts(orig_offs, raw_type)
+        count, end, types = int(self._get(orig_offs + 4, "u8")[0]), orig_offs + 12, [ValueType.ARRAY, kind]
+        if kind != ValueType.STRING:
+            numbers = self._get(end, self.gguf_scalar_to_np[kind], count)
+            return 12 + numbers.nbytes, [numbers], [0], types
+        content, words = self.data.data, []
+        while len(words) < count and end <= len(content):
+            start, end = end + 8, end + 8 + int.from_bytes(content[end : end + 8], "little")
+            words.append(content[start:end])
+        self._get(end, "u1", 0)
+        return end - orig_offs, words, list(range(count)), types
 
     def _build_tensors(self, start_offs: int, fields: list[gguf.ReaderField]) -> None:
         self.entries = fields
@@ -86,8 +106,6 @@ def read_gguf(file: IO[bytes], allocate: Allocate) -> dict[str, NDArray | Quanti
 
 def _tensors(header: _Header) -> list[_Tensor]:
     """Every tensor's place, checked before any is read."""
-    if header.endianess != gguf.GGUFEndian.LITTLE:
-        raise FormatError("It is big-endian. Convert it with gguf-convert-endian.")
     tensors: dict[str, _Tensor] = {}
     for name, (*_, sizes, code, offset) in ((entry.name, entry.parts) for entry in header.entries):
         if name in tensors:

@@ -14,10 +14,12 @@ from treadle.compiler.routines.microkernels import MR
 from treadle.ir.graph.leaves import Leaf, constant
 from treadle.ir.graph.node import Node
 from treadle.ir.shapes.sizes import hint, product, same
-from treadle.primitives.arithmetic import maximum, minimum, mul
+from treadle.primitives.arithmetic import floor_divide, maximum, minimum, mul, sub
 from treadle.primitives.elementwise import add, select
-from treadle.primitives.logic import ne, not_
+from treadle.primitives.indexing import concatenate
+from treadle.primitives.logic import eq, ne, not_
 from treadle.primitives.reductions import reduce_max, reduce_min, reduce_sum
+from treadle.primitives.softmax import softmax_terms
 from treadle.primitives.views import broadcast, iota, move_axis, reshape, size_value, slice_
 from treadle.rewrites.attention import Tile, arguments_by_modifier, share_of
 
@@ -30,8 +32,32 @@ def forward(tile: Tile, machine: Machine) -> list[Node]:
     heads, k, v = _Heads(tile, machine), narrow_source(tile.k), narrow_source(tile.v)
     k, v = (k, v) if k.dtype is v.dtype else (tile.k, tile.v)
     operands = [heads.of_queries(tile.q), heads.of_keys(k), heads.of_keys(v), *heads.of_scores()]
-    output, statistics = flash_forward.apply(operands, *heads.plan)
+    least, tasks = machine.gemm_rows, max(hint(product(heads.batch)), 1)
+    parts = min(1 << (machine.enough_rows // tasks).bit_length() >> 1, hint(tile.shape[-1]) // (2 * least))
+    if parts > 1 and same(tile.shape[-2], 1):
+        output, statistics = _in_parts(operands, heads, parts, least)
+    else:
+        output, statistics = flash_forward.apply(operands, *heads.plan)
     return [heads.for_queries(output), reshape(statistics, (*tile.shape[:-1], 2))]
+
+
+def _in_parts(operands: list[Node], heads: _Heads, parts: int, least: int) -> tuple[Node, Node]:
+    """Flash decoding: a lone query's keys go in parts of `least` or more, so that a few heads fill the threads."""
+    first, end = heads.bounds
+    rank, length = len(heads.tile.shape), maximum(add(floor_divide(sub(sub(end, first), 1), parts), 1), least)
+    start = add(first, mul(iota(parts, rank), length))
+    bounds = [broadcast(x, (parts, *heads.tile.shape)) for x in (start, minimum(add(start, length), end))]
+    operands = [broadcast(x, (parts, *x.shape)) for x in operands]
+    operands[3:5] = (reshape(x, operands[3].shape) for x in bounds)
+    form, last = heads.plan.form, len(operands[0].shape) - 1
+    plan = heads.plan._replace(form=form._replace(is_literal=False), sequence_axis=last - 1)
+    outputs, statistics = flash_forward.apply(operands, *plan)
+    peaks, totals = (slice_.along(statistics, last, position, 1) for position in (0, 1))
+    factors, _, peak = softmax_terms(select(eq(totals, 0), -math.inf, peaks), [0])
+    weights = mul(factors, totals)
+    total = reduce_sum(weights, [0])
+    output = mul(reduce_sum(mul(outputs, weights), [0]), share_of(total, form))
+    return reshape(output, output.shape[1:]), concatenate([peak, total], last)
 
 
 def backward(

@@ -16,14 +16,17 @@ from treadle.compiler.lowering.lowering import Lowering
 from treadle.compiler.lowering.nest_builder import Builder
 from treadle.compiler.machine import Machine
 from treadle.compiler.routines.gemm import Gemm
-from treadle.compiler.routines.microkernels import MR, Microkernel
+from treadle.compiler.routines.microkernels import Microkernel
 from treadle.compiler.routines.routine import Lowered, Routine
 from treadle.compiler.routines.strided import Operand, image
 from treadle.ir.dtypes import DType, float32, int16, uint32
 from treadle.ir.graph.node import Node, Primitive
 from treadle.ir.loops.language import Affine, flatten
-from treadle.ir.shapes.sizes import Shape, Size, at_most, hint, product
+from treadle.ir.shapes.sizes import Shape, Size, product
 from treadle.primitives.quantized import PANEL_ROWS
+
+#: Each row of a tile needs a register for its address.
+_MAX_TILE_ROWS = 8
 
 
 class Encoding(NamedTuple):
@@ -69,17 +72,6 @@ class TileShape(NamedTuple):
 
     rows: int
     panels: int
-
-    @classmethod
-    def of(cls, machine: Machine, rows: Size) -> TileShape:
-        """As many sums as there are registers for. With few rows, several panels keep more loads in flight."""
-        import os
-
-        room = max(
-            int(os.environ.get("ACC", 8)) * machine.vector_registers // 16 * machine.lanes(float32) // PANEL_ROWS, 1
-        )
-        height = min(room, MR, max(hint(rows), 1) if at_most(rows, hint(rows)) else MR)
-        return cls(height, min(1 << (room // height).bit_length() - 1, int(os.environ.get("PAN", 4))))
 
 
 class RoundRows(Lowered):
@@ -143,5 +135,11 @@ class QuantizedGemm(Gemm):
     def points(self) -> Size:
         return product(self.extents[:-3])
 
+    def tile(self, machine: Machine) -> TileShape:
+        """The sums take half of the registers. One panel at a time is quickest to read, but starves a row of floats."""
+        m, room = self.sizes[0], max(machine.vector_registers // 2 * machine.lanes(float32) // PANEL_ROWS, 1)
+        rows = min(room, _MAX_TILE_ROWS, m if isinstance(m, int) else room)
+        return TileShape(rows, 1 if rows == 1 and self.encoding.is_integer else min(room // rows, 2))
+
     def column_unit(self, machine: Machine) -> int:
-        return math.lcm(super().column_unit(machine), PANEL_ROWS * TileShape.of(machine, self.sizes[0]).panels)
+        return math.lcm(super().column_unit(machine), PANEL_ROWS * self.tile(machine).panels)

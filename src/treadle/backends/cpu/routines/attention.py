@@ -21,7 +21,7 @@ from treadle.compiler.routines.attention import Attention, AttentionBackward, Ti
 from treadle.compiler.routines.microkernels import FEW_ROWS, ROW_PADDING, CacheBlocks, Microkernel
 from treadle.compiler.routines.routine import Blocking
 from treadle.compiler.stages.counts import Measure, Number
-from treadle.ir.shapes.sizes import at_most, hint
+from treadle.ir.shapes.sizes import at_most
 from treadle.rewrites.attention import Form
 
 
@@ -62,8 +62,9 @@ class AttentionCode(RoutineCode, routine=Attention):
             dtype,
             keys.tensor.dtype,
             CacheBlocks.of(machine),
-            is_strided=bool(plan.active) or hint(queries) <= FEW_ROWS,
+            is_strided=bool(plan.active),
             streams="right" if streams else None,
+            sweeps=streams,
         )
         varies = tuple(at.strides[-3] != 0 for _, at in others[bool(plan.active) :])
         dtypes = tuple(tensor.dtype for tensor, _ in stage.operands)

@@ -20,11 +20,9 @@ from treadle.backends.cpu.routines.dot_products import word_dtype
 from treadle.backends.cpu.routines.microkernel import PanelArguments, Tiling, emit_microkernel
 from treadle.backends.cpu.routines.packing import PackArguments, TabulateArguments, emit_pack, emit_tabulate
 from treadle.backends.cpu.routines.streaming import StreamArguments, emit_streaming
+from treadle.backends.cpu.routines.sweeping import SWEPT_ROWS, SweepArguments, emit_sweeping
 from treadle.compiler.routines.microkernels import FEW_ROWS, PANEL_BYTES, ROW_PADDING, CacheBlocks, Microkernel
 from treadle.ir.dtypes import DType, int64
-
-#: The rows of the right operand that are read side by side in a shallow pass, which a prefetcher can follow.
-_SWEPT_ROWS = 16
 
 
 class Matrix(NamedTuple):
@@ -94,6 +92,8 @@ class Driver:
     streams: Literal["left", "right"] | None = None
     #: Whether it is sure to be streamed, so that no microkernel is needed.
     always_streams: bool = False
+    #: Whether a few rows sweep a right operand whose rows are contiguous, converting it in registers.
+    sweeps: bool = False
     by_tables: bool = False
     #: Whether the tables read more planes from memory, and use them fewer times, than the hardware can prefetch for.
     prefetches_left: bool = False
@@ -146,6 +146,8 @@ class Driver:
         )
         if self.streams:
             self._stream_if_thin(f, given)
+        if self.sweeps:
+            self._sweep_if_thin(f, given)
         if not self.always_streams:
             self._multiply(f, given)
         return f
@@ -167,6 +169,14 @@ class Driver:
             )
             f.ret()
 
+    def _sweep_if_thin(self, f: Function, p: Product) -> None:
+        sweep = emit_sweeping(f.module, self.kernel.accumulator, self.left, self.right, self.blocks)
+        result, left = (p.result + p.first_column, p.result_stride), (p.left, p.left_row_stride, p.left_inner_stride)
+        right = p.right + p.first_column, p.right_inner_stride
+        with f.when((p.all_rows <= FEW_ROWS) & p.right_column_stride.eq(1)):
+            f.call(sweep, *SweepArguments(*result, *left, *right, p.rows, p.columns, p.inner, p.accumulates))
+            f.ret()
+
     def _kc(self, p: Product) -> Value:
         """The depth of a pass, which fixes the order of additions.
 
@@ -179,7 +189,7 @@ class Driver:
             return kc
         nr = self.blocks.nr(self.kernel.accumulator)
         sweeps = (p.all_rows <= FEW_ROWS) & p.right_column_stride.eq(1) & (abs(p.right_inner_stride) > nr)
-        return sweeps.select(min(_SWEPT_ROWS * self.kernel.depth, shallow), kc)
+        return sweeps.select(min(SWEPT_ROWS * self.kernel.depth, shallow), kc)
 
     def _multiply(self, f: Function, p: Product) -> None:
         kernel, blocks, kc, mc = self.kernel, self.blocks, self._kc(p), self.blocks.mc

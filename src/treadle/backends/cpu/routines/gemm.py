@@ -20,6 +20,7 @@ from treadle.compiler.routines.gemm import Gemm, MixedGemm, Packing
 from treadle.compiler.routines.microkernels import FEW_ROWS, CacheBlocks, Microkernel
 from treadle.compiler.routines.routine import Blocking
 from treadle.compiler.stages.counts import Measure, Number
+from treadle.ir.dtypes import is_float
 from treadle.ir.shapes.sizes import at_most, hint
 
 
@@ -115,6 +116,8 @@ def _driver_for(stage: Gemm, machine: Machine) -> Driver:
         return replace(driver, streams="left", always_streams=is_long and at_most(n, driver.few_columns))
     if not at_most(FEW_ROWS + 1, m) and right.at.strides[-1] == 1:
         return replace(driver, streams="right", always_streams=is_long and at_most(m, FEW_ROWS))
+    if hint(m) <= FEW_ROWS and driver.right is not driver.kernel.operand and is_float(driver.right):
+        return replace(driver, sweeps=True)
     return replace(driver, is_strided=hint(m) <= FEW_ROWS or (is_narrow and left.at.strides[-1] != 1))
 
 

@@ -14,6 +14,8 @@ from treadle.ir.dtypes import DType
 
 #: How many rows are streamed side by side.
 _STREAMS = 4
+#: How far ahead of a stream from memory its lines must be asked for.
+BYTES_AHEAD = 1536
 
 
 class StreamArguments(NamedTuple):
@@ -47,18 +49,24 @@ def emit_streaming(module: Module, kernel: Microkernel, few: DType, many: DType,
     # The next rows are prefetched at such a pace that memory is busy during every pass over these.
     passes = (given.few_rows + (tallest - 1)) // tallest
     pace = (passes + (step - 1)) // passes
+    # Rows that adjoin are prefetched as one stream, which memory serves more quickly than several.
+    adjoin = given.many_stride.eq(given.inner) & (given.inner <= kc)
+    distance = adjoin.select(
+        (given.many_stride * _STREAMS).at_least(BYTES_AHEAD // many.itemsize), given.many_stride * _STREAMS
+    )
+    spacing, pace = adjoin.select(pace, given.many_stride), adjoin.select(pace * _STREAMS, pace)
 
     def tile(k: Value, depth: Value, i: Value, j: Value, height: int) -> None:
         # A row past the end repeats the last one, and is not stored.
         numbers = ((j + row).at_most(given.many_rows - 1) for row in range(_STREAMS))
         streams = [given.many.pointer(many) + (number * given.many_stride + k) for number in numbers]
-        ahead = Variable(i // tallest * (depth // step) * pace)
+        ahead = Variable(i // tallest * (depth // step) * pace + distance)
         totals = [[Variable(f.constant(0, dtype).spread(lanes)) for _ in streams] for _ in range(height)]
 
         def accumulate(at: Value, valid: Value | None) -> None:
             ours = [(packed + ((i + row) * packed_stride + at)).load(lanes) for row in range(height)]
-            for stream, column in zip(streams, zip(*totals)):
-                (stream + (given.many_stride * _STREAMS + ahead.get())).prefetch()
+            for number, (stream, column) in enumerate(zip(streams, zip(*totals))):
+                (streams[0] + (ahead.get() + spacing * number)).prefetch()
                 b = load_words(kernel, stream + at * kernel.depth, lanes, valid)
                 for a, total in zip(ours, column):
                     total.set(multiply_add(kernel, a, b, total.get()))

@@ -64,7 +64,7 @@ class QuantizedDriver(Driver):
                     inner=p.inner,
                     columns=end - column,
                     scratch=p.scratch,
-                    **prefetching(encoding, tile, weights.codes, p.inner, turn, turns),
+                    **prefetching(tile, weights.codes, p.inner // encoding.codes_per_word, turn, turns),
                 )
                 for needed, function in tiles.items():
                     with f.when(height.eq(needed)):
@@ -106,7 +106,7 @@ class QuantizedGemmCode(GemmCode, routine=QuantizedGemm):
         cls, stage: QuantizedGemm, machine: Machine, blocking: Blocking, measure: Measure
     ) -> tuple[GemmCode, Sequence[Number]]:
         (m, n, k), dtypes = stage.sizes, tuple(tensor.dtype for tensor, _ in stage.operands)
-        tile, is_integer = TileShape.of(machine, m), stage.encoding.is_integer
+        tile, is_integer = stage.tile(machine), stage.encoding.is_integer
         driver = QuantizedDriver(
             Microkernel(float32, float32),
             *dtypes[1:3],

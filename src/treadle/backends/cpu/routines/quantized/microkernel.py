@@ -6,8 +6,6 @@ ever crosses lanes, and a row of the result has the same bits however many rows 
 
 from __future__ import annotations
 
-import math
-import os
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -16,12 +14,13 @@ from treadle.backends.cpu.llvm.pointers import LINE_BYTES, Pointer
 from treadle.backends.cpu.llvm.values import Value
 from treadle.backends.cpu.routines.dot_products import multiply_add, widened_sums, word_dtype
 from treadle.backends.cpu.routines.driver import Matrix
+from treadle.backends.cpu.routines.streaming import BYTES_AHEAD
 from treadle.compiler.routines.quantized import Encoding, TileShape
 from treadle.ir.dtypes import UNSIGNED, DType, float32, int32, uint8, uint32
 from treadle.primitives.quantized import PANEL_ROWS, shift_of
 
-_AHEAD = int(os.environ.get("AHEAD", 16))
-_UNROLL = int(os.environ.get("UNROLL", 1))
+#: How many groups ahead the scales are prefetched.
+_GROUPS_AHEAD = 8
 
 
 class TileArguments(NamedTuple):
@@ -36,10 +35,9 @@ class TileArguments(NamedTuple):
     inner: Any
     #: How many columns are left, which may be more than the tile has.
     columns: Any
-    #: The codes to prefetch meanwhile: the first byte, the bytes for each word, and those between its streams.
+    #: The codes to prefetch meanwhile: the first byte, and the bytes to go on by for each line that is read.
     ahead: Any
     pace: Any
-    spacing: Any
     scratch: Any
 
 
@@ -130,7 +128,7 @@ class _Tile:
         group = span // (encoding.group_size // encoding.span)
         rows = [row + span * encoding.span_words for row in self.rows]
         for panel in self.panels:
-            (panel.scales + (group + _AHEAD // 2) * PANEL_ROWS).prefetch()
+            (panel.scales + (group + _GROUPS_AHEAD) * PANEL_ROWS).prefetch()
         if encoding.dtype is not float32:  # each weight must be rounded, and so be scaled first
             sums = self.sums(span, rows, [vector.scale(group) for vector in self.vectors])
         else:
@@ -147,36 +145,31 @@ class _Tile:
         offsets = (row[encoding.span_words - 2] if encoding.is_integer else f.constant(0, uint32) for row in rows)
         sums = [[Variable(x.spread(lanes).regrouped(kernel.accumulator)) for _ in self.vectors] for x in offsets]
         count = encoding.span // encoding.codes_per_word
-        unrolled = math.gcd(count, _UNROLL)
-        with f.loop(0, count, unrolled) as first:
-            for word in (first + n for n in range(unrolled)):
-                self.prefetch()
-                words = [vector.words(span * count + word) for vector in self.vectors]
-                unpacked = [
-                    _planes(encoding, x) if encoding.is_integer else decoded(encoding, x, scale)
-                    for x, scale in zip(words, scales)
-                ]
-                for plane, weights in enumerate(zip(*unpacked)):
-                    for row, row_sums in zip(rows, sums):
-                        x = row.of(word_dtype(kernel))[word * encoding.planes + plane].spread(lanes)
-                        for weight, total in zip(weights, row_sums):
-                            total.set(multiply_add(kernel, x, weight, total.get()))
+        with f.loop(0, count) as word:
+            self.prefetch()
+            words = [vector.words(span * count + word) for vector in self.vectors]
+            unpacked = [
+                _planes(encoding, x) if encoding.is_integer else decoded(encoding, x, scale)
+                for x, scale in zip(words, scales)
+            ]
+            for plane, weights in enumerate(zip(*unpacked)):
+                for row, row_sums in zip(rows, sums):
+                    x = row.of(word_dtype(kernel))[word * encoding.planes + plane].spread(lanes)
+                    for weight, total in zip(weights, row_sums):
+                        total.set(multiply_add(kernel, x, weight, total.get()))
         return sums
 
     def prefetch(self) -> None:
-        for stream in range(len(self.panels)):
-            (self.ahead.get().pointer(uint8) + self.given.spacing * stream).prefetch()
-        self.ahead.set(self.ahead.get() + self.given.pace)
+        for _ in self.panels:
+            self.ahead.get().pointer(uint8).prefetch()
+            self.ahead.set(self.ahead.get() + self.given.pace)
 
 
-def prefetching(
-    encoding: Encoding, shape: TileShape, codes: Pointer, inner: Value, turn: Value, turns: Value
-) -> dict[str, Value]:
-    """What keeps memory busy while the tile `turn` of `turns` goes over these panels.
+def prefetching(shape: TileShape, codes: Pointer, words: Value, turn: Value, turns: Value) -> dict[str, Value]:
+    """What keeps memory busy, in one stream, while the tile `turn` of `turns` goes over panels of so many words.
 
-    A lone tile reads a little ahead in each panel. Several share out the next panels, which they will all need at once.
+    The tiles share out the next panels, which they will all need at once. A lone tile on one panel reads just ahead.
     """
-    words, is_lone = inner // encoding.codes_per_word, turns.eq(1)
-    pace = (turns + (LINE_BYTES - 1)) // turns
-    start = is_lone.select(_AHEAD * LINE_BYTES, words * (LINE_BYTES * shape.panels) + turn * words * pace)
-    return {"ahead": codes.address() + start, "pace": pace, "spacing": words * LINE_BYTES}
+    lines, pace = words * shape.panels, (turns + (LINE_BYTES - 1)) // turns
+    start = (turns.eq(1) & (shape.panels == 1)).select(BYTES_AHEAD, lines * (turn * pace + LINE_BYTES))
+    return {"ahead": codes.address() + start, "pace": pace}
