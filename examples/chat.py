@@ -20,7 +20,7 @@ from tokenizers.decoders import DecodeStream
 import treadle as td
 
 #: The fewest and the most tokens of a prompt that are read in one call. One compilation suits all such calls.
-LEAST_CHUNK, CHUNK = 16, 512
+LEAST_CHUNK, CHUNK = 16, 256
 DEFAULT_CONTEXT = 4096
 
 

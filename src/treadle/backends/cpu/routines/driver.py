@@ -21,7 +21,7 @@ from treadle.backends.cpu.routines.microkernel import PanelArguments, Tiling, em
 from treadle.backends.cpu.routines.packing import PackArguments, TabulateArguments, emit_pack, emit_tabulate
 from treadle.backends.cpu.routines.streaming import StreamArguments, emit_streaming
 from treadle.backends.cpu.routines.sweeping import SWEPT_ROWS, SweepArguments, emit_sweeping
-from treadle.compiler.routines.microkernels import FEW_ROWS, PANEL_BYTES, ROW_PADDING, CacheBlocks, Microkernel
+from treadle.compiler.routines.microkernels import FEW_ROWS, MR, PANEL_BYTES, ROW_PADDING, CacheBlocks, Microkernel
 from treadle.ir.dtypes import DType, int64
 
 
@@ -218,7 +218,7 @@ class Driver:
                     depth=(depth + (kernel.depth - 1)) // kernel.depth,
                     accumulates=k | p.accumulates,
                     **left,
-                    **self._panel(f, p, k, depth, column, count, vectors * self.lanes),
+                    **self._panel(f, p, rows, k, depth, column, count, vectors * self.lanes),
                 )
                 for needed, microkernel in enumerate(microkernels, 1):
                     with f.when(vectors.eq(needed)):
@@ -257,19 +257,16 @@ class Driver:
         return {"left": p.left, "left_stride": tables, "left_step": 0}
 
     def _panel(
-        self, f: Function, p: Product, k: Value, depth: Value, column: Value, count: Value, width: Value
+        self, f: Function, p: Product, rows: Value, k: Value, depth: Value, column: Value, count: Value, width: Value
     ) -> dict[str, Any]:
         """The panel of `count` columns, which is `width` wide when packed, and where the next one will come from."""
         kernel, nr, itemsize = self.kernel, self.blocks.nr(self.kernel.accumulator), self.right.itemsize
         if self.is_packed:
             panel = p.right + (column // nr * p.panel_stride + k * width)
-            return {
-                "panel": panel,
-                "panel_step": width,
-                "following": panel + p.panel_stride,
-                "following_stride": self.blocks.nr_bytes,
-                "following_lines": self.blocks.nr_bytes // LINE_BYTES,
-            }
+            following = paced(
+                panel + p.panel_stride, self.blocks.nr_bytes, rows, (depth + (kernel.depth - 1)) // kernel.depth
+            )
+            return {"panel": panel, "panel_step": width, **following}
         strides, strip = (p.right_inner_stride, p.right_column_stride), PANEL_BYTES // itemsize
         strip_stride = p.panel_stride.eq(0).select(strides[1] * strip, p.panel_stride)
 
@@ -282,10 +279,26 @@ class Driver:
         with f.when(~in_place):
             pack = emit_pack(f.module, kernel, self.right, self.lanes, 0)
             f.call(pack, *PackArguments(p.scratch, width, start(column), *strides, depth, count))
+        # A tile takes one line of each row, or a whole column if those are contiguous and there are tiles enough.
+        by_columns = ~by_rows & (rows >= MR * nr)
+        across = by_rows.select(strides[0] * kernel.depth, strides[1]) * itemsize
         return {
             "panel": in_place.select(start(column).address(), p.scratch),
             "panel_step": in_place.select(strides[0], width),
             "following": start(column + nr),
-            "following_stride": by_rows.select(strides[0] * kernel.depth, strides[1]) * itemsize,
-            "following_lines": by_rows.select(nr, depth) * itemsize // LINE_BYTES,
+            "following_stride": by_columns.select(itemsize * kernel.depth, across),
+            "following_turn_stride": by_columns.select(across, LINE_BYTES),
+            "following_turns": by_columns.select(nr, by_rows.select(nr, depth) * itemsize // LINE_BYTES),
         }
+
+
+def paced(following: Pointer, step_bytes: int, rows: Value, steps: Value) -> dict[str, Any]:
+    """Prefetch a contiguous panel in equal shares, one for each tile, so that memory works for as long as they do."""
+    turns = (rows // MR).at_most(step_bytes // 4).at_least(-(-step_bytes // LINE_BYTES))
+    stride = (turns + (step_bytes - 1)) // turns
+    return {
+        "following": following,
+        "following_stride": stride,
+        "following_turn_stride": stride * steps,
+        "following_turns": turns,
+    }

@@ -35,11 +35,12 @@ class PanelArguments(NamedTuple):
     depth: Any
     #: Unless this is 0, the result holds the sums of earlier passes.
     accumulates: Any
-    #: The source of the next panel, which is prefetched meanwhile. Each of the first tiles takes one cache line of
-    #: each step. Its stride counts bytes.
+    #: The source of the next panel, which the first `following_turns` tiles prefetch meanwhile. They go on by so many
+    #: bytes from step to step, and from tile to tile.
     following: Any
     following_stride: Any
-    following_lines: Any
+    following_turn_stride: Any
+    following_turns: Any
 
 
 class Tiling(NamedTuple):
@@ -78,8 +79,8 @@ def emit_microkernel(module: Module, tiling: Tiling, vectors: int) -> Function:
             (output + (vectors * lanes - 1)).prefetch(for_writing=True)
         turn = tiles.get()
         tiles.set(turn + 1)
-        prefetches = turn < given.following_lines
-        wanted = given.following + turn.at_most(given.following_lines) * LINE_BYTES
+        prefetches = turn < given.following_turns
+        wanted = given.following + turn.at_most(given.following_turns - 1) * given.following_turn_stride
         wanted_stride = prefetches.select(given.following_stride, 0)
 
         def step(k: Value) -> None:
@@ -94,8 +95,9 @@ def emit_microkernel(module: Module, tiling: Tiling, vectors: int) -> Function:
         unrolled = f.constant(0)
         if height >= MR and vectors < 4:
             later = row_start((row + _TILES_AHEAD * height).at_most(given.rows - 1)) if prefetches_left else None
-            unrolled = prefetches.select(0, given.depth & -_UNROLLED_STEPS)
+            unrolled = (abs(wanted_stride) * _UNROLLED_STEPS > LINE_BYTES).select(0, given.depth & -_UNROLLED_STEPS)
             with f.loop(0, unrolled, _UNROLLED_STEPS) as k:
+                (wanted + k * wanted_stride).pointer(word).prefetch()
                 for j in range(_UNROLLED_STEPS):
                     step(k + j)
                     if mc and later and j % 2:

@@ -14,7 +14,7 @@ from treadle.backends.cpu.llvm.builder import Function
 from treadle.backends.cpu.llvm.pointers import LINE_BYTES
 from treadle.backends.cpu.llvm.values import Value
 from treadle.backends.cpu.routines.batches import batch_words
-from treadle.backends.cpu.routines.driver import Driver, Product
+from treadle.backends.cpu.routines.driver import Driver, Product, paced
 from treadle.backends.cpu.routines.gemm import GemmCode, Sizes
 from treadle.backends.cpu.routines.quantized.microkernel import TileArguments, Weights, decoded, emit_tile, prefetching
 from treadle.compiler.machine import Machine
@@ -80,7 +80,7 @@ class QuantizedDriver(Driver):
         return (super()._kc(p) + 7) & -8  # whole words
 
     def _panel(
-        self, f: Function, p: Product, k: Value, depth: Value, column: Value, count: Value, width: Value
+        self, f: Function, p: Product, rows: Value, k: Value, depth: Value, column: Value, count: Value, width: Value
     ) -> dict[str, Any]:
         encoding, panel, step = self.encoding, p.scratch.pointer(float32), self.encoding.codes_per_word
         with f.loop(0, width, self.lanes) as offset:
@@ -90,13 +90,7 @@ class QuantizedDriver(Driver):
                 for position, vector in enumerate(unpacked):
                     (panel + ((at - k + position) * width + offset)).store(vector)
         following = self._weights(p, column + self.blocks.nr(float32)).codes + k // step * PANEL_ROWS
-        return {
-            "panel": panel,
-            "panel_step": width,
-            "following": following,
-            "following_stride": LINE_BYTES // step,
-            "following_lines": 1,
-        }
+        return {"panel": panel, "panel_step": width, **paced(following, LINE_BYTES // step, rows, depth)}
 
 
 @dataclass(frozen=True)
