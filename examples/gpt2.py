@@ -39,10 +39,10 @@ class Cache:
 
     def attend(self, q: td.Array, k: td.Array, v: td.Array, start: td.Array) -> td.Array:
         """Store the keys and values of the tokens from `start` on, and let each see those up to itself."""
-        count, capacity = q.shape[2], self.keys.shape[2]
+        count = q.shape[2]
         self.keys[:, :, td.ds(start, count)] = k
         self.values[:, :, td.ds(start, count)] = v
-        return nn.attention(q, self.keys, self.values, mask=td.arange(capacity) <= start + td.arange(count)[:, None])
+        return nn.attention(q, self.keys, self.values, causal=True, key_lengths=start + count)
 
 
 class Attention(nn.Module):

@@ -16,6 +16,7 @@ from treadle.backends.cpu.routines.batches import batch_words, located
 from treadle.backends.cpu.routines.driver import Driver, Matrix, fill
 from treadle.backends.cpu.routines.registry import ROUTINES, RoutineCode, read_sizes
 from treadle.backends.cpu.routines.scores import kept_terms, modified_scores, weights_and_slopes
+from treadle.backends.cpu.routines.streaming import BYTES_AHEAD
 from treadle.compiler.machine import Machine
 from treadle.compiler.routines.attention import Attention, AttentionBackward, TileSizes
 from treadle.compiler.routines.microkernels import FEW_ROWS, ROW_PADDING, CacheBlocks, Microkernel
@@ -187,6 +188,8 @@ class _Forward(_Pass):
         with f.loop(0, queries) as row:
             self.largest[row], self.totals[row] = -math.inf, 0
         with self.tiles_of(query, queries, output, size.value_width) as tile:
+            for first in (k.at(0, tile.key), v.at(tile.key)) if self.code.driver.streams else ():
+                first.start.prefetch(BYTES_AHEAD // first.start.dtype.itemsize)  # the products fetch what follows
             self.multiply(scores, q.at(query), k.at(0, tile.key), queries, tile.keys, size.width)
             with f.loop(0, queries + 1) as row:  # a row ahead, so that no exponential waits for its peak
                 with f.when(row < queries):
