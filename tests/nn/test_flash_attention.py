@@ -100,6 +100,20 @@ def test_a_cache_may_be_narrow_and_hold_anything_past_its_length(dtype, queries)
     close(step(np.stack([k[::-1], k]), np.stack([v[::-1], v]), 1, lengths), wanted)
 
 
+@pytest.mark.parametrize("dtype", [td.float16, td.float32], ids=str)
+@pytest.mark.parametrize("options", [{}, {"window": 300}], ids=str)
+def test_a_lone_query_in_a_long_cache_has_a_length_for_each_row(dtype, options):
+    """Its keys are cut into parts, of which some are empty. One program serves every length."""
+    q, k, v, g = operands(1, 1500, 40, (3, 1), np.float32)
+    k, v = k.astype(dtype), v.astype(dtype)
+    f = td.jit(lambda n, *xs: with_cotangents(lambda *xs: nn.attention(*xs, key_lengths=n, **options))(*xs)[:2])
+    for lengths in np.array([[0, 1500], [1, 129], [128, 777]]):
+        wanted = expected(q, k, v, g, visible(1, 1500, key_lengths=lengths, **options))[:2]
+        is_filled = np.arange(1500)[:, None] < lengths.reshape(2, 1, 1, 1)
+        agree(f(lengths, g, q, *(np.where(is_filled, x, dtype.type("nan")) for x in (k, v))), wanted, 2e-6)
+    assert f.cache_info().compiles == 1
+
+
 def test_heads_that_are_cut_from_the_features_are_not_copied():
     def block(x):
         q, k, v = x.reshape(2, 50, 3, 4, 8).transpose(2, 0, 3, 1, 4)

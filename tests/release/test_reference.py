@@ -65,6 +65,7 @@ def examples():
         "td.RefEffect": next(iter(program.effects)),
         "td.Graph": program.graph,
         "td.Node": program.graph.outputs[0],
+        "td.QuantizedArray": td.quantize(td.ones(32)),
         "td.ShapeDtype": td.ShapeDtype(2, td.float32),
         "td.SublinearMemoryConfig": td.SublinearMemoryConfig(),
         "td.MemoryBudgetError": td.MemoryBudgetError(""),

@@ -3,6 +3,7 @@
 import json
 import struct
 import tracemalloc
+from pathlib import Path
 
 import gguf
 import numpy as np
@@ -166,6 +167,15 @@ def test_quantised_arrays_are_saved_at_their_own_size(suffix, tmp_path):
     assert td.tree.flatten(loaded)[1] == td.tree.flatten(arrays)[1]
     td.tree.map(lambda x, y: same(x, y.numpy()), loaded, arrays)
     assert path.stat().st_size < arrays["a"].nbytes + arrays["b"][0].nbytes + 2000
+
+
+def test_version_2_files_still_open():
+    loaded = td.load(Path(__file__).parents[1] / "stored" / "version_2.safetensors")
+    for bits in (8, 4):
+        same(
+            td.dequantize(loaded[bits]),
+            np.float32((np.arange(18 * 32) % 2**bits - 2 ** (bits - 1)).reshape(18, 32) / 4),
+        )
 
 
 def test_a_description_that_does_not_fit_its_arrays_is_refused(tmp_path):

@@ -6,8 +6,6 @@ import math
 from collections.abc import Sequence
 from typing import Any, NoReturn, final
 
-import ml_dtypes
-
 from treadle import tree
 from treadle.core import requests
 from treadle.core.array import Array, wrap
@@ -20,6 +18,7 @@ from treadle.ops import elementwise as ops
 from treadle.ops.arguments import ArrayLike, as_dtype, as_int, as_ints, refusal, require_kind, sizes_of
 from treadle.ops.conversion import asarray
 from treadle.ops.creation import arange
+from treadle.ops.datatypes import finfo
 from treadle.ops.shapes import stop_gradient
 from treadle.primitives.quantized import BITS, Layout, as_words, decoded, in_panels
 from treadle.primitives.views import reshape
@@ -109,7 +108,7 @@ def _restored(
 
 #: The names of the leaves, in files and among a module's buffers.
 PARTS = ("codes", "scales")
-tree.register(QuantizedArray, lambda q: ((q._codes, q._scales), q._layout), quantized_from)  # type: ignore[arg-type]
+tree.register(QuantizedArray, lambda q: ((q._codes, q._scales), q._layout), quantized_from)
 
 
 def parts_of(q: QuantizedArray) -> tuple[Node, Node]:
@@ -182,7 +181,7 @@ def quantized(name: str, w: ArrayLike, bits: int, group_size: int) -> QuantizedA
 def _levels(groups: Array, scales: Array, layout: Layout) -> Array:
     """The nearest multiples of the scales that a code can hold, and that are finite in the weights' dtype."""
     scales = ops.where(scales == 0, 1, scales.astype(float32))
-    largest = min(float(ml_dtypes.finfo(dtype).max) for dtype in (layout.dtype, float32))
+    largest = min(finfo(dtype).max for dtype in (layout.dtype, float32))
     reach = ops.floor(largest / abs(scales))
     low, high = -ops.minimum(reach, layout.zero_point), ops.minimum(reach, layout.zero_point - 1)
     return ops.clip(ops.round(groups / scales), low, high)

@@ -68,7 +68,7 @@ class _Header(gguf.GGUFReader):
         if kind != ValueType.STRING:
             numbers = self._get(end, self.gguf_scalar_to_np[kind], count)
             return 12 + numbers.nbytes, [numbers], [0], types
-        content, words = self.data.data, []
+        content, words = self.data.data, list[memoryview]()
         while len(words) < count and end <= len(content):
             start, end = end + 8, end + 8 + int.from_bytes(content[end : end + 8], "little")
             words.append(content[start:end])

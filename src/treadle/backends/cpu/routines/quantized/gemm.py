@@ -32,18 +32,21 @@ class QuantizedDriver(Driver):
     encoding: Encoding
     scales: DType
     tile: TileShape
-    #: The heights that a tile may need.
-    heights: tuple[int, ...]
+    #: With no more rows than this, weights are decoded in registers, once for each tile.
+    few_rows: int
 
     def _stream_if_thin(self, f: Function, p: Product) -> None:
-        with f.when((p.all_rows <= FEW_ROWS) | self.always_streams):
+        with f.when((p.all_rows <= self.few_rows) | self.always_streams):
             self._in_place(f, p)
             f.ret()
 
     def _in_place(self, f: Function, p: Product) -> None:
         """The rows of a block are shared evenly among its tiles, since a short tile unpacks as much as a tall one."""
         encoding, tile, end = self.encoding, self.tile, p.first_column + p.columns
-        tiles = {n: emit_tile(f.module, encoding, self.scales, self.lanes, tile._replace(rows=n)) for n in self.heights}
+        tiles = {
+            n: emit_tile(f.module, encoding, self.scales, self.lanes, tile._replace(rows=n))
+            for n in range(1, tile.rows + 1)
+        }
         block = tile.rows * -(-self.blocks.mc // (4 * tile.rows))
         with f.loop(0, p.rows, block) as first, f.loop(p.first_column, end, PANEL_ROWS * tile.panels) as column:
             rows, weights = (p.rows - first).at_most(block), self._weights(p, column)
@@ -100,20 +103,29 @@ class QuantizedGemmCode(GemmCode, routine=QuantizedGemm):
         cls, stage: QuantizedGemm, machine: Machine, blocking: Blocking, measure: Measure
     ) -> tuple[GemmCode, Sequence[Number]]:
         (m, n, k), dtypes = stage.sizes, tuple(tensor.dtype for tensor, _ in stage.operands)
-        tile, is_integer = stage.tile(machine), stage.encoding.is_integer
+        tile, encoding = stage.tile(machine), stage.encoding
+        few_rows = FEW_ROWS if encoding.dtype is float32 else tile.rows
         driver = QuantizedDriver(
             Microkernel(float32, float32),
-            *dtypes[1:3],
+            dtypes[1],
+            dtypes[2],
             CacheBlocks.of(machine),
-            streams="right" if is_integer or not at_most(FEW_ROWS + 1, m) else None,
-            always_streams=is_integer or at_most(m, FEW_ROWS),
-            encoding=stage.encoding,
+            streams="right" if encoding.is_integer or not at_most(few_rows + 1, m) else None,
+            always_streams=encoding.is_integer or at_most(m, few_rows),
+            encoding=encoding,
             scales=dtypes[3],
             tile=tile,
-            heights=tuple(range(1, tile.rows + 1)),
+            few_rows=few_rows,
         )
-        sizes = Sizes(m, n, k, stage.accesses[1].at.strides[-6], 1, 0, 0, 0, n)
-        sizes = Sizes(*map(measure, sizes))
-        if blocking.detail is not None:
-            sizes = sizes._replace(group_columns=blocking.detail)
+        sizes = Sizes(
+            rows=measure(m),
+            columns=measure(n),
+            inner=measure(k),
+            left_row_stride=measure(stage.accesses[1].at.strides[-stage.core_axes]),
+            left_inner_stride=1,
+            right_inner_stride=0,
+            right_column_stride=0,
+            panel_stride=0,
+            group_columns=measure(n) if blocking.detail is None else blocking.detail,
+        )
         return cls(dtypes, driver), [*sizes, 0, 0, *batch_words(stage, measure)]

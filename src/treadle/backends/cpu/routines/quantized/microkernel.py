@@ -16,7 +16,7 @@ from treadle.backends.cpu.routines.dot_products import multiply_add, widened_sum
 from treadle.backends.cpu.routines.driver import Matrix
 from treadle.backends.cpu.routines.streaming import BYTES_AHEAD
 from treadle.compiler.routines.quantized import Encoding, TileShape
-from treadle.ir.dtypes import UNSIGNED, DType, float32, int32, uint8, uint32
+from treadle.ir.dtypes import UNSIGNED, DType, bfloat16, float32, int32, uint8, uint32
 from treadle.primitives.quantized import PANEL_ROWS, shift_of
 
 #: How many groups ahead the scales are prefetched.
@@ -69,7 +69,14 @@ def decoded(encoding: Encoding, words: Value, scale: Value | None) -> Iterator[V
     for position in range(encoding.codes_per_word):
         above = 32 - encoding.bits - shift_of(position)
         codes = (signed << above >> 32 - encoding.bits).cast(float32)
-        yield codes if scale is None else (codes * scale).cast(encoding.dtype)
+        yield codes if scale is None else _rounded(codes * scale, encoding.dtype)
+
+
+def _rounded(weights: Value, dtype: DType) -> Value:
+    """For bfloat16, adding a large multiple of a weight pushes its last 16 bits out, in just two instructions."""
+    if dtype is not bfloat16:
+        return weights.cast(dtype)
+    return weights.apply("fmuladd", -(2.0**16), weights.apply("fmuladd", 2.0**16, weights))
 
 
 def _planes(encoding: Encoding, words: Value) -> Iterator[Value]:
@@ -129,11 +136,10 @@ class _Tile:
         rows = [row + span * encoding.span_words for row in self.rows]
         for panel in self.panels:
             (panel.scales + (group + _GROUPS_AHEAD) * PANEL_ROWS).prefetch()
-        if encoding.dtype is not float32:  # each weight must be rounded, and so be scaled first
-            sums = self.sums(span, rows, [vector.scale(group) for vector in self.vectors])
-        else:
-            sums = self.sums(span, rows, [None] * len(self.vectors))
-        scales = [x.scale(group) if encoding.dtype is float32 else self.f.constant(1, float32) for x in self.vectors]
+        # Weights that are rounded to a narrow dtype must be scaled first. Otherwise their sums are.
+        scales_first = encoding.dtype is not float32
+        sums = self.sums(span, rows, [x.scale(group) if scales_first else None for x in self.vectors])
+        scales = [self.f.constant(1, float32) if scales_first else x.scale(group) for x in self.vectors]
         for number, (row, row_sums) in enumerate(zip(rows, sums)):
             own = row.of(float32)[encoding.span_words - 1] if encoding.is_integer else 1
             for position, (part, scale) in enumerate(zip(row_sums, scales)):
