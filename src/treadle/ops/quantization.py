@@ -133,7 +133,7 @@ def matrix_of(q: QuantizedArray) -> tuple[Node, Node, Layout]:
     return codes, scales, layout
 
 
-def quantize(w: ArrayLike, /, *, bits: int = 8, group_size: int = 32) -> QuantizedArray:
+def quantize(w: ArrayLike, *, bits: int = 8, group_size: int = 32) -> QuantizedArray:
     """Round finite weights to 8 or 4 bits. Each `group_size` of them along the last axis share a scale.
 
     A weight moves by at most about 1/254 of the largest in its group, or with 4 bits 1/14. No derivative passes.
@@ -201,7 +201,7 @@ def _best_scales(groups: Array, peaks: Array, layout: Layout) -> Array:
     return ops.where(is_best, tried, 0).sum(-1, keepdims=True)
 
 
-def dequantize(q: QuantizedArray | ArrayLike, /) -> Array:
+def dequantize(q: QuantizedArray | ArrayLike) -> Array:
     """The values of quantised weights. A plain array passes through."""
     if not isinstance(q, QuantizedArray):
         return asarray(q)
