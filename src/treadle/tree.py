@@ -53,7 +53,8 @@ class Structure(NamedTuple):
             return repr(dict(zip(self.metadata, self.children)))
         inner = ", ".join(builtins.map(repr, self.children))
         brackets: dict[type, str] = {tuple: f"({inner})", list: f"[{inner}]"}
-        return brackets.get(self.kind, f"{self.kind.__name__}({inner})")
+        details = f"[{self.metadata}]" if hasattr(self.metadata, "_fields") else ""
+        return brackets.get(self.kind, f"{self.kind.__name__}{details}({inner})")
 
 
 _LEAF = Structure(None, None, ())

@@ -8,6 +8,7 @@ import treadle as td
 from tests.support.helpers import close, normal, same
 from tests.support.quantized import product, random_weights
 from treadle import nn
+from treadle.cli import main
 
 IDS = np.array([[3, 39, 0, 7]])
 
@@ -47,10 +48,33 @@ def test_layers_are_converted_in_place_and_old_traces_follow(bits, activation_bi
 
 
 def test_a_predicate_picks_layers_and_a_second_call_leaves_them():
-    model = nn.quantize(Tied(), predicate=lambda name, layer: name == "hidden")
+    model = nn.quantize(Tied(), activation_bits=8, predicate=lambda name, layer: name == "hidden")
     assert isinstance(model.embed.weight, nn.Parameter)
     nn.quantize(model, bits=4)
     assert [layer.weight.bits for layer in (model.embed, model.hidden)] == [4, 8]
+    assert (model.hidden.activation_bits, model.head.activation_bits) == (8, None)
+    assert "    hidden.weight: QuantizedArray((64, 64), float32, bits=8, group_size=32)" in repr(model).splitlines()
+    model.hidden.weight = nn.Parameter(w := td.dequantize(model.hidden.weight))
+    close(model.hidden(normal(64)), product(normal(64), w) + model.hidden.bias.numpy())
+
+
+def test_attention_layers_stay_tied():
+    first, second = (nn.MultiheadAttention(32, 2) for _ in range(2))
+    second.in_proj_weight = first.in_proj_weight
+    nn.quantize(nn.ModuleList([first, second]))
+    assert first.k_proj_weight is second.k_proj_weight is not first.v_proj_weight
+
+
+def test_a_layers_weights_in_a_list_and_a_buffer_are_state_too():
+    (q, w), layer, model = random_weights(20, 64, 8), nn.Linear(64, 20), nn.Module()
+    layer.weight = q
+    model.listed = [layer.weight]
+    model.register_buffer("kept", q)
+    model.register_buffer("unsaved", q, persistent=False)
+    state = model.to(td.float64).state_dict()
+    assert list(state) == ["listed.0", "kept"]
+    for value in state.values():
+        same(td.dequantize(value), w)
 
 
 def test_a_transformer_layer_has_no_matrix_left():
@@ -144,9 +168,13 @@ def test_a_dump_keeps_their_size(optimize, tmp_path):
     assert "quantized_matmul [" in program.explain()
 
 
-def test_a_dump_may_take_and_give_them(tmp_path):
+def test_a_dump_may_take_and_give_them(tmp_path, capsys):
     (q, w), x = random_weights(20, 64, 4), normal(3, 64)
     td.jit(lambda x, q: (nn.linear(x, q), td.quantize(x))).trace(x, q).dump(tmp_path / "program")
     y, rounded = td.load_program(tmp_path / "program")(x, q)
     close(y, product(x, w))
     close(td.dequantize(rounded), x, 0.005)
+    td.save(tmp_path / "inputs.npz", [x, q])
+    for command in (["inspect", tmp_path / "program"], ["run", tmp_path / "program", tmp_path / "inputs.npz"]):
+        assert main(list(map(str, command))) == 0
+        assert "1.scales" in capsys.readouterr().out

@@ -135,7 +135,7 @@ def test_stacks_under_vmap_and_scan(bits, rounding):
     close(td.vmap(f, (None, 0))(x[0], q), product(x[0], w, 32, rounding))
     close(td.vmap(td.vmap(f, (0, None)))(x, q), product(x, w, 32, rounding))
     close(td.jit(td.vmap(f, (1, None)), dynamic=True)(x, first), product(x.swapaxes(0, 1), w[0], 32, rounding))
-    close(td.vmap(f, (0, 2))(x, td.tree.map(lambda part: td.moveaxis(part, 0, 2), q)), product(x, w, 32, rounding))
+    close(td.vmap(f)(x, td.tree.map(lambda part: part[::-1], q)), product(x, w[::-1], 32, rounding))
     layers = td.jit(lambda x: td.scan(lambda _, q: (None, f(x, q)), None, q)[1])
     close(layers(x[0]), product(x[0], w, 32, rounding))
     assert "copies that remain: 0" in layers.trace(x[0]).explain()

@@ -109,8 +109,21 @@ def test_bad_input(bits):
     for misuse in (td.sum, np.asarray, lambda q: td.ones(4) @ q):
         with pytest.raises(td.DTypeError, match="dequantize"):
             misuse(q)
+    with pytest.raises(AttributeError, match="dequantize"):
+        _ = q.T
+    stack = normal(2, 32, 32)  # with as many panels as matrices
+    for call in (
+        lambda: td.vmap(td.dequantize)(q),
+        lambda: td.vmap(td.dequantize, 1)(td.quantize(stack)),
+        lambda: td.vmap(lambda x, q: td.dequantize(q), (0, -3))(stack, td.quantize(stack)),
+        lambda: td.vmap(td.quantize, out_axes=1)(stack),
+    ):
+        with pytest.raises(td.AxisError, match="only the axes before the last two"):
+            call()
     with pytest.raises(td.ShapeError, match="only the axes before the last two"):
-        td.vmap(td.dequantize)(q)
+        td.scan(lambda _, row: (None, td.dequantize(row)), None, q)
+    with pytest.raises(ValueError, match=r"shape=\(3, 48\).*shape=\(4, 48\)"):
+        td.jit(td.dequantize).trace(q)(td.quantize(w[:3], bits=bits, group_size=16))
     with pytest.raises(td.ShapeError, match="no dtype"):
         td.dequantize(td.tree.map(lambda x: x.astype(td.float32), q))
 

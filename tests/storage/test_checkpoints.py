@@ -16,14 +16,20 @@ import treadle as td
 from tests.support.helpers import close, normal, same
 from tests.support.quantized import random_weights
 
-METADATA = {"general.architecture": "test", "test.count": 3, "test.words": ["a", "é"], "test.rates": [0.5, 2.0]}
+METADATA = {
+    "general.architecture": "test",
+    "test.count": 3,
+    "test.words": ["a", "é"],
+    "test.rates": [0.5, 2.0],
+    "test.lists": [["a"], ["b", "c"]],
+}
 
 
 def write(path, **tensors):
     """Each tensor is an array, or a type and its bytes."""
     writer = gguf.GGUFWriter(path, "test")
     writer.add_uint32("test.count", 3)
-    for name in ("test.words", "test.rates"):
+    for name in ("test.words", "test.rates", "test.lists"):
         writer.add_array(name, METADATA[name])
     for name, tensor in tensors.items():
         kind, data = tensor if isinstance(tensor, tuple) else (None, tensor)
@@ -88,6 +94,7 @@ def test_a_file_that_is_cut_anywhere_is_refused(tmp_path):
         (struct.pack("<QQI", 32, 4, Kind.Q8_0), struct.pack("<QQI", 16, 4, Kind.Q8_0), "'weight' has the shape"),
         (struct.pack("<QQI", 32, 4, Kind.Q8_0), struct.pack("<QQI", 2**60, 2**60, Kind.Q8_0), "'weight' ends at"),
         (np.float16(1).tobytes() + b"\x7f", np.float16("nan").tobytes() + b"\x7f", "'weight' holds NaN"),
+        (struct.pack("<QQI", 32, 4, Kind.Q8_0), struct.pack("<QQI", 2**63, 0, Kind.Q8_0), "'weight' has the shape"),
         (b"GGUF\x03", b"GGUF\x09", "version"),
         (struct.pack("<IQ", 6, 2), struct.pack("<IQ", 6, 2**60), "truncated or damaged"),
         (b"other1", b"weight", "two tensors named 'weight'"),

@@ -298,7 +298,7 @@ BAD_FILES = {
     "disagree": headed({"a": entry("F32", [2], 0, 4)}, bytes(4)),
     "starts at byte 0, not 1": headed({"a": entry("U8", [1], 0, 1), "b": entry("U8", [1], 0, 1)}, b"\0"),
     "truncated": headed({"a": entry("U8", [2**50], 0, 2**50)}),
-    "newer format version 3": described(2, {"set": []}),
+    "newer format version 3": described(3, {"set": []}),
     "unknown entry": described(1, {"set": []}),
     "'a' is missing": described(1, {"array": "a"}),
     "'a' has no place": described(1, None, a=np.ones(1)),

@@ -15,6 +15,7 @@ from treadle.ir.dtypes import KIND, DType
 from treadle.ir.graph.node import NDArray, Type
 from treadle.ir.shapes.sizes import resolve
 from treadle.ops.creation import ones
+from treadle.ops.quantization import PARTS, QuantizedArray
 from treadle.program.program import Program
 from treadle.program.signature import Slot
 from treadle.storage.files import load
@@ -32,6 +33,8 @@ class Argument(NamedTuple):
 
 def dotted(value: Any, path: tuple[Any, ...] = ()) -> dict[str, Any]:
     """The leaves of a tree by name."""
+    if isinstance(value, QuantizedArray):
+        value = dict(zip(PARTS, tree.leaves(value)))
     if not isinstance(value, tuple | list | dict):
         return {} if value is None else {".".join(map(str, path or [0])): value}
     items = value.items() if isinstance(value, dict) else zip(getattr(value, "_fields", range(len(value))), value)
@@ -59,7 +62,7 @@ def from_files(program: Program, inputs: Sequence[str]) -> tuple[tuple[Any, ...]
     names = [argument.name for argument in arguments.values()]
     for text in inputs:
         value = _read(text)
-        found = dotted(value) if isinstance(value, tuple | list | dict) else {"": value}
+        found = dotted(value) if isinstance(value, tuple | list | dict | QuantizedArray) else {"": value}
         if found.keys() <= set(names) - named.keys():
             named |= found
         elif any(name in names for name in found):

@@ -221,6 +221,13 @@ def uniform_parameter(shape: tuple[int, ...], fan_in: int, dtype: DTypeLike) -> 
     return Parameter(random.uniform(shape, -bound, bound, dtype=dtype))
 
 
+def layer_product(layer: Any, x: ArrayLike, weight: ArrayLike, bias: ArrayLike) -> Array:
+    """`linear`, with the layer's `activation_bits` for as long as its weight is quantised."""
+    return linear(
+        x, weight, bias, activation_bits=layer.activation_bits if isinstance(weight, QuantizedArray) else None
+    )
+
+
 class Linear(Module):
     """`x @ weight.T + bias`."""
 
@@ -232,7 +239,7 @@ class Linear(Module):
         self.bias = uniform_parameter(shape[:1], in_features, dtype) if bias else None
 
     def forward(self, x: ArrayLike) -> Array:
-        return linear(x, self.weight, self.bias, activation_bits=self.activation_bits)
+        return layer_product(self, x, self.weight, self.bias)
 
 
 class Embedding(Module):

@@ -27,10 +27,13 @@ def found_in(name: str, value: Any, kinds: tuple[type, ...]) -> Iterator[tuple[s
             yield from found_in(f"{name}.{key}", item, kinds)
 
 
+def is_held(weights: QuantizedArray) -> bool:
+    return all(isinstance(part, Ref) for part in tree.leaves(weights))
+
+
 def held(weights: QuantizedArray) -> QuantizedArray:
     """The weights as a module keeps them: in refs, which are among its buffers."""
-    is_held = all(isinstance(part, Ref) for part in tree.leaves(weights))
-    return weights if is_held else tree.map(Ref, weights)
+    return weights if is_held(weights) else tree.map(Ref, weights)
 
 
 def observe_contents(observations: Observations, value: Any, members: tuple[type, ...]) -> None:

@@ -16,14 +16,14 @@ from treadle.ir.graph.node import Node
 from treadle.ir.scope import current, entered, here
 from treadle.ir.trace import Cell, Setting, Trace, observers
 from treadle.nn.hooks import Hook, HookHandle, Hooks, call_with_hooks
-from treadle.nn.members import found_in, held, observe_contents
+from treadle.nn.members import found_in, held, is_held, observe_contents
 from treadle.nn.state import IncompatibleKeys, load_refs, other_scales, with_quantized, without_quantized
 from treadle.ops import foreign
 from treadle.ops.advice import attribute_advice
 from treadle.ops.arguments import DTypeLike, as_dtype
 from treadle.ops.conversion import asarray, astype
 from treadle.ops.operators import is_array_like
-from treadle.ops.quantization import QuantizedArray, quantized_from
+from treadle.ops.quantization import QuantizedArray
 from treadle.program.signature import Stateful
 from treadle.runtime.stream import Device
 
@@ -107,9 +107,11 @@ class Module(Stateful):
         if isinstance(value, QuantizedArray):
             value = held(value)
         if isinstance(old, Ref | QuantizedArray) and is_array_like(value) and not any(_members(name, value)):
+            is_ref = isinstance(old, Ref)
+            advice = f"`module.{name}[...] = value`" if is_ref else "an nn.Parameter or a QuantizedArray to it"
             raise TypeError(
                 f"{name} is a {type(old).__name__}, and an array in its place would be neither trained nor saved. "
-                f"To change its value, write `module.{name}[...] = value`.{here()}"
+                f"To change its value, write {advice}.{here()}"
             )
         for path, member in _members(name, value):
             if isinstance(member, Module):
@@ -278,8 +280,9 @@ class Module(Stateful):
 
     def register_buffer(self, name: str, value: Any, persistent: bool = True) -> None:
         """Keep state that is not trained, as a `Ref`. It is in `state_dict` if it is persistent."""
-        self._register(name, value if value is None or type(value) is Ref else Ref(value))
-        self._unsaved = self._unsaved - {name} if persistent else self._unsaved | {name}
+        self._register(name, value if value is None or type(value) in (Ref, QuantizedArray) else Ref(value))
+        names = {name, *(path for path, _ in _members(name, getattr(self, name)))}
+        self._unsaved = self._unsaved - names if persistent else self._unsaved | names
 
     def _prefixes(self) -> list[tuple[str, Module]]:
         return [("", self), *((f"{path}.", module) for path, module in self._walk() if isinstance(module, Module))]
@@ -288,11 +291,10 @@ class Module(Stateful):
         """The full names of what each module picks among its own."""
         return {prefix + name for prefix, module in self._prefixes() for name in own_names(module)}
 
-    def _own_quantized(self) -> dict[str, QuantizedArray]:
-        return {name: value for name, value in vars(self).items() if isinstance(value, QuantizedArray)}
-
     def _quantized(self) -> dict[str, QuantizedArray]:
-        return {prefix + name: q for prefix, module in self._prefixes() for name, q in module._own_quantized().items()}
+        """The quantised arrays whose parts are among its refs, under each of their names."""
+        attributes = ((prefix + name, x) for prefix, module in self._prefixes() for name, x in vars(module).items())
+        return {path: q for pair in attributes for path, q in found_in(*pair, (QuantizedArray,)) if is_held(q)}
 
     def _saved_refs(self) -> dict[str, Ref]:
         unsaved = self._dotted(lambda module: module._unsaved)
@@ -324,17 +326,22 @@ class Module(Stateful):
         if dtype is not None and not is_float(dtype := as_dtype(dtype)):
             raise DTypeError(f"Module.to needs a floating-point dtype, but got {dtype}.{here()}")
         place = None if device is None else as_stream(device)
-        converted, scales = [], {id(q._scales) for q in self._quantized().values()}
+        quantized = self._quantized().values()
+        converted, scales = [], {id(q._scales) for q in quantized}
         for ref in _first_names(self._walk(), Ref).values():
             wanted = dtype if dtype is not None and is_float(ref.dtype) and id(ref) not in scales else ref.dtype
             if wanted is not ref.dtype or device not in (None, ref.device):
                 converted.append((ref, astype(ref, wanted, stream=place)))
         self._convert(converted)
-        for module in self.modules():
-            for name, q in module._own_quantized().items():
-                if dtype is not None and q.dtype is not dtype:
-                    setattr(module, name, quantized_from(q._layout._replace(dtype=dtype), (q._codes, q._scales)))
+        if dtype is not None and (stale := [q for q in quantized if q.dtype is not dtype]):
+            self._revise()
+            for q in stale:
+                q._layout = q._layout._replace(dtype=dtype)
         return self
+
+    def _revise(self) -> None:
+        for module in self.modules():
+            module._revision.value += 1
 
     def _convert(self, converted: list[tuple[Ref, Array]]) -> None:
         """Give these refs values of another dtype, or on another device."""
@@ -343,8 +350,7 @@ class Module(Stateful):
         if current.get().trace is not None:
             raise TraceError(f"Module.to cannot convert a module inside a transform. Call it beforehand.{here()}")
         requests.eval([value for _, value in converted])  # whatever fails does so before anything has changed
-        for module in self.modules():
-            module._revision.value += 1
+        self._revise()
         for ref, value in converted:
             old, ref._cell = ref._cell, Cell(value._node)
             old.__class__ = _Retired
@@ -376,8 +382,11 @@ class Module(Stateful):
         return self
 
     def __repr__(self) -> str:
-        lines = [type(self).__name__]
+        lines, quantized = [type(self).__name__], self._quantized()
         for name, member in self._walk():
+            if (owner := name.rpartition(".")[0]) in quantized:
+                lines += [f"{'  ' * owner.count('.')}  {owner}: {quantized[owner]}"] * name.endswith(".codes")
+                continue
             shown = type(member).__name__ if isinstance(member, Module) else f"{member.dtype} {member._sizes}"
             lines.append(f"{'  ' * name.count('.')}  {name}: {shown}")
         return "\n".join(lines)

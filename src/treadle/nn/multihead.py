@@ -12,7 +12,7 @@ from treadle.ir.errors import DTypeError, ShapeError
 from treadle.ir.scope import here
 from treadle.nn.dot_product_attention import attention, attention_with_weights
 from treadle.nn.init import xavier_uniform_
-from treadle.nn.layers import Linear, linear, require_probability
+from treadle.nn.layers import Linear, layer_product, require_probability
 from treadle.nn.module import Module, Parameter
 from treadle.ops import elementwise as ops
 from treadle.ops.arguments import ArrayLike, DTypeLike, as_ints, sizes_of
@@ -102,7 +102,7 @@ class MultiheadAttention(Module):
         separate = (self.q_proj_weight, self.k_proj_weight, self.v_proj_weight)
         weights = separate if self.in_proj_weight is None else split(self.in_proj_weight, 3)
         biases = (None,) * 3 if self.in_proj_bias is None else split(self.in_proj_bias, 3)
-        q, k, v = map(partial(linear, activation_bits=self.activation_bits), inputs, weights, biases)
+        q, k, v = map(partial(layer_product, self), inputs, weights, biases)
         if self.bias_k is not None:
             row = (sizes_of(q)[0], 1, self.embed_dim)
             k, v = (concatenate([x, broadcast_to(own, row)], 1) for x, own in ((k, self.bias_k), (v, self.bias_v)))

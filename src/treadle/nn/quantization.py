@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 from treadle.ir.errors import TraceError
 from treadle.ir.scope import current, here
@@ -30,7 +31,7 @@ def quantize(
     """Quantise the weights of each `Linear`, `Embedding` and `MultiheadAttention` in place, and give the model back.
 
     With a `predicate(name, layer)`, only the layers for which it is true. `activation_bits` is as in `linear`. Tied
-    weights stay tied, and those that are already quantised stay as they are. If anything fails, nothing has changed.
+    weights stay tied among those layers, and quantised ones stay as they are. If anything fails, nothing has changed.
     """
     if not isinstance(model, Module):
         raise TypeError(f"nn.quantize needs a Module, but got {type(model).__name__}. Try td.quantize.{here()}")
@@ -43,25 +44,28 @@ def quantize(
         for name, layer in model.named_modules()
         if isinstance(layer, Linear | Embedding | MultiheadAttention) and (predicate is None or predicate(name, layer))
     }
-    weights = [(name, layer, *pair) for name, layer in layers.items() for pair in _weights(layer).items()]
-    converted: dict[int, QuantizedArray] = {}
-    for name, _, attribute, weight in weights:
-        if id(weight) not in converted and not isinstance(weight, QuantizedArray):
-            converted[id(weight)] = held(quantized(f"{name}.{attribute}".lstrip("."), weight, bits, group_size))
-    for _, layer, attribute, weight in weights:
-        setattr(layer, attribute, converted.get(id(weight), weight))
-    for layer in layers.values():
+    converted: dict[tuple[int, int | None], QuantizedArray] = {}
+    changes: list[tuple[Module, str, Any]] = []
+    for name, layer in layers.items():
+        plain = {key: pair for key, pair in _weights(layer).items() if not isinstance(pair[0], QuantizedArray)}
+        for attribute, (weight, third) in plain.items():
+            if (key := (id(weight), third)) not in converted:
+                matrix = weight if third is None else split(weight, 3)[third]
+                converted[key] = held(quantized(f"{name}.{attribute}".lstrip("."), matrix, bits, group_size))
+            changes.append((layer, attribute, converted[key]))
         if isinstance(layer, MultiheadAttention):
-            layer.in_proj_weight = None
-        if not isinstance(layer, Embedding):
-            layer.activation_bits = activation_bits
+            changes.append((layer, "in_proj_weight", None))
+        if (plain or activation_bits) and not isinstance(layer, Embedding):
+            changes.append((layer, "activation_bits", activation_bits))
+    for change in changes:
+        setattr(*change)
     return model
 
 
-def _weights(layer: Linear | Embedding | MultiheadAttention) -> dict[str, ArrayLike]:
-    """The matrices to quantise, by the attribute that each will be."""
+def _weights(layer: Linear | Embedding | MultiheadAttention) -> dict[str, tuple[ArrayLike, int | None]]:
+    """The matrices to quantise, by the attribute that each will be: a weight, and which third of it, if not all."""
     if not isinstance(layer, MultiheadAttention):
-        return {"weight": layer.weight}
+        return {"weight": (layer.weight, None)}
     if layer.in_proj_weight is None:
-        return {name: getattr(layer, name) for name in _PROJECTIONS}
-    return dict(zip(_PROJECTIONS, split(layer.in_proj_weight, 3)))
+        return {name: (getattr(layer, name), None) for name in _PROJECTIONS}
+    return {name: (layer.in_proj_weight, third) for third, name in enumerate(_PROJECTIONS)}

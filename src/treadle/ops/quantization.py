@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any, NoReturn, final
+from typing import TYPE_CHECKING, Any, NoReturn, final
 
 from treadle import tree
 from treadle.core import requests
@@ -15,6 +15,7 @@ from treadle.ir.errors import DTypeError, ShapeError
 from treadle.ir.graph.node import Node
 from treadle.ir.scope import current, here
 from treadle.ops import elementwise as ops
+from treadle.ops.advice import attribute_advice
 from treadle.ops.arguments import ArrayLike, as_dtype, as_int, as_ints, refusal, require_kind, sizes_of
 from treadle.ops.conversion import asarray
 from treadle.ops.creation import arange
@@ -27,6 +28,7 @@ __all__ = ["QuantizedArray", "dequantize", "quantize"]
 
 #: With 4 bits, a group's largest weight is tried at 7 times its scale, and at this many further eighths.
 _FURTHER_SCALES = 12
+_ADVICE = "Only nn.linear and nn.embedding take a QuantizedArray. For its values, use td.dequantize."
 
 
 @final
@@ -81,9 +83,10 @@ class QuantizedArray:
         return sum(x.size * x.dtype.itemsize for x in (self._codes, self._scales))
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NoReturn:
-        raise DTypeError(
-            f"Only nn.linear and nn.embedding take a QuantizedArray. For its values, use td.dequantize.{here()}"
-        )
+        raise DTypeError(_ADVICE + here())
+
+    if not TYPE_CHECKING:
+        __getattr__ = attribute_advice(dict.fromkeys(("T", "mT", "astype", "numpy", "reshape", "tolist"), _ADVICE))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _restored, (self._codes, self._scales, *self._layout)

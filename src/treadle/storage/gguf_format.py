@@ -62,9 +62,17 @@ class _Header(gguf.GGUFReader):
         return np.ndarray(int(count), dtype, self.data, int(offset))
 
     def _get_field_parts(self, orig_offs: int, raw_type: int) -> tuple[int, list[Any], list[int], list[ValueType]]:
-        if raw_type != ValueType.ARRAY or (kind := ValueType(self._get(orig_offs, "u4")[0])) == ValueType.ARRAY:
+        if raw_type != ValueType.ARRAY:
             return super()._get_field_parts(orig_offs, raw_type)
-        count, end, types = int(self._get(orig_offs + 4, "u8")[0]), orig_offs + 12, [ValueType.ARRAY, kind]
+        kind, count = ValueType(self._get(orig_offs, "u4")[0]), int(self._get(orig_offs + 4, "u8")[0])
+        end, types = orig_offs + 12, [ValueType.ARRAY, kind]
+        if kind == ValueType.ARRAY:  # which the package would flatten
+            lists = []
+            for _ in range(count):
+                size, *field = self._get_field_parts(end, kind)
+                end += size
+                lists.append(gguf.ReaderField(end, "", *field).contents())
+            return end - orig_offs, [np.fromiter(lists, object)], [0], types
         if kind != ValueType.STRING:
             numbers = self._get(end, self.gguf_scalar_to_np[kind], count)
             return 12 + numbers.nbytes, [numbers], [0], types
@@ -89,7 +97,13 @@ def _header(file: IO[bytes]) -> _Header:
 
 
 def read_gguf_metadata(file: IO[bytes]) -> dict[str, Any]:
-    return {name: field.contents() for name, field in _header(file).fields.items() if not name.startswith("GGUF.")}
+    metadata = {}
+    for name, field in _header(file).fields.items():
+        try:
+            metadata[name] = field.contents()
+        except UnicodeDecodeError as error:
+            raise FormatError(f"It is damaged: {name!r} is not UTF-8 ({error.reason}).") from None
+    return {name: value for name, value in metadata.items() if not name.startswith("GGUF.")}
 
 
 def read_gguf(file: IO[bytes], allocate: Allocate) -> dict[str, NDArray | Quantized]:
@@ -119,6 +133,8 @@ def _tensors(header: _Header) -> list[_Tensor]:
             raise FormatError(f"It is damaged: {name!r} has the shape {shape}, but {kind.name} has blocks of {block}.")
         if (end := start + math.prod(shape[:-1]) * blocks * block_bytes) > len(header.data):
             raise FormatError(f"It is truncated: {name!r} ends at byte {end:,}, but it has {len(header.data):,}.")
+        if math.prod(filter(None, shape)) >> 56:
+            raise FormatError(f"It is damaged: {name!r} has the shape {shape}.")
         tensors[name] = _Tensor(name, shape, kind, start, blocks * block_bytes)
     return list(tensors.values())
 

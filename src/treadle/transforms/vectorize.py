@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from treadle import tree
@@ -20,6 +20,7 @@ from treadle.ir.shapes.sizes import Size
 from treadle.ir.trace import Cell, stage
 from treadle.ops.advice import explained
 from treadle.ops.arguments import as_axis, as_position
+from treadle.ops.quantization import QuantizedArray
 from treadle.primitives.elementwise import cast
 from treadle.primitives.threefry import threefry
 from treadle.primitives.views import iota, move_axis, with_batch
@@ -55,6 +56,7 @@ class _Vectorized(Transformed):
         leaves, structure = tree.flatten((args, kwargs))
         axes = spread_prefix("in_axes", self._in_axes, structure.children[0])
         axes += [0] * (len(leaves) - len(axes))
+        _require_stack_axes((args, kwargs), axes)
         return _Batched(leaves, axes).run(lambda given: _apply(self._function, structure, given), self._out_axes)
 
 
@@ -63,6 +65,19 @@ def _without_booleans(option: str, axes: Any) -> Any:
     if not any(type(axis) is bool for axis in tree.leaves(axes)):
         return axes
     return tree.map(lambda axis: as_position(option, axis), axes)
+
+
+def _require_stack_axes(values: Any, axes: Sequence[int | None]) -> None:
+    """The last axes of a quantised array's leaves are not those of its weights, so the lanes must come before them."""
+    position = 0
+    for value in tree.leaves(values, is_leaf=lambda x: isinstance(x, QuantizedArray)):
+        is_quantized, axis = isinstance(value, QuantizedArray), axes[position]
+        if is_quantized and axis is not None and not 0 <= axis < value._codes.ndim - 3:
+            raise AxisError(
+                f"vmap can go over only the axes before the last two of a QuantizedArray, counted from the front, "
+                f"but got axis {axis}.{here()}"
+            )
+        position += 1 + is_quantized
 
 
 def _apply(function: Callable[..., Any], structure: tree.Structure, leaves: list[Any]) -> Any:
@@ -139,7 +154,8 @@ class _Batched:
         ]
         for position, value in zip(closure.written, written):
             write_ref(targets[position], value)
-        return tree.unflatten(structures[0], map(wrap, results))
+        _require_stack_axes(found := tree.unflatten(structures[0], map(wrap, results)), places)
+        return found
 
     def lane_type(self, position: int) -> Type:
         return Type(self.values[position].shape[1:], self.values[position].dtype)
