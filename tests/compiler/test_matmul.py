@@ -96,6 +96,13 @@ def test_narrow_weights_are_not_copied(rows):
     assert layer.trace(normal(rows, 512), td.ones((640, 512), td.bfloat16)).peak_memory == rows * 640 * 4
 
 
+@pytest.mark.parametrize("dtype", [td.float16, td.float32, td.float64], ids=str)
+@pytest.mark.parametrize("shape", [(1003, 300), (67, 5000)])
+def test_a_vector_times_a_large_matrix_goes_in_far_apart_rows(shape, dtype):
+    w, x, bias = whole(*shape).astype(dtype), np.float32(whole(shape[1])), np.float32(whole(shape[0]))
+    same(td.jit(lambda w, x: td.maximum(w @ x + bias, 0))(w, x), np.maximum(w @ x + bias, 0))
+
+
 def test_integer_products_wrap():
     for dtype in (np.int8, np.uint8, np.int16, np.uint32, np.uint64):
         low, high = np.iinfo(dtype).min, np.iinfo(dtype).max

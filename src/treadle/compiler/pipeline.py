@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 
@@ -125,8 +126,10 @@ class Draft:
             late = set() if is_nested else late  # which must follow every check
             lowered = with_components_as_scalars(lowered, self.external, overwrites, late, in_loop=is_nested)
         stages: list[Stage] = []
+        passes = Counter(x.tensor for stage in lowered for x in stage.reads if not x.at.loaded)
+        read_once = {tensor for tensor in self.inputs if passes[tensor] == 1}
         for stage in lowered:
-            stages += schedule_nest(stage, backend.machine) if isinstance(stage, Nest) else [stage]
+            stages += schedule_nest(stage, backend.machine, read_once) if isinstance(stage, Nest) else [stage]
         self._wishes = _, overwrites, late = self._overwrites(stages)
         self.stages = order_stages(stages, overwrites, late, backend.machine)
 

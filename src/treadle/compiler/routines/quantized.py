@@ -27,6 +27,8 @@ from treadle.primitives.quantized import PANEL_ROWS
 
 #: Each row of a tile needs a register for its address.
 _MAX_TILE_ROWS = 8
+#: More streams than this come no quicker from memory.
+_MAX_TILE_PANELS = 3
 
 
 class Encoding(NamedTuple):
@@ -136,10 +138,10 @@ class QuantizedGemm(Gemm):
         return product(self.extents[:-3])
 
     def tile(self, machine: Machine) -> TileShape:
-        """The sums take half of the registers. One panel at a time is quickest to read, but starves a row of floats."""
+        """The sums take half of the registers."""
         m, room = self.sizes[0], max(machine.vector_registers // 2 * machine.lanes(float32) // PANEL_ROWS, 1)
         rows = min(room, _MAX_TILE_ROWS, m if isinstance(m, int) else room)
-        return TileShape(rows, 1 if rows == 1 and self.encoding.is_integer else min(room // rows, 2))
+        return TileShape(rows, min(room // rows, _MAX_TILE_PANELS))
 
     def column_unit(self, machine: Machine) -> int:
-        return math.lcm(super().column_unit(machine), PANEL_ROWS * self.tile(machine).panels)
+        return math.lcm(super().column_unit(machine), PANEL_ROWS)

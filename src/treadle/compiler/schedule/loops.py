@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
+
 from treadle.compiler.machine import Machine
 from treadle.compiler.schedule.joining import scalarized
 from treadle.compiler.schedule.prefetching import column_lookahead, prefetch_for
@@ -10,6 +12,7 @@ from treadle.compiler.schedule.short_rows import with_longer_rows
 from treadle.compiler.schedule.split_reduction import split_reduction
 from treadle.compiler.schedule.transposition import NEAR_STRIDES, is_reused, lane_axis, with_consecutive_reads
 from treadle.compiler.stages.nest import LoopSchedule, Nest, index_dependencies, loop_dependencies
+from treadle.compiler.stages.stage import Tensor
 from treadle.ir.dtypes import float32, real_dtype
 from treadle.ir.loops.language import Expression
 from treadle.ir.shapes.sizes import hint, product
@@ -28,17 +31,17 @@ _MAX_INTERLEAVED = 600
 _STRIP = 8
 
 
-def schedule_nest(nest: Nest, machine: Machine) -> list[Nest]:
-    """Nests that compute the same, each with its `walk`."""
-    return [scheduled for part in with_longer_rows(nest, machine) for scheduled in _scheduled(part, machine)]
+def schedule_nest(nest: Nest, machine: Machine, read_once: Collection[Tensor]) -> list[Nest]:
+    """Nests that compute the same, each with its `walk`. No other stage goes over the inputs that are `read_once`."""
+    return [scheduled for part in with_longer_rows(nest, machine) for scheduled in _scheduled(part, machine, read_once)]
 
 
-def _scheduled(nest: Nest, machine: Machine) -> list[Nest]:
+def _scheduled(nest: Nest, machine: Machine, read_once: Collection[Tensor]) -> list[Nest]:
     if not machine.is_simt and (extent := _short_extent(nest)):
         nest = scalarized(nest, nest.free_axes - 1, extent)
     nest.walk = LoopSchedule(along_reduction=_runs_along_reduction(nest))
     *copies, nest = with_consecutive_reads(nest, machine)
-    parts = (part for tiled in in_register_tiles(nest, machine) for part in split_reduction(tiled, machine))
+    parts = (part for tiled in in_register_tiles(nest, machine, read_once) for part in split_reduction(tiled, machine))
     return [with_walk(part, machine) for part in (*copies, *parts)]
 
 

@@ -49,7 +49,7 @@ def emit_streaming(module: Module, kernel: Microkernel, few: DType, many: DType,
     # The next rows are prefetched at such a pace that memory is busy during every pass over these.
     passes = (given.few_rows + (tallest - 1)) // tallest
     pace = (passes + (step - 1)) // passes
-    # Rows that adjoin are prefetched as one stream, which memory serves more quickly than several.
+    # Rows that adjoin are prefetched as one long stream, which memory serves more quickly than several short ones.
     adjoin = given.many_stride.eq(given.inner) & (given.inner <= kc)
     distance = adjoin.select(
         (given.many_stride * _STREAMS).at_least(BYTES_AHEAD // many.itemsize), given.many_stride * _STREAMS

@@ -41,22 +41,23 @@ class QuantizedDriver(Driver):
             f.ret()
 
     def _in_place(self, f: Function, p: Product) -> None:
-        """The rows of a block are shared evenly among its tiles, since a short tile unpacks as much as a tall one."""
+        """The rows of a block are shared evenly among its tiles, since a short tile unpacks as much as a tall one.
+
+        A tile's panels are far apart, because memory serves several long streams more quickly than one.
+        """
         encoding, tile, end = self.encoding, self.tile, p.first_column + p.columns
         tiles = {
             n: emit_tile(f.module, encoding, self.scales, self.lanes, tile._replace(rows=n))
             for n in range(1, tile.rows + 1)
         }
         block = tile.rows * -(-self.blocks.mc // (4 * tile.rows))
-        with f.loop(0, p.rows, block) as first, f.loop(p.first_column, end, PANEL_ROWS * tile.panels) as column:
+        gap = (p.columns + (PANEL_ROWS * tile.panels - 1)) // (PANEL_ROWS * tile.panels) * PANEL_ROWS
+        with f.loop(0, p.rows, block) as first, f.loop(p.first_column, p.first_column + gap, PANEL_ROWS) as column:
             rows, weights = (p.rows - first).at_most(block), self._weights(p, column)
             turns = (rows + (tile.rows - 1)) // tile.rows
-            short, tall_turns = rows // turns, rows % turns
+            short, taller = rows // turns, rows % turns
             with f.loop(0, turns) as turn:
-                row, height = (
-                    first + turn * short + turn.at_most(tall_turns),
-                    short + (turn < tall_turns).cast(short.dtype),
-                )
+                row, height = first + turn * short + turn.at_most(taller), (turn < taller).select(short + 1, short)
                 arguments = TileArguments(
                     result=p.result + (row * p.result_stride + column),
                     result_stride=p.result_stride,
@@ -66,8 +67,9 @@ class QuantizedDriver(Driver):
                     scales=weights.scales,
                     inner=p.inner,
                     columns=end - column,
+                    gap=gap,
                     scratch=p.scratch,
-                    **prefetching(tile, weights.codes, p.inner // encoding.codes_per_word, turn, turns),
+                    **prefetching(tile, p.inner // encoding.codes_per_word, turn, turns),
                 )
                 for needed, function in tiles.items():
                     with f.when(height.eq(needed)):

@@ -7,6 +7,7 @@ ever crosses lanes, and a row of the result has the same bits however many rows 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from itertools import product
 from typing import Any, NamedTuple
 
 from treadle.backends.cpu.llvm.builder import Function, Module, Variable
@@ -24,7 +25,7 @@ _GROUPS_AHEAD = 8
 
 
 class TileArguments(NamedTuple):
-    """Some rows of the left operand, times the panels that begin at the result's first column. Strides count words."""
+    """Some rows of the left operand, times panels of which the first is at the result. Strides count words."""
 
     result: Any
     result_stride: Any
@@ -33,9 +34,10 @@ class TileArguments(NamedTuple):
     codes: Any
     scales: Any
     inner: Any
-    #: How many columns are left, which may be more than the tile has.
+    #: How many columns are left, and how many lie between the starts of the tile's panels.
     columns: Any
-    #: The codes to prefetch meanwhile: the first byte, and the bytes to go on by for each line that is read.
+    gap: Any
+    #: Where to prefetch in each panel meanwhile: the first byte, and the bytes to go on by for each word.
     ahead: Any
     pace: Any
     scratch: Any
@@ -110,25 +112,28 @@ class _Tile:
         self.rows = [given.left.pointer(uint32) + given.left_stride * row for row in range(shape.rows)]
         first, last = (given.codes.pointer(uint32), given.scales.pointer(scales)), (given.columns - 1) // PANEL_ROWS
         # A panel past the end repeats the last one, and is not stored.
-        self.panels = [Weights.at(encoding, *first, given.inner, last.at_most(n), lanes) for n in range(shape.panels)]
+        self.panels = [
+            Weights.at(encoding, *first, given.inner, last.at_most(given.gap // PANEL_ROWS * n), lanes)
+            for n in range(shape.panels)
+        ]
         self.vectors = [panel.moved(column) for panel in self.panels for column in range(0, PANEL_ROWS, lanes)]
         self.totals = Matrix(given.scratch.pointer(float32), PANEL_ROWS * shape.panels, 1)
         self.ahead = Variable(given.ahead)
 
     def emit(self) -> None:
-        f, given, lanes, width = self.f, self.given, self.lanes, self.lanes * len(self.vectors)
-        places = [(row, column) for row in range(len(self.rows)) for column in range(0, width, lanes)]
-        result = Matrix(given.result.pointer(float32), given.result_stride, 1)
-        for place in places:
-            self.totals.at(*place).start.store(f.constant(0, float32).spread(lanes))
+        f, given, lanes = self.f, self.given, self.lanes
+        for row, column in product(range(len(self.rows)), range(0, lanes * len(self.vectors), lanes)):
+            self.totals.at(row, column).start.store(f.constant(0, float32).spread(lanes))
         with f.loop(0, given.inner // self.encoding.span) as span:
             self.add_span(span)
-        with f.when(given.columns >= width):
-            for place in places:
-                result.at(*place).start.store(self.totals.at(*place).start.load(lanes))
-            f.ret()
-        with f.loop(0, len(self.rows)) as row, f.loop(0, given.columns) as column:
-            result.at(row, column).start.store(self.totals.at(row, column).start.load())
+        with f.loop(0, len(self.panels)) as panel:
+            result = Matrix(given.result.pointer(float32), given.result_stride, 1).at(0, panel * given.gap)
+            totals, width = self.totals.at(0, panel * PANEL_ROWS), given.columns - panel * given.gap
+            with f.when(width >= PANEL_ROWS):
+                for row in range(len(self.rows)):
+                    result.at(row).start.store(totals.at(row).start.load(PANEL_ROWS))
+            with f.loop(0, (width < PANEL_ROWS).select(width, 0)) as column, f.loop(0, len(self.rows)) as row:
+                result.at(row, column).start.store(totals.at(row, column).start.load())
 
     def add_span(self, span: Value) -> None:
         encoding, lanes = self.encoding, self.lanes
@@ -166,16 +171,15 @@ class _Tile:
         return sums
 
     def prefetch(self) -> None:
-        for _ in self.panels:
-            self.ahead.get().pointer(uint8).prefetch()
-            self.ahead.set(self.ahead.get() + self.given.pace)
+        for panel in self.panels:
+            (panel.codes.of(uint8) + self.ahead.get()).prefetch()
+        self.ahead.set(self.ahead.get() + self.given.pace)
 
 
-def prefetching(shape: TileShape, codes: Pointer, words: Value, turn: Value, turns: Value) -> dict[str, Value]:
-    """What keeps memory busy, in one stream, while the tile `turn` of `turns` goes over panels of so many words.
+def prefetching(shape: TileShape, words: Value, turn: Value, turns: Value) -> dict[str, Value]:
+    """What keeps memory busy while the tile `turn` of `turns` goes over panels of so many words.
 
-    The tiles share out the next panels, which they will all need at once. A lone tile on one panel reads just ahead.
+    The tiles share out the next panels, which they will all need at once. A lone tile reads just ahead.
     """
-    lines, pace = words * shape.panels, (turns + (LINE_BYTES - 1)) // turns
-    start = (turns.eq(1) & (shape.panels == 1)).select(BYTES_AHEAD, lines * (turn * pace + LINE_BYTES))
-    return {"ahead": codes.address() + start, "pace": pace}
+    pace = (turns + (LINE_BYTES - 1)) // turns
+    return {"ahead": turns.eq(1).select(BYTES_AHEAD // shape.panels, words * (turn * pace + LINE_BYTES)), "pace": pace}
