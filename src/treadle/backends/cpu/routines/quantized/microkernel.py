@@ -132,8 +132,8 @@ class _Tile:
             with f.when(width >= PANEL_ROWS):
                 for row in range(len(self.rows)):
                     result.at(row).start.store(totals.at(row).start.load(PANEL_ROWS))
-            with f.loop(0, (width < PANEL_ROWS).select(width, 0)) as column, f.loop(0, len(self.rows)) as row:
-                result.at(row, column).start.store(totals.at(row, column).start.load())
+            with f.loop(0, (width < PANEL_ROWS).select(width, 0)) as j, f.loop(0, len(self.rows)) as i:
+                result.at(i, j).start.store(totals.at(i, j).start.load())
 
     def add_span(self, span: Value) -> None:
         encoding, lanes = self.encoding, self.lanes
