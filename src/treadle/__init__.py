@@ -33,6 +33,7 @@ from treadle.core.streams import (
     stream,
 )
 from treadle.export import load_program
+from treadle.importers import from_onnx, from_torch
 from treadle.ir.dtypes import (
     bfloat16,
     complex64,
@@ -129,6 +130,8 @@ __all__ = [
     "float32",
     "float64",
     "fori_loop",
+    "from_onnx",
+    "from_torch",
     "get_active_memory",
     "get_cache_memory",
     "get_default_dtype",

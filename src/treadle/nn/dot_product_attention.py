@@ -54,19 +54,19 @@ def attention(
     never read, and the last query is aligned with the last valid key. With `window`, a query sees only the keys that
     are fewer than that many places from its own, or with a pair, that many before it and that many after.
     """
-    operands, form, dtype = _checked(q, k, v, mask, causal, scale, dropout_p, key_lengths)
+    operands, form, dtype = attention_operands(q, k, v, mask, causal, scale, dropout_p, key_lengths)
     form = form._replace(window=_reach(window))
     return wrap(composite.attention.apply(operands, *form)[0]).astype(dtype)
 
 
 def attention_with_weights(q: Array, k: Array, v: Array, mask: Array | None, dropout_p: float) -> tuple[Array, Array]:
     """Attention and its weights. It records the decomposition, so that the whole matrix is computed only once."""
-    operands, form, dtype = _checked(q, k, v, mask, False, None, dropout_p)
+    operands, form, dtype = attention_operands(q, k, v, mask, False, None, dropout_p)
     attended = composite.Tile.whole(operands, form).attend()
     return wrap(attended.output).astype(dtype), wrap(attended.weights)
 
 
-def _checked(
+def attention_operands(
     q: ArrayLike,
     k: ArrayLike,
     v: ArrayLike,

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, Literal, NamedTuple
 
 from treadle.ir.errors import TraceError
 from treadle.ir.scope import current, here
@@ -18,6 +18,17 @@ from treadle.ops.shapes import split
 __all__ = ["quantize"]
 
 _PROJECTIONS = ("q_proj_weight", "k_proj_weight", "v_proj_weight")
+
+
+class Matrix(NamedTuple):
+    """One that a layer can hold quantised."""
+
+    #: What the predicate is asked about, after the layer's own name.
+    name: str
+    attribute: str
+    weight: ArrayLike
+    #: Unless it is the weight as it is: which third of it, or "transposed".
+    part: int | Literal["transposed"] | None = None
 
 
 def quantize(
@@ -39,33 +50,33 @@ def quantize(
         raise TraceError(f"nn.quantize cannot convert a module inside a transform. Call it beforehand.{here()}")
     bits, group_size = checked_options(bits, group_size)
     require_activation_bits("quantize", activation_bits)
-    layers = {
-        name: layer
-        for name, layer in model.named_modules()
-        if isinstance(layer, Linear | Embedding | MultiheadAttention) and (predicate is None or predicate(name, layer))
-    }
-    converted: dict[tuple[int, int | None], QuantizedArray] = {}
+    converted: dict[tuple[int, Any], QuantizedArray] = {}
     changes: list[tuple[Module, str, Any]] = []
-    for name, layer in layers.items():
-        plain = {key: pair for key, pair in _weights(layer).items() if not isinstance(pair[0], QuantizedArray)}
-        for attribute, (weight, third) in plain.items():
-            if (key := (id(weight), third)) not in converted:
-                matrix = weight if third is None else split(weight, 3)[third]
-                converted[key] = held(quantized(f"{name}.{attribute}".lstrip("."), matrix, bits, group_size))
-            changes.append((layer, attribute, converted[key]))
-        if isinstance(layer, MultiheadAttention):
-            changes.append((layer, "in_proj_weight", None))
-        if (plain or activation_bits) and not isinstance(layer, Embedding):
-            changes.append((layer, "activation_bits", activation_bits))
+    for path, layer in model.named_modules():
+        for name, attribute, weight, part in _matrices(layer):
+            if predicate is not None and not predicate(f"{path}.{name}".strip("."), layer):
+                continue
+            is_plain = not isinstance(weight, QuantizedArray)
+            if is_plain and (id(weight), part) not in converted:
+                matrix = weight if part is None else weight.T if part == "transposed" else split(weight, 3)[part]
+                converted[id(weight), part] = held(
+                    quantized(f"{path}.{attribute}".lstrip("."), matrix, bits, group_size)
+                )
+            changes += [(layer, attribute, converted[id(weight), part])] if is_plain else []
+            if isinstance(part, int):
+                changes.append((layer, "in_proj_weight", None))
+            if (is_plain or activation_bits) and not isinstance(layer, Embedding):
+                changes.append((layer, "activation_bits", activation_bits))
     for change in changes:
         setattr(*change)
     return model
 
 
-def _weights(layer: Linear | Embedding | MultiheadAttention) -> dict[str, tuple[ArrayLike, int | None]]:
-    """The matrices to quantise, by the attribute that each will be: a weight, and which third of it, if not all."""
+def _matrices(layer: Module) -> Iterable[Matrix]:
+    if isinstance(layer, Linear | Embedding):
+        return [Matrix("", "weight", layer.weight)]
     if not isinstance(layer, MultiheadAttention):
-        return {"weight": (layer.weight, None)}
+        return layer._matrices() if hasattr(layer, "_matrices") else ()  # as a model from ONNX has
     if layer.in_proj_weight is None:
-        return {name: (getattr(layer, name), None) for name in _PROJECTIONS}
-    return {name: (layer.in_proj_weight, third) for third, name in enumerate(_PROJECTIONS)}
+        return [Matrix("", name, getattr(layer, name)) for name in _PROJECTIONS]
+    return [Matrix("", name, layer.in_proj_weight, third) for third, name in enumerate(_PROJECTIONS)]

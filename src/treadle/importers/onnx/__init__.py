@@ -1,0 +1,1 @@
+"""ONNX: reading a model, and running its graph on arrays."""

@@ -1,0 +1,48 @@
+"""The table of rules. A rule is a function with its op's arguments, where tensors are arrays and dtypes are Treadle's.
+
+Its key is an op, such as "add", or one overload, such as "add.Tensor". Its results are converted to the dtypes that
+PyTorch gives them. A keyword-only `dtype` gets that of the first result, and a keyword-only `key` the key to draw with.
+A call that does not fit the signature is left to PyTorch or refused, as is one for which the rule raises `Unsupported`.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, NamedTuple, TypeVar
+
+F = TypeVar("F", bound=Callable[..., Any])
+#: The dtype that the array operands are converted to first: that of the result, or the one that PyTorch promotes the
+#: first two to. Narrow floats become float32, so that they are rounded only once.
+Promotion = Literal["result", "operands"] | None
+
+
+class Rule(NamedTuple):
+    function: Callable[..., Any]
+    promotes: Promotion
+    #: The operands before this position are left as they are.
+    promotes_from: int
+    takes_dtype: bool
+    is_random: bool
+
+
+RULES: dict[str, Rule] = {}
+
+
+def rule(names: str, promotes: Promotion = None, promotes_from: int = 0) -> Callable[[F], F]:
+    """Register a function under each of some names, which are separated by spaces."""
+
+    def register(function: F) -> F:
+        parameters = inspect.signature(function).parameters.values()
+        keywords = {parameter.name for parameter in parameters if parameter.kind is parameter.KEYWORD_ONLY}
+        for name in names.split():
+            assert name not in RULES, name
+            RULES[name] = Rule(function, promotes, promotes_from, "dtype" in keywords, "key" in keywords)
+        return function
+
+    return register
+
+
+def rules(table: Mapping[str, Callable[..., Any]], promotes: Promotion = None) -> None:
+    for names, function in table.items():
+        rule(names, promotes)(function)
