@@ -10,15 +10,15 @@ from typing import Any
 
 import numpy as np
 
-from treadle.importers.onnx.values import MAX_KNOWN, is_known, known_sizes
+from treadle.importers.onnx.values import MAX_KNOWN, as_numbers, dtype_of, is_known, known_sizes, known_tensor, slices
 from treadle.ir.graph.node import NDArray
+from treadle.ir.shapes.sizes import Symbolic, larger, smaller
 
 
-def _sliced(x: NDArray, starts: NDArray, ends: NDArray, axes: Any = None, steps: Any = None) -> NDArray:
-    index = [slice(None)] * x.ndim
-    for n, (start, end) in enumerate(zip(starts, ends)):
-        index[n if axes is None else axes[n]] = slice(start, end, None if steps is None else steps[n])
-    return x[tuple(index)]
+def _sliced(x: NDArray, starts: NDArray, ends: NDArray, axes: Any = None, steps: Any = None) -> Any:
+    if object in (starts.dtype, ends.dtype):
+        return None
+    return x[slices(x.shape, *map(as_numbers, (starts, ends, axes, steps)))]
 
 
 def _reshaped(x: NDArray, shape: NDArray, allowzero: int = 0) -> NDArray:
@@ -29,15 +29,61 @@ def _quotient(x: NDArray, y: NDArray) -> Any:
     """Integers round towards zero."""
     if x.dtype.kind in "fV":
         return x / y
-    return (
-        np.frompyfunc(lambda a, b: a // b if (a < 0) == (b < 0) else -(-a // b), 2, 1)(x, y) if np.all(y != 0) else None
-    )
+    if not np.all(y != 0):
+        return None
+    return _each(lambda a, b: a // b if (a < 0) == (b < 0) else -(-a // b), x, y)
 
 
-def _cast(x: NDArray, to: Any, **_: Any) -> Any:
+def _each(function: Callable[[Any, Any], Any], x: NDArray, y: NDArray) -> NDArray:
+    """A function of two integers or sizes, for each pair of elements."""
+    x, y = np.broadcast_arrays(x, y)
+    results = known_sizes(list(map(function, x.ravel().tolist(), y.ravel().tolist()))).reshape(x.shape)
+    return results if object in (x.dtype, y.dtype) else results.astype(x.dtype)
+
+
+def _extremum(of_numbers: np.ufunc, of_sizes: Callable[[Any, Any], Any]) -> Callable[..., Any]:
+    def pair(x: NDArray, y: NDArray) -> Any:
+        return _each(of_sizes, x, y) if object in (x.dtype, y.dtype) else of_numbers(x, y)
+
+    return lambda *xs: functools.reduce(pair, xs)
+
+
+_minimum, _maximum = _extremum(np.minimum, smaller), _extremum(np.maximum, larger)
+
+
+def _clipped(x: NDArray, min: Any = None, max: Any = None) -> Any:
+    if any(bound is not None and not (is_known(bound) and bound.ndim == 0) for bound in (min, max)):
+        return None
+    x = x if min is None else _maximum(x, min)
+    return x if max is None else _minimum(x, max)
+
+
+def _total(combine: Callable[[Any, Any], Any]) -> Callable[..., Any]:
+    """A reduction of a vector of integers."""
+
+    def fold(x: NDArray, axes: Any = None, keepdims: int = 1, noop_with_empty_axes: int = 0) -> Any:
+        if x.ndim != 1 or not x.size or x.dtype.kind not in "iO" or noop_with_empty_axes:
+            return None
+        return functools.reduce(combine, x[:, None]).reshape([1] if keepdims else [])
+
+    return fold
+
+
+def _range(start: NDArray, limit: NDArray, delta: NDArray, **_: Any) -> Any:
+    if any(x.dtype.kind != "i" for x in (start, limit, delta)):
+        return None
+    numbers = range(start.item(), limit.item(), delta.item())
+    return np.array(numbers, start.dtype) if len(numbers) <= MAX_KNOWN else None
+
+
+def _cast(x: NDArray, to: Any, is_needed: bool) -> Any:
+    """Sizes stay sizes in int64. If they are needed they do in any integer, and are fixed to become anything else."""
     if x.dtype == object:
-        return x if to.kind == "i" else None
-    return None if x.dtype.kind in "fV" and to.kind in "iu" and not np.all(abs(x) < np.iinfo(to).max) else x.astype(to)
+        if to == np.int64 or (is_needed and to.kind in "iu"):
+            return x
+        return x.astype(np.int64).astype(to) if is_needed else None
+    is_undefined = x.dtype.kind in "fV" and to.kind in "iu" and not np.all(abs(x) < np.iinfo(to).max)
+    return None if is_undefined else x.astype(to)
 
 
 def _filled(shape: NDArray, value: Any = None) -> Any:
@@ -56,11 +102,11 @@ _FOLDS: dict[str, Callable[..., Any]] = {
     "Gather": lambda x, indices, axis=0: np.take(x, indices, axis) if indices.dtype != object else None,
     "Slice": _sliced,
     "Concat": lambda *parts, axis: np.concatenate(parts, axis),
-    "Unsqueeze": lambda x, axes: np.expand_dims(x, axes.ravel().tolist()),
-    "Squeeze": lambda x, axes=None: np.squeeze(x, None if axes is None else tuple(axes.ravel())),
+    "Unsqueeze": lambda x, axes: np.expand_dims(x, np.ravel(axes).tolist()),
+    "Squeeze": lambda x, axes=None: np.squeeze(x, None if axes is None else tuple(np.ravel(axes))),
     "Reshape": _reshaped,
     "Transpose": lambda x, perm=None: np.transpose(x, perm),
-    "Cast": _cast,
+    "Range": _range,
     "ConstantOfShape": _filled,
     "Expand": _expanded,
     "Add": operator.add,
@@ -70,10 +116,14 @@ _FOLDS: dict[str, Callable[..., Any]] = {
     "Mod": lambda x, y, fmod=0: None if fmod or not np.all(y != 0) else x % y,
     "Neg": operator.neg,
     "Abs": abs,
+    "Sqrt": np.sqrt,
+    "Reciprocal": np.reciprocal,
+    "Round": np.rint,
     "Floor": np.floor,
     "Ceil": np.ceil,
-    "Min": lambda *xs: functools.reduce(np.minimum, xs),
-    "Max": lambda *xs: functools.reduce(np.maximum, xs),
+    "Min": _minimum,
+    "Max": _maximum,
+    "Clip": _clipped,
     "Equal": np.equal,
     "Less": np.less,
     "LessOrEqual": np.less_equal,
@@ -83,23 +133,23 @@ _FOLDS: dict[str, Callable[..., Any]] = {
     "And": np.logical_and,
     "Or": np.logical_or,
     "Where": np.where,
-    "ReduceProd": lambda x, given=None, axes=None, keepdims=1, **_: (
-        x.prod(keepdims=keepdims, dtype=x.dtype) if x.ndim == 1 and given is None else None
-    ),
+    "ReduceSum": _total(operator.add),
+    "ReduceProd": _total(operator.mul),
+    "ReduceMin": _total(_minimum),
+    "ReduceMax": _total(_maximum),
 }
 
 
 def folded(op: str, operands: Sequence[Any], attributes: dict[str, Any], is_needed: bool) -> NDArray | None:
     """The op's result, if that is known. If it `is_needed`, a size that becomes a float is fixed, and so guarded."""
-    if op not in _FOLDS or not all(x is None or is_known(x) for x in operands):
-        return None
-    if op == "Cast" and is_needed and operands[0].dtype == object and attributes["to"].kind != "i":
-        operands = [operands[0].astype(np.int64)]
     with np.errstate(all="ignore"):
+        if op in ("Cast", "CastLike") and is_known(operands[0]):
+            return _cast(operands[0], attributes["to"] if op == "Cast" else dtype_of(operands[1]), is_needed)
+        if op not in _FOLDS or not all(x is None or is_known(x) for x in operands):
+            return None
         result = _FOLDS[op](*operands, **attributes)
-    if result is None or np.size(result) > MAX_KNOWN:
+    if result is None:
         return None
-    has_sizes = any(x is not None and x.dtype == object for x in operands)
-    if not isinstance(result, np.ndarray | np.generic) or result.dtype == object:
-        return known_sizes(result) if has_sizes else np.array(result, operands[0].dtype)
-    return np.asarray(result)
+    # Of objects, NumPy gives a result without axes as the object itself.
+    result = known_sizes(result) if type(result) is int or isinstance(result, Symbolic) else np.asarray(result)
+    return known_tensor(result) if result.size <= MAX_KNOWN else None

@@ -21,7 +21,7 @@ from treadle.storage.array_bytes import FormatError
 #: The deepest nesting of subgraphs and functions, and the most steps that they may expand to.
 _MAX_DEPTH, _MAX_STEPS = 40, 1_000_000
 #: The attributes that hold a `TensorProto.DataType`. A rule gets a dtype, or None for 0.
-_DTYPE_ATTRIBUTES = frozenset({"to", "dtype", "output_dtype", "output_datatype"})
+_DTYPE_ATTRIBUTES = frozenset({"to", "dtype", "output_dtype", "output_datatype", "precision", "softmax_precision"})
 
 Attributes = Mapping[str, AttributeProto]
 

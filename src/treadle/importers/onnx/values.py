@@ -7,7 +7,7 @@ and an operand that is left out is None.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -27,6 +27,8 @@ Ints: TypeAlias = Any
 Floats: TypeAlias = Any
 Int: TypeAlias = Any
 Float: TypeAlias = Any
+#: A known tensor, for a rule that needs its dtype or its shape as well as its numbers.
+Known: TypeAlias = Any
 #: The value as it is, which may be known.
 Raw: TypeAlias = Any
 
@@ -36,9 +38,20 @@ def is_known(value: Any) -> bool:
 
 
 def known_sizes(sizes: Any) -> NDArray:
-    """Sizes, in nested lists or in an array of objects, as a known tensor."""
-    objects = np.array(sizes, object)
-    return objects.astype(np.int64) if all(isinstance(x, int | np.integer) for x in objects.flat) else objects
+    """A size, or a sequence of them, as a known tensor. `np.array` would ask each for its value, and so fix it."""
+    is_vector = isinstance(sizes, list | tuple)
+    objects = np.fromiter(sizes if is_vector else [sizes], object)
+    return known_tensor(objects if is_vector else objects.reshape(()))
+
+
+def known_tensor(x: NDArray) -> NDArray:
+    """It holds objects only if some are dynamic sizes."""
+    is_plain = x.dtype == object and all(isinstance(size, int | np.integer) for size in x.flat)
+    return x.astype(np.int64) if is_plain else x
+
+
+def dtype_of(value: Any) -> DType:
+    return td.int64 if value.dtype == object else canonical(value.dtype)
 
 
 def as_array(value: Any) -> Any:
@@ -52,12 +65,27 @@ def as_array(value: Any) -> Any:
     return td.full(value.shape, value.item(), value.dtype) if value.size == 1 else td.asarray(value)
 
 
+def as_known(value: Any) -> Any:
+    return value if value is None or is_known(value) else value.numpy()
+
+
 def as_numbers(value: Any) -> list[Any] | None:
-    return None if value is None else np.ravel(value if is_known(value) else value.numpy()).tolist()
+    return None if value is None else as_known(value).ravel().tolist()
 
 
 def as_number(value: Any) -> Any:
     return None if value is None else (as_numbers(value) or [None])[0]
+
+
+def slices(shape: Sequence[int], starts: Any, ends: Any, axes: Any, steps: Any) -> tuple[slice, ...]:
+    """The index for Slice's operands. An end that is out of reach is left open, which puts no guard on a size."""
+    index = [slice(None)] * len(shape)
+    for axis, start, end, step in zip(axes or range(len(starts)), starts, ends, steps or [1] * len(starts)):
+        is_open = type(end) is int and (end >= 2**31 - 1 if step > 0 else end <= 1 - 2**31)
+        if step < 0 and type(start) is int:  # ONNX moves such a start to the nearest element
+            start = -1 if start >= 2**31 - 1 else 0 if start < -shape[axis] else start
+        index[axis] = slice(start, None if is_open else end, step)
+    return tuple(index)
 
 
 def dtype_for(code: int) -> DType:
@@ -76,5 +104,6 @@ CONVERSIONS: dict[str, Callable[[Any], Any]] = {
     "Floats": as_numbers,
     "Int": as_number,
     "Float": as_number,
+    "Known": as_known,
     "Raw": lambda value: value,
 }

@@ -1,12 +1,14 @@
 """The table of rules. A rule is a function of its op's inputs, in order, and of its attributes, by name.
 
 An input is an array, unless its annotation asks for another form (`values.py`). A keyword-only `outputs` gets the
-number of the node's results, and `opset` the model's. A node that does not fit the signature is refused as the
-model is read. An op with no rule runs the function that ONNX defines for it, if there is one.
+number of the node's results, and `opset` the model's. A node that does not fit the signature, or has an attribute
+outside its `Literal` annotation, is refused as the model is read. An op with no rule runs the function that ONNX
+defines for it, if there is one.
 """
 
 from __future__ import annotations
 
+import ast
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
@@ -18,11 +20,19 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 class Rule:
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self._function, self._signature = function, inspect.signature(function)
-        parameters = self._signature.parameters
-        self._forms = [x.annotation for x in parameters.values() if x.kind <= x.VAR_POSITIONAL]
-        self._extras = parameters.keys() & {"outputs", "opset"}
+    def __init__(self, function: Callable[..., Any], options: Callable[..., Any] | None = None) -> None:
+        """The parameters of `options` are the attributes that the function's `**` stands for."""
+        parameters = [x for x in inspect.signature(function).parameters.values() if x.kind != x.VAR_KEYWORD]
+        if options:
+            parameters += inspect.signature(options).parameters.values()
+        self._function, self._signature = function, inspect.Signature(parameters)
+        self._forms = [x.annotation for x in parameters if x.kind <= x.VAR_POSITIONAL]
+        self._extras = self._signature.parameters.keys() & {"outputs", "opset"}
+        self._choices = {
+            x.name: ast.literal_eval(x.annotation.removeprefix("Literal"))
+            for x in parameters
+            if str(x.annotation).startswith("Literal[")
+        }
 
     def _form(self, position: int) -> Any:
         return self._forms[min(position, len(self._forms) - 1)] if self._forms else None
@@ -35,12 +45,13 @@ class Rule:
             self._signature.bind(*range(inputs), **attributes, **dict.fromkeys(self._extras))
         except TypeError:
             raise Unsupported(f"{inputs} inputs and the attributes {sorted(attributes)}") from None
+        for name, choices in self._choices.items():
+            if name in attributes and attributes[name] not in choices:
+                raise Unsupported(f"{name}={attributes[name]!r}")
 
     def apply(self, operands: Sequence[Any], attributes: Mapping[str, Any], **extras: int) -> Sequence[Any]:
         """The results. A rule gives several as a tuple, since a list is a sequence."""
         converted = [CONVERSIONS.get(self._form(n), as_array)(x) for n, x in enumerate(operands)]
-        while converted and operands[len(converted) - 1] is None:
-            converted.pop()
         result = self._function(*converted, **attributes, **{name: extras[name] for name in self._extras})
         return result if isinstance(result, tuple) else [result]
 
@@ -48,13 +59,13 @@ class Rule:
 RULES: dict[str, Rule] = {}
 
 
-def rule(names: str) -> Callable[[F], F]:
+def rule(names: str, options: Callable[..., Any] | None = None) -> Callable[[F], F]:
     """Register a function under each of some names, which are separated by spaces."""
 
     def register(function: F) -> F:
         for name in names.split():
             assert name not in RULES, name
-            RULES[name] = Rule(function)
+            RULES[name] = Rule(function, options)
         return function
 
     return register

@@ -1,47 +1,40 @@
-"""Constants, shapes and views."""
+"""Shapes, views, joining and padding."""
 
 from __future__ import annotations
 
-from typing import Any
-
-import numpy as np
+import itertools
+import math
+from typing import Any, Literal
 
 import treadle as td
+from treadle.importers.onnx.rules.axes import at, padded, positions
 from treadle.importers.onnx.rules.registry import rule, rules
-from treadle.importers.onnx.values import Ints, known_sizes
+from treadle.importers.onnx.values import Ints, Raw, as_array, is_known, known_sizes, known_tensor, slices
 
 rules(
     {
         "Identity": lambda x: x,
-        "Shape": lambda x, *, start=0, end=None: known_sizes(x.shape[start:end]),
-        "Size": lambda x: known_sizes(x.size),
         "Transpose": lambda x, *, perm=None: td.transpose(x, perm),
         "Concat": lambda *parts, axis: td.concat(parts, axis),
+        "Flatten": lambda x, *, axis=1: x.reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:])),
     }
 )
 
 
-@rule("Constant")
-def _constant(
-    *,
-    value: Any = None,
-    value_float: Any = None,
-    value_floats: Any = None,
-    value_int: Any = None,
-    value_ints: Any = None,
-) -> Any:
-    floats, ints = value_floats if value_float is None else value_float, value_ints if value_int is None else value_int
-    return value if value is not None else np.array(ints, np.int64) if floats is None else np.array(floats, np.float32)
+@rule("Shape")
+def _shape(x: Raw, *, start: int = 0, end: int | None = None) -> Any:
+    return known_sizes(x.shape[start:end])
 
 
-@rule("ConstantOfShape")
-def _constant_of_shape(shape: Ints, *, value: Any = None) -> td.Array:
-    return td.zeros(shape, td.float32) if value is None else td.full(shape, value.item(), value.dtype)
+@rule("Size")
+def _size(x: Raw) -> Any:
+    return known_sizes(x.size)
 
 
 @rule("Reshape")
 def _reshape(x: td.Array, shape: Ints, *, allowzero: int = 0) -> td.Array:
-    return x.reshape([x.shape[axis] if not allowzero and size == 0 else size for axis, size in enumerate(shape)])
+    copies = 0 if allowzero else x.ndim
+    return x.reshape([x.shape[axis] if axis < copies and size == 0 else size for axis, size in enumerate(shape)])
 
 
 @rule("Unsqueeze")
@@ -59,11 +52,68 @@ def _expand(x: td.Array, shape: Ints) -> td.Array:
     return td.broadcast_to(x, td.broadcast_shapes(x.shape, tuple(shape)))
 
 
+@rule("Tile")
+def _tile(x: td.Array, repeats: Ints) -> td.Array:
+    return td.tile(x, tuple(repeats))
+
+
 @rule("Slice")
 def _slice(x: td.Array, starts: Ints, ends: Ints, axes: Ints = None, steps: Ints = None) -> td.Array:
-    """An end that is out of reach is left open, which puts no guard on a dynamic size."""
-    index = [slice(None)] * x.ndim
-    for axis, start, end, step in zip(axes or range(len(starts)), starts, ends, steps or [1] * len(starts)):
-        is_open = type(end) is int and (end >= 2**31 - 1 if step > 0 else end <= 1 - 2**31)
-        index[axis] = slice(start, None if is_open else end, step)
-    return x[tuple(index)]
+    return x[slices(x.shape, starts, ends, axes, steps)]
+
+
+def pieces(x: Any, axis: int, lengths: list[int]) -> list[Any]:
+    """`x` cut along an axis. The pieces of a known tensor are known."""
+    edges = [0, *itertools.accumulate(lengths)]
+    if edges[-1] != x.shape[axis] or any(length < 0 for length in lengths):
+        raise td.ShapeError(f"Cannot split axis {axis} of {x.shape} into the lengths {lengths}.")
+    parts = [at(x, axis, slice(*pair)) for pair in itertools.pairwise(edges)]
+    return list(map(known_tensor, parts)) if is_known(x) else parts
+
+
+@rule("Split")
+def _split(x: Raw, split: Ints = None, *, axis: int = 0, num_outputs: int = 0, outputs: int) -> tuple[Any, ...]:
+    if not split:
+        length = (x.shape[axis] + outputs - 1) // outputs
+        split = [*[length] * (outputs - 1), x.shape[axis] - length * (outputs - 1)]
+    return tuple(pieces(x, axis, split))
+
+
+@rule("Pad")
+def _pad(
+    x: td.Array,
+    pads: Ints,
+    value: Raw = None,
+    axes: Ints = None,
+    *,
+    mode: Literal["constant", "reflect", "edge", "wrap"] = "constant",
+) -> td.Array:
+    widths = [(0, 0)] * x.ndim
+    for axis, before, after in zip(axes or range(x.ndim), pads, pads[len(pads) // 2 :]):
+        widths[axis] = before, after
+    if value is None or value.size == 0:
+        return padded(x, widths, mode, x.dtype.type(0).item())
+    return padded(x, widths, mode, value.item() if is_known(value) else as_array(value).reshape(()))
+
+
+@rule("Trilu")
+def _triangle(x: td.Array, k: td.Array | None = None, *, upper: int = 1) -> td.Array:
+    above = positions(x.shape[-1]) - positions(x.shape[-2], 0, 2) - (0 if k is None else k.reshape(()))
+    return td.where(above >= 0 if upper else above <= 0, x, td.zeros((), x.dtype))
+
+
+@rule("DepthToSpace")
+def _depth_to_space(x: td.Array, *, blocksize: int, mode: Literal["DCR", "CRD"] = "DCR") -> td.Array:
+    if mode == "DCR":
+        x = _channels_transposed(x, blocksize**2)
+    return td.nn.pixel_shuffle(x, blocksize)
+
+
+@rule("SpaceToDepth")
+def _space_to_depth(x: td.Array, *, blocksize: int, mode: Literal["DCR", "CRD"] = "DCR") -> td.Array:
+    y = td.nn.pixel_unshuffle(x, blocksize)
+    return _channels_transposed(y, x.shape[1]) if mode == "DCR" else y
+
+
+def _channels_transposed(x: td.Array, rows: int) -> td.Array:
+    return x.reshape(x.shape[0], rows, x.shape[1] // rows, *x.shape[2:]).swapaxes(1, 2).reshape(x.shape)
