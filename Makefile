@@ -36,7 +36,7 @@ lint: $(VENV)/.lint
 bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/run.py $(ARGS)
 ifeq ($(ARGS),)
-	for script in sweeps dynamic scaling sublinear startup decoding language sentences ranks; do $(BIN)/python benchmarks/$$script.py || exit; done
+	for script in sweeps dynamic scaling sublinear startup decoding language sentences imported ranks; do $(BIN)/python benchmarks/$$script.py || exit; done
 endif
 
 bench-gpu: $(VENV)/.bench $(VENV)/.opencl $(CARD:%=%-peers)

@@ -37,9 +37,12 @@ class MiniLM(nn.Module):
         self.words, self.positions, self.kinds = (nn.Embedding(n, WIDTH) for n in (VOCABULARY, POSITIONS, 2))
         self.norm, self.layers = nn.LayerNorm(WIDTH, EPS), nn.Sequential(*(Layer() for _ in range(LAYERS)))
 
-    def forward(self, tokens: td.Array) -> td.Array:
+    def features(self, tokens: td.Array) -> td.Array:
         x = self.words(tokens) + self.positions(td.arange(tokens.shape[1])) + self.kinds(0)
-        return self.layers(self.norm(x)).mean(1)
+        return self.layers(self.norm(x))
+
+    def forward(self, tokens: td.Array) -> td.Array:
+        return self.features(tokens).mean(1)
 
 
 def load_minilm(path: str) -> MiniLM:

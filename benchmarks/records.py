@@ -8,8 +8,9 @@ from typing import Any, NamedTuple, Self
 from workloads import JITTED
 
 RESULTS = Path(__file__).parent / "results"
-#: "warm" and "alone" are Treadle with a warm cache, and with one thread. Jitted JAX has a ratio of its own.
-NOT_RIVALS = ("treadle", "roofline", "warm", "alone", JITTED)
+#: "warm" and "alone" are Treadle with a warm cache, and with one thread, and "ported" is Treadle with no importer.
+#: Jitted JAX has a ratio of its own.
+NOT_RIVALS = ("treadle", "roofline", "warm", "alone", "ported", JITTED)
 
 
 class Figures(NamedTuple):

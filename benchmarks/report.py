@@ -7,7 +7,7 @@ import re
 import statistics
 import textwrap
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -202,6 +202,31 @@ def serving(served: Served, names: Collection[str] = ("speed", "perplexity", "se
     return _paragraphs(f"On {served[n][0]}:\n\n{makers[n](served[n][1])}" for n in names if n in served)
 
 
+def imported(results: Results) -> str:
+    def first(row: Row) -> str:
+        ours, theirs = (row.figures[each].first for each in ("treadle", "torch.compile"))
+        return f"{ours:.1f} / {theirs:.1f} s = {ours / theirs:.2f}"
+
+    def table(rivals: dict[str, str], head: str, last: Callable[[Row], str]) -> str:
+        rows = {name: row for name, row in results.items() if rivals.keys() <= row.figures.keys()}
+        if not rows:
+            return ""
+        lines = (
+            [name, *(_time(row, each) for each in ("treadle", *rivals)), _number(row.ratio), last(row)]
+            for name, row in rows.items()
+        )
+        mean, median, worst, _ = _statistics([(row.ratio, name) for name, row in rows.items()])
+        processors = ", ".join(dict.fromkeys(row.processor for row in rows.values()))
+        words = (
+            f"On {processors}, the ratios' geometric mean is {mean}, their median {median}, and the worst {worst}.\n"
+        )
+        return _paragraphs([_table(["model", "Treadle", *rivals.values(), "ratio", head], lines), words])
+
+    backend = table({"torch": "eager", "torch.compile": "Inductor"}, "first call, Treadle / Inductor", first)
+    files = table({"onnxruntime": "ONNX Runtime"}, "ported by hand", lambda row: _time(row, "ported"))
+    return _paragraphs([backend, files])
+
+
 def _jitted(names: Iterable[str]) -> list[str]:
     return [name for name in names if name not in LAZY_ROWS]
 
@@ -285,6 +310,7 @@ def blocks(folder: Path, docs: Path) -> dict[str, str]:
     return {
         "language": _paragraphs(serving(each, ["speed", "perplexity"]) for each in served),
         "sentences": _paragraphs(serving(each, ["sentences"]) for each in served),
+        "imported": _paragraphs(imported(load_rows(folder, f"imported-{name}")) for name in INSTRUCTION_SETS),
         "sweeps": _sweeps(sweeps, docs),
         "summary": _paragraphs([summary(runs, sweeps), *_caveats(runs, SUITE)]),
         "processors": _processors(runs),

@@ -35,6 +35,11 @@ def exported(function, *arrays, **options):
     return run(load(td.jit(function, **options).trace(*arrays)), *arrays)
 
 
+def _without_bfloat16(function):
+    """ONNX Runtime cannot hand one to Python."""
+    return lambda *xs: [y.astype(td.float32) if y.dtype == td.bfloat16 else y for y in function(*xs)]
+
+
 def check_random_program(seed):
     """ONNX has no factorisations, so a later seed stands in for a program that has one."""
     program = next(x for x in map(random_programs.Program, itertools.count(seed, 10**6)) if not x.factorizes)
@@ -42,6 +47,7 @@ def check_random_program(seed):
     function = program
     for transform in transforms:
         function = transform(function)
+    function = _without_bfloat16(function)
     with reference():
         expected = [y.numpy() for y in function(*map(td.asarray, program.inputs))]
     program.unrolled = False

@@ -16,6 +16,7 @@ from treadle.cli.info import info
 from treadle.ir.scope import here
 
 _INPUTS = "an .npy file or a number for each argument, or .npz files of them"
+_FIXING = "fix a named dimension of an ONNX model"
 _NEGATIVE_NUMBER = re.compile(r"-(\.?\d|inf|nan)", re.IGNORECASE)
 
 
@@ -69,7 +70,9 @@ def _one_line(error: Exception) -> str:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = _Parser(prog="treadle", description="Run the demo, or inspect, run, profile and export dumped programs.")
+    parser = _Parser(
+        prog="treadle", description="Run the demo, or inspect, run, profile and export dumps and ONNX models."
+    )
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND", parser_class=_CommandParser)
 
     def command(function: Callable[..., None]) -> argparse.ArgumentParser:
@@ -88,7 +91,9 @@ def _parser() -> argparse.ArgumentParser:
     inspect, run = command(commands.inspect), command(commands.run)
     profile, export = command(commands.profile), command(commands.export)
     for subparser in (inspect, run, profile, export):
-        subparser.add_argument("dump", help="a file that dump wrote")
+        subparser.add_argument("dump", help="a file that dump wrote, or an .onnx model")
+    for subparser, purpose in (inspect, _FIXING), (profile, "for the ones"), (export, _FIXING):
+        subparser.add_argument("--size", dest="sizes", action="append", default=[], metavar="NAME=N", help=purpose)
     command(info)
 
     view = inspect.add_mutually_exclusive_group()
@@ -100,7 +105,6 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("-o", "--output", help="an .npy, .npz or .safetensors file; otherwise the results are printed")
 
     profile.add_argument("inputs", nargs="*", help=f"{_INPUTS}; otherwise they are ones")
-    profile.add_argument("--size", dest="sizes", action="append", default=[], metavar="NAME=N", help="for the ones")
     profile.add_argument("--repeat", type=int, default=10, metavar="N", help="how many calls to time (10)")
     profile.add_argument("-o", "--output", help="a JSON file, which Perfetto opens")
 

@@ -1,14 +1,15 @@
-"""The commands that take a dump. Their docstrings are their help."""
+"""The commands that take a dump or an ONNX model. Their docstrings are their help."""
 
 from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from treadle import tree
 from treadle.cli.inputs import arguments_of, dotted, from_files, made_up
+from treadle.cli.models import Model, is_onnx
 from treadle.core import requests
 from treadle.core.executables import owners
 from treadle.export import load_program
@@ -20,9 +21,17 @@ from treadle.runtime.profiler import Profiler
 from treadle.storage.files import save
 
 
-def inspect(dump: str, view: str | None) -> None:
+def _program(path: str, sizes: Sequence[str]) -> Program:
+    if is_onnx(path):
+        return Model(path).program(sizes)
+    if sizes:
+        raise ValueError("Here --size fixes a dimension of an .onnx file, but a dump has been traced already.")
+    return load_program(path)
+
+
+def inspect(dump: str, view: str | None, sizes: Sequence[str]) -> None:
     """Show a program's arguments, results, guards, parameters and ops."""
-    program = load_program(dump)
+    program = _program(dump, sizes)
     if view:
         print(program.explain() if view == "explain" else program.graph.to_dot() if view == "dot" else program.graph)
         return
@@ -54,8 +63,9 @@ def _section(title: str, rows: Mapping[str, Any]) -> None:
 
 def run(dump: str, inputs: Sequence[str], output: str | None) -> None:
     """Call a program once."""
-    program = load_program(dump)
-    results = _finished(program, *from_files(program, inputs))
+    model = Model(dump) if is_onnx(dump) else None
+    program = model.signature() if model else load_program(dump)
+    results = _finished(model.function if model else program, *from_files(program, inputs))
     if output is None:
         for name, array in dotted(results).items():
             print(f"{name}: {array.numpy()}")
@@ -67,7 +77,7 @@ def run(dump: str, inputs: Sequence[str], output: str | None) -> None:
         save(output, dotted(results))
 
 
-def _finished(program: Program, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def _finished(program: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """The results, once every check has passed."""
     results = program(*args, **kwargs)
     requests.eval(results)
@@ -79,9 +89,11 @@ def profile(dump: str, inputs: Sequence[str], sizes: Sequence[str], repeat: int,
     """Time each of a program's kernels."""
     if repeat < 1 or (inputs and sizes):
         raise ValueError("profile needs --repeat to be at least 1, and either inputs or --size.")
-    program = load_program(dump)
-    profiler = owners[program._closure.graph].profiler = Profiler()  # before anything is compiled
+    model = Model(dump) if is_onnx(dump) else None
+    program = model.signature() if model else load_program(dump)
     args, kwargs = from_files(program, inputs) if inputs else made_up(program, sizes)
+    program = model.traced(kwargs) if model else program
+    profiler = owners[program._closure.graph].profiler = Profiler()  # before anything is compiled
     requests.eval(args, kwargs)
     for _ in range(repeat):
         _finished(program, args, kwargs)
@@ -91,11 +103,13 @@ def profile(dump: str, inputs: Sequence[str], sizes: Sequence[str], repeat: int,
         report.save(output)
 
 
-def export(dump: str, output: str, kind: str | None, name: str | None, target: str | None) -> None:
+def export(
+    dump: str, output: str, kind: str | None, name: str | None, target: str | None, sizes: Sequence[str]
+) -> None:
     """Write a program as native code for C to link, or as an ONNX model."""
     if kind == "native" or not (kind or output.lower().endswith(".onnx")):
-        load_program(dump).export_native(output, "model" if name is None else name, target)
+        _program(dump, sizes).export_native(output, "model" if name is None else name, target)
     elif name or target:
         raise ValueError("--name and --target are for native code, not for ONNX.")
     else:
-        load_program(dump).export_onnx(output)
+        _program(dump, sizes).export_onnx(output)

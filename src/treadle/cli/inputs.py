@@ -76,15 +76,21 @@ def from_files(program: Program, inputs: Sequence[str]) -> tuple[tuple[Any, ...]
     return _passed(program, {n: named[x.name] if x.name in named else next(remaining) for n, x in arguments.items()})
 
 
-def made_up(program: Program, settings: Sequence[str]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """Arguments filled with ones, at the sizes that `NAME=N` settings give."""
-    shape_env = program._traced.shape_env
-    names, sizes = list(shape_env.examples) if shape_env else [], {}
+def sizes_from(settings: Sequence[str], names: list[str]) -> dict[str, int]:
+    sizes = {}
     for setting in settings:
         name, _, size = setting.partition("=")
         if name not in names or not size.isdecimal():
             raise ValueError(f"--size needs NAME=N, with a name among {names}, but got {setting!r}.")
         sizes[name] = int(size)
+    return sizes
+
+
+def made_up(program: Program, settings: Sequence[str]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Arguments filled with ones, at the sizes that `NAME=N` settings give."""
+    shape_env = program._traced.shape_env
+    names = list(shape_env.examples) if shape_env else []
+    sizes = sizes_from(settings, names)
     if missing := [name for name in names if name not in sizes]:
         raise ValueError(
             f"The program's sizes are dynamic. Give inputs, or {' '.join(f'--size {n}=N' for n in missing)}."

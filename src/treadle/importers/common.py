@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import treadle as td
 from treadle.core.array import wrap
 from treadle.core.convert import as_written
-from treadle.ir.dtypes import DType
+from treadle.ir.dtypes import DType, canonical
 from treadle.ir.scope import current, entered, here
 
 
@@ -57,7 +57,7 @@ class Input(NamedTuple):
     def checked(self, value: Any) -> td.Array:
         """The value in the model's dtype, if that is not of a lower kind."""
         try:
-            x = wrap(as_written(value, self.dtype))
+            x = wrap(as_written(value, canonical(self.dtype)))
         except td.DTypeError as error:
             raise td.DTypeError(f"The input {self.name!r} should be {self.dtype}. {error}") from None
         if self.shape is not None:

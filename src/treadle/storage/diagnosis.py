@@ -31,9 +31,7 @@ _SIGNATURES = {
     rb"\x80[\x02-\x05]": "It is a pickle. Treadle never unpickles.",
     # Protocol buffers have no magic number, but begin with their first field, which here is a version.
     rb"\x08\x01\x12": _unread("a TensorFlow SavedModel"),
-    rb"\x08[\x03-\x1f][\x12\x1a\x22\x28\x32\x3a\x42]": (
-        f"It is an ONNX model, which Treadle exports but does not read. {_CONVERT}"
-    ),
+    rb"\x08[\x03-\x1f][\x12\x1a\x22\x28\x32\x3a\x42]": "It is an ONNX model. Read it with td.from_onnx.",
     rb"....ORTM": _unread("an ONNX Runtime model"),
     rb"....TFL3": _unread("a TensorFlow Lite model"),
     rb"....ET\d\d": _unread("an ExecuTorch program"),

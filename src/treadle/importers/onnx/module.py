@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
@@ -14,9 +15,10 @@ from treadle.importers.common import Input, Rounding, Unsupported, refuse_if_any
 from treadle.importers.onnx.graphs import Graph, free_names
 from treadle.importers.onnx.parsing import Parser, needed_names
 from treadle.importers.onnx.reading import opsets_of, read_model
+from treadle.importers.onnx.stages import Stage
 from treadle.importers.onnx.values import as_array, dtype_for, is_known
 from treadle.ir.dtypes import is_float
-from treadle.ir.scope import here
+from treadle.ir.scope import current, here
 from treadle.nn.quantization import Matrix
 from treadle.storage.array_bytes import FormatError
 
@@ -89,8 +91,12 @@ class OnnxModule(nn.Module):
             x.checked(given[x.name]) if isinstance(x, Input) else td.tree.map(td.asarray, given[x])
             for x in model.inputs
         ]
-        results = as_array(model.graph.run({name: self._read(own) for name, own in model.state.items()}, *inputs))
+        is_traced = current.get().trace is not None
+        results = as_array(model.graph.run(self._weights(), *inputs)) if is_traced else _compiled(self)(*inputs)
         return results[0] if len(results) == 1 else tuple(results)
+
+    def _weights(self) -> dict[str, Any]:
+        return {name: self._read(own) for name, own in self._model.state.items()}
 
     def _read(self, name: str) -> Any:
         member = getattr(self, name)
@@ -109,6 +115,22 @@ class OnnxModule(nn.Module):
                 and weight.ndim == 2
             ):
                 yield Matrix(own, own, weight, "transposed" if True in turns else None)
+
+
+#: Not among a module's attributes, so that a copy has programs of its own, which read its own refs.
+_stages = weakref.WeakKeyDictionary[OnnxModule, Stage]()
+
+
+def _compiled(module: OnnxModule) -> Stage:
+    if module not in _stages:
+        model, proxy = module._model, weakref.proxy(module)
+        open_axes = {
+            x.name: {axis: size for axis, size in enumerate(x.shape) if not isinstance(size, int)}
+            for x in model.inputs
+            if isinstance(x, Input) and x.shape is not None
+        }
+        _stages[module] = Stage(model.graph, open_axes, lambda: proxy._weights())
+    return _stages[module]
 
 
 def _is_transposed(op: str, position: int, attributes: dict[str, Any]) -> bool | None:

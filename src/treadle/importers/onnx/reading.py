@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import math
 import os
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from google.protobuf.message import DecodeError
 from onnx import numpy_helper, version_converter
 
 import treadle as td
+from treadle.export import limits
 from treadle.importers.onnx.values import MAX_KNOWN, dtype_for
 from treadle.ir.scope import here
 from treadle.storage.array_bytes import FormatError, little_endian, read_elements
@@ -53,6 +55,7 @@ def opsets_of(owner: onnx.ModelProto | onnx.FunctionProto) -> dict[str, int]:
 
 
 def _converted(model: onnx.ModelProto) -> onnx.ModelProto:
+    _require_finite(model)
     opset = opsets_of(model).get("", LEAST_OPSET)
     if opset > onnx.defs.onnx_opset_version():
         raise FormatError(f"It has the opset {opset}, which is newer than the onnx package. Upgrade that.")
@@ -69,6 +72,24 @@ def _converted(model: onnx.ModelProto) -> onnx.ModelProto:
         raise FormatError(f"Its opset {opset} cannot be converted to {LEAST_OPSET}: {error}") from None
     converted.functions.extend(model.functions if not converted.functions else ())
     return converted
+
+
+def _require_finite(model: onnx.ModelProto) -> None:
+    """Refuse functions that call themselves, or would expand to too many nodes, before any is expanded."""
+    functions = {(x.domain, x.name, x.overload): x for x in model.functions}
+    sizes: dict[tuple[str, str, str], float] = {}
+
+    def size_of(nodes: Iterable[onnx.NodeProto], depth: int) -> float:
+        total = 0.0
+        for node in nodes:
+            if (key := (node.domain, node.op_type, node.overload)) in functions and key not in sizes:
+                sizes[key] = size_of(functions[key].node, depth + 1) if depth < limits.MAX_DEPTH else math.inf
+            graphs = (x.g for x in node.attribute if x.type == x.GRAPH)
+            total += sizes.get(key, 1) + sum(size_of(graph.node, depth + 1) for graph in graphs)
+        return total
+
+    if functions and size_of(model.graph.node, 0) > limits.MAX_NODES:
+        raise FormatError("It is damaged: its functions are cyclic, or expand without end.")
 
 
 def read_tensor(tensor: onnx.TensorProto, folder: Path | None) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from collections import defaultdict
 from collections.abc import Iterator
 from itertools import count
 from typing import Any
@@ -154,28 +155,34 @@ def _copied(tensor: torch.Tensor) -> td.Array:
     return td.from_dlpack(tensor.detach(), copy=True)
 
 
-def _add_state(module: TorchModule, program: ExportedProgram, forwards: list[Forward]) -> None:
-    """Give the module the parameters and buffers, in a tree of their names. Ties are kept."""
-    uses: dict[str, set[tuple[str, int]]] = {}
+def _uses(forwards: list[Forward]) -> dict[str, set[tuple[str, int]]]:
+    """For each parameter and buffer, the ops that take it, and as which operand."""
+    uses = defaultdict[str, set[tuple[str, int]]](set)
     for forward in forwards:
         names = {own: source for own, source in zip(forward.steps.inputs, forward.sources) if isinstance(source, str)}
-        for step in forward.steps.steps:
-            for position, argument in enumerate((*step.args, *step.kwargs.values())):
+        calls = [(step.op, (*step.args, *step.kwargs.values())) for step in forward.steps.steps]
+        for op, arguments in (*calls, ("output", forward.steps.outputs)):
+            for position, argument in enumerate(arguments):
                 for use in argument if isinstance(argument, tuple) else [argument]:
                     if isinstance(use, Use) and use.name in names:
-                        uses.setdefault(names[use.name], set()).add((step.op, position))
-    refs: dict[tuple[Any, ...], td.Ref] = {}
+                        uses[names[use.name]].add((op, position))
+    return uses
+
+
+def _add_state(module: TorchModule, program: ExportedProgram, forwards: list[Forward]) -> None:
+    """Give the module the parameters and buffers, in a tree of their names. Ties are kept."""
     parameters, unsaved = set(program.graph_signature.parameters), set(program.graph_signature.non_persistent_buffers)
-    for name, tensor in (program.state_dict | {name: program.constants[name] for name in unsaved}).items():
-        if (key := (tensor.data_ptr() or name, tensor.shape, tensor.stride(), tensor.dtype)) not in refs:
-            refs[key] = (
-                nn.Parameter(_copied(tensor), tensor.requires_grad) if name in parameters else td.Ref(_copied(tensor))
-            )
-        kinds = {_LAYERS.get(use) for use in uses.get(name, ())}
-        is_layer = name in parameters and name.endswith(".weight") and tensor.ndim == 2 and kinds and None not in kinds
-        module.place(
-            name,
-            refs[key],
-            name not in unsaved,
-            (nn.Linear if nn.Linear in kinds else nn.Embedding) if is_layer else None,
-        )
+    tensors, uses = program.state_dict | {name: program.constants[name] for name in unsaved}, _uses(forwards)
+    ties = defaultdict[Any, list[str]](list)
+    for name, tensor in tensors.items():
+        ties[tensor.data_ptr() or name, tensor.shape, tensor.stride(), tensor.dtype].append(name)
+    states = {}
+    for names in ties.values():
+        tensor, is_parameter = tensors[names[0]], not parameters.isdisjoint(names)
+        ref = nn.Parameter(_copied(tensor), tensor.requires_grad) if is_parameter else td.Ref(_copied(tensor))
+        kinds = {_LAYERS.get(use) for name in names for use in uses[name]}
+        is_layer = is_parameter and tensor.ndim == 2 and kinds and None not in kinds
+        kind = (nn.Linear if nn.Linear in kinds else nn.Embedding) if is_layer else None
+        states.update({name: (ref, kind if name.endswith(".weight") else None) for name in names})
+    for name in tensors:
+        module.place(name, *states[name], is_saved=name not in unsaved)

@@ -100,7 +100,7 @@ class TorchModule(nn.Module):
         """There is a graph for training and one for evaluation, or under None one for both."""
         self._graphs = _Graphs(forwards)
 
-    def place(self, name: str, ref: td.Ref, is_saved: bool, kind: type[nn.Module] | None) -> None:
+    def place(self, name: str, ref: td.Ref, kind: type[nn.Module] | None, is_saved: bool) -> None:
         *path, last = name.split(".")
         holder: nn.Module = self
         for part in path:

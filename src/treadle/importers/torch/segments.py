@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ import torch
 from torch import fx
 
 import treadle as td
+from treadle.importers.torch import threads
 from treadle.importers.torch.crossing import Layout, borrowed, handed_over, memory_order
 from treadle.importers.torch.rules import RULES
 from treadle.importers.torch.translation import translated
@@ -26,6 +28,7 @@ class Segment:
         self.orders = [_order(node.meta["val"]) for node in outputs]
         self.inverses = [order and np.argsort(order).tolist() for order in self.orders]
         self._programs: dict[tuple[Any, ...], Any] = {}
+        self._seconds = 0.0  # of the latest call
 
     def __call__(self, *inputs: Any) -> list[torch.Tensor]:
         arrays, layouts = [], []
@@ -37,8 +40,11 @@ class Segment:
             arrays.append(td.random.key(int(torch.randint(1 << 62, ()))))
         key = tuple(layouts)
         program = self._programs.get(key) or self._programs.setdefault(key, self._jitted(key))
+        threads.take_cores(release=self._seconds > threads.WORTH_RELEASING)
+        start = time.perf_counter()
         with td.stream(None if td.default_device() == td.cpu else td.cpu):
             td.eval(results := program(*arrays))
+        self._seconds = time.perf_counter() - start
         taken: set[Any] = set()
         tensors = [handed_over(result, taken) for result in results]
         return [x.permute(inverse) if inverse else x for x, inverse in zip(tensors, self.inverses)]

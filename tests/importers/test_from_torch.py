@@ -1,0 +1,154 @@
+import pickle
+
+import numpy as np
+import pytest
+
+import treadle as td
+from tests.support.helpers import close, normal, run_python
+from tests.support.native_programs import Built, missing_tools
+from treadle import nn
+
+pytestmark = [pytest.mark.peer, pytest.mark.filterwarnings("ignore::DeprecationWarning")]
+IDS = np.array([[3, 39, 0, 5], [7, 1, 7, 2], [9, 9, 8, 30]])
+
+
+@pytest.fixture(scope="module")
+def torch():
+    return pytest.importorskip("torch")
+
+
+@pytest.fixture(scope="module")
+def original(torch):
+    class Tied(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.embed, self.head = torch.nn.Embedding(40, 32), torch.nn.Linear(32, 40, bias=False)
+            self.blocks = torch.nn.ModuleList(torch.nn.Linear(32, 32) for _ in range(2))
+            self.head.weight, self.blocks[1].bias.requires_grad = self.embed.weight, False
+            self.register_buffer("gain", torch.full((32,), 0.5), persistent=False)
+
+        def forward(self, ids, twice=False):
+            x = self.embed(ids) * self.gain
+            for block in self.blocks:
+                x = x + block(x).tanh()
+            return {"logits": self.head(x) * (1 + twice), "parts": (x.sum(), None)}
+
+    torch.manual_seed(0)
+    return Tied()
+
+
+@pytest.fixture(scope="module")
+def pickled(torch, original):
+    sizes = {"ids": {0: torch.export.Dim("batch"), 1: torch.export.Dim("length", max=6)}, "twice": None}
+    return pickle.dumps(td.from_torch(original, (IDS,), {"twice": False}, dynamic_shapes=sizes))
+
+
+@pytest.fixture
+def model(pickled):
+    return pickle.loads(pickled)
+
+
+@pytest.fixture(scope="module")
+def logits(torch, original):
+    return lambda ids: original(torch.tensor(ids))["logits"].detach().numpy()
+
+
+def test_it_has_the_same_names_and_results(model, original, logits):
+    assert list(model.parameters()) == [name for name, _ in original.named_parameters()]
+    assert model.state_dict().keys() == original.state_dict().keys()
+    assert model.head.weight is model.embed.weight and not model.blocks[-1].bias.requires_grad
+    f = td.jit(model, dynamic=True)
+    for ids in (IDS, IDS.T, IDS[:1, :1]):
+        close(f(ids)["logits"], logits(ids))
+    assert f(ids=IDS)["parts"][1] is None
+
+
+def test_it_needs_no_pytorch(pickled, logits, tmp_path):
+    (tmp_path / "model").write_bytes(pickled)
+    code = f"""
+        import pickle, sys
+        sys.modules["torch"] = None
+        print(pickle.load(open({str(tmp_path / "model")!r}, "rb"))([[3, 39]])["logits"][0, 1, 2].item())
+    """
+    assert float(run_python(code)) == pytest.approx(logits([[3, 39]])[0, 1, 2], rel=1e-5)
+
+
+def test_gradients_match_within_a_memory_budget_too(torch, model, original):
+    original(torch.tensor(IDS))["logits"].square().mean().backward()
+    step = nn.value_and_grad(model, lambda ids: (model(ids)["logits"] ** 2).mean())
+    for f in (step, td.jit(step, sublinear_memory_config=td.SublinearMemoryConfig(budget=1 << 20))):
+        grads = f(IDS)[1]
+        assert len(grads) == 4
+        for name, grad in grads.items():
+            close(grad, original.get_parameter(name).grad)
+
+
+def test_it_can_be_batched_dumped_and_run_in_c(model, logits, tmp_path):
+    close(td.vmap(lambda ids: model(ids[None])["logits"][0])(IDS), logits(IDS))
+    program = td.jit(lambda ids: model(ids)["logits"]).trace(IDS)
+    program.dump(tmp_path / "dump", optimize_for_inference=True)
+    close(td.load_program(tmp_path / "dump")(IDS), logits(IDS))
+    if not missing_tools(None):
+        close(Built(program, tmp_path).run([IDS], [logits(IDS)]).outputs[0], logits(IDS))
+
+
+def test_it_can_be_quantised(model, logits):
+    nn.quantize(model, activation_bits=8)
+    assert list(model.parameters()) == ["blocks.0.bias", "blocks.1.bias"] and model.head.weight is model.embed.weight
+    assert td.jit(model).trace(IDS).explain().count("round_rows [") == 3
+    close(model(IDS)["logits"], logits(IDS), 0.02)
+
+
+def test_a_call_that_the_graph_was_not_made_for_is_refused(model):
+    with pytest.raises(ValueError, match="twice=False, but got True"):
+        model(IDS, twice=True)
+    with pytest.raises(td.ShapeError, match="size of 8, outside"):
+        model(np.tile(IDS, 2))
+    with pytest.raises(td.ShapeError, match="'ids' needs the shape"):
+        model(IDS[0])
+    for call in (model, lambda: model(IDS, mask=IDS)):
+        with pytest.raises(TypeError, match=r"takes \['ids', 'twice'\]"):
+            call()
+
+
+def test_both_modes_are_imported_and_buffers_are_written(torch):
+    original, x = torch.nn.Sequential(torch.nn.BatchNorm1d(4), torch.nn.Dropout(0.5)).eval(), normal(500, 4) + 3
+    model = td.from_torch(original, (torch.tensor(x),))
+    f = td.jit(model)
+    assert not (model.training or original.training)
+    close(f(x), original(torch.tensor(x)).detach())
+    model.train(), original.train()(torch.tensor(x))
+    first = f(x).numpy()
+    for name, value in original.state_dict().items():
+        close(model.state_dict()[name], value)
+    assert 0.45 < (first == 0).mean() < 0.55 and (first != f(x).numpy()).any()
+
+
+def test_an_exported_program_with_a_branch(torch):
+    class Branching(torch.nn.Module):
+        def forward(self, x):
+            return torch.cond(x.sum() > 0, lambda x: x.sin(), lambda x: x * 3, (x,))
+
+    f = td.jit(td.from_torch(torch.export.export(Branching(), (torch.ones(3),))))
+    close(f(td.ones(3)), np.sin(np.ones(3)))
+    close(f(-td.ones(3)), np.full(3, -3))
+
+
+def test_every_missing_op_is_listed_with_a_node(torch):
+    ops = []
+    for name in ("first", "second"):
+        ops.append(
+            torch.library.custom_op(
+                f"from_torch_tests::{name}", lambda x: x + 1, mutates_args=(), schema="(Tensor x) -> Tensor"
+            )
+        )
+        ops[-1].register_fake(torch.empty_like)
+
+    class Novel(torch.nn.Module):
+        def forward(self, x):
+            return ops[1](ops[0](x))
+
+    with pytest.raises(NotImplementedError, match=r"tests.first.default, as in the node 'first'\n.*tests.second"):
+        td.from_torch(Novel(), (torch.ones(2),))
+    with pytest.raises(TypeError, match="got function"):
+        td.from_torch(lambda x: x)
