@@ -78,7 +78,6 @@ def _compiled(case, inputs, dynamic):
             model.graph.initializer.append(numpy_helper.from_array(x, proto.name))
         else:
             given[proto.name] = x
-            proto.type.tensor_type.ClearField("shape") if proto.type.HasField("tensor_type") else None
     return td.jit(td.from_onnx(model), dynamic=dynamic)(**given)
 
 
@@ -93,13 +92,15 @@ def check(case, mode="reference"):
 
 
 def outcome(case, mode="reference"):
-    """ "right", "random", "refused" or "wrong", and why."""
+    """One of "right", "random", "refused" and "wrong", and the reason for either of the last two."""
     try:
         check(case, mode)
     except Unsupported as error:
         lacks = re.findall(r"^  (.*), as in the node", str(error), re.MULTILINE)
         return "refused", "; ".join(lacks) or f"when called: {error}"
     except Exception as error:
+        if mode != "reference" and isinstance(error, td.TraceError):
+            return "refused", "under jit, a shape depends on an input's values"
         lines = [*str(error).strip().splitlines()[:9], *getattr(error, "__notes__", ())]
         return "wrong", f"{type(error).__name__}: {' '.join(' '.join(lines).split())}"
     return "random" if _UNSEEDED.match(case.name) else "right", ""

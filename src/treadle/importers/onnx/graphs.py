@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import ChainMap
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from treadle.importers.common import inside
@@ -24,8 +25,14 @@ class Step:
     opset: int
     #: Unless a rule runs it: its function's body, given its operands.
     body: Callable[[Sequence[Any]], Graph] | None = None
+    #: The values that it needs as Python's numbers.
+    needs: set[str] = field(default_factory=set)
     #: Whether a rule needs its result as Python's numbers, so that it is worth fixing a dynamic size to know it.
     is_needed: bool = False
+
+    @property
+    def subgraphs(self) -> list[Graph]:
+        return [x for x in self.attributes.values() if isinstance(x, Graph)]
 
     def run(self, values: MutableMapping[str, Any]) -> Sequence[Any]:
         operands = [values[name] if name else None for name in self.inputs]
@@ -46,27 +53,35 @@ class Graph:
     outputs: tuple[str, ...]
     constants: dict[str, Any] = field(default_factory=dict)
 
+    @cached_property
+    def free_names(self) -> set[str]:
+        """The names that it takes from around it."""
+        used = {*self.outputs, *(name for step in self.steps for name in (*step.inputs, *free_names(step)))}
+        return used - {"", *self.inputs, *self.constants, *(name for step in self.steps for name in step.outputs)}
+
+    @cached_property
+    def _dead_after(self) -> dict[Step, list[str]]:
+        """The values to drop after each step. An array that can still be reached would be stored."""
+        last_uses = {name: step for step in self.steps for name in (*step.outputs, *step.inputs, *free_names(step))}
+        dead: dict[Step, list[str]] = {step: [] for step in self.steps}
+        for name in last_uses.keys() - self.outputs:
+            dead[last_uses[name]].append(name)
+        return dead
+
     def run(self, outer: Mapping[str, Any], *inputs: Any) -> list[Any]:
         own = self.constants | dict(zip(self.inputs, inputs, strict=True))
         values = ChainMap(own, outer) if outer else own  # type: ignore[arg-type]
-        last_uses = {name: step for step in self.steps for name in step.inputs}
-        kept = {*self.outputs, *(name for step in self.steps for name in free_names(step))}
         for step in self.steps:
             with inside(step.name.strip("/"), step.name, step.op):
                 own.update(zip(step.outputs, step.run(values)))
-            for name in step.inputs:  # an array that can still be reached would be stored
-                if last_uses[name] is step and name not in kept:
-                    own.pop(name, None)
+            for name in self._dead_after[step]:
+                own.pop(name, None)
         return [values[name] if name else None for name in self.outputs]
 
 
 def free_names(step: Step) -> set[str]:
     """The names that a step's subgraphs take from around it."""
-    names: set[str] = set()
-    for graph in (x for x in step.attributes.values() if isinstance(x, Graph)):
-        used = {*graph.outputs, *(name for inner in graph.steps for name in (*inner.inputs, *free_names(inner)))}
-        names |= used - {"", *graph.inputs, *graph.constants, *(x for inner in graph.steps for x in inner.outputs)}
-    return names
+    return {name for graph in step.subgraphs for name in graph.free_names}
 
 
 @dataclass

@@ -66,6 +66,7 @@ class Parser:
             raise FormatError("It is damaged: its functions are cyclic, or its graphs nest or expand without end.")
         steps = _sorted([self._step(node, opsets, given) for node in nodes], {*inputs, *constants})
         self._depth -= 1
+        _join_log_sum_exp(steps)
         _mark_needed(steps)
         return Graph(inputs, steps, outputs, constants)
 
@@ -77,7 +78,7 @@ class Parser:
         step = Step(name, op, tuple(node.input), tuple(node.output), {}, opsets.get(domain, 1))
         try:
             if function := self._functions.get((node.domain, node.op_type, node.overload)):
-                step.body = _Fixed(self.function(function, opsets, protos))
+                step.body = _Fixed(_closed(self.function(function, opsets, protos), function.name))
             elif op in RULES:
                 step.attributes = {key: self._attribute(key, x, opsets, given) for key, x in protos.items()}
                 RULES[op].require_fit(len(step.inputs), step.attributes)
@@ -121,16 +122,22 @@ class Parser:
         return _ByTypes(own, dict(opsets), defaults | dict(given))
 
 
+def _closed(graph: Graph, function: str) -> Graph:
+    if undefined := graph.free_names:
+        raise FormatError(f"It is damaged: the function {function!r} needs {min(undefined)!r}, which nothing defines.")
+    return graph
+
+
 def _nearest(versions: Collection[int], version: int) -> int:
     return max((x for x in versions if x <= version), default=min(versions))
 
 
 class _Fixed:
     def __init__(self, graph: Graph) -> None:
-        self._graph = graph
+        self.graph = graph
 
     def __call__(self, operands: Sequence[Any]) -> Graph:
-        return self._graph
+        return self.graph
 
 
 class _ByTypes:
@@ -151,6 +158,7 @@ class _ByTypes:
             parser = Parser()
             graph = parser.function(onnx.FunctionProto.FromString(content), self._opsets, self._given)
             refuse_if_any(node.op_type, parser.missing)
+            graph.outputs = tuple(name if own else "" for name, own in zip(graph.outputs, node.output))
             self._graphs[types] = graph
         return self._graphs[types]
 
@@ -182,18 +190,38 @@ def _sorted(steps: list[Step], given: Collection[str]) -> list[Step]:
         raise FormatError(f"It is cyclic: the node {error.args[1][0].name!r} depends on itself.") from None
 
 
+def _join_log_sum_exp(steps: Sequence[Step]) -> None:
+    """`Log(ReduceSum(Exp(x)))` becomes `ReduceLogSumExp(x)`, which neither overflows nor loses a small result."""
+    makers = {(step.op, name): step for step in steps if step.body is None and step.inputs for name in step.outputs}
+    for step in steps:
+        total = makers.get(("ReduceSum", step.inputs[0])) if step.op == "Log" and step.inputs else None
+        if total and (power := makers.get(("Exp", total.inputs[0]))):
+            step.op, step.inputs, step.attributes = "ReduceLogSumExp", power.inputs + total.inputs[1:], total.attributes
+
+
 def needed_names(steps: Sequence[Step]) -> set[str]:
-    """The values from which rules need Python's numbers."""
+    """The values from which rules need Python's numbers, here or in subgraphs and functions."""
     needed: set[str] = set()
     for step in reversed(steps):
-        if step.op not in ("Shape", "Size") and not needed.isdisjoint(step.outputs):
-            needed.update(step.inputs)
-        if step.body is None and step.op in RULES:
-            needed.update(name for n, name in enumerate(step.inputs) if RULES[step.op].needs_numbers(n))
+        if not needed.isdisjoint(step.outputs):
+            needed.update(_sources(step))
+        needed.update(step.needs)
     return needed - {""}
 
 
+def _sources(step: Step) -> Sequence[str]:
+    """The inputs whose values, and not only shapes or dtypes, a step's results depend on."""
+    return () if step.op in ("Shape", "Size") else step.inputs[:1] if step.op == "CastLike" else step.inputs
+
+
 def _mark_needed(steps: Sequence[Step]) -> None:
+    for step in steps:
+        if isinstance(step.body, _Fixed):
+            inner = needed_names(step.body.graph.steps)
+            step.needs = {name for name, own in zip(step.inputs, step.body.graph.inputs) if own in inner}
+        elif step.body is None and step.op in RULES:
+            step.needs = {name for n, name in enumerate(step.inputs) if RULES[step.op].needs_numbers(n)}
+            step.needs.update(*(needed_names(graph.steps) & graph.free_names for graph in step.subgraphs))
     needed = needed_names(steps)
     for step in steps:
         step.is_needed = not needed.isdisjoint(step.outputs)

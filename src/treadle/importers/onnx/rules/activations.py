@@ -8,10 +8,12 @@ from typing import Any, Literal
 import treadle as td
 from treadle import nn
 from treadle.importers.onnx.rules.axes import positions
+from treadle.importers.onnx.rules.reductions import peak_and_excess
 from treadle.importers.onnx.rules.registry import rule, rules
+from treadle.ir.dtypes import accumulator
 
 #: The recurrent ops name these too.
-ACTIVATIONS: dict[str, Callable[..., td.Array]] = {
+ACTIVATIONS: dict[str, Any] = {
     "Relu": lambda x: nn.relu(x),
     "LeakyRelu": lambda x, *, alpha=0.01: nn.leaky_relu(x, alpha),
     "ThresholdedRelu": lambda x, *, alpha=1.0: td.where(x > alpha, x, 0),
@@ -39,6 +41,21 @@ def _gelu(x: td.Array, *, approximate: Literal["none", "tanh"] = "none") -> td.A
     return nn.gelu(x, approximate)
 
 
+def _softmax(x: td.Array, axis: int) -> td.Array:
+    """In float16 each step is rounded, as in the function that defines the op. Only a sum that overflows is not."""
+    if x.dtype != td.float16:
+        return nn.softmax(x, axis)
+    powers = td.exp(x - td.stop_gradient(x).max(axis, keepdims=True, initial=-td.inf))
+    total = powers.sum(axis, dtype=td.float32, keepdims=True)
+    return (powers / td.where(total > td.finfo(x.dtype).max, total, total.astype(x.dtype))).astype(x.dtype)
+
+
+def _log_softmax(x: td.Array, axis: int) -> td.Array:
+    """Unlike `nn.log_softmax`, it keeps the digits of a probability that is nearly 1, which ONNX requires."""
+    peak, excess = peak_and_excess(wide := x.astype(accumulator(x.dtype)), axis)
+    return (wide - peak - excess).astype(x.dtype)
+
+
 def _hardmax(x: td.Array, axis: int) -> td.Array:
     return (positions(x.shape[axis], axis, x.ndim) == x.argmax(axis, keepdims=True)).astype(x.dtype)
 
@@ -56,9 +73,9 @@ def _over_axis(function: Callable[..., td.Array], is_old: bool = False) -> Calla
 
 rules(
     {
-        "Softmax": _over_axis(nn.softmax),
-        "LogSoftmax": _over_axis(nn.log_softmax),
+        "Softmax": _over_axis(_softmax),
+        "LogSoftmax": _over_axis(_log_softmax),
         "Hardmax": _over_axis(_hardmax),
-        "treadle.Softmax": _over_axis(nn.softmax, is_old=True),
+        "treadle.Softmax": _over_axis(_softmax, is_old=True),
     }
 )

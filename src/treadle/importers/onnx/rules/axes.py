@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import treadle as td
+from treadle.ir.shapes.sizes import same
 
 
 def at(x: Any, axis: int, index: Any) -> Any:
@@ -26,10 +27,15 @@ def positions(size: int, axis: int = 0, ndim: int = 1) -> td.Array:
 def padded(x: td.Array, widths: Sequence[tuple[int, int]], mode: Any = "constant", value: Any = 0) -> td.Array:
     """`x` with its last axes extended by `(before, after)`. A negative width crops."""
     widths = [(0, 0)] * (x.ndim - len(widths)) + list(widths)
-    for axis, (before, after) in enumerate(widths):
-        if before < 0 or after < 0:
-            x = at(x, axis, slice(-before if before < 0 else None, after if after < 0 else None))
+    if mode == "constant":  # a crop may reach into the other end's padding
+        return _cropped(_extended(x, widths, constant_values=value), widths)
+    return _extended(_cropped(x, widths), widths, mode=mode)
+
+
+def _extended(x: td.Array, widths: Sequence[tuple[int, int]], **options: Any) -> td.Array:
     widths = [(0 if before < 0 else before, 0 if after < 0 else after) for before, after in widths]
-    if all(type(width) is int and width == 0 for pair in widths for width in pair):
-        return x
-    return td.pad(x, widths, constant_values=value) if mode == "constant" else td.pad(x, widths, mode)
+    return x if all(same(width, 0) for pair in widths for width in pair) else td.pad(x, widths, **options)
+
+
+def _cropped(x: td.Array, widths: Sequence[tuple[int, int]]) -> td.Array:
+    return x[tuple(slice(-before if before < 0 else None, after if after < 0 else None) for before, after in widths)]

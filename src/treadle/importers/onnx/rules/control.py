@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -23,25 +24,43 @@ _UNROLLED = 8
 
 @rule("If")
 def _if(condition: Raw, *, then_branch: Body, else_branch: Body) -> tuple[Any, ...]:
-    if is_known(condition) or not is_being_staged():
-        return tuple((then_branch if as_number(condition) else else_branch)())
+    if (choice := _truth(condition)) is not None:
+        return tuple((then_branch if choice else else_branch)())
     return tuple(td.cond(condition.reshape(()), then_branch.arrays, else_branch.arrays))
+
+
+def _truth(condition: Any) -> bool | None:
+    """None if it has no one value yet, as under `jit` and `vmap`."""
+    if is_known(condition) or not is_being_staged():
+        with suppress(td.TraceError):
+            return bool(as_number(condition))
+    return None
 
 
 @rule("Loop")
 def _loop(trips: Raw = None, goes_on: Raw = None, *state: Raw, body: Body) -> tuple[Any, ...]:
-    is_counted = goes_on is None or (is_known(goes_on) and goes_on.all() and _never_stops(body))
-    has_lists = any(isinstance(x, list) for x in state)
-    is_short = is_counted and is_known(trips) and trips.dtype != object and (trips.item() <= _UNROLLED or has_lists)
-    if is_short or not is_being_staged():
-        return _in_python(as_number(trips), goes_on, list(state), body)
+    is_counted = is_known(trips) and (goes_on is None or (is_known(goes_on) and goes_on.all() and _never_stops(body)))
+    if is_counted and trips.dtype != object and trips.item() <= _UNROLLED:
+        return _in_python(trips, goes_on, state, body)
+    if not is_being_staged():
+        with suppress(td.TraceError):  # under vmap, the lanes may stop at different steps
+            return _in_python(trips, goes_on, state, body)
+    try:
+        return _compiled(trips, goes_on, state, body, is_counted)
+    except (td.ShapeError, td.TraceError):  # the state changes shape, or the body needs its counter as a number
+        if not is_counted:
+            raise
+    return _in_python(trips, goes_on, state, body)
+
+
+def _compiled(trips: Any, goes_on: Any, state: Sequence[Any], body: Body, is_counted: bool) -> tuple[Any, ...]:
     count, carried = len(state), as_array(list(state))
 
     def step(carried: list[td.Array], number: td.Array) -> tuple[list[td.Array], list[td.Array]]:
         _, *results = body.arrays(number, np.array(True), *carried)
         return results[:count], results[count:]
 
-    if is_counted and is_known(trips):
+    if is_counted:
         carried, stacks = td.scan(step, carried, td.arange(as_number(trips), dtype=td.int64))
         return *carried, *stacks
     if len(body.graph.outputs) > 1 + count:
@@ -68,16 +87,17 @@ def _never_stops(body: Body) -> bool:
     return name == graph.inputs[1] or (is_known(value) and bool(np.all(value)))
 
 
-def _in_python(trips: int | None, goes_on: Any, state: list[Any], body: Body) -> tuple[Any, ...]:
+def _in_python(trips: Any, goes_on: Any, state: Sequence[Any], body: Body) -> tuple[Any, ...]:
     count, rows, more = len(state), [], np.array(True) if goes_on is None else goes_on
-    for number in itertools.count() if trips is None else range(trips):
+    for number in itertools.count() if trips is None else range(as_number(trips)):
         if goes_on is not None and not as_number(more):
             break
         more, *results = body(np.array(number, np.int64), more, *state)
         state = results[:count]
         rows.append(as_array(results[count:]))
     if not rows and len(body.graph.outputs) > 1 + count:  # one step shows what the empty outputs are like
-        return *state, *(x[None][:0] for x in body.arrays(np.array(0, np.int64), more, *state)[1 + count :])
+        outputs = body.arrays(np.array(0, np.int64), more, *state)[1 + count :]
+        return *state, *(td.zeros((0, *x.shape), x.dtype) for x in outputs)
     return *state, *map(td.stack, zip(*rows))
 
 

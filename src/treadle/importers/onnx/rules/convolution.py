@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
 
 import treadle as td
-from treadle import nn
-from treadle.importers.common import Unsupported
 from treadle.importers.onnx.rules.axes import along, padded, positions
 from treadle.importers.onnx.rules.registry import rule
 from treadle.importers.onnx.rules.windows import Window
 from treadle.importers.onnx.values import Ints
+from treadle.ir.dtypes import accumulator
 
 
 @rule("Conv", Window)
@@ -66,6 +67,19 @@ def _col2im(x: td.Array, image_shape: Ints, block_shape: Ints, **options: Any) -
     return padded(image, [(-before, -after) for before, after in window.pads])
 
 
+def _interpolated(x: td.Array, places: list[td.Array]) -> td.Array:
+    """Linear interpolation, with zeros outside. The coordinates, `(batch, ...)` for each axis, count elements."""
+    pixels, images, terms = td.moveaxis(x, 1, -1), positions(x.shape[0], 0, places[0].ndim), []
+    for corner in itertools.product((0, 1), repeat=len(places)):
+        index, weight = [images], td.ones((), places[0].dtype)
+        for place, is_high, size in zip(places, corner, x.shape[2:]):
+            near, share = td.floor(place).astype(td.int64) + is_high, place - td.floor(place)
+            weight = weight * td.where((near >= 0) & (near < size), share if is_high else 1 - share, 0)
+            index.append(td.clip(near, 0, size - 1))
+        terms.append(pixels[tuple(index)] * weight[..., None])
+    return td.moveaxis(functools.reduce(td.add, terms), -1, 1).astype(x.dtype)
+
+
 @rule("DeformConv", Window)
 def _deformable_conv(
     x: td.Array,
@@ -80,13 +94,10 @@ def _deformable_conv(
 ) -> td.Array:
     """Each tap is sampled at its moved place, and the samples are multiplied by the filters."""
     window, sizes, outer = Window.of(w.shape[2:], options), x.shape[2:], offsets.shape[2:]
-    if window.rank != 2:
-        raise Unsupported(f"DeformConv works over 2 axes, and not {window.rank}.")
     batch, taps, count = x.shape[0], math.prod(window.kernel), math.prod(outer)
-    moves = offsets.reshape(batch * offset_group, taps, 2, count)
+    moves = offsets.reshape(batch * offset_group, taps, window.rank, count).astype(accumulator(x.dtype))
     places = [tap.reshape(taps, count) + moves[:, :, axis] for axis, tap in enumerate(_taps(window, sizes))]
-    grid = td.stack([(2 * place + 1) / size - 1 for place, size in zip(places, sizes)][::-1], -1)
-    samples = nn.grid_sample(x.reshape(batch * offset_group, -1, *sizes), grid.astype(x.dtype))
+    samples = _interpolated(x.reshape(batch * offset_group, -1, *sizes), places)
     if mask is not None:
         samples = samples * mask.reshape(batch * offset_group, 1, taps, count)
     y = w.reshape(group, w.shape[0] // group, -1) @ samples.reshape(batch, group, -1, count)

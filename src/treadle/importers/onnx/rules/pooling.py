@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import treadle as td
+from treadle.importers.common import Unsupported
 from treadle.importers.onnx.rules.axes import at, padded, positions
 from treadle.importers.onnx.rules.registry import rule, rules
 from treadle.importers.onnx.rules.windows import Window
@@ -27,9 +28,13 @@ rules(
     {
         "GlobalAveragePool": lambda x: x.mean(_spatial(x), keepdims=True),
         "GlobalMaxPool": lambda x: x.max(_spatial(x), keepdims=True),
-        "GlobalLpPool": lambda x, *, p=2: _lp(x, p, lambda y: y.sum(_spatial(x), keepdims=True)),
     }
 )
+
+
+@rule("GlobalLpPool")
+def _global_lp_pool(x: td.Array, *, p: float = 2) -> td.Array:
+    return _lp(x, p, lambda y: y.sum(_spatial(x), keepdims=True))
 
 
 class _Pool:
@@ -46,6 +51,12 @@ class _Pool:
         #: The padding as `nn` takes it, or None if it cannot.
         is_plain = all(before == after <= size // 2 for (before, after), size in zip(self.pads, window.kernel))
         self.plain = [before for before, _ in self.pads] if is_plain else None
+
+    def overhangs(self, sizes: Sequence[int]) -> bool:
+        axes = zip(sizes, self.pads, self.counts, self.window.strides, self.window.spans)
+        return self.is_ceil and any(
+            (count - 1) * step + span > size + sum(pair) for size, pair, count, step, span in axes
+        )
 
     def extended(self, x: td.Array, padding: float, beyond: float) -> td.Array:
         extra = [(0, stride - 1 if self.is_ceil else 0) for stride in self.window.strides]
@@ -70,6 +81,11 @@ def _average_pool(x: td.Array, *, ceil_mode: int = 0, count_include_pad: int = 0
     if pool.plain and set(window.dilations) == {1} and window.rank <= 3:
         function = window.function("avg_pool")
         return function(x, window.kernel, window.strides, pool.plain, pool.is_ceil, bool(count_include_pad))
+    if count_include_pad and set(window.dilations) != {1} and pool.overhangs(x.shape[2:]):
+        raise Unsupported(
+            "ONNX and ONNX Runtime disagree on the divisor of a dilated AveragePool with count_include_pad, "
+            "where ceil_mode takes a window past the padding."
+        )
     wide = x.astype(accumulator(x.dtype))
     return (pool.sums(wide) / pool.sums(td.ones((1, 1, *x.shape[2:]), wide.dtype), count_include_pad)).astype(x.dtype)
 

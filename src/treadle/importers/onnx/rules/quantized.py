@@ -79,7 +79,7 @@ def _dequantize(
 @rule("DynamicQuantizeLinear")
 def _dynamic_quantize(x: td.Array) -> tuple[td.Array, td.Array, td.Array]:
     low, high = x.min(initial=0), x.max(initial=0)
-    scale = td.where(high == low, 1, high - low) / 255
+    scale = td.where(high == low, 1, (high - low) / 255)
     zero_point = td.round(td.clip(-low / scale, 0, 255)).astype(td.uint8)
     return _rounded(x / scale, zero_point), scale, zero_point
 

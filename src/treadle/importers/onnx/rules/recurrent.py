@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import treadle as td
@@ -77,7 +77,7 @@ class _Layer:
 
 
 def _layer(r: td.Array, options: dict[str, Any]) -> _Layer:
-    return _Layer(**options | {"hidden_size": r.shape[-1]})
+    return replace(_Layer(**options), hidden_size=r.shape[-1])
 
 
 def _summed(bias: Optional) -> Optional:

@@ -29,6 +29,20 @@ def _widened(x: td.Array) -> td.Array:
     return x.astype(accumulator(x.dtype) if is_float(x.dtype) else td.float64)
 
 
+def peak_and_excess(x: td.Array, axes: Any) -> tuple[td.Array, td.Array]:
+    """`logsumexp` as two terms: the largest element, and the rest, which is accurate however small it is."""
+    peak = td.stop_gradient(x).max(axes, keepdims=True, initial=-td.inf)
+    peak = td.where(td.isfinite(peak), peak, 0)
+    is_peak = (x == peak).astype(x.dtype)
+    others = (td.exp(x - peak) - is_peak).sum(axes, keepdims=True) + (is_peak.sum(axes, keepdims=True) - 1)
+    return peak, td.log1p(others)
+
+
+def _log_sum_exp(x: td.Array, axes: Any, keepdims: bool) -> td.Array:
+    total = td.add(*peak_and_excess(_widened(x), axes))
+    return total if keepdims else total.squeeze(axes)
+
+
 def _position(find: Callable[..., td.Array]) -> Callable[..., td.Array]:
     def function(x: td.Array, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> td.Array:
         found = find(td.flip(x, axis) if select_last_index else x, axis, keepdims=bool(keepdims)).astype(td.int64)
@@ -57,7 +71,7 @@ _REDUCTIONS: dict[str, Callable[..., Any]] = {
     "ReduceL2": lambda x, axes, **kept: td.sqrt(td.sum(td.square(_widened(x)), axes, **kept)),
     "ReduceSumSquare": lambda x, axes, **kept: td.sum(x * x, axes, **kept),
     "ReduceLogSum": lambda x, axes, **kept: td.log(td.sum(_widened(x), axes, **kept)),
-    "ReduceLogSumExp": lambda x, axes, **kept: td.logsumexp(_widened(x), axes, **kept),
+    "ReduceLogSumExp": _log_sum_exp,
 }
 
 rules({name: _reduction(reduce) for name, reduce in _REDUCTIONS.items()})

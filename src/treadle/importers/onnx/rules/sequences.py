@@ -55,11 +55,11 @@ def _erase(items: list[td.Array], position: Int = None) -> list[td.Array]:
 @rule("SplitToSequence")
 def _split_to_sequence(x: td.Array, split: Known = None, *, axis: int = 0, keepdims: int = 1) -> list[td.Array]:
     if split is None:
-        return pieces(x, axis, [1] * x.shape[axis]) if keepdims else list(td.unstack(x, axis=axis))
+        return pieces(x, axis, [1] * int(x.shape[axis])) if keepdims else list(td.unstack(x, axis=axis))
     if split.ndim:
         return pieces(x, axis, split.tolist())
-    count, rest = divmod(x.shape[axis], split.item())
-    return pieces(x, axis, [split.item()] * count + ([rest] if rest else []))
+    count, rest = divmod(int(x.shape[axis]), int(split.item()))
+    return pieces(x, axis, [int(split.item())] * count + ([rest] if rest else []))
 
 
 @rule("SequenceMap")

@@ -30,7 +30,7 @@ class Window:
     @classmethod
     def of(cls, kernel: Sequence[int], options: dict[str, Any]) -> Window:
         """The window of an op whose operands give the kernel's shape."""
-        return cls(**options | {"kernel_shape": [int(size) for size in kernel]})
+        return cls(**dict[str, Any](options, kernel_shape=[int(size) for size in kernel]))
 
     @property
     def is_same(self) -> bool:
