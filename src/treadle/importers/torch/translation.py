@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import inspect
+import operator
 from collections.abc import Iterable, Sequence
 from functools import cache
+from itertools import accumulate
 from typing import Any
 
 import torch
 from torch import fx
-from torch._decomp import core_aten_decompositions
+from torch._decomp import core_aten_decompositions, get_decompositions
 from torch._ops import HigherOrderOperator, OpOverload
+from torch.fx.experimental.symbolic_shapes import statically_known_true as is_known
 
 from treadle.importers.common import Unsupported
 from treadle.importers.torch.rules import RULES
@@ -20,6 +23,10 @@ from treadle.ir.dtypes import KIND, DType
 DTYPES = {getattr(torch, dtype.name): dtype for dtype in KIND}
 #: These options say nothing of a value.
 _IGNORED = frozenset({"device", "layout", "memory_format", "non_blocking", "pin_memory"})
+
+#: Ops that PyTorch can decompose into ops with rules, though its way to Core ATen leaves them alone.
+_ALSO_DECOMPOSED = """_addmm_activation _batch_norm_no_update _batch_norm_with_update_functional batch_norm_backward
+native_batch_norm cauchy geometric log_normal dist ldexp narrow_copy unbind_copy rrelu_with_noise_backward"""
 
 
 def name_of(target: Any) -> str:
@@ -42,7 +49,14 @@ def rule_key(target: Any) -> str | None:
 @cache
 def decompositions() -> dict[Any, Any]:
     """PyTorch's own way to Core ATen, but for the ops that a rule keeps whole."""
-    return {op: function for op, function in core_aten_decompositions().items() if rule_key(op) is None}
+    pairs = (*core_aten_decompositions().items(), *further_decompositions().items())
+    return {op: function for op, function in pairs if rule_key(op) is None}
+
+
+def further_decompositions() -> dict[Any, Any]:
+    """What `decompositions` has beyond PyTorch's default table."""
+    table = get_decompositions([getattr(torch.ops.aten, name) for name in _ALSO_DECOMPOSED.split()])
+    return {op: function for op, function in table.items() if not op._schema.is_mutable}
 
 
 def translated(inputs: Sequence[fx.Node], nodes: Iterable[fx.Node], outputs: Sequence[Any]) -> Steps:
@@ -75,14 +89,15 @@ def step_for(node: fx.Node) -> Step:
             _dtypes(operand.meta.get("val"))
         dtypes, args = _dtypes(value), tuple(map(_plain, node.args))
         kwargs = {name: _plain(x) for name, x in node.kwargs.items() if name not in _IGNORED}
+        first = dtypes[0] if isinstance(dtypes, list) and dtypes else dtypes
+        kwargs |= {name: _FILLED[name](node) for name in rule.keywords & _FILLED.keys()}
     except Unsupported as error:
         raise Unsupported(f"{name_of(node.target)} with {error}") from None
-    first = dtypes[0] if isinstance(dtypes, list) and dtypes else dtypes
-    if rule.takes_dtype:
+    if "dtype" in rule.keywords:
         kwargs["dtype"] = first
-    if not _binds(rule.function, len(args), tuple(kwargs)):
+    if not _binds(rule.function, len(args), (*kwargs, *rule.keywords & {"key"})):
         raise Unsupported(f"{name_of(node.target)} with {len(args)} arguments and {sorted(kwargs)}")
-    common = {"result": first, None: None}.get(rule.promotes) if rule.promotes != "operands" else _common_dtype(node)
+    common = first if rule.promotes else None
     path = next(reversed(node.meta.get("nn_module_stack", {}).values()), [""])[0]
     return Step(node.name, key, args, kwargs, dtypes, common, path.removeprefix("L['self']").lstrip("."))
 
@@ -93,6 +108,8 @@ def _binds(function: Any, positional: int, keywords: tuple[str, ...]) -> bool:
         inspect.signature(function).bind(*range(positional), **dict.fromkeys(keywords))
     except TypeError:
         return False
+    except ValueError:  # a built-in function that has no signature
+        return not keywords
     return True
 
 
@@ -100,6 +117,27 @@ def _common_dtype(node: fx.Node) -> DType:
     operands = (x.meta["val"] if isinstance(x, fx.Node) else x for x in node.args[:2])
     stand_ins = {torch.SymInt: 1, torch.SymFloat: 1.0, torch.SymBool: True}
     return DTYPES[torch.result_type(*(stand_ins.get(type(x), x) for x in operands))]
+
+
+def _order(node: fx.Node) -> tuple[int, ...]:
+    """The order of the first operand's axes in memory, from the outermost."""
+    x = node.args[0].meta["val"]
+    strides = [n if isinstance(n, int) else n.node.hint or 2 for n in x.stride()]
+    for order in (range(x.ndim), sorted(range(x.ndim), key=lambda axis: -strides[axis])):
+        dense = accumulate((x.shape[axis] for axis in reversed(order)), operator.mul, initial=1)
+        if all(is_known(x.shape[axis] == 1) or is_known(x.stride(axis) == n) for axis, n in zip(order[::-1], dense)):
+            return tuple(order)
+    raise Unsupported("an operand that has gaps or overlaps in memory")
+
+
+def _offset(node: fx.Node) -> int:
+    if not isinstance(offset := node.args[0].meta["val"].storage_offset(), int):
+        raise Unsupported("an operand at a dynamic offset in memory")
+    return offset
+
+
+#: The keyword-only parameters of rules that are worked out from the node.
+_FILLED = {"common": _common_dtype, "order": _order, "offset": _offset}
 
 
 def _dtypes(value: Any) -> Any:

@@ -1,8 +1,14 @@
 """The table of rules. A rule is a function with its op's arguments, where tensors are arrays and dtypes are Treadle's.
 
 Its key is an op, such as "add", or one overload, such as "add.Tensor". Its results are converted to the dtypes that
-PyTorch gives them. A keyword-only `dtype` gets that of the first result, and a keyword-only `key` the key to draw with.
-A call that does not fit the signature is left to PyTorch or refused, as is one for which the rule raises `Unsupported`.
+PyTorch gives them. A call that does not fit the signature is left to PyTorch or refused, as is one for which the rule
+raises `Unsupported`. These keyword-only parameters are filled in:
+
+- `dtype`: that of the first result.
+- `common`: the dtype that PyTorch promotes the first two operands to.
+- `key`: the key to draw with.
+- `order` and `offset`: the order of the first operand's axes in PyTorch's memory, and where it starts there. An operand
+  with gaps or overlaps is refused.
 """
 
 from __future__ import annotations
@@ -12,9 +18,9 @@ from collections.abc import Callable, Mapping
 from typing import Any, Literal, NamedTuple, TypeVar
 
 F = TypeVar("F", bound=Callable[..., Any])
-#: The dtype that the array operands are converted to first: that of the result, or the one that PyTorch promotes the
-#: first two to. Narrow floats become float32, so that they are rounded only once.
-Promotion = Literal["result", "operands"] | None
+#: With "result", the array operands are first converted to the dtype of the result. Narrow floats become float32, so
+#: that they are rounded only once.
+Promotion = Literal["result"] | None
 
 
 class Rule(NamedTuple):
@@ -22,8 +28,12 @@ class Rule(NamedTuple):
     promotes: Promotion
     #: The operands before this position are left as they are.
     promotes_from: int
-    takes_dtype: bool
-    is_random: bool
+    #: Its keyword-only parameters.
+    keywords: frozenset[str]
+
+    @property
+    def is_random(self) -> bool:
+        return "key" in self.keywords
 
 
 RULES: dict[str, Rule] = {}
@@ -34,10 +44,10 @@ def rule(names: str, promotes: Promotion = None, promotes_from: int = 0) -> Call
 
     def register(function: F) -> F:
         parameters = inspect.signature(function).parameters.values()
-        keywords = {parameter.name for parameter in parameters if parameter.kind is parameter.KEYWORD_ONLY}
+        keywords = frozenset(parameter.name for parameter in parameters if parameter.kind is parameter.KEYWORD_ONLY)
         for name in names.split():
             assert name not in RULES, name
-            RULES[name] = Rule(function, promotes, promotes_from, "dtype" in keywords, "key" in keywords)
+            RULES[name] = Rule(function, promotes, promotes_from, keywords)
         return function
 
     return register
