@@ -139,6 +139,7 @@ FORMS = {
     "Slice backwards": single("y = Slice(x, s, e, a, d)", "N,L", s=ints(-2), e=ints(-(2**63)), a=ints(1), d=ints(-2)),
     "Split": single("y, y2 = Split<axis=1, num_outputs=2>(x)", "N,L"),
     "Flatten and Tile": single("f = Flatten<axis=2>(x) y = Tile(f, r)", "N,L,3", r=ints(2, 2)),
+    "Reshape with -1": single("y = Reshape(x, s)", "N,L,3", s=ints(0, -1, 2)),
     "TopK": single("y, yi = TopK<largest=0>(x, k)", "N,L", k=ints(3)),
     "LogSoftmax": single("y = LogSoftmax(x)", "N,L"),
     "Log of a sum of Exp": single("e = Exp(x) s = ReduceSum<keepdims=0>(e, a) y = Log(s)", "N,L", a=ints(1)),
@@ -161,6 +162,12 @@ FORMS = {
         first=ints(0),
         two=ints(2),
         minus=ints(-1),
+    ),
+    "Range of floats": single(
+        "s = Shape<start=1>(x) n = Squeeze(s) end = Cast<to=1>(n) r = Range(one, end, one) c = Pad(r, p) y = Mul(x, c)",
+        "N,L",
+        one=np.float32(1),
+        p=ints(1, 0),
     ),
     "old Softmax": single("y = Softmax(x)", "N,L,3", opset=11),
     "old attributes": single(
@@ -203,7 +210,7 @@ def test_form(name):
         for x in (input_for(model, N=3, L=10), input_for(model, N=5, L=16)):
             agree(function(x), expected(model, x))
         assert function.cache_info().traces == 1
-        slope_agrees(model, input_for(model, N=2, L=7))
+        slope_agrees(model, input_for(model, N=2, L=8))
 
 
 def test_group_norm_of_opset_18_has_a_scale_for_each_group():
@@ -280,7 +287,7 @@ CONTROL = {
 @pytest.mark.parametrize("name", CONTROL)
 def test_control_flow(name):
     model = single(CONTROL[name], "N", twelve=np.int64(12), yes=True, limit=np.float32(3), one=ints(1))
-    module, xs = td.from_onnx(model), np.array([[0.5, -1, 0.25, 0.75], [2, 1, -0.6, 1.5]], np.float32)
+    module, xs = td.from_onnx(model), np.array([[0.5, -1, 0.25, 0.75], [1.25, 1, -0.6, 1.5]], np.float32)
     function = td.jit(module, dynamic=True)
     for x in (*xs, normal(6)):
         wanted = expected(model, x)
@@ -374,11 +381,10 @@ def test_int8_minilm_differs_only_by_roundings_at_ties():
 def test_piper_voice():
     path = downloaded("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx")
     voice, session = td.from_onnx(path), onnxruntime.InferenceSession(path)
-    for length in (41, 30):
+    compiled = []
+    for length in (41, 30, 35, 52):
         phonemes = np.random.default_rng(length).integers(1, 100, (1, length))
         inputs = {"input": phonemes, "input_lengths": ints(length), "scales": floats(0, 1, 0)}
         np.testing.assert_allclose(voice(**inputs), session.run(None, inputs)[0], rtol=0, atol=1e-3)
-    td.eval(voice(**inputs))
-    before = compiled_modules()
-    td.eval(voice(**inputs))
-    assert compiled_modules() == before
+        compiled.append(compiled_modules())
+    assert compiled[-1] == compiled[1]

@@ -105,6 +105,8 @@ _FOLDS: dict[str, Callable[..., Any]] = {
     "Unsqueeze": lambda x, axes: np.expand_dims(x, np.ravel(axes).tolist()),
     "Squeeze": lambda x, axes=None: np.squeeze(x, None if axes is None else tuple(np.ravel(axes))),
     "Reshape": _reshaped,
+    "Flatten": lambda x, axis=1: x.reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:])),
+    "Tile": lambda x, counts: np.tile(x, counts) if _filled(counts) is not None else None,
     "Transpose": lambda x, perm=None: np.transpose(x, perm),
     "Range": _range,
     "ConstantOfShape": _filled,

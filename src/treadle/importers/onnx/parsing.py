@@ -15,6 +15,7 @@ from treadle.importers.common import Unsupported, refuse_if_any
 from treadle.importers.onnx.graphs import Graph, Step, free_names
 from treadle.importers.onnx.reading import opsets_of, read_tensor
 from treadle.importers.onnx.rules import RULES
+from treadle.importers.onnx.rules.rewrites import rewrite
 from treadle.importers.onnx.values import as_array, dtype_for
 from treadle.storage.array_bytes import FormatError
 
@@ -66,7 +67,7 @@ class Parser:
             raise FormatError("It is damaged: its functions are cyclic, or its graphs nest or expand without end.")
         steps = _sorted([self._step(node, opsets, given) for node in nodes], {*inputs, *constants})
         self._depth -= 1
-        _join_log_sum_exp(steps)
+        rewrite(steps)
         _mark_needed(steps)
         return Graph(inputs, steps, outputs, constants)
 
@@ -188,15 +189,6 @@ def _sorted(steps: list[Step], given: Collection[str]) -> list[Step]:
         return list(TopologicalSorter(needs).static_order())
     except CycleError as error:
         raise FormatError(f"It is cyclic: the node {error.args[1][0].name!r} depends on itself.") from None
-
-
-def _join_log_sum_exp(steps: Sequence[Step]) -> None:
-    """`Log(ReduceSum(Exp(x)))` becomes `ReduceLogSumExp(x)`, which neither overflows nor loses a small result."""
-    makers = {(step.op, name): step for step in steps if step.body is None and step.inputs for name in step.outputs}
-    for step in steps:
-        total = makers.get(("ReduceSum", step.inputs[0])) if step.op == "Log" and step.inputs else None
-        if total and (power := makers.get(("Exp", total.inputs[0]))):
-            step.op, step.inputs, step.attributes = "ReduceLogSumExp", power.inputs + total.inputs[1:], total.attributes
 
 
 def needed_names(steps: Sequence[Step]) -> set[str]:

@@ -35,11 +35,16 @@ def _constant_of_shape(shape: Ints, *, value: Any = None) -> td.Array:
 
 @rule("Range")
 def _range(start: Known, limit: Known, delta: Known, *, stash_type: int = 1) -> td.Array:
-    dtype, (first, end, step) = dtype_of(start), (x.item() for x in (start, limit, delta))
-    if is_float(dtype):
-        count, wide = max(math.ceil((end - first) / step), 0), accumulator(dtype) if stash_type == 1 else td.float64
-        return (td.arange(count, dtype=wide) * step + first).astype(dtype)
-    return (td.arange(larger(-((first - end) // step), 0), dtype=td.int64) * step + first).astype(dtype)
+    """The limit may have another dtype, and a dynamic size stays one in a range of floats that are whole."""
+    dtype, first, step = dtype_of(start), start.item(), delta.item()
+    end = (limit if limit.dtype == object else limit.astype(dtype)).item()
+    if not is_float(dtype):
+        return (td.arange(larger(-((first - end) // step), 0), dtype=td.int64) * step + first).astype(dtype)
+    if limit.dtype == object and first.is_integer() and step.is_integer():
+        count = larger(-((int(first) - end) // int(step)), 0)
+    else:
+        count = max(math.ceil((float(end) - first) / step), 0)
+    return (td.arange(count, dtype=accumulator(dtype) if stash_type == 1 else td.float64) * step + first).astype(dtype)
 
 
 @rule("EyeLike")

@@ -94,7 +94,8 @@ def _conv_integer(
     x: td.Array, w: td.Array, x_zero_point: Raw = None, w_zero_point: Raw = None, *, group: int = 1, **options: Any
 ) -> td.Array:
     """It runs in the narrowest float that holds every sum exactly, since floats have the fast routines."""
-    real = td.float32 if math.prod(w.shape[1:]) * 255**2 <= 2**24 else td.float64
+    may_round = w.shape[2:] == (3, 3) and group == 1  # in Winograd's convolution
+    real = td.float32 if math.prod(w.shape[1:]) * 255**2 <= 2**24 and not may_round else td.float64
     x, w = _centred(x, x_zero_point, 1).astype(real), _centred(w, w_zero_point, 0).astype(real)
     return td.round(conv(x, w, group=group, **options)).astype(td.int32)
 
