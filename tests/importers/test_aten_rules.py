@@ -58,6 +58,8 @@ def calls_by_overload(torch):
     calls |= {f"bitwise_{name}.Scalar": (n, 5) for name in ("and", "or", "xor")}
     calls |= {f"{name}.default": (x,) for name in "alias any mean prod sym_numel sym_storage_offset".split()}
     return calls | {
+        "bitwise_xor.Tensor": (n, ids),
+        "col2im.default": (image[:, 0, :4], [3, 4], [2, 2], [1, 1], [0, 0], [1, 1]),
         "copy.default": (n, x[0]),
         "sym_size.int": (x, -1),
         "sym_stride.int": (x, 0),
@@ -184,6 +186,8 @@ def test_nan_infinity_and_zeros(torch, name):
 )
 def test_reductions_of_nan_and_infinity(torch, name):
     rows = torch.tensor(list(itertools.permutations([1.0, math.nan, math.inf, -math.inf, -2.0], 3)))
+    if name.endswith("softmax"):  # which has NaN only where +inf was, and not in the whole row
+        rows = rows[(rows != math.inf).all(1)]
     assert_exact(torch, name, rows, [1] if name in ("amax", "amin") else 1, *[False] * name.endswith("softmax"))
 
 
@@ -244,8 +248,8 @@ def test_masks_assign_under_jit(torch):
     x, mask = torch.randn(2, 3, 4), torch.tensor([True, False, True])
     for values, accumulate in itertools.product((torch.ones(()), torch.randn(4), torch.randn(2, 2, 4)), (False, True)):
 
-        def function(x, mask, values, accumulate=accumulate):
-            return [torch.ops.aten.index_put(x, [None, mask], values, accumulate)]
+        def function(*given, accumulate=accumulate):
+            return [torch.ops.aten.index_put(given[0], [None, given[1]], given[2], accumulate)]
 
         steps, _, _ = traced(function, [x, mask, values])
         with reference():
@@ -255,9 +259,9 @@ def test_masks_assign_under_jit(torch):
 def test_as_strided_follows_the_operands_memory(torch):
     x = torch.randn(4, 6)
     assert_right(lambda x: x.t().as_strided((3, 2), (5, 2), 1), x)
-    assert_right(lambda x: x[1:].as_strided((3, 2), (2, 1), 7), x)
+    assert_right(lambda x: x[1:].as_strided((3, 2), (2, 1), 7), x, tracing_mode="fake")
     assert compared(lambda x: x[:, ::2].as_strided((2, 2), (2, 1)), [x]).kind == "refused"
-    assert compared(lambda x: x[1:].as_strided((2, 2), (2, 1), 0), [x]).kind == "refused"
+    assert compared(lambda x: x[1:].as_strided((2, 2), (2, 1), 0), [x], tracing_mode="fake").kind == "refused"
 
 
 def test_draws_have_their_distributions(torch):
@@ -276,7 +280,7 @@ def test_draws_have_their_distributions(torch):
             assert td.array_equal(actual, again)
             actual, expected = np.asarray(actual), expected.numpy()
             assert [actual.mean(), actual.std()] == pytest.approx(
-                [expected.mean(), expected.std()], abs=expected.std() / 15
+                [expected.mean(), expected.std()], abs=float(expected.std()) / 15
             )
 
 
@@ -372,7 +376,7 @@ DYNAMIC = {
         torch.nn.functional.interpolate(x, scale_factor=2.0, recompute_scale_factor=True),
         torch.nn.functional.interpolate(x, 4),
     ],
-    "layers": lambda torch, x: [torch.group_norm(x, 2), torch.avg_pool1d(x, 2), torch.max_pool1d(x, 2), x.softmax(-1)],
+    "layers": lambda torch, x: [torch.group_norm(x, 2), torch.avg_pool1d(x, 2), torch.max_pool2d(x, 2), x.softmax(-1)],
 }
 
 

@@ -33,9 +33,12 @@ UNDETERMINED = """empty empty_like empty_strided empty_permuted new_empty new_em
 linalg.eigh linalg.svd svd""".split()
 #: The ops that may give the position of any of the elements that tie.
 TIES = "topk kthvalue median".split()
+_GRID_SAMPLERS = ("grid_sampler_2d", "grid_sampler_3d", "nn.functional.grid_sample")
 #: What is not compared, by op or by op and trial, and why.
 LEFT_OUT = {
-    "as_strided.partial_views": "make_fx loses the offset of an input",
+    "as_strided.partial_views": "make_fx loses the offsets of real tensors",
+    **{f"{name} float16": "PyTorch overflows on the way" for name in ("matrix_exp", "nn.functional.soft_margin_loss")},
+    **{f"{name} float16": "PyTorch rounds the positions to float16" for name in _GRID_SAMPLERS},
     "as_strided_scatter derivative": "PyTorch gives a derivative to the elements that are overwritten",
     **{f"nn.functional.max_unpool{n}d derivative": "so it does here, if an index is repeated" for n in (1, 2, 3)},
     "cholesky_solve derivative": "PyTorch gives a derivative to the triangle that is not read",
@@ -71,7 +74,10 @@ def traced(function, tensors, **options):
 
     def trace(function):
         copies = [x.detach().requires_grad_(x.requires_grad) for x in tensors]
-        return make_fx(function, translation.decompositions(), _error_on_data_dependent_ops=False, **options)(*copies)
+        tracer = make_fx(
+            lambda *xs: function(*xs), translation.decompositions(), _error_on_data_dependent_ops=False, **options
+        )
+        return tracer(*copies)
 
     def calls():
         return [node.target for node in module.graph.nodes if isinstance(node.target, torch._ops.OpOverload)]

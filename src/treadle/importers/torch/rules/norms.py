@@ -7,10 +7,8 @@ from typing import Any
 
 import treadle as td
 from treadle import nn
-from treadle.importers.common import Unsupported
-from treadle.importers.torch.rules.operands import Optional, Sizes, where_wanted, wide
+from treadle.importers.torch.rules.operands import Optional, Sizes, real_only, where_wanted, wide
 from treadle.importers.torch.rules.registry import rule
-from treadle.ir.dtypes import KIND
 
 
 def _affine(x: td.Array, weight: Optional, bias: Optional) -> td.Array:
@@ -152,9 +150,7 @@ def _group_norm_backward(
 
 @rule("_fused_rms_norm")
 def _rms_norm(x: td.Array, shape: Sizes, weight: Optional = None, eps: float | None = None) -> tuple[td.Array, ...]:
-    if KIND[x.dtype] == "c":
-        raise Unsupported("complex operands")
-    x = wide(x)
+    x = wide(real_only(x))
     power = td.square(x).mean(range(-len(shape), 0), keepdims=True)
     scale = td.rsqrt(power + (td.finfo(x.dtype).eps if eps is None else eps))
     return _affine(x * scale, weight, None), scale

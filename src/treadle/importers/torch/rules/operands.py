@@ -9,6 +9,7 @@ from typing import Any
 
 import treadle as td
 from treadle.core.array import wrap
+from treadle.importers.common import Unsupported
 from treadle.ir.dtypes import KIND, DType, accumulator
 from treadle.ir.shapes.sizes import plain
 from treadle.primitives.checks import in_range
@@ -35,6 +36,12 @@ def wide(x: td.Array) -> td.Array:
 
 def is_integral(dtype: DType) -> bool:
     return KIND[dtype] in "biu"
+
+
+def real_only(x: td.Array) -> td.Array:
+    if KIND[x.dtype] == "c":
+        raise Unsupported("complex operands")
+    return x
 
 
 def is_zero(size: int) -> bool:
@@ -99,6 +106,8 @@ def checked(index: td.Array, size: int) -> td.Array:
 
 
 def with_derivative_of(value: td.Array, other: td.Array) -> td.Array:
+    if KIND[value.dtype] == "c":
+        return with_derivative_of(value.real, other.real) + 1j * with_derivative_of(value.imag, other.imag)
     return wrap(surrogate(td.stop_gradient(value)._node, other.astype(value.dtype)._node))
 
 

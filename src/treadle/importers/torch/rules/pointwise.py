@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import treadle as td
-from treadle.importers.torch.rules.operands import converted, is_integral, scalar, wide
+from treadle.importers.torch.rules.operands import converted, is_integral, real_only, scalar, wide
 from treadle.importers.torch.rules.registry import rules
 from treadle.ir.dtypes import KIND, DType, accumulator
 
@@ -61,7 +61,9 @@ def _divide(x: Any, y: Any, *, rounding_mode: str | None = None, dtype: DType) -
     x, y = scalar(x, accumulator(dtype)), _divisor(y, dtype)
     if rounding_mode == "trunc":
         return (x - _fmod(x, y)) // y if is_integral(dtype) else td.trunc(x / y)
-    return x // y if rounding_mode == "floor" else x / y
+    if rounding_mode == "floor":
+        return x // y if is_integral(dtype) else td.where(td.isinf(x) & (y != 0), math.nan, x // y)
+    return x / y
 
 
 def _power(x: Any, y: Any, *, dtype: DType) -> td.Array:
@@ -100,7 +102,7 @@ _UNARY = """exp expm1 log log1p log2 log10 sqrt rsqrt sin cos tan asin acos atan
 sigmoid erf erfc reciprocal"""
 _SPECIAL = {"erfinv": "erfinv", "lgamma": "gammaln", "digamma": "digamma", "i0": "i0"}
 _SPECIAL |= {f"special_{name}": name for name in ("erfcx", "i0e", "i1", "i1e", "ndtri", "log_ndtr")}
-_BINARY = "minimum maximum atan2 hypot copysign logaddexp bitwise_and bitwise_or bitwise_xor"
+_BINARY = "minimum maximum atan2 hypot copysign bitwise_and bitwise_or bitwise_xor"
 rules({name: getattr(td, name) for name in _UNARY.split()}, "result")
 rules({name: getattr(td.special, own) for name, own in _SPECIAL.items()}, "result")
 rules({name: _binary(getattr(td, name)) for name in _BINARY.split()}, "result")
@@ -120,6 +122,7 @@ rules(
         "sign": _sign,
         "round": lambda x, *, decimals=0: x if is_integral(x.dtype) else td.round(x, decimals),
         "exp2": lambda x: 2.0**x,
+        "logaddexp": lambda x, y: td.logaddexp(real_only(x), y),
         "clamp": _clamp,
         "fmax": lambda x, y: td.where((x >= y) | (y != y), x, y),
         "fmin": lambda x, y: td.where((x <= y) | (y != y), x, y),

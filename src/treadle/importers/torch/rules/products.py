@@ -6,10 +6,10 @@ from typing import Any
 
 import treadle as td
 from treadle import nn
-from treadle.importers.common import Rounding, Unsupported
-from treadle.importers.torch.rules.operands import Optional, Sizes, per_axis, pulled_back, scalar
+from treadle.importers.common import Rounding
+from treadle.importers.torch.rules.operands import Optional, Sizes, per_axis, pulled_back, real_only, scalar
 from treadle.importers.torch.rules.registry import rule, rules
-from treadle.ir.dtypes import KIND, accumulator
+from treadle.ir.dtypes import accumulator
 
 
 def _scaled_sum(bias: td.Array, product: td.Array, beta: Any, alpha: Any) -> td.Array:
@@ -72,7 +72,5 @@ def _convolution(
 @rule("convolution_backward")
 def _convolution_backward(grad: td.Array, x: td.Array, w: td.Array, bias_sizes: Any, *rest: Any) -> list[Any]:
     *geometry, wanted = rest
-    if KIND[x.dtype] == "c":
-        raise Unsupported("complex operands")
     bias = td.zeros(grad.shape[1], grad.dtype)
-    return pulled_back(lambda *operands: _convolution(*operands, *geometry), grad, (x, w, bias), wanted)
+    return pulled_back(lambda *operands: _convolution(*operands, *geometry), grad, (real_only(x), w, bias), wanted)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import treadle as td
-from treadle.importers.torch.rules.operands import Sizes, axes, converted, on_an_axis, scalar, wide
+from treadle.importers.torch.rules.operands import Sizes, axes, converted, on_an_axis, real_only, scalar, wide
 from treadle.importers.torch.rules.registry import rules
 from treadle.ir.dtypes import KIND
 
@@ -79,7 +79,7 @@ def _running_logsumexp(x: td.Array, dim: int) -> td.Array:
         total = td.logaddexp(total, row)
         return total, total
 
-    rows = td.moveaxis(x, dim, 0)
+    rows = td.moveaxis(real_only(x), dim, 0)
     return td.moveaxis(td.scan(step, td.full(rows.shape[1:], -math.inf, x.dtype), rows)[1], 0, dim)
 
 
