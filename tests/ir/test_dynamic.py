@@ -222,3 +222,18 @@ def test_a_size_cannot_leak():
 def test_a_size_answers_as_an_int_does(question):
     f = td.jit(lambda x: x.sum() * question(x.shape[0]), dynamic=True)
     assert [f(td.ones(n)).item() for n in (3, 10)] == [n * question(n) for n in (3, 10)]
+
+
+def test_a_size_repeats_a_list_as_an_int_would():
+    f = td.jit(lambda x: (td.ones([2] * x.shape[0]), td.ones(x.shape[0] * (1,))), dynamic=True)
+    for n in (3, 2):
+        assert [y.shape for y in f(td.ones(n))] == [(2,) * n, (1,) * n]
+
+
+def test_a_reshape_finds_its_minus_one_beside_a_dynamic_size():
+    f, runs = counted(lambda x: x.reshape(x.shape[0], -1, 2))
+    for x in (normal(3, 10), normal(5, 16), normal(4, 20)):
+        same(f(x), x.reshape(len(x), -1, 2))
+    assert len(runs) == 1
+    with pytest.raises(td.ShapeError):
+        f(normal(4, 7))

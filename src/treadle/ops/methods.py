@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -185,6 +185,8 @@ def flatten(self: Operand, start_axis: int = 0, end_axis: int = -1) -> Array:
 
 def _size_as_number(size: Symbolic, operator: str, other: Any) -> Any:
     """Apply an operator to a dynamic size and a value that is no size. The size acts as a traced Python int."""
+    if operator == "__mul__" and isinstance(other, Sequence):
+        return other * int(size)  # type: ignore[operator]
     return getattr(wrap(as_node(size, int64), weak=True), operator)(other)
 
 

@@ -100,6 +100,8 @@ class Symbolic:
             return self._otherwise("__floordiv__", divisor)
         if isinstance(divisor, Symbolic) and (exact := exact_quotient(self, divisor)) is not None:
             return exact
+        if isinstance(divisor, Symbolic) and isinstance(factor := common_factor(self, divisor), Symbolic):
+            return self // factor // (divisor // factor)
         if (divisor := int(divisor)) == 0:
             raise ZeroDivisionError("integer division or modulo by zero")
         return -self // -divisor if divisor < 0 else _derived(polynomials.quotient(self.terms, divisor), self)

@@ -10,7 +10,6 @@ import treadle as td
 from treadle.importers.onnx.rules.axes import at, padded, positions
 from treadle.importers.onnx.rules.registry import rule, rules
 from treadle.importers.onnx.values import Ints, Raw, as_array, is_known, known_sizes, known_tensor, slices
-from treadle.ir.shapes.sizes import exact_quotient, same
 
 rules(
     {
@@ -36,13 +35,6 @@ def _size(x: Raw) -> Any:
 def _reshape(x: td.Array, shape: Ints, *, allowzero: int = 0) -> td.Array:
     copies = 0 if allowzero else x.ndim
     shape = [x.shape[axis] if axis < copies and size == 0 else size for axis, size in enumerate(shape)]
-    # Cancelling the dynamic sizes one by one finds a -1 without the guard that a division by their product leaves.
-    rest: Any = x.size
-    for size in (size for size in shape if type(size) is not int):
-        rest = None if rest is None else exact_quotient(rest, size)
-    fixed = -math.prod(size for size in shape if type(size) is int)
-    if rest is not None and fixed > 0 and rest % fixed == 0:
-        shape = [rest // fixed if same(size, -1) else size for size in shape]
     return x.reshape(shape)
 
 
