@@ -13,7 +13,7 @@ import pytest
 from onnx import TensorProto, helper, numpy_helper
 
 import treadle as td
-from tests.support.helpers import close, normal
+from tests.support.helpers import close, compiled_modules, normal
 from tests.support.native_programs import Built, missing_tools
 from tests.support.scripts import run_script
 from treadle import nn
@@ -95,14 +95,44 @@ def test_it_can_be_trained_batched_and_dumped(path, tmp_path):
     )
 
 
+def test_shapes_that_depend_on_values_compile_once():
+    """The positive elements, each with the same noise added and taken away, over the count of all, and a ramp."""
+    nodes = [
+        helper.make_node("RandomNormalLike", ["w"], ["noise"]),
+        helper.make_node("Add", ["x", "noise"], ["noisy"]),
+        helper.make_node("Shape", ["x"], ["shape"]),
+        helper.make_node("Greater", ["x", "zero"], ["mask"]),
+        helper.make_node("Compress", ["noisy", "mask"], ["picked"]),
+        helper.make_node("Sub", ["picked", "noise"], ["positive"]),
+        helper.make_node("Cast", ["shape"], ["count"], to=TensorProto.FLOAT),
+        helper.make_node("Div", ["positive", "count"], ["share"]),
+        helper.make_node("Mul", ["share", "w"], ["y"]),
+        helper.make_node("ReduceMax", ["positive"], ["most"], keepdims=0),
+        helper.make_node("Range", ["zero", "most", "one"], ["ramp"]),
+    ]
+    constants = {"w": np.float32([3]), "zero": np.float32(0), "one": np.float32(1)}
+    model, modules = td.from_onnx(model_of(nodes, [("x", 1, ["n"])], ["y", "ramp", "x"], constants)), []
+    for n in (300, 340, 290, 301):
+        y, ramp, same = model(x := normal(n) + 0.5)
+        close(y, x[x > 0] / n * 3), close(ramp, np.arange(x.max())), close(same, x)
+        modules.append(compiled_modules())
+    assert modules[1] == modules[-1]
+    _, grads = nn.value_and_grad(model, lambda: model(x)[0].sum())()
+    close(grads["w"], [x[x > 0].sum() / n])
+    with pytest.raises(td.TraceError, match="Compress"):
+        td.jit(model)(x)
+
+
 def test_it_can_be_quantised(path):
-    asked = []
-    model = nn.quantize(td.from_onnx(path), bits=4, predicate=lambda name, _: not asked.append(name))
+    asked, model = [], td.from_onnx(path)
+    close(model(IDS, [2]), expected())
+    nn.quantize(model, bits=4, predicate=lambda name, _: not asked.append(name))
     assert asked == ["table", "layer.0.weight"] and list(model.parameters()) == ["onnx::training"]
     table, weight = (
         td.dequantize(td.quantize(x, bits=4)).numpy() for x in (WEIGHTS["table"], WEIGHTS["layer.0.weight"].T)
     )
-    close(td.jit(model)(IDS, np.float32([2])), expected(weights=WEIGHTS | {"table": table, "layer.0.weight": weight.T}))
+    for f in (model, td.jit(model)):
+        close(f(IDS, np.float32([2])), expected(weights=WEIGHTS | {"table": table, "layer.0.weight": weight.T}))
 
 
 def test_bad_calls_name_the_input_or_the_node(path):

@@ -57,16 +57,11 @@ def slope_agrees(model, x, *others):
 
 
 def test_node_cases_are_right_or_refused():
-    cases = {name: case for name, case in onnx_cases.all_cases().items() if name != "test_scan_sum"}
+    cases = onnx_cases.all_cases()
     outcomes = {name: onnx_cases.outcome(case) for name, case in cases.items()}
     assert {name: why for name, (result, why) in outcomes.items() if result == "wrong"} == {}
     counts = Counter((onnx_cases.is_plain(cases[name]), result) for name, (result, _) in outcomes.items())
     assert counts[True, "right"] >= 1971 and counts[False, "right"] >= 29
-
-
-@pytest.mark.xfail(strict=True, reason="The version converter drops the batch axis of a Scan of opset 8.")
-def test_scan_of_opset_8_is_right_or_refused():
-    assert onnx_cases.outcome(onnx_cases.all_cases()["test_scan_sum"])[0] != "wrong"
 
 
 @pytest.mark.parametrize("mode", ["jit", "dynamic"])

@@ -11,6 +11,7 @@
 
 import os
 import re
+import runpy
 import shutil
 import subprocess
 import sys
@@ -149,3 +150,8 @@ def test_links(page):
     for path, anchor in links(page.read_text()):
         target = page.parent / (path or page.name)
         assert target.exists() and (not anchor or anchor in sections(target.read_text())), f"{path}#{anchor}"
+
+
+def test_the_list_of_imported_ops_is_current():
+    tool = runpy.run_path(str(ROOT / "tools/imported_ops.py"))
+    assert tool["PAGE"].read_text("utf-8") == tool["page"](), "Run python tools/imported_ops.py."

@@ -72,7 +72,7 @@ class OnnxModule(nn.Module):
 
     def __init__(self, graph: Graph, inputs: list[Input | str]) -> None:
         self._model = model = _Model(graph, inputs)
-        uses, needed = model.uses(), needed_names(graph.steps)
+        uses, needed = model.uses(), needed_names(graph.steps, graph.inputs)
         for name, value in list(graph.constants.items()):
             is_weight = is_float(td.float32 if value.dtype == td.bfloat16 else value.dtype) and value.ndim > 0
             if is_known(value) and not (is_weight and (name not in needed or value.size > _FEW)):

@@ -191,11 +191,16 @@ def _sorted(steps: list[Step], given: Collection[str]) -> list[Step]:
         raise FormatError(f"It is cyclic: the node {error.args[1][0].name!r} depends on itself.") from None
 
 
-def needed_names(steps: Sequence[Step]) -> set[str]:
-    """The values from which rules need Python's numbers, here or in subgraphs and functions."""
-    needed: set[str] = set()
+def needed_names(steps: Sequence[Step], unknown: Sequence[str] = ()) -> set[str]:
+    """The values from which rules need Python's numbers, here or in subgraphs and functions.
+
+    What follows from the `unknown` values must be computed in any case, so it needs nothing to be known.
+    """
+    needed, computed = set[str](), set(unknown)
+    for step in steps:
+        computed.update(() if computed.isdisjoint(_sources(step)) else filter(None, step.outputs))
     for step in reversed(steps):
-        if not needed.isdisjoint(step.outputs):
+        if not needed.isdisjoint(step.outputs) and computed.isdisjoint(step.outputs):
             needed.update(_sources(step))
         needed.update(step.needs)
     return needed - {""}

@@ -16,6 +16,7 @@ from onnx import numpy_helper, version_converter
 
 import treadle as td
 from treadle.export import limits
+from treadle.importers.common import refuse_if_any
 from treadle.importers.onnx.values import MAX_KNOWN, dtype_for
 from treadle.ir.scope import here
 from treadle.storage.array_bytes import FormatError, little_endian, read_elements
@@ -61,6 +62,8 @@ def _converted(model: onnx.ModelProto) -> onnx.ModelProto:
         raise FormatError(f"It has the opset {opset}, which is newer than the onnx package. Upgrade that.")
     if opset >= LEAST_OPSET:
         return model
+    if opset < 9 and (scan := next((node for node in model.graph.node if node.op_type == "Scan"), None)):
+        refuse_if_any("from_onnx", {"Scan of opset 8, whose batch axis the converter drops": scan.name})
     model = copy.copy(model)
     model.opset_import.add(domain=OWN_DOMAIN, version=1)
     for node in model.graph.node:  # the converter would put reshapes around it, which hide attention from the compiler
