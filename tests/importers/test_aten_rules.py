@@ -16,8 +16,8 @@ from tests.support.helpers import reference
 pytestmark = pytest.mark.peer
 
 #: For each trial, the samples of an op that are taken, and one in how many ops.
-SHARES = {"float32": (1, 1), "int64": (1, 3), "backward": (1, 4), "derivative": (1, 4)}
-SHARES |= dict.fromkeys(("bool", "float16", "float64", "complex64"), (1, 16))
+SHARES = {"float32": (1, 1), "int64": (1, 2), "backward": (1, 2), "derivative": (1, 3)}
+SHARES |= dict.fromkeys(("bool", "float16", "float64", "complex64"), (1, 8))
 #: The Core ATen ops that no graph has by the time that it is translated.
 UNREACHABLE = {
     "aten._native_batch_norm_legit.default": "it becomes _native_batch_norm_legit_functional",
@@ -28,7 +28,9 @@ UNREACHABLE = {
 
 @pytest.fixture(autouse=True)
 def torch():
-    return pytest.importorskip("torch")
+    torch = pytest.importorskip("torch")
+    torch.manual_seed(0)
+    return torch
 
 
 @cache
@@ -47,6 +49,12 @@ def assert_right(function, *tensors, trial="float32", **options):
 def test_the_samples_of_op_db_agree(trial):
     assert [(name, outcome.detail) for name, outcome in sampled(trial) if outcome.kind == "wrong"] == []
     assert Counter(outcome.kind for _, outcome in sampled(trial))["right"] > 0.75 * len(sampled(trial))
+
+
+@pytest.mark.parametrize("name", "scaled_dot_product_attention linear rms_norm ctc_loss avg_pool1d".split())
+def test_the_composite_ops_that_stay_whole_agree(name):
+    found = list(outcomes(f"nn.functional.{name}", "whole", 8))
+    assert [outcome.detail for outcome in found if outcome.kind != "right"] == []
 
 
 def calls_by_overload(torch):
@@ -332,6 +340,26 @@ def test_rms_norm_and_its_backward_op(torch):
         rest = [4], scale, as_array(weight), [True, True]
         actual = RULES["_fused_rms_norm_backward"].function(as_array(grad), as_array(x), *rest)
         for pair in zip(actual, torch.autograd.grad(expected, (x, weight), grad), strict=True):
+            assert_same(*pair)
+
+
+def test_the_backward_op_of_weight_norm(torch):
+    v, gain = torch.randn(3, 2, 4, requires_grad=True), torch.randn(3, 1, 1, requires_grad=True)
+    assert_right(lambda v, gain: torch._weight_norm(v, gain, 0), v, gain, trial="backward")
+
+
+@pytest.mark.parametrize("norm_first", [False, True])
+def test_the_fast_paths_of_transformer_layers(torch, norm_first):
+    layer = torch.nn.TransformerEncoderLayer(8, 2, 6, norm_first=norm_first).requires_grad_(False)
+    for weight in layer.parameters():
+        weight.normal_()
+    x, attention = torch.randn(2, 3, 8), [8, 2, *layer.self_attn.parameters()]
+    rest = [weight for part in (layer.norm1, layer.norm2, layer.linear1, layer.linear2) for weight in part.parameters()]
+    for mask, kind in ((None, None), (torch.ones(3, 3).triu(1).bool(), 0), (torch.eye(2, 3).bool(), 1)):
+        op = overload(torch, "_transformer_encoder_layer_fwd")
+        assert_same(*one_step(torch, op, x, *attention, norm_first, norm_first, 1e-5, *rest, mask, kind))
+        op = overload(torch, "_native_multi_head_attention")
+        for pair in zip(*one_step(torch, op, x, -x, x * x, *attention, mask, True, norm_first, kind)):
             assert_same(*pair)
 
 

@@ -2,6 +2,7 @@
 
 A sample is traced to ATen ops, run by the rules on the NumPy backend, and compared with eager PyTorch. A *trial* says
 what is compared: the values in a dtype, PyTorch's "backward" graph, or Treadle's own "derivative" of the forward one.
+The trial "whole" traces before composite ops are taken apart, as `from_torch` does.
 """
 
 import argparse
@@ -17,7 +18,7 @@ import treadle as td
 from tests.support.helpers import reference
 from treadle.importers.common import Unsupported
 
-TRIALS = ("float32", "int64", "bool", "float16", "float64", "complex64", "backward", "derivative")
+TRIALS = ("float32", "int64", "bool", "float16", "float64", "complex64", "whole", "backward", "derivative")
 #: Relative to each value, and to the largest. PyTorch rounds float16 after each step of a composite op.
 TOLERANCES = {
     "bfloat16": 2e-2,
@@ -168,10 +169,12 @@ def compared(function, tensors, trial="float32", name="", **options):
 def _draws(steps):
     from treadle.importers.torch.rules import RULES
 
-    def is_idle(step):
-        return step.op.endswith(".input") and not (step.args[5] and step.args[6])
+    def draws(step):
+        if step.op == "scaled_dot_product_attention":
+            return any(step.args[4:5])
+        return RULES[step.op].is_random
 
-    return any(RULES[step.op].is_random and not is_idle(step) for step in steps.steps)
+    return any(map(draws, steps.steps))
 
 
 def outcomes(name, trial, count=None):
@@ -180,7 +183,7 @@ def outcomes(name, trial, count=None):
     from torch.utils._pytree import tree_flatten, tree_unflatten
 
     info, is_gradient = op_infos()[name], trial in ("backward", "derivative")
-    dtype = torch.float64 if is_gradient else getattr(torch, trial)
+    dtype = torch.float64 if is_gradient else getattr(torch, trial, torch.float32)
     if name in LEFT_OUT or f"{name} {trial}" in LEFT_OUT or dtype not in info.supported_dtypes("cpu"):
         return
     if is_gradient and not info.supports_autograd:
@@ -199,7 +202,7 @@ def outcomes(name, trial, count=None):
             args, kwargs = tree_unflatten([next(remaining) if torch.is_tensor(x) else x for x in leaves], tree)
             return info.op(*args, **kwargs)
 
-        outcome = compared(function, list(filter(torch.is_tensor, leaves)), trial, name)
+        outcome = compared(function, list(filter(torch.is_tensor, leaves)), trial, name, pre_dispatch=trial == "whole")
         if outcome.kind == "wrong":
             outcome = outcome._replace(
                 detail=f"{outcome.detail[:330]} for {' '.join(sample.summary().split())[12:300]}"

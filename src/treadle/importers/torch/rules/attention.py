@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+from functools import partial
+from typing import Any
 
 import treadle as td
 from treadle import nn
@@ -87,3 +89,52 @@ def _flash_attention_backward(
     results = wide(grad), wide(output), td.stack([logsumexp, td.ones_like(logsumexp)], -1)
     active = (True,) * 3 + (False,) * (len(operands) - 3)
     return list(map(wrap, attention_backward.apply([*operands, *(x._node for x in results)], *form, active)))
+
+
+@rule("_native_multi_head_attention")
+def _multihead(
+    query: td.Array,
+    key: td.Array,
+    value: td.Array,
+    width: int,
+    heads: int,
+    in_weight: td.Array,
+    in_bias: td.Array,
+    out_weight: td.Array,
+    out_bias: td.Array,
+    mask: Optional = None,
+    need_weights: bool = True,
+    average_weights: bool = True,
+    mask_type: int | None = None,
+) -> tuple[td.Array, td.Array]:
+    """The fast path of `MultiheadAttention`. Any mask hides where it is not zero, and one of type 1 is of padding."""
+    q, k, v = (
+        nn.linear(x, weight, bias).reshape(*x.shape[:2], heads, width // heads).swapaxes(1, 2)
+        for x, weight, bias in zip((query, key, value), td.split(in_weight, 3), td.split(in_bias, 3))
+    )
+    seen = None if mask is None else (mask[:, None, None] if mask_type == 1 else mask) == 0
+    if need_weights:
+        scores = q @ k.mT / math.sqrt(width // heads)
+        weights = nn.softmax(scores if seen is None else td.where(seen, scores, -math.inf))
+        mixed, weights = weights @ v, weights.mean(1) if average_weights else weights
+    else:
+        mixed, weights = nn.attention(q, k, v, seen), td.zeros(0)
+    return nn.linear(mixed.swapaxes(1, 2).reshape(query.shape), out_weight, out_bias), weights
+
+
+@rule("_transformer_encoder_layer_fwd")
+def _encoder_layer(x: td.Array, *args: Any) -> td.Array:
+    """The fast path of `TransformerEncoderLayer`."""
+    use_gelu, norm_first, eps = args[6:9]
+    options = (*(args[17:18] or [None]), False, False, *args[18:])
+
+    def attend(x: td.Array) -> td.Array:
+        return _multihead(x, x, x, *args[:6], *options)[0]
+
+    def feed_forward(x: td.Array) -> td.Array:
+        return nn.linear((nn.gelu if use_gelu else nn.relu)(nn.linear(x, args[13], args[14])), args[15], args[16])
+
+    for block, (weight, bias) in ((attend, args[9:11]), (feed_forward, args[11:13])):
+        norm = partial(nn.layer_norm, weight=weight, bias=bias, eps=eps)
+        x = x + block(norm(x)) if norm_first else norm(x + block(x))
+    return x

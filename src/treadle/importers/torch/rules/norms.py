@@ -132,7 +132,8 @@ def _group_norm(
     x: td.Array, weight: Optional, bias: Optional, batch: int, channels: int, area: int, groups: int, eps: float
 ) -> tuple[td.Array, ...]:
     parts = _grouped(x, groups)
-    y, mean, scale = _layer_norm(parts, parts.shape[2:], *_by_group(parts, weight, bias), eps)
+    weight, bias = _by_group(parts, weight, bias)
+    y, mean, scale = _layer_norm(parts, parts.shape[2:], weight, bias, eps)
     return y.reshape(x.shape), mean.reshape(parts.shape[:2]), scale.reshape(parts.shape[:2])
 
 
@@ -163,6 +164,13 @@ def _rms_norm_backward(
     unit, inner = wide(x) * scale, _affine(wide(grad), weight, None)
     of_x = (inner - unit * (inner * unit).mean(range(-len(shape), 0), keepdims=True)) * scale
     return where_wanted([of_x, (grad * unit).sum(range(x.ndim - len(shape)))], wanted)
+
+
+@rule("_weight_norm_interface_backward")
+def _weight_norm_backward(grad: td.Array, v: td.Array, gain: td.Array, norms: td.Array, dim: int) -> list[td.Array]:
+    unit = wide(v) / norms
+    of_gain = (grad * unit).sum([axis for axis in range(v.ndim) if axis != dim % v.ndim], keepdims=True)
+    return [(grad - unit * of_gain) * (gain / norms), of_gain]
 
 
 rule("rms_norm")(lambda x, shape, weight=None, eps=None: _rms_norm(x, shape, weight, eps)[0])

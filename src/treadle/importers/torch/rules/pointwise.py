@@ -57,12 +57,17 @@ def _fmod(x: td.Array, y: td.Array) -> td.Array:
     return td.where(td.signbit(x), -(-x % abs(y)), x % abs(y))
 
 
+def _floor_divide(x: td.Array, y: td.Array) -> td.Array:
+    """As Python's, it follows the remainder at infinities."""
+    return td.where(td.isinf(x) & (y != 0), math.nan, td.where(td.isinf(y) & (x * y < 0), -1, x // y))
+
+
 def _divide(x: Any, y: Any, *, rounding_mode: str | None = None, dtype: DType) -> td.Array:
     x, y = scalar(x, accumulator(dtype)), _divisor(y, dtype)
     if rounding_mode == "trunc":
         return (x - _fmod(x, y)) // y if is_integral(dtype) else td.trunc(x / y)
     if rounding_mode == "floor":
-        return x // y if is_integral(dtype) else td.where(td.isinf(x) & (y != 0), math.nan, x // y)
+        return x // y if is_integral(dtype) else _floor_divide(x, y)
     return x / y
 
 
@@ -113,7 +118,7 @@ rules(
         "sub": _subtract,
         "rsub": lambda x, y, alpha=1, *, dtype: _subtract(y, x, alpha, dtype=dtype),
         "mul": _binary(lambda x, y: x & y if x.dtype == td.bool else x * y),
-        "div": _divide,
+        "div true_divide": _divide,
         "floor_divide": lambda x, y, *, dtype: _divide(x, y, rounding_mode="floor", dtype=dtype),
         "remainder": lambda x, y, *, dtype: scalar(x, accumulator(dtype)) % _divisor(y, dtype),
         "fmod": lambda x, y, *, dtype: _fmod(x, _divisor(y, dtype)),

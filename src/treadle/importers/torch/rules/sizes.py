@@ -46,7 +46,7 @@ def _arithmetic(function: Callable[..., Any], of_sizes: Callable[..., Any] | Non
     return apply
 
 
-def _floor(x: Any) -> int:
+def _floor(x: Any) -> Any:
     return x.numerator // x.denominator if isinstance(x, Ratio) else x if isinstance(x, Symbolic) else math.floor(x)
 
 

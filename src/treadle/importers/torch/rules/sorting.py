@@ -16,6 +16,7 @@ from treadle.importers.torch.rules.operands import (
     is_zero,
     on_an_axis,
     scalar,
+    wide,
     with_derivative_of,
 )
 from treadle.importers.torch.rules.registry import rule, rules
@@ -66,6 +67,17 @@ def _searchsorted(
     return search(edges, scalar(x, common))
 
 
+@rule("histc")
+def _histogram(x: td.Array, bins: int = 100, min: float = 0, max: float = 0) -> td.Array:
+    """Equal limits stand for the range of the elements. Those outside the limits are not counted."""
+    x = td.stop_gradient(wide(x)).ravel()
+    low, high = (x.min(), x.max()) if min == max and not is_zero(x.size) else (scalar(n, x.dtype) for n in (min, max))
+    low, high = low - (low == high), high + (low == high)
+    td.check(td.isfinite(high - low), "histc needs a finite range.")
+    places = td.minimum(((x - low) * bins / (high - low)).astype(td.int64), bins - 1)
+    return td.bincount(td.where((x >= low) & (x <= high), places, bins), size=bins)
+
+
 @rule("_unique2")
 def _unique(x: td.Array, sorted: bool = True, return_inverse: bool = False, return_counts: bool = False) -> list[Any]:
     values, _, inverse, counts = td.unique_all(x)
@@ -90,6 +102,9 @@ rules(
             edges, x, right=right, common=common
         ),
         "nonzero": lambda x: td.argwhere(x) if x.ndim else td.argwhere(x[None])[:, :0],
+        "nonzero_static": lambda x, *, size, fill_value=-1: td.argwhere(
+            td.atleast_1d(x), size=size, fill_value=fill_value
+        )[:, : x.ndim],
         "masked_select": lambda x, mask: operator.getitem(*(y.ravel() for y in td.broadcast_arrays(x, mask))),
         "bincount": lambda x, weights=None, minlength=0: td.bincount(x, weights, minlength),
         "equal": lambda x, y: x.shape == y.shape and bool((x == y).all()),
