@@ -18,6 +18,7 @@ from torch._dynamo.backends.common import aot_autograd
 import treadle as td
 from treadle.importers.common import Unsupported
 from treadle.importers.torch.partition import partitioned
+from treadle.importers.torch.saving import split_passes
 from treadle.importers.torch.translation import decompositions, lacks, name_of
 
 _OPTIONS = inspect.signature(td.jit).parameters.keys() - {"function", "static_argnums", "static_argnames"}
@@ -32,7 +33,9 @@ def backend(
     if unknown := sorted((options or {}).keys() - _OPTIONS):
         raise TypeError(f"The treadle backend takes the options {sorted(_OPTIONS)}, but got {unknown}.")
     compiler = partial(_Compiled, options=options or {})
-    return aot_autograd(fw_compiler=compiler, bw_compiler=compiler, decompositions=decompositions())(module, inputs)
+    return aot_autograd(
+        fw_compiler=compiler, bw_compiler=compiler, partition_fn=split_passes, decompositions=decompositions()
+    )(module, inputs)
 
 
 class _Compiled:

@@ -14,6 +14,7 @@ import treadle as td
 from treadle.importers.torch import threads
 from treadle.importers.torch.crossing import Layout, borrowed, handed_over, memory_order
 from treadle.importers.torch.rules import RULES
+from treadle.importers.torch.saving import ORDER
 from treadle.importers.torch.translation import translated
 
 
@@ -24,8 +25,9 @@ class Segment:
         self.steps, self.options = translated(inputs, nodes, outputs), options
         self.is_random = any(RULES[step.op].is_random for step in self.steps.steps)
         self.open_axes = [_open_axes(node.meta.get("val")) for node in inputs]
-        #: The order of each result's axes in memory, which is the one that PyTorch expects.
-        self.orders = [_order(node.meta["val"]) for node in outputs]
+        #: The order of each result's axes in memory. It is the one that PyTorch expects, if PyTorch will look.
+        kept = {*nodes, nodes[0].graph.output_node()}
+        self.orders = [(kept >= x.users.keys() and x.meta.get(ORDER)) or _order(x.meta["val"]) for x in outputs]
         self.inverses = [order and np.argsort(order).tolist() for order in self.orders]
         self._programs: dict[tuple[Any, ...], Any] = {}
         self._seconds = 0.0  # of the latest call
