@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 from treadle.cli.inputs import sizes_from
 from treadle.importers import from_onnx
@@ -13,6 +13,9 @@ from treadle.ir.errors import TraceError
 from treadle.program.jit import jit
 from treadle.program.program import Program
 from treadle.program.signature import ShapeDtype
+
+if TYPE_CHECKING:
+    from treadle.importers.onnx.module import OnnxModule
 
 
 def is_onnx(path: str) -> bool:
@@ -23,12 +26,12 @@ class Model:
     """It takes its inputs by name, and gives a dict of its outputs."""
 
     def __init__(self, path: str) -> None:
-        self._module: Any = from_onnx(path)
-        self._inputs: list[Input] = self._module._model.inputs
-        if unfit := [x for x in self._inputs if not isinstance(x, Input) or x.shape is None]:
-            raise ValueError(
-                f"The input {getattr(unfit[0], 'name', unfit[0])!r} of {path} is no tensor of a known rank."
-            )
+        self._module = cast("OnnxModule", from_onnx(path))
+        self._inputs: list[Input] = []
+        for x in self._module._model.inputs:
+            if not isinstance(x, Input) or x.shape is None:
+                raise ValueError(f"The input {getattr(x, 'name', x)!r} of {path} is no tensor of a known rank.")
+            self._inputs.append(x)
 
     @property
     def function(self) -> Callable[..., dict[str, Any]]:
