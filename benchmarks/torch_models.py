@@ -43,6 +43,7 @@ def load(name: str, batch: int = 1) -> tuple[torch.nn.Module, dict[str, torch.Te
     """The model in float32 and in evaluation mode, with no KV cache, and its inputs."""
     source, kind, inputs = MODELS[name]
     model = getattr(transformers, kind).from_pretrained(source, dtype=torch.float32).eval()
-    model.config.use_cache = False
+    for part in filter(lambda part: hasattr(part, "config"), model.modules()):
+        part.config.use_cache = False
     torch.manual_seed(0)
     return model, inputs(batch)

@@ -215,3 +215,28 @@ def test_options_go_to_jit(torch, compiled, programs):
     assert programs[0].get_profile()["profiler"]
     with pytest.raises(Exception, match="takes the options"):
         compiled(lambda x: x + 1, options={"speed": 11})(torch.ones(2))
+
+
+def test_saved_images_keep_their_channels_last_unless_they_are_seen(torch, compiled, agree):
+    first, second = torch.nn.Conv2d(3, 8, 3), torch.nn.Conv2d(8, 8, 3)
+
+    def f(x):
+        shown = first(x).tanh()
+        return shown, second(second(shown).tanh())
+
+    x, saved = torch.randn(2, 3, 12, 12, requires_grad=True), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
+        found = compiled(f)(x)
+    assert [y.stride(1) for y in saved if y.shape == (2, 8, 8, 8)] == [1]
+    assert all(y.is_contiguous() for y in found)
+    agree(*(torch.autograd.grad(y[1].sum(), [x, first.weight, second.weight]) for y in (found, f(x))))
+
+
+def test_it_takes_as_many_threads_as_pytorch_may(torch, compiled, monkeypatch):
+    counts, f = [], compiled(lambda x: x + 1)
+    monkeypatch.delenv("TREADLE_NUM_THREADS", raising=False)
+    monkeypatch.setattr("treadle.set_num_threads", counts.append)
+    for count in (5, 5, 3):
+        monkeypatch.setattr(torch, "get_num_threads", lambda count=count: count)
+        f(torch.ones(2))
+    assert counts == [5, 3]

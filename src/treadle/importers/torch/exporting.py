@@ -18,7 +18,7 @@ from treadle import nn
 from treadle.importers.common import Input, Unsupported, refuse_if_any
 from treadle.importers.torch.module import Constant, Forward, TorchModule
 from treadle.importers.torch.steps import Use
-from treadle.importers.torch.translation import DTYPES, lacks, rule_key, whole
+from treadle.importers.torch.translation import DTYPES, further_decompositions, lacks, rule_key, whole
 from treadle.ir.scope import here
 
 #: The layers that hold a weight which is used in just this way: as that operand of that op.
@@ -86,6 +86,7 @@ def _forward(program: ExportedProgram) -> Forward:
     table = torch.export.default_decompositions()
     for op in [op for op in table.keys() if rule_key(op)]:  # noqa: SIM118
         del table[op]
+    table.update({op: function for op, function in further_decompositions().items() if not rule_key(op)})
     with warnings.catch_warnings(action="ignore", category=FutureWarning):  # of PyTorch's about itself
         program = program.run_decompositions(table)
     graph, signature = program.graph_module, program.graph_signature
