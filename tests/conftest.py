@@ -29,6 +29,13 @@ def private_code_cache(tmp_path_factory):
     os.environ.setdefault("POCL_CACHE_DIR", str(base / "pocl"))
 
 
+@pytest.fixture
+def monkeypatch(monkeypatch):
+    """A test that patches the compiler must neither find another's programs in the cache, nor leave its own there."""
+    monkeypatch.setattr("treadle.backends.cpu.program_cache.source_stamp", lambda: None)
+    return monkeypatch
+
+
 @pytest.fixture(autouse=True)
 def no_stray_errors():
     yield

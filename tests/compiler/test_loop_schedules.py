@@ -9,7 +9,7 @@ from treadle.compiler.stages.nest import Nest
 
 
 def nests(function, *arguments):
-    schedule = td.jit(function).trace(*arguments)._executable.schedule
+    schedule = td.jit(function).trace(*arguments)._executable.plan().schedule
     return [stage for stage in schedule.stages if isinstance(stage, Nest)]
 
 

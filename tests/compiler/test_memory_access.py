@@ -16,7 +16,7 @@ DTYPES = [np.bool_, np.int8, ml_dtypes.bfloat16, np.float16, np.float32, np.floa
 
 
 def schedule_of(function, *arguments, **options):
-    return td.jit(function, **options).trace(*arguments)._executable.schedule
+    return td.jit(function, **options).trace(*arguments)._executable.plan().schedule
 
 
 def walks(function, *arguments):

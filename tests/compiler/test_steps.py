@@ -2,6 +2,7 @@
 
 import itertools
 import random
+from array import array
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ import pytest
 import treadle as td
 from tests.support.helpers import close, compiled_modules, normal
 from treadle.backends import load_backend
-from treadle.backends.cpu.runtime.table import Image, Table
+from treadle.backends.cpu.runtime.table import Table
 from treadle.compiler.memory.arena import arrange
 from treadle.compiler.stages.counts import OPERATIONS, SizeProgram
 from treadle.compiler.stages.stage import Stage, Tensor
@@ -20,7 +21,11 @@ from treadle.ir.graph.node import Node
 def natively(size_program, numbers, sizes):
     table = Table(size_program)
     table.record(numbers)
-    return list(Image(table).filled(sizes, load_backend("cpu").runtime.fill)[: len(numbers)])
+    image = table.finished()
+    words, instructions = array("q", image.words), array("q", image.instructions)
+    words[image.names_at : image.names_at + len(sizes)] = array("q", sizes)
+    overflows = load_backend("cpu").runtime.fill(words.buffer_info()[0], instructions.buffer_info()[0])
+    return None if overflows else list(words[: len(numbers)])
 
 
 @pytest.mark.parametrize("name", OPERATIONS)
@@ -33,8 +38,11 @@ def test_native_code_computes_as_python_does(name):
 
 def test_an_overflow_is_refused():
     size_program = SizeProgram({"n": 1})
+    assert natively(size_program, [size_program.names["n"] * size_program.names["n"]], [2**32]) is None
+    cube = td.jit(lambda x: td.broadcast_to(x[0, :0].sum(), (x.shape[0],) * 3), dynamic={0: 0})
+    assert cube(td.zeros((40, 1))).shape == (40,) * 3
     with pytest.raises(MemoryError, match="64 bits"):
-        natively(size_program, [size_program.names["n"] * size_program.names["n"]], [2**32])
+        td.eval(cube(td.zeros((1 << 21, 1))))
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -76,7 +84,7 @@ def test_steps_hold_nothing_of_the_graph():
         ):
             yield from parts(part)
 
-    steps = td.jit(recurrence, dynamic=True).trace(normal(5, 6, 7), normal(7, 7))._executable.steps
+    steps = td.jit(recurrence, dynamic=True).trace(normal(5, 6, 7), normal(7, 7))._executable.plan().steps
     assert not [part for part in parts(steps) if isinstance(part, Node | Graph | Stage | Tensor)]
 
 

@@ -92,7 +92,7 @@ def test_no_primitive_is_declared_where_the_loader_does_not_look():
         from treadle.export.catalogue import _is_storable, primitives
         found = set(primitives().values())
         for module in pkgutil.walk_packages(td.__path__, "treadle."):
-            if not module.name.startswith(("treadle.export.onnx", "treadle.compiler", "treadle.backends")):
+            if not module.name[8:].startswith(("export.onnx", "compiler", "backends", "importers.torch")):
                 importlib.import_module(module.name)
         print([op for op in gc.get_objects() if isinstance(op, Primitive) and _is_storable(op) and op not in found])
     """) == "[]"  # fmt: skip

@@ -6,6 +6,7 @@ from functools import cache
 import treadle as td
 from treadle.backends import load_backend
 from treadle.backends.cpu.loops.nest_code import NestCode
+from treadle.backends.cpu.program_cache import ProgramCache
 from treadle.backends.cpu.routines.gemm import GemmCode, Sizes
 from treadle.backends.cpu.routines.registry import ROUTINES
 from treadle.compiler.machine import Machine
@@ -15,6 +16,7 @@ from treadle.compiler.steps.steps import SCRATCH, Choose, ForEach, FusedLoop, La
 from treadle.primitives.indexing import concatenate
 from treadle.rewrites.selection import selection
 from treadle.rewrites.while_loop import While
+from treadle.runtime.code_cache import CodeCache
 
 #: None is the host.
 MACHINES = [
@@ -70,15 +72,15 @@ reached = set()
 def _stream(machine):
     host = load_backend("cpu")
     backend = host.for_machine(machine or host.machine)
-    assemble = backend.assemble
+    plan, backend.programs = backend.plan, ProgramCache(CodeCache(None), "")
 
-    def noting(schedule, options):
-        executable = assemble(schedule, options)
-        reached.update(name for name, test in PATHS.items() for step in walk(sum(executable.steps, ())) if test(step))
-        reached.update(name for name, test in ALGORITHMS.items() if any(map(test, schedule.graph.nodes())))
-        return executable
+    def noting(*arguments):
+        made = plan(*arguments)
+        reached.update(name for name, test in PATHS.items() for step in walk(sum(made.steps, ())) if test(step))
+        reached.update(name for name, test in ALGORITHMS.items() if any(map(test, made.schedule.graph.nodes())))
+        return made
 
-    backend.assemble = noting
+    backend.plan = noting
     return td.Stream(td.cpu, backend)
 
 

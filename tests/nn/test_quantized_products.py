@@ -233,13 +233,14 @@ def test_each_processor_gets_its_own_instruction(target, instruction):
     code = f"""
         from treadle.backends import load_backend
         from treadle.backends.cpu.code import module_for
+        from treadle.backends.cpu.compiler import CpuScheduler
         from treadle.backends.cpu.llvm.linker import Linker
         from treadle.backends.cpu.llvm.target import named_target
         from treadle.runtime.backend import Options
         from tests.nn.test_quantized_products import each_kind
 
         target, host, (f, x, _) = named_target({target!r}), load_backend("cpu"), each_kind()
-        backend, linker = host.for_machine(target.machine()), Linker(target, host.linker.cache)
+        backend, linker = CpuScheduler(target.machine()), Linker(target, host.linker.cache)
         schedule = backend.schedule(td.jit(f).trace(x).graph, Options())
         steps = backend.trial_planner(int)
         codes = [steps.describe(s, steps.blocking(k), False)[0] for k in schedule.kernels for s in k.stages]

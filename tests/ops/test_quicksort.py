@@ -8,6 +8,7 @@ from tests.fuzz.machines import MACHINES, compiled_for
 from tests.ops.test_ordering import DTYPES, with_ties
 from tests.support.helpers import close, normal, on_threads, run_python, same
 from treadle.backends import load_backend
+from treadle.backends.cpu.planner import capabilities
 from treadle.compiler.passes.algorithms import choose_algorithms
 
 TINY = pytest.mark.parametrize("machine", MACHINES[2:], ids=lambda machine: f"{machine.vector_bytes} bytes")
@@ -185,7 +186,7 @@ def test_whatever_reads_a_sort_gets_its_values(function):
 )
 def test_no_positions_are_computed_and_few_values(function, results):
     backend = load_backend("cpu")
-    graph = choose_algorithms(td.jit(function).trace(normal(70, 300)).optimized_graph, backend.capabilities)
+    graph = choose_algorithms(td.jit(function).trace(normal(70, 300)).optimized_graph, capabilities(backend.machine))
     found = [node.type for node in graph.nodes() if node.op.name in ("sort", "quicksort")]
     assert found == [((70, length), td.float32) for length in results]
 

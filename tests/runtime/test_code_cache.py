@@ -30,24 +30,24 @@ def test_a_second_process_compiles_nothing(tmp_path):
     [
         lambda data, _: b"",
         lambda data, _: data[:-1],
-        lambda data, _: data[:99] + bytes([data[99] ^ 1]) + data[100:],
+        lambda data, _: data[:90] + bytes([data[90] ^ 1]) + data[91:],
         lambda _, other: other,
     ],
     ids=["emptied", "truncated", "one bit", "swapped"],
 )
 def test_a_damaged_entry_is_compiled_again(tmp_path, damage):
     run_python(SCRIPT, TREADLE_CACHE_DIR=str(tmp_path))
-    contents = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    contents = {path: path.read_bytes() for path in tmp_path.glob("*.code")}
     for (path, data), other in zip(contents.items(), [*list(contents.values())[1:], *contents.values()]):
         path.write_bytes(damage(data, other))
     assert run_python(SCRIPT, TREADLE_CACHE_DIR=str(tmp_path)) == "285 True"
-    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == contents
+    assert {path: path.read_bytes() for path in tmp_path.glob("*.code")} == contents
 
 
 def test_code_stays_linked_while_a_program_uses_it():
     script = """
 from treadle.backends import load_backend
-load_backend("cpu")._libraries.capacity = 1
+load_backend("cpu").linker._recent.capacity = 1
 def f(x):
     for _ in range(4):
         x = td.sort(td.tanh(x @ x))
@@ -70,7 +70,7 @@ def test_processes_fill_it_at_once(tmp_path):
     environment = os.environ | {"TREADLE_CACHE_DIR": str(tmp_path)}
     processes = [subprocess.Popen(python_command(SCRIPT), env=environment, stdout=subprocess.PIPE) for _ in range(4)]
     assert [process.communicate()[0].split()[0] for process in processes] == [b"285"] * 4
-    assert {path.suffix for path in tmp_path.iterdir()} == {".code"}
+    assert {path.suffix for path in tmp_path.iterdir()} == {".code", ".tally"}
     assert run_python(SCRIPT, TREADLE_CACHE_DIR=str(tmp_path)) == "285 False"
 
 
@@ -87,10 +87,10 @@ def test_the_key_covers_the_source_and_the_processor(tmp_path):
 
 def test_it_stays_within_its_limit_and_keeps_what_is_used(tmp_path):
     (tmp_path / "notes.txt").write_text("the user's")
-    cache = CodeCache(tmp_path, limit=20_000)
     for number in range(100):
+        cache = CodeCache(tmp_path, limit=100_000)  # as in one process after another
         cache.store(str(number), bytes([number]) * 1000)
-        assert sum(path.stat().st_size for path in tmp_path.glob("*.code")) <= 20_000
+        assert 4096 * len(list(tmp_path.glob("*.code"))) <= 100_000
         for path in tmp_path.glob("*.code"):  # a minute passes
             os.utime(path, (0, path.stat().st_mtime - 60))
         assert cache.load("0") == bytes(1000)
@@ -106,6 +106,7 @@ def test_an_engine_goes_with_its_last_library(tmp_path, monkeypatch):
         engines.append(weakref.ref(linker._engine))
     libraries[0].cycle = libraries[0]
     del libraries[:3]
+    linker._recent.clear()
     gc.collect()
     assert [engine() is not None for engine in engines] == [False, False, True, True, True]
     assert [ctypes.CFUNCTYPE(ctypes.c_int64)(library.address("stage"))() for library in libraries] == [3, 4]

@@ -40,7 +40,7 @@ def test_a_program_compiles_after_kills_in_the_code_cache(tmp_path):
         die(code, "write", TREADLE_CACHE_DIR=str(tmp_path))
         assert [path.suffix for path in tmp_path.iterdir()] == [".tmp"]
     assert run_python(code, TREADLE_CACHE_DIR=str(tmp_path)) == "285"
-    assert {path.suffix for path in tmp_path.iterdir()} == {".code"}
+    assert {path.suffix for path in tmp_path.iterdir()} == {".code", ".tally"}
 
 
 def test_the_file_of_a_living_writer_is_left_alone(tmp_path):

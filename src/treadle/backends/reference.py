@@ -19,6 +19,18 @@ from treadle.runtime.buffer import as_numpy
 from treadle.runtime.job import Job
 
 
+class Interpreted(Executable):
+    def __init__(self, graph: Graph, options: Options) -> None:
+        self.graph, self.options, self.input_count = graph, options, len(graph.inputs)
+        self.output_bytes = [hint(product(x.shape)) * x.dtype.itemsize for x in graph.outputs]
+        self.results = [len(graph.inputs) + slot for slot in range(len(graph.outputs))]
+        self.donors, self.first_writes = {}, [0] * len(graph.outputs)
+        self.trace_failures(graph, [node for node in graph.nodes() if node.op.can_fail])
+
+    def explain(self, code: str | None) -> str:
+        return f"The graph is run as it is, a node at a time.\n{self.graph}"
+
+
 class ReferenceQueue(Queue):
     """A queue with no thread: whoever starts it or waits for it runs its jobs. A job's record says if it is done."""
 
@@ -54,6 +66,7 @@ class ReferenceQueue(Queue):
                         del self._jobs[0]
 
     def _run(self, job: Job) -> None:
+        assert isinstance(job.executable, Interpreted)
         graph, interpret = job.executable.graph, Interpreter(job.executable.options.atomic)
         arrays = [as_numpy(block, *node.type) for block, node in zip(job.blocks, graph.inputs + graph.outputs)]
         for _, source, _ in job.sources:
@@ -76,16 +89,9 @@ class ReferenceQueue(Queue):
 class ReferenceBackend(Backend):
     def compile(self, graph: Graph, options: Options) -> Executable:
         graph = with_sizes(graph, options.sizes) if options.sizes else graph
-        executable = Executable()
         if graph.can_fail:  # a failure spreads from the node of its check
             graph = decomposed(graph, keeps=lambda node: not node.op.can_fail)
-        executable.graph = inline_calls(graph)
-        executable.options = options
-        executable.output_bytes = [hint(product(x.shape)) * x.dtype.itemsize for x in graph.outputs]
-        executable.results = [len(graph.inputs) + slot for slot in range(len(graph.outputs))]
-        executable.donors = {}
-        executable.first_writes = [0] * len(graph.outputs)
-        return executable
+        return Interpreted(inline_calls(graph), options)
 
     def new_queue(self) -> Queue:
         return ReferenceQueue()

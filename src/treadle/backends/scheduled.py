@@ -2,32 +2,28 @@
 
 from __future__ import annotations
 
-from abc import abstractmethod
-from collections.abc import Sequence
+from abc import ABC, abstractmethod
 from dataclasses import replace
 from functools import partial
 
+from treadle.backends.compiled import SHORT_CYCLES, CompiledExecutable
 from treadle.compiler.capabilities import Capabilities
 from treadle.compiler.explain import explain
+from treadle.compiler.memory_search import plan_for_memory
 from treadle.compiler.pipeline import draft_of
 from treadle.compiler.stages.counts import Measure, typical
 from treadle.compiler.stages.kernel import SMALL_BYTES, Schedule
 from treadle.compiler.stages.nest import Nest
 from treadle.compiler.steps.planner import Planner
 from treadle.compiler.steps.steps import Place, Steps
-from treadle.compiler.sublinear import plan_for_memory
 from treadle.ir.graph.graph import Graph
-from treadle.ir.graph.instances import node_with_sizes
-from treadle.ir.graph.node import Bundle, NDArray, Node, Type
-from treadle.ir.shapes.sizes import Size, hint, resolve
-from treadle.rewrites.interpreter import run_node
-from treadle.runtime.backend import Backend, Executable, Options
-
-#: About 50 ms on one core.
-SHORT_CYCLES = 150_000_000
+from treadle.ir.shapes.sizes import hint
+from treadle.runtime.backend import Options
 
 
-class ScheduledBackend(Backend):
+class Scheduler(ABC):
+    """Makes schedules for one machine."""
+
     @property
     @abstractmethod
     def capabilities(self) -> Capabilities: ...
@@ -35,18 +31,6 @@ class ScheduledBackend(Backend):
     @abstractmethod
     def trial_planner(self, measure: Measure) -> Planner:
         """A planner that only lays out memory."""
-
-    @abstractmethod
-    def assemble(self, schedule: Schedule, options: Options) -> Executable: ...
-
-    def compile(self, graph: Graph, options: Options) -> Executable:
-        schedule = self.schedule(graph, options)
-        executable = self.assemble(schedule, options)
-        executable.prologues = [(position, self._prologue(body)) for position, body in schedule.prologues]
-        return executable
-
-    def _prologue(self, graph: Graph) -> Executable:
-        return graph.derive(self, lambda: self.compile(graph, Options(specialize=False)))
 
     def schedule(self, graph: Graph, options: Options) -> Schedule:
         backend = self.capabilities
@@ -73,10 +57,11 @@ class ScheduledBackend(Backend):
         return trial.peak_memory
 
 
-class ScheduledExecutable(Executable):
+class ScheduledExecutable(CompiledExecutable):
     def __init__(self, schedule: Schedule, options: Options) -> None:
         self.schedule = schedule = replace(schedule, donors=dict(schedule.donors))
-        self.graph, self.options, self.results, self.sizes = schedule.graph, options, schedule.results, options.sizes
+        self.options, self.sizes = options, options.sizes
+        self.input_count, self.results = len(schedule.inputs), schedule.results
         self.output_bytes = [self.value(tensor.nbytes) for tensor in schedule.outputs]
         self.last_phase = self._last_phase()
         schedule.protect_refs(before=self.last_phase)
@@ -85,25 +70,15 @@ class ScheduledExecutable(Executable):
         # A small ref must also outlast a check that fails.
         checked = max((number for number, kernel in enumerate(schedule.kernels) if kernel.can_fail), default=-1)
         refs = {schedule.results[new] - len(schedule.inputs) for new, _ in options.updates}
-        self._donors_if_large: dict[int, int] = {}
-        self._donors_always: dict[int, int] = {}
+        offers = []
         for slot, donor in schedule.donors.items():
             first = schedule.spans[slot][0]
             if first >= self.last_phase and not (slot in refs and first <= checked):
-                self._donors_always[slot] = donor
+                offers.append((slot, donor, -1))
             elif options.atomic:
-                self._donors_if_large[slot] = donor
-        self._choose_donors()
-
-    def _choose_donors(self) -> None:
-        """Decides by the present `output_bytes`, which a dynamic call changes."""
-        self.donors = self._donors_always
-        if self._donors_if_large:
-            sizes = self.output_bytes
-            self.donors = self.donors | {x: y for x, y in self._donors_if_large.items() if sizes[x] > SMALL_BYTES}
-
-    def value(self, size: Size) -> int:
-        return resolve(size, self.sizes)
+                offers.append((slot, donor, SMALL_BYTES))
+        self.offers = offers
+        self.choose_donors()
 
     def planned(self, planner: Planner) -> list[Steps]:
         """The steps of each kernel. The slots are the inputs, then the outputs, and then the workspace."""
@@ -121,19 +96,8 @@ class ScheduledExecutable(Executable):
                 return number + 1
         return 0
 
-    def explain(self, code: str | None) -> str:
-        sizes = ", ".join(f"{name} = {size}" for name, size in self.sizes.items())
-        summary = explain(self.schedule, self.value, self.workspace_bytes, self.peak_memory)
-        return f"at {sizes}\n{summary}" if sizes else summary
 
-    def host_types(self, node: Node) -> tuple[list[Type], list[Type]]:
-        """The types of what a host step writes, and of what it reads."""
-        written = node.types if isinstance(node, Bundle) else [node.type]
-        first, second = (
-            [Type(tuple(map(self.value, shape)), dtype) for shape, dtype in types]
-            for types in (written, [x.type for x in node.inputs])
-        )
-        return first, second
-
-    def host_results(self, node: Node, operands: Sequence[NDArray]) -> list[NDArray]:
-        return run_node(node_with_sizes(node, self.sizes) if self.sizes else node, operands)
+def explained(schedule: Schedule, executable: CompiledExecutable) -> str:
+    sizes = ", ".join(f"{name} = {size}" for name, size in executable.sizes.items())
+    summary = explain(schedule, executable.value, executable.workspace_bytes, executable.peak_memory)
+    return f"at {sizes}\n{summary}" if sizes else summary

@@ -37,4 +37,5 @@ def _cache() -> str:
     if directory is None:
         return "none"
     sizes = [entry.stat().st_size for entry in directory.glob("*.code")]
-    return f"{directory}, {len(sizes):,} entries, {sum(sizes) / 2**20:.1f} of {DEFAULT_LIMIT >> 20} MiB"
+    used = f"{len(sizes):,} entries, {sum(sizes) / 2**20:.1f} of {DEFAULT_LIMIT >> 20} MiB"
+    return f"{directory}, {used}. To clear it, delete the .code files there, at any time."

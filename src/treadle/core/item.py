@@ -11,11 +11,9 @@ from treadle.runtime.state import runtime
 
 def fetch(node: Node) -> None:
     """If a node of one element is only an index into ready data, evaluate it by copying that element."""
-    if (
-        node.data is None
-        and node.scope.trace is None
-        and not (runtime.watched or runtime.deferred or holds_edges_lock())
-    ):
+    if node.op not in (slice_, gather, reshape) or node.data is not None or node.scope.trace is not None:
+        return
+    if not (runtime.watched or runtime.deferred or holds_edges_lock()):
         with edges_lock:
             if node.data is None and (element := _indexed(node)) is not None:
                 buffer = Buffer.copy_of(element, node.dtype)

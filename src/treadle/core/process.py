@@ -78,10 +78,22 @@ def _at_exit() -> None:
         evaluation.drain()
         runtime.is_exiting = True
         for backend in runtime.backends.values():
+            if _has_finalizers():  # which may compute when nothing can be imported any more
+                backend.load_compiler()
             backend.pause()
             backend.resume(in_child=False)
     for failure in list(runtime.unreported):
         print(f"Treadle: work whose result was never read failed with {failure.report()!r}", file=sys.stderr)
+
+
+def _has_finalizers() -> bool:
+    """Whether any class has a `__del__`, other than those of Python and of the libraries that Treadle needs."""
+    known, kinds = {*sys.stdlib_module_names, "llvmlite", "numpy"}, [object]
+    for kind in kinds:
+        if "__del__" in vars(kind) and str(kind.__module__).partition(".")[0] not in known:
+            return True
+        kinds += [child for child in type.__subclasses__(kind) if child.__base__ is kind]
+    return False
 
 
 def _needed_for_effects() -> set[Job]:

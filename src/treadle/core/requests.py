@@ -21,14 +21,12 @@ process.install_hooks()
 
 
 def _nodes(trees: tuple[Any, ...]) -> list[Node]:
-    if len(trees) == 1 and type(trees[0]) is Array:
-        return [trees[0]._node]
     return [leaf._node for leaf in tree.leaves(trees) if isinstance(leaf, Operand)]
 
 
 def eval(*trees: Any) -> None:
     """Compute the arrays and refs in these trees, and wait for them. Other leaves are skipped."""
-    nodes = _nodes(trees)
+    nodes = [trees[0]._node] if len(trees) == 1 and type(trees[0]) is Array else _nodes(trees)
     if (trace := current.get().trace) and trace.example_of:
         nodes = [trace.example_of(node, False) for node in nodes]
     if runtime.deferred or len(nodes) != 1 or nodes[0].data is None or nodes[0].data.job is not None:

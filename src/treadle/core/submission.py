@@ -170,11 +170,13 @@ class Submission:
             plan = Compilation(structure.plans, held, planner).demand()
 
         buffers = [*map(_data, map(nodes.__getitem__, plan.inputs))]
-        spare = _spare(buffers, plan.unreachable) if plan.executable.donors and not watchers else None
+        executable = plan.executable
+        donates = executable.wants_donors if executable.is_instant and not runtime.busy else executable.donors
+        spare = _spare(buffers, plan.unreachable) if donates and not watchers else None
         outputs: list[Node | None] = [*map(nodes.__getitem__, plan.outputs)]
         if runtime.gpu:
             spare = _bring(buffers, spare, stream, _TINY_BYTES)
-        writes = self._writes(stream, plan.executable, buffers, spare, outputs, watchers)
+        writes = self._writes(stream, executable, buffers, spare, outputs, watchers)
         atomically(writes, unless=map(_data, compress(nodes, is_pending)))
         return True
 

@@ -8,6 +8,9 @@ from types import FrameType
 
 from treadle.ir.scope import PACKAGE, current, format_place, here, line_of
 
+#: How many times `warn` has been called.
+given = [0]
+
 
 def _user_frame() -> tuple[FrameType, int]:
     """The innermost frame outside this package, and its stack level as the caller would give it."""
@@ -19,6 +22,7 @@ def _user_frame() -> tuple[FrameType, int]:
 
 def warn(message: str) -> None:
     """Warn at the user's line, of a result that follows Treadle's rules but is probably not what was meant."""
+    given[0] += 1
     warnings.warn(message + here(), stacklevel=_user_frame()[1])
 
 

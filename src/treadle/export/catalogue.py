@@ -1,11 +1,11 @@
-"""The primitives that a file may name. They are found where they are declared, so a new one needs no entry."""
+"""The primitives that a file may name."""
 
 from __future__ import annotations
 
-import sys
 from functools import cache
 
 from treadle.export.sealed import sealed
+from treadle.ir.graph.catalogue import declared
 from treadle.ir.graph.leaves import Leaf
 from treadle.ir.graph.node import Primitive, result
 from treadle.rewrites.collective import Collective
@@ -18,9 +18,8 @@ from treadle.rewrites.while_loop import independent_steps
 def primitives() -> dict[str, Primitive]:
     """The storable primitives, by name. Importing Treadle imports every module that declares one."""
     found: dict[str, Primitive] = {sealed.name: sealed}
-    modules = [module for name, module in list(sys.modules.items()) if name.startswith("treadle.")]
-    for op in (value for module in modules for value in list(vars(module).values())):
-        if isinstance(op, Primitive) and _is_storable(op) and found.setdefault(op.name, op) is not op:
+    for op in filter(_is_storable, declared()):
+        if found.setdefault(op.name, op) is not op:
             raise RuntimeError(f"Two primitives have the name {op.name!r}.")
     return found
 

@@ -12,8 +12,9 @@ from typing import IO, Any
 
 import numpy as np
 
+from treadle.ir.dtypes import little_endian
 from treadle.ir.graph.node import NDArray
-from treadle.storage.array_bytes import Allocate, FormatError, little_endian
+from treadle.storage.array_bytes import Allocate, FormatError
 from treadle.storage.diagnosis import START_BYTES, diagnosis
 from treadle.storage.numpy_formats import NPY_MAGIC, ZIP_MAGICS, check_npz
 from treadle.storage.safetensors_format import is_safetensors, read_safetensors, write_safetensors

@@ -7,7 +7,7 @@ from typing import Any
 
 from treadle import tree
 from treadle.core import evaluation
-from treadle.export import plain_data, trees
+from treadle.export import trees
 from treadle.export.catalogue import primitives
 from treadle.export.container import as_json, write_dump
 from treadle.export.graphs import GraphWriter
@@ -15,6 +15,7 @@ from treadle.export.inference import for_inference
 from treadle.export.load import assemble
 from treadle.export.roles import OWN_CELLS
 from treadle.ir.errors import GraphError
+from treadle.ir.graph import plain_data
 from treadle.ir.graph.graph import Graph, replay
 from treadle.ir.graph.node import Node
 from treadle.ir.scope import Scope, entered, here

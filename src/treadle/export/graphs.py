@@ -6,11 +6,11 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from treadle.export import limits, plain_data
 from treadle.export.catalogue import primitives
 from treadle.export.safety import check_safety
 from treadle.export.sealed import sealed
 from treadle.ir.errors import GraphError
+from treadle.ir.graph import limits, plain_data
 from treadle.ir.graph.graph import Graph, bodies
 from treadle.ir.graph.leaves import Leaf, placeholder
 from treadle.ir.graph.node import Bundle, Node, reapply_with, result

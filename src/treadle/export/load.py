@@ -10,11 +10,12 @@ from treadle import tree
 from treadle.compiler.sublinear import SublinearMemoryConfig
 from treadle.core.cells import lane_salt
 from treadle.core.executables import Owner
-from treadle.export import limits, plain_data, trees
+from treadle.export import trees
 from treadle.export.container import read_dump
 from treadle.export.graphs import GraphReader
 from treadle.export.roles import OWN_CELLS, frozen
 from treadle.ir.errors import GraphError
+from treadle.ir.graph import limits, plain_data
 from treadle.ir.graph.graph import Graph
 from treadle.ir.graph.leaves import Leaf, parameter, placeholder
 from treadle.ir.graph.node import Node

@@ -7,8 +7,8 @@ import math
 import re
 from string import Formatter
 
-from treadle.export import limits
 from treadle.ir.errors import GraphError
+from treadle.ir.graph import limits
 from treadle.ir.graph.node import Node, result
 from treadle.ir.shapes.sizes import at_most, require
 from treadle.primitives.checks import Clamp

@@ -9,8 +9,8 @@ from operator import itemgetter
 from typing import Any, ClassVar, Self
 
 from treadle import tree
-from treadle.export import limits, plain_data
 from treadle.ir.errors import GraphError
+from treadle.ir.graph import limits, plain_data
 from treadle.ir.shapes.shape_env import ShapeEnv
 from treadle.ops.quantization import QuantizedArray, quantized_from
 from treadle.storage.structure import describe_layout, described_layout, record_fields

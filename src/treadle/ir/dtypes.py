@@ -182,3 +182,7 @@ def ready_to_round(array: NDArray[Any], dtype: DType) -> NDArray[Any]:
         single = array.astype(float32)
         toward_zero = single.view(uint32) - (abs(single) > abs(array))
         return np.asarray(toward_zero | (single != array)).view(float32)
+
+
+def little_endian(dtype: DType) -> DType:
+    return dtype if dtype == bfloat16 else dtype.newbyteorder("<")

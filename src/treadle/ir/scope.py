@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -22,6 +23,8 @@ Source: TypeAlias = tuple[CodeType, int]
 RECOMPUTED = "recomputed"
 
 PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+#: This module is among the first to be imported.
+IMPORTED_AT = time.time_ns()
 
 
 class Autocast(NamedTuple):

@@ -21,6 +21,7 @@ from treadle.linalg.solving import inverse
 from treadle.ops.advice import explained
 from treadle.ops.arguments import ArrayLike, Axes, as_axes, count_of, sizes_of
 from treadle.ops.centring import root, squared_magnitude
+from treadle.ops.recipes import by_recipe
 
 _MATRIX_ORDERS = ("fro", "nuc", 1, -1, 2, -2, math.inf, -math.inf)
 
@@ -99,6 +100,7 @@ def matrix_norm(
     return result if keepdims else result[..., 0, 0]
 
 
+@by_recipe
 @explained
 def norm(
     x: ArrayLike, /, ord: float | str | None = None, axis: Axes = None, keepdims: bool = False, *, check: bool = True

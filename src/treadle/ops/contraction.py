@@ -21,6 +21,7 @@ from treadle.ops.arguments import ArrayLike, DTypeLike, as_int
 from treadle.ops.diagonals import diagonal
 from treadle.ops.precision import factors
 from treadle.ops.products import matrix_product
+from treadle.ops.recipes import by_recipe
 from treadle.primitives.arithmetic import mul
 from treadle.primitives.elementwise import cast
 from treadle.primitives.reductions import reduce_sum
@@ -57,6 +58,7 @@ class _Term(NamedTuple):
         return _Term(reshape(total, tuple(kept.values())), list(kept))
 
 
+@by_recipe
 def einsum(
     subscripts: str | ArrayLike, /, *operands: ArrayLike, optimize: Any = True, dtype: DTypeLike = None
 ) -> Array:

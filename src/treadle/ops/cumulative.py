@@ -13,6 +13,7 @@ from treadle.ir.scope import here
 from treadle.ir.shapes.sizes import product
 from treadle.ops.advice import explained
 from treadle.ops.arguments import ArrayLike, DTypeLike, as_axis
+from treadle.ops.recipes import by_recipe
 from treadle.ops.reductions import as_terms, total_dtype
 from treadle.primitives import cumulative
 from treadle.primitives.cumulative import Cumulative
@@ -53,6 +54,7 @@ def _required_axis(name: str, x: ArrayLike, axis: int | None, dtype: DTypeLike) 
     return axis
 
 
+@by_recipe
 @explained
 def cumsum(x: ArrayLike, /, axis: int | None = None, dtype: DTypeLike = None, *, reverse: bool = False) -> Array:
     """The sum of each element and those before it, or with `reverse` after it. Floats are added in double precision."""

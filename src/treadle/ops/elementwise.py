@@ -17,6 +17,7 @@ from treadle.ops import compositions
 from treadle.ops.advice import explained
 from treadle.ops.arguments import ArrayLike, Place, require_kind
 from treadle.ops.compositions import in_float32, logical, rounding
+from treadle.ops.recipes import by_recipe
 from treadle.ops.shortcuts import binary_shortcut, unary_shortcut
 from treadle.primitives import arithmetic, cube_root, logic, transcendental
 from treadle.primitives.arithmetic import div, mul, neg, sub
@@ -260,6 +261,7 @@ def where(condition: ArrayLike, x: ArrayLike, y: ArrayLike, /, *, stream: Place 
         return wrap(select(as_node(condition, bool_), *promote("where", (x, y))))
 
 
+@by_recipe
 @explained
 def clip(x: ArrayLike, /, min: ArrayLike = None, max: ArrayLike = None, *, stream: Place = None) -> Array:
     """Limit the values to a range, either end of which may be None."""

@@ -43,6 +43,7 @@ from treadle.ops.indexing import At, get_item, set_item
 from treadle.ops.numpy_protocols import array_function, array_ufunc
 from treadle.ops.operators import Operator, binary_operator, is_array_like, unary_operator
 from treadle.ops.products import matmul
+from treadle.ops.recipes import by_recipe
 from treadle.ops.sharing import detached
 from treadle.primitives import arithmetic, logic
 from treadle.primitives.elementwise import add
@@ -123,6 +124,18 @@ def _in_place(operator: Operator) -> Operator:
     return method
 
 
+def _indexed(self: Operand, index: Any) -> Array:
+    return wrap(get_item(as_node(self), index))
+
+
+_indexed_by_recipe = by_recipe(_indexed)
+
+
+def _get_item(self: Operand, index: Any) -> Array:
+    """How a row is taken depends on whether the array has been evaluated."""
+    return _indexed(self, index) if type(index) is int else _indexed_by_recipe(self, index)
+
+
 def _reshape(self: Operand, /, *shape: Any, order: str = "C", **options: Any) -> Array:
     """The same elements in another shape, which is given as one argument or as several. One size may be -1."""
     as_choice("reshape", "order", order, ("C",))
@@ -145,6 +158,8 @@ def _as_numpy_calls(function: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(function)
     def method(self: Operand, *args: Any, **kwargs: Any) -> Any:
+        if not kwargs:
+            return function(self, *args)
         options = {name: value for name, value in kwargs.items() if value is not None or name not in _NUMPY_OPTIONS}
         return function(self, *args, **options)
 
@@ -192,7 +207,7 @@ def _size_as_number(size: Symbolic, operator: str, other: Any) -> Any:
 
 def _attach() -> None:
     methods: dict[str, Any] = {
-        "__getitem__": lambda self, index: wrap(get_item(as_node(self), index)),
+        "__getitem__": _get_item,
         "__matmul__": lambda self, other: matmul(self, other) if is_array_like(other) else NotImplemented,
         "__rmatmul__": lambda self, other: matmul(other, self) if is_array_like(other) else NotImplemented,
         "__divmod__": lambda self, other: (self // other, self % other),

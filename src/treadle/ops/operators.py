@@ -12,6 +12,7 @@ from treadle.ir.graph.node import Node
 from treadle.ir.shapes.sizes import Symbolic
 from treadle.ops.compositions import magnitude
 from treadle.ops.elementwise import raised
+from treadle.ops.recipes import by_recipe
 from treadle.ops.shortcuts import binary_shortcut, unary_shortcut
 from treadle.primitives.arithmetic import abs_, mul
 from treadle.primitives.checks import in_range
@@ -54,10 +55,13 @@ def _without_overflow(op: Elementwise, first: Node, second: Node) -> Node:
 
 
 def binary_operator(op: Elementwise, least_kind: str = "b", *, reflected: bool = False) -> Operator:
-    def method(self: Operand, other: Any) -> Any:
-        if not is_array_like(other):
-            return NotImplemented
+    def general(self: Operand, other: Any) -> Any:
         return _general(op, least_kind, other, self) if reflected else _general(op, least_kind, self, other)
+
+    def method(self: Operand, other: Any) -> Any:
+        return recorded(self, other) if is_array_like(other) else NotImplemented
+
+    recorded = by_recipe(general)
 
     return method if op is power else binary_shortcut(op, method, reflected=reflected)
 

@@ -12,6 +12,7 @@ from treadle.ir.graph.node import Node
 from treadle.ir.scope import here
 from treadle.ops.arguments import ArrayLike, Axes, DTypeLike, as_axes, as_axis, as_int, sizes_of
 from treadle.ops.precision import factors
+from treadle.ops.recipes import by_recipe
 from treadle.primitives.arithmetic import mul
 from treadle.primitives.complex import conjugate
 from treadle.primitives.matmul import multiply_matrices
@@ -21,6 +22,7 @@ from treadle.rewrites.attention_matching import as_attention
 __all__ = ["dot", "inner", "kron", "matmul", "outer", "tensordot", "vdot", "vecdot"]
 
 
+@by_recipe
 def matmul(x: ArrayLike, y: ArrayLike, /, *, dtype: DTypeLike = None) -> Array:
     """`x @ y`: a product of the last two axes, with the others broadcast. A vector is a row or a column.
 
@@ -78,6 +80,7 @@ def tensordot(x: ArrayLike, y: ArrayLike, /, axes: int | Sequence[Axes] = 2) -> 
     )
 
 
+@by_recipe
 def dot(x: ArrayLike, y: ArrayLike, /, *, dtype: DTypeLike = None) -> Array:
     """NumPy's `dot`: a sum over the last axis of `x` and the second last, or only, axis of `y`.
 
@@ -89,6 +92,7 @@ def dot(x: ArrayLike, y: ArrayLike, /, *, dtype: DTypeLike = None) -> Array:
     return _contracted("dot", left, right, [len(left.shape) - 1], [max(len(right.shape) - 2, 0)])
 
 
+@by_recipe
 def inner(x: ArrayLike, y: ArrayLike, /) -> Array:
     """A sum of products over the last axis of each."""
     left, right = factors("inner", (x, y))
@@ -97,6 +101,7 @@ def inner(x: ArrayLike, y: ArrayLike, /) -> Array:
     return _contracted("inner", left, right, [len(left.shape) - 1], [len(right.shape) - 1])
 
 
+@by_recipe
 def vecdot(x: ArrayLike, y: ArrayLike, /, *, axis: int = -1) -> Array:
     """The sum of `conj(x) * y` along an axis of each. The other axes broadcast."""
     nodes = factors("vecdot", (x, y))
@@ -111,6 +116,7 @@ def vecdot(x: ArrayLike, y: ArrayLike, /, *, axis: int = -1) -> Array:
     return wrap(reshape(matrix_product(rows._node, columns._node), batch))
 
 
+@by_recipe
 def vdot(x: ArrayLike, y: ArrayLike, /) -> Array:
     """`vecdot` of the flattened arrays."""
     left, right = factors("vdot", (x, y))
@@ -127,6 +133,7 @@ def kron(x: ArrayLike, y: ArrayLike, /) -> Array:
     return wrap(reshape(mul(left, right), tuple([count * size for count, size in zip(blocks, block)])))
 
 
+@by_recipe
 def outer(x: ArrayLike, y: ArrayLike, /) -> Array:
     """The product of each element of `x` with each of `y`."""
     left, right = promote("outer", (x, y))

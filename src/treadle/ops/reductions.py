@@ -22,6 +22,7 @@ from treadle.ops.advice import explained
 from treadle.ops.arguments import ArrayLike, Axes, DTypeLike, as_axes, as_axis, as_dtype, require_order, sizes_of
 from treadle.ops.centring import Scaling, centred, root, safe_scale, squared_magnitude, variance_scale
 from treadle.ops.datatypes import finfo
+from treadle.ops.recipes import by_recipe
 from treadle.primitives import views
 from treadle.primitives.arithmetic import mul
 from treadle.primitives.complex import complex_, real_part
@@ -119,6 +120,7 @@ def _reduced(
     return cast.to(reduction.combine(reduction(cast.to(chosen, wide), axes), start), x.dtype)
 
 
+@by_recipe
 @explained
 def sum(
     x: ArrayLike,
@@ -137,6 +139,7 @@ def sum(
     return _finish(_reduced("sum", reduce_sum, node, axes, initial, where), axes, keepdims)
 
 
+@by_recipe
 @explained
 def prod(
     x: ArrayLike,
@@ -203,6 +206,7 @@ def _extreme(
     return _finish(_reduced(name, reduction, node, axes, initial, where), axes, keepdims)
 
 
+@by_recipe
 @explained
 def max(
     x: ArrayLike, /, axis: Axes = None, *, keepdims: bool = False, initial: ArrayLike = None, where: ArrayLike = None
@@ -211,6 +215,7 @@ def max(
     return _extreme("max", reduce_max, x, axis, keepdims, initial, where)
 
 
+@by_recipe
 @explained
 def min(
     x: ArrayLike, /, axis: Axes = None, *, keepdims: bool = False, initial: ArrayLike = None, where: ArrayLike = None
@@ -219,6 +224,7 @@ def min(
     return _extreme("min", reduce_min, x, axis, keepdims, initial, where)
 
 
+@by_recipe
 @explained
 def any(x: ArrayLike, /, axis: Axes = None, *, keepdims: bool = False, where: ArrayLike = None) -> Array:
     """Whether some element is true."""
@@ -227,6 +233,7 @@ def any(x: ArrayLike, /, axis: Axes = None, *, keepdims: bool = False, where: Ar
     return _finish(reduce_max(_masked("any", node, where, False), axes), axes, keepdims)
 
 
+@by_recipe
 @explained
 def all(x: ArrayLike, /, axis: Axes = None, *, keepdims: bool = False, where: ArrayLike = None) -> Array:
     """Whether every element is true."""
@@ -245,18 +252,21 @@ def _position(name: str, reduction: Reduction, x: ArrayLike, axis: int | None, k
     return _finish(reduce_min(select(found, numbers, count - 1), axes), axes, keepdims)
 
 
+@by_recipe
 @explained
 def argmax(x: ArrayLike, /, axis: int | None = None, *, keepdims: bool = False) -> Array:
     """The first position of the largest element, or of NaN."""
     return _position("argmax", reduce_max, x, axis, keepdims)
 
 
+@by_recipe
 @explained
 def argmin(x: ArrayLike, /, axis: int | None = None, *, keepdims: bool = False) -> Array:
     """The first position of the smallest element, or of NaN."""
     return _position("argmin", reduce_min, x, axis, keepdims)
 
 
+@by_recipe
 @explained
 def mean(
     x: ArrayLike, /, axis: Axes = None, *, dtype: DTypeLike = None, keepdims: bool = False, where: ArrayLike = None
@@ -290,6 +300,7 @@ def _scaled_variance(
     return variance, scale, axes, dtypes.real_dtype(result)
 
 
+@by_recipe
 @explained
 def var(x: ArrayLike, /, axis: Axes = None, *, correction: float = 0, ddof: float = 0, keepdims: bool = False) -> Array:
     """The variance. `correction`, or `ddof` as NumPy calls it, is taken from the count. If none is left, NaN."""
@@ -297,6 +308,7 @@ def var(x: ArrayLike, /, axis: Axes = None, *, correction: float = 0, ddof: floa
     return _finish(cast.to((variance / (scale * scale))._node, dtype), axes, keepdims)
 
 
+@by_recipe
 @explained
 def std(x: ArrayLike, /, axis: Axes = None, *, correction: float = 0, ddof: float = 0, keepdims: bool = False) -> Array:
     """The standard deviation, even where the variance would overflow or underflow."""
@@ -333,6 +345,7 @@ def logsumexp(
 def logsumexp(
     x: ArrayLike, /, axis: Axes = None, b: ArrayLike = None, *, keepdims: bool = False, return_sign: Literal[True]
 ) -> tuple[Array, Array]: ...
+@by_recipe
 @explained
 def logsumexp(
     x: ArrayLike, /, axis: Axes = None, b: ArrayLike = None, *, keepdims: bool = False, return_sign: bool = False

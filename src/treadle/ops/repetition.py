@@ -26,6 +26,7 @@ from treadle.ops.arguments import (
     as_size,
     sizes_of,
 )
+from treadle.ops.recipes import by_recipe
 from treadle.ops.shapes import flipped, ravel
 from treadle.primitives import views
 from treadle.primitives.arithmetic import remainder, sub
@@ -55,6 +56,7 @@ def tile(x: ArrayLike, repetitions: ShapeLike, /) -> Array:
     return wrap(node)
 
 
+@by_recipe
 def roll(x: ArrayLike, /, shift: ArrayLike, axis: Axes = None) -> Array:
     """Move elements along axes, or along the flattened array. Those that leave one end come in at the other.
 
@@ -97,6 +99,7 @@ def _rolled_by_gather(x: Node, axis: int, steps: Node) -> Node:
     return move_axis(gather(move_axis(x, axis, 0), [sources]), 0, axis)
 
 
+@by_recipe
 def pad(x: ArrayLike, /, pad_width: Any, mode: str = "constant", *, constant_values: ArrayLike = 0) -> Array:
     """Extend the axes. `pad_width` is `(before, after)` for each axis, one such pair, or an int.
 

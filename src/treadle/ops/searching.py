@@ -26,6 +26,7 @@ from treadle.ops import elementwise, reductions
 from treadle.ops.arguments import ArrayLike, Axes, Place, as_axis, as_shape, as_size, count_of, placed, sizes_of
 from treadle.ops.cumulative import cumsum
 from treadle.ops.index_parser import as_int64
+from treadle.ops.recipes import by_recipe
 from treadle.ops.repetition import repeated
 from treadle.ops.shapes import ravel, stack
 from treadle.primitives.checks import in_range
@@ -115,6 +116,7 @@ def where(condition: ArrayLike, x: ArrayLike, y: ArrayLike, /, *, stream: Place 
 def where(
     condition: ArrayLike, /, *, size: int | None = None, fill_value: Any = 0, stream: Place = None
 ) -> tuple[Array, ...]: ...
+@by_recipe
 def where(
     condition: ArrayLike,
     x: ArrayLike = None,

@@ -30,6 +30,7 @@ from treadle.ops.arguments import (
 )
 from treadle.ops.creation import against_diagonal
 from treadle.ops.index_parser import span_of
+from treadle.ops.recipes import by_recipe
 from treadle.ops.sharing import detached
 from treadle.primitives import indexing, views
 from treadle.primitives.elementwise import Elementwise, select
@@ -61,6 +62,7 @@ __all__ = [
 ]
 
 
+@by_recipe
 @explained
 def reshape(x: ArrayLike, /, shape: ShapeLike, *, copy: bool | None = None) -> Array:
     """The same elements in another shape, one of whose sizes may be -1. `copy=True` is as in `asarray`."""
@@ -71,12 +73,14 @@ def reshape(x: ArrayLike, /, shape: ShapeLike, *, copy: bool | None = None) -> A
     return wrap(views.reshape(detached(node) if copy else node, sizes))
 
 
+@by_recipe
 def ravel(x: ArrayLike, /) -> Array:
     """The elements as a vector."""
     node = as_node(x)
     return wrap(views.reshape(node, (math.prod(sizes_of(node)),)))
 
 
+@by_recipe
 @explained
 def permute_dims(x: ArrayLike, /, axes: Sequence[int] | None = None) -> Array:
     """Reorder the axes. By default, reverse them."""
@@ -88,6 +92,7 @@ def permute_dims(x: ArrayLike, /, axes: Sequence[int] | None = None) -> Array:
 transpose = permute_dims
 
 
+@by_recipe
 def swapaxes(x: ArrayLike, /, axis1: int, axis2: int) -> Array:
     """Exchange two axes."""
     node = as_node(x)
@@ -97,6 +102,7 @@ def swapaxes(x: ArrayLike, /, axis1: int, axis2: int) -> Array:
     return wrap(views.transpose(node, order))
 
 
+@by_recipe
 def matrix_transpose(x: ArrayLike, /) -> Array:
     """Exchange the last two axes."""
     return swapaxes(x, -1, -2)
@@ -114,6 +120,7 @@ def moveaxis(x: ArrayLike, source: Axes, destination: Axes, /) -> Array:
     return wrap(views.transpose(node, order))
 
 
+@by_recipe
 @explained
 def expand_dims(x: ArrayLike, /, axis: int | Sequence[int] = 0) -> Array:
     """Insert axes of size 1."""
@@ -124,6 +131,7 @@ def expand_dims(x: ArrayLike, /, axis: int | Sequence[int] = 0) -> Array:
     return wrap(views.reshape(node, tuple(shape)))
 
 
+@by_recipe
 @explained
 def squeeze(x: ArrayLike, /, axis: Axes = None) -> Array:
     """Remove these axes of size 1, or all such."""
@@ -134,6 +142,7 @@ def squeeze(x: ArrayLike, /, axis: Axes = None) -> Array:
     return wrap(views.reshape(node, tuple([size for a, size in enumerate(node.shape) if a not in axes])))
 
 
+@by_recipe
 def broadcast_to(x: ArrayLike, /, shape: ShapeLike) -> Array:
     """Repeat along new leading axes, and along those of size 1."""
     return wrap(views.broadcast(as_node(x), as_shape("broadcast_to", shape)))
@@ -159,6 +168,7 @@ def flipped(x: Node, axis: int) -> Node:
     return views.slice_.along(x, axis, x.shape[axis] - 1, x.shape[axis], -1)
 
 
+@by_recipe
 @explained
 def flip(x: ArrayLike, /, axis: Axes = None) -> Array:
     """Reverse the order along these axes, or along all."""
@@ -186,6 +196,7 @@ def _parts(name: str, arrays: Sequence[ArrayLike]) -> list[Node]:
     return parts
 
 
+@by_recipe
 @explained
 def concat(arrays: Sequence[ArrayLike], /, axis: int | None = 0) -> Array:
     """Join along an axis. With None, flatten first."""
@@ -198,6 +209,7 @@ def concat(arrays: Sequence[ArrayLike], /, axis: int | None = 0) -> Array:
 concatenate = concat
 
 
+@by_recipe
 @explained
 def stack(arrays: Sequence[ArrayLike], /, axis: int = 0) -> Array:
     """Join along a new axis."""

@@ -50,7 +50,7 @@ def unary_shortcut(op: object, general: Callable[..., Any]) -> Callable[..., Any
 
 
 def binary_shortcut(op: object, general: Callable[..., Any], *, reflected: bool = False) -> Callable[..., Any]:
-    """A fast path for a binary op, whose second operand is a Python number, a scalar or an array of the same shape."""
+    """A fast path for a binary op, on arrays of one shape, or on an array and a scalar or a Python number."""
     if not isinstance(op, Elementwise) or "f" not in op.kinds:
         return general
     result = op.result
@@ -58,14 +58,17 @@ def binary_shortcut(op: object, general: Callable[..., Any], *, reflected: bool 
     def function(x: Any, y: Any, /, **options: Any) -> Any:
         if type(x) is not Array or options:
             return general(x, y, **options)
-        first = x._node
+        first = like = x._node
         dtype, depth, kind = first.dtype, first.depth, type(y)
         if (dtype is not float32 and (dtype is not float64 or x._weak)) or first.scope.trace is not None:
             return general(x, y)
         if kind is Array:
             second = y._node
-            fits = second.dtype is dtype and (second.shape == first.shape or not second.shape)
-            if not fits or second.scope.trace is not None:
+            if second.dtype is not dtype or second.scope.trace is not None:
+                return general(x, y)
+            if not first.shape:
+                like = second
+            elif second.shape and second.shape != first.shape:
                 return general(x, y)
             if second.depth > depth:
                 depth = second.depth
@@ -74,6 +77,6 @@ def binary_shortcut(op: object, general: Callable[..., Any], *, reflected: bool 
         else:
             return general(x, y)
         inputs = (second, first) if reflected else (first, second)
-        return _recorded(op, inputs, first, dtype if result is None else result, depth)
+        return _recorded(op, inputs, like, dtype if result is None else result, depth)
 
     return functools.wraps(general)(function)

@@ -28,6 +28,7 @@ from treadle.ops.arguments import (
 )
 from treadle.ops.centring import Scaling, centred, root, safe_scale, squared_magnitude, variance_scale
 from treadle.ops.elementwise import isfinite, isnan, where
+from treadle.ops.recipes import by_recipe
 from treadle.ops.reductions import widened
 from treadle.ops.sorting import searchsorted, sort
 from treadle.primitives.indexing import gather, gather_along
@@ -180,6 +181,7 @@ def average(x: ArrayLike, /, axis: Axes = None, weights: ArrayLike = None, *, ke
     return ((values * shares).sum(axes, keepdims=keepdims) / shares.sum(axes, keepdims=keepdims)).astype(result)
 
 
+@by_recipe
 def diff(x: ArrayLike, /, n: int = 1, axis: int = -1, prepend: ArrayLike = None, append: ArrayLike = None) -> Array:
     """The differences of neighbours, taken `n` times, after joining values to either end."""
     node = as_node(x)

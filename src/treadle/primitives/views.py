@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -380,6 +381,8 @@ def broadcast_shapes(first: Shape, second: Shape) -> Shape | None:
     shape = list(first)
     for axis, size in enumerate(second, len(first) - len(second)):
         own = shape[axis]
+        if own is size:
+            continue
         if same(own, 1):
             shape[axis] = size
         elif same(size, 1) or (example(own) == example(size) and own == size):
@@ -388,7 +391,7 @@ def broadcast_shapes(first: Shape, second: Shape) -> Shape | None:
             shape[axis] = size
         elif size != 1:
             return None
-    return tuple(shape)
+    return first if all(map(operator.is_, shape, first)) else tuple(shape)
 
 
 def common_shape(name: str, operands: Sequence[Node]) -> Shape:

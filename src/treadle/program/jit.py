@@ -10,8 +10,10 @@ from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from treadle import tree
 from treadle.compiler.sublinear import SublinearMemoryConfig
 from treadle.core.array import Array
+from treadle.core.at_once import Shortcut
 from treadle.core.executables import Owner
 from treadle.core.requests import synchronize
 from treadle.core.residence import stream_for
@@ -36,6 +38,8 @@ _MAX_SIGNATURES = 256
 _MAX_VARIANTS = 16
 #: How many traces it takes to suspect that the user does not mean to have so many.
 _SUSPICIOUS_TRACES = 8
+#: A call that keeps coming and has no shortcut is tried for one this often.
+_REPEATS = 64
 #: The attributes of a jitted function that `_start_untraced` sets, and which a copy does without.
 _OF_TRACES = (
     "_calls",
@@ -44,8 +48,11 @@ _OF_TRACES = (
     "_kept",
     "_latest",
     "_latest_arguments",
+    "_latest_call",
     "_latest_match",
     "_owner",
+    "_repeats",
+    "_shortcut",
     "_traces",
     "_turn",
 )
@@ -89,10 +96,18 @@ class Jitted(Transformed):
         self._latest_match: tuple[object, Sequence[tuple[Program, CallSite]]] = None, ()
         #: Serialises the calls that read values, or else each would find that another had changed them.
         self._turn = nullcontext() if options.symbolic else threading.RLock()
-        self._hits = self._traces = self._kept = 0
+        #: The latest call that went the usual way, how often it has come again, and a quicker way for such a one.
+        self._latest_call: CallSite | None = None
+        self._shortcut: tuple[Shortcut | None, Any] = None, None
+        self._repeats = self._hits = self._traces = self._kept = 0
         self._owner = Owner(Profiler() if options.profiling else None, options.sublinear_memory_config)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        shortcut, program = self._shortcut
+        if shortcut and not kwargs and (results := shortcut(args)):
+            self._hits += 1
+            self._latest = program
+            return results[0] if program._structure.kind is None else tree.unflatten(program._structure, results)
         # Plain arrays whose signature has been seen need none of the general work.
         nodes = []
         key: list[Any] = [default_float()]
@@ -106,6 +121,10 @@ class Jitted(Transformed):
                 if call.predicate is None and (program._is_unconditional or program._holds()):
                     self._hits += 1
                     self._latest = program
+                    self._repeats = self._repeats + 1 if call is self._latest_call else 0
+                    self._latest_call = call
+                    if self._repeats % _REPEATS == 2:
+                        self._shortcut = program._shortcut(call, args), program
                     return program._record(call, nodes, (), user_source())
         arguments = Arguments(*self._marked(args, kwargs))
         with self._turn:

@@ -9,10 +9,9 @@ from itertools import chain
 from typing import Any, ClassVar, Literal, NamedTuple
 
 from treadle import tree
-from treadle.compiler.passes.simplify import simplify
 from treadle.core import evaluation
-from treadle.core.array import wrap
-from treadle.core.at_once import call_at_once
+from treadle.core.array import Array, wrap
+from treadle.core.at_once import Shortcut, call_at_once, shortcut_for
 from treadle.core.cells import effect_token, is_masked, lane_salt, substituted
 from treadle.core.convert import as_written, number_kind
 from treadle.core.executables import Owner, executable_for, owners
@@ -249,6 +248,10 @@ class Program:
             evaluation.start_deferred()
         return self._results(call.record((*nodes, *self._captures), attrs, types, origin))
 
+    def _shortcut(self, found: CallSite, arguments: Sequence[Array]) -> Shortcut | None:
+        is_pure = self._is_unconditional and not (self._closure.needs or self._is_profiled)
+        return shortcut_for(found.attrs[0], arguments, found.types) if is_pure else None
+
     def _prepare(self, cells: Sequence[Cell]) -> None:
         """Start the work that still needs the old values of these refs, so that they can be overwritten."""
         evaluation.start_deferred()
@@ -286,6 +289,8 @@ class Program:
     @cached_property
     def optimized_graph(self) -> Graph:
         """The graph as the compiler sees it, after simplification."""
+        from treadle.compiler.passes.simplify import simplify  # which a program from the cache does without
+
         return simplify(self._closure.graph)
 
     @property

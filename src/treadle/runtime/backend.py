@@ -6,10 +6,13 @@ import ctypes
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import reduce
+from operator import or_
 from typing import TYPE_CHECKING
 
 from treadle.compiler.sublinear import SublinearMemoryConfig
-from treadle.ir.graph.graph import Graph
+from treadle.ir.graph.graph import Graph, bodies
+from treadle.ir.graph.node import Node
 from treadle.ir.interrupts import Write
 from treadle.rewrites.nested import Pairs
 from treadle.runtime.memory import Block, Space
@@ -40,7 +43,7 @@ class Options:
 class Executable:
     """A compiled graph. A call gives it the blocks of its inputs, its outputs and its workspace."""
 
-    graph: Graph  # with the inputs and outputs of the graph that was compiled, and an input for each prologue
+    input_count: int  # those of the graph that was compiled, and one for each prologue
     #: What makes each of those further inputs: the position of an input, and a function of it alone.
     prologues: Sequence[tuple[int, Executable]] = ()
     options: Options
@@ -49,24 +52,45 @@ class Executable:
     donors: dict[int, int]  # for some outputs, an input whose block they may be given
     first_writes: list[int]  # the first step to touch each output
     workspace_bytes: int = 0
+    #: The nodes that can fail, none of which needs a later one.
+    checks: Sequence[Node] = ()
+    #: Unless a call is atomic: for each output, a mask of the inputs and then the checks whose failure spoils it.
+    causes: Sequence[int] = ()
     #: Whether it ends so soon that an interrupt may as well wait for it.
     is_short: bool = True
     #: Whether it takes so little time that queueing it would add much.
     is_instant: bool = False
 
     @property
+    def wants_donors(self) -> bool:
+        """Whether its results are large enough to be worth a job, which can take the memory of spare inputs."""
+        return bool(self.donors) and sum(self.output_bytes) >= 1 << 20
+
+    @property
     def peak_memory(self) -> int:
         """The bytes that a call allocates if no argument is donated. A ref is as a rule updated in place."""
-        refs = {(self.results[new] - len(self.graph.inputs), old) for new, old in self.options.updates}
+        refs = {(self.results[new] - self.input_count, old) for new, old in self.options.updates}
         fresh = (size for slot, size in enumerate(self.output_bytes) if (slot, self.donors.get(slot)) not in refs)
         return self.workspace_bytes + sum(fresh)
+
+    def trace_failures(self, graph: Graph, checks: Sequence[Node]) -> None:
+        """Set `checks` and `causes`, from the graph that is run."""
+        self.checks = checks
+        if self.options.atomic:
+            return
+        masks = {node: 1 << bit for bit, node in enumerate((*graph.inputs, *checks))}
+        for node in graph.body:
+            nested = (inner for body in bodies(node.attrs) for inner in body.nodes())
+            masks[node] = reduce(or_, [masks.get(x, 0) for x in (node, *node.inputs, *nested)])
+        by_place = dict(zip(self.results, graph.outputs))
+        self.causes = [masks[by_place[self.input_count + slot]] for slot in range(len(self.output_bytes))]
 
     def at(self, sizes: Mapping[str, int]) -> Executable | None:
         """The same code for other values of the named sizes, if that is far quicker than compiling for them."""
         return None
 
     def explain(self, code: str | None) -> str:
-        return f"The graph is run as it is, a node at a time.\n{self.graph}"
+        raise NotImplementedError
 
     def run_instantly(self, addresses: list[int]) -> bool:
         """Run on this thread, on the blocks at these addresses, and say if all went well. Hold the edges lock."""
@@ -106,6 +130,9 @@ class Backend(ABC):
 
     @abstractmethod
     def compile(self, graph: Graph, options: Options) -> Executable: ...
+
+    def load_compiler(self) -> None:  # noqa: B027
+        """Import whatever `compile` may come to need."""
 
     @abstractmethod
     def new_queue(self) -> Queue: ...

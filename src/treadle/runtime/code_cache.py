@@ -19,6 +19,8 @@ DEFAULT_LIMIT = 256 << 20
 _DIGEST_BYTES = 32
 #: Eviction touches these names only, since the directory may be one that the user keeps other things in.
 _OURS = re.compile(r"[0-9a-f]{64}\.code")
+#: A file with a byte for each block that any process has written since the directory was last measured.
+_TALLY, _BLOCK = "treadle.tally", 4096
 
 
 def default_directory() -> Path | None:
@@ -37,7 +39,6 @@ class CodeCache:
     def __init__(self, directory: Path | None, limit: int = DEFAULT_LIMIT) -> None:
         self.directory = directory
         self.limit = limit
-        self._allowance = 0  # bytes that may be written before the directory is measured again
 
     def load(self, key: str) -> bytes | None:
         if self.directory is None:
@@ -62,9 +63,12 @@ class CodeCache:
             self.directory.mkdir(mode=0o700, parents=True, exist_ok=True)
             with replacing(str(self.directory / name), 0o600) as file:
                 file.write(_checksum(name, payload) + payload)
-            self._allowance -= _DIGEST_BYTES + len(payload)
-            if self._allowance < 0:
-                self._evict(self.directory)
+            with open(self.directory / _TALLY, "ab", buffering=0) as tally:
+                is_due = not tally.tell()
+                tally.write(bytes(_on_disk(_DIGEST_BYTES + len(payload)) // _BLOCK))
+                if is_due or tally.tell() * _BLOCK > self.limit // 8:
+                    tally.truncate(1)
+                    self._evict(self.directory)
 
     def _evict(self, directory: Path) -> None:
         """Remove the least recently used entries, leaving room for an eighth of the limit."""
@@ -73,15 +77,18 @@ class CodeCache:
             if _OURS.fullmatch(entry.name):
                 with suppress(OSError):
                     status = entry.stat()
-                    entries.append((status.st_mtime, status.st_size, entry.path))
-        self._allowance = self.limit // 8
-        excess = sum(size for _, size, _ in entries) + self._allowance - self.limit
+                    entries.append((status.st_mtime, _on_disk(status.st_size), entry.path))
+        excess = sum(size for _, size, _ in entries) + self.limit // 8 - self.limit
         for _, size, path in sorted(entries):
             if excess <= 0:
                 break
             with suppress(OSError):
                 os.unlink(path)
             excess -= size
+
+
+def _on_disk(nbytes: int) -> int:
+    return -(-nbytes // _BLOCK) * _BLOCK
 
 
 def _name(key: str) -> str:

@@ -13,6 +13,7 @@ from typing import Any, Generic, TypeVar
 from treadle.ir.graph.node import edges_lock, holds_edges_lock
 from treadle.ir.interrupts import handlers_outside
 from treadle.ir.memo import Memo
+from treadle.runtime.notice import notice_if_slow
 from treadle.runtime.state import runtime
 
 A = TypeVar("A")
@@ -40,7 +41,7 @@ class Compilation(Generic[T]):
                 try:
                     first = runtime.compilations.setdefault(self._entry, self)
                     if first is self or not may_wait:
-                        with handlers_outside():
+                        with handlers_outside(), notice_if_slow():
                             return self._cache.get(self._key) or self._cache.store(self._key, self._compile())
                 finally:
                     self._withdraw()

@@ -87,7 +87,7 @@ class Job:
 
     def _donated(self) -> list[int]:
         """The outputs that are written over an input."""
-        outputs = self.blocks[len(self.executable.graph.inputs) :]
+        outputs = self.blocks[self.executable.input_count :]
         return [slot for slot, donor in self.executable.donors.items() if outputs[slot] is self.blocks[donor]]
 
     def abandon(self, error: BaseException, steps_begun: int) -> None:
@@ -103,16 +103,10 @@ class Job:
         self, inputs: dict[int, Failure], checks: dict[Node, Failure], stop: Failure | None
     ) -> dict[int, Failure]:
         executable = self.executable
-        graph = executable.graph
-        spoiled = {graph.inputs[position]: failure for position, failure in inputs.items()}
-        for node in graph.body:
-            if cause := next((spoiled[x] for x in node.inputs if x in spoiled), checks.get(node)):
-                spoiled[node] = cause
-        failures = dict.fromkeys(range(len(executable.output_bytes)), stop) if stop else {}
-        for node, place in zip(graph.outputs, executable.results):
-            if node in spoiled and place >= len(graph.inputs):
-                failures[place - len(graph.inputs)] = spoiled[node]
-        return failures
+        bits = enumerate(executable.checks, executable.input_count)
+        failed = inputs | {bit: checks[node] for bit, node in bits if node in checks}
+        causes = (next((x for bit, x in failed.items() if mask >> bit & 1), stop) for mask in executable.causes)
+        return {slot: cause for slot, cause in enumerate(causes) if cause}
 
     def _roll_back(self, cause: Failure, inputs: dict[int, Failure], steps_begun: int) -> dict[int, Failure]:
         """Every output fails, except that a ref which has not been overwritten keeps its old value."""
@@ -121,7 +115,7 @@ class Job:
         failures = dict.fromkeys(range(len(executable.output_bytes)), cause)
         for new, old in executable.options.updates:
             place = executable.results[new]
-            slot = place - len(executable.graph.inputs)
+            slot = place - executable.input_count
             before, after = self.blocks[old], self.blocks[place]
             if old in inputs:
                 failures[slot] = inputs[old]

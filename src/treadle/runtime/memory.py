@@ -77,6 +77,8 @@ def _capacity(nbytes: int) -> int:
 
 
 class Allocator:
+    _most_renewed = 1 << 16
+
     def __init__(self) -> None:
         self.lock = threading.RLock()
         self.active = 0  # bytes asked for by the blocks in use
@@ -93,7 +95,17 @@ class Allocator:
 
     def allocate(self, nbytes: int, space: Space | None = None) -> Block:
         with self.lock:
-            if self._ended:
+            if ended := self._ended:
+                # In a loop, the block that went first is as a rule like this one, and takes over its terms as they are.
+                size, kind, chunk = terms = self._leases[old := ended[0]]
+                if size == nbytes and nbytes <= self._most_renewed and chunk and kind[1] is space:
+                    block = Block(chunk[0], chunk[1], nbytes, True, space)
+                    lease = _Lease(block, self._note_end)
+                    if ended and ended[0] is old:  # still, whatever a signal handler has done
+                        del ended[0], self._leases[old]
+                        self._leases[lease] = terms
+                        return block
+                    del lease
                 self._take_back()
             capacity = _capacity(nbytes)
             kind = capacity, space
@@ -186,6 +198,8 @@ class Allocator:
 
 class GuardingAllocator(Allocator):
     """A debugging allocator: each host block lies against a guard page, and is unmapped once it is freed."""
+
+    _most_renewed = -1
 
     def __init__(self, side: str) -> None:
         super().__init__()

@@ -6,9 +6,10 @@ import time
 from array import array
 from collections import deque
 from enum import IntEnum
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from treadle.compiler.schedule.costs import Summary
+if TYPE_CHECKING:
+    from treadle.compiler.schedule.costs import Summary
 
 #: How many of the latest runs of kernels the log keeps. It is a power of two.
 LOG_ENTRIES = 1 << 15

@@ -80,7 +80,7 @@ def prepare(
     if runtime.busy:
         _make_room(stream, executable)
     job = Job(executable, stream)
-    blocks, job.may_fail = job.blocks, executable.graph.can_fail
+    blocks, job.may_fail = job.blocks, bool(executable.checks)
     for position, buffer in enumerate(inputs):
         blocks.append(buffer.block)
         source = buffer.job

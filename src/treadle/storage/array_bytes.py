@@ -8,7 +8,7 @@ from typing import IO, TypeAlias
 import numpy as np
 
 from treadle.ir import dtypes
-from treadle.ir.dtypes import DType
+from treadle.ir.dtypes import DType, little_endian
 from treadle.ir.graph.node import NDArray
 
 #: Gives the contiguous array that a reader fills and returns, as `np.empty` does.
@@ -25,10 +25,6 @@ class FormatError(ValueError):
 def native(dtype: DType) -> DType | None:
     """Treadle's dtype for one in either byte order, if there is one."""
     return _STORABLE.get(dtype if dtype.isnative else dtype.newbyteorder("="))
-
-
-def little_endian(dtype: DType) -> DType:
-    return dtype if dtype == dtypes.bfloat16 else dtype.newbyteorder("<")
 
 
 def require_size(found: int, expected: int) -> None:

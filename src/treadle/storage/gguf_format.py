@@ -15,10 +15,10 @@ from gguf import GGMLQuantizationType as TensorType
 from gguf import GGUFValueType as ValueType
 
 from treadle.ir import dtypes
-from treadle.ir.dtypes import DType
+from treadle.ir.dtypes import DType, little_endian
 from treadle.ir.graph.node import NDArray
 from treadle.primitives.quantized import Layout
-from treadle.storage.array_bytes import Allocate, FormatError, little_endian, read_elements
+from treadle.storage.array_bytes import Allocate, FormatError, read_elements
 
 _PLAIN = {
     TensorType.F64: dtypes.float64,

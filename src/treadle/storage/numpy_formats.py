@@ -12,11 +12,11 @@ import numpy as np
 from numpy.lib import format as npy
 
 from treadle.ir import dtypes
+from treadle.ir.dtypes import little_endian
 from treadle.ir.graph.node import NDArray
 from treadle.storage.array_bytes import (
     Allocate,
     FormatError,
-    little_endian,
     native,
     read_elements,
     require_size,

@@ -15,12 +15,11 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 
 from treadle.ir import dtypes
-from treadle.ir.dtypes import DType
+from treadle.ir.dtypes import DType, little_endian
 from treadle.ir.graph.node import NDArray
 from treadle.storage.array_bytes import (
     Allocate,
     FormatError,
-    little_endian,
     native,
     read_elements,
     require_size,

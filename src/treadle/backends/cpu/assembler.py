@@ -32,7 +32,7 @@ _CANCELLED = Place(JOB_SLOT, 8 * records.Job.IS_CANCELLED)
 
 class Assembler:
     def __init__(self, table: Table, link: Callable[[Code], int], meter: Callable[[int], int], faults_at: int) -> None:
-        """`link` gives the address of some code, and `meter` that of a kernel's counters, or 0.
+        """`link` gives the `Callee` for some code, and `meter` the address of a kernel's counters, or 0.
 
         `faults_at` is the word of the job's record at which the checks report.
         """

@@ -10,10 +10,8 @@ from treadle.backends.cpu.llvm.pointers import Pointer
 from treadle.backends.cpu.llvm.target import Target
 from treadle.backends.cpu.llvm.values import Value
 from treadle.backends.cpu.math.library import LIBRARY
+from treadle.backends.cpu.runtime.records import ENTRY
 from treadle.ir.dtypes import int64
-
-#: The name of the function that runs a stage.
-ENTRY = "stage"
 
 
 class Code(Hashable, Protocol):

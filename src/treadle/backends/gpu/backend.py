@@ -12,17 +12,17 @@ from treadle.backends.gpu.executable import GpuExecutable
 from treadle.backends.gpu.fallback import with_host_fallbacks
 from treadle.backends.gpu.planner import GpuPlanner, capabilities
 from treadle.backends.gpu.queue import GpuQueue
-from treadle.backends.scheduled import ScheduledBackend
+from treadle.backends.scheduled import Scheduler
 from treadle.compiler.capabilities import Capabilities
 from treadle.compiler.stages.counts import Measure
 from treadle.compiler.stages.kernel import Schedule
 from treadle.compiler.steps.planner import Planner
 from treadle.ir.graph.graph import Graph
 from treadle.ir.memo import Memo
-from treadle.runtime.backend import Executable, Options, Queue
+from treadle.runtime.backend import Backend, Executable, Options, Queue
 
 
-class GpuBackend(ScheduledBackend):
+class GpuBackend(Scheduler, Backend):
     def __init__(self, driver: Driver) -> None:
         self.space = self.driver = driver
         self._functions: Memo[str, Any] = Memo(4096)
@@ -40,9 +40,15 @@ class GpuBackend(ScheduledBackend):
         plain = with_host_fallbacks(graph)
         return super().schedule(plain if plain is graph else graph.derive("with fallbacks", lambda: plain), options)
 
-    def assemble(self, schedule: Schedule, options: Options) -> Executable:
+    def compile(self, graph: Graph, options: Options) -> Executable:
+        schedule = self.schedule(graph, options)
         self.driver.require_usable()
-        return GpuExecutable(schedule, options, self.driver, self.functions)
+        executable = GpuExecutable(schedule, options, self.driver, self.functions)
+        executable.prologues = [(position, self._prologue(body)) for position, body in schedule.prologues]
+        return executable
+
+    def _prologue(self, graph: Graph) -> Executable:
+        return graph.derive(self, lambda: self.compile(graph, Options(specialize=False)))
 
     def functions(self, texts: Mapping[str, str]) -> dict[str, Any]:
         """The kernels with these names and texts. Those that are new are built together."""

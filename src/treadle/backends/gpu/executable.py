@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from treadle.backends.compiled import SHORT_CYCLES
 from treadle.backends.gpu.assembler import Assembler
 from treadle.backends.gpu.commands import Run
 from treadle.backends.gpu.driver import Driver
 from treadle.backends.gpu.planner import GpuPlanner
-from treadle.backends.scheduled import SHORT_CYCLES, ScheduledExecutable
+from treadle.backends.scheduled import ScheduledExecutable, explained
 from treadle.compiler.stages.counts import typical
 from treadle.compiler.stages.kernel import Schedule
 from treadle.compiler.stages.regions import Host, within
@@ -32,7 +33,7 @@ class GpuExecutable(ScheduledExecutable):
         steps, workspace = self.planned(planner), len(schedule.inputs) + len(schedule.outputs)
         assembler = Assembler(list(planner.kernels), workspace, driver, self.value, options)
         self._commands, self._texts = list(map(assembler.assembled, steps)), assembler.texts
-        self.checks = list(planner.checks)
+        self.trace_failures(schedule.graph, list(planner.checks))
         self.workspace_bytes = typical(planner.workspace_bytes)
         self.is_short = sum(self.value(stage.cycles) for stage in schedule.stages) < SHORT_CYCLES
         self.first_writes = [first for first, _ in schedule.spans]
@@ -63,4 +64,4 @@ class GpuExecutable(ScheduledExecutable):
         hosted = dict.fromkeys(s.nodes[0].op_name for s in within(self.schedule.stages) if isinstance(s, Host))
         parts = [f"on {self.driver.description}", f"falls back to the host: {', '.join(hosted) or 'nothing'}"]
         source = [self.driver.prelude, *self._texts.values()] if code else []
-        return "\n".join([*parts, super().explain(code), *source])
+        return "\n".join([*parts, explained(self.schedule, self), *source])

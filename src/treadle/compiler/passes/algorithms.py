@@ -17,7 +17,7 @@ from treadle.compiler.passes.layouts import shared_layout, sunk
 from treadle.compiler.passes.partial_sorts import shorten_sorts
 from treadle.compiler.passes.simplify import simplify_inlined
 from treadle.ir.graph.graph import Graph, build_graph, map_bodies, reachable, replay, rewrite
-from treadle.ir.graph.node import Node, next_serial, reapply_with
+from treadle.ir.graph.node import Node, next_serial, reapply, reapply_with
 from treadle.ir.scope import Scope, entered
 from treadle.primitives.convolution import conv, filter_gradient
 from treadle.rewrites.attention_matching import match_attention
@@ -47,7 +47,8 @@ def _chosen(graph: Graph, backend: Capabilities, keeps: Callable[[Node], bool]) 
         if not is_due(node):
             plain = backend._replace(routines={})  # a kernel that is left by now is interpreted, in Python
             inner = partial(_chosen, backend=plain, keeps=plain.keeps) if op is kernel else chosen_within
-            made = reapply_with(op, inputs, map_bodies(node.attrs, inner))
+            attrs = map_bodies(node.attrs, inner)
+            made = reapply(node, inputs) if attrs is node.attrs else reapply_with(op, inputs, attrs)
             return sunk(made, prefers_nhwc=bool(due & {conv, filter_gradient}))
         if not isinstance(op, Composite):
             return CHOOSERS[op](backend, inputs, *node.attrs)

@@ -17,7 +17,7 @@ from treadle.compiler.passes.padded_sums import as_concatenation
 from treadle.compiler.passes.sparse_updates import with_sparse_updates
 from treadle.ir.graph.graph import Graph, map_bodies, reachable, rewrite
 from treadle.ir.graph.leaves import Literal, constant
-from treadle.ir.graph.node import Bundle, Node, Primitive, next_serial, reapply, result
+from treadle.ir.graph.node import Bundle, Node, next_serial, reapply, result
 from treadle.ir.shapes.sizes import at_most
 from treadle.primitives.arithmetic import mul
 from treadle.primitives.elementwise import Elementwise, add, cast, select
@@ -63,7 +63,7 @@ def simplify_inlined(graph: Graph) -> Graph:
             start = next_serial()
             left, right = _uncast(inputs[0]).inputs
             return builder.absorb(cast.to(matmul(transposed(right), transposed(left)), node.dtype), start)
-        return builder.record(node.op, inputs, node.attrs)
+        return builder.record(node, inputs)
 
     return rewrite(graph, rule)
 
@@ -115,19 +115,19 @@ class _Builder:
             self.bundles[key] = op.apply(inputs, *map_bodies(attrs, simplify_inlined))
         return self.bundles[key]
 
-    def record(self, op: Primitive, inputs: Sequence[Node], attrs: tuple[Any, ...]) -> Node:
-        key = (op, attrs, *inputs)
-        if key not in self.recorded:
-            node = op.bind(inputs, *attrs)
-            simpler = _general_rule(node) or op.simplify(inputs, *attrs)
-            self.recorded[key] = node if simpler is None else self.absorb(simpler, node.serial)
-        return self.recorded[key]
+    def record(self, like: Node, inputs: Sequence[Node]) -> Node:
+        key = (like.op, like.attrs, *inputs)
+        if (found := self.recorded.get(key)) is None:
+            node = reapply(like, inputs)
+            simpler = _general_rule(node) or like.op.simplify(inputs, *like.attrs)
+            found = self.recorded[key] = node if simpler is None else self.absorb(simpler, node.serial)
+        return found
 
     def absorb(self, node: Node, start: int) -> Node:
         """Record the nodes that a rule has made since `start`."""
         recorded: dict[Node, Node] = {}
         for made in reachable([node], lambda other: other.serial >= start):
-            recorded[made] = self.record(made.op, [recorded.get(x, x) for x in made.inputs], made.attrs)
+            recorded[made] = self.record(made, [recorded.get(x, x) for x in made.inputs])
         return recorded.get(node, node)
 
 

@@ -7,10 +7,12 @@ dynamic, its numbers are positions in a size program.
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
-from treadle.compiler.routines.routine import Blocking
 from treadle.compiler.stages.counts import Number
+
+if TYPE_CHECKING:
+    from treadle.compiler.routines.routine import Blocking
 
 #: Slots that are no buffer of the call: the running thread's scratch memory, two words for each check (a flag and the
 #: culprit), and inside a fused loop the running task's own part of the workspace.

@@ -10,7 +10,8 @@ from pathlib import Path
 
 from treadle.backends import load_backend
 from treadle.backends.cpu.backend import CpuBackend
-from treadle.backends.cpu.llvm.linker import Linker
+from treadle.backends.cpu.compiler import CpuScheduler
+from treadle.backends.cpu.llvm.generator import Generator
 from treadle.backends.cpu.llvm.target import host_target, named_target
 from treadle.compiler.stages.kernel import Schedule
 from treadle.compiler.stages.regions import Host, within
@@ -40,14 +41,13 @@ def export_native(program: Program, directory: PathLike, name: str, target: str 
             f"Trace without dynamic sizes, or use td.checkpoint.{here()}"
         )
     machine = replace(backend.machine, threads=1) if target is None else processor.machine()
-    schedule = backend.for_machine(machine).schedule(
-        interface.graph, Options(updates=interface.updates, sublinear=config)
-    )
+    schedule = CpuScheduler(machine).schedule(interface.graph, Options(updates=interface.updates, sublinear=config))
     _refuse_host_steps(schedule)
     code = EntryPoints(interface, schedule, processor, machine)
 
-    with backend.linker.lock:  # which a fork waits for
-        machine_code = Linker(processor, backend.linker.cache).object_file(code.texts(), code.exported)
+    texts = code.texts()
+    with backend.linker.barrier.holding():
+        machine_code = Generator(processor).object_code(texts, code.exported)
     header = header_for(interface, code.statuses, processor).encode()
 
     folder.mkdir(parents=True, exist_ok=True)

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from treadle.backends.cpu.llvm.builder import Module
 from treadle.backends.cpu.llvm.pointers import Pointer
 from treadle.backends.cpu.llvm.values import Value
-from treadle.backends.cpu.runtime.table import emit_operation
+from treadle.backends.cpu.runtime.native_table import emit_operation
 from treadle.compiler.stages.counts import Count, Number, SizeProgram
 from treadle.export.native.statuses import TOO_LARGE
 from treadle.ir.dtypes import int64

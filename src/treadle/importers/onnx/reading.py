@@ -15,11 +15,12 @@ from google.protobuf.message import DecodeError
 from onnx import numpy_helper, version_converter
 
 import treadle as td
-from treadle.export import limits
 from treadle.importers.common import refuse_if_any
 from treadle.importers.onnx.values import MAX_KNOWN, dtype_for
+from treadle.ir.dtypes import little_endian
+from treadle.ir.graph import limits
 from treadle.ir.scope import here
-from treadle.storage.array_bytes import FormatError, little_endian, read_elements
+from treadle.storage.array_bytes import FormatError, read_elements
 from treadle.storage.diagnosis import START_BYTES, diagnosis
 from treadle.storage.files import Memory, as_path
 

@@ -140,9 +140,9 @@ def replay(
             if node.op is result:
                 values[node] = values[node.inputs[0]][node.attrs[0]]
                 continue
-            names = outer.names + transformed(node.scope.names, transform)
+            names = outer.names + (transformed(node.scope.names, transform) if transform else node.scope.names)
             current.set(Scope(names, outer.stream, outer.trace, node.origin, outer.is_closed))
-            values[node] = rule(node, [values[operand] for operand in node.inputs])
+            values[node] = rule(node, [*map(values.__getitem__, node.inputs)])
     return [values[node] for node in graph.outputs]
 
 

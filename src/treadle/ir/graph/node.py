@@ -299,7 +299,17 @@ _COMPOUND_DEPTH = 64  # a whole program counts as this many ops of pending work
 
 def reapply(node: Node, inputs: Sequence[Node]) -> Any:
     """The same operation on other operands: a node, or a list of them for a compound."""
-    return reapply_with(node.op, inputs, node.attrs)
+    if type(node) is Bundle or len(inputs) != len(node.inputs):
+        return reapply_with(node.op, inputs, node.attrs)
+    depth = 0
+    for new, old in zip(inputs, node.inputs):
+        if new.shape is not old.shape or new.dtype is not old.dtype:
+            return node.op.bind(inputs, *node.attrs)
+        if new.depth > depth:
+            depth = new.depth
+    scope = current.get()  # the very same types need no inference
+    origin = scope.source or user_source()
+    return Node(node.op, (*inputs,), node.attrs, node.shape, node.dtype, scope, origin, depth + 1)
 
 
 def reapply_with(op: Primitive, inputs: Sequence[Node], attrs: tuple[Any, ...]) -> Any:

@@ -8,10 +8,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
 
 from treadle.ir.dtypes import DType
-from treadle.ir.shapes.sizes import Shape, Size, at_most
+from treadle.ir.shapes.sizes import Shape, Size, at_most, strides_of
 
 if TYPE_CHECKING:
     from treadle.ir.graph.graph import Graph
@@ -22,8 +22,7 @@ if TYPE_CHECKING:
 Expression: TypeAlias = int
 
 
-@dataclass(frozen=True, slots=True)
-class Counter:
+class Counter(NamedTuple):
     """An integer in `range(extent)`: a loop's counter or, if `loaded`, the value of an instruction."""
 
     position: int
@@ -31,9 +30,9 @@ class Counter:
     loaded: bool = False
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Affine:
-    """An offset plus multiples of counters."""
+    """An offset plus multiples of counters. It never changes."""
 
     terms: dict[Counter, Size] = field(default_factory=dict)
     offset: Size = 0
@@ -74,10 +73,13 @@ ZERO = Affine()
 
 def flatten(at: Sequence[Affine], shape: Shape) -> Affine:
     """The row-major position of these coordinates."""
-    position = ZERO
-    for coordinate, size in zip(at, shape, strict=True):
-        position = position * size + coordinate
-    return position
+    terms: dict[Counter, Size] = {}
+    offset: Size = 0
+    for coordinate, stride in zip(at, strides_of(shape), strict=True):
+        offset = offset + coordinate.offset * stride
+        for counter, scale in coordinate.terms.items():
+            terms[counter] = terms.get(counter, 0) + scale * stride
+    return Affine({counter: scale for counter, scale in terms.items() if scale != 0}, offset)
 
 
 class NestBuilder(Protocol):

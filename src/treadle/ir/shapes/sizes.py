@@ -371,6 +371,8 @@ def strides_of(shape: Shape) -> Shape:
 
 def same(first: Size, second: Size) -> bool:
     """Whether two sizes are provably equal."""
+    if first is second:
+        return True
     if isinstance(first, Symbolic) or isinstance(second, Symbolic):
         return terms_of(first) == terms_of(second)
     return first == second

@@ -2,23 +2,22 @@
 
 from __future__ import annotations
 
+import hashlib
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any
 
-import llvmlite
 import llvmlite.binding as llvm
 
+from treadle.backends.cpu.llvm.generator import Generator, settings_of
 from treadle.backends.cpu.llvm.target import Target
-from treadle.ir.interrupts import collector_paused, handlers_postponed
+from treadle.ir.memo import Memo
+from treadle.runtime.background import started
 from treadle.runtime.code_cache import CodeCache
-
-#: The emitter writes good code, so these passes only put variables in registers and tidy the branches.
-_PASSES = ("sroa", "simplify_cfg")
-#: Level 0 can abort the process on masked AVX-512 loads.
-_MACHINE = {"opt": 2, "reloc": "pic", "codemodel": "small"}
+from treadle.runtime.fork_barrier import ForkBarrier
 
 #: JITLink lays a library's code and constants side by side. The older linker maps them separately, and aborts the
 #: process if large arrays have left them more than 2 GiB apart.
@@ -45,68 +44,90 @@ def _unload(tracker: Any, engine: Any, is_finalizing: Callable[[], bool] = sys.i
 
 
 class Linker:
+    """No thread waits for another's compilation, and a fork waits for the modules that are in hand."""
+
     def __init__(self, target: Target, cache: CodeCache) -> None:
         llvm.initialize_native_target()
         llvm.initialize_native_asmprinter()
-        if target.triple != llvm.get_process_triple():
-            llvm.initialize_all_targets()
-            llvm.initialize_all_asmprinters()
-        self.target = target
-        self.cache = cache
-        self.lock = threading.RLock()
+        self.target, self.cache, self.settings = target, cache, settings_of(target)
+        self.barrier = ForkBarrier()
         self.linked = 0
-        self.compiled = 0  # how many of the linked modules missed the cache
-        self._machine = llvm.Target.from_triple(target.triple).create_target_machine(
-            cpu=target.cpu, features=target.features, **_MACHINE
-        )
-        self._engine = llvm.create_lljit_compiler(**_ENGINE)
-        self._passes = llvm.create_new_module_pass_manager()
-        for name in _PASSES:
-            getattr(self._passes, f"add_{name}_pass")()
-        self._settings = repr((llvmlite.__version__, llvm.llvm_version_info, target, _PASSES, _MACHINE))
+        self.compiled = 0  # how many modules have missed the cache
+        self._engine, self._linking = llvm.create_lljit_compiler(**_ENGINE), threading.RLock()
+        self._idle: list[Generator] = []
+        # Each library takes a few memory maps, of which a process may have only so many.
+        self._recent: Memo[str, Library] = Memo(2048)
 
-    def link(self, text: str, names: Sequence[str]) -> Library:
-        key = f"{self._settings}\n{text}"
-        # Code that ran in here and waited for the edges lock would deadlock with a thread that forks.
-        with handlers_postponed(), collector_paused(), self.lock:
-            code = self.cache.load(key)
-            if code is None:
-                code = self._machine.emit_object(self._optimized(text))
-                self.compiled += 1
-                self.cache.store(key, code)
-            builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
-            for name in names:
-                builder.export_symbol(name)
-            number, self.linked = self.linked, self.linked + 1
-            if number and number % _LIBRARIES_PER_ENGINE == 0:
-                self._engine = llvm.create_lljit_compiler(**_ENGINE)
-            engine = self._engine
-            return Library(builder.link(engine, f"treadle{number}"), engine)
+    def name_of(self, text: str) -> str:
+        """The name of a module's object code."""
+        return hashlib.sha256(f"{self.settings}\n{text}".encode()).hexdigest()
 
-    def object_file(self, texts: Sequence[str], names: Collection[str]) -> bytes:
-        """These modules as one object file, for another program to link. It exports only `names`."""
-        with self.lock:
-            module = self._optimized(*texts)
-            for function in module.functions:
-                if not function.is_declaration and function.name not in names:
-                    function.linkage = "internal"
-            return bytes(self._machine.emit_object(module))
+    def link(self, text: str, exports: Sequence[str]) -> Library:
+        (library,) = self.built({self.name_of(text): text}, exports).values()
+        return library
+
+    def found(self, names: Iterable[str], exports: Sequence[str]) -> dict[str, Library]:
+        """Those of the named libraries that are linked, or whose object code is in the cache."""
+        libraries = {name: self._recent.get(name) for name in names}
+        codes = {name: self.cache.load(name) for name, library in libraries.items() if library is None}
+        libraries |= self._linked({name: code for name, code in codes.items() if code}, exports)
+        return {name: library for name, library in libraries.items() if library}
+
+    def built(self, texts: Mapping[str, str], exports: Sequence[str], threads: int = 1) -> dict[str, Library]:
+        """The libraries of these modules, by name. Those that are new are compiled on as many threads."""
+        libraries, codes = self.found(texts, exports), dict[str, bytes]()
+        new = sorted(texts.keys() - libraries.keys(), key=lambda name: -len(texts[name]))
+        queue = iter(new)  # which the threads share
+
+        def compile(name: str) -> None:
+            with self._generator() as generator:
+                codes[name] = generator.object_code([texts[name]])
+                self.cache.store(name, codes[name])
+
+        def work() -> None:
+            with suppress(Exception):  # which is met again below
+                for name in queue:
+                    compile(name)
+
+        helpers: list[threading.Thread] = []
+        try:
+            helpers += filter(None, (started(work, "treadle-llvm") for _ in range(1, min(threads, len(new)))))
+            for name in queue:
+                compile(name)
+        finally:
+            list(queue)  # after an interrupt, the helpers begin no more
+            for helper in helpers:
+                helper.join()
+        for name in set(new) - codes.keys():  # in a forked child too, which has no helpers
+            compile(name)
+        self.compiled += len(new)
+        return libraries | self._linked(codes, exports)
+
+    def _linked(self, codes: Mapping[str, bytes], exports: Sequence[str]) -> dict[str, Library]:
+        libraries = {}
+        with self.barrier.holding():
+            for name, code in codes.items():
+                builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
+                for export in exports:
+                    builder.export_symbol(export)
+                with self._linking:
+                    number, self.linked = self.linked, self.linked + 1
+                    if number and number % _LIBRARIES_PER_ENGINE == 0:
+                        self._engine = llvm.create_lljit_compiler(**_ENGINE)
+                    engine = self._engine
+                libraries[name] = self._recent.store(name, Library(builder.link(engine, f"treadle{number}"), engine))
+        return libraries
+
+    @contextmanager
+    def _generator(self) -> Iterator[Generator]:
+        with self.barrier.holding():
+            try:
+                generator = self._idle.pop()
+            except IndexError:
+                generator = Generator(self.target)
+            yield generator
+            self._idle.append(generator)
 
     def shown(self, text: str, as_assembly: bool) -> str:
-        """The optimised LLVM IR of this text, or its assembly, for people to read."""
-        with self.lock:
-            module = self._optimized(text)
-            return str(self._machine.emit_assembly(module) if as_assembly else module)
-
-    def _optimized(self, *texts: str) -> Any:
-        # A context of its own, because one keeps every constant and type that it has ever seen.
-        context = llvm.create_context()
-        module = llvm.parse_assembly(texts[0], context)
-        for text in texts[1:]:
-            module.link_in(llvm.parse_assembly(text, context))
-        module.triple = self.target.triple
-        module.data_layout = str(self._machine.target_data)
-        module.verify()
-        # A builder cannot be used twice, and llvmlite never frees 1.5 kB of each.
-        self._passes.run(module, llvm.create_pass_builder(self._machine, llvm.create_pipeline_tuning_options(2)))
-        return module
+        with self._generator() as generator:
+            return generator.shown(text, as_assembly)

@@ -6,41 +6,18 @@ cancellation, a failed dependency, a host step) is handed to Python, on the work
 
 from __future__ import annotations
 
-from enum import IntEnum
-
 from treadle.backends.cpu.llvm.builder import Function, Module, Variable
 from treadle.backends.cpu.llvm.pointers import Pointer
 from treadle.backends.cpu.llvm.target import Target
 from treadle.backends.cpu.llvm.values import Value
 from treadle.backends.cpu.runtime.native_pool import PoolEmitter, locked
-from treadle.backends.cpu.runtime.records import Job, Queue, Shared, State
-from treadle.backends.cpu.runtime.table import emit_fill
+from treadle.backends.cpu.runtime.native_table import emit_fill
+from treadle.backends.cpu.runtime.records import ENTRY_POINTS, Job, Queue, Shared, State, Waited
 from treadle.ir.dtypes import int64
 from treadle.runtime.platform import native as system
 
 #: How long a wait lasts before Python gets to look for signals.
 _PATIENCE_NANOSECONDS = 50_000_000
-
-
-class Waited(IntEnum):
-    DONE = 0
-    NOT_YET = 1
-    NEEDS_WORKER = 2
-    NEEDS_PYTHON = 3  # the first job needs Python, and the caller must `finish` it
-
-
-#: The exported functions, and how many arguments each takes.
-ENTRY_POINTS = {
-    "fill": 2,
-    "run": 3,
-    "help": 3,
-    "initialize": 2,
-    "push": 2,
-    "signal": 3,
-    "finish": 2,
-    "serve": 1,
-    "await": 3,
-}
 
 
 def runtime_module(target: Target) -> Module:

@@ -114,3 +114,33 @@ class Shared(IntEnum):
     NEVER = IS_TAKEN + 3  # a cancel flag that stays 0
     CURSORS = 6 * SYNC_WORDS  # the next task of each thread's share, `SYNC_WORDS` apart
     WORDS = CURSORS + MAX_THREADS * SYNC_WORDS
+
+
+class Waited(IntEnum):
+    DONE = 0
+    NOT_YET = 1
+    NEEDS_WORKER = 2
+    NEEDS_PYTHON = 3  # the first job needs Python, and the caller must `finish` it
+
+
+#: The runtime's exported functions, and how many arguments each takes.
+ENTRY_POINTS = {
+    "fill": 2,
+    "run": 3,
+    "help": 3,
+    "initialize": 2,
+    "push": 2,
+    "signal": 3,
+    "finish": 2,
+    "serve": 1,
+    "await": 3,
+}
+
+
+#: The name of the function that runs a stage.
+ENTRY = "stage"
+
+
+def faults_at(blocks: int) -> int:
+    """The word of a job's record at which the checks report, after those of these blocks and the workspace."""
+    return Job.SLOTS + blocks + 1

@@ -5,18 +5,16 @@ from __future__ import annotations
 import ctypes
 import threading
 import weakref
-from array import array
 from collections.abc import Callable
 from functools import partial
 
 from treadle.backends.cpu.executable import CpuExecutable
-from treadle.backends.cpu.llvm.linker import Linker
+from treadle.backends.cpu.llvm.linker import Library
 from treadle.backends.cpu.runtime import records
-from treadle.backends.cpu.runtime.native_queue import ENTRY_POINTS, Waited, runtime_module
-from treadle.backends.cpu.runtime.records import Shared, State
-from treadle.ir.interrupts import Write, collector_paused, handlers_postponed
-from treadle.runtime import state
+from treadle.backends.cpu.runtime.records import ENTRY_POINTS, Shared, State, Waited
+from treadle.ir.interrupts import Write, collector_paused
 from treadle.runtime.backend import Queue
+from treadle.runtime.background import started
 from treadle.runtime.job import INTERRUPTED, Job
 from treadle.runtime.platform.pages import zeroed_pages
 from treadle.runtime.stream import queued_jobs
@@ -38,24 +36,11 @@ class _Pages:
         return self.address + 8 * word
 
 
-def _started(work: Callable[[], None], name: str) -> threading.Thread | None:
-    """A new thread, unless the process is ending or the system will give no more."""
-    if state.runtime.is_exiting:
-        return None
-    thread = threading.Thread(target=work, name=name, daemon=True)
-    with handlers_postponed():
-        try:
-            thread.start()
-        except RuntimeError:
-            return None
-    return thread
-
-
 class Runtime:
     """The native functions, the record that all queues share, and the pool's helper threads."""
 
-    def __init__(self, linker: Linker, threads: int, scratch_bytes: int) -> None:
-        self._library = linker.link(str(runtime_module(linker.target)), list(ENTRY_POINTS))
+    def __init__(self, library: Library, threads: int, scratch_bytes: int) -> None:
+        self._library = library
         self.native = {name: self._function(ctypes.CFUNCTYPE, name) for name in ENTRY_POINTS}
         #: These functions keep the GIL: they never wait for long, and giving up the GIL for them could cost far more.
         self.push, self.signal, self._run = (self._function(ctypes.PYFUNCTYPE, n) for n in ("push", "signal", "run"))
@@ -66,6 +51,7 @@ class Runtime:
         self.threads = threads
         self.helpers: list[threading.Thread] = []
         self.workers: weakref.WeakSet[_Worker] = weakref.WeakSet()
+        self.instant = self._run, self.shared.address, self._scratch.address, self.start_helpers
         self.reset()
 
     def _function(self, prototype: Callable[..., Callable[[int], Callable[..., int]]], name: str) -> Callable[..., int]:
@@ -76,19 +62,12 @@ class Runtime:
         for field in (Shared.MUTEX, Shared.PROGRESS, Shared.POOL_WAKE):
             self.native["initialize"](self.shared.at(field), field == Shared.MUTEX)
 
-    def run_instantly(self, blank_record: array[int], addresses: list[int], is_parallel: bool) -> bool:
-        if is_parallel:
-            self.start_helpers()
-        record = blank_record[:]
-        record[_SLOTS : _SLOTS + len(addresses)] = array("q", addresses)
-        return not self._run(self.shared.address, record.buffer_info()[0], self._scratch.address)
-
     def start_helpers(self) -> None:
         """Start any of the pool's threads that are missing, with the edges lock held. Launches use those there are."""
         if len(self.helpers) + 1 >= self.threads:
             return
         for number in range(len(self.helpers) + 1, self.threads):
-            helper = _started(partial(self._help, number, _Pages(self.scratch_bytes)), "treadle-pool")
+            helper = started(partial(self._help, number, _Pages(self.scratch_bytes)), "treadle-pool")
             if helper is None:  # the others take this one's share
                 self.threads = number
                 break
@@ -128,7 +107,7 @@ class _Worker:
         return partial(self.runtime.signal, shared.address, record.at(flag), record.at(records.Queue.WAKE))
 
     def add_thread(self) -> None:
-        if len(self.threads) < _MAX_WORKER_THREADS and (thread := _started(self._serve, "treadle-stream")):
+        if len(self.threads) < _MAX_WORKER_THREADS and (thread := started(self._serve, "treadle-stream")):
             self.threads.append(thread)
 
     def start(self) -> bool:

@@ -7,15 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from treadle.export import limits
 from treadle.ir import dtypes
-from treadle.ir.dtypes import DType
+from treadle.ir.dtypes import DType, little_endian
 from treadle.ir.errors import GraphError
+from treadle.ir.graph import limits
 from treadle.ir.graph.leaves import Literal
 from treadle.ir.shapes.polynomials import Operation
 from treadle.ir.shapes.shape_env import ShapeEnv
 from treadle.ir.shapes.sizes import Size, Symbolic, Terms, larger, simplest, smaller, symbol
-from treadle.storage.array_bytes import little_endian
 
 _DTYPES = {dtype.name: dtype for dtype in dtypes.KIND}
 _HEX = re.compile("[0-9a-f]*")
