@@ -197,8 +197,36 @@ def _sentence_speeds(figures: dict[str, Any]) -> str:
     return _table(heads, rows)
 
 
+def _first_steps(figures: dict[str, dict[str, float]]) -> str:
+    lines = (
+        [
+            name,
+            *(_number(own.get(key)) for key in ("cold", "jax", "warm", "tracing")),
+            _number(own["warm"] / own["tracing"]),
+        ]
+        for name, own in figures.items()
+    )
+    return _table(["first step, s", "cold", "JAX", "warm", "of which tracing", "warm over tracing"], lines)
+
+
+def _latencies(figures: dict[str, Any]) -> str:
+    (ours, numpy), (first, second) = figures["solve"], figures["scan"]
+    lines = [
+        ["the first tiny computation in a process, warm", f"{figures['tiny']:.3f} s"],
+        ["from a process's start to a dumped ResNet-18's answer, warm", f"{figures['resnet']:.2f} s"],
+        ["from the start of `chat.py` to SmolLM2's first token, warm", f"{figures['chat']:.2f} s"],
+        ["conjugate gradients on 64 x 64 with no `jit`: speed over NumPy's", f"{numpy / ours:.2f}"],
+        [
+            "a small `scan` with no `jit`: the first call, cold, and the second",
+            f"{first * 1e3:.0f} ms, {second * 1e3:.2f} ms",
+        ],
+    ]
+    return _table(["measurement", "figure"], lines)
+
+
 def serving(served: Served, names: Collection[str] = ("speed", "perplexity", "sentences")) -> str:
     makers = {"speed": _language_speeds, "perplexity": _perplexities, "sentences": _sentence_speeds}
+    makers |= {"first steps": _first_steps, "latency": _latencies}
     return _paragraphs(f"On {served[n][0]}:\n\n{makers[n](served[n][1])}" for n in names if n in served)
 
 
@@ -310,6 +338,7 @@ def blocks(folder: Path, docs: Path) -> dict[str, str]:
     return {
         "language": _paragraphs(serving(each, ["speed", "perplexity"]) for each in served),
         "sentences": _paragraphs(serving(each, ["sentences"]) for each in served),
+        "startup": _paragraphs(serving(each, ["first steps", "latency"]) for each in served),
         "imported": _paragraphs(imported(load_rows(folder, f"imported-{name}")) for name in INSTRUCTION_SETS),
         "sweeps": _sweeps(sweeps, docs),
         "summary": _paragraphs([summary(runs, sweeps), *_caveats(runs, SUITE)]),

@@ -1,12 +1,7 @@
 """Measurements of Treadle against itself."""
 
-import os
-import subprocess
-import sys
-import tempfile
 import time
 from collections.abc import Callable
-from pathlib import Path
 
 import numpy as np
 import on_treadle
@@ -14,18 +9,6 @@ from workloads import normal
 
 import treadle as td
 from treadle.backends import load_backend
-
-FIRST_CALL = """
-import sys, time, workloads
-workloads.LAYERS = int(sys.argv[1])
-import on_treadle, treadle.backends
-step, times = on_treadle.gpt_step(*workloads.gpt_inputs(32, 64, 128)), [time.perf_counter()]
-for _ in range(2):
-    step()
-    times.append(time.perf_counter())
-compiling, modules = 2 * times[1] - times[0] - times[2], treadle.backends.load_backend("cpu").linker.compiled
-print(f"{compiling:.2f} s to trace and compile, {modules} functions")
-"""
 
 
 def medians(*functions: Callable[[], object], rounds: int = 9) -> np.ndarray:
@@ -76,17 +59,7 @@ def loop_length() -> None:
     )
 
 
-def depth() -> None:
-    """The first call of a training step in a fresh process, with an empty cache."""
-    for layers in (2, 4, 8, 16, 32):
-        with tempfile.TemporaryDirectory() as cache:
-            command = [sys.executable, "-c", FIRST_CALL, str(layers)]
-            options = {"cwd": Path(__file__).parent, "env": os.environ | {"TREADLE_CACHE_DIR": cache}}
-            print(f"GPT step of {layers} layers:", subprocess.check_output(command, text=True, **options), end="")
-
-
 if __name__ == "__main__":
     new_shapes()
     loop_length()
-    depth()
     overlap()

@@ -9,6 +9,7 @@ from __future__ import annotations
 import hashlib
 import os
 import re
+import sys
 from contextlib import suppress
 from pathlib import Path
 
@@ -56,7 +57,7 @@ class CodeCache:
         return payload
 
     def store(self, key: str, payload: bytes) -> None:
-        if self.directory is None:
+        if self.directory is None or sys.is_finalizing():  # by when even `open` may be gone
             return
         name = _name(key)
         with suppress(OSError):
