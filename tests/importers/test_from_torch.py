@@ -152,3 +152,64 @@ def test_every_missing_op_is_listed_with_a_node(torch):
         td.from_torch(Novel(), (torch.ones(2),))
     with pytest.raises(TypeError, match="got function"):
         td.from_torch(lambda x: x)
+
+
+def two_layers(torch, forward):
+    torch.manual_seed(0)
+    module = type("Two", (torch.nn.Module,), {"forward": forward})()
+    module.a, module.b = torch.nn.Linear(4, 4), torch.nn.Linear(4, 4)
+    return module
+
+
+@pytest.mark.parametrize("way", ["module", "under no_grad", "program"])
+def test_no_gradient_passes_through_a_no_grad_block(torch, way):
+    def forward(self, x):
+        y = self.a(x)
+        with torch.no_grad():
+            target = self.b(y).tanh().mul_(2)
+            y.add_(1)
+        return (y - target).square().sum()
+
+    module, x = two_layers(torch, forward), torch.randn(3, 4)
+    source = torch.export.export(module, (x,)) if way == "program" else module
+    before = str(source)
+    with torch.set_grad_enabled(way != "under no_grad"):
+        own = td.from_torch(source) if way == "program" else td.from_torch(source, (x,))
+    assert str(source) == before
+    _, grads = nn.value_and_grad(own, own)(td.array(x.numpy()))
+    module(x).backward()
+    for name, parameter in module.named_parameters():
+        wanted = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+        np.testing.assert_allclose(grads[name], wanted.numpy(), rtol=1e-4, atol=1e-5)
+
+
+def test_a_backward_that_export_drops_is_warned_of(torch):
+    class StraightThrough(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x):
+            return x.round()
+
+        @staticmethod
+        def backward(context, grad):
+            return grad
+
+    def forward(self, x):
+        return StraightThrough.apply(self.a(x))
+
+    with pytest.warns(Warning, match="drops the `backward` of StraightThrough,"):
+        td.from_torch(two_layers(torch, forward), (torch.ones(4),))
+
+
+def doubled_in_training(module, x):
+    return x * (1 + module.training)
+
+
+@pytest.mark.parametrize("way", ["decorated", "inner", "global"])
+def test_the_mode_switches_wherever_the_code_looks_at_it(torch, way):
+    forward = {
+        "decorated": torch.enable_grad()(lambda self, x: x * (1 + self.training)),
+        "inner": lambda self, x: next(y * (1 + self.training) for y in [x]),
+        "global": lambda self, x: doubled_in_training(self, x) + 0,
+    }[way]
+    own = td.from_torch(two_layers(torch, forward), (torch.ones(1),))
+    assert [own.train(mode)(td.ones(1)).item() for mode in (True, False)] == [2, 1]

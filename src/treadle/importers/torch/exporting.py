@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import inspect
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator
 from itertools import count
+from types import CodeType
 from typing import Any
 
 import torch
@@ -15,7 +17,9 @@ from torch.utils import _pytree
 
 import treadle as td
 from treadle import nn
+from treadle.core.warning import warn
 from treadle.importers.common import Input, Unsupported, refuse_if_any
+from treadle.importers.torch.gradients import no_grad_as_detach, own_backwards
 from treadle.importers.torch.module import Constant, Forward, TorchModule
 from treadle.importers.torch.steps import Use
 from treadle.importers.torch.translation import DTYPES, further_decompositions, lacks, rule_key, whole
@@ -33,7 +37,7 @@ def imported(source: Any, args: Any, kwargs: dict[str, Any] | None, dynamic_shap
         args, kwargs = _pytree.tree_map(
             _as_tensor, (tuple(args) if isinstance(args, list | tuple) else (args,), kwargs)
         )
-        program = torch.export.export(source, args, kwargs, dynamic_shapes=dynamic_shapes)
+        program = _exported(source, args, kwargs, dynamic_shapes)
         forwards = {source.training: _forward(program)}
         if not _depends_on_mode(source):
             forwards = {None: forwards[source.training]}
@@ -43,9 +47,16 @@ def imported(source: Any, args: Any, kwargs: dict[str, Any] | None, dynamic_shap
         raise TypeError(
             f"from_torch needs a torch.nn.Module or an ExportedProgram, but got {type(source).__name__}.{here()}"
         )
+    if names := own_backwards(program.graph_module):
+        warn(f"torch.export drops the `backward` of {', '.join(names)}, so gradients are those of the `forward`.")
     module = TorchModule(forwards)
     _add_state(module, program, list(forwards.values()))
     return module.train(source.training if source is not program else False)
+
+
+def _exported(module: torch.nn.Module, args: Any, kwargs: Any, dynamic_shapes: Any) -> ExportedProgram:
+    with torch.enable_grad():  # or else the module's own `no_grad` blocks leave no mark
+        return torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes)
 
 
 def _as_tensor(value: Any) -> Any:
@@ -58,15 +69,27 @@ def _as_tensor(value: Any) -> Any:
 
 def _depends_on_mode(module: torch.nn.Module) -> bool:
     """Whether any of its own code looks at `training`, other than to drop nothing."""
+    seen = set[Any]()
+
+    def reads(function: Any) -> bool:
+        """It may do so under a decorator, in an inner function, or in a global one that it calls."""
+        if not inspect.isfunction(function) or function in seen:
+            return False
+        seen.add(function)
+        names = _names(function.__code__)
+        called = (getattr(function, "__wrapped__", None), *map(function.__globals__.get, names))
+        return "training" in names or any(map(reads, called))
 
     def looks(layer: torch.nn.Module) -> bool:
-        codes = (
-            getattr(member, "__code__", None) for kind in type(layer).__mro__[:-2] for member in vars(kind).values()
-        )
+        members = (member for kind in type(layer).__mro__[:-2] for member in vars(kind).values())
         is_idle = getattr(layer, "p", None) == 0 and "Dropout" in type(layer).__name__
-        return not is_idle and any(code and "training" in code.co_names for code in codes)
+        return not is_idle and any(map(reads, members))
 
     return any(map(looks, module.modules()))
+
+
+def _names(code: CodeType) -> set[str]:
+    return set(code.co_names).union(*(_names(inner) for inner in code.co_consts if isinstance(inner, CodeType)))
 
 
 def _in_other_mode(module: torch.nn.Module, args: Any, kwargs: Any, dynamic_shapes: Any) -> Forward | None:
@@ -74,7 +97,7 @@ def _in_other_mode(module: torch.nn.Module, args: Any, kwargs: Any, dynamic_shap
     try:
         with warnings.catch_warnings(action="ignore"):
             module.train(not module.training)
-            return _forward(torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes))
+            return _forward(_exported(module, args, kwargs, dynamic_shapes))
     except Exception:  # which is reported only if that mode is ever used
         return None
     finally:
@@ -87,7 +110,8 @@ def _forward(program: ExportedProgram) -> Forward:
     for op in [op for op in table.keys() if rule_key(op)]:  # noqa: SIM118
         del table[op]
     table.update({op: function for op, function in further_decompositions().items() if not rule_key(op)})
-    with warnings.catch_warnings(action="ignore", category=FutureWarning):  # of PyTorch's about itself
+    # The warnings are PyTorch's about itself.
+    with warnings.catch_warnings(action="ignore", category=FutureWarning), no_grad_as_detach(program.graph_module):
         program = program.run_decompositions(table)
     graph, signature = program.graph_module, program.graph_signature
     calls = (node for part in graph.modules() for node in part.graph.nodes if node.op == "call_function")
