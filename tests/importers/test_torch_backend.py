@@ -240,3 +240,28 @@ def test_it_takes_as_many_threads_as_pytorch_may(torch, compiled, monkeypatch):
         monkeypatch.setattr(torch, "get_num_threads", lambda count=count: count)
         f(torch.ones(2))
     assert counts == [5, 3]
+
+
+@pytest.mark.filterwarnings("error:Treadle lacks")
+@pytest.mark.parametrize("owner", ["aten", "transformers"])
+def test_the_products_of_a_mixture_of_experts_are_compiled(torch, compiled, owner):
+    if owner == "transformers":
+        pytest.importorskip("transformers.integrations.moe")
+    op = torch.ops.aten._grouped_mm if owner == "aten" else torch.ops.transformers.grouped_mm_fallback
+    dtype, f = torch.bfloat16 if owner == "aten" else torch.float32, compiled(lambda *operands: op(*operands))
+    for ends in ([8, 8, 24], [16, 24, 32]):
+        shapes = (ends[-1], 16), (3, 16, 8), (ends[-1], 8)
+        x, weights, grad = (torch.randint(-3, 4, shape, dtype=dtype, requires_grad=True) for shape in shapes)
+        results = [g(x, weights, torch.tensor(ends, dtype=torch.int32)) for g in (f, op)]
+        torch.testing.assert_close(*([y, *torch.autograd.grad(y, [x, weights], grad)] for y in results))
+
+
+@pytest.mark.filterwarnings("error:Treadle lacks")
+def test_an_optimisers_step_compiles_whole(torch, agree):
+    weights = [torch.linspace(-1, 1, 5, requires_grad=True) for _ in range(2)]
+    ours, theirs = (torch.optim.AdamW([weight], 0.1) for weight in weights)
+    step = torch.compile(ours.step, backend="treadle")
+    for _ in range(3):
+        weights[0].grad = weights[1].grad = torch.randn(5)
+        step(), theirs.step()
+        agree(*weights)

@@ -123,6 +123,7 @@ rules(
         "remainder": lambda x, y, *, dtype: scalar(x, accumulator(dtype)) % _divisor(y, dtype),
         "fmod": lambda x, y, *, dtype: _fmod(x, _divisor(y, dtype)),
         "pow": _power,
+        "prims.fma": lambda x, y, z, *, dtype: _add(z, y, x, dtype=dtype),
         "neg": lambda x: -x,
         "sign": _sign,
         "round": lambda x, *, decimals=0: x if is_integral(x.dtype) else td.round(x, decimals),

@@ -6,7 +6,7 @@ from typing import Any
 
 import treadle as td
 from treadle import nn
-from treadle.importers.common import Rounding
+from treadle.importers.common import Rounding, Unsupported
 from treadle.importers.torch.rules.operands import Optional, Sizes, per_axis, pulled_back, real_only, scalar
 from treadle.importers.torch.rules.registry import rule, rules
 from treadle.ir.dtypes import accumulator
@@ -41,6 +41,27 @@ def _trilinear(x: td.Array, y: td.Array, z: td.Array, *dims: Any) -> td.Array:
     *lacked, summed = ({dim % rank for dim in own} for own in dims[:4])
     labels = ([axis for axis in range(rank) if axis not in own] for own in (*lacked, summed))
     return td.einsum(x, next(labels), y, next(labels), z, next(labels), next(labels))
+
+
+@rule("transformers.grouped_mm_fallback")
+def _by_group(x: td.Array, weights: td.Array, ends: td.Array) -> td.Array:
+    """Each run of rows times its own matrix, as in a mixture of experts."""
+    return td.ragged_dot(x, weights, ends - td.pad(ends[:-1], (1, 0)))
+
+
+@rule("transformers.grouped_mm_fallback_backward")
+def _by_group_backward(x: td.Array, weights: td.Array, ends: td.Array, grad: td.Array) -> list[Any]:
+    return pulled_back(lambda x, weights: _by_group(x, weights, ends), grad, (x, weights), (True, True))
+
+
+@rule("_grouped_mm")
+def _grouped_mm(x: td.Array, y: td.Array, offs: Optional = None, bias: Optional = None, out_dtype: Any = None) -> Any:
+    """Of two matrices, it is the axis of the sum that is in runs, as for the gradient of the weights."""
+    if offs is None or bias is not None or x.ndim != 2:
+        raise Unsupported("a bias, or a first operand that is no matrix")
+    if y.ndim == 3:
+        return _by_group(x, y, offs)
+    return _by_group_backward(x.T, td.zeros((offs.size, x.shape[0], y.shape[1]), x.dtype), offs, y)[1]
 
 
 @rule("linear")
