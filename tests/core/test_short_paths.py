@@ -5,6 +5,7 @@ import pytest
 
 import treadle as td
 from tests.support.helpers import close, compiled_modules, normal
+from treadle.ops import recipes
 
 EXPRESSIONS = """x[1:, ::-2]; x[..., None, 1]; x[:, 1:][1]; x.sum(); x.sum(0, keepdims=True); xp.mean(x, axis=(0, 1))
 x.max(1); x.argmin(); xp.var(x, ddof=1); xp.pad(x, 1); xp.pad(x, ((0, 1), (2, 0)), 'wrap'); xp.roll(x, -1, 1); x.T
@@ -50,6 +51,11 @@ def test_warnings_errors_and_values_are_met_on_every_call():
         with pytest.raises(IndexError):
             x[:, 3]
         assert x[0][td.arange(3) < count].shape == (count,)
+
+
+def test_a_long_list_is_not_kept():
+    x, count = td.arange(500), len(recipes._recipes)
+    assert x[list(range(300))].sum(None, initial=np.int32(0)).item() == 44850 and len(recipes._recipes) == count
 
 
 def warmed(f, *arguments):

@@ -68,13 +68,33 @@ last = Last()
     assert run_python(SCRIPT + last, TREADLE_CACHE_DIR=str(tmp_path)) == "float32 13.0 False\n[0, 1, 4]"
 
 
+def test_an_interrupt_while_the_compiler_is_imported_leaves_it_whole(tmp_path):
+    script = """
+    import sys
+    def interrupt(event, args, due=[True]):
+        if event == "exec" and "routines/ragged" in args[0].co_filename and "cpu" in args[0].co_filename and due:
+            due.clear()
+            raise KeyboardInterrupt
+    sys.addaudithook(interrupt)
+    for _ in range(2):
+        try:
+            print(td.sort(td.asarray([2, 1])).tolist())
+        except KeyboardInterrupt:
+            print("stopped")
+    """
+    assert run_python(script, TREADLE_CACHE_DIR=str(tmp_path)) == "stopped\n[1, 2]"
+
+
 def test_an_edit_to_the_compiler_is_seen_even_while_a_process_runs(tmp_path):
     package = shutil.copytree(Path(td.__file__).parent, tmp_path / "src" / "treadle")
     settings = {"TREADLE_CACHE_DIR": str(tmp_path / "cache"), "PYTHONPATH": str(package.parent)}
     edit = f"""
+import os
 from pathlib import Path
 file = Path({str(package / "compiler" / "pipeline.py")!r})
+status = file.stat()
 file.write_text(file.read_text() + "# edited")
+os.utime(file, (status.st_atime, status.st_mtime))  # as an installer may
 """
     runs = [run_python(script, **settings).split()[-1] for script in (SCRIPT, SCRIPT, edit + SCRIPT, SCRIPT, SCRIPT)]
     assert runs == ["True", "False", "True", "True", "False"]
@@ -189,12 +209,12 @@ def test_a_lazy_failure_spoils_only_what_depends_on_it(planned):
 def test_host_steps_come_back(planned, capsys, dynamic):
     def f(x):
         td.debug_print("sum {}", x.sum())
-        return td.linalg.svdvals(x)
+        return td.linalg.svdvals(x), td.linalg.eigvalsh(x)
 
-    x = np.arange(12.0).reshape(4, 3) ** 2
+    x = np.diag(np.arange(40.0))
     for _ in range(2):
-        close(td.jit(f, dynamic=dynamic)(x), np.linalg.svd(x, compute_uv=False))
-    assert (capsys.readouterr().out, len(planned)) == ("sum 506.0\n" * 2, 1)
+        close(td.jit(f, dynamic=dynamic)(x), [np.arange(40)[::-1], np.arange(40)])
+    assert (capsys.readouterr().out, len(planned)) == ("sum 780.0\n" * 2, 1)
 
 
 def test_packed_weights_are_shared_with_a_program_from_the_cache(planned):

@@ -26,6 +26,8 @@ F = TypeVar("F", bound=Callable[..., Any])
 _BOUNDS = frozenset({int, type(None)})
 #: The types whose values are equal only where a function would treat them alike.
 _ATOMS = frozenset({int, str, type(None), type(Ellipsis), *map(type, KIND)})
+#: A longer list is data, and no option.
+_LONGEST_KEY = 128
 #: What is known of a call that has no recipe.
 _SEEN_ONCE, _UNFIT = object(), object()
 
@@ -96,7 +98,7 @@ def _describe(values: Any, key: list[Any], nodes: list[Node]) -> bool:
             key += slice, start, stop, step
         elif kind is tuple or kind is list:
             key += kind, len(value)
-            if not _describe(value, key, nodes):
+            if len(key) + len(value) > _LONGEST_KEY or not _describe(value, key, nodes):
                 return False
         elif kind in _ATOMS:
             key += kind, value

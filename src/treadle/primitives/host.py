@@ -29,7 +29,6 @@ class OnHost(Primitive):
         lowering.host(node)
 
 
-@cache
 class Hosted(OnHost):
     """For the compiler: an operation that has been left to its reference."""
 
@@ -44,3 +43,6 @@ class Hosted(OnHost):
     def reference(self, node: Node, *arrays: NDArray) -> Any:
         with np.errstate(all="ignore"):
             return self.op.reference(node, *arrays)
+
+
+hosted = cache(Hosted)

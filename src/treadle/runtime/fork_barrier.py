@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from treadle.ir.interrupts import collector_paused, handlers_postponed
@@ -30,11 +30,12 @@ class ForkBarrier:
                 self._holders.discard(own)
 
     def close(self) -> None:
-        """Wait for the holders, and admit no more."""
+        """Wait for the holders, and admit no more. Ctrl-C cannot stop the fork, and so must not end the wait."""
         self._gate.acquire()
         for holder in list(self._holders):
-            with holder:
-                pass
+            while holder in self._holders and not holder._is_owned():
+                with suppress(KeyboardInterrupt), holder:
+                    self._holders.discard(holder)
 
     def open(self) -> None:
         self._gate.release()

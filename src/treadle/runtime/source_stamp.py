@@ -5,12 +5,15 @@ from __future__ import annotations
 import hashlib
 import os
 import sys
+import time
 from collections.abc import Iterator
 from functools import lru_cache
 
 import numpy as np
 
 from treadle.ir.scope import IMPORTED_AT, PACKAGE
+
+_first: dict[str, str] = {}
 
 
 def source_stamp() -> str | None:
@@ -25,15 +28,22 @@ def _stamp(modules: int) -> str | None:
         files = sorted(_files(PACKAGE))
     except OSError:
         return None
-    if not files or max(changed for *_, changed in files) >= IMPORTED_AT:
+    now = time.time_ns()  # a later time is that of another clock
+    if not files or any(IMPORTED_AT <= changed <= now for _, status in files for changed in _times(status)):
         return None
-    return hashlib.sha256(ascii((sys.version, np.__version__, files)).encode()).hexdigest()
+    described = [(path, status.st_size, status.st_mtime_ns) for path, status in files]
+    stamp = hashlib.sha256(ascii((sys.version, np.__version__, described)).encode()).hexdigest()
+    return stamp if _first.setdefault("stamp", stamp) == stamp else None
 
 
-def _files(folder: str) -> Iterator[tuple[str, int, int]]:
+def _times(status: os.stat_result) -> tuple[int, int]:
+    """An installer may put a file in place with its old time of modification."""
+    return status.st_mtime_ns, status.st_ctime_ns
+
+
+def _files(folder: str) -> Iterator[tuple[str, os.stat_result]]:
     for entry in list(os.scandir(folder)):
         if entry.name.endswith(".py"):
-            status = entry.stat()
-            yield entry.path, status.st_size, status.st_mtime_ns
+            yield entry.path, entry.stat()
         elif entry.name != "__pycache__" and entry.is_dir():
             yield from _files(entry.path)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from functools import partial
 from itertools import accumulate
 
+from treadle.backends.cpu import routines  # noqa: F401 (by name, so that an import which Ctrl-C cut short is finished)
 from treadle.backends.cpu.code import Code
 from treadle.backends.cpu.loops.nest_code import describe_nest
 from treadle.backends.cpu.routines.registry import ROUTINES

@@ -22,6 +22,7 @@ from treadle.ir.graph.leaves import placeholder
 from treadle.ir.graph.node import Bundle, Compound, Node, Type
 from treadle.ir.scope import Scope, entered
 from treadle.ir.shapes.shape_env import ShapeEnv
+from treadle.primitives.host import Hosted, hosted
 from treadle.runtime.backend import Options
 from treadle.runtime.code_cache import CodeCache
 from treadle.runtime.source_stamp import source_stamp
@@ -89,12 +90,14 @@ class Entry:
         if not _is_plain(node.attrs):
             raise GraphError(f"The attributes of {node.op_type} would lose their types.")
         described = plain_data.encode((node.scope.names, node.attrs, (*types,), tuple(x.type for x in node.inputs)))
-        return [label_of(node.op), self._origins[node.origin], described]
+        op = node.op.op if isinstance(node.op, Hosted) else node.op
+        return [label_of(op), op is not node.op, self._origins[node.origin], described]
 
     def _node(self, data: list[Any]) -> Node:
         """A node that has placeholders for its operands."""
-        op, origin = labelled(data[0]), self._sources[data[1]]
-        names, attrs, types, operands = plain_data.decode(data[2], self._shape_env)
+        label, is_hosted, line, described = data
+        op, origin = hosted(labelled(label)) if is_hosted else labelled(label), self._sources[line]
+        names, attrs, types, operands = plain_data.decode(described, self._shape_env)
         with entered(scope := Scope(names, source=origin)):
             inputs = tuple([placeholder(*type_) for type_ in operands])
             if isinstance(op, Compound):

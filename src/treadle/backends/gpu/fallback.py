@@ -10,7 +10,7 @@ from treadle.ir.graph.graph import Graph, map_bodies, rewrite
 from treadle.ir.graph.node import Node, reapply_with
 from treadle.primitives import transcendental
 from treadle.primitives.elementwise import Elementwise, select
-from treadle.primitives.host import Hosted
+from treadle.primitives.host import hosted
 
 _FUNCTIONS = {op for op in vars(transcendental).values() if isinstance(op, Elementwise)} - {select}
 
@@ -24,7 +24,7 @@ def with_host_fallbacks(graph: Graph) -> Graph:
 
     def rule(node: Node, inputs: list[Node]) -> Any:
         if isinstance(node.op, Elementwise) and _falls_back(node):
-            return Hosted(node.op).bind(inputs)
+            return hosted(node.op).bind(inputs)
         return reapply_with(node.op, inputs, map_bodies(node.attrs, with_host_fallbacks))
 
     return rewrite(graph, rule) if any(map(_falls_back, graph.nodes())) else graph

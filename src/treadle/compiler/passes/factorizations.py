@@ -24,7 +24,7 @@ from treadle.primitives.arithmetic import maximum, mul, neg, remainder
 from treadle.primitives.cofactors import cofactors
 from treadle.primitives.effects import checked
 from treadle.primitives.elementwise import cast, select
-from treadle.primitives.host import Hosted, OnHost
+from treadle.primitives.host import OnHost, hosted
 from treadle.primitives.indexing import concatenate, gather, scatter
 from treadle.primitives.lapack import Triangle
 from treadle.primitives.logic import and_, eq, ge, gt, le, lt, ne, not_, xor
@@ -57,7 +57,7 @@ def _algorithm(op: OnHost) -> Callable[[Algorithm], Algorithm]:
             is_native = lanewise in backend.routines and all(0 not in x.shape for x in inputs)
             results = is_native and algorithm(backend.machine, *(_flattened(x, stack) for x in inputs), *attrs)
             if not results:
-                return Hosted(op).bind(inputs, *attrs)
+                return hosted(op).bind(inputs, *attrs)
             parts = [reshape(cast.to(x, dtype), (*stack, product(x.shape[1:]))) for x in results]
             packed = concatenate(parts, len(stack))  # which the slices that unpack it cancel
             return reshape(packed, op.infer(inputs, *attrs)[0])

@@ -23,7 +23,7 @@ from treadle.ir.graph.leaves import constant
 from treadle.ir.graph.node import Node
 from treadle.ir.shapes.sizes import hint, product
 from treadle.primitives.fourier import Transform, fft, irfft, rfft
-from treadle.primitives.host import Hosted
+from treadle.primitives.host import hosted
 from treadle.primitives.views import reshape, transpose
 
 #: Costs are in cycles. These are for each point of a group: to load and store it, and to twist it.
@@ -36,7 +36,7 @@ def _register(op: Transform) -> None:
     @chooser(op)
     def choose(backend: Capabilities, inputs: Sequence[Node], axis: int, norm: str, *attrs: Any) -> Node:
         if transform_lines not in backend.routines:
-            return Hosted(op).bind(inputs, axis, norm, *attrs)
+            return hosted(op).bind(inputs, axis, norm, *attrs)
         (x,), node = inputs, op.bind(inputs, axis, norm, *attrs)
         length, inverse = op.length(node), op.is_inverse(node)
         lanes = backend.machine.lanes(real_dtype(x.dtype))
