@@ -5,17 +5,20 @@ import pytest
 
 import treadle as td
 from tests.support.helpers import close, normal, same
-from treadle.backends import load_backend
+from treadle.backends.cpu.compiler import CpuScheduler
 
 
 @pytest.fixture
 def schedules(monkeypatch):
     """Those that have been made, in order."""
-    backend, made = load_backend("cpu"), []
-    assemble = backend.assemble
-    monkeypatch.setattr(
-        backend, "assemble", lambda schedule, options: made.append(schedule) or assemble(schedule, options)
-    )
+    made, plan = [], CpuScheduler.plan
+
+    def noting(self, graph, options):
+        place, found = len(made), plan(self, graph, options)
+        made.insert(place, found.schedule)  # before those of its prologues
+        return found
+
+    monkeypatch.setattr(CpuScheduler, "plan", noting)
     return made
 
 

@@ -84,7 +84,7 @@ def was_killed(child):
 
 
 def contents(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir()}
+    return {path.name: path.read_bytes() for path in folder.iterdir() if path.suffix != ".tally"}
 
 
 class Trial:

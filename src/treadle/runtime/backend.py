@@ -61,10 +61,9 @@ class Executable:
     #: Whether it takes so little time that queueing it would add much.
     is_instant: bool = False
 
-    @property
-    def wants_donors(self) -> bool:
-        """Whether its results are large enough to be worth a job, which can take the memory of spare inputs."""
-        return bool(self.donors) and sum(self.output_bytes) >= 1 << 20
+    def wants_donors(self, least: int) -> bool:
+        """Whether its results have so many bytes as to be worth a job, which can take the memory of spare inputs."""
+        return bool(self.donors) and sum(self.output_bytes) >= least
 
     @property
     def peak_memory(self) -> int:

@@ -104,7 +104,9 @@ class Linker:
         return libraries | self._linked(codes, exports)
 
     def _linked(self, codes: Mapping[str, bytes], exports: Sequence[str]) -> dict[str, Library]:
-        libraries = {}
+        libraries: dict[str, Library] = {}
+        if not codes:
+            return libraries
         with self.barrier.holding():
             for name, code in codes.items():
                 builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
