@@ -26,7 +26,8 @@ def fetch(source: str, name: str) -> Path:
             raise InputError(f"The folder {source} has no {name}.")
         return path
     try:
-        return Path(huggingface_hub.hf_hub_download(source, name))
+        kept = huggingface_hub.try_to_load_from_cache(source, name)  # which spares asking the hub for a newer one
+        return Path(kept if isinstance(kept, str) else huggingface_hub.hf_hub_download(source, name))
     except (errors.HFValidationError, errors.RepositoryNotFoundError):
         raise InputError(f"{source} is neither a folder nor a model that you can read on the hub.") from None
     except errors.LocalEntryNotFoundError:

@@ -14,7 +14,7 @@ from treadle.ir.graph.catalogue import label_of
 from treadle.ir.graph.graph import Graph
 from treadle.ir.graph.leaves import Literal
 from treadle.ir.graph.node import Primitive
-from treadle.ir.scope import Source
+from treadle.ir.scope import Source, line_of
 from treadle.ir.shapes.shape_env import ShapeEnv
 from treadle.ir.shapes.sizes import Symbolic
 from treadle.rewrites.nested import Nested
@@ -30,8 +30,9 @@ class Fingerprint:
     """
 
     def __init__(self, graph: Graph) -> None:
-        #: The graph's sources, numbered in an order that is the same for all graphs with this digest.
+        #: The number of each source's line, in an order that is the same for all graphs with this digest.
         self.origins: dict[Source, int] = {}
+        self._lines: dict[tuple[str, int], int] = {}
         self._names: dict[tuple[str, ...], int] = {}
         self._graphs: dict[Graph, int] = {}
         self._shape_envs: dict[ShapeEnv | None, int] = {None: 0}
@@ -53,7 +54,9 @@ class Fingerprint:
                     attrs = (attrs, node.shape, node.dtype)
                 if isinstance(op, Nested) and (body := op.inlined(attrs)) is not None:
                     attrs = (body,)  # by now its rules have no more use
-                origin = origins.setdefault(node.origin, len(origins))
+                if (origin := origins.get(node.origin)) is None:  # whose offset moves as Python specialises the code
+                    line = node.origin[0].co_filename, line_of(node.origin)
+                    origin = origins[node.origin] = self._lines.setdefault(line, len(self._lines))
                 scope = names.setdefault(node.scope.names, len(names))
                 nodes.append(
                     (label_of(op), attrs and self._value(attrs), origin, scope, *map(numbers.get, node.inputs))

@@ -55,7 +55,7 @@ class Entry:
         self, programs: ProgramCache, parts: tuple[Any, ...], fingerprint: Fingerprint, options: Options
     ) -> None:
         self._programs, self._parts, self._origins = programs, parts, fingerprint.origins
-        self._sources, self._shape_env = list(self._origins), ShapeEnv()
+        self._sources, self._shape_env = {line: source for source, line in self._origins.items()}, ShapeEnv()
         for name, example in options.sizes.items():
             self._shape_env.named(name, example, low=0)
 
