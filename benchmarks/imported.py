@@ -95,10 +95,12 @@ def piper(framework: str) -> Run:
 
 
 _TORCH, _ONNX = ("treadle", "torch", "torch.compile"), ("treadle", "onnxruntime")
+#: Rounding flips some ReLUs, which puts even PyTorch's own gradient up to 5e-3 from the one in float64.
+_FLIPS = {("ResNet-50", "training"): 1e-2}
 #: What makes each row's call, its frameworks, and the tolerance. Rounding to int8 magnifies the least difference.
 ROWS: dict[str, tuple[Callable[[str], Run], tuple[str, ...], float]] = {
     **{
-        f"{name}, {mode}": (partial(pytorch, name, mode == "training"), _TORCH, 1e-3)
+        f"{name}, {mode}": (partial(pytorch, name, mode == "training"), _TORCH, _FLIPS.get((name, mode), 1e-3))
         for mode in ("inference", "training")
         for name in ("ResNet-50", "ViT", "BERT", "T5", "Whisper", "SmolLM2")
     },
