@@ -10,11 +10,11 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 from treadle.ir.errors import TraceError
 from treadle.ir.graph.graph import map_bodies, reachable
-from treadle.ir.graph.node import Bundle, Node, edges_lock, reapply, result
+from treadle.ir.graph.node import Bundle, Node, edges_lock, next_serial, reapply, result
 from treadle.ir.scope import Scope, current, entered, is_being_staged, transformed
 from treadle.primitives.views import is_differentiable
 from treadle.rewrites.collective import collective_of
@@ -23,6 +23,22 @@ from treadle.rewrites.guarding import muted
 from treadle.rewrites.nested import Nested, Pullback
 
 _Nested = Callable[[Node, Node, list[Node], list[Node]], list[Node]]
+
+
+class Masks(Protocol):
+    """What keeps stray NaN out of a pass: see `masks/masker.py`. It goes into nested graphs, so theirs need none."""
+
+    def adopted(self, x: Node, start: int) -> Node: ...
+
+    def applied(self, nodes: Sequence[Any], start: int) -> list[Any]: ...
+
+
+def _masked(masks: Masks | None, start: int, derivatives: Sequence[Node | None], values: Sequence[Node] = ()) -> Any:
+    """The derivatives, and then the values, that a rule has recorded since `start`."""
+    if masks is None:
+        return [*derivatives, *values]
+    found = masks.applied([*derivatives, *values], start)
+    return [x and masks.adopted(x, start) for x in found[: len(derivatives)]] + found[len(derivatives) :]
 
 
 @dataclass(slots=True)
@@ -147,15 +163,20 @@ def _in_scope(steps: Iterable[_Step], *transforms: str) -> Iterator[_Step]:
         yield step
 
 
-def push_forward(tape: Tape, tangents: Sequence[Node], again: bool = False) -> tuple[list[Node], list[Node | None]]:
+def push_forward(
+    tape: Tape, tangents: Sequence[Node], again: bool = False, masks: Masks | None = None
+) -> tuple[list[Node], list[Node | None]]:
     """The tape's outputs and their tangents. With `again`, the outputs as first recorded are the ones in use."""
     tape.first_is_used = again
-    known: dict[Node, Any] = dict(zip(tape.sources, tangents, strict=True))
+    known: dict[Node, Any] = dict(zip(tape.sources, _masked(masks, next_serial(), tangents), strict=True))
 
     def nested(node: Node, like: Node, originals: list[Node], inputs: list[Node]) -> list[Node]:
         assert isinstance(node.op, Nested)
-        results, known[node] = node.op.push_forward(like, inputs, [known.get(x) for x in originals])
-        return results
+        start = next_serial()
+        results, derivatives = node.op.push_forward(like, inputs, [known.get(x) for x in originals])
+        found: list[Node] = _masked(masks, start, derivatives, results)
+        known[node] = found[: len(derivatives)]
+        return found[len(derivatives) :]
 
     with entered(current.get()):
         for step in tape.forward(nested):
@@ -163,11 +184,15 @@ def push_forward(tape: Tape, tangents: Sequence[Node], again: bool = False) -> t
             if node.op is result:
                 known[node] = known[step.inputs[0]][node.attrs[0]]
             elif any(operands):
-                known[node] = node.op.jvp(tape.value(node), list(map(tape.value, step.inputs)), operands)
+                start = next_serial()
+                tangent = node.op.jvp(tape.value(node), list(map(tape.value, step.inputs)), operands)
+                (known[node],) = _masked(masks, start, [tangent])
     return list(map(tape.value, tape.outputs)), [known.get(node) for node in tape.outputs]
 
 
-def linearize(tape: Tape, count: int) -> tuple[list[Node], Pullback]:
+def linearize(
+    tape: Tape, count: int, new_masks: Callable[[], Masks | None] = lambda: None
+) -> tuple[list[Node], Pullback]:
     """The tape's outputs, and the pullback from the first `count` of them to its sources. Cotangents may be wide."""
     # A nested graph must know which of its results get a cotangent: a zero one could turn into NaN.
     needed = tape.active.intersection(tape.outputs[:count])
@@ -195,12 +220,15 @@ def linearize(tape: Tape, count: int) -> tuple[list[Node], Pullback]:
 
     def pullback(cotangents: Sequence[Node | None]) -> list[Node | None]:
         known: dict[Node, Any] = {}
+        masks = new_masks()
 
         def accumulate(node: Node, cotangent: Node | None) -> None:
             if cotangent is not None and node in needed:
-                known[node] = add_cotangents(known[node], cotangent) if node in known else cotangent
+                if node in known:
+                    (cotangent,) = _masked(masks, next_serial(), [add_cotangents(known[node], cotangent)])
+                known[node] = cotangent
 
-        for output, cotangent in zip(tape.outputs[:count], cotangents, strict=True):
+        for output, cotangent in zip(tape.outputs[:count], _masked(masks, next_serial(), cotangents), strict=True):
             accumulate(output, cotangent)
         with entered(current.get()):
             for step in _in_scope(steps, "jvp", "transpose"):
@@ -210,19 +238,19 @@ def linearize(tape: Tape, count: int) -> tuple[list[Node], Pullback]:
                 if node.op is result:
                     (bundle,) = step.inputs
                     assert isinstance(bundle, Bundle)
-                    given = rounded_for(node, bundle, incoming)
+                    (given,) = _masked(masks, next_serial(), [rounded_for(node, bundle, incoming)])
                     known.setdefault(bundle, [None] * len(bundle.types))[node.attrs[0]] = given
                 elif node in pullbacks:
-                    outgoing = pullbacks[node](incoming)
+                    outgoing = _masked(masks, next_serial(), pullbacks[node](incoming))
                     _keep_in_step(node, outgoing)
                     for operand, cotangent in zip(step.inputs, outgoing, strict=True):
                         accumulate(operand, cotangent)
                 else:
                     out, inputs = tape.value(node), list(map(tape.value, step.inputs))
-                    given = rounded_for(node, inputs[0], incoming)
+                    (given,) = _masked(masks, next_serial(), [rounded_for(node, inputs[0], incoming)])
                     for position, operand in enumerate(step.inputs):
                         if operand in needed:
-                            cotangent = node.op.vjp(out, inputs, given, position)
+                            (cotangent,) = _masked(masks, next_serial(), [node.op.vjp(out, inputs, given, position)])
                             _name_coefficients(cotangent, incoming, out)
                             accumulate(operand, cotangent)
         return [known.get(source) for source in tape.sources]

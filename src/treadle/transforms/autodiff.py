@@ -25,6 +25,7 @@ from treadle.ir.trace import Cell, Trace
 from treadle.primitives.elementwise import cast
 from treadle.primitives.views import full
 from treadle.rewrites.differentiation import Tape, linearize, push_forward
+from treadle.rewrites.masks.masker import Masker
 from treadle.transforms.argnums import ArgNums
 from treadle.transforms.flattening import flatten_results, is_numeric, require_callable
 from treadle.transforms.shadows import storing
@@ -96,7 +97,7 @@ class _Recording:
 
     def reverse(self) -> tuple[Any, Any, Callable[[Sequence[Node | None]], Any]]:
         """The results, the auxiliary data, and a function from the results' cotangents to the arguments'."""
-        outputs, transposed = linearize(self.tape, len(self.results) + len(self._shadows))
+        outputs, transposed = linearize(self.tape, len(self.results) + len(self._shadows), lambda: Masker(False))
         shadows, structure, types = list(self._shadows), self.argument_structure, self.argument_types
         on_gpu, if_constant = [device_of(source) == gpu for source in self.tape.sources], self.if_constant
 
@@ -149,7 +150,8 @@ def jvp(
         raise TypeError(f"jvp needs a tuple of primals and one of tangents, as in jvp(f, (x,), (v,)).{here()}")
     run = _Recording("jvp", function, primals, has_aux)
     leaves = _matching("tangents", tuple(tangents), run.argument_structure, run.argument_types)
-    outputs, derivatives = push_forward(run.tape, [as_node(x, s.dtype) for x, s in zip(leaves, run.tape.sources)])
+    nodes = [as_node(x, source.dtype) for x, source in zip(leaves, run.tape.sources)]
+    outputs, derivatives = push_forward(run.tape, nodes, masks=Masker(True))
     results, aux = run.finish(outputs)
     along = tree.unflatten(run.result_structure, _or_zeros(derivatives, [node.type for node in run.results]))
     return (results, along, aux) if has_aux else (results, along)
@@ -164,7 +166,8 @@ def linearized(
 
     def along(tangents: Sequence[Array]) -> list[Array]:
         nodes = [as_node(tangent, source.dtype) for tangent, source in zip(tangents, run.tape.sources)]
-        return _or_zeros(push_forward(run.tape, nodes, again=True)[1], [node.type for node in run.results])
+        _, derivatives = push_forward(run.tape, nodes, again=True, masks=Masker(True))
+        return _or_zeros(derivatives, [node.type for node in run.results])
 
     return results, aux, along
 
