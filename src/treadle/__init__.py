@@ -56,20 +56,24 @@ from treadle.ir.graph.graph import Graph
 from treadle.ir.graph.node import Node
 from treadle.ops import *
 from treadle.ops import datatypes as _datatypes
-from treadle.program.jit import RetraceWarning, jit
+from treadle.program.callbacks import debug_callback, pure_callback
+from treadle.program.jit import RetraceWarning, eval_shape, jit
 from treadle.program.program import Program, RefEffect
 from treadle.program.signature import ShapeDtype
 from treadle.runtime.stream import Device, Stream
 from treadle.storage import *
 from treadle.transforms.autocasting import autocast
-from treadle.transforms.autodiff import grad, jvp, value_and_grad, vjp
+from treadle.transforms.autodiff import grad, jvp, linearize, value_and_grad, vjp
 from treadle.transforms.checkpointing import checkpoint
 from treadle.transforms.control_flow import cond, fori_loop, scan, switch, while_loop
 from treadle.transforms.custom import custom_jvp, custom_vjp
+from treadle.transforms.debugging import debug_nans, disable_jit
 from treadle.transforms.default_dtype import default_dtype, get_default_dtype, set_default_dtype
 from treadle.transforms.effects import assert_equal, check, debug_print
+from treadle.transforms.implicit import custom_linear_solve, custom_root
 from treadle.transforms.jacobians import hessian, jacfwd, jacrev
 from treadle.transforms.naming import named_scope
+from treadle.transforms.sequences import associative_scan, map
 from treadle.transforms.vectorize import vmap
 
 from treadle import distributed, fft, kernel, linalg, nn, optim, random, special, tree  # isort: skip
@@ -105,6 +109,7 @@ __all__ = [
     "SublinearMemoryConfig",
     "TraceError",
     "assert_equal",
+    "associative_scan",
     "async_eval",
     "autocast",
     "bfloat16",
@@ -117,14 +122,20 @@ __all__ = [
     "cond",
     "cpu",
     "custom_jvp",
+    "custom_linear_solve",
+    "custom_root",
     "custom_vjp",
+    "debug_callback",
+    "debug_nans",
     "debug_print",
     "default_device",
     "default_dtype",
     "default_stream",
+    "disable_jit",
     "distributed",
     "e",
     "eval",
+    "eval_shape",
     "fft",
     "float16",
     "float32",
@@ -151,7 +162,9 @@ __all__ = [
     "jvp",
     "kernel",
     "linalg",
+    "linearize",
     "load_program",
+    "map",
     "named_scope",
     "nan",
     "new_stream",
@@ -159,6 +172,7 @@ __all__ = [
     "nn",
     "optim",
     "pi",
+    "pure_callback",
     "random",
     "reset_peak_memory",
     "scan",

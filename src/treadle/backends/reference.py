@@ -34,7 +34,8 @@ class Interpreted(Executable):
 class ReferenceQueue(Queue):
     """A queue with no thread: whoever starts it or waits for it runs its jobs. A job's record says if it is done."""
 
-    def __init__(self) -> None:
+    def __init__(self, interpreter: type[Interpreter]) -> None:
+        self._interpreter = interpreter
         self._jobs: deque[Job] = deque()
 
     def prepare(self, job: Job) -> Write:
@@ -56,18 +57,26 @@ class ReferenceQueue(Queue):
                     self._run(head)
                 except MemoryError as error:
                     head.abandon(MemoryError(str(error)), 0)
+                except Exception as error:
+                    if not (head.executable.calls_back or isinstance(error, FloatingPointError)):
+                        self._interrupted(head)
+                        raise
+                    head.abandon(error, 0)
                 except BaseException:
-                    if not head.record:
-                        head.settle({}, 0, interrupted=True)
+                    self._interrupted(head)
                     raise
                 finally:
                     if not head.record:
                         head.record = True
                         del self._jobs[0]
 
+    def _interrupted(self, job: Job) -> None:
+        if not job.record:
+            job.settle({}, 0, interrupted=True)
+
     def _run(self, job: Job) -> None:
         assert isinstance(job.executable, Interpreted)
-        graph, interpret = job.executable.graph, Interpreter(job.executable.options.atomic)
+        graph, interpret = job.executable.graph, self._interpreter(job.executable.options.atomic)
         arrays = [as_numpy(block, *node.type) for block, node in zip(job.blocks, graph.inputs + graph.outputs)]
         for _, source, _ in job.sources:
             streams.wait(source)
@@ -87,6 +96,9 @@ class ReferenceQueue(Queue):
 
 
 class ReferenceBackend(Backend):
+    def __init__(self, interpreter: type[Interpreter] = Interpreter) -> None:
+        self._interpreter = interpreter
+
     def compile(self, graph: Graph, options: Options) -> Executable:
         graph = with_sizes(graph, options.sizes) if options.sizes else graph
         if graph.can_fail:  # a failure spreads from the node of its check
@@ -94,7 +106,7 @@ class ReferenceBackend(Backend):
         return Interpreted(inline_calls(graph), options)
 
     def new_queue(self) -> Queue:
-        return ReferenceQueue()
+        return ReferenceQueue(self._interpreter)
 
     def set_num_threads(self, count: int) -> None:
         """Do nothing: this backend has no threads."""

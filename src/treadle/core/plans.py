@@ -130,4 +130,10 @@ def planner(
     graph, _ = extract([nodes[p] for p in inputs], [nodes[p] for p in outputs], pending.__contains__)
     donatable = [position for position, goes in enumerate(unreachable) if goes]
     options = Options(atomic=False, donatable=donatable, specialize=False)
-    return lambda: Plan(stream._backend.compile(graph, options), inputs, outputs, unreachable)
+
+    def plan() -> Plan:
+        executable = stream._backend.compile(graph, options)
+        executable.calls_back = graph.calls_back
+        return Plan(executable, inputs, outputs, unreachable)
+
+    return plan

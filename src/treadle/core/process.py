@@ -7,7 +7,7 @@ import sys
 import threading
 
 from treadle.core import evaluation
-from treadle.ir.graph.graph import reachable
+from treadle.ir.graph.graph import bodies, reachable
 from treadle.ir.graph.node import edges_lock
 from treadle.ir.interrupts import end_pauses_of_other_threads
 from treadle.runtime import stream as streams
@@ -34,6 +34,7 @@ def _before_fork() -> None:
     """
     try:
         evaluation.start_deferred()  # or both processes would run them
+        evaluation.drain_callbacks()
     finally:
         _stop_the_world()
 
@@ -70,6 +71,9 @@ def _at_exit() -> None:
 
     Later exit handlers and finalisers can still compute, on their own threads.
     """
+    if any(bodies(call.attrs)[0].calls_back for call, _ in runtime.deferred.copy()):
+        evaluation.start_all_deferred()
+    evaluation.drain_callbacks()
     with edges_lock:
         for job in set(streams.queued_jobs()) - _needed_for_effects():
             if job.undo:

@@ -33,4 +33,4 @@ def _is_storable(op: Primitive) -> bool:
         result,
         independent_steps,
     )
-    return not (is_unverifiable or op.is_internal)
+    return not (is_unverifiable or op.is_internal or op.calls_back)

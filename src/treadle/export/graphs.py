@@ -56,6 +56,10 @@ class GraphWriter:
             raise GraphError(
                 f"{op.name} needs the other processes of this job. Move it out of the function.{node.place()}"
             )
+        if op.calls_back:
+            raise GraphError(
+                f"{op.name} runs Python, which a file cannot hold. Move it out of the function.{node.place()}"
+            )
         if primitives().get(op.name) is not op:
             raise GraphError(f"{op.name} is not one of Treadle's own primitives.{node.place()}")
         pairs = zip(op.attr_names, attrs, strict=True)

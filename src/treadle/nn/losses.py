@@ -18,9 +18,9 @@ from treadle.ops import elementwise as ops
 from treadle.ops.advice import explained
 from treadle.ops.arguments import ArrayLike, as_choice, count_of, sizes_of
 from treadle.ops.conversion import asarray
-from treadle.ops.datatypes import result_type
+from treadle.ops.datatypes import finfo, result_type
 from treadle.ops.index_parser import as_int64
-from treadle.ops.shapes import expand_dims, moveaxis
+from treadle.ops.shapes import expand_dims, moveaxis, stop_gradient
 from treadle.primitives.views import iota
 
 __all__ = [
@@ -198,12 +198,16 @@ def binary_cross_entropy(
 ) -> Array:
     """The negative log-likelihood of targets between 0 and 1. Each logarithm is at least -100.
 
-    A probability outside `[0, 1]` gives NaN.
+    A probability outside `[0, 1]` gives NaN. Below the least normal number of its dtype, the slope is that at this
+    number, since the true one would overflow.
     """
+    given = asarray(probabilities).dtype
+    least = float(finfo(given).smallest_normal) if dtypes.is_float(given) else 1.0
 
     def loss(x: Array, y: Array) -> Array:
-        of_yes = ops.where(x == 0, -100, ops.log(ops.where(x == 0, 1, x)))
-        of_no = ops.where(x == 1, -100, ops.log1p(-ops.where(x == 1, 0, x)))
+        fixed = stop_gradient(x)
+        of_yes = ops.where(x < least, ops.log(fixed) + (x - fixed) / least, ops.log(x))
+        of_no = ops.where(x == 1, -100, ops.log1p(-x))
         losses = -y * ops.maximum(of_yes, -100) - (1 - y) * of_no
         return losses if weight is None else losses * weight
 

@@ -75,7 +75,7 @@ class Print(Effect):
     """
 
     name = "debug_print"
-    attr_names = ("format", "keywords")
+    attr_names: tuple[str, ...] = ("format", "keywords")
 
     def infer(self, inputs: Sequence[Node], template: str, keywords: tuple[str, ...]) -> tuple[Shape, DType]:
         _, enabled, *values = inputs

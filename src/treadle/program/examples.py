@@ -19,7 +19,7 @@ from treadle.ir.scope import Scope, current, entered
 from treadle.ir.shapes.shape_env import ShapeEnv
 from treadle.ir.trace import Cell, Setting, Trace, extract, unreadable
 from treadle.primitives.arithmetic import copysign
-from treadle.primitives.effects import debug_print, guard
+from treadle.primitives.effects import Print, guard
 from treadle.primitives.logic import and_, eq, ne, or_
 from treadle.primitives.reductions import reduce_min
 from treadle.primitives.views import reshape
@@ -65,7 +65,7 @@ class Examples:
                 if node not in cells:
                     raise unreadable(node)
                 values[node] = cells[node].read()
-            elif node.op in (result, debug_print):
+            elif node.op is result or isinstance(node.op, Print):
                 values[node] = operands[0][node.attrs[0]] if node.op is result else operands[0]
             else:
                 attrs = with_sizes(node.attrs, shape_env.examples) if shape_env else node.attrs

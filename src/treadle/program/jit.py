@@ -28,10 +28,12 @@ from treadle.program.dynamic_axes import as_dynamic, split_keys
 from treadle.program.options import JitOptions
 from treadle.program.profile import Profile
 from treadle.program.program import CallSite, GuardError, Program, record_chosen
-from treadle.program.signature import Arguments, Static, both_spellings
+from treadle.program.signature import Arguments, ShapeDtype, Static, both_spellings
 from treadle.program.tracing import adopt_escaped, trace
 from treadle.runtime.profiler import Profiler
 from treadle.storage.atomic import PathLike
+from treadle.transforms import python_flow
+from treadle.transforms.debugging import jit_is_off
 from treadle.transforms.transformed import Transformed
 
 _MAX_SIGNATURES = 256
@@ -103,6 +105,8 @@ class Jitted(Transformed):
         self._owner = Owner(Profiler() if options.profiling else None, options.sublinear_memory_config)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if jit_is_off.get():
+            return self._in_python(*self._marked(args, kwargs))
         shortcut, program = self._shortcut
         if shortcut and not kwargs and (results := shortcut(args)):
             self._hits += 1
@@ -129,6 +133,13 @@ class Jitted(Transformed):
         arguments = Arguments(*self._marked(args, kwargs))
         with self._turn:
             return record_chosen(lambda: self._program(arguments), arguments)
+
+    def _in_python(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        def unmarked(*args: Any, **kwargs: Any) -> Any:
+            args, kwargs = tree.map(lambda x: x.value if isinstance(x, Static) else x, (args, kwargs))
+            return self._function(*args, **kwargs)
+
+        return python_flow.called("jit", unmarked, args, kwargs)
 
     def _matched(self, key: list[Any], nodes: Sequence[Node]) -> Sequence[tuple[Program, CallSite]]:
         """The fast path for plain arrays: the call of the only dynamic trace so far, if that serves these sizes."""
@@ -285,6 +296,17 @@ def _is_ephemeral(program: Program) -> bool:
     *_, outermost = trace.ancestry()
     closure = program._closure
     return any(map(outermost.owns, closure.captures)) or any(c.serial > outermost.start for c in program._captured)
+
+
+def eval_shape(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """The `ShapeDtype` of each of the function's results, with nothing computed. Arguments may be `ShapeDtype`s too."""
+    traced = jit(function).trace(*args, **kwargs)._traced
+    outputs = traced.closure.graph.outputs[: traced.closure.result_count]
+
+    def described(size: Any) -> Any:
+        return str(size) if traced.shape_env and str(size).isidentifier() else size
+
+    return tree.unflatten(traced.result_structure, [ShapeDtype([*map(described, x.shape)], x.dtype) for x in outputs])
 
 
 def jit(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import inspect
+import math
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, Self
@@ -38,6 +39,18 @@ class ShapeDtype:
         numbers = iter(as_shape("ShapeDtype", [size for size in sizes if not isinstance(size, str)]))
         self.shape: tuple[Any, ...] = tuple([size if isinstance(size, str) else next(numbers) for size in sizes])
         self.dtype: DType = as_dtype(dtype)
+
+    @property
+    def ndim(self) -> int:
+        """The number of axes."""
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        """The number of elements, unless a size is a name."""
+        if any(isinstance(size, str) for size in self.shape):
+            raise ShapeError(f"{self!r} has a named size, and so no number of elements.{here()}")
+        return math.prod(self.shape)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, ShapeDtype) and (self.shape, self.dtype) == (other.shape, other.dtype)

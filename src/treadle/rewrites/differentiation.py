@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from treadle.ir.dtypes import is_inexact
 from treadle.ir.errors import TraceError
 from treadle.ir.graph.graph import map_bodies, reachable
 from treadle.ir.graph.node import Bundle, Node, edges_lock, next_serial, reapply, result
@@ -63,7 +64,7 @@ class Tape:
         self.outputs = list(outputs)
         self.steps: list[_Step] = []
         #: The nodes that have a derivative with respect to the sources.
-        self.active = set(sources)
+        self.active = {x for x in sources if is_inexact(x.dtype)}
         #: What stands for a node once the nested graphs before it have been recorded again.
         self.replaced: dict[Node, Any] = {}
         self.first_is_used = False

@@ -10,7 +10,7 @@ from treadle.ir.graph.graph import Graph, build_graph, has_effect, map_bodies, r
 from treadle.ir.graph.node import Node, reapply, reapply_with
 from treadle.ir.scope import current, entered
 from treadle.ir.trace import extract
-from treadle.primitives.effects import debug_print
+from treadle.primitives.effects import Print
 from treadle.primitives.elementwise import select
 from treadle.primitives.indexing import Scatter
 
@@ -52,7 +52,7 @@ def muted(graph: Graph) -> Graph:
     """The graph without its prints, for a second run of it."""
 
     def rule(node: Node, inputs: list[Node]) -> Any:
-        return inputs[0] if node.op is debug_print else reapply_with(node.op, inputs, map_bodies(node.attrs, muted))
+        return inputs[0] if isinstance(node.op, Print) else reapply_with(node.op, inputs, map_bodies(node.attrs, muted))
 
-    prints = graph.has_effect and any(node.op is debug_print for node in graph.nodes())
+    prints = graph.has_effect and any(isinstance(node.op, Print) for node in graph.nodes())
     return graph.derive("muted", lambda: rewrite(graph, rule)) if prints else graph

@@ -58,6 +58,8 @@ class Executable:
     causes: Sequence[int] = ()
     #: Whether it ends so soon that an interrupt may as well wait for it.
     is_short: bool = True
+    #: Whether it runs the user's Python, which may need the edges lock. Nothing that holds that may wait for it.
+    calls_back: bool = False
     #: Whether it takes so little time that queueing it would add much.
     is_instant: bool = False
 

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Hashable
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from threading import Thread, current_thread
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -120,3 +121,5 @@ class RuntimeState:
 
 
 runtime = RuntimeState()
+#: Whether this is a callback of a running job. The calls that others have deferred would wait behind that.
+in_callback: ContextVar[bool] = ContextVar("treadle_in_callback", default=False)

@@ -172,6 +172,18 @@ def queued_jobs() -> list[Job]:
     return [job for stream in list(runtime.busy) for job in list(stream._jobs)]
 
 
+def calls_back() -> bool:
+    """Whether a queued job may need the edges lock, so that whoever holds it must not wait."""
+    return any(job.executable.calls_back for job in queued_jobs())
+
+
+def let_callbacks_catch_up(stream: Stream) -> None:
+    """Wait for the room in a queue that a submission could not wait for. The caller does not hold the edges lock."""
+    if len(stream._jobs) > _MAX_QUEUED:
+        for job in list(stream._jobs)[:-_MAX_QUEUED]:
+            wait(job)
+
+
 def retire() -> None:
     """Let go of the memory of the jobs that are done. The caller holds the edges lock."""
     for stream in list(runtime.busy):
@@ -195,6 +207,8 @@ def _make_room(stream: Stream, executable: Executable) -> None:
         elif allocator.collect().active + needed > allocator.limit:
             oldest = queued_jobs()[:1]
         else:
+            break
+        if calls_back():
             break
         for job in oldest:
             wait(job)

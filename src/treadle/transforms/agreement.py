@@ -88,6 +88,13 @@ class Carry(Leaves):
     def final(self, results: Sequence[Node]) -> Any:
         return tree.unflatten(self.structure, [wrap(as_node(wrap(x, weak))) for x, weak in zip(results, self.weak)])
 
+    def advance(self, returned: Leaves) -> None:
+        """Become what a step that ran in Python has returned."""
+        changes = self._changes(returned)
+        for position, old in enumerate(self.nodes):
+            dtype, self.weak[position] = changes.get(position, (old.dtype, self.weak[position]))
+            self.nodes[position] = as_node(wrap(returned.nodes[position], returned.weak[position]), dtype)
+
     def trace(
         self,
         step: Callable[[Any, list[Node]], tuple[Any, list[Node]]],

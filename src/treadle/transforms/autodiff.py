@@ -24,14 +24,15 @@ from treadle.ir.scope import current, here
 from treadle.ir.trace import Cell, Trace
 from treadle.primitives.elementwise import cast
 from treadle.primitives.views import full
-from treadle.rewrites.differentiation import Tape, linearize, push_forward
+from treadle.rewrites import differentiation
+from treadle.rewrites.differentiation import Tape, push_forward
 from treadle.rewrites.masks.masker import Masker
 from treadle.transforms.argnums import ArgNums
 from treadle.transforms.flattening import flatten_results, is_numeric, require_callable
 from treadle.transforms.shadows import storing
 from treadle.transforms.transformed import Transformed
 
-__all__ = ["grad", "jvp", "value_and_grad", "vjp"]
+__all__ = ["grad", "jvp", "linearize", "value_and_grad", "vjp"]
 
 
 class _Recording:
@@ -77,7 +78,7 @@ class _Recording:
 
     def _differentiable(self, leaf: Any) -> tuple[Node, bool]:
         node, weak = as_argument(leaf) if is_numeric(leaf) else (None, False)
-        if node is None or not is_inexact(node.dtype):
+        if node is None or not (is_inexact(node.dtype) or self.transform == "vjp"):
             found = getattr(leaf, "dtype", type(leaf).__name__)
             advice = "Write 3.0 for 3, convert an array with astype, or leave it out of what is differentiated."
             advice = "For a module, use td.nn.value_and_grad(model, f)." if callable(leaf) else advice
@@ -97,7 +98,9 @@ class _Recording:
 
     def reverse(self) -> tuple[Any, Any, Callable[[Sequence[Node | None]], Any]]:
         """The results, the auxiliary data, and a function from the results' cotangents to the arguments'."""
-        outputs, transposed = linearize(self.tape, len(self.results) + len(self._shadows), lambda: Masker(False))
+        outputs, transposed = differentiation.linearize(
+            self.tape, len(self.results) + len(self._shadows), lambda: Masker(False)
+        )
         shadows, structure, types = list(self._shadows), self.argument_structure, self.argument_types
         on_gpu, if_constant = [device_of(source) == gpu for source in self.tape.sources], self.if_constant
 
@@ -172,6 +175,18 @@ def linearized(
     return results, aux, along
 
 
+def linearize(function: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
+    """`(function(*primals), push)`, and then any aux. `push(*tangents)` is `jvp`'s tangent, with no second run."""
+    results, aux, along = linearized(function, primals, has_aux)
+    (leaves, takes), gives = tree.flatten(primals), tree.flatten(results)[1]
+    types = [as_node(leaf).type for leaf in leaves]
+
+    def push(*tangents: Any) -> Any:
+        return tree.unflatten(gives, along(_matching("tangents", tangents, takes, types)))
+
+    return (results, push, aux) if has_aux else (results, push)
+
+
 class PullbackFunction:
     """What `vjp` returns: a function of a cotangent with this structure and these types."""
 
@@ -185,7 +200,8 @@ class PullbackFunction:
 def vjp(function: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
     """Reverse mode: `(function(*primals), pullback)`, and then any aux.
 
-    The pullback takes a cotangent like the result, and gives a tuple with one for each primal.
+    The pullback takes a cotangent like the result, and gives a tuple with one for each primal. That of an integer
+    or a boolean is zeros.
     """
     run = _Recording("vjp", function, primals, has_aux)
     results, aux, transposed = run.reverse()

@@ -29,9 +29,13 @@ from treadle.primitives.elementwise import cast
 from treadle.primitives.views import iota, reshape
 from treadle.rewrites import cond as branching
 from treadle.rewrites import scan as scanning
+from treadle.rewrites.call import call
 from treadle.rewrites.derived import types_of
+from treadle.rewrites.unrolled_scan import unrolled
 from treadle.rewrites.while_loop import while_
+from treadle.transforms import python_flow
 from treadle.transforms.agreement import Carry, Leaves, agreed_types
+from treadle.transforms.debugging import runs_in_python
 from treadle.transforms.environment import Environment
 from treadle.transforms.flattening import Mixed, is_numeric, require_callable
 from treadle.transforms.naming import named_scope
@@ -62,6 +66,8 @@ def switch(index: ArrayLike, branches: Sequence[Callable[..., Any]], *operands: 
 
 
 def _branch(name: str, index: Node, functions: dict[str, Callable[..., Any]], operands: tuple[Any, ...]) -> Any:
+    if runs_in_python():
+        return python_flow.called(name, [*functions.values()][min(int(wrap(index)), len(functions) - 1)], operands, {})
     returned: dict[str, Leaves] = {}
     arguments = Mixed(operands, lambda leaf: is_numeric(leaf) and not isinstance(leaf, Ref))
 
@@ -96,15 +102,21 @@ def scan(
     xs: Any = None,
     length: int | None = None,
     reverse: bool = False,
+    unroll: int | bool = 1,
 ) -> tuple[Any, Any]:
     """Run `carry, y = f(carry, x)` for each row `x` of `xs`. Gives the last carry, and the `y`s stacked.
 
-    For a ref among the `xs`, each step gets a ref to its own row.
+    For a ref among the `xs`, each step gets a ref to its own row. `unroll` is how many steps make one pass of the
+    compiled loop, or True for all. It is ignored if the length is dynamic.
     """
-    return _scan("scan", f, init, xs, length, reverse)
+    if not isinstance(unroll, bool) and as_size("The unroll of scan", unroll) < 1:
+        raise ValueError(f"scan needs unroll to be at least 1, but got {unroll}.{here()}")
+    return _scan("scan", f, init, xs, length, reverse, unroll)
 
 
-def _scan(name: str, f: Callable[..., Any], init: Any, xs: Any, length: int | None, reverse: bool) -> tuple[Any, Any]:
+def _scan(
+    name: str, f: Callable[..., Any], init: Any, xs: Any, length: int | None, reverse: bool, unroll: int | bool = 1
+) -> tuple[Any, Any]:
     require_callable(name, f)
     leaves, structure = tree.flatten(xs)
     stacks = [as_node(leaf) for leaf in leaves if not isinstance(leaf, Ref)]
@@ -125,6 +137,10 @@ def _scan(name: str, f: Callable[..., Any], init: Any, xs: Any, length: int | No
         outputs[:] = [Leaves(name, pair[1])]
         return pair[0], outputs[0].strong()
 
+    if runs_in_python() and count:
+        order = range(count)[:: -1 if reverse else 1]
+        last, ys = python_flow.scanned(carry, lambda value, n: step(value, [wrap(x)[n]._node for x in stacks]), order)
+        return last, tree.unflatten(outputs[0].structure, map(wrap, ys))
     closure = carry.trace(step, [Type(x.shape[1:], x.dtype) for x in stacks])
     environment = Environment(closure)
     constants, state = environment.read()
@@ -136,7 +152,12 @@ def _scan(name: str, f: Callable[..., Any], init: Any, xs: Any, length: int | No
 
     graph = build_graph(types_of([*constants, *state, *closure.graph.inputs[: len(carry.nodes) + len(stacks)]]), body)
     attrs = (graph, first, len(state) + len(carry.nodes), count, bool(reverse))
-    results = environment.apply(scanning.scan, [*constants, *state, *carry.nodes, *stacks], attrs, old=first, new=0)
+    inputs, steps = [*constants, *state, *carry.nodes, *stacks], count if unroll is True else int(unroll)
+    if isinstance(count, int) and min(steps, count) > 1:
+        whole = build_graph(types_of(inputs), lambda xs: unrolled(xs, attrs, min(steps, count)))
+        results = environment.apply(call, inputs, (whole, ()), old=first, new=0)
+    else:
+        results = environment.apply(scanning.scan, inputs, attrs, old=first, new=0)
     stacked = tree.unflatten(outputs[0].structure, map(wrap, results[len(carry.nodes) :]))
     return carry.final(results), stacked
 
@@ -166,11 +187,13 @@ def _while(name: str, cond_fn: Callable[[Any], Any], body_fn: Callable[[Any], An
     require_callable(name, cond_fn)
     require_callable(name, body_fn)
     carry = Carry(name, init)
-    step = carry.trace(lambda value, _: (body_fn(value), []), (), ("body",))
 
     def holds(nodes: list[Node]) -> list[Node]:
         return [cast.to(_scalar(f"The condition of {name}", cond_fn(carry.arguments(nodes))), bool_)]
 
+    if runs_in_python():
+        return python_flow.repeated(carry, holds, body_fn)
+    step = carry.trace(lambda value, _: (body_fn(value), []), (), ("body",))
     test = stage(name, ("cond",), types_of(carry.nodes), holds)
     environment = Environment(step, test)
     constants, state = environment.read()

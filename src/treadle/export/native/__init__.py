@@ -64,6 +64,6 @@ def _refuse_host_steps(schedule: Schedule) -> None:
     if nodes:
         raise NotImplementedError(
             "export_native cannot export ops that run in Python: those that linalg leaves to LAPACK, prints, "
-            "collectives, and kernels with interpret=True. Compute them outside the function, or remove them. "
-            "This program has:" + "".join(dict.fromkeys(f"\n{node.op_type}{node.place()}" for node in nodes))
+            "callbacks, collectives, and kernels with interpret=True. Compute them outside the function, or remove "
+            "them. This program has:" + "".join(dict.fromkeys(f"\n{node.op_type}{node.place()}" for node in nodes))
         )

@@ -66,6 +66,10 @@ class Graph:
     def has_effect(self) -> bool:
         return any(map(has_effect, self.body))
 
+    @cached_property
+    def calls_back(self) -> bool:
+        return any(x.op.calls_back or any(body.calls_back for body in bodies(x.attrs)) for x in self.body)
+
     def derive(self, key: Hashable, make: Callable[[], T]) -> T:
         """The result of `make()`, cached on this graph under `key`."""
         found: T | None = self.derived.get(key)

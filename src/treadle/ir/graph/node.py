@@ -152,6 +152,8 @@ class Primitive:
     has_effect: ClassVar[bool] = False
     #: Holds graphs, so lazy evaluation runs it as a program of its own, and differentiation records it again.
     is_opaque: ClassVar[bool] = False
+    #: Runs the user's Python, which may use Treadle in turn.
+    calls_back: ClassVar[bool] = False
     #: Only the compiler makes it, so no file may name it.
     is_internal: ClassVar[bool] = False
     #: Whether the result of `batch` has the batch axis.

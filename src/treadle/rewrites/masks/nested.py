@@ -37,13 +37,13 @@ def _masked(masker: Masker, graph: Graph, forms: Sequence[Form], wanted: Sequenc
     given = tuple([Form(form.is_derivative, form.passed) for form in forms])
 
     def derive() -> _Masked:
-        inner, found = type(masker)(masker.is_forward), []
+        inner, found = type(masker)(masker.is_forward), list[Form]()
 
         def body(xs: list[Node]) -> list[Node]:
             inputs, start = xs[: len(given)], next_serial()
             for x, form, mask in zip(inputs, given, scatter_by(_have_masks(given), xs[len(given) :])):
                 if form.is_derivative:
-                    inner.masks[x] = mask and Mask.of(mask)
+                    inner.masks[x] = Mask.of(mask) if mask else None
             outputs = inner.applied(replay(graph, inputs), start)
             found.extend(map(inner.form, outputs))
             return [*outputs, *(mask.value for mask in _masks_for(inner, outputs, wanted))]
