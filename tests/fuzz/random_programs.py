@@ -911,6 +911,47 @@ def custom(p, rng):
     p.add("custom", lambda x, y: td.sin(x) * y if p.unrolled else custom_product(x, y), x, p.partner(x), exact=False)
 
 
+@step(1)
+def over_rows(p, rng):
+    x = p.pick(lambda value: value.is_float and value.ndim > 0 and value.array.size > 0)
+    reverse, count = rng.random() < 0.5, rng.randint(2, 4)
+
+    def total(x):
+        return td.cumsum(x, 0, reverse=reverse)
+
+    def unrolled_total(x):
+        return td.scan(lambda carry, row: (carry + row,) * 2, td.zeros_like(x[0]), x, None, reverse, count)[1]
+
+    pairs = {
+        "associative_scan": (total, lambda x: td.associative_scan(td.add, x, reverse)),
+        "unrolled scan": (total, unrolled_total),
+        "map": (td.sin, lambda x: td.map(td.sin, x, count)),
+    }
+    name = rng.choice(list(pairs))
+    p.add(f"{name} {reverse} {count}", lambda x: pairs[name][not p.unrolled](x), x, exact=False)
+
+
+@step(1)
+def implicit(p, rng):
+    """A diagonal system, whose solver has no derivative."""
+    b, is_root = p.pick(is_float), rng.random() < 0.5
+
+    def run(b, y):
+        diagonal = 2 + td.sin(y)
+        x = td.stop_gradient(b / diagonal)
+
+        def solve(product, b):
+            return td.stop_gradient(b / product(td.ones_like(b)))
+
+        if p.unrolled:
+            return b / diagonal
+        if is_root:
+            return td.custom_root(lambda x: diagonal * x - b, x, lambda f, guess: guess, solve)
+        return td.custom_linear_solve(lambda x: diagonal * x, b.astype(x.dtype), solve, solve)
+
+    p.add(f"implicit {is_root}", run, b, p.partner(b), exact=False)
+
+
 def gradient(function):
     def scalar(inputs):
         outputs = [y for y in function(*inputs) if y.dtype in (td.float32, td.float64)]

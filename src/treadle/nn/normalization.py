@@ -23,7 +23,7 @@ from treadle.ops.conversion import asarray
 from treadle.ops.creation import ones, zeros
 from treadle.ops.datatypes import result_type
 from treadle.ops.shapes import stop_gradient
-from treadle.primitives.views import broadcast, broadcast_shapes
+from treadle.primitives.views import broadcast, broadcast_shapes, unmasked
 
 __all__ = [
     "BatchNorm1d",
@@ -139,6 +139,11 @@ def _per_channel(name: str, x: Array, **terms: ArrayLike) -> list[Any]:
     return [None if term is None else shaped(role, asarray(term, x.dtype)) for role, term in terms.items()]
 
 
+def _shifted(x: Array, bias: Array | None, dtype: DTypeLike) -> Array:
+    """The end of a norm over channels."""
+    return wrap(unmasked((x if bias is None else x + bias)._node)).astype(dtype)
+
+
 def _require_refs(name: str, *statistics: ArrayLike) -> None:
     if not all(isinstance(running, Ref | None) for running in statistics):
         raise TypeError(f"In training, {name} writes its running statistics. Pass refs, or None.{here()}")
@@ -174,7 +179,7 @@ def batch_norm(
         if mean is None or variance is None:
             raise ValueError(f"batch_norm needs running statistics, or else training=True.{here()}")
         scaled = (x - mean) * (gain * ops.rsqrt(variance + eps))
-        return (scaled if bias is None else scaled + bias).astype(dtype)
+        return _shifted(scaled, bias, dtype)
     _require_refs("batch_norm", running_mean, running_var)
     axes, count = (0, *range(2, x.ndim)), sizes_of(x)[0] * math.prod(sizes_of(x)[2:])
     if count < 2:
@@ -186,7 +191,7 @@ def batch_norm(
     _follow(running_mean, mean, momentum)
     _follow(running_var, variance * count / (count - 1) / scale / scale, momentum)
     scaled = deviations * (gain * _inverse_deviation(variance, scale, eps))
-    return (scaled if bias is None else scaled + bias).astype(dtype)
+    return _shifted(scaled, bias, dtype)
 
 
 def _require_groups(name: str, groups: int, channels: int) -> None:
@@ -204,8 +209,7 @@ def group_norm(
     _require_groups("group_norm", num_groups, channels)
     grouped = x.reshape(batch, num_groups, channels // num_groups * math.prod(space))
     x = layer_norm(grouped, eps=eps).reshape(x.shape)
-    x = x if weight is None else x * weight
-    return (x if bias is None else x + bias).astype(dtype)
+    return _shifted(x if weight is None else x * weight, bias, dtype)
 
 
 def instance_norm(

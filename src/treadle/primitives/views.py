@@ -62,6 +62,19 @@ class StopGradient(Identity):
     name = "stop_gradient"
 
 
+class Unmasked(Identity):
+    """The same value, whose derivatives leave their masks here. Through a norm, those of a ReLU would cost a pass."""
+
+    name = "unmasked"
+    is_internal = True
+
+    def jvp(self, out: Node, inputs: Sequence[Node], tangents: Sequence[Node | None]) -> Node | None:
+        return tangents[0] and self(tangents[0])
+
+    def vjp(self, out: Node, inputs: Sequence[Node], cotangent: Node, position: int) -> Node | None:
+        return self(cotangent)
+
+
 class Reshape(View):
     name = "reshape"
     attr_names = ("shape",)
@@ -322,6 +335,7 @@ class Empty(Primitive):
 
 identity = Identity()
 stop_gradient = StopGradient()
+unmasked = Unmasked()
 reshape = Reshape()
 transpose = Transpose()
 broadcast = Broadcast()
