@@ -17,7 +17,7 @@ from typing import Any
 from treadle.ir.dtypes import is_inexact
 from treadle.ir.graph.graph import reachable
 from treadle.ir.graph.leaves import constant
-from treadle.ir.graph.node import Bundle, Node, edges_lock, reapply, result
+from treadle.ir.graph.node import Bundle, Node, reapply, result
 from treadle.ir.scope import current, entered
 from treadle.primitives.arithmetic import div, mul
 from treadle.primitives.elementwise import select
@@ -57,7 +57,7 @@ class Masker:
         if not any(x and x.serial > start for x in nodes):
             return list(nodes)
         values: dict[Node, Any] = {}
-        with edges_lock, entered(current.get()):
+        with entered(current.get()):  # no other thread can reach these nodes yet
             for node in reachable(filter(None, nodes), lambda x: x.serial > start and x.data is None):
                 if node.op is result:
                     if results := values.get(node.inputs[0]):
