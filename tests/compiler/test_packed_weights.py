@@ -41,6 +41,13 @@ def test_every_edge_of_a_panel(dtype, machine):
                 same(product(x), x.astype(wide) @ w.astype(wide).T)
 
 
+def test_bytes_are_kept_packed_too():
+    weight, x = td.asarray(whole(256, 256).astype(np.int8)), whole(70, 256).astype(np.int16)
+    program = td.jit(lambda x: td.matmul(x, weight, dtype=td.int32)).trace(x)
+    same(program(x), x.astype(np.int32) @ weight.numpy())
+    assert len(program._executable.prologues) == 1
+
+
 def test_they_are_counted_shared_and_freed_with_the_weights():
     weight, x = td.Ref(W), td.asarray(X)
     first, second = layer(weight), layer(weight)

@@ -18,7 +18,7 @@ from treadle.compiler.passes.prologue import sole_sources
 from treadle.compiler.routines.gemm import mixed_matmul, pack
 from treadle.compiler.routines.microkernels import FEW_ROWS, CacheBlocks, Microkernel, microkernel_for
 from treadle.compiler.routines.small_matrices import Method, SmallProducts, small_matmul
-from treadle.ir.dtypes import is_float
+from treadle.ir.dtypes import int16, is_float
 from treadle.ir.graph.graph import Graph, bodies, map_bodies, rewrite
 from treadle.ir.graph.node import Node, Type, reapply, reapply_with
 from treadle.ir.shapes.sizes import hint, product, same_shape
@@ -87,13 +87,16 @@ class _Chooser:
         return hint(node.shape[-2]) > FEW_ROWS and not (is_in_panels or is_small)
 
     def _that_fit(self, products: list[Node], sources: dict[Node, Node]) -> set[Node]:
-        """Their right operands, while there is room. None is packed that would be wider than its source."""
+        """Their right operands, while there is room. No float is packed wider than its source.
+
+        Bytes are, since no microkernel here takes them as they lie.
+        """
         chosen = set()
         for node in products if self.room else ():
             right = node.inputs[1]
             _, narrow, kernel = self.operands(*node.inputs)
             nbytes = hint(product(_unstacked(right).shape)) * kernel.operand.itemsize
-            is_compact = kernel.operand.itemsize <= sources.get(right, narrow).dtype.itemsize
+            is_compact = kernel.operand is int16 or kernel.operand.itemsize <= sources.get(right, narrow).dtype.itemsize
             fills_vectors = 2 * hint(right.shape[-1]) > self.machine.lanes(node.dtype)
             if right not in chosen and is_compact and fills_vectors and nbytes <= self.room:
                 self.room -= nbytes

@@ -86,7 +86,12 @@ def _dynamic_quantize(x: td.Array) -> tuple[td.Array, td.Array, td.Array]:
 
 @rule("MatMulInteger")
 def _matmul_integer(x: td.Array, y: td.Array, x_zero_point: Raw = None, y_zero_point: Raw = None) -> td.Array:
-    return td.matmul(_centred(x, x_zero_point, -2), _centred(y, y_zero_point, -1), dtype=td.int32)
+    """The second zero point comes off the product, so that weights are multiplied as they are, and can stay packed."""
+    x = _centred(x, x_zero_point, -2)
+    if y_zero_point is None or min(x.ndim, y.ndim) < 2:
+        return td.matmul(x, _centred(y, y_zero_point, -1), dtype=td.int32)
+    shift = _spread(as_array(y_zero_point), y, -1).astype(td.int32)
+    return td.matmul(x, y, dtype=td.int32) - x.sum(-1, dtype=td.int32, keepdims=True) * shift
 
 
 @rule("ConvInteger", Window)
