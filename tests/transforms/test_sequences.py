@@ -16,7 +16,7 @@ def affine(first, second):
     return first[0] * second[0], second[0] * first[1] + second[1]
 
 
-@pytest.mark.parametrize("shape", [(0,), (1,), (7, 20), (4095,), (4096,), (5003,), (1500, 3), (300, 15), (300, 16)])
+@pytest.mark.parametrize("shape", [(0,), (1,), (7, 20), (4095,), (4096,), (5003,), (70_001, 1), (1500, 3)])
 @pytest.mark.parametrize("reverse", [False, True])
 def test_a_linear_recurrence(shape, reverse):
     a, b = np.tanh(normal(*shape, dtype=np.float64)), normal(*shape, dtype=np.float64, seed=1)

@@ -229,6 +229,11 @@ def linearize(
                     (cotangent,) = _masked(masks, next_serial(), [add_cotangents(known[node], cotangent)])
                 known[node] = cotangent
 
+        def rounded(node: Node, operand: Node, cotangent: Node) -> Node:
+            if cotangent.dtype is not node.dtype:
+                (cotangent,) = _masked(masks, next_serial(), [rounded_for(node, operand, cotangent)])
+            return cotangent
+
         for output, cotangent in zip(tape.outputs[:count], _masked(masks, next_serial(), cotangents), strict=True):
             accumulate(output, cotangent)
         with entered(current.get()):
@@ -239,7 +244,7 @@ def linearize(
                 if node.op is result:
                     (bundle,) = step.inputs
                     assert isinstance(bundle, Bundle)
-                    (given,) = _masked(masks, next_serial(), [rounded_for(node, bundle, incoming)])
+                    given = rounded(node, bundle, incoming)
                     known.setdefault(bundle, [None] * len(bundle.types))[node.attrs[0]] = given
                 elif node in pullbacks:
                     outgoing = _masked(masks, next_serial(), pullbacks[node](incoming))
@@ -248,7 +253,7 @@ def linearize(
                         accumulate(operand, cotangent)
                 else:
                     out, inputs = tape.value(node), list(map(tape.value, step.inputs))
-                    (given,) = _masked(masks, next_serial(), [rounded_for(node, inputs[0], incoming)])
+                    given = rounded(node, inputs[0], incoming)
                     for position, operand in enumerate(step.inputs):
                         if operand in needed:
                             (cotangent,) = _masked(masks, next_serial(), [node.op.vjp(out, inputs, given, position)])

@@ -19,10 +19,8 @@ from treadle.transforms.control_flow import scan
 from treadle.transforms.flattening import require_callable
 from treadle.transforms.vectorize import vmap
 
-#: Rows of this many elements fill the vectors by themselves.
-_WIDE = 16
-#: The elements in a step of the chunks' scan, and the fewest steps that are worth it.
-_LANES, _LEAST_STEPS = 256, 16
+#: How many chunks go side by side, and the fewest steps that are worth it.
+_CHUNKS, _LEAST_STEPS = 256, 16
 
 
 def _length(name: str, rows: Any) -> int:
@@ -80,10 +78,12 @@ def associative_scan(f: Callable[[Any, Any], Any], elements: Any, reverse: bool 
 
 
 def _running(f: Callable[..., list[Array]], rows: list[Array]) -> list[Array]:
-    """Narrow rows are cut into chunks, which go side by side: once for their totals, and once from those."""
-    length, width = sizes_of(rows[0])[0], max(hint(product(sizes_of(x)[1:])) for x in rows)
-    chunks = _LANES // max(width, 1)
-    if width >= _WIDE or not isinstance(length, int) or length < chunks * _LEAST_STEPS:
+    """Scalars are cut into chunks, which go side by side: once for their totals, and once from those.
+
+    For wider rows the second pass costs more than the vectors gain.
+    """
+    length, width, chunks = sizes_of(rows[0])[0], max(hint(product(sizes_of(x)[1:])) for x in rows), _CHUNKS
+    if width != 1 or not isinstance(length, int) or length < chunks * _LEAST_STEPS:
         return [y[:, 0] for y in _stepped(f, [x[:, None] for x in rows])[1]]
     steps = length // chunks
     steps -= 1 - steps % 2  # rows that lie a power of two apart would share a set of the cache

@@ -43,7 +43,7 @@ def _masked(masker: Masker, graph: Graph, forms: Sequence[Form], wanted: Sequenc
             inputs, start = xs[: len(given)], next_serial()
             for x, form, mask in zip(inputs, given, scatter_by(_have_masks(given), xs[len(given) :])):
                 if form.is_derivative:
-                    inner.masks[x] = Mask.of(mask) if mask else None
+                    inner.note(x, Mask.of(mask) if mask else None)
             outputs = inner.applied(replay(graph, inputs), start)
             found.extend(map(inner.form, outputs))
             return [*outputs, *(mask.value for mask in _masks_for(inner, outputs, wanted))]
@@ -91,7 +91,7 @@ def through_graphs(masker: Masker, node: Bundle, inputs: list[Node]) -> list[Nod
     may_repeat = not collective_of(node)
     for x, form, place in zip(results, found, scatter_by(_have_masks(found), range(count, 2 * count))):
         if form.is_derivative:
-            masker.masks[x] = Mask(form.axes or frozenset(), itemgetter(place), twin) if place and may_repeat else None
+            masker.note(x, Mask(form.axes or frozenset(), itemgetter(place), twin) if place and may_repeat else None)
     return results[:count]
 
 
