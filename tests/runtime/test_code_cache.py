@@ -2,6 +2,7 @@ import ctypes
 import dataclasses
 import gc
 import os
+import signal
 import subprocess
 import weakref
 
@@ -96,6 +97,19 @@ def test_it_stays_within_its_limit_and_keeps_what_is_used(tmp_path):
         assert cache.load("0") == bytes(1000)
     assert (cache.load("1"), cache.load("99")) == (None, bytes([99]) * 1000)
     assert (tmp_path / "notes.txt").exists()
+
+
+def test_the_error_of_a_signal_handler_is_not_taken_for_the_disks(tmp_path, monkeypatch):
+    def alarm(*_):
+        raise TimeoutError
+
+    monkeypatch.setattr(os, "replace", lambda *_: signal.raise_signal(signal.SIGUSR1))
+    previous = signal.signal(signal.SIGUSR1, alarm)
+    try:
+        with pytest.raises(TimeoutError):
+            CodeCache(tmp_path).store("key", b"")
+    finally:
+        signal.signal(signal.SIGUSR1, previous)
 
 
 def test_an_engine_goes_with_its_last_library(tmp_path, monkeypatch):

@@ -64,6 +64,23 @@ def test_a_fault_surfaces_at_the_caller_and_the_stream_goes_on(function, error, 
     assert (x + 1).tolist() == [2, 2, 2]
 
 
+def test_named_tuples_integers_and_arrays_that_are_not_yet_computed(mode):
+    x, scale = td.asarray([3.0, 1.0]), td.ones(2) * 2 + 1
+    close(mode(lambda x: td.pure_callback(np.linalg.eigh, (x, td.eye(2)), td.diag(x)))(x)[0], [1, 3])
+    close(mode(lambda x: td.pure_callback(lambda x: np.asarray(scale) * x, x, x))(x), [9, 3])
+    index = td.ShapeDtype((), td.int32)
+    assert td.jvp(mode(lambda x: x[td.pure_callback(np.argmin, index, x)]), (x,), (scale * x,))[1].item() == 3
+    with pytest.raises(OverflowError, match="do not fit"):
+        td.pure_callback(lambda: 2**40, index).item()
+
+
+def test_a_callback_that_needs_its_own_result_raises():
+    x = td.ones(2)
+    y = td.pure_callback(lambda x: (y + 1).numpy(), x, x)
+    with pytest.raises(RuntimeError, match="cannot wait"):
+        y.numpy()
+
+
 def test_a_ref_keeps_its_value_if_the_callback_raises():
     ref = td.Ref(1.0)
 

@@ -20,6 +20,8 @@ def written(source):
         ("td.vmap(lambda x: td.cond(x < 1, lambda:\ntd.arccosh(x), lambda: x))", "acosh"),
         ("td.grad(lambda x: (0.0 *\ntd.sqrt(x)).sum())", "div"),
         ("td.grad(td.jit(lambda x: (0.0 *\ntd.sqrt(x)).sum()))", "div"),
+        ("lambda x: td.concatenate([td.log(x - 1),\ntd.arcsin(x)])[2:]", "asin"),
+        ("lambda x: -(\ntd.sum(td.asarray([[np.nan, 1], [np.inf, -np.inf]]) + x, 1))", "reduce_sum"),
         ("lambda x: 1 + (\ntd.full((2, 2), np.inf) @ x)", "matmul"),
     ],
 )
@@ -38,6 +40,18 @@ def test_nans_that_are_given_or_dropped_are_let_be(mode):
         same(mode(td.grad(lambda x: td.where(x > 0, td.sqrt(x), 0).sum()))(x), np.float32([0, 0.25, 0]))
         with pytest.raises(FloatingPointError, match="sqrt"):
             td.eval(mode(td.sqrt)(x))
+
+
+def test_a_stored_nan_raises_only_when_it_is_read():
+    with td.debug_nans():
+        for f in (td.sqrt, td.jit(td.sqrt)):
+            value, slope = td.value_and_grad(lambda x, f=f: td.where(x > 0, f(x), 0))(-4.0)
+            assert (value.item(), slope.item()) == (0, 0)
+        y = td.log(td.asarray([-1.0, 1.0]))
+        assert td.where(y == 0, y, 5).tolist() == [5, 0] and y[1:].tolist() == [0]
+        for spoiled in (y, y + 1):
+            with pytest.raises(FloatingPointError, match="log"):
+                spoiled.numpy()
 
 
 def test_a_step_that_makes_a_nan_leaves_the_weights():
@@ -79,6 +93,7 @@ def test_the_other_transforms_work_without_jit():
         close(td.vmap(td.grad(f))(x), wanted)
         rows = td.Ref(td.zeros(3))
         td.scan(lambda n, row: (row.__setitem__(..., n) or n + 1, None), 5.0, rows)
+        same(td.scan(lambda c, y: (c + y, c), 0, np.float16([1, 2]))[1], np.float16([0, 1]))
         assert rows.tolist() == [5, 6, 7]
         assert td.scan(lambda c, y: (c, y), 0, td.ones((0, 2)))[1].shape == (0, 2)
         with pytest.raises(td.ShapeError, match="must keep the type"):

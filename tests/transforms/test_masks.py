@@ -97,6 +97,8 @@ def test_a_selection_may_come_before_the_infinite_partial(root, mode):
         (lambda x: td.clip(td.log(x), -3, 3).sum(), [0.0, 2.0], [0, 0.5]),
         (lambda x: td.sqrt(td.maximum(x, 0)).sum(), [-1.0, 4.0], [0, 0.25]),
         (lambda x: td.sqrt(x).max(), [0.0, 4.0], [0, 0.25]),
+        (lambda x: td.log(x).at[np.array([0])].max(5.0).sum(), [0.0, 4.0], [0, 0.25]),
+        (lambda x: td.ones(2, x.dtype).at[np.arange(2)].max(td.sqrt(x)).sum(), [0.0, 4.0], [0, 0.25]),
         (lambda x: (1 / x).min(), [0.0, 2.0], [0, -0.25]),
         (lambda x: td.maximum(td.sqrt(x) * td.arange(3), 1).sum(), 0.0, 0.0),
         (lambda x: td.where(x[0] > 0, td.sqrt(x[1]) * x[0], 2 * x[0]), [-1.0, -1.0], [2, 0]),

@@ -34,8 +34,7 @@ class Interpreted(Executable):
 class ReferenceQueue(Queue):
     """A queue with no thread: whoever starts it or waits for it runs its jobs. A job's record says if it is done."""
 
-    def __init__(self, interpreter: type[Interpreter]) -> None:
-        self._interpreter = interpreter
+    def __init__(self) -> None:
         self._jobs: deque[Job] = deque()
 
     def prepare(self, job: Job) -> Write:
@@ -57,36 +56,38 @@ class ReferenceQueue(Queue):
                     self._run(head)
                 except MemoryError as error:
                     head.abandon(MemoryError(str(error)), 0)
-                except Exception as error:
-                    if not (head.executable.calls_back or isinstance(error, FloatingPointError)):
-                        self._interrupted(head)
-                        raise
-                    head.abandon(error, 0)
-                except BaseException:
-                    self._interrupted(head)
+                except BaseException as error:
+                    if head.executable.calls_back and isinstance(error, Exception):
+                        head.abandon(error, 0)
+                        continue
+                    if not head.record:
+                        head.settle({}, 0, interrupted=True)
                     raise
                 finally:
                     if not head.record:
                         head.record = True
                         del self._jobs[0]
 
-    def _interrupted(self, job: Job) -> None:
-        if not job.record:
-            job.settle({}, 0, interrupted=True)
-
     def _run(self, job: Job) -> None:
         assert isinstance(job.executable, Interpreted)
-        graph, interpret = job.executable.graph, self._interpreter(job.executable.options.atomic)
+        graph = job.executable.graph
         arrays = [as_numpy(block, *node.type) for block, node in zip(job.blocks, graph.inputs + graph.outputs)]
         for _, source, _ in job.sources:
             streams.wait(source)
+        interpret = self.interpreter_for(job, graph)
         if not job.record and not (job.executable.options.atomic and job.failed_inputs()):
             with suppress(Stopped):
                 results = interpret(graph, arrays[: len(graph.inputs)])
                 for output, value in zip(arrays[len(graph.inputs) :], results):
                     output[...] = value
         if not job.record:
-            job.settle(interpret.faults, 1)
+            self.settle(job, graph, interpret)
+
+    def interpreter_for(self, job: Job, graph: Graph) -> Interpreter:
+        return Interpreter(job.executable.options.atomic)
+
+    def settle(self, job: Job, graph: Graph, interpreter: Interpreter) -> None:
+        job.settle(interpreter.faults, 1)
 
     def is_done(self, job: Job) -> bool:
         return bool(job.record)
@@ -96,9 +97,6 @@ class ReferenceQueue(Queue):
 
 
 class ReferenceBackend(Backend):
-    def __init__(self, interpreter: type[Interpreter] = Interpreter) -> None:
-        self._interpreter = interpreter
-
     def compile(self, graph: Graph, options: Options) -> Executable:
         graph = with_sizes(graph, options.sizes) if options.sizes else graph
         if graph.can_fail:  # a failure spreads from the node of its check
@@ -106,7 +104,7 @@ class ReferenceBackend(Backend):
         return Interpreted(inline_calls(graph), options)
 
     def new_queue(self) -> Queue:
-        return ReferenceQueue(self._interpreter)
+        return ReferenceQueue()
 
     def set_num_threads(self, count: int) -> None:
         """Do nothing: this backend has no threads."""

@@ -12,7 +12,7 @@ from treadle.ir.scope import current
 from treadle.runtime import stream as streams
 from treadle.runtime.buffer import Buffer
 from treadle.runtime.job import INTERRUPTED
-from treadle.runtime.state import in_callback, runtime
+from treadle.runtime.state import callback_stream, runtime
 
 
 def start(nodes: Sequence[Node]) -> None:
@@ -83,7 +83,7 @@ def drain(stream: streams.Stream | None = None) -> None:
 
 def drain_callbacks() -> None:
     """Call this before taking the edges lock in order to `drain`."""
-    if streams.calls_back() and not in_callback.get():
+    if streams.calls_back() and not callback_stream.get():
         drain()
 
 

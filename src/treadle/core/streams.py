@@ -14,7 +14,7 @@ from treadle.ir.graph.node import edges_lock, next_serial
 from treadle.ir.interrupts import collector_paused, handlers_postponed
 from treadle.ir.scope import current, entered, here
 from treadle.runtime.backend import Backend
-from treadle.runtime.state import runtime
+from treadle.runtime.state import callback_stream, runtime
 from treadle.runtime.stream import Device, Stream
 
 cpu = Device("cpu")
@@ -81,7 +81,7 @@ def default_stream(device: Device = cpu) -> Stream:
     """The stream that the device's work goes to unless another is named."""
     known = runtime.default_streams
     if device is cpu and "cpu" in known:
-        return known["cpu"]
+        return callback_stream.get() or known["cpu"]
     if _checked(device).kind not in known:
         known.setdefault(device.kind, new_stream(device))
     return known[device.kind]

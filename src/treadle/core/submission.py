@@ -29,7 +29,7 @@ from treadle.ir.graph.graph import Graph, bodies, build_graph, by_serial, reacha
 from treadle.ir.graph.leaves import placeholder
 from treadle.ir.graph.node import Bundle, Node, edges_lock, holds_edges_lock, reapply, result
 from treadle.ir.interrupts import Write, atomically
-from treadle.ir.scope import Scope, current, entered
+from treadle.ir.scope import Scope, entered
 from treadle.primitives.views import identity
 from treadle.rewrites import call as calls
 from treadle.rewrites.nested import Nested
@@ -39,7 +39,7 @@ from treadle.runtime.buffer import Buffer
 from treadle.runtime.compilation import Compilation, Uncompiled, with_edges_lock
 from treadle.runtime.job import Failure, Job
 from treadle.runtime.references import SOLE_REFERENCE, reference_counts
-from treadle.runtime.state import DeferredCall, Watchers, in_callback, runtime
+from treadle.runtime.state import DeferredCall, Watchers, callback_stream, runtime
 from treadle.runtime.stream import Stream
 
 #: What a submission itself can raise. Anything else is taken for a signal handler's doing.
@@ -76,8 +76,8 @@ class Submission:
         """Queue the deferred calls, and then give every root its buffer."""
         if runtime.deferred:
             waiting = runtime.deferred.copy()
-            if in_callback.get():
-                waiting = [entry for entry in waiting if stream_of(entry[0]) is current.get().stream]
+            if own := callback_stream.get():
+                waiting = [entry for entry in waiting if entry[0].scope.stream is own]
             while waiting:
                 self._deferred_call(waiting.pop(0), roots)
         if roots:

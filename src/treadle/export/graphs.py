@@ -17,7 +17,7 @@ from treadle.ir.graph.node import Bundle, Node, reapply_with, result
 from treadle.ir.graph.verify import verify_application
 from treadle.ir.scope import Scope, entered, line_of
 from treadle.ir.shapes.shape_env import ShapeEnv
-from treadle.primitives.views import identity, unmasked
+from treadle.primitives.views import unmasked
 from treadle.rewrites.collective import Collective
 from treadle.rewrites.custom import Custom
 
@@ -41,6 +41,9 @@ class GraphWriter:
             if node.op is result:
                 numbers[node] = numbers[node.inputs[0]] + node.attrs[0]
                 continue
+            if node.op is unmasked:  # which changes no value
+                numbers[node] = numbers[node.inputs[0]]
+                continue
             nodes.append(self._node(node, [numbers[operand] for operand in node.inputs]))
             numbers[node] = count
             count += len(node.types) if isinstance(node, Bundle) else 1
@@ -50,7 +53,7 @@ class GraphWriter:
         return {"inputs": inputs, "nodes": nodes, "outputs": [numbers[node] for node in graph.outputs]}
 
     def _node(self, node: Node, operands: list[int]) -> dict[str, Any]:
-        op, attrs = identity if node.op is unmasked else node.op, node.attrs
+        op, attrs = node.op, node.attrs
         if isinstance(op, Custom) and op is not sealed:
             op, attrs = sealed, (attrs[0], getattr(attrs[1], "name", "A function"))
         if isinstance(op, Collective):

@@ -25,12 +25,15 @@ class Nonlinear(ScatterCombine):
         raise NotImplementedError(self.name)
 
     def jvp(self, out: Node, inputs: Sequence[Node], tangents: Sequence[Node | None]) -> Node:
-        of_array, of_updates = (t and mul(t, self.slope(out, inputs, n)) for n, t in enumerate(tangents[:2]))
+        of_array, of_updates = (t and self.scaled(t, out, inputs, n) for n, t in enumerate(tangents[:2]))
         total = of_array or zeros_like(out)
         return scatter_add(total, of_updates, inputs[2:], *out.attrs) if of_updates else total
 
     def vjp(self, out: Node, inputs: Sequence[Node], cotangent: Node, position: int) -> Node:
-        return mul(gather(cotangent, inputs[2:]) if position else cotangent, self.slope(out, inputs, position))
+        return self.scaled(gather(cotangent, inputs[2:]) if position else cotangent, out, inputs, position)
+
+    def scaled(self, derivative: Node, out: Node, inputs: Sequence[Node], position: int) -> Node:
+        return mul(derivative, self.slope(out, inputs, position))
 
 
 class ScatterProduct(Nonlinear):
@@ -68,6 +71,10 @@ class ScatterExtreme(Nonlinear):
         stays, wins = (cast.to(eq(*pair), x.dtype) for pair in ((x, out), (updates, gather(out, indices))))
         ties = scatter_add(stays, wins, indices, *out.attrs)
         return div(wins, gather(ties, indices)) if position else div(stays, ties)
+
+    def scaled(self, derivative: Node, out: Node, inputs: Sequence[Node], position: int) -> Node:
+        slope = self.slope(out, inputs, position)
+        return select(eq(slope, 0), 0, mul(derivative, slope))
 
 
 scatter_mul = ScatterProduct(mul)

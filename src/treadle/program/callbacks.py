@@ -15,13 +15,13 @@ from treadle.core.cells import effect_token
 from treadle.core.convert import as_node, scalar_node
 from treadle.core.streams import new_stream, stream
 from treadle.core.writes import write_ref
-from treadle.ir.dtypes import KIND, KIND_RANK, DType, bool_, canonical
+from treadle.ir.dtypes import KIND, KIND_RANK, DType, bool_, canonical, is_integer
 from treadle.ir.errors import DTypeError, ShapeError
 from treadle.ir.graph.node import NDArray, Node, edges_lock
 from treadle.ir.scope import current, here
 from treadle.ir.shapes.sizes import Shape, plain
 from treadle.rewrites import callback
-from treadle.runtime.state import in_callback
+from treadle.runtime.state import callback_stream
 from treadle.runtime.stream import Stream
 from treadle.transforms.flattening import name_of, require_callable
 
@@ -61,9 +61,11 @@ class _Call:
     def _run(self, arrays: Sequence[NDArray], own: Stream) -> tuple[list[NDArray], tree.Structure] | None:
         function, takes, gives = self._parts
         args, kwargs = tree.unflatten(takes, map(np.array, arrays))  # copies, which it may keep or change
-        in_callback.set(True)
+        callback_stream.set(own)
         with stream(own):
-            leaves, structure = tree.flatten(function(*args, **kwargs))
+            returned = function(*args, **kwargs)
+            is_named = isinstance(returned, tuple) and gives and gives.kind in (tuple, list)
+            leaves, structure = tree.flatten(tuple(returned) if is_named else returned)
             evaluation.compute([])
             return None if gives is None else (list(map(np.asarray, leaves)), structure)
 
@@ -78,6 +80,8 @@ class _Call:
                 raise ShapeError(f"{what} result{path} the shape {shape}, but gave {x.shape}.{node.place()}")
             if x.dtype.kind in "OSUMm" or KIND_RANK[KIND[canonical(x.dtype)]] > KIND_RANK[KIND[dtype]]:
                 raise DTypeError(f"{what} result{path} as {dtype}, but gave {x.dtype}.{node.place()}")
+            if is_integer(dtype) and (x.astype(dtype) != x).any():
+                raise OverflowError(f"{what} result{path} as {dtype}, but its values do not fit.{node.place()}")
         return results
 
 

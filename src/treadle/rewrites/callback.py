@@ -7,7 +7,7 @@ from typing import Any, ClassVar, NoReturn
 
 import numpy as np
 
-from treadle.ir.dtypes import DType
+from treadle.ir.dtypes import DType, is_inexact
 from treadle.ir.errors import TraceError
 from treadle.ir.graph.node import NDArray, Node, Type
 from treadle.ir.loops.language import StageBuilder
@@ -51,14 +51,16 @@ class PureCallback(Nested):
     def pruned(self, inputs: Sequence[Node], attrs: tuple[Any, ...], used: Sequence[bool]) -> list[Node | None]:
         return [*self.apply(inputs, *attrs)]
 
-    def push_forward(self, node: Node, *_: Any, **__: Any) -> NoReturn:
+    def push_forward(self, node: Node, inputs: Sequence[Node], *_: Any, **__: Any) -> tuple[list[Node], list[Any]]:
+        if any(is_inexact(dtype) for _, dtype in node.attrs[1]):
+            self.linearize(node)
+        return self.apply(inputs, *node.attrs), [None] * len(node.attrs[1])
+
+    def linearize(self, node: Node, *_: Any, **__: Any) -> NoReturn:
         raise TraceError(
             "pure_callback has no derivative. Call it in a function with a custom_jvp, or pass it "
             f"td.stop_gradient(x).{node.place()}"
         )
-
-    def linearize(self, node: Node, *_: Any, **__: Any) -> NoReturn:
-        self.push_forward(node)
 
     def lower(self, lowering: StageBuilder, node: Node) -> None:
         lowering.host(node)

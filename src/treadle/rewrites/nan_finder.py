@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from itertools import count
 from typing import Any
 
@@ -10,54 +11,84 @@ import numpy as np
 
 from treadle.ir.dtypes import canonical, is_inexact
 from treadle.ir.graph.graph import Graph
-from treadle.ir.graph.node import NDArray, Node
+from treadle.ir.graph.node import NDArray, Node, result
 from treadle.primitives.elementwise import Elementwise, select
+from treadle.primitives.indexing import concatenate, gather, scatter
+from treadle.primitives.reductions import Reduction
+from treadle.primitives.views import pad
 from treadle.rewrites.composite import Composite
 from treadle.rewrites.interpreter import Interpreter
 
+_clock = count()
+#: A value's NaNs are told apart by up to this many causes.
+_MOST_CAUSES = 8
+
+
+@dataclass(frozen=True, order=True)
+class Blame:
+    """For some NaNs of a value that were not passed in: when they were made, by what, and where they may lie."""
+
+    time: int
+    error: FloatingPointError = field(compare=False)
+    where: Any = field(compare=False)
+
 
 class NanFinder(Interpreter):
-    """Raises if a result holds a NaN that the graph made. One that a selection drops does no harm, and is let be."""
-
     def __init__(self, atomic: bool) -> None:
         super().__init__(atomic)
-        self._clock = count()
-        #: For each value with such a NaN: when the first was made, and by which node.
-        self._blame: dict[Node, tuple[int, Node]] = {}
-        self._where: dict[Node, Any] = {}  # which of its elements may be such
+        #: Oldest first.
+        self.blame: dict[Node, list[Blame]] = {}
         #: For each nested node in progress, the blame for the results of its graphs.
-        self._escaped: list[list[tuple[int, Node]]] = []
+        self._escaped: list[list[Blame]] = [[]]
 
     def __call__(self, graph: Graph, arguments: Sequence[NDArray]) -> list[NDArray]:
         results = super().__call__(graph, arguments)
-        blamed = [self._blame[x] for x in graph.outputs if x in self._blame]
-        if self._escaped:
-            self._escaped[-1] += blamed
-        elif blamed and not self.faults:
-            _, node = min(blamed)
-            raise FloatingPointError(f"{node.op_type} made a NaN.{node.place()}")
+        if blamed := [self.blame[x][0] for x in graph.outputs if x in self.blame]:
+            self._escaped[-1] = [min(self._escaped[-1] + blamed)]
         return results
 
     def value(self, node: Node, operands: list[Any]) -> Any:
         self._escaped.append([])
         value = super().value(node, operands)
         inner = self._escaped.pop()
-        self._blame.pop(node, None)
-        if node.inputs and (found := _nans(value)).any():
-            given = list(map(_nans, operands))
-            old = [self._where[x] if x in self._blame else np.False_ for x in node.inputs]
-            if isinstance(node.op, Elementwise):
-                sides = (np.False_, operands[0], ~operands[0]) if node.op is select else [np.True_] * len(given)
-                given, old = ([x & side & found for x, side in zip(each, sides)] for each in (given, old))
-                new = found & ~np.logical_or.reduce(given)
-                found = new | np.logical_or.reduce(old)
-            else:
-                new = np.bool_(not any(x.any() for x in given) and (isinstance(node.op, Composite) or not inner))
-            causes = [self._blame[x] for x, own in zip(node.inputs, old) if own.any()]
-            causes += [(next(self._clock), node)] if new.any() else inner
-            if causes:
-                self._blame[node], self._where[node] = min(causes), found
+        self.blame.pop(node, None)
+        if not node.inputs or not (found := _nans(value)).any():
+            return value
+        blamed = [(position, blame) for position, x in enumerate(node.inputs) for blame in self.blame.get(x, ())]
+        reached = [(blame, found & _reach(node, operands, position, blame.where)) for position, blame in blamed]
+        if inner and not isinstance(node.op, Composite):
+            reached.append((inner[0], found))
+        else:
+            given = [
+                found & _reach(node, operands, n, nans) for n, x in enumerate(operands) if (nans := _nans(x)).any()
+            ]
+            error = FloatingPointError(f"{node.op_type} made a NaN.{node.place()}")
+            reached.append((Blame(next(_clock), error, None), found & ~np.logical_or.reduce(given)))
+        kept: list[Blame] = []
+        for blame in sorted(replace(blame, where=where) for blame, where in reached if where.any()):
+            if kept and (blame.time == kept[-1].time or len(kept) == _MOST_CAUSES):
+                blame = replace(kept[-1], where=kept.pop().where | blame.where)
+            kept.append(blame)
+        if kept:
+            self.blame[node] = kept
         return value
+
+
+def _reach(node: Node, operands: list[Any], position: int, marked: Any) -> Any:
+    """Which elements of the result the marked ones of an operand can reach."""
+    op = node.op
+    if op is select and position:
+        return marked & (operands[0] == (position == 1))
+    if op is result:
+        return marked[node.attrs[0]]
+    if isinstance(op, Elementwise):
+        return marked
+    if isinstance(op, Reduction):
+        return marked.any(node.attrs[0], keepdims=True)
+    if op.is_view or op in (pad, concatenate, gather, scatter):
+        marks = [np.zeros(x.shape, bool) if x.dtype == node.dtype else x for x in operands]
+        return op.reference(node, *marks[:position], marked, *marks[position + 1 :])
+    return np.True_
 
 
 def _nans(value: NDArray | list[NDArray]) -> Any:

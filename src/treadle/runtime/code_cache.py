@@ -10,9 +10,11 @@ import hashlib
 import os
 import re
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from treadle.ir.interrupts import handlers_postponed
 from treadle.runtime.platform.partial_files import replacing
 
 DEFAULT_LIMIT = 256 << 20
@@ -45,14 +47,13 @@ class CodeCache:
         if self.directory is None:
             return None
         path = self.directory / _name(key)
-        try:
+        entry = b""
+        with _trouble_ignored():
             entry = path.read_bytes()
-        except OSError:
-            return None
         payload = entry[_DIGEST_BYTES:]
         if entry[:_DIGEST_BYTES] != _checksum(path.name, payload):
             return None
-        with suppress(OSError):
+        with _trouble_ignored():
             os.utime(path)
         return payload
 
@@ -60,7 +61,7 @@ class CodeCache:
         if self.directory is None or sys.is_finalizing():  # by when even `open` may be gone
             return
         name = _name(key)
-        with suppress(OSError):
+        with _trouble_ignored():
             self.directory.mkdir(mode=0o700, parents=True, exist_ok=True)
             with replacing(str(self.directory / name), 0o600) as file:
                 file.write(_checksum(name, payload) + payload)
@@ -86,6 +87,13 @@ class CodeCache:
             with suppress(OSError):
                 os.unlink(path)
             excess -= size
+
+
+@contextmanager
+def _trouble_ignored() -> Iterator[None]:
+    """Signal handlers wait, since a `TimeoutError` from one is an `OSError` too."""
+    with handlers_postponed(), suppress(OSError):
+        yield
 
 
 def _on_disk(nbytes: int) -> int:

@@ -7,10 +7,12 @@ import os
 import sys
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import lru_cache
 
 import numpy as np
 
+from treadle.ir.interrupts import handlers_postponed
 from treadle.ir.scope import IMPORTED_AT, PACKAGE
 
 _first: dict[str, str] = {}
@@ -24,10 +26,9 @@ def source_stamp() -> str | None:
 @lru_cache(1)
 def _stamp(modules: int) -> str | None:
     """It is taken again after any import, which may have read a file that has changed since."""
-    try:
+    files = []
+    with handlers_postponed(), suppress(OSError):
         files = sorted(_files(PACKAGE))
-    except OSError:
-        return None
     now = time.time_ns()  # a later time is that of another clock
     if not files or any(IMPORTED_AT <= changed <= now for _, status in files for changed in _times(status)):
         return None

@@ -121,5 +121,5 @@ class RuntimeState:
 
 
 runtime = RuntimeState()
-#: Whether this is a callback of a running job. The calls that others have deferred would wait behind that.
-in_callback: ContextVar[bool] = ContextVar("treadle_in_callback", default=False)
+#: In a callback, the stream that stands in for the default one, on which its work would wait behind its own caller.
+callback_stream: ContextVar[Stream | None] = ContextVar("treadle_callback_stream", default=None)

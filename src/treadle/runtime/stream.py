@@ -16,7 +16,7 @@ from treadle.runtime.backend import Backend, Executable
 from treadle.runtime.buffer import Buffer
 from treadle.runtime.job import Job
 from treadle.runtime.memory import Block, Space, allocator
-from treadle.runtime.state import runtime
+from treadle.runtime.state import callback_stream, runtime
 
 #: Submission waits when a stream has this many jobs, so that Python cannot run ahead without bound.
 _MAX_QUEUED = 8
@@ -90,8 +90,8 @@ def prepare(
             else:
                 job.sources.append((position, source, buffer.slot))
                 job.may_fail |= source.may_fail
-                if source.stream is not stream:
-                    start(source)
+                if source.stream is not stream:  # a callback waits now, which raises if it would be for ever
+                    (wait if callback_stream.get() else start)(source)
 
     buffers = list(inputs)
     donated = _donated(job, spare) if spare else None

@@ -40,7 +40,6 @@ def debug_nans() -> AbstractContextManager[None]:
 
 @cache
 def _watchful_stream() -> Stream:
-    from treadle.backends.reference import ReferenceBackend
-    from treadle.rewrites.nan_finder import NanFinder
+    from treadle.backends.nan_watch import NanWatchingBackend
 
-    return Stream(cpu, ReferenceBackend(NanFinder))
+    return Stream(cpu, NanWatchingBackend())

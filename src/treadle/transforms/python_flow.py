@@ -1,4 +1,4 @@
-"""Control flow as Python's own, for `disable_jit`. Values get the types that they would have in compiled code."""
+"""Control flow as Python's own, for `disable_jit`."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from treadle import tree
 from treadle.core.array import wrap
 from treadle.core.ref import Ref
 from treadle.ir.graph.node import Node
+from treadle.primitives.elementwise import cast
 from treadle.primitives.indexing import concatenate
 from treadle.primitives.views import reshape
 from treadle.transforms.agreement import Carry, Leaves
@@ -28,7 +29,9 @@ def scanned(carry: Carry, step: Callable[[Any, int], tuple[Any, list[Node]]], or
     for position in order:
         value, rows[position] = step(carry.arguments(carry.nodes), position)
         carry.advance(Leaves(carry.name, value))
-    stacks = [concatenate([reshape(x, (1, *x.shape)) for x in column], 0) for column in zip(*rows, strict=True)]
+    # A Python number in the carry has its final dtype only from the second step on.
+    columns = zip(zip(*rows, strict=True), rows[order[-1]])
+    stacks = [concatenate([cast.to(reshape(x, (1, *x.shape)), last.dtype) for x in xs], 0) for xs, last in columns]
     return carry.final(carry.nodes), stacks
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import cmath
 from collections.abc import Sequence
 
-from treadle.ir.dtypes import float32, is_inexact
+from treadle.ir.dtypes import is_inexact
 from treadle.ir.graph.leaves import constant
 from treadle.ir.graph.node import Node
 from treadle.primitives.arithmetic import div, neg, sub
@@ -45,18 +45,18 @@ def mask_of(node: Node, masks: Sequence[Mask | None]) -> Mask | None:
         summed = first.axes & {axis - len(node.shape) for axis in node.attrs[0]}
         return Mask(first.axes - summed, lambda x: reduce_max(x, [len(x.shape) + axis for axis in summed]), first)
     if op is scatter_add or op is overlap_add:
-        return _moved(node, masks[:2] if op is scatter_add else masks, adds=True)
+        return _moved(node, masks[:2])
     return None
 
 
-def _moved(node: Node, masks: Sequence[Mask | None], *, adds: bool = False) -> Mask:
-    """Do to the masks what the node does to its first operands."""
-    op, attrs, indices = node.op, node.attrs, node.inputs[len(masks) :]
+def _moved(node: Node, masks: Sequence[Mask | None]) -> Mask:
+    """Do to the masks what the node does to its first operands. A sum of booleans is true if any is."""
+    op, attrs, dtype, indices = node.op, node.attrs, node.dtype, node.inputs[len(masks) :]
 
     def make(*values: Node) -> Node:
-        if not adds:
-            return op.bind([*values, *indices], *attrs)
-        return ne(op.bind([*(cast.to(x, float32) for x in values), *indices], *attrs), 0)
+        if op is overlap_add:
+            return ne(op.bind([cast.to(values[0], dtype)], *attrs), 0)
+        return op.bind([*values, *indices], *attrs)
 
     return Mask(long_axes(node.shape), make, *(stretched(mask, x.shape) for mask, x in zip(masks, node.inputs)))
 
