@@ -69,6 +69,7 @@ def calls_by_overload(torch):
         "bitwise_xor.Tensor": (n, ids),
         "col2im.default": (image[:, 0, :4], [3, 4], [2, 2], [1, 1], [0, 0], [1, 1]),
         "copy.default": (n, x[0]),
+        "embedding.default": (x, ids),
         "sym_size.int": (x, -1),
         "sym_stride.int": (x, 0),
         "sym_is_contiguous.default": (x,),
