@@ -79,7 +79,8 @@ def through_graphs(masker: Masker, node: Bundle, inputs: list[Node]) -> list[Nod
         plan = _loop
     else:
         return None
-    found, has_masked, record = plan(masker, node, inputs, forms)
+    # The masks will hold `record`, so that must not hold their masker.
+    found, has_masked, record = plan(type(masker)(masker.is_forward), node, inputs, forms)
     given, count = _masks_for(masker, inputs, forms), len(found)
     masker.has_masked |= has_masked
     twin = Mask(frozenset(), lambda *masks: record(muted, masks), *given)
