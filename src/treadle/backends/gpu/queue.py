@@ -109,6 +109,8 @@ class GpuQueue(Queue):
 
     def wait(self, job: Job) -> None:
         record: _Record = job.record
+        if threading.current_thread() is self.worker.thread and not record.issued.is_set():
+            raise RuntimeError("A callback cannot wait for work behind it on the GPU. Evaluate its arrays beforehand.")
         record.issued.wait()
         if not record.is_lost:
             try:
