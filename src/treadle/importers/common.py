@@ -1,7 +1,8 @@
-"""What the importers share: refusing a model, naming the node that failed, and checking a call's arrays."""
+"""What the importers share: refusing a model, naming the node that failed, checking a call's arrays, and masks."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -34,6 +35,11 @@ def inside(scope: str, node: str, op: str) -> Iterator[None]:
     except Exception as error:
         error.add_note(f"This was in the model's node {node!r}, which is {op}.")
         raise
+
+
+def restricted(mask: td.Array | None, is_seen: td.Array) -> td.Array:
+    """An attention mask, boolean or additive, that also hides the keys that are not seen."""
+    return is_seen if mask is None else mask & is_seen if mask.dtype == td.bool else td.where(is_seen, mask, -math.inf)
 
 
 @dataclass(frozen=True)

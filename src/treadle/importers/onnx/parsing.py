@@ -13,7 +13,7 @@ from onnx import AttributeProto, defs, helper
 
 from treadle.importers.common import Unsupported, refuse_if_any
 from treadle.importers.onnx.graphs import Graph, Step, free_names
-from treadle.importers.onnx.reading import opsets_of, read_tensor
+from treadle.importers.onnx.reading import domain_of, opsets_of, read_tensor
 from treadle.importers.onnx.rules import RULES
 from treadle.importers.onnx.rules.rewrites import rewrite
 from treadle.importers.onnx.values import as_array, dtype_for
@@ -72,7 +72,7 @@ class Parser:
         return Graph(inputs, steps, outputs, constants)
 
     def _step(self, node: onnx.NodeProto, opsets: Mapping[str, int], given: Attributes) -> Step:
-        domain = "" if node.domain == "ai.onnx" else node.domain
+        domain = domain_of(node)
         op, name = f"{domain}.{node.op_type}".lstrip("."), node.name or next(iter(node.output), "")
         found = {x.name: given.get(x.ref_attr_name) if x.ref_attr_name else x for x in node.attribute}
         protos = {key: x for key, x in found.items() if x is not None}

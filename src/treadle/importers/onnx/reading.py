@@ -49,11 +49,13 @@ def read_model(source: Any) -> tuple[onnx.ModelProto, Path | None]:
     return _converted(model), path.parent
 
 
+def domain_of(entry: onnx.NodeProto | onnx.OperatorSetIdProto) -> str:
+    """The default domain has two spellings, of which this gives the empty one."""
+    return "" if entry.domain == "ai.onnx" else entry.domain
+
+
 def opsets_of(owner: onnx.ModelProto | onnx.FunctionProto) -> dict[str, int]:
-    return {
-        entry.domain.replace("ai.onnx", "") if entry.domain == "ai.onnx" else entry.domain: entry.version
-        for entry in owner.opset_import
-    }
+    return {domain_of(entry): entry.version for entry in owner.opset_import}
 
 
 def _converted(model: onnx.ModelProto) -> onnx.ModelProto:

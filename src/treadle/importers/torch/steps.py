@@ -37,9 +37,7 @@ class Step(NamedTuple):
         kwargs = {name: _resolved(value, values) for name, value in self.kwargs.items()}
         if self.common_dtype is not None:
             wide = accumulator(canonical(self.common_dtype))
-            args = [
-                x.astype(wide) if isinstance(x, td.Array) and n >= rule.promotes_from else x for n, x in enumerate(args)
-            ]
+            args = [x.astype(wide) if isinstance(x, td.Array) else x for x in args]
         if rule.is_random:
             kwargs["key"] = None if key is None else td.random.fold_in(key, len(values))
         return _in_dtypes(rule.function(*args, **kwargs), self.dtypes)

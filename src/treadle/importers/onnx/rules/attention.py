@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 import treadle as td
 from treadle import nn
+from treadle.importers.common import restricted
 from treadle.importers.onnx.rules.axes import along, padded, positions
 from treadle.importers.onnx.rules.registry import rule
 from treadle.ir.dtypes import accumulator
@@ -20,10 +21,6 @@ def split_heads(x: td.Array, heads: int) -> td.Array:
 
 def join_heads(x: td.Array) -> td.Array:
     return x.swapaxes(1, 2).flatten(2)
-
-
-def _restricted(mask: td.Array | None, is_seen: td.Array) -> td.Array:
-    return is_seen if mask is None else mask & is_seen if mask.dtype == td.bool else td.where(is_seen, mask, -math.inf)
 
 
 @rule("Attention")
@@ -67,7 +64,7 @@ def _attention(
         ahead <= right_window_size if right_window_size >= 0 else None,
         keys < along(lengths, 0, 4) if lengths is not None and not is_fused else None,
     ]
-    mask = functools.reduce(_restricted, [limit for limit in limits if limit is not None], mask)
+    mask = functools.reduce(restricted, [limit for limit in limits if limit is not None], mask)
 
     if is_fused:
         y, stages = nn.attention(q, k, v.astype(q.dtype), mask, causal, scale, key_lengths=lengths), []

@@ -9,6 +9,7 @@ from typing import Any
 import treadle as td
 from treadle import nn
 from treadle.core.array import wrap
+from treadle.importers.common import restricted
 from treadle.importers.torch.rules.operands import Optional, wide
 from treadle.importers.torch.rules.registry import rule
 from treadle.nn.dot_product_attention import attention_operands
@@ -20,7 +21,7 @@ def _attention_options(q: td.Array, k: td.Array, mask: Optional, is_causal: bool
     if not is_causal or q.shape[-2] == k.shape[-2]:
         return mask, is_causal
     seen = td.arange(k.shape[-2]) <= td.arange(q.shape[-2])[:, None]
-    return seen if mask is None else mask & seen if mask.dtype == td.bool else td.where(seen, mask, -math.inf), False
+    return restricted(mask, seen), False
 
 
 @rule("scaled_dot_product_attention")

@@ -26,8 +26,6 @@ Promotion = Literal["result"] | None
 class Rule(NamedTuple):
     function: Callable[..., Any]
     promotes: Promotion
-    #: The operands before this position are left as they are.
-    promotes_from: int
     #: Its keyword-only parameters.
     keywords: frozenset[str]
 
@@ -39,7 +37,7 @@ class Rule(NamedTuple):
 RULES: dict[str, Rule] = {}
 
 
-def rule(names: str, promotes: Promotion = None, promotes_from: int = 0) -> Callable[[F], F]:
+def rule(names: str, promotes: Promotion = None) -> Callable[[F], F]:
     """Register a function under each of some names, which are separated by spaces."""
 
     def register(function: F) -> F:
@@ -47,7 +45,7 @@ def rule(names: str, promotes: Promotion = None, promotes_from: int = 0) -> Call
         keywords = frozenset(parameter.name for parameter in parameters if parameter.kind is parameter.KEYWORD_ONLY)
         for name in names.split():
             assert name not in RULES, name
-            RULES[name] = Rule(function, promotes, promotes_from, keywords)
+            RULES[name] = Rule(function, promotes, keywords)
         return function
 
     return register
