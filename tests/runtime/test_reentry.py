@@ -213,12 +213,28 @@ def test_any_exception_during_a_wait_stops_endless_work(wait, error):
         raise {error}
     signal.signal(signal.SIGALRM, alarm)
     spin = td.jit(lambda x: td.while_loop(lambda x: x > 0, lambda x: x + 1, x))
-    spin(0.0).item(), td.eval(td.ones(()) + 1)
+    for start, timeout in (0.0, 0), (1.0, 0.5):  # the first turn ends, and leaves nothing to compile
+        y = spin(start)
+        try:
+            signal.setitimer(signal.ITIMER_REAL, timeout)
+            {wait}
+        except {error}:
+            print((td.ones(3) + 1).tolist())
+    """
+    assert run_python(script) == "[2.0, 2.0, 2.0]"
+
+
+@pytest.mark.parametrize("request_", ["td.eval", "td.async_eval"])
+def test_an_exception_during_a_compilation_stops_the_endless_work_before_it(request_):
+    script = f"""
+    from unittest import mock
+    spin = td.jit(lambda x: td.while_loop(lambda x: x > 0, lambda x: x + 1, x))
+    spin(0.0).item()
     y = spin(1.0)
     try:
-        signal.setitimer(signal.ITIMER_REAL, 0.3)
-        {wait}
-    except {error}:
+        with mock.patch("treadle.core.plans.planner", return_value=mock.Mock(side_effect=TimeoutError)):
+            {request_}(td.sin(y) * y)
+    except TimeoutError:
         print((td.ones(3) + 1).tolist())
     """
     assert run_python(script) == "[2.0, 2.0, 2.0]"

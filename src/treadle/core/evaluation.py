@@ -6,7 +6,7 @@ import threading
 from collections.abc import Sequence
 
 from treadle.core import backlog
-from treadle.core.submission import SUBMISSION_ERRORS, Submission
+from treadle.core.submission import Submission
 from treadle.ir.graph.node import NDArray, Node, edges_lock
 from treadle.ir.scope import current
 from treadle.runtime import stream as streams
@@ -44,8 +44,7 @@ def compute(nodes: Sequence[Node]) -> None:
         for job in jobs:
             streams.wait(job)
     except BaseException as error:
-        if not isinstance(error, SUBMISSION_ERRORS) and any(job.undo for job in jobs):
-            streams.stop_long_work()  # a signal handler has raised between waits, or in a compilation
+        submission.abandon(error)
         raise
     failure = None
     for node in nodes:

@@ -91,10 +91,18 @@ class Submission:
         """Submit, and have the streams' workers begin."""
         try:
             self.submit(roots)
+        except BaseException as error:
+            self.abandon(error)
+            raise
         finally:
             for job in self.jobs:
                 streams.start(job)
         return self.jobs
+
+    def abandon(self, error: BaseException) -> None:
+        """Stop the long work that was queued, if a signal handler has raised: between waits, or in a compilation."""
+        if not isinstance(error, SUBMISSION_ERRORS) and any(job.undo for job in self.jobs):
+            streams.stop_long_work()
 
     def _deferred_call(self, entry: DeferredCall, roots: Sequence[Node]) -> None:
         call, thread = entry
