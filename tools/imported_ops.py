@@ -30,12 +30,12 @@ These have rules. Any other op runs if ONNX or the model defines it as a functio
 
 
 def _listed(names: Iterable[str]) -> str:
+    names = (name for name in names if not name.startswith(OWN_DOMAIN))
     return textwrap.fill(" ".join(f"`{name}`" for name in sorted(names, key=lambda x: (x.lower().strip("_"), x))), 120)
 
 
 def page() -> str:
-    onnx = (name for name in onnx_rules.RULES if not name.startswith(OWN_DOMAIN))
-    return _TEXT.format(torch=_listed(torch_rules.RULES), onnx=_listed(onnx))
+    return _TEXT.format(torch=_listed(torch_rules.RULES), onnx=_listed(onnx_rules.RULES))
 
 
 if __name__ == "__main__":

@@ -183,6 +183,48 @@ def test_no_gradient_passes_through_a_no_grad_block(torch, way):
         np.testing.assert_allclose(grads[name], wanted.numpy(), rtol=1e-4, atol=1e-5)
 
 
+WRITES = {
+    "scaled": "with no_grad(): y.mul_(3)",
+    "by another": "with no_grad(): y *= z",
+    "a row": "with no_grad(): y[0].clamp_(min=0)",
+    "assigned": "with no_grad(): y[:, 1:3] = z[:, :2]",
+    "into out": "with no_grad(): torch.mul(z, z, out=y)",
+    "an older view": "v = y.t()\nwith no_grad(): y.mul_(3); z.add_(v.t())\nz = z * v.t()",
+    "a piece": "with no_grad(): y.chunk(2, 1)[1].mul_(3)",
+    "a parameter": "with no_grad(): self.b.weight.clamp_(-0.2, 0.2)\nz = self.b(y)",
+    "a buffer": "with no_grad(): self.mean.lerp_(y, 0.5)\ny = y - self.mean",
+    "a new tensor": "with no_grad(): t = z * 2\nt += y\nt[0] *= 3\nz = t",
+    "turned on again": "with no_grad():\n  t = z * 2\n  with torch.enable_grad(): z = t * y\n  y.mul_(t)",
+    "under autocast": "with no_grad(), torch.autocast('cpu', enabled=False): y.mul_(z); z = z * 2",
+    "cut off": "t = y * 2; t.detach_(); z = z * t",
+    "detached": "y.detach().mul_(3)",
+    "a detached row": "y.detach()[1].mul_(3); z[1].detach().add_(y[0])",
+    "detached and tracked": "d = z.detach(); d += y; d *= 3; z *= 2; y = y * d",
+    "detached twice": "d = y.detach(); e = d[1:].detach(); e *= 3; z = z * d",
+    "under a detached alias": "d = y.detach(); y *= 3; z = z * d",
+    "a detached copy": "d = x.detach().t().reshape(-1); d *= 3; z = z * d.view(3, 4)",
+}
+
+
+@pytest.mark.parametrize("case", WRITES)
+def test_a_write_that_pytorch_does_not_record_changes_the_value_and_not_the_history(torch, case):
+    lines = ["y, z = self.a(x), self.b(x) * 1", *WRITES[case].splitlines(), "return (y.sin() * z.cos()).sum()"]
+    names = {"torch": torch, "no_grad": torch.no_grad}
+    exec("\n  ".join(["def forward(self, x):", *lines]), names)
+    module, x = two_layers(torch, names["forward"]), torch.randn(3, 4)
+    module.register_buffer("mean", torch.ones(3, 4))
+    own = td.from_torch(module, (x,))
+    loss, grads = nn.value_and_grad(own, own)(td.array(x.numpy()))
+    wanted = module(x)
+    wanted.backward()
+    np.testing.assert_allclose(loss, wanted.item(), rtol=1e-5, atol=1e-6)
+    for name, parameter in module.named_parameters():
+        wanted = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+        np.testing.assert_allclose(grads[name], wanted.numpy(), rtol=1e-4, atol=1e-5)
+    for name, value in module.state_dict().items():
+        np.testing.assert_allclose(own.state_dict()[name], value.numpy(), rtol=1e-5, atol=1e-6)
+
+
 def test_a_backward_that_export_drops_is_warned_of(torch):
     class StraightThrough(torch.autograd.Function):
         @staticmethod

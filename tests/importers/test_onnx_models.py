@@ -170,6 +170,23 @@ def test_every_missing_op_is_listed_with_a_node():
         assert re.search(lack, str(refusal.value))
 
 
+def test_every_form_beyond_a_rule_is_listed_before_any_call():
+    scores = helper.make_graph([helper.make_node("Novel", ["s"], ["t"], "score")], "", [], [])
+    nodes = [
+        helper.make_node("Conv", ["x", "w"], ["a"], "conv"),
+        helper.make_node("MaxPool", ["a"], ["b"], "pool", kernel_shape=[1] * 4),
+        helper.make_node("GridSample", ["x", "b"], ["c"], "sample"),
+        helper.make_node("BatchNormalization", ["c"] * 5, ["d", "mean", "variance"], "norm"),
+        helper.make_node("GRU", ["d"] * 3, ["e"], "cell", activations=["Tanh", "Wavy"]),
+        helper.make_node("MatMulNBits", ["e"] * 5, ["f"], "bits", domain="com.microsoft", K=1, N=1, block_size=16),
+        helper.make_node("FlexAttention", ["e"] * 3, ["y"], domain="ai.onnx.preview", score_mod=scores),
+    ]
+    with pytest.raises(NotImplementedError) as refusal:
+        td.from_onnx(model_of(nodes, [("x", 1, [1] * 6)], ["y"], {"w": normal(1, 1, 1, 1, 1, 1)}))
+    lacks = "4 spatial.*'conv'", "4 spatial.*'pool'", "4 spatial.*'sample'", "statistics.*'norm'", "Wavy.*'cell'"
+    assert all(re.search(lack, str(refusal.value)) for lack in (*lacks, "g_idx.*'bits'", "Novel.*'score'"))
+
+
 @pytest.mark.parametrize(
     ("nodes", "message"),
     [

@@ -97,7 +97,8 @@ def outcome(case, mode="reference"):
         check(case, mode)
     except Unsupported as error:
         lacks = re.findall(r"^  (.*), as in the node", str(error), re.MULTILINE)
-        return "refused", "; ".join(lacks) or f"when called: {error}"
+        is_late = hasattr(error, "__notes__") and mode == "reference"  # which name the node that was running
+        return "wrong" if is_late else "refused", "; ".join(lacks) or f"when called: {error}"
     except Exception as error:
         if mode != "reference" and isinstance(error, td.TraceError):
             return "refused", "under jit, a shape depends on an input's values"

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from treadle.importers.common import Unsupported, refuse_if_any
 from treadle.importers.onnx.graphs import Graph, Step, free_names
 from treadle.importers.onnx.reading import domain_of, opsets_of, read_tensor
 from treadle.importers.onnx.rules import RULES
+from treadle.importers.onnx.rules.registry import Form
 from treadle.importers.onnx.rules.rewrites import rewrite
 from treadle.importers.onnx.values import as_array, dtype_for
 from treadle.storage.array_bytes import FormatError
@@ -31,6 +33,8 @@ class Parser:
     def __init__(self, functions: Sequence[onnx.FunctionProto] = (), folder: Path | None = None) -> None:
         self._functions = {(x.domain, x.name, x.overload): x for x in functions}
         self._folder, self._depth, self._count = folder, 0, 0
+        #: The declared ranks of the values in scope.
+        self._ranks: dict[str, int] = {}
         #: What is lacking, and a node that needs it.
         self.missing: dict[str, str] = {}
 
@@ -45,13 +49,25 @@ class Parser:
             except Unsupported as error:
                 constants[tensor.name] = self.missing.setdefault(str(error), tensor.name)
         inputs = tuple(x.name for x in proto.input if x.name not in constants)
-        return self._assembled(inputs, proto.node, tuple(x.name for x in proto.output), constants, opsets, given)
+        types = {x.name: x.type.tensor_type for x in (*proto.input, *proto.value_info, *proto.output)}
+        ranks = {name: len(x.shape.dim) for name, x in types.items() if x.HasField("shape")}
+        with self._seeing(self._ranks | ranks | {x.name: len(x.dims) for x in proto.initializer}):
+            return self._assembled(inputs, proto.node, tuple(x.name for x in proto.output), constants, opsets, given)
 
     def function(self, proto: onnx.FunctionProto, opsets: Mapping[str, int], given: Attributes) -> Graph:
         given = {x.name: x for x in proto.attribute_proto} | dict(given)
-        return self._assembled(
-            tuple(proto.input), proto.node, tuple(proto.output), {}, dict(opsets) | opsets_of(proto), given
-        )
+        with self._seeing({}):
+            return self._assembled(
+                tuple(proto.input), proto.node, tuple(proto.output), {}, dict(opsets) | opsets_of(proto), given
+            )
+
+    @contextmanager
+    def _seeing(self, ranks: dict[str, int]) -> Iterator[None]:
+        outer, self._ranks = self._ranks, ranks
+        try:
+            yield
+        finally:
+            self._ranks = outer
 
     def _assembled(
         self,
@@ -82,8 +98,11 @@ class Parser:
                 step.body = _Fixed(_closed(self.function(function, opsets, protos), function.name))
             elif op in RULES:
                 step.attributes = {key: self._attribute(key, x, opsets, given) for key, x in protos.items()}
-                RULES[op].require_fit(len(step.inputs), step.attributes)
+                ranks = [*map(self._ranks.get, step.inputs)]
+                RULES[op].require_fit(Form(step.attributes, step.inputs, ranks, len(step.outputs)))
             else:
+                for body in (x.g for x in protos.values() if x.type == AttributeProto.GRAPH):
+                    self.graph(body, opsets, given)  # for what it lacks
                 step.body = self._defined(node, domain, opsets, protos)
         except Unsupported as error:
             self.missing.setdefault(f"{op} with {error}" if str(error) else op, name)

@@ -19,7 +19,7 @@ import treadle as td
 from treadle import nn
 from treadle.core.warning import warn
 from treadle.importers.common import Input, Unsupported, refuse_if_any
-from treadle.importers.torch.gradients import no_grad_as_detach, own_backwards
+from treadle.importers.torch.gradients import own_backwards, with_explicit_gradients
 from treadle.importers.torch.module import Constant, Forward, TorchModule
 from treadle.importers.torch.steps import Use
 from treadle.importers.torch.translation import DTYPES, further_decompositions, lacks, rule_key, whole
@@ -111,7 +111,10 @@ def _forward(program: ExportedProgram) -> Forward:
         del table[op]
     table.update({op: function for op, function in further_decompositions().items() if not rule_key(op)})
     # The warnings are PyTorch's about itself.
-    with warnings.catch_warnings(action="ignore", category=FutureWarning), no_grad_as_detach(program.graph_module):
+    with (
+        warnings.catch_warnings(action="ignore", category=FutureWarning),
+        with_explicit_gradients(program.graph_module),
+    ):
         program = program.run_decompositions(table)
     graph, signature = program.graph_module, program.graph_signature
     calls = (node for part in graph.modules() for node in part.graph.nodes if node.op == "call_function")

@@ -10,8 +10,8 @@ from typing import Any
 
 import treadle as td
 from treadle.importers.onnx.rules.axes import along, padded, positions
-from treadle.importers.onnx.rules.registry import rule
-from treadle.importers.onnx.rules.windows import Window
+from treadle.importers.onnx.rules.registry import limit, rule
+from treadle.importers.onnx.rules.windows import Window, too_many_axes
 from treadle.importers.onnx.values import Ints
 from treadle.ir.dtypes import accumulator
 
@@ -45,6 +45,9 @@ def _conv_transpose(
     whole = function(x, w, None, strides, 0, 0, group, window.dilations)
     y = padded(whole, [(-before, extra - after) for (before, after), extra in zip(pads, extras)])
     return y if bias is None else y + along(bias, 1, y.ndim)
+
+
+limit("Conv ConvTranspose", too_many_axes)
 
 
 def _taps(window: Window, sizes: Sequence[int]) -> list[td.Array]:

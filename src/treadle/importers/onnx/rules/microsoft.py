@@ -6,9 +6,8 @@ from typing import Any, Literal
 
 import treadle as td
 from treadle import nn
-from treadle.importers.common import Unsupported
 from treadle.importers.onnx.rules.norms import layer_norm, rms_norm
-from treadle.importers.onnx.rules.registry import rule, rules
+from treadle.importers.onnx.rules.registry import limit, rule, rules
 
 
 def _biased(x: td.Array, bias: td.Array | None) -> td.Array:
@@ -78,11 +77,12 @@ def _matmul_n_bits(
     bits: Literal[2, 4, 8] = 4,
     accuracy_level: int = 0,  # the least precision that will do
 ) -> td.Array:
-    if groups is not None:
-        raise Unsupported("MatMulNBits cannot take g_idx.")
     codes = _unpacked(packed.reshape(N, -1), bits).reshape(N, -1, block_size).astype(x.dtype)
     middle: Any = 2 ** (bits - 1)
     if zero_points is not None:
         rows = zero_points.reshape(N, -1)
         middle = (_unpacked(rows, bits) if rows.dtype == td.uint8 else rows)[:, : codes.shape[1], None].astype(x.dtype)
     return nn.linear(x, ((codes - middle) * scales.reshape(N, -1, 1)).flatten(1)[:, :K], bias)
+
+
+limit("com.microsoft.MatMulNBits", lambda form: "g_idx" if any(form.inputs[4:5]) else None)

@@ -7,9 +7,8 @@ from typing import Literal
 
 import treadle as td
 from treadle import nn
-from treadle.importers.common import Unsupported
 from treadle.importers.onnx.rules.axes import along, padded
-from treadle.importers.onnx.rules.registry import rule
+from treadle.importers.onnx.rules.registry import Form, limit, rule
 from treadle.importers.onnx.values import dtype_for
 from treadle.ir.dtypes import accumulator
 
@@ -87,10 +86,7 @@ def _batch_norm(
     epsilon: float = 1e-5,
     momentum: float = 0.9,
     training_mode: int = 0,
-    outputs: int,
 ) -> tuple[td.Array, ...]:
-    if outputs > 1 and not training_mode:
-        raise Unsupported("BatchNormalization gives its statistics only with training_mode, from opset 14 on.")
     columns = x if x.ndim > 1 else x[:, None]
     if not training_mode:
         return (nn.batch_norm(columns, mean, variance, scale, bias, eps=epsilon).astype(x.dtype).reshape(x.shape),)
@@ -99,6 +95,13 @@ def _batch_norm(
     y = (wide - along(new[0], 1, wide.ndim)) * along(scale * td.rsqrt(new[1] + epsilon), 1, wide.ndim)
     running = ((old * momentum + z * (1 - momentum)).astype(old.dtype) for old, z in zip((mean, variance), new))
     return (y + along(bias, 1, wide.ndim)).astype(x.dtype).reshape(x.shape), *running
+
+
+def _old_statistics(form: Form) -> str | None:
+    return "statistics but no training_mode" if form.outputs > 1 and not form.attributes.get("training_mode") else None
+
+
+limit("BatchNormalization", _old_statistics)
 
 
 @rule("LpNormalization")

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import treadle as td
-from treadle.importers.common import Unsupported
 from treadle.importers.onnx.rules.axes import at, padded, positions
-from treadle.importers.onnx.rules.registry import rule, rules
-from treadle.importers.onnx.rules.windows import Window
+from treadle.importers.onnx.rules.registry import Form, limit, rule, rules
+from treadle.importers.onnx.rules.windows import Window, too_many_axes
 from treadle.importers.onnx.values import Ints
 from treadle.ir.dtypes import accumulator, is_float
 
@@ -52,12 +51,6 @@ class _Pool:
         is_plain = all(before == after <= size // 2 for (before, after), size in zip(self.pads, window.kernel))
         self.plain = [before for before, _ in self.pads] if is_plain else None
 
-    def overhangs(self, sizes: Sequence[int]) -> bool:
-        axes = zip(sizes, self.pads, self.counts, self.window.strides, self.window.spans)
-        return self.is_ceil and any(
-            (count - 1) * step + span > size + sum(pair) for size, pair, count, step, span in axes
-        )
-
     def extended(self, x: td.Array, padding: float, beyond: float) -> td.Array:
         extra = [(0, stride - 1 if self.is_ceil else 0) for stride in self.window.strides]
         return padded(padded(x, self.pads, value=padding), extra, value=beyond)
@@ -81,13 +74,18 @@ def _average_pool(x: td.Array, *, ceil_mode: int = 0, count_include_pad: int = 0
     if pool.plain and set(window.dilations) == {1} and window.rank <= 3:
         function = window.function("avg_pool")
         return function(x, window.kernel, window.strides, pool.plain, pool.is_ceil, bool(count_include_pad))
-    if count_include_pad and set(window.dilations) != {1} and pool.overhangs(x.shape[2:]):
-        raise Unsupported(
-            "ONNX and ONNX Runtime disagree on the divisor of a dilated AveragePool with count_include_pad, "
-            "where ceil_mode takes a window past the padding."
-        )
     wide = x.astype(accumulator(x.dtype))
     return (pool.sums(wide) / pool.sums(td.ones((1, 1, *x.shape[2:]), wide.dtype), count_include_pad)).astype(x.dtype)
+
+
+def _disputed_divisor(form: Form) -> str | None:
+    """ONNX and ONNX Runtime disagree on the divisor of such a window, if it passes the padding."""
+    given = form.attributes
+    is_disputed = given.get("count_include_pad") and given.get("ceil_mode") and set(given.get("dilations", ())) - {1}
+    return "dilations, ceil_mode and count_include_pad" if is_disputed else None
+
+
+limit("AveragePool", _disputed_divisor)
 
 
 @rule("LpPool", Window)
@@ -109,6 +107,9 @@ def _max_pool(x: td.Array, *, ceil_mode: int = 0, storage_order: int = 0, output
         place = places // math.prod(whole.shape[3 + axis :]) % whole.shape[2 + axis]
         index = index * sizes[axis] + td.maximum(place - pool.pads[axis][0], 0)
     return y.astype(x.dtype), index
+
+
+limit("MaxPool", too_many_axes)
 
 
 @rule("MaxUnpool", Window)

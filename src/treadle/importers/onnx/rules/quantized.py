@@ -10,8 +10,8 @@ import numpy as np
 import treadle as td
 from treadle.importers.onnx.rules.axes import along, at
 from treadle.importers.onnx.rules.convolution import conv
-from treadle.importers.onnx.rules.registry import rule
-from treadle.importers.onnx.rules.windows import Window
+from treadle.importers.onnx.rules.registry import limit, rule
+from treadle.importers.onnx.rules.windows import Window, too_many_axes
 from treadle.importers.onnx.values import Raw, as_array, is_known
 from treadle.ir.dtypes import accumulator, bounds, is_float
 
@@ -145,3 +145,6 @@ def _qlinear_conv(
     y = _conv_integer(x, w, x_zero_point, w_zero_point, group=group, **options)
     y = y if bias is None else y + along(bias, 1, y.ndim)
     return _requantized(y, *(_spread(z, y, 1) for z in (x_scale, w_scale, scale, zero_point)))
+
+
+limit("ConvInteger QLinearConv", too_many_axes)

@@ -9,10 +9,9 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import treadle as td
-from treadle.importers.common import Unsupported
 from treadle.importers.onnx.rules.activations import ACTIVATIONS
 from treadle.importers.onnx.rules.axes import positions
-from treadle.importers.onnx.rules.registry import rule
+from treadle.importers.onnx.rules.registry import Form, limit, rule
 
 Optional = td.Array | None
 #: From the direction's number, its activations, the input's part of the gates and the state, to the next state.
@@ -43,8 +42,7 @@ class _Layer:
         """Each activation that has an alpha or a beta takes the next one."""
         numbers, found = {"alpha": list(self.activation_alpha), "beta": list(self.activation_beta)}, []
         for name in self.activations or defaults * 2:
-            if (function := _FUNCTIONS.get(name.lower())) is None:
-                raise Unsupported(f"A recurrent op has no activation {name!r}.")
+            function = _FUNCTIONS[name.lower()]
             takes = inspect.signature(function).parameters
             found.append(functools.partial(function, **{k: v.pop(0) for k, v in numbers.items() if v and k in takes}))
         return list(found)
@@ -157,3 +155,11 @@ def _lstm(
         return [gate(1, c) * squash(c), c]
 
     return layer.run(cell, ["Sigmoid", "Tanh", "Tanh"], x, w, _summed(bias), lengths, h, c)
+
+
+def _unknown_activation(form: Form) -> str | None:
+    names = form.attributes.get("activations", ())
+    return next((f"the activation {name!r}" for name in names if name.lower() not in _FUNCTIONS), None)
+
+
+limit("RNN GRU LSTM", _unknown_activation)

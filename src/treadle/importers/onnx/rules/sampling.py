@@ -10,7 +10,7 @@ import treadle as td
 from treadle import nn
 from treadle.importers.common import Unsupported
 from treadle.importers.onnx.rules.axes import along, positions
-from treadle.importers.onnx.rules.registry import rule
+from treadle.importers.onnx.rules.registry import limit, rule
 from treadle.importers.onnx.values import Ints
 from treadle.ir.dtypes import is_float
 
@@ -29,6 +29,9 @@ def _grid_sample(
     name = {"linear": "bilinear", "cubic": "bicubic"}.get(mode, mode)
     real = x if is_float(x.dtype) else x.astype(td.float64)
     return nn.grid_sample(real, grid, name, padding_mode, bool(align_corners)).astype(x.dtype)
+
+
+limit("GridSample", lambda form: next((f"{n - 2} spatial axes" for n in form.ranks if n and n not in (4, 5)), None))
 
 
 @rule("AffineGrid")

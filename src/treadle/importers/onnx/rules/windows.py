@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from treadle import nn
 from treadle.importers.common import Unsupported
+from treadle.importers.onnx.rules.registry import Form
 
 
 class Window:
@@ -54,3 +55,8 @@ class Window:
         if not 1 <= self.rank <= 3:
             raise Unsupported(f"Treadle's {name} works over 1 to 3 axes, and not {self.rank}.")
         return getattr(nn, f"{name}{self.rank}d")
+
+
+def too_many_axes(form: Form) -> str | None:
+    rank = max(len(form.attributes.get("kernel_shape", ())), *((rank or 0) - 2 for rank in form.ranks))
+    return f"{rank} spatial axes" if rank > 3 else None

@@ -16,6 +16,14 @@ def _slice(x: td.Array, dim: int, start: int | None, end: int | None, step: int)
     return along(x, dim, slice(start, None if type(end) is int and end >= 2**62 else end, step))
 
 
+@td.custom_jvp
+def _overwritten(old: td.Array, new: td.Array) -> td.Array:
+    return new
+
+
+_overwritten.defjvp(lambda primals, tangents: (_overwritten(*primals), tangents[0]))
+
+
 def _windows(length: int, size: int, step: int) -> td.Array:
     """The positions in each window."""
     return td.arange((length - size) // step + 1, dtype=td.int64)[:, None] * step + td.arange(size, dtype=td.int64)
@@ -27,6 +35,7 @@ rules(
         "view.dtype view_copy.dtype": lambda x, dtype: x.view(dtype),
         "alias lift_fresh": lambda x: x,
         "detach detach_copy": lambda x: td.stop_gradient(x),
+        "treadle.overwritten": lambda old, new: _overwritten(old, td.stop_gradient(new)),
         "t": lambda x: x.T,
         "transpose": lambda x, first, second: x.swapaxes(first, second) if x.ndim else x,
         "permute permute_copy": lambda x, dims: td.permute_dims(x, dims),
