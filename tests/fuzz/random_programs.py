@@ -60,12 +60,13 @@ def step(weight):
 
 
 class Program:
-    def __init__(self, seed):
+    def __init__(self, seed, may_call_back=False):
+        self.may_call_back = may_call_back  # which no exporter takes
         self.rng, self.numbers = random.Random(seed), np.random.default_rng(seed)
         self.dtype = self.rng.choice([td.float32, td.float32, td.float64])
         self.most = self.rng.choice([60, 3000, 300_000])
         self.unrolled = True
-        self.has_fixed_blocks = self.factorizes = False
+        self.has_fixed_blocks = self.factorizes = self.calls_back = False
         self.values, self.steps, self.inputs = [], [], []
         with reference():
             self.new_input(self.shape())
@@ -911,6 +912,31 @@ def custom(p, rng):
     p.add("custom", lambda x, y: td.sin(x) * y if p.unrolled else custom_product(x, y), x, p.partner(x), exact=False)
 
 
+@td.custom_jvp
+def outside_sine(x):
+    return td.pure_callback(np.sin, x, x)
+
+
+@outside_sine.defjvp
+def _(primals, tangents):
+    return outside_sine(*primals), outside_sine(primals[0] + math.pi / 2) * tangents[0]
+
+
+@step(1)
+def callback(p, rng):
+    """Alone, in a branch or in a loop, beside a callback that must see finite values of the right shape."""
+    x = p.pick(lambda value: p.may_call_back and value.is_float and value.ndim > 0 and 0 < len(value.array) < 70)
+    place = rng.randrange(3)
+
+    def sine(x):
+        td.debug_callback(lambda y, rank=x.ndim: np.testing.assert_(y.ndim == rank and np.isfinite(y).all()), x)
+        return outside_sine(x)
+
+    ways = [sine, lambda x: td.cond(td.any(x > 9), td.cos, sine, x), lambda x: td.map(sine, x)]
+    p.calls_back = True
+    p.add(f"callback {place}", lambda x: td.sin(x) if p.unrolled else ways[place](x), x, exact=False)
+
+
 @step(1)
 def over_rows(p, rng):
     x = p.pick(lambda value: value.is_float and value.ndim > 0 and value.array.size > 0)
@@ -1054,9 +1080,11 @@ def unless_it_does_not_fit():
 
 def check(seed):
     """Raises AssertionError if the backends disagree."""
-    program = Program(seed)
+    program = Program(seed, may_call_back=True)
     transforms = program.rng.choices(TRANSFORMS, k=program.rng.choice([0, 1, 1, 2, 2, 3]))
     way, threads, calls = program.rng.choice(WAYS), program.rng.choice([1, 2, 2, 3, 5]), [program.inputs]
+    if way is from_a_dump and program.calls_back:
+        way = td.jit
     if way is with_dynamic_lanes:
         transforms.append(td.vmap)
         counts = (2, 5) if program.most < 10_000 else (2,)

@@ -97,6 +97,32 @@ def test_a_ref_keeps_its_value_if_the_callback_raises():
     assert ref.item() == 4
 
 
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        ("td.stream(td.cpu)", "td.debug_nans()"),
+        ("td.debug_nans()", "td.stream(td.cpu)"),
+        pytest.param("td.stream(td.cpu)", "td.stream(td.gpu)", marks=pytest.mark.gpu),
+        pytest.param("td.stream(td.gpu)", "td.stream(td.cpu)", marks=pytest.mark.gpu),
+    ],
+)
+def test_work_elsewhere_may_wait_for_a_callback_that_uses_treadle(before, after):
+    script = f"""
+    import time
+    inner = td.jit(lambda x: td.pure_callback(lambda y: td.asarray(y) + 1, x, x))
+    def slow(x):
+        time.sleep(0.2)
+        return inner(x)
+    f = td.jit(lambda x: td.pure_callback(slow, x, x) * 2)
+    for _ in range(2):  # the second time, nothing compiles
+        with {before}:
+            td.async_eval(y := f(td.ones(2)))
+        with {after}:
+            print(f(y + 1).tolist())
+    """
+    assert run_python(script) == "[12.0, 12.0]\n[12.0, 12.0]"
+
+
 @pytest.mark.parametrize("backend", ["cpu", "reference"])
 def test_a_callback_may_use_treadle(backend):
     script = """

@@ -12,7 +12,7 @@ from treadle.ir.scope import current
 from treadle.runtime import stream as streams
 from treadle.runtime.buffer import Buffer
 from treadle.runtime.job import INTERRUPTED
-from treadle.runtime.state import callback_stream, runtime
+from treadle.runtime.state import runtime
 
 
 def start(nodes: Sequence[Node]) -> None:
@@ -80,9 +80,10 @@ def drain(stream: streams.Stream | None = None) -> None:
         streams.retire()
 
 
-def drain_callbacks() -> None:
-    """Call this before taking the edges lock in order to `drain`."""
-    if streams.calls_back() and not callback_stream.get():
+def drain_wholly() -> None:
+    """Leave no job, not even one that was submitted while a wait lent the edges lock. The caller holds that."""
+    drain()
+    while runtime.busy:
         drain()
 
 

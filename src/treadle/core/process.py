@@ -34,7 +34,6 @@ def _before_fork() -> None:
     """
     try:
         evaluation.start_deferred()  # or both processes would run them
-        evaluation.drain_callbacks()
     finally:
         _stop_the_world()
 
@@ -42,7 +41,7 @@ def _before_fork() -> None:
 def _stop_the_world() -> None:
     edges_lock.acquire()
     try:
-        evaluation.drain()
+        evaluation.drain_wholly()
     finally:
         for backend in runtime.backends.values():
             backend.pause()
@@ -73,13 +72,14 @@ def _at_exit() -> None:
     """
     if any(bodies(call.attrs)[0].calls_back for call, _ in runtime.deferred.copy()):
         evaluation.start_all_deferred()
-    evaluation.drain_callbacks()
+    if streams.calls_back():
+        evaluation.drain()
     with edges_lock:
         for job in set(streams.queued_jobs()) - _needed_for_effects():
             if job.undo:
                 job.stream._queue.cancel(job)
         evaluation.start_all_deferred()
-        evaluation.drain()
+        evaluation.drain_wholly()
         runtime.is_exiting = True
         for backend in runtime.backends.values():
             if _has_finalizers():  # which may compute when nothing can be imported any more

@@ -108,7 +108,6 @@ def set_cache_limit(nbytes: int) -> int:
 def set_num_threads(count: int) -> None:
     """Share each large operation among this many threads. Results do not depend on it."""
     count = _count("set_num_threads", count, 1)
-    evaluation.drain_callbacks()
     with edges_lock:
-        evaluation.drain()
+        evaluation.drain_wholly()
         backend_of(cpu).set_num_threads(count)

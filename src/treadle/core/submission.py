@@ -82,8 +82,6 @@ class Submission:
                 self._deferred_call(waiting.pop(0), roots)
         if roots:
             with_edges_lock(self._nodes, roots)
-        if self.jobs and not self.is_nested:
-            streams.let_callbacks_catch_up(self.jobs[-1].stream)
         if runtime.uncut and not self.is_nested:
             _cut_edges()
 
@@ -260,7 +258,7 @@ class Submission:
                 writes += (setattr, node, "data", buffer), (setattr, node, "depth", 0)
                 if watchers and node in watchers:
                     writes.append((operator.setitem, runtime.watched, node, watchers[node]))
-                elif self.is_nested:
+                elif self.is_nested or runtime.loans:
                     writes.append((runtime.uncut.append, weakref.ref(node)))
                 else:
                     cuts.append((setattr, node, "inputs", ()))
@@ -276,7 +274,7 @@ def _forget(entry: DeferredCall) -> None:
 
 def _cut_edges() -> None:
     with edges_lock:
-        references = runtime.uncut.copy()
+        references = [] if runtime.loans else runtime.uncut.copy()
         del runtime.uncut[: len(references)]
         for reference in references:
             if (node := reference()) and node.data is not None:

@@ -58,6 +58,7 @@ class RuntimeState:
         "deferred",
         "gpu",
         "is_exiting",
+        "loans",
         "partial_reads",
         "residences",
         "risks",
@@ -96,6 +97,8 @@ class RuntimeState:
         self.watched_arguments: set[Node] = set()
         #: Nodes that were evaluated in the middle of a walk over the graph.
         self.uncut: list[weakref.ref[Node]] = []
+        #: A token for each thread that has lent the edges lock in the middle of such a walk, in order to wait.
+        self.loans: set[object] = set()
 
         # Code.
         #: The plans for each structure of lazy work (`core/plans.py`).
@@ -115,6 +118,7 @@ class RuntimeState:
 
     def forget_parent(self) -> None:
         """In a forked child, drop what the parent and its other threads are responsible for."""
+        self.loans.clear()
         self.unreported.clear()
         self.compilations.clear()
         self.deferred[:] = [entry for entry in self.deferred if entry[1] is current_thread()]

@@ -8,9 +8,10 @@ import weakref
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
-from operator import setitem
+from operator import call, setitem
+from typing import Any
 
-from treadle.ir.graph.node import edges_lock
+from treadle.ir.graph.node import edges_lock, holds_edges_lock
 from treadle.ir.interrupts import Write
 from treadle.runtime.backend import Backend, Executable
 from treadle.runtime.buffer import Buffer
@@ -146,10 +147,28 @@ def start(job: Job) -> None:
 def wait(job: Job) -> None:
     """Wait for a job. An exception from a signal handler also stops the long work that this thread has asked for."""
     try:
-        job.stream._queue.wait(job)
+        _wait(job)
     except BaseException:
         stop_long_work()
         raise
+
+
+def _wait(job: Job) -> None:
+    """A callback may need the edges lock, so that is lent meanwhile. Submissions then count as nested in this one."""
+    if not (holds_edges_lock() and calls_back()):
+        return job.stream._queue.wait(job)
+    lock: Any = edges_lock
+    loan, holds = object(), list[Any]()
+    try:
+        runtime.loans.add(loan)
+        holds.extend(map(call, [lock._release_save]))  # in one step, so that no signal can lose the count
+        job.stream._queue.wait(job)
+    finally:
+        try:
+            any(map(lock._acquire_restore, holds))
+        finally:
+            runtime.loans.discard(loan)
+    return None
 
 
 def stop_long_work() -> None:
@@ -158,7 +177,7 @@ def stop_long_work() -> None:
     for job in stopped:
         job.stream._queue.cancel(job)
     for job in stopped:
-        job.stream._queue.wait(job)
+        _wait(job)
     with edges_lock:
         retire()
 
@@ -173,15 +192,8 @@ def queued_jobs() -> list[Job]:
 
 
 def calls_back() -> bool:
-    """Whether a queued job may need the edges lock, so that whoever holds it must not wait."""
+    """Whether a queued job may need the edges lock."""
     return any(job.executable.calls_back for job in queued_jobs())
-
-
-def let_callbacks_catch_up(stream: Stream) -> None:
-    """Wait for the room in a queue that a submission could not wait for. The caller does not hold the edges lock."""
-    if len(stream._jobs) > _MAX_QUEUED:
-        for job in list(stream._jobs)[:-_MAX_QUEUED]:
-            wait(job)
 
 
 def retire() -> None:
@@ -202,13 +214,13 @@ def _make_room(stream: Stream, executable: Executable) -> None:
     retire()
     needed = sum(executable.output_bytes) + executable.workspace_bytes
     while runtime.busy:
+        if callback_stream.get():  # which might wait for its own caller
+            break
         if len(stream._jobs) >= _MAX_QUEUED:
             oldest = list(stream._jobs)[:1]
         elif allocator.collect().active + needed > allocator.limit:
             oldest = queued_jobs()[:1]
         else:
-            break
-        if calls_back():
             break
         for job in oldest:
             wait(job)
