@@ -13,7 +13,7 @@ from treadle.ir.interrupts import end_pauses_of_other_threads
 from treadle.runtime import stream as streams
 from treadle.runtime.job import Job
 from treadle.runtime.memory import allocator
-from treadle.runtime.platform.forking import around_fork
+from treadle.runtime.platform.host import around_fork
 from treadle.runtime.state import runtime
 
 

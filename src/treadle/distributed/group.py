@@ -12,7 +12,8 @@ from treadle.distributed import ending
 from treadle.distributed.world import World
 from treadle.ir.graph.node import edges_lock
 from treadle.ir.scope import here
-from treadle.runtime.platform.resources import allowed_cores, usable_cores
+from treadle.runtime.platform.host import allowed_cores
+from treadle.runtime.platform.resources import usable_cores
 
 #: Where launchers say how many processes they started: MPICH's and Intel's, Open MPI's, MVAPICH's and Slurm's.
 _SIZE_VARIABLES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "MV2_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS")

@@ -6,7 +6,7 @@ import ctypes
 import os
 from typing import Any
 
-from treadle.runtime.platform.pages import PAGE_BYTES, forbid_page, zeroed_pages
+from treadle.runtime.platform.host import PAGE_BYTES, forbid_page, zeroed_pages
 
 #: As a float of any width this is NaN, and as a signed integer -1.
 _POISON = 0xFF

@@ -22,7 +22,8 @@ import numpy as np
 from treadle.compiler.memory.arena import ALIGNMENT
 from treadle.ir.graph.node import NDArray
 from treadle.runtime import guard_pages
-from treadle.runtime.platform.resources import process_limits, usable_memory
+from treadle.runtime.platform.host import process_limits
+from treadle.runtime.platform.resources import usable_memory
 
 #: Memory and its aligned address.
 _Chunk = tuple[Any, int]

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import IO, TypeAlias
 
-from treadle.runtime.platform.files import inherit_access, sync_folder
+from treadle.runtime.platform.host import inherit_access, sync_folder
 from treadle.runtime.platform.partial_files import replacing
 
 PathLike: TypeAlias = str | os.PathLike[str]
@@ -23,7 +23,7 @@ def atomic_write(path: PathLike) -> Iterator[IO[bytes]]:
         old = _replaceable(target)
         with replacing(target, 0o666 if old is None else 0o600) as file:
             if old is not None:
-                inherit_access(file.fileno(), old)
+                inherit_access(file, target, old)
             yield file
             file.flush()
             os.fsync(file.fileno())

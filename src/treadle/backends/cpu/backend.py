@@ -24,7 +24,8 @@ from treadle.ir.interrupts import collector_paused
 from treadle.ir.memo import Memo
 from treadle.runtime.backend import Backend, Executable, Options, Queue
 from treadle.runtime.code_cache import CodeCache, default_directory
-from treadle.runtime.platform.resources import cache_sizes, usable_cores
+from treadle.runtime.platform.host import cache_sizes
+from treadle.runtime.platform.resources import usable_cores
 
 if TYPE_CHECKING:
     from treadle.backends.cpu.code import Code

@@ -33,7 +33,7 @@ class Entry(NamedTuple):
 
 
 def module_for(code: Code, target: Target, name: str = ENTRY) -> Module:
-    module = Module(LIBRARY, vector_bytes=target.vector_bytes, dot_products=target.machine().dot_products)
+    module = Module(target, LIBRARY)
     f = module.function(name, 5)
     operands, sizes, *others = f.parameters
     code.emit(Entry(f, operands.pointer(int64), sizes.pointer(int64), *others))

@@ -125,7 +125,7 @@ class CpuExecutable(CompiledExecutable):
         """Run step `number` if it is a host step. Returns whether it was."""
         if number not in self._hosted:
             return False
-        (node, kernel, at), start = self._hosted[number], time.monotonic_ns()
+        (node, kernel, at), start = self._hosted[number], time.perf_counter_ns()
         written, read = self.host_types(node)
         places = (self._words[at + 2 * n : at + 2 * n + 2] for n in range(len(written) + len(read)))
         arrays = [as_numpy(blocks[slot], *type_, offset) for type_, (slot, offset) in zip(written + read, places)]

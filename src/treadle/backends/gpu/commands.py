@@ -151,6 +151,6 @@ class Timed:
     steps: Sequence[Command]
 
     def run(self, run: Run) -> None:
-        start, before = time.monotonic_ns(), run.commands.mark()
+        start, before = time.perf_counter_ns(), run.commands.mark()
         run.do(self.steps)
         run.timings.append((self.meter, start, before, run.commands.mark()))

@@ -33,7 +33,7 @@ class EntryPoints:
     def __init__(self, interface: Interface, schedule: Schedule, target: Target, machine: Machine) -> None:
         self.interface, self.schedule = interface, schedule
         self.exported = f"{interface.name}_workspace_size", f"{interface.name}_run"
-        self.module, self.statuses = Module(), Statuses()
+        self.module, self.statuses = Module(target), Statuses()
         self.measures = Measures(self.module, {name: interface.examples[name] for name in interface.sizes})
         for guard in interface.guards:
             self.measures.require(guard, self.statuses.number(f"The sizes break the guard {guard.text}."))

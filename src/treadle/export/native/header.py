@@ -66,7 +66,7 @@ def header_for(interface: Interface, statuses: Statuses, target: Target) -> str:
         name=name,
         introduction=_comment(
             f"{interface.function}, exported by Treadle for {target.triple} ({target.cpu}).",
-            f"Link {name}.o with the C library and -lm.",
+            f"Link {name}.o with {target.system.libraries}.",
         ),
         about_weights=_about_weights(interface),
         constants="\n".join(f"#define {name.upper()}_{key} {value}" for key, value in constants.items()),

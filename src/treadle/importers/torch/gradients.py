@@ -60,10 +60,9 @@ class _Flattening:
     def _inline(self, path: str, inputs: list[Any], is_on: bool) -> Any:
         graph = self._module.get_submodule(path).graph
         copies: dict[fx.Node, Any] = dict(zip(graph.find_nodes(op="placeholder"), inputs))
-        for node in graph.nodes:
+        *nodes, output = graph.nodes
+        for node in nodes:
             args: Any = fx.map_arg(node.args, copies.__getitem__)
-            if node.op == "output":
-                return args[0]
             if node.op == "get_attr":
                 copies[node] = self.graph.get_attr(f"{path}.{node.target}".lstrip("."))
             elif node.target is higher_order.wrap_with_set_grad_enabled:
@@ -78,6 +77,7 @@ class _Flattening:
                 copies[node] = copies[node.all_input_nodes[0]] = _call(self.graph, aten.detach.default, *args)
             elif node.op != "placeholder":
                 copies[node] = self._tracked_call(node, copies) if is_on else self._untracked_call(node, copies)
+        return fx.map_arg(output.args[0], copies.__getitem__)
 
     def _block(self, body: fx.Node, *operands: Any, is_on: bool) -> Any:
         self.graph.erase_node(body)

@@ -1,1 +1,1 @@
-"""The operating system, for Python and for generated code. No other package names anything particular to POSIX."""
+"""The operating system, for Python (`host`) and for generated code (`native`). No other package names one."""

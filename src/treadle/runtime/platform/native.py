@@ -1,22 +1,24 @@
-"""The system calls of generated code: mutexes, condition variables, the clock and yielding the core.
+"""The system calls of generated code, and the convention by which it calls the C library.
 
-Each function emits its calls into `f`, a function that the CPU backend is building. Addresses are pointers to int64.
+Each method emits its calls into `f`, a function that the CPU backend is building. Addresses are pointers to int64.
 """
 
 from __future__ import annotations
 
-import time
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, Protocol, TypeAlias
+from dataclasses import dataclass
+from typing import Any, ClassVar, Protocol, TypeAlias
 
-from treadle.ir.dtypes import DType, int64
+from treadle.ir.dtypes import DType, float64, int64
 
 #: The backend's own values and pointers, whose classes lie in a layer above this one.
 Value: TypeAlias = Any
 Pointer: TypeAlias = Any
 
-_SECOND = 10**9
+_SECOND, _MILLISECOND = 10**9, 10**6
+_CLOCK_REALTIME, _CLOCK_MONOTONIC, _CLOCK_UPTIME_RAW = 0, 1, 8
 
 
 class Function(Protocol):
@@ -25,50 +27,95 @@ class Function(Protocol):
     def array(self, dtype: DType, count: int, /) -> Pointer: ...
 
 
+class System(ABC):
+    #: Whether JITLink takes its object files.
+    has_jit_link: ClassVar[bool] = True
+    #: What an exported object file needs.
+    libraries: ClassVar[str]
+
+    @abstractmethod
+    def initialize_mutex(self, f: Function, mutex: Pointer) -> None: ...
+
+    @abstractmethod
+    def initialize_condition(self, f: Function, condition: Pointer) -> None: ...
+
+    @abstractmethod
+    def lock(self, f: Function, mutex: Pointer) -> None: ...
+
+    @abstractmethod
+    def unlock(self, f: Function, mutex: Pointer) -> None: ...
+
+    @abstractmethod
+    def wake_all(self, f: Function, condition: Pointer) -> None: ...
+
+    @abstractmethod
+    def wait(self, f: Function, condition: Pointer, mutex: Pointer, nanoseconds: int | None = None) -> None:
+        """Release the mutex, sleep until woken or for so long, and take it again. It may also wake for no reason."""
+
+    @abstractmethod
+    def yield_core(self, f: Function) -> None: ...
+
+    @abstractmethod
+    def now(self, f: Function) -> Value:
+        """The time in nanoseconds, by the clock of `time.perf_counter_ns`."""
+
+    @abstractmethod
+    def call_complex(self, f: Function, name: str, parts: Sequence[Value]) -> list[Value]:
+        """Call a function of `double complex`. Each operand, like the result, is its real and its imaginary part."""
+
+    @contextmanager
+    def holding(self, f: Function, mutex: Pointer) -> Iterator[None]:
+        self.lock(f, mutex)
+        yield
+        self.unlock(f, mutex)
+
+
 def _call(f: Function, name: str, *arguments: Pointer | str) -> None:
-    f.external(name, "i32", arguments)
+    """Call a function whose result, if it has one, is of no use."""
+    f.external(name, "void", arguments)
 
 
-def initialize_mutex(f: Function, mutex: Pointer) -> None:
-    _call(f, "pthread_mutex_init", mutex, "ptr null")
+@dataclass(frozen=True)
+class _Posix(System):
+    clock: int
+    libraries = "the C library and -lm"
 
+    def initialize_mutex(self, f: Function, mutex: Pointer) -> None:
+        _call(f, "pthread_mutex_init", mutex, "ptr null")
 
-def initialize_condition(f: Function, condition: Pointer) -> None:
-    _call(f, "pthread_cond_init", condition, "ptr null")
+    def initialize_condition(self, f: Function, condition: Pointer) -> None:
+        _call(f, "pthread_cond_init", condition, "ptr null")
 
+    def lock(self, f: Function, mutex: Pointer) -> None:
+        _call(f, "pthread_mutex_lock", mutex)
 
-@contextmanager
-def holding(f: Function, mutex: Pointer) -> Iterator[None]:
-    _call(f, "pthread_mutex_lock", mutex)
-    yield
-    _call(f, "pthread_mutex_unlock", mutex)
+    def unlock(self, f: Function, mutex: Pointer) -> None:
+        _call(f, "pthread_mutex_unlock", mutex)
 
+    def wake_all(self, f: Function, condition: Pointer) -> None:
+        _call(f, "pthread_cond_broadcast", condition)
 
-def wake_all(f: Function, condition: Pointer) -> None:
-    _call(f, "pthread_cond_broadcast", condition)
+    def wait(self, f: Function, condition: Pointer, mutex: Pointer, nanoseconds: int | None = None) -> None:
+        if nanoseconds is None:
+            _call(f, "pthread_cond_wait", condition, mutex)
+            return
+        deadline = _read_clock(f, _CLOCK_REALTIME)
+        fraction = deadline[1] + nanoseconds
+        deadline[0] += fraction // _SECOND
+        deadline[1] = fraction % _SECOND
+        _call(f, "pthread_cond_timedwait", condition, mutex, deadline)
 
+    def yield_core(self, f: Function) -> None:
+        _call(f, "sched_yield")
 
-def wait(f: Function, condition: Pointer, mutex: Pointer) -> None:
-    """Release the mutex, sleep until woken, and take it again. It may also wake for no reason."""
-    _call(f, "pthread_cond_wait", condition, mutex)
+    def now(self, f: Function) -> Value:
+        reading = _read_clock(f, self.clock)
+        return reading[0] * _SECOND + reading[1]
 
-
-def wait_at_most(f: Function, condition: Pointer, mutex: Pointer, nanoseconds: int) -> None:
-    deadline = _read_clock(f, time.CLOCK_REALTIME)
-    fraction = deadline[1] + nanoseconds
-    deadline[0] += fraction // _SECOND
-    deadline[1] = fraction % _SECOND
-    _call(f, "pthread_cond_timedwait", condition, mutex, deadline)
-
-
-def yield_core(f: Function) -> None:
-    _call(f, "sched_yield")
-
-
-def now(f: Function) -> Value:
-    """The time in nanoseconds, by the clock of `time.monotonic_ns`."""
-    reading = _read_clock(f, time.CLOCK_MONOTONIC)
-    return reading[0] * _SECOND + reading[1]
+    def call_complex(self, f: Function, name: str, parts: Sequence[Value]) -> list[Value]:
+        """Both x86-64 and aarch64 pass each part in a register."""
+        answer = f.external(name, "{double, double}", parts)
+        return [parts[0].emit(f"extractvalue {{double, double}} {answer}, {position}") for position in (0, 1)]
 
 
 def _read_clock(f: Function, clock: int) -> Pointer:
@@ -76,3 +123,51 @@ def _read_clock(f: Function, clock: int) -> Pointer:
     reading = f.array(int64, 2)
     _call(f, "clock_gettime", f"i32 {clock}", reading)
     return reading
+
+
+class _Windows(System):
+    has_jit_link = False
+    libraries = "the C runtime and kernel32"
+
+    def initialize_mutex(self, f: Function, mutex: Pointer) -> None:
+        _call(f, "InitializeSRWLock", mutex)
+
+    def initialize_condition(self, f: Function, condition: Pointer) -> None:
+        _call(f, "InitializeConditionVariable", condition)
+
+    def lock(self, f: Function, mutex: Pointer) -> None:
+        _call(f, "AcquireSRWLockExclusive", mutex)
+
+    def unlock(self, f: Function, mutex: Pointer) -> None:
+        _call(f, "ReleaseSRWLockExclusive", mutex)
+
+    def wake_all(self, f: Function, condition: Pointer) -> None:
+        _call(f, "WakeAllConditionVariable", condition)
+
+    def wait(self, f: Function, condition: Pointer, mutex: Pointer, nanoseconds: int | None = None) -> None:
+        milliseconds = -1 if nanoseconds is None else nanoseconds // _MILLISECOND
+        _call(f, "SleepConditionVariableSRW", condition, mutex, f"i32 {milliseconds}", "i32 0")
+
+    def yield_core(self, f: Function) -> None:
+        _call(f, "SwitchToThread")
+
+    def now(self, f: Function) -> Value:
+        reading = f.array(int64, 2)
+        _call(f, "QueryPerformanceCounter", reading)
+        _call(f, "QueryPerformanceFrequency", reading + 1)
+        ticks, frequency = reading[0], reading[1]
+        return ticks // frequency * _SECOND + ticks % frequency * _SECOND // frequency
+
+    def call_complex(self, f: Function, name: str, parts: Sequence[Value]) -> list[Value]:
+        """On x86-64, the result and each operand go by the address of a copy, which is aligned to 16 bytes."""
+        memory = f.array(float64, 2 + len(parts))
+        for position, part in enumerate(parts, 2):
+            memory[position] = part
+        _call(f, name, *(memory + position for position in range(0, 2 + len(parts), 2)))
+        return [memory[0], memory[1]]
+
+
+def system_of(triple: str) -> System:
+    if "-windows-" in triple:
+        return _Windows()
+    return _Posix(_CLOCK_UPTIME_RAW if "-apple-" in triple else _CLOCK_MONOTONIC)

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple, TypeVar
 
 from treadle.backends.cpu.llvm.pointers import Pointer
+from treadle.backends.cpu.llvm.target import Target
 from treadle.backends.cpu.llvm.values import Value, llvm_type
 from treadle.ir.dtypes import DType, Number, int64
 
@@ -22,11 +23,9 @@ class MathLibrary(NamedTuple):
 
 
 class Module:
-    def __init__(
-        self, library: MathLibrary | None = None, *, vector_bytes: int = 16, dot_products: Collection[str] = ()
-    ) -> None:
-        """Its code may use AVX with 32 `vector_bytes` and AVX-512 with 64, and these `Machine.dot_products`."""
-        self.vector_bytes, self.dot_products = vector_bytes, dot_products
+    def __init__(self, target: Target, library: MathLibrary | None = None) -> None:
+        """Its code may use AVX with 32 `vector_bytes` and AVX-512 with 64, and the `dot_products`."""
+        self.target, self.vector_bytes, self.dot_products = target, target.vector_bytes, target.dot_products
         self.library = library or MathLibrary()
         self.functions: list[Function] = []
         self.declarations: dict[str, str] = {}
@@ -63,7 +62,7 @@ class Variable:
 
 class Function:
     def __init__(self, module: Module, name: str, parameters: int, exported: bool) -> None:
-        self.module = module
+        self.module, self.system = module, module.target.system
         self.name = name
         self.parameters = [Value(self, f"%p{position}", int64) for position in range(parameters)]
         self._linkage = "" if exported else "internal "
@@ -91,7 +90,7 @@ class Function:
 
     def array(self, dtype: DType, length: int) -> Pointer:
         """Memory on the stack."""
-        return Pointer(self, self.reserve(f"[{length} x {llvm_type(dtype)}]"), dtype)
+        return Pointer(self, self.reserve(f"[{length} x {llvm_type(dtype)}], align 16"), dtype)
 
     def zeros(self, dtype: DType, length: int) -> Pointer:
         """Constant memory to read in place of what must not be."""

@@ -16,6 +16,9 @@ from treadle.backends.cpu.llvm.target import Target
 _PASSES = ("sroa", "simplify_cfg")
 #: Level 0 can abort the process on masked AVX-512 loads.
 _MACHINE = {"opt": 2, "reloc": "pic", "codemodel": "small"}
+#: Without JITLink, a library's code and constants are mapped separately, and large arrays can leave them more than
+#: 2 GiB apart. These settings give the large code model, whose addresses reach that far, in ELF objects.
+_FAR_MACHINE = _MACHINE | {"reloc": "default", "codemodel": "jitdefault"}
 
 #: llvmlite makes every call under one lock. This one takes nearly all the time, and needs none, since each module has
 #: its own context and each generator its own machine.
@@ -24,17 +27,17 @@ _emit = getattr(ffi.lib.LLVMPY_TargetMachineEmitToMemory, "_cfn", ffi.lib.LLVMPY
 
 def settings_of(target: Target) -> str:
     """All that object code depends on, beside its text."""
-    return repr((llvmlite.__version__, llvm.llvm_version_info, target, _PASSES, _MACHINE))
+    return repr((llvmlite.__version__, llvm.llvm_version_info, target, _PASSES, _MACHINE, _FAR_MACHINE))
 
 
 class Generator:
-    def __init__(self, target: Target) -> None:
+    def __init__(self, target: Target, *, is_far: bool = False) -> None:
         if target.triple != llvm.get_process_triple():
             llvm.initialize_all_targets()
             llvm.initialize_all_asmprinters()
         self._triple = target.triple
         self._machine = llvm.Target.from_triple(target.triple).create_target_machine(
-            cpu=target.cpu, features=target.features, **_MACHINE
+            cpu=target.cpu, features=target.features, **(_FAR_MACHINE if is_far else _MACHINE)
         )
         self._layout = str(self._machine.target_data)
         self._passes = llvm.create_new_module_pass_manager()

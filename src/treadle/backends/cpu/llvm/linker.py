@@ -19,9 +19,6 @@ from treadle.runtime.background import started
 from treadle.runtime.code_cache import CodeCache
 from treadle.runtime.fork_barrier import ForkBarrier
 
-#: JITLink lays a library's code and constants side by side. The older linker maps them separately, and aborts the
-#: process if large arrays have left them more than 2 GiB apart.
-_ENGINE = {"use_jit_link": True, "suppress_errors": True}
 #: An engine keeps some kilobytes for each library that it has ever held, so it is replaced after this many.
 _LIBRARIES_PER_ENGINE = 256
 
@@ -53,10 +50,14 @@ class Linker:
         self.barrier = ForkBarrier()
         self.linked = 0
         self.compiled = 0  # how many modules have missed the cache
-        self._engine, self._linking = llvm.create_lljit_compiler(**_ENGINE), threading.RLock()
+        self._engine, self._linking = self._new_engine(), threading.RLock()
         self._idle: list[Generator] = []
         # Each library takes a few memory maps, of which a process may have only so many.
         self._recent: Memo[str, Library] = Memo(2048)
+
+    def _new_engine(self) -> Any:
+        """JITLink lays a library's code and constants side by side, so that short addresses always reach."""
+        return llvm.create_lljit_compiler(use_jit_link=self.target.system.has_jit_link, suppress_errors=True)
 
     def name_of(self, text: str) -> str:
         """The name of a module's object code."""
@@ -115,7 +116,7 @@ class Linker:
                 with self._linking:
                     number, self.linked = self.linked, self.linked + 1
                     if number and number % _LIBRARIES_PER_ENGINE == 0:
-                        self._engine = llvm.create_lljit_compiler(**_ENGINE)
+                        self._engine = self._new_engine()
                     engine = self._engine
                 libraries[name] = self._recent.store(name, Library(builder.link(engine, f"treadle{number}"), engine))
         return libraries
@@ -126,7 +127,7 @@ class Linker:
             try:
                 generator = self._idle.pop()
             except IndexError:
-                generator = Generator(self.target)
+                generator = Generator(self.target, is_far=not self.target.system.has_jit_link)
             yield generator
             self._idle.append(generator)
 

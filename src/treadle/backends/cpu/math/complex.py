@@ -57,7 +57,7 @@ def power(z: Pair, w: Pair) -> Value:
 
 
 def _by_c_library(name: str, *operands: Value) -> Value:
-    """Call a double-precision function on each lane. Both ABIs that we know pass each part in a register."""
+    """Call a double-precision function on each lane."""
     first = operands[0]
     function = first.function
     parts = [part for operand in operands for part in operand.cast(complex128).parts]
@@ -65,9 +65,8 @@ def _by_c_library(name: str, *operands: Value) -> Value:
     for spill, part in zip(spills, parts):
         spill.store(part)
     with function.loop(0, first.lanes) as lane:
-        answer = function.external(name, "{double, double}", [spill[lane] for spill in spills])
-        for position, spill in enumerate(spills[:2]):
-            spill[lane] = lane.emit(f"extractvalue {{double, double}} {answer}, {position}", float64)
+        for spill, part in zip(spills, function.system.call_complex(function, name, [x[lane] for x in spills])):
+            spill[lane] = part
     return Pair(*(spill.load(first.lanes) for spill in spills[:2])).cast(first.dtype)
 
 

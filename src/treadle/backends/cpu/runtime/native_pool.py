@@ -11,7 +11,6 @@ from contextlib import AbstractContextManager
 
 from treadle.backends.cpu.llvm.builder import Function, Module, Variable
 from treadle.backends.cpu.llvm.pointers import Pointer
-from treadle.backends.cpu.llvm.target import Target
 from treadle.backends.cpu.llvm.values import Value
 from treadle.backends.cpu.runtime.records import (
     JOB_SLOT,
@@ -27,7 +26,6 @@ from treadle.backends.cpu.runtime.records import (
     Stage,
 )
 from treadle.ir.dtypes import int64, uint8
-from treadle.runtime.platform import native as system
 from treadle.runtime.profiler import LOG_ENTRIES, Meter
 
 #: A helper looks for work this many times (a few tenths of a millisecond) before it sleeps.
@@ -37,7 +35,7 @@ _SPINS_PER_YIELD = 256
 
 
 def locked(f: Function, shared: Pointer) -> AbstractContextManager[None]:
-    return system.holding(f, shared + Shared.MUTEX)
+    return f.system.holding(f, shared + Shared.MUTEX)
 
 
 def _base(job: Pointer, slot: Value, scratch: Value) -> Value:
@@ -52,9 +50,8 @@ def _tested(f: Function, jump: Pointer, address: Value) -> Value:
 
 
 class PoolEmitter:
-    def __init__(self, module: Module, target: Target) -> None:
+    def __init__(self, module: Module) -> None:
         self.module = module
-        self.target = target
         self.task = self.emit_task()
         self.share = self.emit_share()
         self.launch = self.emit_launch()
@@ -111,7 +108,7 @@ class PoolEmitter:
             shared[Shared.LAUNCHES] += 1
             (shared + Shared.OPEN).atomic_store(shared[Shared.LAUNCHES])
             with f.when((shared + Shared.SLEEPERS).atomic_load().ne(0)), locked(f, shared):
-                system.wake_all(f, shared + Shared.POOL_WAKE)
+                f.system.wake_all(f, shared + Shared.POOL_WAKE)
             f.call(self.share, shared, 0, scratch)
             (shared + Shared.OPEN).atomic_store(0)
             spins = Variable(f.constant(0))
@@ -143,10 +140,10 @@ class PoolEmitter:
             with f.when(record[0].eq(Kind.LAUNCH)):
                 meter, start = record[Launch.METER], Variable(f.constant(0))
                 with f.when(meter.ne(0), rarely=True):
-                    start.set(system.now(f))
+                    start.set(f.system.now(f))
                 f.call(self.launch, shared, record, job, cancel, scratch)
                 with f.when(meter.ne(0), rarely=True):
-                    _note(meter.pointer(int64), start.get(), system.now(f) - start.get())
+                    _note(meter.pointer(int64), start.get(), f.system.now(f) - start.get())
                 with f.when(cancel.pointer(int64).atomic_load().ne(0)):
                     f.ret(1)
             job[Job.STEP] = following.get()
@@ -172,7 +169,7 @@ class PoolEmitter:
             with f.when(is_idle()), locked(f, shared):
                 (shared + Shared.SLEEPERS).atomic("add", 1)
                 with f.when(is_idle()):
-                    system.wait(f, shared + Shared.POOL_WAKE, shared + Shared.MUTEX)
+                    f.system.wait(f, shared + Shared.POOL_WAKE, shared + Shared.MUTEX)
                 (shared + Shared.SLEEPERS).atomic("add", -1)
             # Join first and look second: a launch that is seen open then cannot end without this thread.
             (shared + Shared.JOINED).atomic("add", 1)
@@ -184,10 +181,12 @@ class PoolEmitter:
 
     def spin(self, f: Function, spins: Variable) -> None:
         spins.set(spins.get() + 1)
-        if self.target.triple.startswith("x86"):
+        if self.module.target.family == "x86_64":
             f.external("llvm.x86.sse2.pause", "void", [])
+        elif self.module.target.family == "aarch64":  # whose `yield` takes no time on most cores
+            f.external("llvm.aarch64.isb", "void", ["i32 15"])
         with f.when((spins.get() % _SPINS_PER_YIELD).eq(0)):
-            system.yield_core(f)
+            f.system.yield_core(f)
 
 
 def _note(meter: Pointer, start: Value, duration: Value) -> None:

@@ -14,7 +14,6 @@ from treadle.backends.cpu.runtime.native_pool import PoolEmitter, locked
 from treadle.backends.cpu.runtime.native_table import emit_fill
 from treadle.backends.cpu.runtime.records import ENTRY_POINTS, Job, Queue, Shared, State, Waited
 from treadle.ir.dtypes import int64
-from treadle.runtime.platform import native as system
 
 #: How long a wait lasts before Python gets to look for signals.
 _PATIENCE_NANOSECONDS = 50_000_000
@@ -26,9 +25,9 @@ def runtime_module(target: Target) -> Module:
 
 class _QueueEmitter:
     def __init__(self, target: Target) -> None:
-        self.module = Module()
+        self.module = Module(target)
         emit_fill(self.module)
-        self.run = PoolEmitter(self.module, target).run
+        self.run = PoolEmitter(self.module).run
         self.attempt = self.emit_attempt()
         self.finish = self.emit_finish()
         for emit in (
@@ -52,8 +51,8 @@ class _QueueEmitter:
         address = f.parameters[0].pointer(int64)
         f.either(
             f.parameters[1].ne(0),
-            lambda: system.initialize_mutex(f, address),
-            lambda: system.initialize_condition(f, address),
+            lambda: f.system.initialize_mutex(f, address),
+            lambda: f.system.initialize_condition(f, address),
         )
 
     def emit_signal(self) -> None:
@@ -62,7 +61,7 @@ class _QueueEmitter:
         shared, flag, condition = (parameter.pointer(int64) for parameter in f.parameters)
         with locked(f, shared):
             flag.atomic_store(1)
-        system.wake_all(f, condition)
+        f.system.wake_all(f, condition)
 
     def emit_push(self) -> None:
         f, queue, shared = self.on_queue("push")
@@ -80,7 +79,7 @@ class _QueueEmitter:
         with f.loop(0, job[Job.DEPENDENCY_COUNT]) as position:
             state = job[job[Job.DEPENDENCIES_AT] + position].pointer(int64) + Job.STATE
             with locked(f, shared), f.repeat(lambda: state.atomic_load().eq(State.PENDING)):
-                system.wait(f, shared + Shared.PROGRESS, shared + Shared.MUTEX)
+                f.system.wait(f, shared + Shared.PROGRESS, shared + Shared.MUTEX)
             with f.when(state.atomic_load().ne(State.CLEAN)):
                 job[Job.NEEDS_PYTHON] = 1
         with f.when(job[Job.NEEDS_PYTHON].eq(0)):
@@ -101,8 +100,8 @@ class _QueueEmitter:
             with f.when(queue[Queue.HEAD].eq(0)):
                 queue[Queue.IS_STARTED] = 0
             with f.when(queue[Queue.IS_STARTED].ne(0)):
-                system.wake_all(f, queue + Queue.WAKE)
-            system.wake_all(f, shared + Shared.PROGRESS)
+                f.system.wake_all(f, queue + Queue.WAKE)
+            f.system.wake_all(f, shared + Shared.PROGRESS)
         return f
 
     def emit_serve(self) -> None:
@@ -116,7 +115,7 @@ class _QueueEmitter:
         with f.repeat():
             with locked(f, shared):
                 with f.repeat(has_nothing_to_do):
-                    system.wait(f, queue + Queue.WAKE, shared + Shared.MUTEX)
+                    f.system.wait(f, queue + Queue.WAKE, shared + Shared.MUTEX)
                 closed = queue[Queue.IS_CLOSED]
                 with f.when(closed.eq(0)):
                     queue[Queue.IS_BUSY] = 1
@@ -151,8 +150,8 @@ class _QueueEmitter:
 
         def sleep() -> None:
             with f.when(queue[Queue.IS_BUSY].eq(0)):
-                system.wake_all(f, queue + Queue.WAKE)
-            system.wait_at_most(f, shared + Shared.PROGRESS, shared + Shared.MUTEX, _PATIENCE_NANOSECONDS)
+                f.system.wake_all(f, queue + Queue.WAKE)
+            f.system.wait(f, shared + Shared.PROGRESS, shared + Shared.MUTEX, _PATIENCE_NANOSECONDS)
             outcome.set(Waited.NOT_YET)
 
         with f.repeat(lambda: state.atomic_load().eq(State.PENDING)):

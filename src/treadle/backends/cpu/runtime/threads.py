@@ -16,7 +16,7 @@ from treadle.ir.interrupts import Write, collector_paused
 from treadle.runtime.backend import Queue
 from treadle.runtime.background import started
 from treadle.runtime.job import INTERRUPTED, Job
-from treadle.runtime.platform.pages import zeroed_pages
+from treadle.runtime.platform.host import zeroed_pages
 from treadle.runtime.stream import queued_jobs
 
 # Plain ints, since these are on the path of every call.

@@ -25,7 +25,6 @@ from treadle.compiler.routines.factorization import BlockedCholesky, BlockedLu, 
 from treadle.compiler.routines.microkernels import CacheBlocks
 from treadle.compiler.routines.routine import Blocking
 from treadle.compiler.stages.counts import Measure, Number
-from treadle.runtime.platform import native as system
 
 
 @dataclass(frozen=True)
@@ -81,7 +80,7 @@ def _share(steps: Factorization, counters: Pointer) -> None:
 
     def wait(block: Value, count: Value) -> None:
         with f.repeat(lambda: (progress + block).atomic_load() < count):
-            system.yield_core(f)
+            f.system.yield_core(f)
 
     with f.loop(-1, steps.panels) as panel, f.loop(panel + 1, (panel < 0).select(1, steps.blocks)) as block, task():
         with f.when(panel >= 0):
