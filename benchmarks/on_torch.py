@@ -94,7 +94,7 @@ def _training(optimizer, loss_of):
 
 def gpt_step(weights, windows):
     weights = {name: torch.tensor(value, requires_grad=True) for name, value in weights.items()}
-    windows, loss_of = torch.from_numpy(windows).long(), _compiled(_gpt_loss)
+    windows, loss_of = torch.tensor(windows).long(), _compiled(_gpt_loss)
     return _training(torch.optim.AdamW(weights.values(), **ADAMW, fused=True), lambda: loss_of(weights, windows))
 
 

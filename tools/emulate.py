@@ -14,7 +14,10 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 VERSION = "3.12"
-FOR_TESTS = ["pytest", "pytest-xdist", "colorama", "cloudpickle", "scipy", "mpmath", "safetensors"]
+PACKAGES = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+PACKAGES += ["pytest", "pytest-xdist", "colorama", "cloudpickle", "scipy", "mpmath", "safetensors", "hypothesis"]
+#: These describe the host's processor, or would have each process compile every module again.
+NOT_PASSED_ON = {"OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE", "PYTHONDONTWRITEBYTECODE"}
 
 ARM_LIBRARIES = Path("/usr/aarch64-linux-gnu")
 #: LLVM reads the processor from this file, which qemu would take from the host.
@@ -30,10 +33,9 @@ def create(home: Path, platform: str, wheels: list[str], packages: Path) -> None
     """An environment that can import this checkout's Treadle."""
     conda = ["micromamba", "create", "--quiet", "--yes", "--channel", "conda-forge", "--platform", platform]
     subprocess.run([*conda, "--prefix", home, f"python={VERSION}"], check=True)
-    needed = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
     pip = [sys.executable, "-m", "pip", "install", "--quiet", "--disable-pip-version-check", "--no-warn-conflicts"]
     options = ["--upgrade", "--only-binary", ":all:", "--no-compile", "--python-version", VERSION, "--target", packages]
-    subprocess.run([*pip, *options, *(f"--platform={tag}" for tag in wheels), *needed, *FOR_TESTS], check=True)
+    subprocess.run([*pip, *options, *(f"--platform={tag}" for tag in wheels), *PACKAGES], check=True)
     (packages / "treadle.pth").write_text(os.path.relpath(ROOT / "src", packages))
 
 
@@ -42,8 +44,9 @@ def windows(home: Path, is_new: bool) -> tuple[list[str | Path], dict[str, str]]
     if is_new:
         create(home, "win-64", ["win_amd64"], home / "Lib" / "site-packages")
         subprocess.run(["wine", "winecfg", "-v", "win10"], env=os.environ | settings, check=True)
-    # Microsoft's C runtime comes with that Python. Wine can use it only once its prefix is made.
-    return ["wine", home / "python.exe"], settings | {"WINEDLLOVERRIDES": "ucrtbase=n"}
+    # Microsoft's C runtime comes with that Python. Wine can use it only once its prefix is made. Its WMI, which
+    # `platform.uname` would ask, crashes, and its debugger would wait for a person.
+    return ["wine", home / "python.exe"], settings | {"WINEDLLOVERRIDES": "ucrtbase=n;wbemprox,winedbg.exe=d"}
 
 
 def arm(home: Path, is_new: bool) -> tuple[list[str | Path], dict[str, str]]:
@@ -67,7 +70,7 @@ SYSTEMS = {"windows": (windows, "wine"), "arm": (arm, "qemu-aarch64")}
 def main(system: str, *arguments: str) -> int:
     launcher, emulator = SYSTEMS[system]
     home = ROOT / f".venv-{system}"
-    stamp, wanted = home / "made-from", Path(__file__).read_text() + (ROOT / "pyproject.toml").read_text()
+    stamp, wanted = home / "made-from", repr((ROOT, VERSION, PACKAGES))
     is_new = not stamp.exists() or stamp.read_text() != wanted
     if missing := [tool for tool in (emulator, *["micromamba"] * is_new) if not shutil.which(tool)]:
         sys.exit(f"Install {' and '.join(missing)} first.")
@@ -75,8 +78,8 @@ def main(system: str, *arguments: str) -> int:
         shutil.rmtree(home, ignore_errors=True)
     command, settings = launcher(home, is_new)
     stamp.write_text(wanted)
-    # OpenBLAS is told of the host's processor, and wine cannot write to every kind of file.
-    environment = {name: value for name, value in os.environ.items() if not name.startswith("OPENBLAS_")} | settings
+    environment = {name: value for name, value in os.environ.items() if name not in NOT_PASSED_ON} | settings
+    # Wine cannot use every kind of file as a standard stream, but it can use a pipe.
     streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     with subprocess.Popen([*command, *arguments], env=environment, **streams) as process:
         while output := process.stdout.read1():

@@ -153,15 +153,14 @@ def test_a_multiply_and_an_add_are_rounded_apart():
     same(td.jit(lambda x, y: x * y + x)(x, y), x * y + x)
 
 
-def test_complex_functions_that_fall_back_say_so(mode):
+def test_complex_functions_run_on_the_device(mode):
     z = normal(40) + 1j * normal(40, seed=1)
 
     def function(z, xp=td):
         return xp.sqrt(xp.exp(z) / (z + 3)) * z
 
     np.testing.assert_allclose(mode(function)(z), function(z, np), rtol=1e-5)
-    assert "falls back to the host: jit(function)/sqrt\n" in explained(function, z)
-    assert "falls back to the host: nothing" in explained(td.exp, z)
+    assert "falls back to the host: nothing" in explained(function, z)
     x, y = np.meshgrid(*[[-np.inf, -1.0, 0.0, 710.0, np.inf, np.nan]] * 2)
     (edges := x.astype(complex)).imag = y
     with np.errstate(all="ignore"):

@@ -318,3 +318,14 @@ def test_the_demo_trains(tmp_path):
         return float(output.split("Held-out loss: ")[1].split()[0])
 
     assert held_out("gpu") == pytest.approx(held_out("cpu"), abs=0.002)
+
+
+def test_the_gpu_does_not_need_the_cpu_backend():
+    script = """
+    import sys
+    sys.modules["llvmlite"] = None
+    td.set_default_device(td.gpu)
+    layer = td.nn.Linear(3, 2)
+    print(td.jit(layer)(np.ones((4, 3), np.float32)).shape, (td.linalg.det(td.eye(3)) + td.ones(2)).tolist())
+    """
+    assert run_python(script) == "(4, 2) [2.0, 2.0]"

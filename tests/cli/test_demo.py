@@ -17,7 +17,9 @@ JAPANESE = "吾輩は猫である。名前はまだ無い。\nどこで生れた
 
 
 def demo(*arguments):
-    return subprocess.run([sys.executable, "-m", "treadle", "demo", *arguments], capture_output=True, encoding="utf-8")
+    return subprocess.run(
+        [sys.executable, "-X", "utf8", "-m", "treadle", "demo", *arguments], capture_output=True, encoding="utf-8"
+    )
 
 
 @pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])

@@ -103,6 +103,16 @@ def test_a_vector_times_a_large_matrix_goes_in_far_apart_rows(shape, dtype):
     same(td.jit(lambda w, x: td.maximum(w @ x + bias, 0))(w, x), np.maximum(w @ x + bias, 0))
 
 
+@pytest.mark.parametrize("machine", [None, MACHINES[-1]], ids=["host", "neon"])
+def test_bytes_are_multiplied_exactly_four_at_a_time(machine):
+    for (m, n, k), turns in itertools.product(EDGES, [(False, False), (False, True), (True, True)]):
+        a, b = (np.random.default_rng(0).integers(-128, 128, shape, np.int8) for shape in [(m, k), (k, n)])
+        a[0], b[:, 0] = -128, -128
+        left, right = (td.asarray(x.T.copy()).T if turn else td.asarray(x) for x, turn in zip((a, b), turns))
+        with compiled_for(machine):
+            same(td.matmul(left, right, dtype=td.int32), a.astype(np.int32) @ b.astype(np.int32))
+
+
 def test_integer_products_wrap():
     for dtype in (np.int8, np.uint8, np.int16, np.uint32, np.uint64):
         low, high = np.iinfo(dtype).min, np.iinfo(dtype).max

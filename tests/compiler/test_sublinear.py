@@ -281,6 +281,7 @@ def test_while_loops_under_other_transforms():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+@pytest.mark.posix
 def test_resident_memory_bears_the_plan_out():
     code = """
         resident = lambda: int(open('/proc/self/statm').read().split()[1]) * 4096

@@ -404,7 +404,9 @@ def test_llvm_knows_every_processor(tmp_path, capfd):
     assert capfd.readouterr().err == ""
 
 
-@pytest.mark.parametrize("target", ["", "riscv64", "aarch64-apple-darwin", "aarch64:", "x86_64:cortex-a72", 64])
+@pytest.mark.parametrize(
+    "target", ["", "riscv64", "aarch64-windows", "x86_64-freebsd", "aarch64:", "x86_64:cortex-a72", 64]
+)
 def test_an_unknown_target_is_refused(tmp_path, target):
     with pytest.raises(ValueError, match=r"x86_64|aarch64"):
         td.jit(td.sin).trace(FLOATS).export_native(tmp_path, target=target)

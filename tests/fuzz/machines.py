@@ -63,6 +63,19 @@ MACHINES = [
         gemm_rows=8,
         reduction_chunk=128,
     ),
+    Machine(
+        16,
+        32,
+        frozenset({"dotprod"}),
+        l1_bytes=4096,
+        l2_bytes=1 << 15,
+        threads=2,
+        dispatch_cycles=1000,
+        enough_rows=2,
+        scratch_bytes=1 << 17,
+        gemm_rows=4,
+        reduction_chunk=32,
+    ),
 ]
 #: The paths that have been compiled for the machines that were drawn.
 reached = set()

@@ -1,3 +1,7 @@
+import cmath
+import itertools
+
+import mpmath
 import numpy as np
 import pytest
 
@@ -43,6 +47,8 @@ def test_derivatives(name):
 
 
 @pytest.mark.parametrize("name", "abs sqrt exp log sinh cosh tanh asinh acosh atanh acos isnan isinf isfinite".split())
+@pytest.mark.posix  # where NumPy makes the same choice of the signs that C leaves open
+@pytest.mark.any_device
 def test_special_values_and_branch_cuts(name):
     if name in ("asinh", "acosh") and np.isnan(np.errstate(all="ignore")(np.acosh)(complex(0, np.nan)).imag):
         pytest.skip("this NumPy follows an older C standard at NaN")
@@ -52,6 +58,27 @@ def test_special_values_and_branch_cuts(name):
         actual, expected = getattr(td, name)(z).numpy(), getattr(np, name)(z)
     for part in (np.real, np.imag):
         np.testing.assert_allclose(part(actual), part(expected), rtol=1e-14)
+
+
+@pytest.mark.parametrize("name", "sqrt log exp sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh".split())
+@pytest.mark.any_device
+def test_each_side_of_every_branch_cut(name):
+    values = [sign * size for size in (0.0, 1e-9, 0.5, 2.5, 200.0) for sign in (1, -1)]
+    z = [complex(x, y) for x in values for y in values if x or y]
+    np.testing.assert_allclose(getattr(td, name)(np.array(z)), list(map(getattr(cmath, name), z)), rtol=1e-15)
+
+
+@pytest.mark.parametrize("name", "sqrt log exp sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh".split())
+def test_each_part_is_accurate_at_every_size(name):
+    sizes = [1e-310, 1e-140, 1e-20, 1e-8, 1e-3, 0.5, 1 - 1e-9, 1, 1 + 1e-9, 2, 50, 709.9, 1e8, 1e9, 1e140, 1.5e308]
+    z = np.array([complex(x * (-1) ** n, y) for n, (x, y) in enumerate(itertools.product(sizes, sizes))] + [0.6 + 0.8j])
+    z = z[abs(z / 2) < 1e9] if name[0] in "ect" or name.startswith("sin") else z
+    with mpmath.workprec(4400):
+        expected = np.array([complex(getattr(mpmath, name)(mpmath.mpc(x))) for x in z])
+    actual = getattr(td, name)(z).numpy()
+    for part in (np.real, np.imag):
+        is_tame = np.isfinite(expected)
+        np.testing.assert_allclose(part(actual[is_tame]), part(expected[is_tame]), rtol=2e-15, atol=1e-305)
 
 
 def test_small_arguments_and_extreme_quotients():

@@ -61,6 +61,7 @@ print(np.allclose(td.jit(f)(td.asarray(x)).numpy(), expected))
     assert run_python(script) == "True"
 
 
+@pytest.mark.posix
 def test_a_home_that_cannot_be_written(tmp_path):
     (tmp_path / "file").touch()  # which even root cannot make a directory in
     home = str(tmp_path / "file" / "home")
@@ -103,13 +104,13 @@ def test_the_error_of_a_signal_handler_is_not_taken_for_the_disks(tmp_path, monk
     def alarm(*_):
         raise TimeoutError
 
-    monkeypatch.setattr(os, "replace", lambda *_: signal.raise_signal(signal.SIGUSR1))
-    previous = signal.signal(signal.SIGUSR1, alarm)
+    monkeypatch.setattr(os, "replace", lambda *_: signal.raise_signal(signal.SIGTERM))
+    previous = signal.signal(signal.SIGTERM, alarm)
     try:
         with pytest.raises(TimeoutError):
             CodeCache(tmp_path).store("key", b"")
     finally:
-        signal.signal(signal.SIGUSR1, previous)
+        signal.signal(signal.SIGTERM, previous)
 
 
 def test_an_engine_goes_with_its_last_library(tmp_path, monkeypatch):
@@ -127,18 +128,24 @@ def test_an_engine_goes_with_its_last_library(tmp_path, monkeypatch):
 
 
 def test_code_is_linked_beside_large_arrays():
-    """The only free page above 2.5 GiB of address space tempts a linker to put code and constants far apart."""
+    """The only free page before 2.5 GiB of address space tempts a linker to put code and constants far apart."""
     script = """
-    import ctypes, mmap
+    import ctypes, mmap, sys
+    from treadle.runtime.platform.host import zeroed_pages
     x = td.arange(64.0)
     td.eval(td.sin(x))
-    def address(pages):
-        return ctypes.addressof(ctypes.c_char.from_buffer(pages))
-    large, holes = mmap.mmap(-1, 5 << 29, flags=mmap.MAP_PRIVATE), []
-    while address(page := mmap.mmap(-1, mmap.PAGESIZE, flags=mmap.MAP_PRIVATE)) > address(large):
-        holes.append(page)
+    def address(pages):  # in the order of mapping
+        return ctypes.addressof(ctypes.c_char.from_buffer(pages)) * (1 if sys.platform == "win32" else -1)
+    holes, large, fillers = [zeroed_pages(mmap.ALLOCATIONGRANULARITY) for _ in range(4)], zeroed_pages(5 << 29), []
+    for nbytes in (1 << 26, 1 << 22, 1 << 19, mmap.ALLOCATIONGRANULARITY):
+        while address(pages := zeroed_pages(nbytes)) < address(large) and len(fillers) < 2000:
+            fillers.append(pages)
     for function in ("exp", "tanh", "log1p", "cos"):
         holes.pop().close()
         print(np.allclose(getattr(td, function)(x / 64), getattr(np, function)(np.arange(64) / 64)))
     """
     assert run_python(script).split() == ["True"] * 4
+
+
+def test_without_platformdirs_only_the_cache_is_lost():
+    assert run_python("import sys; sys.modules['platformdirs'] = None\n" + SCRIPT, TREADLE_CACHE_DIR="") == "285 True"

@@ -126,6 +126,7 @@ def test_a_first_call_is_given_its_argument_to_overwrite():
     assert td.get_peak_memory() == td.get_active_memory()
 
 
+@pytest.mark.posix
 def test_a_child_that_is_forked_meanwhile_compiles_for_itself():
     script = """
     import os

@@ -14,6 +14,7 @@ def outcome(script):
 
 
 @pytest.mark.parametrize("in_parent", ["import treadle as td; td.eval(td.ones(2) + 1)", "pass"])
+@pytest.mark.posix
 def test_a_forked_process_finishes_its_effects(in_parent):
     printed, errors = outcome(f"""
     import multiprocessing, warnings
@@ -77,6 +78,7 @@ def test_long_work_that_an_effect_needs_is_finished(then):
     assert outcome(script) == ("2250000.0\n", "")
 
 
+@pytest.mark.posix
 def test_an_effect_from_before_a_fork_happens_once():
     script = """
     import multiprocessing, warnings, treadle as td

@@ -152,6 +152,7 @@ except RuntimeError as error:
         ("td.jit(long, static_argnums=1)(x, 30) + 1", "y.mean().item()", "2.0"),
     ],
 )
+@pytest.mark.posix
 def test_an_interrupt_stops_long_work_and_the_library_carries_on(result, afterwards, expected):
     command = python_command(INTERRUPTED.format(result=result, afterwards=afterwards))
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
@@ -163,6 +164,7 @@ def test_an_interrupt_stops_long_work_and_the_library_carries_on(result, afterwa
 
 
 @pytest.mark.parametrize("backend", ["cpu", "reference"])
+@pytest.mark.posix
 def test_signals_at_any_moment_keep_refs_in_step(backend):
     script = """
     import signal
@@ -184,6 +186,7 @@ def test_signals_at_any_moment_keep_refs_in_step(backend):
     assert run_python(script, TREADLE_BACKEND=backend) == "True"
 
 
+@pytest.mark.posix
 def test_a_forked_child_computes():
     script = """
     import multiprocessing
@@ -222,6 +225,7 @@ def test_an_error_that_nobody_saw_is_mentioned_at_exit():
     assert "Index 9 is out of range" in subprocess.run(python_command(script), capture_output=True, text=True).stderr
 
 
+@pytest.mark.posix
 def test_idle_workers_sleep():
     script = """
     import threading, time
@@ -237,6 +241,7 @@ def test_idle_workers_sleep():
     assert run_python(script, TREADLE_NUM_THREADS="3") == "3"
 
 
+@pytest.mark.posix
 def test_the_default_thread_count_respects_affinity():
     script = """
     import os, threading

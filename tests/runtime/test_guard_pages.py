@@ -23,6 +23,7 @@ print(ctypes.string_at(address, 100) == bytes([255]) * 100, flush=True)
         ("after", "del block; allocator.collect(); ctypes.string_at(address, 2)"),
     ],
 )
+@pytest.mark.posix
 def test_a_stray_access_ends_the_process(side, stray, tmp_path):
     environment = os.environ | {"TREADLE_GUARD_PAGES": side}
     done = subprocess.run(python_command(START + stray), env=environment, cwd=tmp_path, capture_output=True, text=True)

@@ -6,6 +6,7 @@ import pytest
 
 import treadle as td
 from tests.support.helpers import run_python, same
+from treadle.runtime.memory import Allocator
 
 MEGABYTE = 1 << 20
 
@@ -217,6 +218,7 @@ def test_growth_that_pending_work_does_not_cause_starts_none():
     assert (outer + 1)[0, 0].shape == () and rise() < 11 * kept[0].nbytes
 
 
+@pytest.mark.posix
 def test_a_limit_on_address_space_is_named():
     script = """
     import resource
@@ -229,3 +231,25 @@ def test_a_limit_on_address_space_is_named():
         print(error)
     """
     assert "address space (ulimit -v)" in run_python(script)
+
+
+class Card:
+    memory_bytes = 100 * MEGABYTE
+
+    def reserve(self, nbytes):
+        return object()
+
+
+def test_each_device_has_default_limits_by_its_own_memory(monkeypatch):
+    monkeypatch.setattr("treadle.runtime.memory.usable_memory", lambda: 160 * MEGABYTE)
+    pools, card = Allocator(), Card()
+    pools.admit(card)
+    blocks = [pools.allocate(MEGABYTE, space) for space in [None] * 20 + [card] * 70]
+    assert [pools.headroom(space) / MEGABYTE for space in (None, card)] == [128 - 20, 80 - 70]
+    blocks.clear()
+    assert (pools.collect().cached / MEGABYTE, pools.remote_cached / MEGABYTE) == (10 + 50, 50)
+    blocks.append(pools.allocate(64 * MEGABYTE, card))
+    assert (pools.cached / MEGABYTE, pools.remote_cached / MEGABYTE) == (10 + 16, 16)
+
+    pools.limit = 70 * MEGABYTE  # as the user may, for both together
+    assert pools.headroom(None) == pools.headroom(card) == pools.collect().cached == 6 * MEGABYTE

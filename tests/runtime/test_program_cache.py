@@ -72,7 +72,7 @@ def test_an_interrupt_while_the_compiler_is_imported_leaves_it_whole(tmp_path):
     script = """
     import sys
     def interrupt(event, args, due=[True]):
-        if event == "exec" and "routines/ragged" in args[0].co_filename and "cpu" in args[0].co_filename and due:
+        if event == "exec" and args[0].co_filename.endswith("ragged.py") and "cpu" in args[0].co_filename and due:
             due.clear()
             raise KeyboardInterrupt
     sys.addaudithook(interrupt)
@@ -85,6 +85,7 @@ def test_an_interrupt_while_the_compiler_is_imported_leaves_it_whole(tmp_path):
     assert run_python(script, TREADLE_CACHE_DIR=str(tmp_path)) == "stopped\n[1, 2]"
 
 
+@pytest.mark.posix  # Windows does not tell when a file was changed, if its time is set back
 def test_an_edit_to_the_compiler_is_seen_even_while_a_process_runs(tmp_path):
     package = shutil.copytree(Path(td.__file__).parent, tmp_path / "src" / "treadle")
     settings = {"TREADLE_CACHE_DIR": str(tmp_path / "cache"), "PYTHONPATH": str(package.parent)}

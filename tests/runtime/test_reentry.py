@@ -17,18 +17,18 @@ from treadle import nn
 @contextmanager
 def signalled(handler, is_due, events=("call", "c_call", "c_return")):
     """A signal arrives at each call, of Python or of C, for whose number `is_due`. Yields the count of calls."""
-    calls, previous = itertools.count(), signal.signal(signal.SIGUSR1, lambda *_: handler())
+    calls, previous = itertools.count(), signal.signal(signal.SIGTERM, lambda *_: handler())
 
     def profile(frame, event, argument):
         if event in events and is_due(next(calls)):
-            signal.raise_signal(signal.SIGUSR1)
+            signal.raise_signal(signal.SIGTERM)
 
     sys.setprofile(profile)
     try:
         yield calls
     finally:
         sys.setprofile(None)
-        signal.signal(signal.SIGUSR1, previous)
+        signal.signal(signal.SIGTERM, previous)
 
 
 def at_every_place(action, handler):
@@ -161,6 +161,7 @@ def test_a_handler_may_interrupt_an_uncompiled_step():
         same(trained(lambda handler, phase=phase: signalled(handler, lambda call: call % 37 == 12 * phase)), calm)
 
 
+@pytest.mark.posix
 def test_a_handler_may_interrupt_the_first_computation():
     script = """
     import signal
@@ -206,6 +207,7 @@ def test_finalisers_may_compute_on_any_thread():
     "wait", ["y.item()", "td.async_eval(y), td.synchronize()", "[td.async_eval(y + n) for n in range(20)]"]
 )
 @pytest.mark.parametrize("error", ["TimeoutError", "SystemExit"])
+@pytest.mark.posix
 def test_any_exception_during_a_wait_stops_endless_work(wait, error):
     script = f"""
     import signal
@@ -240,6 +242,7 @@ def test_an_exception_during_a_compilation_stops_the_endless_work_before_it(requ
     assert run_python(script) == "[2.0, 2.0, 2.0]"
 
 
+@pytest.mark.posix
 def test_a_handler_may_allocate_as_a_loop_of_the_allocator_goes_round():
     script = """
     import signal

@@ -1,7 +1,6 @@
 """A process that is killed as it writes leaves whole files, and a later one clears up after it."""
 
 import errno
-import fcntl
 import json
 import os
 import signal
@@ -14,6 +13,8 @@ import treadle as td
 from tests.support import killed_writers
 from tests.support.helpers import python_command, run_python
 from treadle.storage.atomic import atomic_write
+
+fcntl = pytest.importorskip("fcntl")  # tests/runtime/test_platform.py has what holds on Windows too
 
 
 @pytest.mark.parametrize("writer", killed_writers.WRITERS)

@@ -7,7 +7,6 @@ import io
 import json
 import os
 import pickle
-import resource
 import stat
 import subprocess
 import sys
@@ -370,7 +369,10 @@ def test_a_refused_value_leaves_the_old_file(tmp_path):
 
 
 @formats
+@pytest.mark.posix
 def test_a_failed_write_leaves_the_old_file(tmp_path, suffix):
+    import resource
+
     path = tmp_path / f"x{suffix}"
     td.save(path, np.arange(2))
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
@@ -386,6 +388,7 @@ def test_a_failed_write_leaves_the_old_file(tmp_path, suffix):
     assert td.load(path).tolist() == [0, 1] and os.listdir(tmp_path) == [path.name]
 
 
+@pytest.mark.posix
 def test_permissions_and_links(tmp_path):
     path, link = tmp_path / "data", tmp_path / "link.npz"
     link.symlink_to("data")
@@ -404,6 +407,7 @@ def test_permissions_and_links(tmp_path):
 
 
 @pytest.mark.skipif(os.geteuid() == 0, reason="root may write any file")
+@pytest.mark.posix
 def test_a_read_only_file_is_not_replaced(tmp_path):
     td.save(tmp_path / "x.npz", 1)
     (tmp_path / "x.npz").chmod(0o444)

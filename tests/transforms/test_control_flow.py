@@ -238,6 +238,7 @@ def test_a_print_that_is_never_awaited_appears_by_exit():
 
 
 @pytest.mark.parametrize("size", [3, 500_000])
+@pytest.mark.posix
 def test_an_endless_loop_can_be_interrupted(size):
     script = f"""
     count = td.Ref(0)

@@ -17,7 +17,7 @@ class Machine:
     vector_bytes: int = 32
     vector_registers: int = 16
     #: The instructions that multiply narrow elements and add up neighbours: "pmaddubsw", which every processor
-    #: with AVX2 has, "vnni", "bf16", "dotprod" and "i8mm".
+    #: with AVX2 has, "vnni", "bf16" and "dotprod".
     dot_products: frozenset[str] = frozenset()
     #: Whether its lanes are a GPU's threads, each of which has an address of its own and one result to write.
     is_simt: bool = False

@@ -52,7 +52,7 @@ def walk(roots: list[Node], stream: Stream) -> tuple[list[Node], list[bool], tup
     positions = {nodes[0]: 0} if len(nodes) == 1 else {node: position for position, node in enumerate(nodes)}
     key: list[Any] = [stream._backend, len(nodes)]
     append = key.append
-    scope, is_local = None, True
+    scope, is_local = None, not runtime.gpu  # with one, it is decided below
     for node in nodes:
         if node.data is not None:
             is_pending.append(False)

@@ -14,6 +14,7 @@ from treadle.ir.graph.node import edges_lock, next_serial
 from treadle.ir.interrupts import collector_paused, handlers_postponed
 from treadle.ir.scope import current, entered, here
 from treadle.runtime.backend import Backend
+from treadle.runtime.memory import allocator
 from treadle.runtime.state import callback_stream, runtime
 from treadle.runtime.stream import Device, Stream
 
@@ -67,7 +68,10 @@ def backend_of(device: Device) -> Backend:
             name = os.environ.get("TREADLE_BACKEND") or "cpu"
             if name not in ("cpu", "reference"):
                 raise ValueError(f'TREADLE_BACKEND must be "cpu" or "reference", but it is "{name}".')
-            runtime.backends[device] = load_backend("gpu" if device != cpu else "cpu" if name == "cpu" else "reference")
+            backend = load_backend("gpu" if device != cpu else "cpu" if name == "cpu" else "reference")
+            if backend.space:
+                allocator.admit(backend.space)
+            runtime.backends[device] = backend
             runtime.gpu = runtime.backends.get(gpu)
         return runtime.backends[device]
 

@@ -1,7 +1,8 @@
 """Compiled code on disk, shared between processes.
 
 An entry is named by the hash of its key, and holds a checksum followed by the payload. It appears by
-an atomic rename, so no reader waits. The cache only ever saves time: any trouble counts as a miss.
+an atomic rename, so no reader waits. The cache only ever saves time: any trouble counts as a miss. Signal
+handlers are postponed meanwhile, since a `TimeoutError` from one is an `OSError` too.
 """
 
 from __future__ import annotations
@@ -10,8 +11,7 @@ import hashlib
 import os
 import re
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 
 from treadle.ir.interrupts import handlers_postponed
@@ -29,11 +29,11 @@ _TALLY, _BLOCK = "treadle.tally", 4096
 def default_directory() -> Path | None:
     if chosen := os.environ.get("TREADLE_CACHE_DIR"):
         return Path(os.path.abspath(os.path.expanduser(chosen)))
-    import platformdirs
-
     try:
+        import platformdirs
+
         directory = platformdirs.user_cache_path("treadle")
-    except (OSError, RuntimeError, KeyError):
+    except (ImportError, OSError, RuntimeError, KeyError):
         return None
     return directory if directory.is_absolute() else None
 
@@ -48,12 +48,12 @@ class CodeCache:
             return None
         path = self.directory / _name(key)
         entry = b""
-        with _trouble_ignored():
+        with handlers_postponed(), suppress(OSError):
             entry = path.read_bytes()
         payload = entry[_DIGEST_BYTES:]
         if entry[:_DIGEST_BYTES] != _checksum(path.name, payload):
             return None
-        with _trouble_ignored():
+        with handlers_postponed(), suppress(OSError):
             os.utime(path)
         return payload
 
@@ -61,7 +61,7 @@ class CodeCache:
         if self.directory is None or sys.is_finalizing():  # by when even `open` may be gone
             return
         name = _name(key)
-        with _trouble_ignored():
+        with handlers_postponed(), suppress(OSError):
             self.directory.mkdir(mode=0o700, parents=True, exist_ok=True)
             with replacing(str(self.directory / name), 0o600) as file:
                 file.write(_checksum(name, payload) + payload)
@@ -87,13 +87,6 @@ class CodeCache:
             with suppress(OSError):
                 os.unlink(path)
             excess -= size
-
-
-@contextmanager
-def _trouble_ignored() -> Iterator[None]:
-    """Signal handlers wait, since a `TimeoutError` from one is an `OSError` too."""
-    with handlers_postponed(), suppress(OSError):
-        yield
 
 
 def _on_disk(nbytes: int) -> int:

@@ -14,8 +14,9 @@ import contextlib
 import threading
 import weakref
 from collections import defaultdict, deque
+from collections.abc import Container
 from functools import lru_cache
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -31,6 +32,8 @@ _Chunk = tuple[Any, int]
 
 class Space(Protocol):
     """The memory of a device other than the host. Copies are over when they return."""
+
+    memory_bytes: int
 
     def reserve(self, nbytes: int) -> Any:
         """Memory that lasts while the result is held, or `MemoryError`."""
@@ -77,7 +80,16 @@ def _capacity(nbytes: int) -> int:
     return max(-(-nbytes // step), 1) * step
 
 
+class _Share(NamedTuple):
+    """A device's part of the default limits."""
+
+    limit: int
+    cache_limit: int
+
+
 class Allocator:
+    """A limit that the user has set covers the devices together. Otherwise each has its own, by its own memory."""
+
     _most_renewed = 1 << 16
 
     def __init__(self) -> None:
@@ -86,13 +98,30 @@ class Allocator:
         self.remote = 0  # how many of those bytes are on other devices
         self.peak = 0
         self.cached = 0
+        self.remote_cached = 0
         self.physical = usable_memory()
-        self.limit = self.physical * 4 // 5
-        self.cache_limit = self.physical // 16
+        self._defaults = _Share(self.physical * 4 // 5, self.physical // 16)
+        self._shares: dict[Space | None, _Share] = {None: self._defaults}
+        self.limit, self.cache_limit = self._defaults
         self._pool: defaultdict[tuple[int, Space | None], list[_Chunk]] = defaultdict(list)
         self._leases: dict[_Lease, _Terms] = {}
         self._ended: deque[_Lease] = deque()
         self._note_end: Any = self._ended.append
+
+    def admit(self, space: Space) -> None:
+        """Raise the default limits by a device's share. Its cache is larger, since freeing there waits for all work."""
+        with self.lock:
+            self._shares[space] = _Share(space.memory_bytes * 4 // 5, space.memory_bytes // 2)
+            old, new = self._defaults, _Share(*map(sum, zip(*self._shares.values())))
+            self.limit = new.limit if self.limit == old.limit else self.limit
+            self.cache_limit = new.cache_limit if self.cache_limit == old.cache_limit else self.cache_limit
+            self._defaults = new
+
+    def headroom(self, space: Space | None) -> int:
+        """How many more bytes may be active in this space, within the memory limit."""
+        if self.limit != self._defaults.limit:
+            return self.limit - self.active
+        return self._shares[space].limit - (self.remote if space else self.active - self.remote)
 
     def allocate(self, nbytes: int, space: Space | None = None) -> Block:
         with self.lock:
@@ -115,6 +144,8 @@ class Allocator:
                 chunk = spare[-1]
                 del spare[-1]
                 self.cached -= capacity
+                if space is not None:
+                    self.remote_cached -= capacity
             else:
                 chunk = self._fresh(nbytes, capacity) if space is None else self._fresh_in(space, capacity)
             block = Block(chunk[0], chunk[1], nbytes, True, space)
@@ -139,11 +170,12 @@ class Allocator:
 
     def _fresh(self, nbytes: int, capacity: int) -> _Chunk:
         self.require(nbytes, beside=self.active - self.remote)
-        for allowed in (self.limit - self.active - capacity, 0):
-            self.trim(allowed)
+        self._trim_to_limits(None, capacity)
+        for _ in range(2):
             with contextlib.suppress(MemoryError):
                 memory = np.empty(capacity + ALIGNMENT, np.uint8)
                 return memory, -(-address_of(memory) // ALIGNMENT) * ALIGNMENT
+            self.trim(0)
         raise self._refused(nbytes)
 
     def _refused(self, nbytes: int) -> MemoryError:
@@ -154,7 +186,7 @@ class Allocator:
         )
 
     def _fresh_in(self, space: Space, capacity: int) -> _Chunk:
-        self.trim(self.limit - self.active - capacity)
+        self._trim_to_limits(space, capacity)
         with contextlib.suppress(MemoryError):
             return space.reserve(capacity), 0
         self.trim(0)
@@ -180,19 +212,33 @@ class Allocator:
             if chunk is not None:
                 self._pool[kind] += [chunk]
                 self.cached += kind[0]
-        if self.cached > self.cache_limit or self.active + self.cached > self.limit:
-            self.trim(min(self.cache_limit, self.limit - self.active))
+                if kind[1] is not None:
+                    self.remote_cached += kind[0]
+        if self.cached > self.cache_limit or self.active + self.cached > self.limit or len(self._shares) > 1:
+            self._trim_to_limits()
 
-    def trim(self, most: int) -> None:
-        """Free cached memory, from the oldest size class on, until no more than `most` is left."""
+    def _trim_to_limits(self, wanting: Space | None = None, needed: int = 0) -> None:
+        """Free the cached memory that the limits leave no room for, once a space has taken `needed` more bytes."""
+        for space, share in list(self._shares.items()):
+            room = self.headroom(space) - needed * (space is wanting)
+            most = min(room, share.cache_limit) if self.cache_limit == self._defaults.cache_limit else room
+            self.trim(most + (self.cached - self.remote_cached if space else self.remote_cached), [space])
+        self.trim(min(self.cache_limit, self.limit - self.active - needed))
+
+    def trim(self, most: int, spaces: Container[Space | None] | None = None) -> None:
+        """Free cached memory, from the oldest size class on, until no more than `most` is left in all."""
         with self.lock:
             for kind in list(self._pool) if self.cached > most else ():
+                if spaces is not None and kind[1] not in spaces:
+                    continue
                 spare = self._pool[kind]
                 while True:
                     if not spare or self.cached <= most:
                         break
                     del spare[-1]
                     self.cached -= kind[0]
+                    if kind[1] is not None:
+                        self.remote_cached -= kind[0]
                 if not spare and kind in self._pool and self._pool[kind] is spare:
                     del self._pool[kind]
 

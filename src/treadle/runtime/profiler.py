@@ -37,7 +37,7 @@ class Profiler:
         return self.meters[-1][1]
 
     def note(self, meter: array[int], start: int, duration: int | None = None) -> None:
-        """Record a run that Python timed. `start` is by `time.perf_counter_ns()`, and by default it lasted until now."""
+        """Record a run that Python timed by `time.perf_counter_ns()`. By default it lasted until now."""
         duration = time.perf_counter_ns() - start if duration is None else duration
         entry = 1 + 3 * (self.log[0] % LOG_ENTRIES)
         self.log[0] += 1

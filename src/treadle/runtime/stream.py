@@ -218,7 +218,7 @@ def _make_room(stream: Stream, executable: Executable) -> None:
             break
         if len(stream._jobs) >= _MAX_QUEUED:
             oldest = list(stream._jobs)[:1]
-        elif allocator.collect().active + needed > allocator.limit:
+        elif needed > allocator.collect().headroom(stream._backend.space):
             oldest = queued_jobs()[:1]
         else:
             break

@@ -9,13 +9,11 @@ from typing import Any
 
 from treadle.backends.gpu.driver import Driver
 from treadle.backends.gpu.executable import GpuExecutable
-from treadle.backends.gpu.fallback import with_host_fallbacks
 from treadle.backends.gpu.planner import GpuPlanner, capabilities
 from treadle.backends.gpu.queue import GpuQueue
 from treadle.backends.scheduled import Scheduler
 from treadle.compiler.capabilities import Capabilities
 from treadle.compiler.stages.counts import Measure
-from treadle.compiler.stages.kernel import Schedule
 from treadle.compiler.steps.planner import Planner
 from treadle.ir.graph.graph import Graph
 from treadle.ir.memo import Memo
@@ -35,10 +33,6 @@ class GpuBackend(Scheduler, Backend):
 
     def trial_planner(self, measure: Measure) -> Planner:
         return GpuPlanner(self.driver, measure, is_trial=True)
-
-    def schedule(self, graph: Graph, options: Options) -> Schedule:
-        plain = with_host_fallbacks(graph)
-        return super().schedule(plain if plain is graph else graph.derive("with fallbacks", lambda: plain), options)
 
     def compile(self, graph: Graph, options: Options) -> Executable:
         schedule = self.schedule(graph, options)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -21,13 +22,18 @@ from treadle.runtime.code_cache import CodeCache, default_directory
 
 #: The out-of-memory status of both the runtime and the driver.
 _OUT_OF_MEMORY = 2
+#: What cuBLAS says on a full card: that it is not initialised, if it cannot make a handle, or that allocation failed.
+_BLAS_OUT_OF_MEMORY = 1, 3
+_OPTIONS = ("--fmad=false", "--disable-warnings")
+#: A wait polls for this long before it sleeps, since waking takes longer than many kernels do.
+_POLLING_SECONDS = 1e-4
 
 
 def compiled(text: str, capability: str) -> bytes:
     """Machine code for a compute capability such as "90". CuPy's own way to compile would flush subnormals."""
     program = nvrtc.createProgram(text, "treadle.cu", (), ())
     try:
-        nvrtc.compileProgram(program, [f"--gpu-architecture=sm_{capability}", "--fmad=false", "--disable-warnings"])
+        nvrtc.compileProgram(program, [f"--gpu-architecture=sm_{capability}", *_OPTIONS])
         return nvrtc.getCUBIN(program)
     except nvrtc.NVRTCError as error:
         raise RuntimeError(f"NVRTC failed with {error}:\n{nvrtc.getProgramLog(program)}") from None
@@ -56,6 +62,13 @@ def _making() -> Iterator[None]:
         raise MemoryError(f"The GPU has too little memory: {error}") from None
 
 
+def _wait_for(event: Any) -> None:
+    deadline = time.perf_counter() + _POLLING_SECONDS
+    while not event.done and time.perf_counter() < deadline:
+        pass
+    event.synchronize()
+
+
 class CudaDriver(Driver):
     """The driver for the first device in `CUDA_VISIBLE_DEVICES`, which is current on a stream's thread."""
 
@@ -73,7 +86,7 @@ class CudaDriver(Driver):
             raise UnavailableError(f"this NVRTC cannot compile for {self.description}, which is sm_{self._capability}.")
         self.units = properties["multiProcessorCount"]
         self.threads = self.units * properties["maxThreadsPerMultiProcessor"]
-        self.largest_allocation = properties["totalGlobalMem"]
+        self.memory_bytes = self.largest_allocation = properties["totalGlobalMem"]
         self.has_blas = _cublas() is not None
         self.transfers = self.new_commands()
         self._cache = CodeCache(default_directory())
@@ -83,7 +96,7 @@ class CudaDriver(Driver):
             return _CudaCommands()
 
     def build(self, text: str, names: Sequence[str]) -> list[Any]:
-        key = f"NVRTC {self._version} {self._capability}\n{text}"
+        key = f"NVRTC {self._version} {self._capability} {_OPTIONS}\n{text}"
         if (code := self._cache.load(key)) is None:
             self._cache.store(key, code := compiled(text, self._capability))
         with _making():
@@ -99,7 +112,7 @@ class CudaDriver(Driver):
         return bool(event.done)
 
     def wait_for(self, event: Any) -> None:
-        event.synchronize()
+        _wait_for(event)
 
     def nanoseconds_between(self, first: Any, second: Any) -> int:
         return int(cupy.cuda.get_elapsed_time(first, second) * 1e6)
@@ -120,8 +133,14 @@ class _CudaCommands(Commands):
         a, b = ((_pointer(at), x.leading, x.batch_stride) for at, x in ((first, gemm.first), (second, gemm.second)))
         c = _pointer(result), gemm.m, gemm.m * gemm.n
         one, zero = factors.ctypes.data, factors[1:].ctypes.data
-        with self._stream:  # CuPy gives the thread's handle the thread's current stream
-            routine(cupy.cuda.get_cublas_handle(), *ops, gemm.m, gemm.n, gemm.k, one, *a, *b, zero, *c, gemm.batches)
+        try:
+            with self._stream:  # CuPy gives the thread's handle the thread's current stream
+                handle = cupy.cuda.get_cublas_handle()
+                routine(handle, *ops, gemm.m, gemm.n, gemm.k, one, *a, *b, zero, *c, gemm.batches)
+        except cublas.CUBLASError as error:
+            if error.status not in _BLAS_OUT_OF_MEMORY:
+                raise
+            raise MemoryError(f"The GPU has too little memory for cuBLAS: {error}") from None
 
     def copy(self, target: Any, source: Any, nbytes: int) -> None:
         runtime.memcpyAsync(target.ptr, source.ptr, nbytes, runtime.memcpyDeviceToDevice, self._stream.ptr)
@@ -136,11 +155,14 @@ class _CudaCommands(Commands):
         self._transfer(target.ctypes.data, _pointer(source), target.nbytes, runtime.memcpyDeviceToHost)
 
     def _transfer(self, target: int, source: int, nbytes: int, kind: int) -> None:
+        if not self._stream.done:  # a copy of pageable memory would spin until it was
+            _wait_for(self.mark())
         runtime.memcpyAsync(target, source, nbytes, kind, self._stream.ptr)
-        self._stream.synchronize()
+        _wait_for(self.mark())
 
     def mark(self) -> Any:
-        return self._stream.record()
+        """Unless an event is made to block, waiting for it spins a core."""
+        return self._stream.record(cupy.cuda.Event(block=True))
 
     def follow(self, event: Any) -> None:
         self._stream.wait_event(event)

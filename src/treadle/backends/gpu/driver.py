@@ -56,6 +56,7 @@ class Driver(ABC):
     #: The device's multiprocessors or compute units, and the threads that keep them all busy.
     units: int
     threads: int
+    memory_bytes: int
     largest_allocation: int
     has_blas = False
     #: The queue for copies that belong to no job.

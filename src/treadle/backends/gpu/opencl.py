@@ -43,7 +43,7 @@ class OpenClDriver(Driver):
         self.description = f"{device.name.strip()} (OpenCL)"
         self.units = device.max_compute_units
         self.threads = self.units * (8 if on_cpu else 1024)
-        self.largest_allocation = device.max_mem_alloc_size
+        self.memory_bytes, self.largest_allocation = device.global_mem_size, device.max_mem_alloc_size
         #: A kernel's arguments are part of the kernel, which all queues share.
         self.launching = threading.Lock()
         self.transfers = self.new_commands()

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from treadle.backends.complex_functions import COMPLEX_FUNCTIONS
 from treadle.backends.gpu.source import Source, c_type
 from treadle.backends.number_formats import (
     COMPLEX_ARITHMETIC,
@@ -23,9 +23,6 @@ _COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": 
 _OPERATORS = {"div": "/", "rem": "%", "shr": ">>", "and": "&", "or": "|", "xor": "^"}
 #: C leaves the overflow of signed integers undefined, so these are done without a sign.
 _WRAPPING = {"add": "+", "sub": "-", "mul": "*", "shl": "<<"}
-
-#: The operations on complex numbers that are not left to the host.
-ON_COMPLEX = {*COMPLEX_ARITHMETIC, "real", "imag", "exp"}
 
 
 class Term(Scalar):
@@ -74,7 +71,7 @@ class Term(Scalar):
         if op in ("real", "imag"):
             return Term(self.source, dtypes.real_dtype(self.dtype), self.names[op == "imag"])
         if kind == "c":
-            return _complex_exp(self) if op == "exp" else COMPLEX_ARITHMETIC[op](*operands)
+            return (COMPLEX_ARITHMETIC.get(op) or COMPLEX_FUNCTIONS[op])(*operands)
         if op in _COMPARISONS:
             return self._let(f"{self} {_COMPARISONS[op]} {operands[1]}", bool_)
         if op == "neg":
@@ -155,15 +152,6 @@ def _spelled(value: Number, dtype: DType) -> str:
         bits = dtype.type(value).view(UNSIGNED[dtype.itemsize])
         return f"{c_type(dtype)}_with_bits({_spelled(bits, UNSIGNED[dtype.itemsize])})"
     return f"(({c_type(dtype)}){int(value.real) % 2**64:#x}UL)"
-
-
-def _complex_exp(z: Term) -> Term:
-    """Complex exp, with `exp(x)` in two factors, since `exp(x)` may overflow where `exp(x) * cos(y)` does not."""
-    x, y = parts(z)
-    half, is_wild = (x * 0.5).apply("exp"), ~(abs(y) < math.inf)
-    real, imag = half * y.apply("cos") * half, half * y.apply("sin") * half
-    real = (is_wild & abs(x).eq(math.inf)).select(half, real)
-    return joined(real, y.eq(0).select(y, (is_wild & x.eq(-math.inf)).select(0, imag)))
 
 
 def held_as(dtype: DType) -> DType:

@@ -38,6 +38,7 @@ class Microkernel(NamedTuple):
 #: The fastest first.
 MICROKERNELS = (
     Microkernel(bfloat16, float32, (bfloat16,), "bf16"),
+    Microkernel(int8, int32, (int8,), "dotprod"),
     Microkernel(int16, int32, (int8, uint8, int16)),
     *(Microkernel(dtype, dtype) for dtype in (float32, float64, int32, int64)),
 )

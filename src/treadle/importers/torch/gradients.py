@@ -23,13 +23,13 @@ from torch.utils._pytree import tree_leaves
 aten, higher_order = torch.ops.aten, torch.ops.higher_order
 
 
-@torch.library.custom_op("treadle::overwritten", mutates_args=())
 def _overwritten(old: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
     """The value of `new`, with the gradient of `old`."""
     return new.clone()
 
 
-_overwritten.register_fake(lambda old, new: torch.empty_like(new))
+_op = torch.library.custom_op("treadle::overwritten", _overwritten, mutates_args=())
+_op.register_fake(lambda old, new: torch.empty_like(new))
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""The system calls of generated code, and the convention by which it calls the C library.
+"""The system calls of generated code: mutexes, condition variables, the clock and yielding the core.
 
 Each method emits its calls into `f`, a function that the CPU backend is building. Addresses are pointers to int64.
 """
@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, ClassVar, Protocol, TypeAlias
 
-from treadle.ir.dtypes import DType, float64, int64
+from treadle.ir.dtypes import DType, int64
 
 #: The backend's own values and pointers, whose classes lie in a layer above this one.
 Value: TypeAlias = Any
@@ -58,10 +58,6 @@ class System(ABC):
     @abstractmethod
     def now(self, f: Function) -> Value:
         """The time in nanoseconds, by the clock of `time.perf_counter_ns`."""
-
-    @abstractmethod
-    def call_complex(self, f: Function, name: str, parts: Sequence[Value]) -> list[Value]:
-        """Call a function of `double complex`. Each operand, like the result, is its real and its imaginary part."""
 
     @contextmanager
     def holding(self, f: Function, mutex: Pointer) -> Iterator[None]:
@@ -112,11 +108,6 @@ class _Posix(System):
         reading = _read_clock(f, self.clock)
         return reading[0] * _SECOND + reading[1]
 
-    def call_complex(self, f: Function, name: str, parts: Sequence[Value]) -> list[Value]:
-        """Both x86-64 and aarch64 pass each part in a register."""
-        answer = f.external(name, "{double, double}", parts)
-        return [parts[0].emit(f"extractvalue {{double, double}} {answer}, {position}") for position in (0, 1)]
-
 
 def _read_clock(f: Function, clock: int) -> Pointer:
     """Read a clock into two words: seconds and nanoseconds."""
@@ -157,14 +148,6 @@ class _Windows(System):
         _call(f, "QueryPerformanceFrequency", reading + 1)
         ticks, frequency = reading[0], reading[1]
         return ticks // frequency * _SECOND + ticks % frequency * _SECOND // frequency
-
-    def call_complex(self, f: Function, name: str, parts: Sequence[Value]) -> list[Value]:
-        """On x86-64, the result and each operand go by the address of a copy, which is aligned to 16 bytes."""
-        memory = f.array(float64, 2 + len(parts))
-        for position, part in enumerate(parts, 2):
-            memory[position] = part
-        _call(f, name, *(memory + position for position in range(0, 2 + len(parts), 2)))
-        return [memory[0], memory[1]]
 
 
 def system_of(triple: str) -> System:

@@ -90,7 +90,7 @@ class Function:
 
     def array(self, dtype: DType, length: int) -> Pointer:
         """Memory on the stack."""
-        return Pointer(self, self.reserve(f"[{length} x {llvm_type(dtype)}], align 16"), dtype)
+        return Pointer(self, self.reserve(f"[{length} x {llvm_type(dtype)}]"), dtype)
 
     def zeros(self, dtype: DType, length: int) -> Pointer:
         """Constant memory to read in place of what must not be."""
@@ -172,6 +172,8 @@ class Function:
 
     def chosen(self, condition: Value, if_true: Callable[[], Value], if_false: Callable[[], Value]) -> Value:
         """One of two values, of which only that one is computed."""
+        if condition.known is not None:
+            return if_true() if condition.known else if_false()
         results: list[Variable] = []
 
         def keep(value: Value) -> None:

@@ -2,7 +2,8 @@
 
 The last vector of a row is ragged, and its mask is a `Prefix`. Only AVX-512 has quick masked accesses for every dtype.
 AVX masks no element under 4 bytes, and a masked store takes a dozen cycles on AMD's processors. There the prefix is
-moved in pieces, one for each bit of its length: 7 elements as 4, 2 and 1.
+moved in pieces, one for each bit of its length: 7 elements as 4, 2 and 1. NEON and SSE mask nothing, and LLVM would
+branch for each lane. So there, any other mask is first tested for being full, as that of a padded array mostly is.
 """
 
 from __future__ import annotations
@@ -79,7 +80,14 @@ class Pointer:
             place = self.where(mask, function.zeros(held, lanes))
             name = function.compute(f"load {type_}, {place}, align {held.itemsize}")
         else:
-            name = function.external(self._masked("load", "gather", lanes), type_, [*self._with(mask, lanes), zero])
+
+            def masked() -> Value:
+                operands = [*self._with(mask, lanes), zero]
+                return Value(
+                    function, function.external(self._masked("load", "gather", lanes), type_, operands), held, lanes
+                )
+
+            name = function.chosen(self._is_full(mask), lambda: self.of(held).load(lanes), masked).name
         return Value(function, name, held, lanes).from_memory(self.dtype)
 
     def load_every(self, stride: int, lanes: int, mask: Value | None = None) -> Value:
@@ -114,7 +122,17 @@ class Pointer:
             self.function.do(f"store {bits}, {self}, align {self._held.itemsize}")
         else:
             arguments = [bits, *self._with(mask, bits.lanes)]
-            self.function.external(self._masked("store", "scatter", bits.lanes), "void", arguments)
+            self.function.either(
+                self._is_full(mask),
+                lambda: self.of(bits.dtype).store(bits),
+                lambda: self.function.external(self._masked("store", "scatter", bits.lanes), "void", arguments),
+            )
+
+    def _is_full(self, mask: Value | None) -> Value:
+        """Whether to ignore a mask. It is known to be false where masks are quick."""
+        if mask is None or self.lanes > 1 or self.function.module.vector_bytes > 16:
+            return self.function.constant(False, bool_)
+        return ~(~mask).any()
 
     def _moves_in_pieces(self, mask: Prefix, *, is_store: bool) -> bool:
         vector_bytes, is_power_of_two = self.function.module.vector_bytes, mask.lanes.bit_count() == 1

@@ -26,7 +26,9 @@ def from_lanes(scalars: Sequence[Value]) -> Value:
 
 
 def zipped(vectors: Sequence[Value]) -> Value:
-    """One or two vectors as one, with the lanes of each in turn."""
+    """A power of two of vectors as one, with the lanes of each in turn."""
+    if len(vectors) > 2:
+        vectors = [zipped(vectors[::2]), zipped(vectors[1::2])]
     first, last, count = vectors[0], vectors[-1], len(vectors)
     lanes = [lane // count + lane % count * first.lanes for lane in range(count * first.lanes)]
     return first.shuffle(last, lanes) if count > 1 else first

@@ -35,7 +35,6 @@ _DOT_PRODUCTS = {
     "+avxvnni": "vnni",
     "+avx512bf16": "bf16",
     "+dotprod": "dotprod",
-    "+i8mm": "i8mm",
 }
 #: Those features of the processors that have more than AVX2.
 _FEATURES = {

@@ -8,11 +8,14 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
+from operator import attrgetter
 
+from treadle.backends.complex_functions import COMPLEX_FUNCTIONS
 from treadle.backends.cpu.llvm.builder import MathLibrary
 from treadle.backends.cpu.llvm.values import Value
-from treadle.backends.cpu.math import complex, error_function, exponentials, hyperbolic, powers, trigonometry
+from treadle.backends.cpu.math import error_function, exponentials, hyperbolic, powers, trigonometry
 from treadle.backends.cpu.math.approximation import by_c_library
+from treadle.backends.number_formats import COMPLEX_ARITHMETIC
 
 FUNCTIONS: dict[str, Callable[..., Value]] = {
     "exp": exponentials.exp,
@@ -41,4 +44,5 @@ FUNCTIONS: dict[str, Callable[..., Value]] = {
     "fmod": partial(by_c_library, "fmod"),
 }
 
-LIBRARY = MathLibrary(FUNCTIONS, complex.FUNCTIONS)
+_PARTS = {"real": attrgetter("real"), "imag": attrgetter("imag")}
+LIBRARY = MathLibrary(FUNCTIONS, {**_PARTS, **COMPLEX_ARITHMETIC, **COMPLEX_FUNCTIONS})

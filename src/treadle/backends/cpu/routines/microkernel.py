@@ -93,7 +93,8 @@ def emit_microkernel(module: Module, tiling: Tiling, vectors: int) -> Function:
                     total.set(multiply_add(kernel, a, b_part, total.get()))
 
         unrolled = f.constant(0)
-        if height >= MR and vectors < 4:
+        # NEON keeps each element of the left operand in a register too, and would spill the sums of a larger tile.
+        if height >= MR and vectors < (3 if module.target.family == "aarch64" else 4):
             later = row_start((row + _TILES_AHEAD * height).at_most(given.rows - 1)) if prefetches_left else None
             unrolled = (abs(wanted_stride) * _UNROLLED_STEPS > LINE_BYTES).select(0, given.depth & -_UNROLLED_STEPS)
             with f.loop(0, unrolled, _UNROLLED_STEPS) as k:
