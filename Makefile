@@ -12,8 +12,8 @@ CARD := $(if $(shell command -v nvidia-smi),$(VENV)/.cuda)
 EMULATED := -m pytest -n 2 -p no:cacheprovider -o faulthandler_timeout=600 -o faulthandler_exit_on_timeout=true
 ON_BOTH := tests/backends/test_tour.py::test_on_this_machine tests/runtime/test_platform.py
 ON_WINDOWS := $(ON_BOTH) "tests/release/test_docs.py::test_blocks[README.md]" tests/cli/test_demo.py::test_it_learns \
-	tests/release/test_stored.py tests/storage/test_storage.py tests/runtime/test_code_cache.py \
-	$(if $(SLICE),,tests/runtime/test_threads.py tests/runtime/test_streams.py tests/runtime/test_memory.py \
+	tests/storage/test_storage.py tests/runtime/test_code_cache.py::test_code_is_linked_beside_large_arrays \
+	$(if $(SLICE),,tests/release/test_stored.py tests/runtime/test_code_cache.py tests/runtime/test_threads.py tests/runtime/test_streams.py tests/runtime/test_memory.py \
 	tests/runtime/test_faults.py tests/runtime/test_exit.py tests/runtime/test_program_cache.py tests/core \
 	tests/backends/test_vector_math.py tests/ops/test_complex.py tests/ops/test_numerics.py tests/export/test_dumps.py)
 ON_ARM := $(ON_BOTH) $(if $(SLICE),,tests/runtime/test_threads.py tests/runtime/test_streams.py \

@@ -15,7 +15,8 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 VERSION = "3.12"
 PACKAGES = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
-PACKAGES += ["pytest", "pytest-xdist", "colorama", "cloudpickle", "scipy", "mpmath", "safetensors", "hypothesis"]
+PACKAGES += ["pytest", "pytest-xdist", "colorama", "cloudpickle", "scipy", "mpmath", "hypothesis", "matplotlib"]
+PACKAGES += ["safetensors==0.4.2"]  # later ones need a library that wine 8 lacks
 #: These describe the host's processor, or would have each process compile every module again.
 NOT_PASSED_ON = {"OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE", "PYTHONDONTWRITEBYTECODE"}
 

@@ -145,6 +145,8 @@ def test_functions_of_two_are_within_4_ulp(name):
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize("name", [*FUNCTIONS, *BINARY])
 def test_special_cases(name, dtype):
+    if name == "atan2" and np.atan2(5e-324, 2):
+        pytest.skip("this C library rounds up what is just under half of the least subnormal")
     operands = np.meshgrid(edges(dtype), edges(dtype)) if name in BINARY else [edges(dtype)]
     with np.errstate(all="ignore"):
         exact = (FUNCTIONS.get(name) or getattr(np, name))(*(x.astype(np.float64) for x in operands))

@@ -85,6 +85,7 @@ def test_primitives_keep_their_names_and_attributes():
     assert {name: required.get(name) for name in promised} == promised
 
 
+@pytest.mark.posix
 def test_no_primitive_is_declared_where_the_loader_does_not_look():
     assert run_python("""
         import gc, importlib, pkgutil
@@ -92,7 +93,7 @@ def test_no_primitive_is_declared_where_the_loader_does_not_look():
         from treadle.export.catalogue import _is_storable, primitives
         found = set(primitives().values())
         for module in pkgutil.walk_packages(td.__path__, "treadle."):
-            if not module.name[8:].startswith(("export.onnx", "compiler", "backends", "importers.torch")):
+            if not module.name[8:].startswith(("export.onnx", "compiler", "backends", "importers.torch", "runtime")):
                 importlib.import_module(module.name)
         print([op for op in gc.get_objects() if isinstance(op, Primitive) and _is_storable(op) and op not in found])
     """) == "[]"  # fmt: skip

@@ -15,6 +15,8 @@ def standardized(x, axes, eps=0.0):
 
 
 def exact(x):
+    if x.dtype == np.float64 and np.finfo(np.longdouble).bits == 64:
+        pytest.skip("needs a long double with more digits")
     return x.astype(np.clongdouble if x.dtype.kind == "c" else np.longdouble)
 
 

@@ -82,9 +82,11 @@ def shortened(command):
 
 
 def check_targets_and_extras(command):
-    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]["optional-dependencies"]
     assert all(set(names.split(",")) <= set(extras) for names in re.findall(r"\[([\w,-]+)\]", command)), command
-    assert all(f"\n{name}:" in (ROOT / "Makefile").read_text() for name in re.findall(r"^make (\S+)", command)), command
+    assert all(
+        f"\n{name}:" in (ROOT / "Makefile").read_text("utf-8") for name in re.findall(r"^make (\S+)", command)
+    ), command
 
 
 def disagreement():
@@ -105,15 +107,15 @@ def folder(tmp_path, monkeypatch):
 
 def pages_to_run():
     for page in PAGES:
-        if blocks(page.read_text()) and page.name != "examples.md":
+        if blocks(page.read_text("utf-8")) and page.name != "examples.md":
             yield pytest.param(page, False, id=page.name)
-        if "import torch" in page.read_text():
+        if "import torch" in page.read_text("utf-8"):
             yield pytest.param(page, True, id=f"{page.name} with torch", marks=pytest.mark.peer)
 
 
 @pytest.mark.parametrize(("page", "has_torch"), list(pages_to_run()))
 def test_blocks(page, has_torch, folder, capsys):
-    Reader(str(page), capsys, has_torch).follow(page.read_text())
+    Reader(str(page), capsys, has_torch).follow(page.read_text("utf-8"))
 
 
 @pytest.mark.download
@@ -123,7 +125,7 @@ def test_the_commands_for_the_examples(folder, capsys):
     (folder / "examples").symlink_to(ROOT / "examples")
     shutil.copy(ROOT / "LICENSE", "book.txt")
     shutil.copy(Path(datasets.__file__).parent / "images/flower.jpg", "photo.jpg")
-    Reader("examples.md", capsys).follow((ROOT / "docs/examples.md").read_text())
+    Reader("examples.md", capsys).follow((ROOT / "docs/examples.md").read_text("utf-8"))
 
 
 @pytest.mark.parametrize(
@@ -147,9 +149,9 @@ def test_a_block_that_is_wrong_or_that_nothing_runs_fails(page, cause, folder, c
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links(page):
-    for path, anchor in links(page.read_text()):
+    for path, anchor in links(page.read_text("utf-8")):
         target = page.parent / (path or page.name)
-        assert target.exists() and (not anchor or anchor in sections(target.read_text())), f"{path}#{anchor}"
+        assert target.exists() and (not anchor or anchor in sections(target.read_text("utf-8"))), f"{path}#{anchor}"
 
 
 def test_the_list_of_imported_ops_is_current():

@@ -15,6 +15,7 @@ import treadle as td
 from tests.support.helpers import close, normal, on_threads, python_command, run_python
 from treadle.backends import load_backend
 from treadle.backends.cpu.llvm.builder import Module
+from treadle.runtime import gil
 from treadle.runtime.platform import host
 from treadle.storage.atomic import atomic_write
 
@@ -127,3 +128,12 @@ def test_a_file_that_stays_open_is_kept_and_named(tmp_path):
     with path.open("rb"), pytest.raises(PermissionError, match=r"x\.npy"):
         td.save(path, 2)
     assert td.load(path).item() == 1 and os.listdir(tmp_path) == [path.name]
+
+
+@pytest.mark.parametrize("obeys", [True, False])
+def test_a_free_threaded_python_is_made_to_keep_the_gil(obeys, monkeypatch):
+    imported = []
+    monkeypatch.setattr(gil, "_load_extension_that_needs_it", lambda: imported.append(True))
+    monkeypatch.setattr(sys, "_is_gil_enabled", lambda: obeys and bool(imported), raising=False)
+    with (pytest.warns if obeys else pytest.raises)(RuntimeWarning if obeys else ImportError, match="PYTHON_GIL=1"):
+        gil.keep_gil()

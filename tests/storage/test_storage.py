@@ -28,6 +28,9 @@ from treadle.storage.safetensors_format import read_safetensors, write_safetenso
 FIXTURES = Path(__file__).parents[1] / "stored"
 DTYPES = list(dtypes.KIND)
 trees = pytest.mark.parametrize("suffix", [".safetensors", ".npz"])
+needs_complex = pytest.mark.skipif(
+    safetensors.__version__.startswith("0.4."), reason="this safetensors lacks complex64"
+)
 formats = pytest.mark.parametrize("suffix", [".safetensors", ".npz", ".npy"])
 
 
@@ -77,6 +80,7 @@ def test_every_dtype_and_rank_keeps_its_bits(tmp_path, suffix, dtype):
         assert spelled(loaded) == spelled(sample(dtype, shape))
 
 
+@needs_complex
 def test_the_safetensors_library_agrees(tmp_path):
     arrays = {str(dtype): sample(dtype) for dtype in DTYPES if dtype != td.complex128}
     arrays |= {"a.b/c": sample(np.int8, ()), "none": sample(np.float32, (0, 3))}
@@ -202,6 +206,7 @@ def test_training_resumes_with_the_same_bits(tmp_path, suffix):
     assert step(model, optimizer) == expected
 
 
+@needs_complex
 def test_flat_arrays_and_metadata_give_fixed_bytes():
     arrays = {"odd": sample(np.int8, (3,)), "wide": sample(np.complex128, (2,)), "narrow": sample(np.complex64, ())}
     first, second = io.BytesIO(), io.BytesIO()
@@ -252,7 +257,7 @@ def refusal(path, content):
     path.write_bytes(content)
     with pytest.raises(ValueError) as caught:
         td.load(path)
-    assert str(path) in str(caught.value)
+    assert repr(str(path)) in str(caught.value)
     return str(caught.value).replace(str(path), "")
 
 
@@ -273,7 +278,8 @@ def headed(header, data=b""):
 
 
 def described(version, tree, **arrays):
-    return safetensors.numpy.save(arrays, {"treadle.structure": json.dumps({"version": version, "tree": tree})})
+    metadata = {"treadle.structure": json.dumps({"version": version, "tree": tree})}
+    return safetensors.numpy.save(arrays, metadata) if arrays else headed({"__metadata__": metadata})
 
 
 def entry(dtype, shape, start, stop):
@@ -331,7 +337,7 @@ def test_a_changed_byte_raises_nothing_but_our_error(tmp_path, kind):
             try:
                 loaded = td.load(path)
             except ValueError as error:
-                assert str(path) in str(error)
+                assert repr(str(path)) in str(error)
             else:
                 assert path.suffix != ".npz" or spelled(loaded) == spelled(value)
 
@@ -363,7 +369,7 @@ def test_a_refused_value_leaves_the_old_file(tmp_path):
         td.save(tmp_path / "x.pt", td.ones(1))
     with pytest.raises(TypeError, match="path as its first"):
         td.save(td.ones(1), path)
-    with pytest.raises(FileNotFoundError, match=r"absent/x\.npz"):
+    with pytest.raises(FileNotFoundError, match=r"absent\W+x\.npz"):
         td.save(tmp_path / "absent/x.npz", 1)
     assert td.load(path) == "old" and os.listdir(tmp_path) == ["x.npz"]
 
@@ -406,7 +412,7 @@ def test_permissions_and_links(tmp_path):
         td.save(tmp_path / "pipe.npz", 1)
 
 
-@pytest.mark.skipif(os.geteuid() == 0, reason="root may write any file")
+@pytest.mark.skipif(os.name == "posix" and os.geteuid() == 0, reason="root may write any file")
 @pytest.mark.posix
 def test_a_read_only_file_is_not_replaced(tmp_path):
     td.save(tmp_path / "x.npz", 1)

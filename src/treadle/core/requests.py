@@ -14,9 +14,11 @@ from treadle.ir.errors import TraceError
 from treadle.ir.graph.node import Node, edges_lock
 from treadle.ir.scope import current, here
 from treadle.runtime import stream as streams
+from treadle.runtime.gil import keep_gil
 from treadle.runtime.memory import Allocator, allocator
 from treadle.runtime.state import runtime
 
+keep_gil()
 process.install_hooks()
 
 
