@@ -97,7 +97,7 @@ class ReferenceQueue(Queue):
 
 
 class ReferenceBackend(Backend):
-    def compile(self, graph: Graph, options: Options) -> Executable:
+    def build(self, graph: Graph, options: Options) -> Executable:
         graph = with_sizes(graph, options.sizes) if options.sizes else graph
         if graph.can_fail:  # a failure spreads from the node of its check
             graph = decomposed(graph, keeps=lambda node: not node.op.can_fail)

@@ -24,7 +24,7 @@ from treadle.runtime.stream import run_instantly
 Shortcut: TypeAlias = Callable[[tuple[Any, ...]], "list[Array] | None"]
 
 #: Results of this size are worth waiting for, in case the caller drops an argument whose memory they could have.
-_DONATED_BYTES = 1 << 20
+_DONATION_BYTES = 1 << 20
 
 _data = operator.attrgetter("data")
 
@@ -36,7 +36,7 @@ def _brief(body: Graph) -> Executable | None:
         return None
     backend = default_stream()._backend
     executable = body.derived.get((backend, ())) or compiled_already(body, (), backend)
-    return executable if executable and executable.is_instant and not executable.wants_donors(_DONATED_BYTES) else None
+    return executable if executable and executable.is_instant and not executable.wants_donors(_DONATION_BYTES) else None
 
 
 def call_at_once(body: Graph, inputs: Iterable[Node], types: Sequence[Type], origin: Source) -> list[Node] | None:

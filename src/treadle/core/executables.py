@@ -59,7 +59,6 @@ def _compilation(body: Graph, updates: Pairs, backend: Backend) -> Compilation[A
 
     def compile(graph: Graph, options: Options) -> Executable:
         executable = backend.compile(graph, options)
-        executable.calls_back = graph.calls_back
         if (backend, "is compiled") not in traced.derived:  # a trace counts once, whatever its sizes
             owner.compiles += traced.derived.store((backend, "is compiled"), 1)
         return executable

@@ -131,9 +131,4 @@ def planner(
     donatable = [position for position, goes in enumerate(unreachable) if goes]
     options = Options(atomic=False, donatable=donatable, specialize=False)
 
-    def plan() -> Plan:
-        executable = stream._backend.compile(graph, options)
-        executable.calls_back = graph.calls_back
-        return Plan(executable, inputs, outputs, unreachable)
-
-    return plan
+    return lambda: Plan(stream._backend.compile(graph, options), inputs, outputs, unreachable)

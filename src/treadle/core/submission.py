@@ -49,7 +49,7 @@ SUBMISSION_ERRORS = (MemoryError, TraceError, AssertionError, RuntimeError)
 #: Up to this size, an operand of lazy work keeps the copy of it that is made on another device.
 _TINY_BYTES = 4096
 #: Brief lazy work whose results are smaller runs at once, though that forgoes donation.
-_DONATED_BYTES = 1 << 18
+_LAZY_DONATION_BYTES = 1 << 18
 
 _DEAD: weakref.ref[Node] = weakref.ref(placeholder((), float32))
 _data, _has_run = operator.attrgetter("data"), operator.attrgetter("has_run")
@@ -184,7 +184,9 @@ class Submission:
         buffers = [*map(_data, map(nodes.__getitem__, plan.inputs))]
         executable = plan.executable
         donates = (
-            executable.wants_donors(_DONATED_BYTES) if executable.is_instant and not runtime.busy else executable.donors
+            executable.wants_donors(_LAZY_DONATION_BYTES)
+            if executable.is_instant and not runtime.busy
+            else executable.donors
         )
         spare = _spare(buffers, plan.unreachable) if donates and not watchers else None
         outputs: list[Node | None] = [*map(nodes.__getitem__, plan.outputs)]

@@ -129,8 +129,14 @@ class Backend(ABC):
     #: Where its arrays live, unless that is the host's memory.
     space: Space | None = None
 
+    def compile(self, graph: Graph, options: Options) -> Executable:
+        executable = self.build(graph, options)
+        executable.calls_back = graph.calls_back
+        return executable
+
     @abstractmethod
-    def compile(self, graph: Graph, options: Options) -> Executable: ...
+    def build(self, graph: Graph, options: Options) -> Executable:
+        """The backend's own part of `compile`."""
 
     def load_compiler(self) -> None:  # noqa: B027
         """Import whatever `compile` may come to need."""

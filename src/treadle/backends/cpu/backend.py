@@ -84,7 +84,7 @@ class CpuBackend(Backend):
         plan: Plan = self._compiler.CpuScheduler(machine).plan(graph, options)
         return plan
 
-    def compile(self, graph: Graph, options: Options) -> Executable:
+    def build(self, graph: Graph, options: Options) -> Executable:
         machine, meters = self.machine, {}  # which `set_num_threads` may replace meanwhile
         with collector_paused():  # the passes make many objects, and hardly a cycle
             entry = self.programs.entry(graph, options, machine)

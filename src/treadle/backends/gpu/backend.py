@@ -34,7 +34,7 @@ class GpuBackend(Scheduler, Backend):
     def trial_planner(self, measure: Measure) -> Planner:
         return GpuPlanner(self.driver, measure, is_trial=True)
 
-    def compile(self, graph: Graph, options: Options) -> Executable:
+    def build(self, graph: Graph, options: Options) -> Executable:
         schedule = self.schedule(graph, options)
         self.driver.require_usable()
         executable = GpuExecutable(schedule, options, self.driver, self.functions)
