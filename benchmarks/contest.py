@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from records import RESULTS
+from records import RESULTS, save_printed
 
 THREADS = 2  # with any other number, nothing is saved
 #: What keeps each framework and its libraries to AVX2. ONNX Runtime has no such setting.
@@ -155,6 +155,14 @@ def set_up_machine(threads: int, avx2: bool) -> tuple[str, str]:
     if features.get("avx512f"):
         return ("avx2", f"{processor} held to AVX2") if avx2 else ("avx512", processor)
     return "avx2" if features.get("avx2") else platform.machine(), processor
+
+
+def publish(script: str, text: str, is_standard: bool = True) -> None:
+    """Print a script's tables, and keep them for the manual if it ran with its default settings."""
+    print(text)
+    if is_standard and not any(os.environ.get(name) for name in ("TREADLE_CPU", "TREADLE_NUM_THREADS")):
+        instruction_set, processor = set_up_machine(THREADS, avx2=False)
+        save_printed(RESULTS, instruction_set, Path(script).stem, processor, text)
 
 
 def selected(labels: dict[str, Sequence[str]], patterns: Sequence[str]) -> list[str]:

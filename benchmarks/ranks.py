@@ -11,6 +11,9 @@ import subprocess
 import sys
 from pathlib import Path
 
+from contest import publish
+from report import table
+
 TRAINING = """
 import sys, numpy as np, treadle as td
 from treadle.demo import training
@@ -46,7 +49,8 @@ def main() -> None:
         sys.exit("There is no mpiexec beside this Python: pip install 'treadle[mpi]'")
     rounds = [[tokens_per_second(mpiexec, n, arguments.steps) for n in (1, 2)] for _ in range(arguments.rounds)]
     one, two = map(statistics.median, zip(*rounds))
-    print(f"One rank: {one:,.0f} tokens per second. Two: {two:,.0f}, which is {two / one:.2f}x (the aim is 1.7x).")
+    row = ["tokens a second", f"{one:,.0f}", f"{two:,.0f}", f"{two / one:.2f}"]
+    publish(__file__, table(["the demo's training", "one rank", "two ranks", "ratio"], [row]), not sys.argv[1:])
 
 
 if __name__ == "__main__":

@@ -80,13 +80,15 @@ Results = dict[str, Row]  # by workload
 Sweeps = dict[str, Swept]  # by layer and mode
 #: The processor and the figures of each table that language.py and sentences.py make.
 Served = dict[str, tuple[str, dict[str, Any]]]
+#: The processor and the Markdown of what each of the lesser benchmarks prints.
+Printed = dict[str, list[str]]
 
 
 def _read(path: Path) -> dict[str, Any]:
     return json.loads(path.read_text("utf-8")) if path.exists() else {}
 
 
-def _update(path: Path, name: str, entry: dict[str, Any]) -> None:
+def _update(path: Path, name: str, entry: Any) -> None:
     """With a line for each entry."""
     lines = [f"{json.dumps(key)}: {json.dumps(value)}" for key, value in (_read(path) | {name: entry}).items()]
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -112,6 +114,14 @@ def load_serving(folder: Path, instruction_set: str) -> Served:
 
 def save_serving(folder: Path, instruction_set: str, name: str, entry: tuple[str, dict[str, Any]]) -> None:
     _update(folder / f"serving-{instruction_set}.json", name, {"processor": entry[0], "figures": entry[1]})
+
+
+def load_printed(folder: Path, instruction_set: str) -> Printed:
+    return _read(folder / f"printed-{instruction_set}.json")
+
+
+def save_printed(folder: Path, instruction_set: str, name: str, processor: str, text: str) -> None:
+    _update(folder / f"printed-{instruction_set}.json", name, [processor, text])
 
 
 def load_sweeps(folder: Path, instruction_set: str) -> Sweeps:

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from layers import SWEEPS
-from records import RESULTS, Figures, Results, Row, Served, Sweeps, load_rows, load_serving, load_sweeps
+from records import RESULTS, Figures, Results, Row, Served, Sweeps, load_printed, load_rows, load_serving, load_sweeps
 from rows import GROUPS, LAZY_ROWS, ONNX_RUNTIME, SUITE, WORKLOADS, counted_by
 from workloads import JITTED
 
@@ -30,6 +30,8 @@ MEANS = (
     ("hard layers and whole networks", counted_by("hard", "whole"), True),
     ("scientific programs in float64", counted_by("float64"), False),
 )
+#: The scripts that make their own tables.
+PRINTED = ("decoding", "dynamic", "ranks", "scaling", "sublinear")
 UNMEASURED = Row("", {})
 SWEEP_NAMES = [f"{name} {mode}" for name, sweep in SWEEPS.items() for mode in sweep.modes]
 STATISTICS = ["geometric mean", "median", "worst", "behind"]
@@ -42,7 +44,7 @@ def duration(seconds: float) -> str:
     return f"{seconds * scale:.3g} {unit}"
 
 
-def _table(heads: list[str], rows: Iterable[list[str]]) -> str:
+def table(heads: list[str], rows: Iterable[list[str]]) -> str:
     """Nothing, if there are no rows."""
     lines = [heads, ["---", *["--:"] * (len(heads) - 1)], *rows]
     return "".join(f"| {' | '.join(line)} |\n" for line in lines) if len(lines) > 2 else ""
@@ -102,7 +104,7 @@ def summary(runs: Runs, sweeps: dict[str, Sweeps]) -> str:
             faults = sum(len(swept.faults) for swept in measured.values())
             what = f"{len(ratios) + faults:,} points of {_count(len(measured), len(SWEEP_NAMES))} sweeps, {label}"
             lines.append([what, "PyTorch", *_statistics(ratios, faults)])
-    return _table(["Treadle's speed", "over", *STATISTICS], lines)
+    return table(["Treadle's speed", "over", *STATISTICS], lines)
 
 
 def sweep_table(sweeps: Sweeps) -> str:
@@ -121,7 +123,7 @@ def sweep_table(sweeps: Sweeps) -> str:
         for swept in measured.values()
         for each in swept.faults[:1]
     )
-    return _paragraphs([_table(["sweep", "points", *STATISTICS], lines), "".join(faults)])
+    return _paragraphs([table(["sweep", "points", *STATISTICS], lines), "".join(faults)])
 
 
 def ratios(runs: Runs, names: Iterable[str]) -> str:
@@ -132,7 +134,7 @@ def ratios(runs: Runs, names: Iterable[str]) -> str:
 
     heads = [head for label in runs for head in (f"Treadle, {label}", "over PyTorch", "over the fastest")]
     rows = ([name, *(x for results in runs.values() for x in cells(results.get(name, UNMEASURED)))] for name in names)
-    return _table(["workload", *heads], rows)
+    return table(["workload", *heads], rows)
 
 
 def times(results: Results, names: Iterable[str]) -> str:
@@ -141,7 +143,7 @@ def times(results: Results, names: Iterable[str]) -> str:
         return [*(_time(row, each) for each in ("treadle", *PEERS)), _ratio(row), *extras]
 
     heads = ["workload", "Treadle", *PEERS.values(), "ratio", "of roofline", "gain from threads"]
-    return _table(heads, ([name, *cells(results[name])] for name in names if results.get(name, UNMEASURED).figures))
+    return table(heads, ([name, *cells(results[name])] for name in names if results.get(name, UNMEASURED).figures))
 
 
 def first_calls(results: Results) -> str:
@@ -153,7 +155,7 @@ def first_calls(results: Results) -> str:
     names = [name for name, each in WORKLOADS.items() if name in results and (each.trains or each.mean == "hard")]
     rows = ([name, *(cell(results[name].figures.get(each)) for each in ("treadle", "warm", *PEERS))] for name in names)
     heads = ["first call, peak memory", "Treadle", "with a warm cache", *PEERS.values()]
-    return _table(heads, (row for row in rows if any(row[1:])))
+    return table(heads, (row for row in rows if any(row[1:])))
 
 
 def lazy(runs: Runs) -> str:
@@ -163,7 +165,7 @@ def lazy(runs: Runs) -> str:
 
     heads = ["workload", "Treadle", "JAX, denied `jit`", "PyTorch, eager", "JAX, jitted"]
     rows = ([f"{n}, {label}", *cells(results[n])] for label, results in runs.items() for n in LAZY_ROWS if n in results)
-    return _table([*heads, "ratio to eager", "ratio to jitted"], rows)
+    return table([*heads, "ratio to eager", "ratio to jitted"], rows)
 
 
 def _beside(pair: list[float]) -> str:
@@ -180,12 +182,12 @@ def _language_speeds(figures: dict[str, Any]) -> str:
     heads = ["prefill of 256", *(f"decoding at {depth} (share of bandwidth)" for depth in ("64", "1,000"))]
     heads += ["Treadle's batch of 8 / its batch of 1", "resident", "llama.cpp's resident", "weights and cache"]
     rows = zip([*heads, "memory bandwidth"], *map(column, figures.values()))
-    return _table(["tokens a second, Treadle / llama.cpp", *figures], map(list, rows))
+    return table(["tokens a second, Treadle / llama.cpp", *figures], map(list, rows))
 
 
 def _perplexities(figures: dict[str, Any]) -> str:
     heads = ["perplexity", "`chat.py --bits`", "Treadle on llama.cpp's file", "llama.cpp"]
-    return _table(heads, ([f"{bits} bits", *map(_number, [*x, None, None][:3])] for bits, x in figures.items()))
+    return table(heads, ([f"{bits} bits", *map(_number, [*x, None, None][:3])] for bits, x in figures.items()))
 
 
 def _sentence_speeds(figures: dict[str, Any]) -> str:
@@ -194,7 +196,7 @@ def _sentence_speeds(figures: dict[str, Any]) -> str:
         [name, *map(_beside, each["passes"]), " / ".join(f"{x:.4f}" for x in each["cosines"])]
         for name, each in figures.items()
     )
-    return _table(heads, rows)
+    return table(heads, rows)
 
 
 def _first_steps(figures: dict[str, dict[str, float]]) -> str:
@@ -206,7 +208,7 @@ def _first_steps(figures: dict[str, dict[str, float]]) -> str:
         ]
         for name, own in figures.items()
     )
-    return _table(["first step, s", "cold", "JAX", "warm", "of which tracing", "warm over tracing"], lines)
+    return table(["first step, s", "cold", "JAX", "warm", "of which tracing", "warm over tracing"], lines)
 
 
 def _latencies(figures: dict[str, Any]) -> str:
@@ -221,7 +223,7 @@ def _latencies(figures: dict[str, Any]) -> str:
             f"{first * 1e3:.0f} ms, {second * 1e3:.2f} ms",
         ],
     ]
-    return _table(["measurement", "figure"], lines)
+    return table(["measurement", "figure"], lines)
 
 
 def serving(served: Served, names: Collection[str] = ("speed", "perplexity", "sentences")) -> str:
@@ -235,7 +237,7 @@ def imported(results: Results) -> str:
         ours, theirs = (row.figures[each].first for each in ("treadle", "torch.compile"))
         return f"{ours:.1f} / {theirs:.1f} s = {ours / theirs:.2f}"
 
-    def table(rivals: dict[str, str], head: str, last: Callable[[Row], str]) -> str:
+    def beside(rivals: dict[str, str], head: str, last: Callable[[Row], str]) -> str:
         rows = {name: row for name, row in results.items() if rivals.keys() <= row.figures.keys()}
         if not rows:
             return ""
@@ -248,10 +250,10 @@ def imported(results: Results) -> str:
         words = (
             f"On {processors}, the ratios' geometric mean is {mean}, their median {median}, and the worst {worst}.\n"
         )
-        return _paragraphs([_table(["model", "Treadle", *rivals.values(), "ratio", head], lines), words])
+        return _paragraphs([table(["model", "Treadle", *rivals.values(), "ratio", head], lines), words])
 
-    backend = table({"torch": "eager", "torch.compile": "Inductor"}, "first call, Treadle / Inductor", first)
-    files = table({"onnxruntime": "ONNX Runtime"}, "ported by hand", lambda row: _time(row, "ported"))
+    backend = beside({"torch": "eager", "torch.compile": "Inductor"}, "first call, Treadle / Inductor", first)
+    files = beside({"onnxruntime": "ONNX Runtime"}, "ported by hand", lambda row: _time(row, "ported"))
     return _paragraphs([backend, files])
 
 
@@ -335,7 +337,12 @@ def blocks(folder: Path, docs: Path) -> dict[str, str]:
     runs = {label: load_rows(folder, name) for name, label in INSTRUCTION_SETS.items()}
     sweeps = {label: load_sweeps(folder, name) for name, label in INSTRUCTION_SETS.items()}
     served = [load_serving(folder, name) for name in INSTRUCTION_SETS]
+    printed = [load_printed(folder, name) for name in INSTRUCTION_SETS]
     return {
+        **{
+            name: _paragraphs("On {}:\n\n{}".format(*each[name]) for each in printed if name in each)
+            for name in PRINTED
+        },
         "language": _paragraphs(serving(each, ["speed", "perplexity"]) for each in served),
         "sentences": _paragraphs(serving(each, ["sentences"]) for each in served),
         "startup": _paragraphs(serving(each, ["first steps", "latency"]) for each in served),

@@ -5,6 +5,7 @@ import gc
 import os
 import subprocess
 import sys
+import tempfile
 import time
 import warnings
 from collections.abc import Callable
@@ -62,12 +63,40 @@ def _on_shapes(transform: Callable[[Callable], Callable]) -> Callable[[int], Ste
     return soak
 
 
+def replaced_weights(count: int) -> Step:
+    """A served model, at a new length each time. Every tenth call finds new weights, which must be packed again."""
+    model = td.nn.Sequential(td.nn.Linear(128, 256), td.nn.ReLU(), td.nn.Linear(256, 128))
+    td.nn.quantize(model, predicate=lambda name, _: name == "2")
+    serving, rng = td.jit(model, dynamic={0: (0,)}), np.random.default_rng(0)
+
+    def run(number: int) -> None:
+        if number % 10 == 0:
+            model[0].weight[...] = rng.standard_normal((256, 128), np.float32) / 16
+        x = td.asarray(rng.standard_normal((rng.integers(1, 200), 128), np.float32))
+        y = serving(x).numpy()
+        assert number % 10 or np.allclose(y, model(x), atol=1e-4)
+
+    return run
+
+
+def cached_programs(count: int) -> Step:
+    """Functions that are jitted anew and dropped. All but the first of each kind come from the cache on disk."""
+
+    def run(number: int) -> None:
+        size = number % 300 + 1
+        assert td.jit(lambda x: (x @ x.T).sum())(np.ones((size, 8), np.float32)).item() == 8 * size**2
+
+    return run
+
+
 SOAKS = {
     "compiled training": (compiled_training, 100_000),
     "lazy training": (lazy_training, 100_000),
     "lazy shapes": (_on_shapes(lambda function: lambda x: function(td.asarray(x))), 20_000),
     "dynamic shapes": (_on_shapes(lambda function: td.jit(function, dynamic=True)), 20_000),
     "static shapes": (_on_shapes(td.jit), 20_000),
+    "packed weights": (replaced_weights, 100_000),
+    "cached programs": (cached_programs, 30_000),
 }
 
 
@@ -107,7 +136,10 @@ def main() -> None:
         soak(arguments.name, arguments.share)
         return
     for name in SOAKS:
-        subprocess.run([sys.executable, __file__, name, f"--share={arguments.share}"], check=True)
+        with tempfile.TemporaryDirectory() as cache:
+            command = [sys.executable, __file__, name, f"--share={arguments.share}"]
+            subprocess.run(command, env=os.environ | {"TREADLE_CACHE_DIR": cache}, check=True)
+            print(f"  The cache on disk holds {sum(x.stat().st_size for x in Path(cache).iterdir()) / 2**20:.0f} MiB.")
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ import functools
 import math
 import operator
 import statistics
+import sys
 import time
 from collections.abc import Callable
 from types import SimpleNamespace
@@ -16,6 +17,8 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from contest import publish
+from report import table
 from workloads import normal
 
 import treadle as td
@@ -212,8 +215,27 @@ def planning():
         program = td.jit(gradient, sublinear_memory_config=config).trace(*arguments)
         peak, seconds = program.peak_memory, time.perf_counter() - start
         label = "plain" if config is None else "with a budget" if config.budget else "automatic"
-        nodes = len(program.graph.body)
-        print(f"tracing, planning and compiling {nodes:,} nodes, {label}: {seconds:.1f} s, {peak:,} bytes")
+        yield [f"{len(program.graph.body):,} nodes, {label}", f"{seconds:.1f} s", mebibytes(peak)]
+
+
+def mebibytes(count):
+    return f"{count / 2**20:.3g} MiB"
+
+
+def tables(results):
+    def row(name, points):
+        budgets = [point for label, point in points.items() if label.startswith("budget")]
+        shown = points["plain"], points["automatic"], min(budgets, default=points["plain"])
+        return [name, *(f"{mebibytes(memory)} ({seconds / points['plain'][1]:.2f})" for memory, seconds in shown)]
+
+    def cell(points, label):
+        return f"{mebibytes(points[label][0])} ({points[label][1] / points['plain'][1]:.2f})" if label in points else ""
+
+    labels = dict.fromkeys(label for points in results.values() for label in points if label.startswith("JAX"))
+    ours = table(
+        ["model", "plain", "automatic", "the least budget that fits"], [row(*each) for each in results.items()]
+    )
+    return [ours, table(["plan", *results], [[x, *(cell(points, x) for points in results.values())] for x in labels])]
 
 
 def plot(results, path):
@@ -244,8 +266,10 @@ def main():
     arguments = parser.parse_args()
     names = [name for name in MODELS if any(pattern in name for pattern in arguments.patterns or [""])]
     results = {name: compare(name, arguments.turns, not arguments.no_jax) for name in names}
+    texts = tables(results)
     if not arguments.patterns or "planning" in arguments.patterns:
-        planning()
+        texts.append(table(["tracing, planning and compiling", "time", "peak memory"], planning()))
+    publish(__file__, "\n".join(filter(None, texts)), not sys.argv[1:])
     if arguments.plot:
         plot(results, arguments.plot)
 
