@@ -61,6 +61,8 @@ class Reader:
             if RUN_ELSEWHERE.match(command):
                 check_targets_and_extras(command)
                 continue
+            if "examples/" in command and not Path("examples").exists():  # it downloads, so test_install.py runs it
+                continue
             if missing := [word for word in command.split() if word in TOOLS and not shutil.which(word)]:
                 pytest.skip(f"needs {' and '.join(missing)}")
             done = subprocess.run(["sh", "-c", shortened(command)], capture_output=True, text=True, timeout=600)

@@ -2,23 +2,25 @@
 
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
 import venv
-from pathlib import Path
 
 import pytest
 
+from tests.support.manual import ROOT, blocks
+
 pytestmark = pytest.mark.install
 
-ROOT = Path(__file__).parents[2]
+README = blocks((ROOT / "README.md").read_text("utf-8"))
 
 
 def wheel(folder):
     """With the newest dependencies."""
     subprocess.run([sys.executable, "-m", "pip", "wheel", "--quiet", "--no-deps", "-w", folder, ROOT], check=True)
-    return list(folder.glob("treadle-*-py3-none-any.whl"))
+    return [path.as_uri() for path in folder.glob("treadle-*-py3-none-any.whl")]
 
 
 def git_url(folder):
@@ -31,7 +33,7 @@ def git_url(folder):
 
 
 @pytest.mark.parametrize("source", [wheel, git_url])
-def test_the_first_example_and_the_demo(source, tmp_path):
+def test_all_that_the_readme_shows(source, tmp_path):
     venv.create(tmp_path / "environment", with_pip=True, symlinks=True)
     environment = {name: value for name, value in os.environ.items() if not name.startswith(("PYTHON", "TREADLE"))}
     environment |= {"PATH": str(tmp_path / "environment/bin"), "TREADLE_CACHE_DIR": str(tmp_path / "cache")}
@@ -41,13 +43,24 @@ def test_the_first_example_and_the_demo(source, tmp_path):
         assert done.returncode == 0, done.stdout + done.stderr
         return done.stdout
 
-    run("pip", "install", *source(tmp_path))
+    def run_examples(examples):
+        script = "\n".join(examples)
+        assert examples and run("python", "-c", script).splitlines() == re.findall(r"# -> (.*)", script)
+
+    url, *pins = source(tmp_path)
+    run("pip", "install", url, *pins)
     assert run("python", "-c", "import treadle; print(treadle.__file__)").startswith(str(tmp_path))
 
-    example = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
-    assert run("python", "-c", example).splitlines() == re.findall(r"# -> (.*)", example)
+    run_examples([block.text for block in README if block.kind == "python" and "torch" not in block.text])
 
     report = run("treadle", "demo", "--steps", "50")
     loss, guessing = map(float, re.search(r"Held-out loss: ([\d.]+) .* gives ([\d.]+)", report).groups())
     assert loss < 0.7 * guessing
     assert len(report.split("Sample:\n")[1]) == 401
+
+    run("pip", "install", "--no-compile", f"treadle[examples,torch] @ {url}", "torch==2.13.0", *pins)
+    run_examples([block.text for block in README if "import torch" in block.text])
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    (chat,) = (line for block in README for line in block.text.splitlines() if "chat.py" in line)
+    assert "treadle" in run(*shlex.split(chat)).lower()
+    shutil.rmtree(tmp_path / "environment")  # PyTorch takes gigabytes
