@@ -22,7 +22,7 @@ from treadle.primitives.windows import overlap_add, windows
 #: PyTorch's names for the modes of `pad`.
 _PAD_MODES = {"reflect": "reflect", "constant": "constant", "replicate": "edge", "circular": "wrap"}
 #: Where the squares of the overlapping windows sum to less than this, the signal is lost.
-_LEAST_OVERLAP = 1e-11
+_MIN_OVERLAP = 1e-11
 
 
 def stft(
@@ -94,7 +94,7 @@ def istft(
         return wrap(views.slice_.along(total, axis, start, smaller(wanted, whole - start)))
 
     envelope = overlapped(wrap(views.broadcast(as_node(abs(taper) ** 2), (shape[-1], n_fft))))
-    gaps = as_node((envelope < _LEAST_OVERLAP).sum(dtype=dtypes.int64))
+    gaps = as_node((envelope < _MIN_OVERLAP).sum(dtype=dtypes.int64))
     token = in_range(gaps, 0, 0, "value", "istft needs windows that overlap to cover every sample, but these miss {}.")
     # The divisor carries the check, since every derivative needs it too.
     signal = as_node(overlapped(frames * ops.conj(taper)) / wrap(checked(as_node(envelope), token)))

@@ -21,7 +21,7 @@ from treadle.rewrites.interpreter import Interpreter
 
 _clock = count()
 #: A value's NaNs are told apart by up to this many causes.
-_MOST_CAUSES = 8
+_MAX_CAUSES = 8
 
 
 @dataclass(frozen=True, order=True)
@@ -66,7 +66,7 @@ class NanFinder(Interpreter):
             reached.append((Blame(next(_clock), error, None), found & ~np.logical_or.reduce(given)))
         kept: list[Blame] = []
         for blame in sorted(replace(blame, where=where) for blame, where in reached if where.any()):
-            if kept and (blame.time == kept[-1].time or len(kept) == _MOST_CAUSES):
+            if kept and (blame.time == kept[-1].time or len(kept) == _MAX_CAUSES):
                 blame = replace(kept[-1], where=kept.pop().where | blame.where)
             kept.append(blame)
         if kept:

@@ -22,7 +22,7 @@ from treadle.rewrites.while_loop import Mask
 #: The largest code of a rounded input.
 INPUT_LEVELS = 127
 #: A group of the input is scaled as if its largest element were at least this, so that the factor stays finite.
-LEAST_PEAK = 2.0**-119
+MIN_PEAK = 2.0**-119
 
 
 class QuantizedMatmul(Composite):
@@ -83,5 +83,5 @@ quantized_matmul = QuantizedMatmul()
 def _rounded(x: Node, group_size: int) -> Node:
     """Each element as the nearest multiple of its group's scale. A group that is not finite becomes NaN."""
     groups = reshape(x, (*x.shape[:-1], x.shape[-1] // group_size, group_size))
-    peak = maximum(reduce_max(abs_(groups), [len(x.shape)]), LEAST_PEAK)
+    peak = maximum(reduce_max(abs_(groups), [len(x.shape)]), MIN_PEAK)
     return reshape(mul(rint(mul(groups, div(INPUT_LEVELS, peak))), div(peak, INPUT_LEVELS)), x.shape)

@@ -29,7 +29,7 @@ from treadle.rewrites.while_loop import Mask, spread_over_carries, while_
 
 #: The stack has about this many bytes, within these limits on its states.
 _STACK_BYTES = 16 << 20
-_FEWEST_STATES, _MAX_STATES = 8, 64
+_MIN_STATES, _MAX_STATES = 8, 64
 
 _Step = Callable[[list[Node], list[Node]], Sequence[Node]]
 
@@ -64,7 +64,7 @@ class Revolve:
             [*inputs, zero], body.derive("counting", counting), constants, shared, trips
         )
         state_bytes = sum(hint(product(x.shape)) * x.dtype.itemsize for x in self.start)
-        self.depth = max(_FEWEST_STATES, min(_MAX_STATES, _STACK_BYTES // state_bytes))
+        self.depth = max(_MIN_STATES, min(_MAX_STATES, _STACK_BYTES // state_bytes))
 
     def pullback(self, cotangents: Sequence[Node | None]) -> list[Node | None]:
         zero = constant(0, int64)

@@ -20,7 +20,7 @@ from treadle.transforms.flattening import require_callable
 from treadle.transforms.vectorize import vmap
 
 #: How many chunks go side by side, and the fewest steps that are worth it.
-_CHUNKS, _LEAST_STEPS = 256, 16
+_CHUNKS, _MIN_STEPS = 256, 16
 
 
 def _length(name: str, rows: Any) -> int:
@@ -83,7 +83,7 @@ def _running(f: Callable[..., list[Array]], rows: list[Array]) -> list[Array]:
     For wider rows the second pass costs more than the vectors gain.
     """
     length, width, chunks = sizes_of(rows[0])[0], max(hint(product(sizes_of(x)[1:])) for x in rows), _CHUNKS
-    if width != 1 or not isinstance(length, int) or length < chunks * _LEAST_STEPS:
+    if width != 1 or not isinstance(length, int) or length < chunks * _MIN_STEPS:
         return [y[:, 0] for y in _stepped(f, [x[:, None] for x in rows])[1]]
     steps = length // chunks
     steps -= 1 - steps % 2  # rows that lie a power of two apart would share a set of the cache

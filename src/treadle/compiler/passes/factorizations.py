@@ -192,7 +192,9 @@ def _solve(machine: Machine, a: Node, b: Node, triangle: Triangle) -> Sequence[N
     count, (_, n, k) = _count(a, b), b.shape
     is_shared = same(a.shape[0], 1) and not same(count, 1)
     if _is_small(machine, a, b) and not (is_shared and hint(n) > _MAX_SCALAR // 2 and not is_complex(a.dtype)):
-        return _in_lanes("triangular" if triangle else "solve", [a, b], [(n, k), _FAILED], *[triangle] * bool(triangle))
+        if triangle:
+            return _in_lanes("triangular", [a, b], [(n, k), _FAILED], triangle)
+        return _in_lanes("solve", [a, b], [(n, k), _FAILED])
     if is_complex(a.dtype):
         return None
     b = cast.to(broadcast(b, (count, n, k)), float64)

@@ -120,7 +120,10 @@ class Gemm(StridedRoutine):
 
     def alignment(self, access: Access) -> Size:
         moved = [operand for operand, _ in self.shifts]
-        moved += [1] * bool(self.left_loops) + [2] * (self.panel_stride is not None)
+        if self.left_loops:
+            moved.append(1)
+        if self.panel_stride is not None:
+            moved.append(2)
         return 1 if any(access is self.accesses[operand] for operand in moved) else Routine.alignment(self, access)
 
     def touched(self, access: Access) -> Size:

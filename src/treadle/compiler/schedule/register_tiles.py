@@ -25,7 +25,7 @@ _HEIGHT = 4
 #: With more arithmetic than this at each point, the loads are not what takes the time.
 _MAX_ARITHMETIC = 8
 #: Shorter rows than this spend their time in adding up lanes.
-_LEAST_ROW_BYTES = 512
+_MIN_ROW_BYTES = 512
 
 
 def in_register_tiles(nest: Nest, machine: Machine, read_once: Collection[Tensor]) -> list[Nest]:
@@ -62,7 +62,7 @@ def _streams_a_matrix(nest: Nest, machine: Machine, read_once: Collection[Tensor
         return False
     sizes = [hint(length) * x.dtype.itemsize for x, at in nest.reads if x in read_once and at.strides == (length, 1)]
     has_vector = any(at.strides == (0, 1) for _, at in nest.reads)
-    return has_vector and len(sizes) == 1 and sizes[0] >= _LEAST_ROW_BYTES and sizes[0] * rows >= machine.l2_bytes // 4
+    return has_vector and len(sizes) == 1 and sizes[0] >= _MIN_ROW_BYTES and sizes[0] * rows >= machine.l2_bytes // 4
 
 
 def _tiled_axis(nest: Nest, machine: Machine) -> int | None:

@@ -56,9 +56,10 @@ def require_exportable(name: str, graph: Graph) -> None:
             found.setdefault(node.place(), {})[what] = None
     if found:
         lines = "".join(f"\n  {', '.join(ops)}{place}" for place, ops in found.items())
+        otherwise = "" if graph.calls_back else ", or ship it with dump"
         raise NotImplementedError(
             f"export_onnx cannot export {name}, as ONNX has nothing for:{lines}\n"
-            f"Move that work out of the function, or ship it with dump.{here()}"
+            f"Move that work out of the function{otherwise}.{here()}"
         )
 
 

@@ -25,7 +25,7 @@ from treadle.storage.diagnosis import START_BYTES, diagnosis
 from treadle.storage.files import Memory, as_path
 
 #: The rules take ops as they are from this opset on. The `onnx` package converts older models to it.
-LEAST_OPSET = 13
+MIN_OPSET = 13
 #: The domain of the ops that keep their old meaning.
 OWN_DOMAIN = "treadle"
 
@@ -60,10 +60,10 @@ def opsets_of(owner: onnx.ModelProto | onnx.FunctionProto) -> dict[str, int]:
 
 def _converted(model: onnx.ModelProto) -> onnx.ModelProto:
     _require_finite(model)
-    opset = opsets_of(model).get("", LEAST_OPSET)
+    opset = opsets_of(model).get("", MIN_OPSET)
     if opset > onnx.defs.onnx_opset_version():
         raise FormatError(f"It has the opset {opset}, which is newer than the onnx package. Upgrade that.")
-    if opset >= LEAST_OPSET:
+    if opset >= MIN_OPSET:
         return model
     if opset < 9 and (scan := next((node for node in model.graph.node if node.op_type == "Scan"), None)):
         refuse_if_any("from_onnx", {"Scan of opset 8, whose batch axis the converter drops": scan.name})
@@ -73,9 +73,9 @@ def _converted(model: onnx.ModelProto) -> onnx.ModelProto:
         if (node.domain, node.op_type) == ("", "Softmax"):
             node.domain = OWN_DOMAIN
     try:
-        converted = version_converter.convert_version(model, LEAST_OPSET)
+        converted = version_converter.convert_version(model, MIN_OPSET)
     except (RuntimeError, version_converter.ConvertError, onnx.shape_inference.InferenceError) as error:
-        raise FormatError(f"Its opset {opset} cannot be converted to {LEAST_OPSET}: {error}") from None
+        raise FormatError(f"Its opset {opset} cannot be converted to {MIN_OPSET}: {error}") from None
     converted.functions.extend(model.functions if not converted.functions else ())
     return converted
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,6 +11,7 @@ import torch
 
 import treadle as td
 from treadle.core.array import wrap
+from treadle.importers.torch.layouts import memory_order
 from treadle.importers.torch.rules.views import strided
 from treadle.importers.torch.translation import DTYPES
 from treadle.ir.dtypes import bfloat16, int16
@@ -82,10 +82,6 @@ class _Strided(Layout):
 
 
 _CONTIGUOUS, _SIZE = Layout(), _Size()
-
-
-def memory_order(strides: Sequence[int]) -> tuple[int, ...]:
-    return tuple(sorted(range(len(strides)), key=lambda axis: -strides[axis]))
 
 
 def borrowed(value: Any) -> tuple[td.Array, Layout]:

@@ -13,8 +13,8 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._ops import OpOverload
 
+from treadle.importers.torch.layouts import is_view
 from treadle.importers.torch.segments import Segment
 
 
@@ -28,8 +28,9 @@ def _is_free(node: fx.Node) -> bool:
         return False
     if node.target is operator.getitem:
         return _is_free(node.args[0])
-    is_view = isinstance(node.target, OpOverload) and (node.target.is_view or "_unsafe_view" in str(node.target))
-    return is_view or isinstance(node.meta.get("val"), torch.SymInt | torch.SymFloat | torch.SymBool | int | float)
+    return is_view(node) or isinstance(
+        node.meta.get("val"), torch.SymInt | torch.SymFloat | torch.SymBool | int | float
+    )
 
 
 def partitioned(module: fx.GraphModule, left: Collection[str], options: dict[str, Any]) -> Callable[..., Any]:

@@ -12,6 +12,8 @@ import torch
 from torch import fx
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 
+from treadle.importers.torch.layouts import is_view
+
 #: The key in a node's `meta` for the order of its axes in memory, if that is not what PyTorch expects.
 ORDER = "treadle_order"
 
@@ -36,17 +38,13 @@ def _images(graph: fx.Graph) -> set[fx.Node]:
         value, inherited = node.meta.get("val"), [ranks[x] for x in node.all_input_nodes if x in ranks]
         if node.target is torch.ops.aten.convolution.default:
             ranks[node] = value.ndim
-        elif inherited and not _is_view(node) and getattr(value, "ndim", inherited[0]) == inherited[0]:
+        elif inherited and not is_view(node) and getattr(value, "ndim", inherited[0]) == inherited[0]:
             ranks[node] = inherited[0]
     return {node for node in ranks if isinstance(node.meta.get("val"), torch.Tensor)}
 
 
-def _is_view(node: fx.Node) -> bool:
-    return getattr(node.target, "is_view", False) or node.target is torch.ops.aten._unsafe_view.default
-
-
 def _is_viewed(node: fx.Node) -> bool:
-    return any(map(_is_view, node.users))
+    return any(map(is_view, node.users))
 
 
 def _conform(placeholder: fx.Node) -> None:

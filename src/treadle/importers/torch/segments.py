@@ -12,7 +12,8 @@ from torch import fx
 
 import treadle as td
 from treadle.importers.torch import threads
-from treadle.importers.torch.crossing import Layout, borrowed, handed_over, memory_order
+from treadle.importers.torch.crossing import Layout, borrowed, handed_over
+from treadle.importers.torch.layouts import hints, memory_order
 from treadle.importers.torch.rules import RULES
 from treadle.importers.torch.saving import ORDER
 from treadle.importers.torch.translation import translated
@@ -71,9 +72,6 @@ def _open_axes(value: Any) -> tuple[int, ...]:
 
 def _order(value: torch.Tensor) -> tuple[int, ...] | None:
     """None for the usual order."""
-    sizes, strides = (
-        [x if isinstance(x, int) else x.node.hint or 2 for x in xs] for xs in (value.shape, value.stride())
-    )
-    order = memory_order(strides)
+    sizes, order = hints(value.shape), memory_order(hints(value.stride()))
     moved = [axis for axis in order if sizes[axis] != 1]
     return None if moved == sorted(moved) else order

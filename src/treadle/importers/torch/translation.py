@@ -16,6 +16,7 @@ from torch._ops import HigherOrderOperator, OpOverload
 from torch.fx.experimental.symbolic_shapes import statically_known_true as is_known
 
 from treadle.importers.common import Unsupported
+from treadle.importers.torch.layouts import hints, memory_order
 from treadle.importers.torch.rules import RULES
 from treadle.importers.torch.steps import Step, Steps, Use
 from treadle.ir.dtypes import KIND, DType
@@ -122,8 +123,7 @@ def _common_dtype(node: fx.Node) -> DType:
 def _order(node: fx.Node) -> tuple[int, ...]:
     """The order of the first operand's axes in memory, from the outermost."""
     x = node.args[0].meta["val"]
-    strides = [n if isinstance(n, int) else n.node.hint or 2 for n in x.stride()]
-    for order in (range(x.ndim), sorted(range(x.ndim), key=lambda axis: -strides[axis])):
+    for order in (range(x.ndim), memory_order(hints(x.stride()))):
         dense = accumulate((x.shape[axis] for axis in reversed(order)), operator.mul, initial=1)
         if all(is_known(x.shape[axis] == 1) or is_known(x.stride(axis) == n) for axis, n in zip(order[::-1], dense)):
             return tuple(order)

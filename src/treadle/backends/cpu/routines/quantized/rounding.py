@@ -17,7 +17,7 @@ from treadle.compiler.routines.routine import Blocking
 from treadle.compiler.stages.counts import Measure, Number
 from treadle.ir.dtypes import float32, int16, int32, uint32
 from treadle.primitives.quantized import shift_of
-from treadle.rewrites.quantized import INPUT_LEVELS, LEAST_PEAK
+from treadle.rewrites.quantized import INPUT_LEVELS, MIN_PEAK
 
 #: Adding this rounds a small float to a whole number, which is then in the low bits.
 _ROUNDER, _ROUNDER_BITS = 1.5 * 2**23, 0x4B400000
@@ -42,7 +42,7 @@ class RoundingCode(RoutineCode, routine=Rounding):
         f, (target, source), groups, encoding = entry.f, self.pointers(entry), entry.sizes[0], self.encoding
         spans = encoding.group_size // encoding.span
         with f.loop(entry.begin * groups, entry.end * groups) as group:
-            peak = self._peak(source + group * encoding.group_size).at_least(LEAST_PEAK)
+            peak = self._peak(source + group * encoding.group_size).at_least(MIN_PEAK)
             factor, scale = INPUT_LEVELS / peak, peak / INPUT_LEVELS + (peak - peak)  # NaN, unless it is finite
             with f.loop(group * spans, (group + 1) * spans) as span:
                 self._round(target + span * encoding.span_words, source + span * encoding.span, factor, scale)
