@@ -161,7 +161,7 @@ def two_layers(torch, forward):
     return module
 
 
-@pytest.mark.parametrize("way", ["module", "under no_grad", "program"])
+@pytest.mark.parametrize("way", ["module", "under no_grad", "in inference mode", "program"])
 def test_no_gradient_passes_through_a_no_grad_block(torch, way):
     def forward(self, x):
         y = self.a(x)
@@ -173,7 +173,7 @@ def test_no_gradient_passes_through_a_no_grad_block(torch, way):
     module, x = two_layers(torch, forward), torch.randn(3, 4)
     source = torch.export.export(module, (x,)) if way == "program" else module
     before = str(source)
-    with torch.set_grad_enabled(way != "under no_grad"):
+    with torch.inference_mode(way == "in inference mode"), torch.set_grad_enabled(way != "under no_grad"):
         own = td.from_torch(source) if way == "program" else td.from_torch(source, (x,))
     assert str(source) == before
     _, grads = nn.value_and_grad(own, own)(td.array(x.numpy()))
@@ -196,6 +196,14 @@ WRITES = {
     "a new tensor": "with no_grad(): t = z * 2\nt += y\nt[0] *= 3\nz = t",
     "turned on again": "with no_grad():\n  t = z * 2\n  with torch.enable_grad(): z = t * y\n  y.mul_(t)",
     "under autocast": "with no_grad(), torch.autocast('cpu', enabled=False): y.mul_(z); z = z * 2",
+    "a cast that does nothing": "with no_grad(): s = y.float().abs().max(); t = z.contiguous()\nz = t / s",
+    "a cast parameter": "with no_grad(): s = self.b.weight.to(y.dtype).norm()\nz = self.b(y) / s",
+    "a cast of a new tensor": "with no_grad(): t = (z * 2).float(); u = y.double()\nz = t * u.float()",
+    "dropout that is off": "with no_grad(): t = torch.nn.functional.dropout(y, 0.5, False)\nz = z * t",
+    "a new layout": "with no_grad(): y.unsqueeze_(0); t = (z * 2).unsqueeze_(0)\nz = z * t",
+    "several outs": "i = torch.empty(3, 4, dtype=torch.long)\nwith no_grad(): torch.sort(z * 2, out=(y, i))",
+    "its bits": "with no_grad(): y.view(torch.int32).bitwise_and_(-1024)",
+    "inference mode": "with torch.inference_mode(): t = y * 2\nz = z * t.clone()",
     "cut off": "t = y * 2; t.detach_(); z = z * t",
     "detached": "y.detach().mul_(3)",
     "a detached row": "y.detach()[1].mul_(3); z[1].detach().add_(y[0])",

@@ -55,7 +55,7 @@ def imported(source: Any, args: Any, kwargs: dict[str, Any] | None, dynamic_shap
 
 
 def _exported(module: torch.nn.Module, args: Any, kwargs: Any, dynamic_shapes: Any) -> ExportedProgram:
-    with torch.enable_grad():  # or else the module's own `no_grad` blocks leave no mark
+    with torch.inference_mode(False), torch.enable_grad():  # or else the module's own modes leave no mark
         return torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes)
 
 

@@ -54,6 +54,8 @@ class _Flattening:
         self.graph, self._module = fx.Graph(), module
         #: The tensors that were made under `no_grad`, each with its `detach` once that is needed.
         self._untracked: dict[fx.Node, fx.Node | None] = {}
+        #: A graph that was exported wholly in inference mode does not show which of its parts ask for that.
+        self._records = False in map(_is_inference_tensor, module.graph.nodes)
         inputs = map(self.graph.node_copy, module.graph.find_nodes(op="placeholder"))
         self.graph.output(fx.map_arg(self._inline("", list(inputs), True), self._tracked))
 
@@ -75,8 +77,12 @@ class _Flattening:
                 copies[node] = args[0][args[1]]
             elif node.target is aten.detach_.default:
                 copies[node] = copies[node.all_input_nodes[0]] = _call(self.graph, aten.detach.default, *args)
+            elif node.target is aten.view.dtype:  # which has no gradient, and through which a write keeps the history
+                detached = _call(self.graph, aten.detach.default, args[0])
+                copies[node] = self.graph.node_copy(node, lambda _: detached)  # noqa: B023
             elif node.op != "placeholder":
-                copies[node] = self._tracked_call(node, copies) if is_on else self._untracked_call(node, copies)
+                is_tracked = is_on and not (self._records and _is_inference_tensor(node))
+                copies[node] = self._tracked_call(node, copies) if is_tracked else self._untracked_call(node, copies)
         return fx.map_arg(output.args[0], copies.__getitem__)
 
     def _block(self, body: fx.Node, *operands: Any, is_on: bool) -> Any:
@@ -87,12 +93,13 @@ class _Flattening:
         return self.graph.node_copy(node, lambda x: fx.map_arg(copies[x], self._tracked))
 
     def _untracked_call(self, node: fx.Node, copies: dict[fx.Node, Any]) -> Any:
-        """A write gives its target, which keeps the history that it had."""
+        """A write gives its target, and a cast may give its operand. Each keeps the history that it had."""
         aliases = {x: _call(self.graph, aten.detach.default, copies[x]) for x in _targets(node) if _is_inexact(x)}
         copy = self.graph.node_copy(node, lambda x: aliases.get(x, copies[x]))
-        if aliases and _is_inexact(node):
-            return copies[next(iter(aliases))]
-        if _is_inexact(node):
+        if aliases and all(result.alias_info for result in node.target._schema.returns):
+            targets = [copies[x] for x in _targets(node)]
+            return targets[0] if _is_inexact(node) else targets
+        if _is_inexact(node) and (not _gives_its_operand(node) or copy.all_input_nodes[0] in self._untracked):
             self._untracked[copy] = None
         return copy
 
@@ -135,6 +142,12 @@ def _is_inexact(node: fx.Node) -> bool:
     return isinstance(value, torch.Tensor) and (value.is_floating_point() or value.is_complex())
 
 
+def _is_inference_tensor(node: fx.Node) -> bool | None:
+    """None if the node does not show the mode that it ran in: a view is of the kind of its base, for one."""
+    is_new = node.op == "call_function" and _is_inexact(node) and not _source(node)
+    return node.meta["val"].is_inference() if is_new else None
+
+
 def _is_detach(node: fx.Node) -> bool:
     return node.target is aten.detach.default and _is_inexact(node)
 
@@ -163,11 +176,25 @@ def _source(node: fx.Node) -> fx.Node | None:
         return None
     source = (_targets(node) or node.all_input_nodes)[0]
     if not node.target._schema.is_mutable:  # `reshape`, `contiguous` and `to` may or may not copy
-        args, kwargs = fx.map_arg((node.args, node.kwargs), lambda x: x.meta["val"])
-        with source.meta["val"].fake_mode:
-            views = tree_leaves(node.target(*args, **kwargs))
+        views = tree_leaves(_on_fakes(node))
         return source if any(torch._C._is_alias_of(view, source.meta["val"]) for view in views) else None
     return source
+
+
+def _gives_its_operand(node: fx.Node) -> bool:
+    """As `x.float()` does if `x` is one already. The graph then has the node wherever the program has `x`."""
+    if not isinstance(op := node.target, torch._ops.OpOverload):
+        return False
+    if op._schema.is_mutable:
+        return torch.Tag.inplace_view in op.tags
+    may_alias = any(x.alias_info for x in op._schema.returns) or torch.Tag.maybe_aliasing_or_mutating in op.tags
+    return may_alias and _on_fakes(node) is node.all_input_nodes[0].meta["val"]
+
+
+def _on_fakes(node: fx.Node) -> Any:
+    args, kwargs = fx.map_arg((node.args, node.kwargs), lambda x: x.meta["val"])
+    with node.all_input_nodes[0].meta["val"].fake_mode:
+        return node.target(*args, **kwargs)
 
 
 def own_backwards(module: fx.GraphModule) -> list[str]:
