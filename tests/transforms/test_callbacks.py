@@ -143,6 +143,47 @@ def test_a_callback_may_use_treadle(backend):
     assert run_python(script, TREADLE_BACKEND=backend) == "435.0 30\n3.0"
 
 
+SLOW_CALLBACK = """
+    import os, threading, time
+    slowly = lambda x: td.pure_callback(lambda x: time.sleep(0.002) or x, x, x)
+    x = td.ones(3)
+"""
+
+
+def test_threads_draw_different_numbers_while_they_wait_for_callbacks():
+    script = """
+    step = td.jit(lambda x: td.check((x > 0).all()) or slowly(x) + td.random.uniform((3,)))
+    td.eval(step(x))
+    draws = []
+    def loop():
+        for _ in range(100):
+            draws.append((step(x), step(x), td.random.uniform((2,))))
+    threads = [threading.Thread(target=loop) for _ in range(2)]
+    [thread.start() for thread in threads], [thread.join() for thread in threads]
+    print(len({tuple(draw.tolist()) for *_, draw in draws}))
+    """
+    assert run_python(SLOW_CALLBACK + script) == "200"
+
+
+@pytest.mark.parametrize(
+    "action", ["pass", "td.set_num_threads(1)", pytest.param("os.fork() or os._exit(0)", marks=pytest.mark.posix)]
+)
+def test_a_thread_that_keeps_calling_back_holds_up_no_drain(action):
+    script = f"""
+    step, has_begun = td.jit(slowly), threading.Event()
+    def loop(y):
+        for number in range(10**9):
+            td.async_eval(y := step(y))
+            if number == 20:
+                has_begun.set()
+    threading.Thread(target=loop, args=[x], daemon=True).start()
+    has_begun.wait()
+    {action}
+    print("done")
+    """
+    assert run_python(SLOW_CALLBACK + script, PYTHONWARNINGS="ignore") == "done"
+
+
 def test_debug_callback_is_ordered_and_happens_once_for_each_lane(mode, capsys):
     def f(x):
         td.debug_print("before")
@@ -162,8 +203,9 @@ def test_the_exporters_refuse_it_by_name(name, method, tmp_path):
     def f(x):
         return td.pure_callback(np.sin, x, x) if name == "pure_callback" else td.debug_callback(print, x) or x
 
-    with pytest.raises((ValueError, NotImplementedError), match=rf"(?s){name}.*test_callbacks.py"):
+    with pytest.raises((ValueError, NotImplementedError), match=rf"(?s){name}.*test_callbacks.py") as caught:
         getattr(td.jit(f).trace(np.ones(3)), method)(tmp_path / "out")
+    assert "with dump" not in str(caught.value)
 
 
 def test_it_has_no_derivative_of_its_own():

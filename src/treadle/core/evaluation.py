@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Sequence
+from contextlib import suppress
 
 from treadle.core import backlog
 from treadle.core.submission import Submission
@@ -82,9 +83,14 @@ def drain(stream: streams.Stream | None = None) -> None:
 
 def drain_wholly() -> None:
     """Leave no job, not even one that was submitted while a wait lent the edges lock. The caller holds that."""
-    drain()
-    while runtime.busy:
+    runtime.draining.append(threading.current_thread())
+    try:
         drain()
+        while runtime.busy:
+            drain()
+    finally:
+        with suppress(ValueError):  # after a fork
+            runtime.draining.remove(threading.current_thread())
 
 
 def raise_unreported() -> None:

@@ -14,6 +14,7 @@ from __future__ import annotations
 import math
 import operator
 import threading
+import time
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
@@ -84,6 +85,13 @@ class Submission:
             with_edges_lock(self._nodes, roots)
         if runtime.uncut and not self.is_nested:
             _cut_edges()
+        while runtime.draining and self._prolongs_a_drain():
+            time.sleep(1e-3)
+
+    def _prolongs_a_drain(self) -> bool:
+        """A drain lends the edges lock while a callback is queued, so it would never end if more kept coming."""
+        is_needed = self.is_nested or callback_stream.get() or threading.current_thread() in runtime.draining
+        return not is_needed and any(job.executable.calls_back for job in self.jobs)
 
     def start(self, roots: Sequence[Node]) -> list[Job]:
         """Submit, and have the streams' workers begin."""

@@ -12,7 +12,7 @@ from typing import Any
 
 from treadle.core import backlog, evaluation
 from treadle.ir.graph.graph import Graph, build_graph, has_effect, reachable
-from treadle.ir.graph.node import Node, Primitive, Type, edges_lock, result
+from treadle.ir.graph.node import Node, Primitive, Type, edges_lock, holds_edges_lock, result
 from treadle.ir.interrupts import atomically
 from treadle.ir.scope import Scope, Source, current, entered, is_being_staged
 from treadle.ir.shapes.sizes import Shape, hint, product
@@ -59,7 +59,8 @@ def write_ref(cell: Cell, value: Node) -> None:
         cell.write(value)
         backlog.relieve(value, cell)
         return
-    evaluation.start_deferred()
+    if not holds_edges_lock():  # a wait could lend it, between the caller's read of the cell and this write
+        evaluation.start_deferred()
     with edges_lock:
         old = cell.read()
         chain = _update_chain(old, value)
@@ -73,10 +74,10 @@ def write_ref(cell: Cell, value: Node) -> None:
 
 
 def record_call(body: Graph, inputs: Sequence[Node], updates: Pairs, cells: Sequence[Cell]) -> list[Node]:
-    """Outside any trace, record a call that writes cells. It is sure to run, and rolls them back if it fails."""
-    evaluation.start_deferred()
-    for cell in cells:
-        start_reads(cell)
+    """Outside any trace, record a call that writes cells. It is sure to run, and rolls them back if it fails.
+
+    This waits for nothing, so the caller may hold the edges lock since it read the cells. It starts earlier work first.
+    """
     with edges_lock:
         results = call.apply(inputs, body, updates)
         commit(cells, [results[new] for new, _ in updates], results[0].inputs[0])

@@ -56,6 +56,7 @@ class RuntimeState:
         "default_devices",
         "default_streams",
         "deferred",
+        "draining",
         "gpu",
         "is_exiting",
         "loans",
@@ -109,6 +110,8 @@ class RuntimeState:
         # Work that has been submitted.
         #: The streams that hold jobs.
         self.busy: dict[Stream, None] = {}
+        #: The threads that are waiting for there to be no job at all.
+        self.draining: list[Thread] = []
         #: The failures that nobody has been told of, oldest first, and the thread to report each to.
         self.unreported: dict[Failure, Thread] = {}
         #: The memory that another library can reach, and may write to.
@@ -119,6 +122,7 @@ class RuntimeState:
     def forget_parent(self) -> None:
         """In a forked child, drop what the parent and its other threads are responsible for."""
         self.loans.clear()
+        self.draining.clear()
         self.unreported.clear()
         self.compilations.clear()
         self.deferred[:] = [entry for entry in self.deferred if entry[1] is current_thread()]

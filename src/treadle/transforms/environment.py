@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from treadle.core.writes import record_call
+from treadle.core import evaluation
+from treadle.core.writes import record_call, start_reads
 from treadle.ir.graph.graph import build_graph, interned, map_bodies
 from treadle.ir.graph.node import Node
 from treadle.ir.scope import current, is_being_staged
@@ -42,6 +43,9 @@ class Environment:
             attrs = map_bodies(tuple(attrs), interned)
         if count and current.get().trace is None:
             body = interned(build_graph(types_of(inputs), lambda xs: op.apply(xs, *attrs)))
+            evaluation.start_deferred()
+            for cell in self.written:
+                start_reads(cell)
             results = record_call(body, inputs, tuple((new + n, old + n) for n in range(count)), self.written)
         else:
             results = op.apply(inputs, *attrs)
