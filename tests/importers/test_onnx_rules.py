@@ -119,6 +119,10 @@ FORMS = {
     "AveragePool with its padding": single(
         "y = AveragePool<kernel_shape=[3,3], strides=[3,3], pads=[1,1,0,0], ceil_mode=1, count_include_pad=1>(x)", IMAGE
     ),
+    "AveragePool that cannot pass its padding": single(
+        "y = AveragePool<kernel_shape=[2,2], dilations=[2,2], pads=[1,1,1,1], ceil_mode=1, count_include_pad=1>(x)",
+        IMAGE,
+    ),
     "LSTM": recurrent("LSTM", 4, 'direction="bidirectional", clip=2.0', ", n, h, h, p"),
     "LSTM coupled": recurrent("LSTM", 4, "input_forget=1"),
     "GRU": recurrent("GRU", 3, 'direction="reverse", linear_before_reset=1', ", n, h"),

@@ -129,3 +129,10 @@ def test_in_loops_refs_and_scatters(mode):
         z = z * z + (0.25 + 0.5j)
     last, total = mode(orbit)(np.array(0.25 + 0.5j))
     assert (last.item(), total.tolist()) == (z, [history[0] + history[2], history[1] + history[3]])
+
+
+def test_the_logarithm_is_accurate_near_the_unit_circle():
+    z = np.exp(1j * np.linspace(0.7, 0.87, 300)) * np.linspace(0.98, 0.999, 300)
+    with mpmath.workdps(40):
+        wanted = [float(mpmath.log(abs(mpmath.mpc(each)))) for each in z]
+    np.testing.assert_allclose(td.log(z).real, wanted, rtol=4e-16)

@@ -61,7 +61,8 @@ def _log(x: Real, y: Real) -> Parts:
     """Near the unit circle, `|z|**2 - 1` is summed from the squares and their rounding errors."""
     is_flat = abs(x) > abs(y)
     a, b = is_flat.select(x, y), is_flat.select(y, x)
-    excess = (a * a - 1 + b * b) + (a.fma(a, -(a * a)) + b.fma(b, -(b * b)))
+    shortfall = a * a - 1  # which rounds if the square is under a half
+    excess = (shortfall + b * b) + ((a * a - (shortfall + 1)) + a.fma(a, -(a * a)) + b.fma(b, -(b * b)))
     return (abs(excess) < 0.5).select(excess.apply("log1p") * 0.5, _log_modulus(x, y)), y.apply("atan2", x)
 
 
@@ -179,8 +180,6 @@ def _of_complex(function: Callable[[Real, Real], Parts]) -> Callable[[Any], Any]
 
 _BY_PARTS: dict[str, Callable[[Real, Real], Parts]] = {
     "sqrt": _sqrt,
-    "exp": _exp,
-    "expm1": _expm1,
     "log": _log,
     "log1p": _log1p,
     "log2": _log_to(2),
@@ -207,6 +206,7 @@ def _in_double(function: Callable[..., Any]) -> Callable[..., Any]:
 
 COMPLEX_FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{name: _in_double(_of_complex(function)) for name, function in _BY_PARTS.items()},
-    **{name: _of_complex(_BY_PARTS[name]) for name in ("exp", "expm1")},
+    "exp": _of_complex(_exp),  # these two are mere products, and accurate in single precision too
+    "expm1": _of_complex(_expm1),
     "pow": _in_double(_power),
 }

@@ -81,8 +81,9 @@ def _average_pool(x: td.Array, *, ceil_mode: int = 0, count_include_pad: int = 0
 def _disputed_divisor(form: Form) -> str | None:
     """ONNX and ONNX Runtime disagree on the divisor of such a window, if it passes the padding."""
     given = form.attributes
-    is_disputed = given.get("count_include_pad") and given.get("ceil_mode") and set(given.get("dilations", ())) - {1}
-    return "dilations, ceil_mode and count_include_pad" if is_disputed else None
+    may_pass = given.get("ceil_mode") and set(given.get("strides", ())) - {1}
+    is_disputed = may_pass and given.get("count_include_pad") and set(given.get("dilations", ())) - {1}
+    return "strides, dilations, ceil_mode and count_include_pad" if is_disputed else None
 
 
 limit("AveragePool", _disputed_divisor)
