@@ -107,6 +107,10 @@ class Function:
             self._reservations.append(f"{self._unseen_zero.name} = load volatile i64, {self.zeros(int64, 1)}")
         return self._unseen_zero + value
 
+    def scheduling_barrier(self) -> None:
+        """LLVM moves no load across this. It costs no instruction."""
+        self.do('fence syncscope("singlethread") seq_cst')
+
     def pointer_at(self, address: Value, dtype: DType) -> Pointer:
         return Pointer(self, self.compute(f"inttoptr {address} to ptr"), dtype)
 

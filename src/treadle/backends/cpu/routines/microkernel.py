@@ -101,6 +101,8 @@ def emit_microkernel(module: Module, tiling: Tiling, vectors: int) -> Function:
                 (wanted + k * wanted_stride).pointer(word).prefetch()
                 for j in range(_UNROLLED_STEPS):
                     step(k + j)
+                    if mc:
+                        f.scheduling_barrier()  # or LLVM loads the later steps' operands first, and spills them
                     if mc and later and j % 2:
                         (later + tables[(k + j) * kernel.depth + mc]).prefetch()
         with f.loop(unrolled, given.depth) as k:
