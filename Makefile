@@ -19,13 +19,16 @@ ON_WINDOWS := $(ON_BOTH) "tests/release/test_docs.py::test_blocks[README.md]" te
 ON_ARM := $(ON_BOTH) $(if $(SLICE),,tests/runtime/test_threads.py tests/runtime/test_streams.py \
 	tests/compiler/test_matmul.py::test_bytes_are_multiplied_exactly_four_at_a_time)
 
-.PHONY: demo test test-peers test-gpu test-windows test-arm test-install test-oldest lint bench bench-gpu clean
+.PHONY: demo test test-slow test-peers test-gpu test-windows test-arm test-install test-oldest lint bench bench-gpu clean
 
 demo: $(BIN)/treadle
 	$(BIN)/treadle demo $(ARGS)
 
 test: $(VENV)/.test
 	$(BIN)/python -m pytest -n 2 $(ARGS)
+
+test-slow: $(VENV)/.test
+	$(BIN)/python -m pytest -n 2 -m "slow and not peer and not download and not gpu" $(ARGS)
 
 test-peers: $(VENV)/.peers
 	$(BIN)/python -m pytest -n 2 -m "peer or download" $(ARGS)
@@ -44,7 +47,7 @@ test-install: $(VENV)/.test
 
 test-oldest: | $(BIN)/pip
 	$(BIN)/python tools/oldest.py > $(VENV)/oldest.txt
-	PIP_CONSTRAINT=$(VENV)/oldest.txt $(MAKE) test VENV=$(VENV)-oldest
+	PIP_CONSTRAINT=$(VENV)/oldest.txt $(MAKE) test test-slow VENV=$(VENV)-oldest
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .

@@ -28,6 +28,7 @@ def total_below(count):
     return periods * sum(range(251)) + sum(range(rest))
 
 
+@pytest.mark.slow
 def test_a_stored_array(mode):
     x = pattern()
     td.eval(x)

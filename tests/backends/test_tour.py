@@ -44,6 +44,7 @@ def link(flavor, *arguments):
 
 @pytest.mark.posix
 @pytest.mark.parametrize(("target", "architecture"), [("aarch64-macos", "arm64"), ("x86_64-apple-darwin", "x86_64")])
+@pytest.mark.slow
 def test_macos_needs_only_libsystem(target, architecture, tmp_path):
     processor = named_target(target)
     runtime = str(runtime_module(processor))
@@ -59,6 +60,7 @@ def test_macos_needs_only_libsystem(target, architecture, tmp_path):
 
 
 @pytest.mark.posix
+@pytest.mark.slow
 def test_windows_needs_only_its_c_runtime(tmp_path):
     for library, names in {"ucrtbase": [*C_LIBRARY, "_fltused"], "kernel32": ["SwitchToThread", "__chkstk"]}.items():
         (tmp_path / f"{library}.def").write_text("\n".join([f"LIBRARY {library}.dll", "EXPORTS", *names]))

@@ -26,6 +26,7 @@ def random_case(seed):
 
 
 @pytest.mark.parametrize("seed", range(40))
+@pytest.mark.slow
 def test_random_geometry(seed):
     """The gradients of a bilinear function each give it back when paired with their argument."""
     function, x, w = random_case(seed)

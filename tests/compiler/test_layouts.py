@@ -46,6 +46,7 @@ EXPRESSIONS = {
 @pytest.mark.parametrize("expression", EXPRESSIONS.values(), ids=EXPRESSIONS)
 @pytest.mark.parametrize("axes", list(itertools.permutations(range(3)))[1:])
 @pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.slow
 def test_work_on_a_transposed_array_is_that_of_numpy(expression, axes, dynamic):
     compiled = td.jit(lambda x: expression(td, x.transpose(axes)), dynamic=dynamic)
     for x in (normal(4, 10, 18), normal(20, 2, 6)):

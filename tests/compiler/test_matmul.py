@@ -16,6 +16,7 @@ def whole(*shape, dtype=np.float32):
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize("transposed", list(itertools.product([False, True], repeat=2)))
+@pytest.mark.slow
 def test_every_ragged_edge(dtype, transposed):
     sizes = itertools.product([1, 2, 7, 13, 15], [1, 3, 16, 17, 47, 64, 65, 100], [1, 2, 17, 33])
     for m, n, k in [*sizes, (271, 530, 515), (600, 9, 1030), (5, 1100, 300)]:
@@ -81,6 +82,7 @@ EDGES = [(2, 70, 131), (16, 67, 64), (17, 33, 77), (150, 2, 301), (61, 130, 1), 
 
 @pytest.mark.parametrize("machine", [None, MACHINES[2]], ids=["host", "tiny"])
 @pytest.mark.parametrize("dtypes", NARROW, ids=lambda dtypes: "-".join(map(str, dtypes)))
+@pytest.mark.slow
 def test_operands_are_converted_as_they_are_read(dtypes, machine):
     *given, wide = dtypes
     for (m, n, k), turns in itertools.product(EDGES, [(False, False), (False, True), (True, True)]):

@@ -29,6 +29,7 @@ def active():
 
 @pytest.mark.parametrize("machine", [None, *MACHINES[2:]])
 @pytest.mark.parametrize("dtype", [td.float32, td.float64, td.bfloat16, td.int8])
+@pytest.mark.slow
 def test_every_edge_of_a_panel(dtype, machine):
     wide = {td.bfloat16: td.float32, td.int8: td.int32}.get(dtype, dtype)
     for n, k in [(150, 131), (64, 128), (17, 1031)]:

@@ -63,6 +63,7 @@ def test_memory_grows_as_the_root_of_the_depth():
     assert peaks[1] < planned(deep(100), arguments(), None).peak_memory / 5
 
 
+@pytest.mark.slow
 def test_a_budget_is_spent_and_not_exceeded():
     function, args, forward = deep(64), arguments(), 64 * 2 * BATCH * WIDTH**2
     plain = td.jit(function).trace(*args).peak_memory
@@ -97,6 +98,7 @@ def test_a_budget_holds_at_each_dynamic_size():
         f(*arguments(20 * BATCH))
 
 
+@pytest.mark.slow
 def test_the_other_settings():
     def block(x, w):
         block.count += 1
@@ -212,6 +214,7 @@ def recurrent(reverse):
 
 @pytest.mark.parametrize("reverse", [False, True])
 @pytest.mark.parametrize("length", [6, 37, 64])
+@pytest.mark.slow
 def test_chunked_scans_are_right(length, reverse):
     w, xs = arguments()[0], td.asarray(normal(2, length, WIDTH))
     planned(td.value_and_grad(recurrent(reverse), (0, 1)), (w, xs[0]), Config())
@@ -252,6 +255,7 @@ def scanned(x, rate, steps):
 
 
 @pytest.mark.parametrize("size", [3, 140_000])
+@pytest.mark.slow
 def test_reverse_mode_through_a_while_loop(size, mode):
     x, rate = td.asarray(normal(size, dtype=np.float64)), td.asarray(1e-4, td.float64)
     gradient, peaks = mode(td.grad(looped, (0, 1))), set()

@@ -44,6 +44,7 @@ def listing(program):
 
 
 @pytest.mark.parametrize("op", OPS.values(), ids=OPS)
+@pytest.mark.slow
 def test_every_op_and_its_gradient_at_dynamic_sizes(op, reloaded):
     rng = np.random.default_rng(0)
     xs = [rng.uniform(0.5, 3, shape) if op.positive else rng.standard_normal(shape) for shape in op.shapes]
@@ -434,6 +435,7 @@ def folding_cases():
 
 
 @pytest.mark.parametrize("name", folding_cases())
+@pytest.mark.slow
 def test_folding_never_grows_a_dump_or_an_export(name, reloaded, tmp_path):
     function, constants, x = folding_cases()[name]
     arrays = list(map(td.asarray, constants))

@@ -164,6 +164,7 @@ def test_every_elementary_function(build, dtype):
 
 
 @pytest.mark.parametrize("seed", range(12))
+@pytest.mark.slow
 def test_random_programs(seed, target, tmp_path):
     native_programs.check(seed, target, tmp_path)
 

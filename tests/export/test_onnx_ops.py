@@ -41,6 +41,7 @@ def test_table(name):
 
 
 @pytest.mark.parametrize("name", [name for name in OPS if name not in CANNOT])
+@pytest.mark.slow
 def test_table_with_dynamic_sizes_batching_and_derivatives(name):
     op = OPS[name]
 

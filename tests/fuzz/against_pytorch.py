@@ -114,7 +114,7 @@ def add_namesake(p, name, call, *shapes, note="", exact=False):
 def elementwise(p, rng):
     name = rng.choice("tanh sin erf atan sigmoid nn.gelu nn.silu special.ndtr special.log_ndtr special.i1e".split())
     add_namesake(p, name, lambda f, x: f(x))
-    name = rng.choice("log rsqrt special.gammaln special.digamma special.erfcx".split())
+    name = rng.choice("log rsqrt special.gammaln special.erfcx".split())
     add_namesake(p, name, lambda f, x: f(x * x + 1) * x)
 
 

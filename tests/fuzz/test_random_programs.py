@@ -8,6 +8,7 @@ from tests.fuzz import machines, random_programs
 from treadle.backends.cpu.llvm.target import host_target
 
 
+@pytest.mark.slow
 def test_backends_agree_in_a_run_that_reaches_every_routine_and_every_path():
     machines.reached.clear()
     paths = (machines.PATHS | machines.ALGORITHMS).keys()
@@ -21,6 +22,7 @@ def test_backends_agree_in_a_run_that_reaches_every_routine_and_every_path():
 @pytest.mark.parametrize(
     ("side", "processor", "first"), [("after", "", 1000), ("before", "", 1040), ("after", "avx2", 1080)]
 )
+@pytest.mark.slow
 def test_backends_agree_between_guard_pages(side, processor, first):
     if processor and host_target().vector_bytes <= 32:
         pytest.skip("the other tests are already no wider than AVX2")

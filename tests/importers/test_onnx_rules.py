@@ -56,6 +56,7 @@ def slope_agrees(model, x, *others):
 # The node cases.
 
 
+@pytest.mark.slow
 def test_node_cases_are_right_or_refused():
     cases = onnx_cases.all_cases()
     outcomes = {name: onnx_cases.outcome(case) for name, case in cases.items()}

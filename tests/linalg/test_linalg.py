@@ -106,6 +106,7 @@ def test_complex_derivatives(name):
 @pytest.mark.parametrize(
     "function", [linalg.qr, lambda x: linalg.svd(x, full_matrices=False), linalg.pinv], ids=["qr", "svd", "pinv"]
 )
+@pytest.mark.slow
 def test_derivatives_of_every_shape(function, shape, dtype):
     check_derivatives(function, draw(*shape, dtype=dtype), 1 if shape == (3, 3) else 2)
 

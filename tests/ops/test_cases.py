@@ -152,6 +152,7 @@ def test_deep_graphs_under_transforms():
     assert [y.item() for y in td.value_and_grad(chain)(td.zeros(()))] == [5000, 1]
 
 
+@pytest.mark.slow
 def test_wide_graphs(mode):
     assert mode(lambda: td.sum(td.stack([td.full(2, i) for i in range(8000)])))().item() == 63992000
 

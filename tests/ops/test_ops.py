@@ -56,6 +56,7 @@ def test_both_modes_match_finite_differences(name):
 
 
 @every_smooth_op
+@pytest.mark.slow
 def test_second_derivatives_match_finite_differences(name):
     op = OPS[name]
     xs, directions = operands(op), operands(op, seed=1)
@@ -64,6 +65,7 @@ def test_second_derivatives_match_finite_differences(name):
 
 
 @every_op
+@pytest.mark.slow
 def test_batching_each_operand_and_all(op):
     shared, stacks, count = operands(op), operands(op, lanes=(3,)), len(op.shapes)
     for mapped in {*((n,) for n in range(count)), tuple(range(count))}:
@@ -74,6 +76,7 @@ def test_batching_each_operand_and_all(op):
 
 
 @pytest.mark.parametrize("name", OPS)
+@pytest.mark.slow
 def test_dynamic_sizes(name):
     """One trace serves any number of lanes. Where the other sizes change, a guard must notice any that it fixed."""
     op = OPS[name]

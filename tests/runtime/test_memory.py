@@ -162,6 +162,7 @@ def test_work_finishes_under_a_tiny_limit():
         assert td.set_memory_limit(old) == 1000
 
 
+@pytest.mark.slow
 def test_memory_levels_off_over_many_lengths():
     def run(lengths):
         for length in lengths:

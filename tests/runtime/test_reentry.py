@@ -123,6 +123,7 @@ def test_a_handler_may_read_the_lazy_work_that_is_being_evaluated():
     assert all(np.ptp(view) == 0 and 3 * (n + 1) <= view[0] <= 3 * (n + 2) for n, view in enumerate(seen))
 
 
+@pytest.mark.slow
 def test_a_handler_at_every_call_does_not_stop_progress():
     model, x = Counters(), td.arange(5.0)
     work = lambda: (model.step(td.ones(())).item(), (td.flip(x) * 2).tolist())  # noqa: E731

@@ -270,6 +270,7 @@ GARBAGE = {name: lambda transform=transform: transform(cubes) for name, (transfo
 
 
 @pytest.mark.parametrize("make", GARBAGE.values(), ids=GARBAGE)
+@pytest.mark.slow
 def test_no_array_waits_for_the_cycle_collector(make):
     gc.collect()
     gc.disable()
