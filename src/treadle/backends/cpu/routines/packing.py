@@ -61,6 +61,8 @@ def emit_pack(module: Module, kernel: Microkernel, dtype: DType, lanes: int, inn
             if is_ragged:
                 is_inside = at[across] * depths[across] + step < sizes[across]
                 mask = is_inside.select(sizes[axis] - at[axis] * depths[axis], 0).first_lanes(count)
+                # A load from an unmapped page takes hundreds of cycles, even if its mask is empty.
+                first = is_inside.select(first.address(), source.address()).pointer(dtype)
             first = first + Value.lane_numbers(f, count) * strides[axis] if gathers else first
             parts.append(load_elements(kernel, first, count, mask))
         return zipped(parts).regrouped(target.dtype)
