@@ -42,6 +42,13 @@ def test_every_edge_of_a_panel(dtype, machine):
                 same(product(x), x.astype(wide) @ w.astype(wide).T)
 
 
+def test_filters_are_kept_packed_even_for_a_few_pixels():
+    x, w = whole(4, 3, 3, 40), td.asarray(whole(70, 40, 3, 3))
+    convolve = td.jit(lambda x: td.nn.conv2d(x.transpose(0, 3, 1, 2), w))
+    same(convolve(x), np.einsum("nhwc,ochw->no", x, np.asarray(w))[..., None, None])
+    assert prologues(convolve, x) == 1
+
+
 def test_bytes_are_kept_packed_too():
     weight, x = td.asarray(whole(256, 256).astype(np.int8)), whole(70, 256).astype(np.int16)
     program = td.jit(lambda x: td.matmul(x, weight, dtype=td.int32)).trace(x)

@@ -21,11 +21,11 @@ from treadle.compiler.routines.small_matrices import Method, SmallProducts, smal
 from treadle.ir.dtypes import int16, is_float
 from treadle.ir.graph.graph import Graph, bodies, map_bodies, rewrite
 from treadle.ir.graph.node import Node, Type, reapply, reapply_with
-from treadle.ir.shapes.sizes import hint, product, same_shape
+from treadle.ir.shapes.sizes import hint, product, same, same_shape
 from treadle.primitives.elementwise import cast
 from treadle.primitives.matmul import by_summation, matmul
 from treadle.primitives.reductions import MAX_UNROLLED
-from treadle.primitives.views import broadcast, reshape
+from treadle.primitives.views import broadcast, reshape, transpose
 from treadle.primitives.windows import windows
 from treadle.rewrites.grid import primitive as grid
 from treadle.rewrites.while_loop import While, invariants
@@ -80,9 +80,10 @@ class _Chooser:
     def _gains(self, node: Node, source: Node) -> bool:
         """Whether packed weights are worth their memory. A few rows read them as quickly where they lie."""
         (k, n), nr = node.inputs[1].shape[-2:], CacheBlocks.of(self.machine).nr(node.dtype)
-        if _views(narrow_source(node.inputs[1]))[-1] is not source:
-            return True
+        views = _views(narrow_source(node.inputs[1]))
         is_in_panels = same_shape(source.shape, (n // nr, k, nr))
+        if views[-1] is not source or (not is_in_panels and any(map(_merges_apart, views))):
+            return True  # a call would have to compute them, or to copy them
         is_small = hint(product((*node.shape, k))) < 8 * self.machine.dispatch_cycles
         return hint(node.shape[-2]) > FEW_ROWS and not (is_in_panels or is_small)
 
@@ -160,6 +161,14 @@ def _views(x: Node) -> list[Node]:
     while chain[-1].op.is_view:
         chain.append(chain[-1].inputs[0])
     return chain
+
+
+def _merges_apart(view: Node) -> bool:
+    """Whether it reshapes a transpose into fewer long axes, which as a rule no strides can describe."""
+    if view.op is not reshape or view.inputs[0].op is not transpose:
+        return False
+    after, before = (sum(not same(size, 1) for size in x.shape) for x in (view, view.inputs[0]))
+    return after < before
 
 
 def _unstacked(right: Node) -> Node:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -200,10 +201,12 @@ class NestEmitter:
                 point = self.evaluated(_Point((*point.counters, corner[1]), point.values, lanes, mask))
                 (square + row * lanes).store(point.values[self.code.results[0].value].spread(lanes))
             rows = [(square.of(bits) + row * lanes).load(lanes) for row in range(lanes)]
+            mask = None if is_whole else height.first_lanes(lanes)
             for number, column in enumerate(transposed(rows)):
                 place = self.address(0, replace(outer, counters=(*outer.counters, corner[0], corner[1] + number)))
-                mask = None if is_whole else (width > number).select(height, 0).first_lanes(lanes)
-                place.of(bits).store(column, mask)
+                # An empty mask would do, but takes hundreds of cycles if the page is not mapped.
+                with nullcontext() if is_whole else function.when(width > number):
+                    place.of(bits).store(column, mask)
 
         function.either(height.eq(lanes) & (width >= lanes), lambda: emit(True), lambda: emit(False))
 
