@@ -107,6 +107,39 @@ def summary(runs: Runs, sweeps: dict[str, Sweeps]) -> str:
     return table(["Treadle's speed", "over", *STATISTICS], lines)
 
 
+def _against_rivals(results: Results, names: Iterable[str]) -> list[tuple[float, str]]:
+    """Without the rows in which Treadle meets only itself."""
+    return _counted(results, [name for name in names if results.get(name, UNMEASURED).rival in RIVALS], False)
+
+
+def _beside_llama_cpp(served: Served) -> list[tuple[float, str]]:
+    speeds = served["speed"][1] if "speed" in served else {}
+    return [
+        (ours / theirs, f"{width}, {work}")
+        for width, each in speeds.items()
+        for work, (ours, theirs) in zip(("prefill", "decoding", "decoding"), (each["prefill"], *each["decode"]))
+    ]
+
+
+def headline(folder: Path) -> str:
+    """A line for each group of rows, on each instruction set."""
+    lines = defaultdict(list)
+    for name, label in INSTRUCTION_SETS.items():
+        rows, models = load_rows(folder, name), load_rows(folder, f"imported-{name}")
+        from_onnx = [model for model, row in models.items() if row.rival == "onnxruntime"]
+        groups = {
+            **{group: _against_rivals(rows, _jitted(GROUPS[group])) for group in GROUPS if group != "opt_level"},
+            "sweeps": [(x, sweep) for sweep, swept in load_sweeps(folder, name).items() for x, _ in swept.ratios],
+            "language models": _beside_llama_cpp(load_serving(folder, name)),
+            "PyTorch's models": _counted(models, [model for model in models if model not in from_onnx], False),
+            "ONNX models": _counted(models, from_onnx, False),
+        }
+        for group, ratios in groups.items():
+            if ratios:
+                lines[group].append([f"{group}, {label}", f"{len(ratios):,}", *_statistics(ratios)])
+    return table(["Treadle's speed", "rows", *STATISTICS], (line for own in lines.values() for line in own))
+
+
 def sweep_table(sweeps: Sweeps) -> str:
     """Each worst point is as `sweeps.py --point` takes it. So is the first that failed."""
     measured = {name: sweeps[name] for name in SWEEP_NAMES if name in sweeps}
@@ -348,6 +381,7 @@ def blocks(folder: Path, docs: Path) -> dict[str, str]:
         "startup": _paragraphs(serving(each, ["first steps", "latency"]) for each in served),
         "imported": _paragraphs(imported(load_rows(folder, f"imported-{name}")) for name in INSTRUCTION_SETS),
         "sweeps": _sweeps(sweeps, docs),
+        "headline": headline(folder),
         "summary": _paragraphs([summary(runs, sweeps), *_caveats(runs, SUITE)]),
         "processors": _processors(runs),
         **{name: group(runs, name, docs) for name in GROUPS if name != "opt_level"},

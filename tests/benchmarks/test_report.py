@@ -40,6 +40,7 @@ def test_the_manual_is_made_from_whatever_was_measured(tmp_path):
     assert "| MLP step 256x1024 |  |  |  | 1 ms | 4.00 | 2.00 (JAX) |" in new
     assert "| U-Net step 4x64 |  |  |  | 2 s | 1.50 | 1.50 (PyTorch) |" in new
     assert "| recommender step 512 |  |  |  |  |  |  |" in new
+    assert "| networks, AVX2 | 2 | 1.73 | 1.75 | 1.50 (U-Net step 4x64) | 0 |" in texts["headline"]
     assert "old" not in new and new.endswith("Not measured.\n\n<!-- end -->\nEnd\n")
     assert report.rewritten(new, texts) == new
     assert [path.name for path in tmp_path.glob("*.png")] == ["speed-networks.png"]
