@@ -20,7 +20,7 @@ README = blocks((ROOT / "README.md").read_text("utf-8"))
 def wheel(folder):
     """With the newest dependencies."""
     subprocess.run([sys.executable, "-m", "pip", "wheel", "--quiet", "--no-deps", "-w", folder, ROOT], check=True)
-    return [path.as_uri() for path in folder.glob("treadle-*-py3-none-any.whl")]
+    return list(folder.glob("treadle-*-py3-none-any.whl"))
 
 
 def git_url(folder):
@@ -47,8 +47,8 @@ def test_all_that_the_readme_shows(source, tmp_path):
         script = "\n".join(examples)
         assert examples and run("python", "-c", script).splitlines() == re.findall(r"# -> (.*)", script)
 
-    url, *pins = source(tmp_path)
-    run("pip", "install", url, *pins)
+    package, *pins = source(tmp_path)
+    run("pip", "install", package, *pins)
     assert run("python", "-c", "import treadle; print(treadle.__file__)").startswith(str(tmp_path))
 
     run_examples([block.text for block in README if block.kind == "python" and "torch" not in block.text])
@@ -58,7 +58,7 @@ def test_all_that_the_readme_shows(source, tmp_path):
     assert loss < 0.7 * guessing
     assert len(report.split("Sample:\n")[1]) == 401
 
-    run("pip", "install", "--no-compile", f"treadle[examples,torch] @ {url}", "torch==2.13.0", *pins)
+    run("pip", "install", "--no-compile", "treadle[examples,torch]", "torch==2.13.0", *pins)
     run_examples([block.text for block in README if "import torch" in block.text])
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     (chat,) = (line for block in README for line in block.text.splitlines() if "chat.py" in line)
