@@ -249,3 +249,11 @@ def test_large_planes_with_few_filters_are_prefetched(machine):
     with compiled_for(machine):
         found = td.jit(lambda x, w: conv2d(x, w, stride=2, padding=1))(x, w)
     close(found, convolved(x, w, (2, 2), ((1, 1), (1, 1)), (1, 1), 1))
+
+
+def test_filters_that_match_the_groups_only_by_the_guards_on_dynamic_taps():
+    gradient = td.vmap(td.grad(lambda x, w: td.sin(conv2d(x, w, stride=2, padding=3)).sum()))
+    x, w = normal(2, 1, 1, 2, 1), normal(2, 17, 1, 5, 5)
+    with reference():
+        expected = gradient(x, w).numpy()
+    close(td.jit(gradient, dynamic={0: (0, 3), 1: (0, 1, 3, 4)})(x, w), expected)

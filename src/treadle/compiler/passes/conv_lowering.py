@@ -46,7 +46,7 @@ def _choose(backend: Capabilities, inputs: Sequence[Node], *attrs: Any) -> Node:
         return _mixed_planes(x, w, geometry.groups)
     if found := direct_conv.forward(backend, x, w, geometry) or winograd.forward(backend, x, w, geometry):
         return found
-    if not w.shape[0] == geometry.groups != 1:
+    if same(geometry.groups, 1) or not same(w.shape[0], geometry.groups):
         return _in_pairs(backend, x, w, geometry) or _im2col_gemm(
             _windows_of(x, w.shape, geometry), w, by_pixel=is_nhwc(x)
         )
