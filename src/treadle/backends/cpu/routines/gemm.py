@@ -116,7 +116,10 @@ def _driver_for(stage: Gemm, machine: Machine) -> Driver:
         return replace(driver, streams="left", always_streams=is_long and at_most(n, driver.few_columns))
     if not at_most(FEW_ROWS + 1, m) and right.at.strides[-1] == 1:
         return replace(driver, streams="right", always_streams=is_long and at_most(m, FEW_ROWS))
-    if hint(m) <= FEW_ROWS and driver.right is not driver.kernel.operand and is_float(driver.right):
+    widens_floats = (
+        driver.right is not driver.kernel.operand and is_float(driver.right) and is_float(stage.target.dtype)
+    )
+    if hint(m) <= FEW_ROWS and widens_floats:
         return replace(driver, sweeps=True)
     return replace(driver, is_strided=hint(m) <= FEW_ROWS or (is_narrow and left.at.strides[-1] != 1))
 
