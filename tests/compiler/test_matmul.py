@@ -1,10 +1,11 @@
 import itertools
+from functools import partial
 
 import numpy as np
 import pytest
 
 import treadle as td
-from tests.fuzz.machines import MACHINES, compiled_for
+from tests.fuzz.machines import MACHINES, ZERO_POINT, compiled_for, reached
 from tests.support.helpers import close, normal, same
 from treadle.compiler.machine import Machine
 
@@ -105,14 +106,71 @@ def test_a_vector_times_a_large_matrix_goes_in_far_apart_rows(shape, dtype):
     same(td.jit(lambda w, x: td.maximum(w @ x + bias, 0))(w, x), np.maximum(w @ x + bias, 0))
 
 
-@pytest.mark.parametrize("machine", [None, MACHINES[-1]], ids=["host", "neon"])
-def test_bytes_are_multiplied_exactly_four_at_a_time(machine):
+def extreme_bytes(shape, dtype):
+    """Random bytes, of which the first row and the last column are as far from 0 as can be."""
+    low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
+    x = np.random.default_rng(0).integers(low, high, shape, dtype, endpoint=True)
+    x[..., 0, :] = x[..., -1] = low or high
+    return x
+
+
+with_byte_dots = pytest.mark.parametrize("machine", [None, *MACHINES[-2:]], ids=["host", "vnni", "neon"])
+with_any_signs = pytest.mark.parametrize("signs", list(itertools.product(["int8", "uint8"], repeat=2)), ids="-".join)
+
+
+@with_byte_dots
+@with_any_signs
+def test_bytes_are_multiplied_exactly_four_at_a_time(machine, signs):
     for (m, n, k), turns in itertools.product(EDGES, [(False, False), (False, True), (True, True)]):
-        a, b = (np.random.default_rng(0).integers(-128, 128, shape, np.int8) for shape in [(m, k), (k, n)])
-        a[0], b[:, 0] = -128, -128
+        a, b = map(extreme_bytes, [(m, k), (k, n)], signs)
         left, right = (td.asarray(x.T.copy()).T if turn else td.asarray(x) for x, turn in zip((a, b), turns))
         with compiled_for(machine):
             same(td.matmul(left, right, dtype=td.int32), a.astype(np.int32) @ b.astype(np.int32))
+
+
+@with_byte_dots
+@with_any_signs
+@pytest.mark.parametrize("batch", [(), (3,)])
+def test_zero_points_come_off_a_product_of_bytes(machine, signs, batch):
+    x, w = map(extreme_bytes, [(3, 150, 37), (*batch, 150, 70)], signs)
+    weights = td.asarray(w)
+
+    def product(x, zero_point):
+        return td.matmul((x.astype(td.int16) - zero_point).mT, weights, dtype=td.int32)
+
+    def in_a_loop(x, zero_point):
+        return td.scan(lambda _, x: (0, product(x, zero_point)), 0, td.stack([x, x]))[1][1]
+
+    reached.discard(ZERO_POINT)
+    with compiled_for(machine):
+        for zero_point in x[0, 0, 0], x[0, 1, 0]:
+            wanted = (x.astype(np.int32) - zero_point).mT @ w
+            for function in td.jit(product), td.jit(product, dynamic=True), td.jit(in_a_loop):
+                same(function(x, td.asarray(zero_point)), wanted)
+        for number in 100, -100, 200, 300:
+            same(td.jit(partial(product, zero_point=number))(x), (x.astype(np.int32) - number).mT @ w)
+    if machine and td.default_device() == td.cpu:
+        assert (ZERO_POINT in reached) == (signs[1] == "int8" or "vnni" in machine.dot_products)
+
+
+def test_a_difference_of_bytes_that_wraps_is_no_zero_point():
+    x, w = extreme_bytes((40, 150), "uint8"), extreme_bytes((150, 70), "int8")
+    with compiled_for(MACHINES[-2]):
+        for dtype in np.uint8, np.uint16:
+            product = td.jit(lambda x, w, dtype=dtype: (x.astype(dtype) - 9).astype(td.int32) @ w.astype(td.int32))
+            same(product(x, w), (x.astype(dtype) - 9).astype(np.int32) @ w)
+
+
+@pytest.mark.parametrize(("real", "integer"), [(np.float32, np.int64), (np.float16, np.int32)])
+@pytest.mark.parametrize("rows", [3, 40])
+@pytest.mark.parametrize("turned", [False, True])
+def test_floats_are_truncated_as_an_integer_product_reads_them(real, integer, rows, turned):
+    x, w = ((normal(*shape) * 9).astype(real) for shape in [(rows, 300), (300, 300)])
+
+    def product(x, w):
+        return x.astype(integer) @ (w.T if turned else w).astype(integer)
+
+    same(td.jit(product)(x, w), product(x, w))
 
 
 def test_integer_products_wrap():

@@ -10,6 +10,7 @@ from treadle.backends.cpu.program_cache import ProgramCache
 from treadle.backends.cpu.routines.gemm import GemmCode, Sizes
 from treadle.backends.cpu.routines.registry import ROUTINES
 from treadle.compiler.machine import Machine
+from treadle.compiler.routines.gemm import mixed_matmul
 from treadle.compiler.routines.microkernels import FEW_ROWS
 from treadle.compiler.stages.counts import Count, typical
 from treadle.compiler.steps.steps import SCRATCH, Choose, ForEach, FusedLoop, Launch, Repeat, Wavefront, walk
@@ -163,8 +164,10 @@ PATHS = {
     "a parallel loop": lambda step: isinstance(step, ForEach),
     "a double-buffered loop": lambda step: isinstance(step, Choose) and step.is_boolean,
 }
+ZERO_POINT = "a zero point as one more row of bytes"
 #: The paths that show in the compiled graph, and not in its steps.
 ALGORITHMS = {
+    ZERO_POINT: lambda node: node.op is mixed_matmul and node.attrs[0].depth == 4 and node.shape[-2] == 1,
     "attention in blocks": lambda node: isinstance(node.op, While) and "attention" in node.op_name,
     "top_k by blocks": lambda node: node.op is selection and node.inputs[0].op is concatenate,
 }

@@ -547,6 +547,21 @@ def narrow_matmul(p, rng):
     p.add(f"matmul in {narrow} {is_turned}", run, x, w)
 
 
+@step(1)
+def byte_matmul(p, rng):
+    """Bytes of either sign less a zero point, on rows that are repeated until they are not few."""
+    x = p.pick(lambda value: is_exact_float(value) and value.ndim > 1)
+    w, signs = p.new_input((x.shape[-1], rng.choice(SIZES))), rng.choices([td.int8, td.uint8], k=2)
+    zero_point, repeats = rng.randrange(128), rng.choice([1, 17])
+
+    def run(x, w):
+        x, w = (td.floor(td.stop_gradient(z) * 4).astype(td.int32).astype(sign) for z, sign in zip((x, w), signs))
+        rows = td.stack([x] * repeats).astype(td.int16) - zero_point
+        return td.matmul(rows, w, dtype=td.int32)[-1].astype(p.dtype) / 2**16
+
+    p.add(f"matmul in {signs} less {zero_point}, {repeats} times", run, x, w)
+
+
 @step(2)
 def repeated_matmul(p, rng):
     """Weights that stay the same from step to step of a loop, or from call to call, and so are kept packed."""
@@ -1062,7 +1077,9 @@ def sensitivity(function, inputs, number):
     That is seldom much, but the third derivative of the sine of a large sum has few good digits.
     """
     with reference():
-        before, *moved = (results(function, [x + n * np.spacing(x) for x in inputs])[number] for n in (0, 1, -4, 16))
+        before, *moved = (
+            results(function, [np.asarray(x + n * np.spacing(x)) for x in inputs])[number] for n in (0, 1, -4, 16)
+        )
     return np.abs(np.array(moved) - before).max() / max(np.abs(before).max(), 1) if before.dtype.kind == "f" else 0
 
 

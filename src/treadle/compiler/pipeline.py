@@ -12,6 +12,7 @@ from treadle.compiler.lowering.lowering import Lowering, PlanBody
 from treadle.compiler.machine import Machine
 from treadle.compiler.memory.buffers import Timeline, propose_overwrites, share_buffers
 from treadle.compiler.passes.algorithms import choose_algorithms
+from treadle.compiler.passes.byte_products import with_byte_products
 from treadle.compiler.passes.gemm_operands import with_gemm_operands
 from treadle.compiler.passes.prologue import Prologue, split_prologues
 from treadle.compiler.passes.simplify import simplify
@@ -48,7 +49,8 @@ def draft_of(
 
     Its `constants` are the inputs that should be the same in the next call. The caller must run their prologues.
     """
-    graph = with_gemm_operands(choose_algorithms(simplify(graph), backend), backend, constants)
+    graph = with_byte_products(choose_algorithms(simplify(graph), backend), backend)
+    graph = with_gemm_operands(graph, backend, constants)
     graph = with_unrolled_loops(graph, backend.machine)
     graph, prologues = split_prologues(graph, constants)
     plan_body = _BodyPlanner(backend, finish_body)

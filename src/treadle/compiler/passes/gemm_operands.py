@@ -39,7 +39,7 @@ def with_gemm_operands(graph: Graph, backend: Capabilities, constants: Collectio
 
 def narrow_source(x: Node) -> Node:
     """The same view of what `x` is widened from, or else `x`."""
-    *views, base = _views(x)
+    *views, base = views_of(x)
     if base.op is not cast or base.inputs[0].dtype.itemsize >= base.dtype.itemsize:
         return x
     x = base.inputs[0]
@@ -63,8 +63,8 @@ class _Chooser:
         """The operands as narrow as they can be read, and the microkernel for those."""
         a, b = narrow_source(left), narrow_source(right)
         kernel = microkernel_for(self.machine, left.dtype, a.dtype, b.dtype)
-        if a.dtype is not kernel.operand and any(view.op is windows for view in _views(a)):
-            return _Operands(left, b, microkernel_for(self.machine, left.dtype, left.dtype))  # it is never packed
+        if a.dtype is not kernel.operand and any(view.op is windows for view in views_of(a)):
+            a, kernel = left, microkernel_for(self.machine, left.dtype, left.dtype, b.dtype)  # it is never packed
         return _Operands(a, b, kernel)
 
     def packed_for_calls(self, graph: Graph, constants: Collection[int]) -> set[Node]:
@@ -80,7 +80,7 @@ class _Chooser:
     def _gains(self, node: Node, source: Node) -> bool:
         """Whether packed weights are worth their memory. A few rows read them as quickly where they lie."""
         (k, n), nr = node.inputs[1].shape[-2:], CacheBlocks.of(self.machine).nr(node.dtype)
-        views = _views(narrow_source(node.inputs[1]))
+        views = views_of(narrow_source(node.inputs[1]))
         is_in_panels = same_shape(source.shape, (n // nr, k, nr))
         if views[-1] is not source or (not is_in_panels and any(map(_merges_apart, views))):
             return True  # a call would have to compute them, or to copy them
@@ -155,7 +155,7 @@ class _Chooser:
         return self.rewritten(body, self._that_fit(products, {}))
 
 
-def _views(x: Node) -> list[Node]:
+def views_of(x: Node) -> list[Node]:
     """A chain of views, from `x` to what it is a view of."""
     chain = [x]
     while chain[-1].op.is_view:

@@ -15,14 +15,16 @@ MR = 6
 ROW_PADDING = 64
 #: With no more rows than this, packing the right operand would take as long as the product. So it is streamed.
 FEW_ROWS = 16
+OTHER_SIGN = {int8: uint8, uint8: int8}
 
 
 class Microkernel(NamedTuple):
     """One way to multiply and add. A lane of the accumulator takes as many steps at once as operands fit in it."""
 
+    #: The dtype of both operands, but x86 multiplies bytes of opposite signs. Then it is that of the left one.
     operand: DType
     accumulator: DType
-    #: The dtypes that `operand` holds exactly, if it is narrower than the accumulator.
+    #: The dtypes that `operand` holds exactly, if there are others and it is narrower than the accumulator.
     sources: tuple[DType, ...] = ()
     #: The entry of `Machine.dot_products` that it needs.
     feature: str | None = None
@@ -31,18 +33,33 @@ class Microkernel(NamedTuple):
     def depth(self) -> int:
         return self.accumulator.itemsize // self.operand.itemsize
 
+    @property
+    def right(self) -> DType:
+        """The dtype of the right operand."""
+        return OTHER_SIGN[self.operand] if self.feature in ("vnni", "pmaddubsw") else self.operand
+
+    @property
+    def swapped(self) -> Microkernel:
+        """The one for the same operands in the other order."""
+        return self._replace(operand=self.right)
+
+    def takes(self, left: DType, right: DType) -> bool:
+        is_as_given = left is self.operand and right is self.right
+        return self.depth == 1 or is_as_given or (left in self.sources and right in self.sources)
+
     def __repr__(self) -> str:
         return f"{self.operand}->{self.accumulator}"
 
 
+_BYTE_DOTS = Microkernel(int8, int32, feature="vnni"), Microkernel(int8, int32, feature="dotprod")
 #: The fastest first.
 MICROKERNELS = (
-    Microkernel(bfloat16, float32, (bfloat16,), "bf16"),
-    Microkernel(int8, int32, (int8,), "dotprod"),
+    Microkernel(bfloat16, float32, feature="bf16"),
+    *_BYTE_DOTS,
+    Microkernel(uint8, int32, feature="vnni"),
     Microkernel(int16, int32, (int8, uint8, int16)),
     *(Microkernel(dtype, dtype) for dtype in (float32, float64, int32, int64)),
 )
-_BYTE_DOTS = Microkernel(int8, int32, feature="vnni"), Microkernel(int8, int32, feature="dotprod")
 #: For quantised weights. Plain AVX2 multiplies bytes into sums of 16 bits, where only 4-bit weights leave room.
 _FOR_BITS = {
     8: (*_BYTE_DOTS, Microkernel(int16, int32)),
@@ -50,14 +67,14 @@ _FOR_BITS = {
 }
 
 
-def microkernel_for(machine: Machine, accumulator: DType, *operands: DType) -> Microkernel:
+def microkernel_for(machine: Machine, accumulator: DType, left: DType, right: DType) -> Microkernel:
     """The fastest microkernel for operands that lie in memory with these dtypes."""
     return next(
         kernel
         for kernel in MICROKERNELS
         if kernel.accumulator is accumulator
         and (kernel.feature is None or kernel.feature in machine.dot_products)
-        and (kernel.depth == 1 or all(dtype in kernel.sources for dtype in operands))
+        and kernel.takes(left, right)
     )
 
 

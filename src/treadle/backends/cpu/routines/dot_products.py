@@ -8,7 +8,7 @@ from functools import reduce
 from treadle.backends.cpu.llvm.pointers import Pointer
 from treadle.backends.cpu.llvm.values import Value, llvm_type
 from treadle.compiler.routines.microkernels import Microkernel
-from treadle.ir.dtypes import DType, bfloat16, float32, int8, int16, int32, is_float, uint8, uint16, uint32
+from treadle.ir.dtypes import DType, bfloat16, float32, int16, int32, is_float, uint8, uint16, uint32
 
 
 def word_dtype(kernel: Microkernel) -> DType:
@@ -30,14 +30,16 @@ def load_words(kernel: Microkernel, source: Pointer, lanes: int, valid: Value | 
 
 
 def multiply_add(kernel: Microkernel, a: Value, b: Value, total: Value) -> Value:
-    """`total` plus, in each lane, the dot product of two words. The bytes of `b` are unsigned, except on ARM."""
+    """`total` plus, in each lane, the dot product of two words."""
     if kernel.depth == 1:
         return a.apply("fmuladd", b, total) if is_float(total.dtype) else a * b + total
     if kernel.operand is bfloat16:
         return _bfloat16_dot(a, b, total)
     if kernel.operand is int16:
         return total + _pair_products(a.regrouped(int16), b.regrouped(int16))
-    x, y, bits = a.regrouped(int8), b.regrouped(int8 if kernel.feature == "dotprod" else uint8), 32 * a.lanes
+    x, y, bits = a.regrouped(kernel.operand), b.regrouped(kernel.right), 32 * a.lanes
+    if x.dtype is uint8:  # x86 takes the unsigned bytes first
+        x, y = y, x
     if not _has(a, kernel.feature):
         return total + _neighbours_added(x.cast(total.dtype) * y.cast(total.dtype), kernel.depth)
     if kernel.feature == "pmaddubsw":  # which would saturate, if `b` had more than 7 bits

@@ -157,12 +157,12 @@ class Driver:
         rows = p.left, p.left_row_stride, p.left_inner_stride, p.rows
         columns = right, p.right_column_stride, p.right_inner_stride, p.columns
         if self.streams == "right":
-            is_thin, dtypes = p.all_rows <= FEW_ROWS, (self.left, self.right)
+            is_thin, kernel, dtypes = p.all_rows <= FEW_ROWS, self.kernel, (self.left, self.right)
             few, (many, stride, step, count), strides = rows, columns, (p.result_stride, 1)
         else:
-            is_thin, dtypes = p.all_columns <= self.few_columns, (self.right, self.left)
+            is_thin, kernel, dtypes = p.all_columns <= self.few_columns, self.kernel.swapped, (self.right, self.left)
             few, (many, stride, step, count), strides = columns, rows, (1, p.result_stride)
-        stream = emit_streaming(f.module, self.kernel, *dtypes, self.blocks)
+        stream = emit_streaming(f.module, kernel, *dtypes, self.blocks)
         with f.when(is_thin & step.eq(1) & (p.inner >= self.least_streamed)):
             f.call(
                 stream, *StreamArguments(result, *strides, *few, many, stride, count, p.inner, p.accumulates, p.scratch)
