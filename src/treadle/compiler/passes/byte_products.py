@@ -41,7 +41,7 @@ def with_byte_products(graph: Graph, backend: Capabilities) -> Graph:
 
     def rule(node: Node, inputs: list[Node]) -> Any:
         if node in wanted:
-            return _in_bytes(*inputs, dtype=wanted[node])
+            return _in_bytes(inputs[0], inputs[1], wanted[node])
         return reapply_with(node.op, inputs, attrs[node]) if node in changed else reapply(node, inputs)
 
     return rewrite(graph, rule) if wanted or changed else graph
