@@ -8,7 +8,7 @@ import pytest
 import treadle as td
 from tests.fuzz.machines import MACHINES, compiled_for
 from tests.support.helpers import assert_agree, close, normal, on_threads, reference, same
-from tests.support.op_table.convolutions import convolved
+from tests.support.op_table.convolutions import convolved, transposed
 from treadle.nn.convolution import conv1d, conv2d, conv3d, conv_transpose2d
 
 
@@ -257,3 +257,15 @@ def test_filters_that_match_the_groups_only_by_the_guards_on_dynamic_taps():
     with reference():
         expected = gradient(x, w).numpy()
     close(td.jit(gradient, dynamic={0: (0, 3), 1: (0, 1, 3, 4)})(x, w), expected)
+
+
+@pytest.mark.parametrize(("space", "taps"), [((300,), 3), ((300,), 4), ((17, 19), 3), ((17, 19), 4), ((7, 6, 8), 3)])
+@pytest.mark.parametrize(("groups", "outputs"), [(1, 7), (1, 8), (2, 17), (8, 1)])
+@pytest.mark.parametrize("dynamic", [False, {0: (0, 2)}])
+def test_a_transposed_convolution_adds_up_by_planes_or_by_pixels(space, taps, groups, outputs, dynamic):
+    rank = len(space)
+    x, w = normal(2, 8, *space), normal(8, outputs, *[taps] * rank, seed=1)
+    layer = td.jit(lambda x, w: getattr(td.nn, f"conv_transpose{rank}d")(x, w, None, 2, 1, 1, groups), dynamic=dynamic)
+    expected = transposed(*map(np.float64, (x, w)), [2] * rank, [(1, 1)] * rank, [1] * rank, groups, [1] * rank)
+    close(layer(x, w), expected.astype(np.float32))
+    assert layer(x[:0], w).shape == (0, *expected.shape[1:])

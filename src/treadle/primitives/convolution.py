@@ -12,7 +12,7 @@ from treadle.ir.dtypes import DType, is_narrow, widest
 from treadle.ir.errors import DTypeError, ShapeError
 from treadle.ir.graph.leaves import placeholder
 from treadle.ir.graph.node import NDArray, Node, Primitive
-from treadle.ir.shapes.sizes import Shape, Size, product, require
+from treadle.ir.shapes.sizes import Shape, Size, hint, product, require
 from treadle.primitives.elementwise import add
 from treadle.primitives.indexing import concatenate
 from treadle.primitives.views import (
@@ -30,6 +30,8 @@ from treadle.primitives.views import (
 from treadle.primitives.windows import overlap_add, window_count
 
 Padding = tuple[tuple[Size, Size], ...]
+#: With fewer channels than this, a vector of them is mostly empty.
+_MANY_CHANNELS = 8
 
 
 class Geometry(NamedTuple):
@@ -208,8 +210,11 @@ def conv_transposed(y: Node, w: Node, space: Shape, geometry: Geometry) -> Node:
     groups, rank, channels = geometry.groups, len(space), w.shape[1]
     by_tap = transpose(_split(w, 0, groups), [0, *range(3, 3 + rank), 2, 1])
     filters = reshape(by_tap, (product(by_tap.shape[:-1]), by_tap.shape[-1], *[1] * rank))
-    x = move_axis(conv(y, filters, geometry.plain((1,) * rank)), 1, rank + 1)
-    x = _interleaved(reshape(x, (*x.shape[:-1], groups, *w.shape[2:], channels)), rank)
+    images = y
+    if _adds_by_pixel(w, geometry):  # as images of one pixel, the products come with their channels last
+        images = reshape(move_axis(y, 1, rank + 1), (y.shape[0] * product(y.shape[2:]), y.shape[1], *[1] * rank))
+    x = move_axis(conv(images, filters, geometry.plain((1,) * rank)), 1, rank + 1)
+    x = _interleaved(reshape(x, (y.shape[0], *y.shape[2:], groups, *w.shape[2:], channels)), rank)
     for axis in reversed(range(rank)):
         at, stride, dilation = 1 + 2 * axis, geometry.strides[axis], geometry.dilations[axis]
         length = (x.shape[at] - 1) * stride + (x.shape[at + 1] - 1) * dilation + 1
@@ -219,6 +224,16 @@ def conv_transposed(y: Node, w: Node, space: Shape, geometry: Geometry) -> Node:
         x, around = _placed(x, axis, -low, size)
         widths.append(around)
     return move_axis(padded(_merged(x, rank + 1), (*widths, (0, 0))), rank + 1, 1)
+
+
+def _adds_by_pixel(w: Node, geometry: Geometry) -> bool:
+    """Whether a transposed convolution should add up its taps in vectors of channels, whatever its images' layout.
+
+    Vectors along the rows need taps that the stride divides. Even then they gain only on one axis, or in groups.
+    """
+    is_uneven = any(hint(taps) % stride for taps, stride in zip(w.shape[2:], geometry.strides))
+    is_dense = len(geometry.strides) > 1 and hint(geometry.groups) == 1
+    return hint(geometry.groups * w.shape[1]) >= _MANY_CHANNELS and (is_uneven or is_dense)
 
 
 def _by_phases(y: Node, w: Node, space: Shape, geometry: Geometry) -> Node:
