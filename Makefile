@@ -34,7 +34,7 @@ test-peers: $(VENV)/.peers
 	$(BIN)/python -m pytest -n 2 -m "peer or download" $(ARGS)
 
 test-gpu: $(VENV)/.test-gpu $(CARD)
-	$(BIN)/python -m pytest -n 2 -m "gpu or any_device" --device gpu $(ARGS)
+	$(BIN)/python -m pytest -n 2 -m "gpu or any_device" --device gpu $(if $(SLICE),--part 0/4) $(ARGS)
 
 test-windows: | $(BIN)/pip
 	$(BIN)/python tools/emulate.py windows $(EMULATED) $(ON_WINDOWS) $(ARGS)
