@@ -4,6 +4,7 @@ import os
 import signal
 import time
 import zlib
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -112,10 +113,16 @@ def cross_compilation(request, private_code_cache):
         backend, target, seen = load_backend("cpu"), named_target(name), set()
         own = type(backend).plan
 
+        class Unwatched(CpuScheduler):
+            """The tests that count plans patch `CpuScheduler`, and must not see these."""
+
+            plan = CpuScheduler.plan
+
         def plan(self, machine, graph, options):
-            codes = set(CpuScheduler(target.machine()).plan(graph, replace(options, profiler=None)).codes) - seen
-            assert all(Generator(target).object_code([text_of(code, target)]) for code in codes)
-            seen.update(codes)
+            with suppress(td.MemoryBudgetError):  # a budget that fits this processor may not fit that one
+                codes = set(Unwatched(target.machine()).plan(graph, replace(options, profiler=None)).codes) - seen
+                assert all(Generator(target).object_code([text_of(code, target)]) for code in codes)
+                seen.update(codes)
             return own(self, machine, graph, options)
 
         type(backend).plan = plan
