@@ -13,7 +13,7 @@ import pytest
 
 import treadle as td
 from tests.support import stored_objects
-from tests.support.helpers import reference, same
+from tests.support.helpers import reference, run_python, same
 from tests.support.stored_objects import called, flat, gradient, grouped, stepped
 from treadle import nn
 
@@ -165,3 +165,16 @@ def test_a_pickled_module_can_be_changed_under_jit(release):
 def test_a_pickled_optimizer_goes_on_training_its_model(release, name):
     found = stepped(*unpickled(release, "trainings")[name])
     agree(found, answers(release / "pickles.npz")[f"trainings/{name}"], name)
+
+
+@pytest.mark.parametrize("flags", [64, 80])
+def test_bfloat16_that_was_pickled_with_another_ml_dtypes(flags):
+    """Its flags are 80 before ml_dtypes 0.5.3, and 64 since."""
+    script = f"""
+import pickle, treadle as td
+x = td.asarray([1.5, 2], td.bfloat16)
+before, after = pickle.dumps(x, 2).split(b"K\\x02K\\x02K" + bytes([td.bfloat16.flags]))
+y = pickle.loads(before + b"K\\x02K\\x02K" + bytes([{flags}]) + after)
+print((x + y).dtype, (x + y).tolist())
+"""
+    assert run_python(script) == "bfloat16 [3.0, 4.0]"

@@ -65,6 +65,9 @@ class _Defaults(dict[str, DType]):
 DEFAULT = _Defaults(b=bool_, i=int32, u=uint32)
 
 _CANONICAL: dict[Any, DType] = {dtype: dtype for dtype in KIND} | {bool: bool_, int: int32}
+#: Unpickling bfloat16 writes the pickle's flags into the one shared object. Those differ before ml_dtypes 0.5.3, and
+#: are part of its hash, so no table of dtypes finds it until this is put back.
+_BFLOAT16_STATE = bfloat16.__reduce__()[2]
 
 
 def default_float() -> DType:
@@ -87,6 +90,9 @@ def canonical(dtype: Any) -> DType:
         pass
     if dtype is float or dtype is complex:
         return DEFAULT["f" if dtype is float else "c"]
+    if dtype is bfloat16:
+        bfloat16.__setstate__(_BFLOAT16_STATE)
+        return bfloat16
     try:
         return _CANONICAL[np.dtype(object if dtype is None else dtype).newbyteorder("=")]
     except (KeyError, TypeError):
